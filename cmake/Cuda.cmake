@@ -1,0 +1,15 @@
+# Finds nvcc and chooses the GPU targets. Sets WARPFUSE_HAS_CUDA.
+
+set(WARPFUSE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO where nvcc is found")
+set(WARPFUSE_HAS_CUDA OFF)
+if(WARPFUSE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    if(NOT CMAKE_CUDA_ARCHITECTURES)
+      set(CMAKE_CUDA_ARCHITECTURES "80-real;90a-real;80-virtual")
+    endif()
+    enable_language(CUDA)
+    set(WARPFUSE_HAS_CUDA ON)
+  endif()
+endif()

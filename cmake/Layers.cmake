@@ -1,0 +1,21 @@
+# Compiler settings, and the function that declares one layer of the engine.
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+# warpfuse_layer(NAME SOURCES ... [USES layer ...] [LINKS library ...]) defines warpfuse_NAME.
+function(warpfuse_layer name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;USES;LINKS" ${ARGN})
+  list(TRANSFORM ARG_USES PREPEND warpfuse_)
+  add_library(warpfuse_${name} STATIC ${ARG_SOURCES})
+  target_include_directories(warpfuse_${name} PUBLIC
+    ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/engine ${PROJECT_SOURCE_DIR})
+  target_link_libraries(warpfuse_${name} PUBLIC ${ARG_USES} ${ARG_LINKS})
+endfunction()

@@ -1,0 +1,1 @@
+warpfuse_layer(cuda SOURCES gpu_presence.cpp no_cuda.cpp USES model)

@@ -1,0 +1,42 @@
+// Opening a Hugging Face checkpoint, or making a random one of a well-known shape.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "model/spec.h"
+
+namespace warpfuse {
+
+// What generation_config.json sets, or config.json where that file is absent.
+struct GenerationDefaults {
+  std::vector<int32_t> eos_tokens;
+  std::optional<int32_t> bos_token;
+  bool do_sample = false;
+  std::optional<float> temperature, top_p, min_p, repetition_penalty;
+  std::optional<int> top_k;
+};
+
+struct Checkpoint {
+  std::string family;  // config.json's model_type
+  ModelSpec spec;
+  GenerationDefaults generation;
+};
+
+// The folder that `model` means: itself, or the parent of a .safetensors file.
+std::filesystem::path model_folder(const std::filesystem::path& model);
+
+// Maps the weights without reading them. Throws ModelError.
+Checkpoint open_checkpoint(const std::filesystem::path& model);
+
+// "gpt2", "llama-3.2-1b", "llama-3.1-8b" and so on.
+std::vector<std::string_view> shape_names();
+
+// Seeded weights that are non-zero and differ by layer. Throws std::invalid_argument.
+Checkpoint random_checkpoint(std::string_view shape);
+
+}  // namespace warpfuse

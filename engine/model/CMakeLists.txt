@@ -1,0 +1,1 @@
+warpfuse_layer(model SOURCES plan.cpp USES core)

@@ -1,0 +1,73 @@
+// What the runtime needs from a device.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "model/batch.h"
+#include "model/plan.h"
+
+namespace warpfuse {
+
+inline constexpr int kMaxStepsInFlight = 2;
+
+struct BackendConfig {
+  DType precision = DType::kF32;  // of the matrices and the cache
+  int max_context = 0;            // positions of one sequence
+  int slots = 0;                  // sequences open at once
+  int pages = 0;                  // in the KV pool
+  int max_rows = 0;               // of one batch
+  // Called often while loading, on the loading thread. It may throw to abandon the load.
+  std::function<void()> poll;
+};
+
+struct MemoryUse {
+  size_t weight_bytes = 0;
+  size_t kv_cache_bytes = 0;
+  size_t scratch_bytes = 0;
+
+  size_t total() const { return weight_bytes + kv_cache_bytes + scratch_bytes; }
+};
+
+// A plan loaded on a device. Calls come from one thread at a time, take effect in their order, keep
+// no pointer to their arguments but Output::logits, and allocate nothing.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Starts a sequence in a slot, forgetting the one before it.
+  virtual void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
+                    std::span<const int32_t> prompt) = 0;
+
+  // Starts a step. At most kMaxStepsInFlight may be submitted and not yet collected.
+  virtual void submit(const Batch& batch) = 0;
+
+  // Waits for the oldest such step and gives a result per Output, valid until the next submit().
+  virtual std::span<const RowResult> collect() = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual std::string name() const = 0;         // "cpu" or "cuda:0"
+  virtual std::string description() const = 0;  // the hardware and the kernels in use
+  virtual size_t free_bytes() const = 0;
+
+  // Whether submit() returns before the step has run, so that submitting ahead pays.
+  virtual bool asynchronous() const = 0;
+
+  // Times a read of memory much larger than the caches, in bytes per second.
+  virtual double measure_bandwidth() const = 0;
+
+  // What load() would reserve.
+  virtual MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const = 0;
+
+  // Copies the weights: the result needs neither the plan, its tensors nor this object.
+  virtual std::unique_ptr<Backend> load(const Plan& plan, const BackendConfig& config) const = 0;
+};
+
+}  // namespace warpfuse

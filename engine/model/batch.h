@@ -1,0 +1,55 @@
+// One step's work and its results: what passes between the scheduler and a back end.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "model/sampling.h"
+
+namespace warpfuse {
+
+inline constexpr int kPageTokens = 128;
+
+// Stands for the token that the slot's latest sampling Output draws, so that a step can be
+// submitted before the host has seen the result of the step before it.
+inline constexpr int32_t kSampledToken = -1;
+
+// Picks the kernels, so that a row's result never depends on how many rows came with it.
+enum class RowKind : uint8_t { kPrompt, kGenerated };
+
+// Consecutive rows of one sequence. A slot has at most one segment in a batch.
+struct Segment {
+  int slot = 0;  // the sequence's place in the back end, below BackendConfig::slots
+  RowKind kind = RowKind::kPrompt;
+  int position = 0;                 // of the first row; earlier ones are in the cache
+  std::span<const int32_t> tokens;  // a row each; a lone generated row may be kSampledToken
+  std::span<const int32_t> pages;   // position p is in page pages[p / kPageTokens]
+};
+
+// Asks for the head to run on a row. Only a segment's last row may sample.
+struct Output {
+  int segment = 0;
+  int row = 0;              // within the segment
+  int32_t target = -1;      // a token to score, or -1 to sample with the slot's settings
+  float* logits = nullptr;  // if set, gets the raw logits [vocab_size] by the time of collect()
+};
+
+struct Batch {
+  std::span<const Segment> segments;
+  std::span<const Output> outputs;  // ordered by segment, then by row
+};
+
+struct TokenLogprob {
+  int32_t token;
+  float logprob;
+};
+
+// Log-probabilities are those of the raw logits.
+struct RowResult {
+  int32_t token;  // the draw or the target; a valid id even when `finite` is false
+  float logprob;  // set for a target, or when the slot's settings ask
+  bool finite;    // false if any raw logit was infinite or NaN
+  TokenLogprob top[kMaxTopLogprobs];  // of a draw: the best min(settings.logprobs, vocab_size)
+};
+
+}  // namespace warpfuse

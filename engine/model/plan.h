@@ -1,0 +1,87 @@
+// The decoder as a flat list of fused stages: all that a back end knows of a model.
+#pragma once
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "model/spec.h"
+
+namespace warpfuse {
+
+// residual = tokens[token] + positions[position]
+struct Embed {
+  TensorView tokens;
+  TensorView positions;  // optional
+};
+
+// The epilogues of a Linear.
+
+// The parts are query, key and value. Norms and rotates the heads of the first two, keeps the query
+// for Attention and appends the key and the value to the cache.
+struct AppendToCache {
+  int layer = 0;
+  Norm query_norm, key_norm;
+  std::optional<int> rope;  // index into Plan::ropes
+};
+
+// hidden = act(part 0), times part 1 if there is one
+struct Activate {
+  Activation activation = Activation::kSilu;
+};
+
+struct AddToResidual {};
+
+struct WriteLogits {};
+
+using Epilogue = std::variant<AppendToCache, Activate, AddToResidual, WriteLogits>;
+
+enum class Input : uint8_t { kResidual, kAttention, kHidden };
+
+// epilogue(prologue(input) Wᵀ + b), where W stacks the parts. The residual, and only the residual,
+// is read through a norm.
+struct Linear {
+  Input input = Input::kResidual;
+  Norm prologue;
+  std::vector<Projection> parts;
+  Epilogue epilogue;
+
+  int inputs() const;
+  int outputs() const;  // of all parts together
+};
+
+// Causal attention of each row's query over its sequence's cache.
+struct Attention {
+  int layer = 0;
+  float scale = 1;
+  int window = 0;  // as in LayerSpec
+};
+
+// Turns logits into a RowResult, as model/sampling.h specifies.
+struct Sample {};
+
+using Stage = std::variant<Embed, Linear, Attention, Sample>;
+
+// The last two stages are the head and Sample, and run only for rows with an Output.
+// Views the spec's tensors, which must live until a back end has loaded them.
+struct Plan {
+  Dimensions dimensions;
+  std::vector<Rope> ropes;
+  std::vector<Stage> stages;
+
+  const Embed& embed() const { return std::get<Embed>(stages.front()); }
+  const Linear& head() const { return std::get<Linear>(stages[stages.size() - 2]); }
+  bool tied() const { return embed().tokens.data == head().parts.front().weight.data; }
+};
+
+Plan make_plan(const ModelSpec& spec);
+
+// Joins lambdas into one visitor for a Stage or an Epilogue.
+template <class... Lambdas>
+struct Overloaded : Lambdas... {
+  using Lambdas::operator()...;
+};
+template <class... Lambdas>
+Overloaded(Lambdas...) -> Overloaded<Lambdas...>;
+
+}  // namespace warpfuse

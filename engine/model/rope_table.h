@@ -1,0 +1,23 @@
+// The cosines and sines that every back end rotates by.
+#pragma once
+
+#include <cmath>
+#include <span>
+
+#include "model/spec.h"
+
+namespace warpfuse {
+
+// Fills `table`, [positions, head_size / 2, {cos, sin}]. The angle is rounded to FP32 as in
+// transformers: models were trained with that rounding, and it is large at long positions.
+inline void fill_rope_table(const Rope& rope, std::span<float> table) {
+  const size_t pairs = rope.inverse_frequencies.size();
+  for (size_t entry = 0; entry < table.size() / 2; ++entry) {
+    const size_t position = entry / pairs;
+    const float angle = static_cast<float>(position) * rope.inverse_frequencies[entry % pairs];
+    table[2 * entry] = std::cos(angle) * rope.magnitude;
+    table[2 * entry + 1] = std::sin(angle) * rope.magnitude;
+  }
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,44 @@
+// A BPE tokenizer driven by tokenizer.json.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace warpfuse {
+
+struct ByteRange {
+  size_t begin = 0;
+  size_t end = 0;
+};
+
+struct EncodeOptions {
+  bool add_special_tokens = true;  // run the post-processor
+  // No special token is matched that overlaps one of these: there its text stays text.
+  std::span<const ByteRange> plain_ranges;
+};
+
+// Immutable, and safe to use from many threads.
+class Tokenizer {
+ public:
+  // Throws ModelError.
+  explicit Tokenizer(const std::filesystem::path& tokenizer_json);
+  ~Tokenizer();
+
+  // Throws std::invalid_argument unless `text` is UTF-8.
+  std::vector<int32_t> encode(std::string_view text, const EncodeOptions& options = {}) const;
+
+  // Always valid UTF-8. An id without a token, such as an embedding's padding, gives no text.
+  std::string decode(std::span<const int32_t> ids, bool skip_special_tokens = true) const;
+
+ private:
+  struct Pipeline;
+  std::unique_ptr<const Pipeline> pipeline_;
+};
+
+}  // namespace warpfuse

@@ -1,0 +1,173 @@
+// Text generation from a Hugging Face checkpoint.
+#pragma once
+
+#include <warpfuse/error.h>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+namespace warpfuse {
+
+std::string_view version();
+
+struct EngineOptions {
+  std::string device = "auto";          // "cpu", "cuda" or "cuda:N"
+  std::string precision = "auto";       // "fp32", "fp16" or "bf16"
+  std::string dtype = "auto";           // unquantised weights compute in their own type
+  std::string prefill = "auto";         // "exact"
+  std::string kv_cache_dtype = "auto";  // follows `precision`
+  std::optional<int> max_context;       // prompt plus output tokens of one request
+  int max_batch = 32;                   // requests decoded together; the rest queue
+  std::optional<int64_t> kv_cache_tokens;
+  std::optional<int> threads;
+
+  // Hears of a fallback or of a default that shrank. Unset, the text goes to standard error.
+  std::function<void(const std::string&)> warn;
+  // Called often, on the calling thread, while the constructor loads. It may throw to give up.
+  std::function<void()> poll;
+};
+
+// Unset values come from the model's generation_config.json.
+struct SamplingParams {
+  std::optional<int> max_tokens;  // unset: 256, or up to the context's end
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  std::map<int32_t, float> logit_bias;
+  std::optional<uint64_t> seed;
+  std::vector<std::string> stop;
+  bool ignore_eos = false;
+  std::optional<int> logprobs;  // alternatives per token, 0 to 20
+};
+
+using TokenIds = std::vector<int32_t>;
+using Prompt = std::variant<std::string, TokenIds>;
+using TopLogprobs = std::vector<std::pair<int32_t, float>>;  // the best first
+
+enum class FinishReason : uint8_t { kStop, kLength, kCancelled };
+
+std::string_view name_of(FinishReason reason);
+
+// What a request produced since the event before.
+struct Event {
+  std::string text;  // whole UTF-8 characters; may be empty
+  TokenIds token_ids;
+  std::vector<float> logprobs;
+  std::vector<TopLogprobs> top_logprobs;
+};
+
+struct Completion {
+  std::string text;
+  TokenIds token_ids;
+  FinishReason finish_reason = FinishReason::kLength;
+  int prompt_tokens = 0;
+  int cached_tokens = 0;
+  std::vector<float> logprobs;
+  std::vector<TopLogprobs> top_logprobs;
+  double time_to_first_token = 0;  // seconds from the call
+  double total_time = 0;           // seconds from the call to the last token
+};
+
+struct EngineInfo {
+  std::string device;
+  std::string device_description;
+  std::string family;
+  std::string precision;
+  size_t weight_bytes = 0;
+  size_t kv_cache_bytes = 0;
+  size_t scratch_bytes = 0;
+  int64_t kv_cache_tokens = 0;
+  int max_context = 0;
+  int max_batch = 0;
+  int vocab_size = 0;
+};
+
+// A running request. Destroying it cancels the request.
+class Stream {
+ public:
+  Stream(Stream&&) noexcept;
+  Stream& operator=(Stream&&) noexcept;
+  ~Stream();
+
+  // Waits for the next token. Empty once the request has ended; throws if it failed.
+  std::optional<Event> next();
+  // True as soon as next() would not block.
+  bool wait_for_event(std::chrono::milliseconds timeout);
+  // True as soon as completion() would not block.
+  bool wait_for_end(std::chrono::milliseconds timeout);
+  // Waits for the end, and gives everything from the first token on.
+  Completion completion();
+  // May be called from any thread.
+  void cancel();
+
+ private:
+  friend class Engine;
+  struct State;
+  explicit Stream(std::unique_ptr<State> state);
+  std::unique_ptr<State> state_;
+};
+
+struct EvaluateOptions {
+  bool decode_path = false;  // run the tokens through the decode kernels, not through prefill
+  // Called often, on the calling thread. It may throw to give up.
+  std::function<void()> poll;
+};
+
+// Asks for random weights at a real model's shape, such as "llama-3.1-8b", for benchmarks.
+struct RandomShape {
+  std::string name;
+};
+
+// Every method may be called from many threads, whose requests then share a batch.
+class Engine {
+ public:
+  // `model` is a folder, or a .safetensors file with its config beside it.
+  explicit Engine(const std::filesystem::path& model, const EngineOptions& options = {});
+  explicit Engine(const RandomShape& shape, const EngineOptions& options = {});
+  Engine(Engine&&) noexcept;
+  Engine& operator=(Engine&&) noexcept;
+  ~Engine();
+
+  std::string generate(const Prompt& prompt, const SamplingParams& params = {});
+  Completion complete(const Prompt& prompt, const SamplingParams& params = {});
+  Stream stream(const Prompt& prompt, const SamplingParams& params = {});
+  // Checks all prompts, then queues them together. `params` has one entry, or one per prompt.
+  std::vector<Stream> stream_all(std::span<const Prompt> prompts,
+                                 std::span<const SamplingParams> params);
+
+  TokenIds tokenize(std::string_view text, bool add_special_tokens = true,
+                    bool split_special_tokens = false) const;
+  std::string detokenize(std::span<const int32_t> ids, bool skip_special_tokens = true) const;
+
+  // [tokens, vocab_size]
+  std::vector<float> logits(const Prompt& prompt, const EvaluateOptions& options = {});
+  // [tokens - 1]: the log-probability of each token given those before it.
+  std::vector<float> score(const Prompt& prompt, const EvaluateOptions& options = {});
+
+  const EngineInfo& info() const;
+
+  // Cancels what is running and returns all memory. Later calls throw, except info() and close().
+  void close();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace warpfuse
