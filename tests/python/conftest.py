@@ -1,0 +1,52 @@
+"""Fixtures shared by the Python tests.
+
+The package is imported inside the fixtures, from wherever Python finds it: an installed wheel, or
+`PYTHONPATH=<build>/python` after a CMake build with `-DWARPFUSE_PYTHON=ON`.
+"""
+
+import os
+
+import pytest
+
+
+def pytest_runtest_setup(item):
+    # A GPU that is present but unusable fails these tests: a bad build must not pass by skipping.
+    if item.get_closest_marker("gpu"):
+        from warpfuse import _native
+
+        if not _native.nvidia_gpu_present():
+            pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def real_model(model_id):
+    """The cached snapshot, which is downloaded first if there is none."""
+    from warpfuse import ModelError, download
+
+    try:
+        return download(model_id, local_files_only=True)
+    except ModelError:
+        return download(model_id)
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder():
+    return real_model("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smollm2_folder():
+    return real_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """The native executable that is bundled with the package."""
+    from warpfuse.cli import NATIVE_EXECUTABLE
+
+    assert os.access(NATIVE_EXECUTABLE, os.X_OK), f"{NATIVE_EXECUTABLE} was not built"
+    return NATIVE_EXECUTABLE
