@@ -1,7 +1,6 @@
 // Turning tokens into text one at a time.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -10,8 +9,6 @@
 #include "text/tokenizer.h"
 
 namespace warpfuse {
-
-class Decoder;
 
 // Appends only whole UTF-8 characters; bytes that form none become U+FFFD.
 // After construction it allocates nothing but room in `out`.

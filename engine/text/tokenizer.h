@@ -1,7 +1,6 @@
 // A BPE tokenizer driven by tokenizer.json.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -10,12 +9,11 @@
 #include <string_view>
 #include <vector>
 
+#include "text/byte_range.h"
+
 namespace warpfuse {
 
-struct ByteRange {
-  size_t begin = 0;
-  size_t end = 0;
-};
+class Decoder;
 
 struct EncodeOptions {
   bool add_special_tokens = true;  // run the post-processor
@@ -30,11 +28,13 @@ class Tokenizer {
   explicit Tokenizer(const std::filesystem::path& tokenizer_json);
   ~Tokenizer();
 
-  // Throws std::invalid_argument unless `text` is UTF-8.
+  // Throws std::invalid_argument unless `text` is UTF-8 and holds every plain range.
   std::vector<int32_t> encode(std::string_view text, const EncodeOptions& options = {}) const;
 
   // Always valid UTF-8. An id without a token, such as an embedding's padding, gives no text.
   std::string decode(std::span<const int32_t> ids, bool skip_special_tokens = true) const;
+
+  const Decoder& decoder() const;
 
  private:
   struct Pipeline;

@@ -1,0 +1,136 @@
+#include "text/added_tokens.h"
+
+#include <algorithm>
+#include <map>
+#include <string_view>
+#include <utility>
+
+#include "core/utf8.h"
+#include "text/pattern.h"
+
+namespace warpfuse {
+namespace {
+
+bool is_space(std::string_view character) {
+  static const Pattern kSpace = Pattern::regex(R"(\p{White_Space})");
+  return kSpace.find(character).has_value();
+}
+
+bool is_in_word(std::string_view character) {
+  static const Pattern kWord = Pattern::regex(concat("[", kWordCharacters, "]"));
+  return kWord.find(character).has_value();
+}
+
+bool touches_word(std::string_view text, ByteRange range) {
+  return (range.begin > 0 && is_in_word(utf8::character_before(text, range.begin))) ||
+         (range.end < text.size() && is_in_word(utf8::character_at(text, range.end)));
+}
+
+// `taken` is where the previous token ended, with all the whitespace that it swallowed.
+ByteRange swallow_spaces(const AddedToken& token, std::string_view text, ByteRange range,
+                         size_t taken) {
+  if (token.lstrip) {
+    range.begin = std::max(range.begin, taken);
+    while (range.begin > taken && is_space(utf8::character_before(text, range.begin))) {
+      range.begin -= utf8::character_before(text, range.begin).size();
+    }
+  }
+  if (token.rstrip) {
+    range.end = std::max(range.end, taken);
+    while (range.end < text.size() && is_space(utf8::character_at(text, range.end))) {
+      range.end += utf8::character_at(text, range.end).size();
+    }
+  }
+  return range;
+}
+
+size_t count_plain(const MarkedText& text, ByteRange range) {
+  return std::ranges::count_if(text.marks_of(range),
+                               [](uint8_t mark) { return (mark & MarkedText::kPlain) != 0; });
+}
+
+}  // namespace
+
+// The reference ignores each entry's "id". A token keeps its id in the vocabulary or takes the
+// next free one, and a later entry for the same text replaces an earlier one.
+std::vector<AddedToken> read_added_tokens(const Json& added_tokens, const Vocabulary& vocabulary,
+                                          const Normalizer& normalizer) {
+  std::map<std::string, AddedToken> by_content;
+  int32_t next_id = vocabulary.count();
+  for (const Json& entry : added_tokens.items()) {
+    const auto content = entry["content"].as<std::string>();
+    if (content.empty()) continue;
+    AddedToken& token = by_content[content];
+    if (token.id == kNoToken) token.id = vocabulary.find(content);
+    if (token.id == kNoToken) token.id = next_id++;
+    token.special |= entry["special"].value_or(false);
+    token.normalized = entry["normalized"].value_or(!token.special);
+    token.single_word = entry["single_word"].value_or(false);
+    token.lstrip = entry["lstrip"].value_or(false);
+    token.rstrip = entry["rstrip"].value_or(false);
+    const MarkedText unmarked{content, std::vector<uint8_t>(content.size())};
+    token.text = token.normalized ? normalizer.normalize(unmarked).bytes : content;
+  }
+  std::vector<AddedToken> tokens;
+  tokens.reserve(by_content.size());
+  for (auto& [content, token] : by_content) tokens.push_back(std::move(token));
+  return tokens;
+}
+
+AddedTokenMatcher::AddedTokenMatcher(std::span<const AddedToken> tokens, bool normalized) {
+  for (const AddedToken& token : tokens) {
+    if (token.normalized != normalized || token.text.empty()) continue;
+    tokens_.push_back(token);
+    first_bytes_.set(static_cast<uint8_t>(token.text.front()));
+  }
+  std::ranges::stable_sort(tokens_, {}, &AddedToken::text);
+}
+
+// A special token that lies only partly in a plain range is no candidate at all: otherwise plain
+// text could hide a real token that follows it.
+const AddedToken* AddedTokenMatcher::longest_at(const MarkedText& text, size_t offset) const {
+  const AddedToken* longest = nullptr;
+  std::span<const AddedToken> candidates = tokens_;  // those that start with the bytes seen so far
+  for (size_t seen = 0; !candidates.empty() && offset + seen < text.bytes.size(); ++seen) {
+    const auto next_byte = [&](const AddedToken& token) {
+      return seen < token.text.size() ? static_cast<uint8_t>(token.text[seen]) : -1;
+    };
+    const int byte = static_cast<uint8_t>(text.bytes[offset + seen]);
+    candidates = std::ranges::equal_range(candidates, byte, {}, next_byte);
+    if (candidates.empty() || candidates.front().text.size() != seen + 1) continue;
+
+    const AddedToken& token = candidates.front();
+    const size_t plain = count_plain(text, {offset, offset + token.text.size()});
+    if (!token.special || plain == 0 || plain == token.text.size()) longest = &token;
+  }
+  return longest;
+}
+
+std::vector<Segment> AddedTokenMatcher::split(const MarkedText& text) const {
+  std::vector<Segment> segments;
+  const auto add = [&](ByteRange range, int32_t id) {
+    if (!range.empty()) segments.push_back({range, id});
+  };
+  size_t taken = 0;
+  for (size_t offset = 0; offset < text.bytes.size();) {
+    const bool may_start = first_bytes_[static_cast<uint8_t>(text.bytes[offset])];
+    const AddedToken* token = may_start ? longest_at(text, offset) : nullptr;
+    if (token == nullptr) {
+      ++offset;
+      continue;
+    }
+    const ByteRange match{offset, offset + token->text.size()};
+    offset = match.end;
+    if (token->special && count_plain(text, match) > 0) continue;
+    if (token->single_word && touches_word(text.bytes, match)) continue;
+
+    const ByteRange swallowed = swallow_spaces(*token, text.bytes, match, taken);
+    add({taken, swallowed.begin}, kNoToken);
+    add(swallowed, token->id);
+    taken = swallowed.end;
+  }
+  add({taken, text.bytes.size()}, kNoToken);
+  return segments;
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,169 @@
+#include "text/pattern.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "text/components.h"
+
+static_assert(PCRE2_MAJOR * 100 + PCRE2_MINOR >= 1040, "\\p{White_Space} needs PCRE2 10.40");
+
+namespace warpfuse {
+namespace {
+
+// Oniguruma's ^ and $ always match at line breaks.
+constexpr uint32_t kRegexOptions = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE;
+
+// Backtracking steps in one search. The default is too few to cross a long run of spaces.
+constexpr uint32_t kMatchLimit = 200'000'000;
+
+template <auto Free>
+struct FreeWith {
+  void operator()(auto* handle) const { Free(handle); }
+};
+
+std::string describe_error(int code) {
+  std::array<char, 256> message{};
+  pcre2_get_error_message(code, reinterpret_cast<PCRE2_UCHAR*>(message.data()), message.size());
+  return message.data();
+}
+
+// Rewrites an Oniguruma expression for PCRE2, refusing what the two would read differently.
+class Translator {
+ public:
+  explicit Translator(const Json& regex) : regex_(regex), source_(regex.as<std::string>()) {}
+
+  std::string translate() {
+    std::string result;
+    while (!rest().empty()) result += rest().front() == '\\' ? escape() : unescaped();
+    return result;
+  }
+
+ private:
+  std::string_view rest() const { return std::string_view(source_).substr(offset_); }
+
+  std::string take(size_t size) {
+    std::string taken(rest().substr(0, size));
+    offset_ += taken.size();
+    return taken;
+  }
+
+  bool next_is_one_of(std::initializer_list<std::string_view> starts) const {
+    return std::ranges::any_of(starts, [&](auto start) { return rest().starts_with(start); });
+  }
+
+  [[noreturn]] void refuse_next(size_t size) const {
+    while (size < rest().size() && utf8::is_continuation(rest()[size])) ++size;
+    refuse(regex_, concat("no ", rest().substr(0, size), " in its patterns"));
+  }
+
+  std::string unescaped() {
+    if (in_class_) {
+      if (next_is_one_of({"[", "&&"})) refuse_next(2);  // nested and intersected classes
+    } else if (next_is_one_of({"}+", "}?", "{,", "(*"})) {
+      refuse_next(2);
+    } else if (next_is_one_of({"(?"})) {
+      if (!next_is_one_of({"(?:", "(?i:", "(?=", "(?!", "(?<", "(?>"})) refuse_next(3);
+    }
+    in_class_ = rest().front() == '[' || (in_class_ && rest().front() != ']');
+    return take(1);
+  }
+
+  std::string escape() {
+    if (next_is_one_of({"\\p{", "\\P{", "\\x{"})) return braced_escape();
+    // PCRE2's own \s takes in U+180E as well.
+    if (next_is_one_of({"\\s", "\\S"})) {
+      return take(2) == "\\s" ? "\\p{White_Space}" : "\\P{White_Space}";
+    }
+    if (next_is_one_of({"\\u"})) return "\\x{" + take(6).substr(2) + "}";
+    const bool alphanumeric = rest().size() > 1 && std::isalnum(uint8_t(rest()[1])) != 0;
+    if (alphanumeric && !next_is_one_of({"\\d", "\\D", "\\f", "\\n", "\\r", "\\t", "\\x"})) {
+      refuse_next(2);
+    }
+    return take(2);
+  }
+
+  // Without "sc:", PCRE2 counts the punctuation that a script shares as part of that script.
+  std::string braced_escape() {
+    const std::string opening = take(3);
+    const std::string name = take(rest().find('}'));
+    const bool is_script = opening != "\\x{" && name.size() > 2;
+    return opening + (is_script ? "sc:" : "") + name + take(1);
+  }
+
+  Json regex_;
+  std::string source_;
+  size_t offset_ = 0;
+  bool in_class_ = false;
+};
+
+}  // namespace
+
+struct Pattern::Compiled {
+  // Throws std::invalid_argument with PCRE2's reason.
+  Compiled(std::string_view source, uint32_t options)
+      : source(source), context(pcre2_match_context_create(nullptr)) {
+    if (!context) throw std::bad_alloc();
+    pcre2_set_match_limit(context.get(), kMatchLimit);
+    int error = 0;
+    PCRE2_SIZE error_offset = 0;
+    code.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(this->source.c_str()), source.size(),
+                             options, &error, &error_offset, nullptr));
+    if (!code) throw std::invalid_argument(describe_error(error));
+    // Where the system forbids generated code this fails, and the interpreter runs instead.
+    pcre2_jit_compile(code.get(), PCRE2_JIT_COMPLETE);
+  }
+
+  std::string source;
+  std::unique_ptr<pcre2_match_context, FreeWith<pcre2_match_context_free>> context;
+  std::unique_ptr<pcre2_code, FreeWith<pcre2_code_free>> code;
+};
+
+Pattern Pattern::literal(std::string_view text) {
+  return Pattern(std::make_shared<Compiled>(text, PCRE2_UTF | PCRE2_LITERAL));
+}
+
+Pattern Pattern::regex(std::string_view expression) {
+  return Pattern(std::make_shared<Compiled>(expression, kRegexOptions));
+}
+
+Pattern Pattern::read(const Json& pattern) {
+  try {
+    if (const Json text = pattern["String"]) return literal(text.as<std::string>());
+    return regex(Translator(pattern["Regex"]).translate());
+  } catch (const std::invalid_argument& error) {
+    pattern.reject("which does not compile: ", error.what(), "; correct the pattern");
+  }
+}
+
+std::optional<ByteRange> Pattern::find(std::string_view text, size_t offset) const {
+  thread_local const std::unique_ptr<pcre2_match_data, FreeWith<pcre2_match_data_free>> match(
+      pcre2_match_data_create(1, nullptr));
+  if (!match) throw std::bad_alloc();
+
+  // PCRE2's own UTF-8 check would read the whole text on every call.
+  const auto search = [&](uint32_t options) {
+    return pcre2_match(compiled_->code.get(), reinterpret_cast<PCRE2_SPTR>(text.data()),
+                       text.size(), offset, options | PCRE2_NO_UTF_CHECK, match.get(),
+                       compiled_->context.get());
+  };
+  int status = search(0);
+  // Generated code has a small fixed stack, whereas the interpreter backtracks on the heap.
+  if (status == PCRE2_ERROR_JIT_STACKLIMIT) status = search(PCRE2_NO_JIT);
+  if (status == PCRE2_ERROR_NOMATCH) return std::nullopt;
+  if (status < 0) {
+    fail<std::invalid_argument>("the tokenizer's pattern ", compiled_->source,
+                                " gave up on this text (", describe_error(status),
+                                "); pass the text in shorter parts");
+  }
+  const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match.get());
+  return ByteRange{bounds[0], bounds[1]};
+}
+
+}  // namespace warpfuse
