@@ -1,0 +1,21 @@
+warpfuse_layer(checkpoint
+  SOURCES
+    checkpoint.cpp
+    config.cpp
+    families/family.cpp
+    families/gpt2.cpp
+    families/llama.cpp
+    families/mistral.cpp
+    families/qwen2.cpp
+    families/qwen3.cpp
+    generation_config.cpp
+    module.cpp
+    random_tensors.cpp
+    rope.cpp
+    safetensors.cpp
+    shapes.cpp
+    stored_tensors.cpp
+  USES model)
+
+# A fused multiply-add would skip a rounding that transformers makes.
+set_source_files_properties(rope.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

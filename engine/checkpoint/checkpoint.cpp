@@ -1,0 +1,34 @@
+#include "checkpoint/checkpoint.h"
+
+#include <memory>
+#include <system_error>
+
+#include "checkpoint/families/family.h"
+#include "checkpoint/generation_config.h"
+#include "checkpoint/stored_tensors.h"
+
+namespace warpfuse {
+
+// Links stay unresolved: in the hub's cache they lead away from the config.
+std::filesystem::path model_folder(const std::filesystem::path& model) {
+  std::error_code ignored;
+  if (model.extension() != ".safetensors" || std::filesystem::is_directory(model, ignored)) {
+    return model;
+  }
+  return model.has_parent_path() ? model.parent_path() : ".";
+}
+
+Checkpoint open_checkpoint(const std::filesystem::path& model) {
+  const std::filesystem::path weights = find_weights(model);
+  const std::filesystem::path folder = model_folder(model);
+  const Json config = Json::read(folder / "config.json");
+  const Family& family = find_family(config);
+
+  Checkpoint checkpoint{.family = std::string(family.model_type)};
+  checkpoint.spec = read_spec(family, config, std::make_shared<StoredTensors>(weights));
+  checkpoint.generation =
+      read_generation_defaults(folder, config, checkpoint.spec.dimensions.vocab_size);
+  return checkpoint;
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,92 @@
+#include "checkpoint/families/family.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace warpfuse {
+namespace {
+
+constexpr std::array kFamilies = {
+    Family{"gpt2", read_gpt2},        //
+    Family{"llama", read_llama},      //
+    Family{"mistral", read_mistral},  //
+    Family{"qwen2", read_qwen2},      //
+    Family{"qwen3", read_qwen3},
+};
+
+void refuse_other_heads(const Json& architectures) {
+  const std::vector<Json> classes = architectures.items();
+  const auto generates_text = [](const Json& entry) {
+    const auto name = entry.as<std::string>();
+    return name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel");
+  };
+  if (!classes.empty() && std::ranges::none_of(classes, generates_text)) {
+    architectures.reject("which does not generate text; use a causal language model");
+  }
+}
+
+void refuse_unsupported_settings(const Json& config) {
+  refuse_other_heads(config["architectures"]);
+  // MLX writes the second key.
+  for (const std::string_view key : {"quantization_config", "quantization", "compression_config"}) {
+    if (config[key]) {
+      config[key].reject("but quantised checkpoints are not supported; use the unquantised model");
+    }
+  }
+  if (const Json code = config["auto_map"]["AutoModelForCausalLM"]) {
+    code.reject("but a checkpoint's own code is never run; if the model is a plain ",
+                config["model_type"].as<std::string>(), ", remove \"auto_map\"");
+  }
+  if (!config["is_causal"].value_or(true)) {
+    config["is_causal"].reject("which is not supported; use a causal language model");
+  }
+  if (!config["per_layer_config"].members().empty()) {
+    config["per_layer_config"].reject("which is not supported; use a model whose layers are alike");
+  }
+  for (const Json& type : config["layer_types"].items()) {
+    const auto name = type.as<std::string>();
+    if (name != "full_attention" && name != "sliding_attention") {
+      type.reject("which is not supported; use a model with full or sliding attention");
+    }
+  }
+}
+
+// FP32 where the matrices disagree, since it alone holds them all exactly.
+DType stored_dtype(const std::vector<LayerSpec>& layers) {
+  const DType first = layers.front().query.weight.dtype;
+  for (const LayerSpec& layer : layers) {
+    for (const Projection* projection : {&layer.query, &layer.key, &layer.value, &layer.output,
+                                         &layer.gate, &layer.up, &layer.down}) {
+      if (projection->weight && projection->weight.dtype != first) return DType::kF32;
+    }
+  }
+  return first;
+}
+
+}  // namespace
+
+const Family& find_family(const Json& config) {
+  const Json model_type = config["model_type"];
+  std::string known;
+  for (const Family& family : kFamilies) {
+    if (family.model_type == model_type.as<std::string>()) {
+      refuse_unsupported_settings(config);
+      return family;
+    }
+    known += concat(known.empty() ? "" : ", ", family.model_type);
+  }
+  model_type.reject("which is not supported; use a model of one of these types: ", known);
+}
+
+ModelSpec read_spec(const Family& family, const Json& config,
+                    std::shared_ptr<TensorSource> tensors) {
+  ModelSpec spec = family.read(config, Module(*tensors));
+  spec.stored_dtype = stored_dtype(spec.layers);
+  spec.storage = std::move(tensors);
+  return spec;
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,92 @@
+// Llama 2 to 3.3 and SmolLM2: RMSNorm, RoPE, grouped KV heads and a gated MLP.
+#include "checkpoint/families/llama.h"
+
+#include <cmath>
+
+#include "checkpoint/config.h"
+#include "checkpoint/rope.h"
+
+namespace warpfuse {
+namespace {
+
+Dimensions read_dimensions(const Json& config, const LlamaVariant& variant) {
+  const int hidden_size = read_size(config["hidden_size"]);
+  const int heads = read_size(config["num_attention_heads"]);
+  const Json kv_head_count = config["num_key_value_heads"];
+  const int kv_heads = kv_head_count ? read_size(kv_head_count) : heads;
+  if (heads % kv_heads != 0) {
+    kv_head_count.reject("but must divide the ", heads, " attention heads; correct the file");
+  }
+  const Json head_dim = config["head_dim"];
+  const int head_size = head_dim.value_or(variant.default_head_size.value_or(hidden_size / heads));
+  check_head_size(head_size, head_dim ? head_dim : config["num_attention_heads"]);
+  const Json positions = config["max_position_embeddings"];
+  return {
+      .vocab_size = read_size(config["vocab_size"]),
+      .hidden_size = hidden_size,
+      .mlp_size = read_size(config["intermediate_size"]),
+      .heads = heads,
+      .kv_heads = kv_heads,
+      .head_size = head_size,
+      .layers = read_size(config["num_hidden_layers"]),
+      .max_positions = positions ? read_length(positions) : variant.default_max_positions,
+  };
+}
+
+LayerSpec read_layer(const Module& layer, const Dimensions& sizes, const LlamaVariant& variant,
+                     float epsilon, Activation activation) {
+  const int width = sizes.hidden_size;
+  const int query_width = sizes.heads * sizes.head_size;
+  const int kv_width = sizes.kv_heads * sizes.head_size;
+  const Module attention = layer["self_attn"];
+  const auto head_norm = [&](std::string_view name) {
+    return variant.query_key_norm ? attention[name].rms_norm(sizes.head_size, epsilon) : Norm{};
+  };
+  return {
+      .attention_norm = layer["input_layernorm"].rms_norm(width, epsilon),
+      .query = attention["q_proj"].linear(width, query_width, variant.query_key_value_bias),
+      .key = attention["k_proj"].linear(width, kv_width, variant.query_key_value_bias),
+      .value = attention["v_proj"].linear(width, kv_width, variant.query_key_value_bias),
+      .output = attention["o_proj"].linear(query_width, width, variant.output_bias),
+      .query_norm = head_norm("q_norm"),
+      .key_norm = head_norm("k_norm"),
+      .rope = 0,
+      .attention_scale = static_cast<float>(1 / std::sqrt(sizes.head_size)),
+      .mlp_norm = layer["post_attention_layernorm"].rms_norm(width, epsilon),
+      .gate = layer["mlp.gate_proj"].linear(width, sizes.mlp_size, variant.mlp_bias),
+      .up = layer["mlp.up_proj"].linear(width, sizes.mlp_size, variant.mlp_bias),
+      .down = layer["mlp.down_proj"].linear(sizes.mlp_size, width, variant.mlp_bias),
+      .activation = activation,
+  };
+}
+
+}  // namespace
+
+ModelSpec read_llama_variant(const Json& config, const Module& root, const LlamaVariant& variant) {
+  ModelSpec spec{.dimensions = read_dimensions(config, variant)};
+  Dimensions& sizes = spec.dimensions;
+  const auto epsilon = static_cast<float>(read_positive(config["rms_norm_eps"], 1e-6));
+  const auto activation = read_activation(config["hidden_act"], Activation::kSilu);
+  const auto [rope, max_positions] = read_rope(config, sizes.head_size, sizes.max_positions);
+  spec.ropes = {rope};
+  sizes.max_positions = max_positions;
+
+  const Module body = root["layers"].exists() ? root : root["model"];
+  read_embedding_and_head(spec, body["embed_tokens"], root["lm_head"],
+                          config["tie_word_embeddings"].value_or(false));
+  for (int index = 0; index < sizes.layers; ++index) {
+    spec.layers.push_back(read_layer(body["layers"][index], sizes, variant, epsilon, activation));
+  }
+  spec.final_norm = body["norm"].rms_norm(sizes.hidden_size, epsilon);
+  return spec;
+}
+
+ModelSpec read_llama(const Json& config, const Module& root) {
+  const bool attention_bias = config["attention_bias"].value_or(false);
+  return read_llama_variant(config, root,
+                            {.query_key_value_bias = attention_bias,
+                             .output_bias = attention_bias,
+                             .mlp_bias = config["mlp_bias"].value_or(false)});
+}
+
+}  // namespace warpfuse

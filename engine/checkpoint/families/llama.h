@@ -1,0 +1,22 @@
+// Llama's decoder, for the families that describe themselves by how they differ from it.
+#pragma once
+
+#include <optional>
+
+#include "checkpoint/families/family.h"
+
+namespace warpfuse {
+
+struct LlamaVariant {
+  bool query_key_value_bias = false;
+  bool output_bias = false;
+  bool mlp_bias = false;
+  bool query_key_norm = false;
+  // What transformers assumes where config.json is silent.
+  int default_max_positions = 2048;
+  std::optional<int> default_head_size;  // unset: the width over the heads
+};
+
+ModelSpec read_llama_variant(const Json& config, const Module& root, const LlamaVariant& variant);
+
+}  // namespace warpfuse

@@ -1,0 +1,65 @@
+#include "checkpoint/module.h"
+
+#include <cstring>
+
+namespace warpfuse {
+namespace {
+
+// Both are dense and have one shape.
+bool same_contents(const TensorView& left, const TensorView& right) {
+  return left.dtype == right.dtype &&
+         std::memcmp(left.data, right.data, left.rows * left.columns * size_of(left.dtype)) == 0;
+}
+
+}  // namespace
+
+Module Module::operator[](std::string_view child) const {
+  return {source_, (name_.empty() ? name_ : name_ + '.') + std::string(child)};
+}
+
+TensorView Module::embedding(int rows, int width) const {
+  return source_->matrix(name_ + ".weight", rows, width);
+}
+
+Projection Module::linear(int inputs, int outputs, bool has_bias) const {
+  return {.weight = source_->matrix(name_ + ".weight", outputs, inputs),
+          .bias = has_bias ? source_->bias(name_ + ".bias", outputs) : TensorView{}};
+}
+
+Projection Module::conv1d(int inputs, int outputs) const {
+  return {.weight = source_->matrix(name_ + ".weight", inputs, outputs).transposed(),
+          .bias = source_->bias(name_ + ".bias", outputs)};
+}
+
+Norm Module::rms_norm(int width, float epsilon) const {
+  return {
+      .kind = NormKind::kRms, .epsilon = epsilon, .gain = source_->gain(name_ + ".weight", width)};
+}
+
+Norm Module::layer_norm(int width, float epsilon) const {
+  return {.kind = NormKind::kLayer,
+          .epsilon = epsilon,
+          .gain = source_->gain(name_ + ".weight", width),
+          .bias = source_->bias(name_ + ".bias", width)};
+}
+
+Projection slice_outputs(const Projection& fused, int first, int count) {
+  return {.weight = fused.weight.slice_rows(first, count),
+          .bias = fused.bias ? fused.bias.slice_columns(first, count) : TensorView{}};
+}
+
+void read_embedding_and_head(ModelSpec& spec, const Module& embedding, const Module& head,
+                             bool tied) {
+  const auto read = [&](const Module& module) {
+    return module.embedding(spec.dimensions.vocab_size, spec.dimensions.hidden_size);
+  };
+  spec.token_embedding = read(tied && head.exists() && !embedding.exists() ? head : embedding);
+  spec.head.weight = tied && !head.exists() ? spec.token_embedding : read(head);
+  // As in transformers, a stored head that differs from the embedding outranks the config.
+  if (tied && embedding.exists() && head.exists() &&
+      same_contents(spec.token_embedding, spec.head.weight)) {
+    spec.head.weight = spec.token_embedding;
+  }
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,44 @@
+// The tree of PyTorch modules that a checkpoint's tensor names spell out.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "checkpoint/tensor_source.h"
+#include "model/spec.h"
+
+namespace warpfuse {
+
+// A place in the tree, such as root["layers"][3]["mlp"], read as one kind of layer or another.
+class Module {
+ public:
+  explicit Module(TensorSource& source) : source_(&source) {}
+
+  Module operator[](std::string_view child) const;
+  Module operator[](int index) const { return (*this)[std::to_string(index)]; }
+
+  bool exists() const { return source_->has_module(name_); }
+
+  TensorView embedding(int rows, int width) const;
+  Projection linear(int inputs, int outputs, bool has_bias) const;
+  // GPT-2's linear layer, which stores its weight as [inputs, outputs].
+  Projection conv1d(int inputs, int outputs) const;
+  Norm rms_norm(int width, float epsilon) const;
+  Norm layer_norm(int width, float epsilon) const;
+
+ private:
+  Module(TensorSource* source, std::string name) : source_(source), name_(std::move(name)) {}
+
+  TensorSource* source_;
+  std::string name_;  // empty at the root
+};
+
+// One part of a projection that stores several, such as query, key and value.
+Projection slice_outputs(const Projection& fused, int first, int count);
+
+// Sets spec.token_embedding and spec.head. Tied ones may be stored under either name or both.
+void read_embedding_and_head(ModelSpec& spec, const Module& embedding, const Module& head,
+                             bool tied);
+
+}  // namespace warpfuse

@@ -1,0 +1,141 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <optional>
+#include <utility>
+
+#include "core/error.h"
+#include "core/json.h"
+
+namespace warpfuse {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "the format is little-endian");
+
+constexpr size_t kSizeBytes = sizeof(uint64_t);
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
+constexpr std::string_view kCure = "download it again";
+
+[[noreturn]] void fail_as_cut_off(const std::string& path, size_t size, uint64_t needed) {
+  fail<ModelError>(path, " is cut off: it has ", size, " bytes and needs at least ", needed, "; ",
+                   kCure);
+}
+
+std::string_view header_of(std::string_view file, const std::string& path) {
+  if (file.size() <= kSizeBytes) fail_as_cut_off(path, file.size(), kSizeBytes + 2);
+  uint64_t size = 0;
+  std::memcpy(&size, file.data(), kSizeBytes);
+  if (size > kMaxHeaderBytes || file[kSizeBytes] != '{') {
+    fail<ModelError>(path, " is not a safetensors file; ", kCure);
+  }
+  if (size > file.size() - kSizeBytes) fail_as_cut_off(path, file.size(), kSizeBytes + size);
+  return file.substr(kSizeBytes, size);
+}
+
+std::vector<int64_t> read_sizes(const Json& list) {
+  if (!list.is_array()) list.reject("but must be a list; ", kCure);
+  std::vector<int64_t> sizes;
+  for (const Json& item : list.items()) {
+    sizes.push_back(item.as<int64_t>());
+    if (sizes.back() < 0) item.reject("but must not be negative; ", kCure);
+  }
+  return sizes;
+}
+
+// Bytes from the start of the data.
+struct Extent {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  auto operator<=>(const Extent&) const = default;
+};
+
+Extent read_extent(const Json& offsets) {
+  const std::vector<int64_t> ends = read_sizes(offsets);
+  if (ends.size() != 2 || ends[0] > ends[1]) {
+    offsets.reject("but must be a start and an end; ", kCure);
+  }
+  return {ends[0], ends[1]};
+}
+
+void check_extents(std::vector<Extent> extents, size_t data_start, size_t file_size,
+                   const std::string& path) {
+  std::ranges::sort(extents);
+  int64_t end = 0;
+  for (const Extent& extent : extents) {
+    if (extent.begin < end) fail<ModelError>(path, " has tensors that overlap; ", kCure);
+    end = extent.end;
+  }
+  if (data_start + end > file_size) fail_as_cut_off(path, file_size, data_start + end);
+}
+
+std::optional<DType> float_type(std::string_view name) {
+  if (name == "F32") return DType::kF32;
+  if (name == "F16") return DType::kF16;
+  if (name == "BF16") return DType::kBF16;
+  return std::nullopt;
+}
+
+std::string spell(const std::vector<int64_t>& shape) {
+  std::string text;
+  for (const int64_t size : shape) text += concat(text.empty() ? "" : ", ", size);
+  return concat('[', text, ']');
+}
+
+}  // namespace
+
+SafetensorsFile::SafetensorsFile(std::filesystem::path path)
+    : path_(std::move(path)), file_(path_) {
+  const std::string_view header = header_of(file_.text(), path_.string());
+  auto tensors = Json::parse(header, "the header of " + path_.string()).members();
+  std::erase_if(tensors, [](const auto& member) { return member.first == "__metadata__"; });
+
+  std::vector<Extent> extents;
+  extents.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) extents.push_back(read_extent(tensor["data_offsets"]));
+  const size_t data_start = kSizeBytes + header.size();
+  check_extents(extents, data_start, file_.bytes().size(), path_.string());
+
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const auto& [name, tensor] = tensors[index];
+    const auto [begin, end] = extents[index];
+    entries_[name] = {.dtype = tensor["dtype"].as<std::string>(),
+                      .shape = read_sizes(tensor["shape"]),
+                      .bytes = file_.bytes().subspan(data_start + begin, end - begin)};
+  }
+}
+
+TensorView SafetensorsFile::view(const std::string& name, const std::vector<int64_t>& shape) const {
+  const auto found = entries_.find(name);
+  if (found == entries_.end()) {
+    fail<ModelError>(path_.string(), " lacks the tensor \"", name, "\"; ", kCure);
+  }
+  const Entry& entry = found->second;
+  const std::string tensor = concat(path_.string(), ": the tensor \"", name, '"');
+
+  const std::optional<DType> dtype = float_type(entry.dtype);
+  if (!dtype) {
+    fail<ModelError>(tensor, " has the type ", entry.dtype,
+                     ", which is not supported; use a copy of the model in F32, F16 or BF16");
+  }
+  if (entry.shape != shape) {
+    fail<ModelError>(tensor, " has the shape ", spell(entry.shape), ", but config.json calls for ",
+                     spell(shape), "; use the config.json that came with these weights");
+  }
+  const int64_t rows = shape.size() == 2 ? shape.front() : 1;
+  const int64_t columns = shape.back();
+  const size_t needed = rows * columns * size_of(*dtype);  // a config's sizes are bounded
+  if (entry.bytes.size() != needed) {
+    fail<ModelError>(tensor, " has ", entry.bytes.size(), " bytes, but its shape needs ", needed,
+                     "; ", kCure);
+  }
+  return {.dtype = *dtype,
+          .data = entry.bytes.data(),
+          .rows = rows,
+          .columns = columns,
+          .row_stride = columns};
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,79 @@
+// The real models whose shapes `random_checkpoint` borrows.
+#include <array>
+#include <memory>
+#include <stdexcept>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/families/family.h"
+#include "checkpoint/random_tensors.h"
+
+namespace warpfuse {
+namespace {
+
+struct Shape {
+  std::string_view name;
+  DType dtype;
+  std::string_view config;
+};
+
+constexpr std::array<Shape, 6> kShapes = {{
+    {"gpt2", DType::kF32, R"({
+      "model_type": "gpt2", "vocab_size": 50257, "n_embd": 768, "n_layer": 12, "n_head": 12,
+      "n_positions": 1024})"},
+    {"smollm2-135m", DType::kBF16, R"({
+      "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
+      "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3,
+      "max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
+      "rope_theta": 100000})"},
+    {"llama-3.2-1b", DType::kBF16, R"({
+      "model_type": "llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192,
+      "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8,
+      "max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "tie_word_embeddings": true,
+      "rope_parameters": {
+        "rope_type": "llama3", "rope_theta": 500000, "factor": 32, "low_freq_factor": 1,
+        "high_freq_factor": 4, "original_max_position_embeddings": 8192}})"},
+    {"llama-3.1-8b", DType::kBF16, R"({
+      "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
+      "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+      "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
+      "rope_parameters": {
+        "rope_type": "llama3", "rope_theta": 500000, "factor": 8, "low_freq_factor": 1,
+        "high_freq_factor": 4, "original_max_position_embeddings": 8192}})"},
+    {"llama-3.1-70b", DType::kBF16, R"({
+      "model_type": "llama", "vocab_size": 128256, "hidden_size": 8192, "intermediate_size": 28672,
+      "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8,
+      "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
+      "rope_parameters": {
+        "rope_type": "llama3", "rope_theta": 500000, "factor": 8, "low_freq_factor": 1,
+        "high_freq_factor": 4, "original_max_position_embeddings": 8192}})"},
+    {"qwen3-0.6b", DType::kBF16, R"({
+      "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072,
+      "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8,
+      "head_dim": 128, "max_position_embeddings": 40960, "tie_word_embeddings": true,
+      "rope_theta": 1000000})"},
+}};
+
+}  // namespace
+
+std::vector<std::string_view> shape_names() {
+  std::vector<std::string_view> names;
+  names.reserve(kShapes.size());
+  for (const Shape& shape : kShapes) names.push_back(shape.name);
+  return names;
+}
+
+Checkpoint random_checkpoint(std::string_view shape) {
+  std::string known;
+  for (const auto& [name, dtype, config_text] : kShapes) {
+    if (name == shape) {
+      const Json config = Json::parse(config_text, std::string(name));
+      const Family& family = find_family(config);
+      return {.family = std::string(family.model_type),
+              .spec = read_spec(family, config, std::make_shared<RandomTensors>(dtype))};
+    }
+    known += concat(known.empty() ? "" : ", ", name);
+  }
+  fail<std::invalid_argument>("shape \"", shape, "\" is not known; choose one of ", known);
+}
+
+}  // namespace warpfuse

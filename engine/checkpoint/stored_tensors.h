@@ -1,0 +1,38 @@
+// The tensors in a model's one weight file, or in its shards.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "checkpoint/safetensors.h"
+#include "checkpoint/tensor_source.h"
+
+namespace warpfuse {
+
+// The shard index or .safetensors file that `model` means. Without one, a ModelError says what is
+// there instead.
+std::filesystem::path find_weights(const std::filesystem::path& model);
+
+class StoredTensors final : public TensorSource {
+ public:
+  // Takes what find_weights gives.
+  explicit StoredTensors(std::filesystem::path weights);
+
+  bool has_module(const std::string& name) const override;
+  TensorView matrix(const std::string& name, int64_t rows, int64_t columns) override;
+  TensorView bias(const std::string& name, int64_t size) override { return view(name, {size}); }
+  TensorView gain(const std::string& name, int64_t size) override { return view(name, {size}); }
+
+ private:
+  void open_shards();
+  const SafetensorsFile& open(const std::filesystem::path& path);
+  TensorView view(const std::string& name, const std::vector<int64_t>& shape) const;
+
+  std::filesystem::path weights_;
+  std::map<std::filesystem::path, SafetensorsFile> files_;
+  std::map<std::string, const SafetensorsFile*> file_of_tensor_;
+};
+
+}  // namespace warpfuse

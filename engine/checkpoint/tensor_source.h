@@ -1,0 +1,24 @@
+// Where a family gets its tensors: a checkpoint's files, or a random pool.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/tensor.h"
+
+namespace warpfuse {
+
+// Views live as long as the source. A missing or misshapen tensor is a ModelError.
+class TensorSource {
+ public:
+  virtual ~TensorSource() = default;
+
+  // Whether any tensor is stored under a module such as "lm_head".
+  virtual bool has_module(const std::string& name) const = 0;
+
+  virtual TensorView matrix(const std::string& name, int64_t rows, int64_t columns) = 0;
+  virtual TensorView bias(const std::string& name, int64_t size) = 0;
+  virtual TensorView gain(const std::string& name, int64_t size) = 0;
+};
+
+}  // namespace warpfuse
