@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
 project(warpfuse VERSION 0.1.0 LANGUAGES CXX)
 
+option(WARPFUSE_PYTHON "Build the Python package, in <build>/python" OFF)
 option(WARPFUSE_TESTS "Build the C++ tests" OFF)
+set(WARPFUSE_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as address,undefined")
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(Layers)
@@ -14,6 +16,13 @@ foreach(layer core text model checkpoint cpu runtime cli)
   endif()
 endforeach()
 add_subdirectory(cuda)
+if(TARGET warpfuse-cli)
+  include(Package)
+endif()
+
+if(WARPFUSE_PYTHON)
+  add_subdirectory(bindings)
+endif()
 
 if(WARPFUSE_TESTS)
   enable_testing()

@@ -1,6 +1,41 @@
-# Defines Threads::Threads, warpfuse_json and warpfuse_pcre2.
+# Defines Threads::Threads, warpfuse_json and warpfuse_pcre2: from wheels under pip, and otherwise
+# from the system.
 
+include(Wheels)
 find_package(Threads REQUIRED)
+
+function(warpfuse_missing library debian_package)
+  message(FATAL_ERROR "${library} was not found. On Debian or Ubuntu, install it with\n"
+                      "  sudo apt-get install ${debian_package}\n")
+endfunction()
+
 add_library(warpfuse_json INTERFACE)
+warpfuse_find_in_wheel(json_header nlohmann-json nlohmann/json.hpp)
+if(json_header)
+  cmake_path(GET json_header PARENT_PATH json_folder)
+  cmake_path(GET json_folder PARENT_PATH json_folder)
+else()
+  find_path(WARPFUSE_JSON_INCLUDE_DIR nlohmann/json.hpp)
+  set(json_folder ${WARPFUSE_JSON_INCLUDE_DIR})
+endif()
+if(NOT json_folder)
+  warpfuse_missing("nlohmann/json" nlohmann-json3-dev)
+endif()
+target_include_directories(warpfuse_json SYSTEM INTERFACE ${json_folder})
+
 add_library(warpfuse_pcre2 INTERFACE)
-target_link_libraries(warpfuse_pcre2 INTERFACE libpcre2-8.a)
+warpfuse_find_in_wheel(pcre2_header pcre2 pcre2/pcre2.h)
+warpfuse_find_in_wheel(pcre2_library pcre2 libpcre2-8.a)
+if(pcre2_header AND pcre2_library)
+  cmake_path(GET pcre2_header PARENT_PATH pcre2_folder)
+else()
+  find_path(WARPFUSE_PCRE2_INCLUDE_DIR pcre2.h)
+  find_library(WARPFUSE_PCRE2_LIBRARY pcre2-8)
+  set(pcre2_folder ${WARPFUSE_PCRE2_INCLUDE_DIR})
+  set(pcre2_library ${WARPFUSE_PCRE2_LIBRARY})
+endif()
+if(NOT pcre2_folder OR NOT pcre2_library)
+  warpfuse_missing(PCRE2 libpcre2-dev)
+endif()
+target_include_directories(warpfuse_pcre2 SYSTEM INTERFACE ${pcre2_folder})
+target_link_libraries(warpfuse_pcre2 INTERFACE ${pcre2_library})
