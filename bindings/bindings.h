@@ -1,0 +1,11 @@
+// The parts of the module warpfuse._native.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace warpfuse {
+
+void bind_engine(pybind11::module_& module);
+void bind_tokenizer(pybind11::module_& module);
+
+}  // namespace warpfuse

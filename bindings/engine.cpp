@@ -1,0 +1,176 @@
+// Binds include/warpfuse/engine.h, name for name.
+#include <pybind11/chrono.h>
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+#include <warpfuse/engine.h>
+
+#include "bindings/bindings.h"
+#include "bindings/gil.h"
+
+namespace py = pybind11;
+
+namespace warpfuse {
+namespace {
+
+using Released = py::call_guard<WithoutGil>;
+
+void bind_options(py::module_& module) {
+  py::class_<EngineOptions>(module, "EngineOptions")
+      .def(py::init())
+      .def_readwrite("device", &EngineOptions::device)
+      .def_readwrite("precision", &EngineOptions::precision)
+      .def_readwrite("dtype", &EngineOptions::dtype)
+      .def_readwrite("prefill", &EngineOptions::prefill)
+      .def_readwrite("kv_cache_dtype", &EngineOptions::kv_cache_dtype)
+      .def_readwrite("max_context", &EngineOptions::max_context)
+      .def_readwrite("max_batch", &EngineOptions::max_batch)
+      .def_readwrite("kv_cache_tokens", &EngineOptions::kv_cache_tokens)
+      .def_readwrite("threads", &EngineOptions::threads);
+
+  py::class_<SamplingParams>(module, "SamplingParams")
+      .def(py::init())
+      .def_readwrite("max_tokens", &SamplingParams::max_tokens)
+      .def_readwrite("temperature", &SamplingParams::temperature)
+      .def_readwrite("top_k", &SamplingParams::top_k)
+      .def_readwrite("top_p", &SamplingParams::top_p)
+      .def_readwrite("min_p", &SamplingParams::min_p)
+      .def_readwrite("repetition_penalty", &SamplingParams::repetition_penalty)
+      .def_readwrite("presence_penalty", &SamplingParams::presence_penalty)
+      .def_readwrite("frequency_penalty", &SamplingParams::frequency_penalty)
+      .def_readwrite("logit_bias", &SamplingParams::logit_bias)
+      .def_readwrite("seed", &SamplingParams::seed)
+      .def_readwrite("stop", &SamplingParams::stop)
+      .def_readwrite("ignore_eos", &SamplingParams::ignore_eos)
+      .def_readwrite("logprobs", &SamplingParams::logprobs);
+}
+
+// Results cross as dictionaries, which are the keyword arguments of Python's data classes.
+
+py::list to_python(const std::vector<TopLogprobs>& tokens) {
+  py::list result;
+  for (const TopLogprobs& best : tokens) result.append(py::dict(py::cast(best)));
+  return result;
+}
+
+py::dict to_python(const Event& event) {
+  py::dict fields;
+  fields["text"] = event.text;
+  fields["token_ids"] = event.token_ids;
+  fields["logprobs"] = event.logprobs;
+  fields["top_logprobs"] = to_python(event.top_logprobs);
+  return fields;
+}
+
+py::dict to_python(const Completion& completion) {
+  py::dict fields;
+  fields["text"] = completion.text;
+  fields["token_ids"] = completion.token_ids;
+  fields["finish_reason"] = name_of(completion.finish_reason);
+  fields["prompt_tokens"] = completion.prompt_tokens;
+  fields["cached_tokens"] = completion.cached_tokens;
+  fields["logprobs"] = completion.logprobs;
+  fields["top_logprobs"] = to_python(completion.top_logprobs);
+  fields["time_to_first_token"] = completion.time_to_first_token;
+  fields["total_time"] = completion.total_time;
+  return fields;
+}
+
+py::dict to_python(const EngineInfo& info) {
+  py::dict fields;
+  fields["device"] = info.device;
+  fields["device_description"] = info.device_description;
+  fields["family"] = info.family;
+  fields["precision"] = info.precision;
+  fields["weight_bytes"] = info.weight_bytes;
+  fields["kv_cache_bytes"] = info.kv_cache_bytes;
+  fields["scratch_bytes"] = info.scratch_bytes;
+  fields["kv_cache_tokens"] = info.kv_cache_tokens;
+  fields["max_context"] = info.max_context;
+  fields["max_batch"] = info.max_batch;
+  fields["vocab_size"] = info.vocab_size;
+  return fields;
+}
+
+// The array takes over the values, since logits can fill gigabytes.
+py::array_t<float> to_python(std::vector<float> values) {
+  using Values = std::vector<float>;
+  auto* kept = new Values(std::move(values));
+  const py::capsule owner(kept, [](void* pointer) { delete static_cast<Values*>(pointer); });
+  return py::array_t<float>(static_cast<py::ssize_t>(kept->size()), kept->data(), owner);
+}
+
+template <class Call>
+auto without_gil(const Call& call) {
+  const WithoutGil released;
+  return call();
+}
+
+void bind_stream(py::module_& module) {
+  py::class_<Stream, Owned<Stream>>(module, "Stream")
+      .def("wait_for_event", &Stream::wait_for_event, Released())
+      .def("wait_for_end", &Stream::wait_for_end, Released())
+      .def("cancel", &Stream::cancel, Released())
+      .def("next",
+           [](Stream& stream) -> py::object {
+             const std::optional<Event> event = without_gil([&] { return stream.next(); });
+             if (!event) return py::none();
+             return to_python(*event);
+           })
+      .def("completion", [](Stream& stream) {
+        return to_python(without_gil([&] { return stream.completion(); }));
+      });
+}
+
+// Returns the engine and what it warned of.
+auto load(const std::filesystem::path& model, EngineOptions options) {
+  std::vector<std::string> warnings;
+  Engine* engine = nullptr;
+  {
+    WithoutGil released;
+    options.warn = [&](const std::string& warning) { warnings.push_back(warning); };
+    options.poll = [&] { released.check_signals(); };
+    engine = new Engine(model, options);
+  }
+  return std::pair(Owned<Engine>(engine), std::move(warnings));
+}
+
+template <auto kMethod>
+py::array_t<float> evaluate(Engine& engine, const Prompt& prompt, bool decode_path) {
+  std::vector<float> values;
+  {
+    WithoutGil released;
+    values = (engine.*kMethod)(
+        prompt, {.decode_path = decode_path, .poll = [&] { released.check_signals(); }});
+  }
+  return to_python(std::move(values));
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  bind_options(module);
+  bind_stream(module);
+  py::class_<Engine, Owned<Engine>>(module, "Engine")
+      .def(
+          "stream_all",
+          [](Engine& engine, const std::vector<Prompt>& prompts,
+             const std::vector<SamplingParams>& params) {
+            return engine.stream_all(prompts, params);
+          },
+          Released())
+      .def("tokenize", &Engine::tokenize, Released())
+      .def(
+          "detokenize",
+          [](const Engine& engine, const TokenIds& ids, bool skip_special_tokens) {
+            return engine.detokenize(ids, skip_special_tokens);
+          },
+          Released())
+      .def("logits", &evaluate<&Engine::logits>)
+      .def("score", &evaluate<&Engine::score>)
+      .def("info", [](const Engine& engine) { return to_python(engine.info()); })
+      .def("close", &Engine::close, Released());
+  module.def("load", &load);
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,46 @@
+// The module warpfuse._native. It is private: python/warpfuse/ is the public face.
+#include <warpfuse/engine.h>
+
+#include <cstring>
+#include <stdexcept>
+
+#include "bindings/bindings.h"
+#include "cuda/cuda_device.h"
+
+namespace py = pybind11;
+
+namespace warpfuse {
+namespace {
+
+// A message may quote a path or a damaged file, so it need not be UTF-8.
+void raise(const char* module, const char* type, const std::exception& error) {
+  const char* text = error.what();
+  const auto message = py::reinterpret_steal<py::object>(
+      PyUnicode_DecodeUTF8(text, static_cast<Py_ssize_t>(std::strlen(text)), "backslashreplace"));
+  py::set_error(py::module_::import(module).attr(type), message);
+}
+
+void translate(std::exception_ptr thrown) {
+  try {
+    if (thrown) std::rethrow_exception(thrown);
+  } catch (const ModelError& error) {
+    raise("warpfuse.errors", "ModelError", error);
+  } catch (const DeviceError& error) {
+    raise("warpfuse.errors", "DeviceError", error);
+  } catch (const Error& error) {
+    raise("warpfuse.errors", "Error", error);
+  } catch (const std::invalid_argument& error) {
+    raise("builtins", "ValueError", error);
+  }
+}
+
+}  // namespace
+}  // namespace warpfuse
+
+PYBIND11_MODULE(_native, module) {
+  py::register_local_exception_translator(warpfuse::translate);
+  module.def("version", &warpfuse::version);
+  module.def("nvidia_gpu_present", &warpfuse::nvidia_gpu_present);
+  warpfuse::bind_engine(module);
+  warpfuse::bind_tokenizer(module);
+}

@@ -1,0 +1,24 @@
+"""Runs Hugging Face language models on one GPU at the speed of its memory, or on the CPU."""
+
+from warpfuse import _native
+from warpfuse.engine import InferenceEngine
+from warpfuse.errors import DeviceError, Error, ModelError
+from warpfuse.hub import download
+from warpfuse.results import Completion, EngineInfo, Event
+from warpfuse.sampling import SamplingParams
+from warpfuse.stream import Stream
+
+__version__ = _native.version()
+
+__all__ = [
+    "Completion",
+    "DeviceError",
+    "EngineInfo",
+    "Error",
+    "Event",
+    "InferenceEngine",
+    "ModelError",
+    "SamplingParams",
+    "Stream",
+    "download",
+]

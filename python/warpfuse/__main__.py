@@ -1,0 +1,5 @@
+import sys
+
+from warpfuse.cli import main
+
+sys.exit(main())

@@ -1,0 +1,107 @@
+"""Turns a caller's values into the plain ones that the native module takes.
+
+Only types are checked here. The engine checks ranges, so that all its front ends agree.
+"""
+
+import numbers
+import operator
+import reprlib
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+INT32 = range(-(2**31), 2**31)
+INT64 = range(-(2**63), 2**63)
+UINT64 = range(2**64)
+
+
+def wrong_type(name: str, expected: str, value: object) -> NoReturn:
+    raise TypeError(f"{name} must be {expected}, not {type(value).__name__} {reprlib.repr(value)}")
+
+
+def as_int(name: str, value: object, limits: range = INT32) -> int:
+    value = _plain(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        wrong_type(name, "an integer", value)
+    number = operator.index(value)
+    if number < limits.start:
+        raise ValueError(f"{name} is too small: {reprlib.repr(number)}")
+    if number >= limits.stop:
+        raise ValueError(f"{name} is too large: {reprlib.repr(number)}")
+    return number
+
+
+def as_float(name: str, value: object) -> float:
+    value = _plain(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        wrong_type(name, "a number", value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large: {reprlib.repr(value)}") from None
+
+
+def as_bool(name: str, value: object) -> bool:
+    value = _plain(value)
+    if not isinstance(value, bool):
+        wrong_type(name, "True or False", value)
+    return value
+
+
+def as_text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        wrong_type(name, "a str", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{name} has a lone surrogate, U+{ord(value[error.start]):04X}, at index "
+            f"{error.start}; decode its source with the right encoding, or with errors='replace'"
+        ) from None
+    return value
+
+
+def as_token_ids(name: str, value: object) -> list[int]:
+    ids = _plain(value)
+    if not _is_sequence(ids):
+        wrong_type(name, "a sequence of token ids", value)
+    return [
+        token if type(token) is int and token in INT32 else as_int(f"{name}[{index}]", token)
+        for index, token in enumerate(ids)
+    ]
+
+
+def as_prompt(name: str, value: object) -> str | list[int]:
+    if isinstance(value, str):
+        return as_text(name, value)
+    items = _plain(value)
+    if not _is_sequence(items):
+        wrong_type(name, "a str or a sequence of token ids", value)
+    if items and _is_prompt(items[0]):
+        wrong_type(name, "one prompt (a str or a flat sequence of token ids)", value)
+    return as_token_ids(name, items)
+
+
+def as_prompts(value: object) -> tuple[list[str | list[int]], bool]:
+    """The prompts in `value`, and whether it is a list of them and not a single one."""
+    items = _plain(value)
+    is_id_array = getattr(value, "ndim", None) == 1 and not items
+    if _is_sequence(items) and not is_id_array and (not items or _is_prompt(items[0])):
+        return [as_prompt(f"prompt[{index}]", item) for index, item in enumerate(items)], True
+    return [as_prompt("prompt", value)], False
+
+
+def _plain(value: object) -> Any:
+    """Python's own form of an array or scalar of NumPy, PyTorch and their kind."""
+    if isinstance(value, memoryview) or not hasattr(value, "tolist"):
+        return value
+    return value.tolist()
+
+
+def _is_sequence(value: object) -> bool:
+    # Bytes are a sequence of integers, but nobody means them as token ids.
+    text_or_bytes = (str, bytes, bytearray, memoryview)
+    return isinstance(value, Sequence) and not isinstance(value, text_or_bytes)
+
+
+def _is_prompt(value: object) -> bool:
+    return isinstance(_plain(value), Sequence)

@@ -1,0 +1,210 @@
+"""The engine: one loaded model, and the calls that run it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+from warpfuse import _native, hub
+from warpfuse._arguments import (
+    INT64,
+    as_bool,
+    as_int,
+    as_prompt,
+    as_prompts,
+    as_text,
+    as_token_ids,
+)
+from warpfuse.results import Completion, EngineInfo
+from warpfuse.sampling import SamplingKeywords, SamplingParams, native_params
+from warpfuse.stream import Stream
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from typing_extensions import Unpack
+
+    TokenIds = Sequence[int] | NDArray[np.integer[Any]]
+    Prompt = str | TokenIds
+    # Not Sequence, which a str is too.
+    Prompts = list[str] | list[list[int]] | list[Prompt] | tuple[Prompt, ...]
+    Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class InferenceEngine:
+    """A model loaded on one device. Many threads may call it, and their requests share a batch.
+
+    Args:
+        model: A Hugging Face id, a folder, or a .safetensors file with its config beside it.
+        device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is a usable one.
+        precision: The weights' type: "fp32", "fp16" or "bf16". "auto" keeps what is stored, except
+            that FP32 becomes FP16 on a GPU.
+        dtype: The activations' type, which is that of the weights.
+        prefill: How prompts are multiplied: "exact".
+        kv_cache_dtype: The cache's type, which follows `precision`.
+        revision: A branch, tag or commit of a Hugging Face id.
+        local_files_only: Take a Hugging Face id from the cache, without asking the hub.
+        max_context: The most prompt plus output tokens of one request.
+        max_batch: How many requests are decoded together; the rest queue.
+        kv_cache_tokens: The size of the cache that all requests share.
+        threads: The CPU back end's threads; by default, the cores that this process may use.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        precision: str = "auto",
+        dtype: str = "auto",
+        prefill: str = "auto",
+        kv_cache_dtype: str = "auto",
+        revision: str | None = None,
+        local_files_only: bool = False,
+        max_context: int | None = None,
+        max_batch: int = 32,
+        kv_cache_tokens: int | None = None,
+        threads: int | None = None,
+    ) -> None:
+        options = _native.EngineOptions()
+        options.device = as_text("device", device)
+        options.precision = as_text("precision", precision)
+        options.dtype = as_text("dtype", dtype)
+        options.prefill = as_text("prefill", prefill)
+        options.kv_cache_dtype = as_text("kv_cache_dtype", kv_cache_dtype)
+        options.max_batch = as_int("max_batch", max_batch)
+        if max_context is not None:
+            options.max_context = as_int("max_context", max_context)
+        if kv_cache_tokens is not None:
+            options.kv_cache_tokens = as_int("kv_cache_tokens", kv_cache_tokens, INT64)
+        if threads is not None:
+            options.threads = as_int("threads", threads)
+
+        path = hub.resolve(model, revision=revision, local_files_only=local_files_only)
+        self._engine, messages = _native.load(path, options)
+        self._info = EngineInfo(**self._engine.info())
+        self._model = os.fspath(model)
+        try:
+            for message in messages:
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        except RuntimeWarning:  # the caller made warnings errors, and gets no engine to close
+            self.close()
+            raise
+
+    @property
+    def info(self) -> EngineInfo:
+        """The device, precision, memory and limits in use."""
+        return self._info
+
+    @overload
+    def generate(
+        self, prompt: Prompt, *, params: Params = None, **sampling: Unpack[SamplingKeywords]
+    ) -> str: ...
+    @overload
+    def generate(
+        self, prompt: Prompts, *, params: Params = None, **sampling: Unpack[SamplingKeywords]
+    ) -> list[str]: ...
+    def generate(
+        self,
+        prompt: Prompt | Prompts,
+        *,
+        params: Params = None,
+        **sampling: Unpack[SamplingKeywords],
+    ) -> str | list[str]:
+        """The text that continues a prompt. A list of prompts runs as a batch and gives a list.
+
+        A prompt is a str or a sequence of token ids. `sampling` takes the fields of
+        SamplingParams, and overrides `params`, which is one SamplingParams or one per prompt.
+        """
+        result = self.complete(prompt, params=params, **sampling)
+        return [each.text for each in result] if isinstance(result, list) else result.text
+
+    @overload
+    def complete(
+        self, prompt: Prompt, *, params: Params = None, **sampling: Unpack[SamplingKeywords]
+    ) -> Completion: ...
+    @overload
+    def complete(
+        self, prompt: Prompts, *, params: Params = None, **sampling: Unpack[SamplingKeywords]
+    ) -> list[Completion]: ...
+    def complete(
+        self,
+        prompt: Prompt | Prompts,
+        *,
+        params: Params = None,
+        **sampling: Unpack[SamplingKeywords],
+    ) -> Completion | list[Completion]:
+        """As `generate`, with token ids, log-probabilities, the reason for stopping and timings."""
+        prompts, is_list = as_prompts(prompt)
+        with ExitStack() as running:  # a failure or Ctrl-C cancels every request
+            streams = [running.enter_context(s) for s in self._start(prompts, params, sampling)]
+            completions = [stream.completion for stream in streams]
+        return completions if is_list else completions[0]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        params: SamplingParams | None = None,
+        **sampling: Unpack[SamplingKeywords],
+    ) -> Stream:
+        """Starts one request, whose text can be read as it is generated."""
+        return self._start([as_prompt("prompt", prompt)], params, sampling)[0]
+
+    def tokenize(
+        self, text: str, *, add_special_tokens: bool = True, split_special_tokens: bool = False
+    ) -> list[int]:
+        """Token ids. With `split_special_tokens`, text that spells a special token stays text."""
+        return self._engine.tokenize(
+            as_text("text", text),
+            as_bool("add_special_tokens", add_special_tokens),
+            as_bool("split_special_tokens", split_special_tokens),
+        )
+
+    def detokenize(self, ids: TokenIds, *, skip_special_tokens: bool = True) -> str:
+        """The text of token ids. Bytes that are no whole character become U+FFFD."""
+        return self._engine.detokenize(
+            as_token_ids("ids", ids), as_bool("skip_special_tokens", skip_special_tokens)
+        )
+
+    def logits(
+        self, prompt: Prompt, *, path: Literal["prefill", "decode"] = "prefill"
+    ) -> NDArray[np.float32]:
+        """[tokens, vocabulary]: the logits after each token, through the kernels of `path`."""
+        values = self._engine.logits(as_prompt("prompt", prompt), _is_decode(path))
+        return values.reshape(-1, self._info.vocab_size)
+
+    def score(
+        self, prompt: Prompt, *, path: Literal["prefill", "decode"] = "prefill"
+    ) -> NDArray[np.float32]:
+        """[tokens - 1]: the log-probability of each token given those before it."""
+        return self._engine.score(as_prompt("prompt", prompt), _is_decode(path))
+
+    def close(self) -> None:
+        """Cancels what is running and returns all memory. Only `info` works afterwards."""
+        self._engine.close()
+
+    def __enter__(self) -> InferenceEngine:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        device, precision = self._info.device, self._info.precision
+        return f"InferenceEngine({self._model!r}, {device=}, {precision=})"
+
+    def _start(
+        self, prompts: list[str | list[int]], params: Params, sampling: SamplingKeywords
+    ) -> list[Stream]:
+        requests = self._engine.stream_all(prompts, native_params(params, sampling, len(prompts)))
+        return [Stream(request, self._engine) for request in requests]
+
+
+def _is_decode(path: str) -> bool:
+    if as_text("path", path) not in ("prefill", "decode"):
+        raise ValueError(f"path must be 'prefill' or 'decode', not {path!r}")
+    return path == "decode"

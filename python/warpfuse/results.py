@@ -1,0 +1,49 @@
+"""What an engine returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """What a request produced since the event before."""
+
+    text: str  # whole characters; empty while a character or a stop string is undecided
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """The result of one request. `str()` gives its text."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length", "cancelled"]
+    prompt_tokens: int
+    cached_tokens: int
+    logprobs: list[float]  # one per token if the request set `logprobs`, and otherwise empty
+    top_logprobs: list[dict[int, float]]  # likewise; token id to log-probability, the best first
+    time_to_first_token: float  # seconds from the call
+    total_time: float  # seconds from the call to the last token
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineInfo:
+    """What an engine loaded, with every default resolved."""
+
+    device: str
+    device_description: str
+    family: str
+    precision: str
+    weight_bytes: int
+    kv_cache_bytes: int
+    scratch_bytes: int
+    kv_cache_tokens: int
+    max_context: int
+    max_batch: int
+    vocab_size: int

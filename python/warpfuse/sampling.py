@@ -1,0 +1,122 @@
+"""How a request chooses its tokens, and when it stops."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import partial
+from typing import TypedDict
+
+from warpfuse import _native
+from warpfuse._arguments import UINT64, as_bool, as_float, as_int, as_text, wrong_type
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Sampling options. One left at None comes from the model's generation_config.json, or is off.
+
+    They apply in this order: logit_bias, repetition_penalty (over the prompt and the output),
+    presence_penalty and frequency_penalty (over the output), temperature, top_k, top_p, min_p.
+    """
+
+    max_tokens: int | None = None  # unset: 256, or up to the context's end
+    temperature: float | None = None  # 0 is greedy
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None  # alternatives to report for each token
+
+    def __post_init__(self) -> None:
+        _to_native(self)  # so that a wrong type is reported where it was written
+
+
+class SamplingKeywords(TypedDict, total=False):
+    """The fields of SamplingParams, as type checkers need them for `**sampling`."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+    logprobs: int | None
+
+
+def native_params(
+    params: SamplingParams | Sequence[SamplingParams] | None,
+    keywords: SamplingKeywords,
+    prompt_count: int,
+) -> list[_native.SamplingParams]:
+    """One entry, or one per prompt, with `keywords` overriding the fields of each."""
+    for name in keywords:
+        if name not in _CONVERSIONS:
+            nearest = get_close_matches(name, _CONVERSIONS, n=1)
+            hint = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(_CONVERSIONS)}"
+            raise TypeError(f"unknown sampling option {name!r}; {hint}")
+
+    if params is None:
+        params = SamplingParams()
+    if isinstance(params, SamplingParams):
+        params = [params]
+    elif not isinstance(params, Sequence) or not all(isinstance(p, SamplingParams) for p in params):
+        wrong_type("params", "a SamplingParams, or a list with one per prompt", params)
+    elif len(params) != prompt_count:
+        raise ValueError(
+            f"params has {len(params)} entries for {prompt_count} prompts; "
+            "give one SamplingParams, or a list with one per prompt"
+        )
+    return [_to_native(replace(entry, **keywords)) for entry in params]
+
+
+def _as_logit_bias(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        wrong_type(name, "a mapping from token id to bias", value)
+    return {
+        as_int(f"a key of {name}", token): as_float(f"{name}[{token}]", bias)
+        for token, bias in value.items()
+    }
+
+
+def _as_stop(name: str, value: object) -> list[str]:
+    if isinstance(value, str):
+        return [as_text(name, value)]
+    if not isinstance(value, Sequence) or isinstance(value, bytes):
+        wrong_type(name, "a str or a list of str", value)
+    return [as_text(f"{name}[{index}]", text) for index, text in enumerate(value)]
+
+
+_CONVERSIONS: dict[str, Callable[[str, object], object]] = {
+    "max_tokens": as_int,
+    "temperature": as_float,
+    "top_k": as_int,
+    "top_p": as_float,
+    "min_p": as_float,
+    "repetition_penalty": as_float,
+    "presence_penalty": as_float,
+    "frequency_penalty": as_float,
+    "logit_bias": _as_logit_bias,
+    "seed": partial(as_int, limits=UINT64),
+    "stop": _as_stop,
+    "ignore_eos": as_bool,
+    "logprobs": as_int,
+}
+
+
+def _to_native(params: SamplingParams) -> _native.SamplingParams:
+    native = _native.SamplingParams()
+    for name, convert in _CONVERSIONS.items():
+        if (value := getattr(params, name)) is not None:
+            setattr(native, name, convert(name, value))
+    return native
