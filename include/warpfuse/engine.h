@@ -96,6 +96,7 @@ struct EngineInfo {
   int max_context = 0;
   int max_batch = 0;
   int vocab_size = 0;
+  bool has_tokenizer = false;  // without one, prompts are token ids and all text is empty
 };
 
 // A running request. Destroying it cancels the request.
@@ -134,12 +135,16 @@ struct RandomShape {
   std::string name;
 };
 
+struct Deployment;
+
 // Every method may be called from many threads, whose requests then share a batch.
 class Engine {
  public:
   // `model` is a folder, or a .safetensors file with its config beside it.
   explicit Engine(const std::filesystem::path& model, const EngineOptions& options = {});
   explicit Engine(const RandomShape& shape, const EngineOptions& options = {});
+  // For warpfuse's own tools, which choose the device and the weights themselves.
+  explicit Engine(const Deployment& deployment);
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
   ~Engine();

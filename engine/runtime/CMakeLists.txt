@@ -1,0 +1,16 @@
+warpfuse_layer(runtime
+  SOURCES
+    deployment.cpp
+    engine.cpp
+    generation_loop.cpp
+    options.cpp
+    output_text.cpp
+    page_pool.cpp
+    request.cpp
+    scheduler.cpp
+    stream.cpp
+    task.cpp
+  USES text checkpoint cpu cuda
+  LINKS Threads::Threads)
+set_source_files_properties(engine.cpp PROPERTIES
+  COMPILE_DEFINITIONS WARPFUSE_VERSION="${PROJECT_VERSION}")

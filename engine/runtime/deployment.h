@@ -1,0 +1,34 @@
+// From EngineOptions to a device, a precision and sizes that fit.
+#pragma once
+
+#include <warpfuse/engine.h>
+
+#include <filesystem>
+#include <memory>
+
+#include "checkpoint/checkpoint.h"
+#include "model/backend.h"
+#include "text/tokenizer.h"
+
+namespace warpfuse {
+
+// A step has at least this many rows left for prompts, however many requests are decoding.
+inline constexpr int kMinPromptRows = 128;
+
+// Everything that is settled before a weight is read.
+struct Deployment {
+  Checkpoint checkpoint;
+  std::shared_ptr<const Tokenizer> tokenizer;  // null for a model without one
+  std::unique_ptr<Device> device;
+  Plan plan;
+  BackendConfig config;
+  EngineInfo info;
+};
+
+Deployment deploy(const std::filesystem::path& model, const EngineOptions& options);
+Deployment deploy(const RandomShape& shape, const EngineOptions& options);
+// Ignores options.device and options.threads.
+Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokenizer,
+                  std::unique_ptr<Device> device, const EngineOptions& options);
+
+}  // namespace warpfuse

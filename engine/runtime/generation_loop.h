@@ -1,0 +1,49 @@
+// The one loop behind every call: a thread that carries the scheduler's steps to a back end.
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "model/backend.h"
+#include "runtime/scheduler.h"
+
+namespace warpfuse {
+
+[[noreturn]] void fail_closed();
+
+class GenerationLoop {
+ public:
+  // With `run_ahead`, a step is submitted while the one before it still runs.
+  GenerationLoop(std::unique_ptr<Backend> backend, const BackendConfig& config, bool run_ahead);
+  ~GenerationLoop();
+
+  // The requests reach the scheduler together. Throws once the loop has stopped or failed.
+  void submit(RequestQueue requests);
+
+  // Cancels every request, waits for the device and destroys the back end.
+  void stop();
+
+ private:
+  void run();
+  bool take_arrivals();
+  void advance();
+
+  // The thread's own. A back end that failed may still write logits into requests, so it goes
+  // first.
+  Scheduler scheduler_;
+  std::unique_ptr<Backend> backend_;
+  const int depth_;  // steps to keep in flight
+
+  std::mutex mutex_;
+  std::condition_variable on_work_;
+  RequestQueue arrivals_;
+  bool stopping_ = false;
+  std::exception_ptr failure_;
+
+  std::thread thread_;
+};
+
+}  // namespace warpfuse

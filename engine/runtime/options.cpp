@@ -1,0 +1,104 @@
+#include "runtime/options.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cstdio>
+#include <initializer_list>
+#include <optional>
+#include <stdexcept>
+
+#include "core/error.h"
+#include "cpu/cpu_device.h"
+#include "cuda/cuda_device.h"
+
+namespace warpfuse {
+namespace {
+
+using std::invalid_argument;
+using Names = std::initializer_list<std::string_view>;
+
+constexpr int kMaxBatch = 4096;
+constexpr int kMaxThreads = 1024;
+
+// `unimplemented` are known values, which deserve a better answer than a misspelling gets.
+void check_choice(std::string_view option, std::string_view value, Names choices,
+                  Names unimplemented = {}) {
+  if (std::ranges::count(choices, value) > 0) return;
+  std::string list;
+  for (const std::string_view choice : choices) {
+    list += concat(list.empty() ? "\"" : " or \"", choice, '"');
+  }
+  const bool known = std::ranges::count(unimplemented, value) > 0;
+  fail<invalid_argument>(option, " \"", value, "\" is ", known ? "not implemented" : "unknown",
+                         "; use ", list);
+}
+
+void check_count(std::string_view option, std::optional<int64_t> value,
+                 std::optional<int64_t> most = {}) {
+  if (!value) return;
+  if (*value < 1) fail<invalid_argument>(option, " must be 1 or more, but is ", *value);
+  if (most && *value > *most) {
+    fail<invalid_argument>(option, " must be at most ", *most, ", but is ", *value);
+  }
+}
+
+}  // namespace
+
+std::optional<int> gpu_index(std::string_view device) {
+  constexpr std::string_view kPrefix = "cuda:";
+  if (device == "cuda") return 0;
+  if (!device.starts_with(kPrefix)) return std::nullopt;
+  int index = 0;
+  const char* last = device.data() + device.size();
+  const auto [end, error] = std::from_chars(device.data() + kPrefix.size(), last, index);
+  if (error != std::errc() || end != last || index < 0) return std::nullopt;
+  return index;
+}
+
+void check_options(const EngineOptions& options) {
+  if (options.device != "auto" && options.device != "cpu" && !gpu_index(options.device)) {
+    fail<invalid_argument>("device \"", options.device, "\" is unknown; use \"auto\", \"cpu\", ",
+                           "\"cuda\", or a GPU's number as in \"cuda:0\"");
+  }
+  check_choice("precision", options.precision, {"auto", "fp32", "fp16", "bf16"},
+               {"int8", "fp8", "int4"});
+  check_choice("dtype", options.dtype, {"auto", "fp32", "fp16", "bf16"});
+  check_choice("prefill", options.prefill, {"auto", "exact"}, {"fp8", "int8"});
+  check_choice("kv_cache_dtype", options.kv_cache_dtype, {"auto"}, {"fp8"});
+  if (options.precision != "auto" && options.dtype != "auto" &&
+      options.precision != options.dtype) {
+    fail<invalid_argument>("dtype \"", options.dtype, "\" conflicts with precision \"",
+                           options.precision, "\", since unquantised weights compute in their own ",
+                           "type; set only one of the two");
+  }
+  check_count("max_context", options.max_context);
+  check_count("max_batch", options.max_batch, kMaxBatch);
+  check_count("kv_cache_tokens", options.kv_cache_tokens);
+  check_count("threads", options.threads, kMaxThreads);
+}
+
+std::unique_ptr<Device> choose_device(const EngineOptions& options) {
+  if (const auto index = gpu_index(options.device)) return open_cuda_device(*index);
+  if (options.device == "auto" && nvidia_gpu_present()) {
+    try {
+      return open_cuda_device(0);
+    } catch (const DeviceError& error) {
+      warn(options, concat("running on the CPU, since the GPU is unusable: ", error.what()));
+    }
+  }
+  return open_cpu_device(options.threads.value_or(0));
+}
+
+DType choose_precision(const EngineOptions& options, DType stored, bool on_gpu) {
+  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+    if (options.precision == name_of(dtype) || options.dtype == name_of(dtype)) return dtype;
+  }
+  return on_gpu && stored == DType::kF32 ? DType::kF16 : stored;
+}
+
+void warn(const EngineOptions& options, const std::string& text) {
+  if (options.warn) return options.warn(text);
+  std::fprintf(stderr, "warpfuse: warning: %s\n", text.c_str());
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,28 @@
+// What the values of EngineOptions mean.
+#pragma once
+
+#include <warpfuse/engine.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/dtype.h"
+#include "model/backend.h"
+
+namespace warpfuse {
+
+// Of the devices "cuda" and "cuda:N"; empty for any other.
+std::optional<int> gpu_index(std::string_view device);
+
+// Refuses whatever is wrong for every model and machine. The other calls rely on it.
+void check_options(const EngineOptions& options);
+
+std::unique_ptr<Device> choose_device(const EngineOptions& options);
+
+DType choose_precision(const EngineOptions& options, DType stored, bool on_gpu);
+
+void warn(const EngineOptions& options, const std::string& text);
+
+}  // namespace warpfuse

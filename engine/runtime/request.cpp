@@ -1,0 +1,125 @@
+#include "runtime/request.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/error.h"
+
+namespace warpfuse {
+namespace {
+
+using std::chrono::milliseconds;
+
+// A deadline any later could overflow the clock.
+constexpr milliseconds kLongestWait = std::chrono::years(100);
+
+std::exception_ptr overflow_error() {
+  return std::make_exception_ptr(ModelError(
+      "the model's logits are infinite or NaN. If it runs in fp16 it has probably overflowed: load "
+      "it with dtype=\"bf16\" (--dtype bf16). Otherwise its weights are damaged"));
+}
+
+double seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+}  // namespace
+
+Request::Request(Task task, Clock::time_point start)
+    : task_(std::move(task)),
+      start_(start),
+      keeps_logprobs_(task_.goal == Goal::kScore || task_.sampler.logprobs >= 0),
+      alternatives_(std::clamp(task_.sampler.logprobs, 0, task_.vocab_size)),
+      first_result_(start),
+      last_result_(start),
+      ended_(task_.results == 0) {
+  const auto results = static_cast<size_t>(task_.results);
+  if (!task_.stop.empty()) stop_watch_.emplace(task_);
+  if (task_.goal == Goal::kLogits) logits_.resize(results * task_.vocab_size);
+  if (keeps_logprobs_) logprobs_.reserve(results);
+  tokens_.reserve(results);
+  top_.reserve(results * alternatives_);
+}
+
+float* Request::logits_row(int row) {
+  if (task_.goal != Goal::kLogits) return nullptr;
+  return logits_.data() + static_cast<size_t>(row) * task_.vocab_size;
+}
+
+void Request::accept(const RowResult& result) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (ended_) return;
+    if (!result.finite) return end(FinishReason::kCancelled, overflow_error());
+    record(result);
+    if (stops_at(result.token)) return end(FinishReason::kStop);
+    if (std::ssize(tokens_) == task_.results) return end(FinishReason::kLength);
+  }
+  on_result_.notify_all();
+}
+
+void Request::cancel() { fail_with(nullptr); }
+
+void Request::fail_with(std::exception_ptr error) {
+  const std::lock_guard lock(mutex_);
+  if (!ended_) end(FinishReason::kCancelled, std::move(error));
+}
+
+bool Request::wait_for_result(size_t index, milliseconds timeout) const {
+  std::unique_lock lock(mutex_);
+  return on_result_.wait_for(lock, std::min(timeout, kLongestWait),
+                             [&] { return ended_ || index < tokens_.size(); });
+}
+
+bool Request::wait_for_end(milliseconds timeout) const {
+  std::unique_lock lock(mutex_);
+  return on_end_.wait_for(lock, std::min(timeout, kLongestWait), [&] { return ended(); });
+}
+
+Request::Excerpt Request::read(size_t first, size_t count) const {
+  const std::lock_guard lock(mutex_);
+  const size_t last = first + std::min(count, tokens_.size() - first);
+  Excerpt excerpt;
+  for (size_t index = first; index < last; ++index) {
+    excerpt.results.token_ids.push_back(tokens_[index]);
+    if (keeps_logprobs_) excerpt.results.logprobs.push_back(logprobs_[index]);
+    if (task_.sampler.logprobs < 0) continue;
+    TopLogprobs& top = excerpt.results.top_logprobs.emplace_back();
+    for (const auto& [token, logprob] :
+         std::span(top_).subspan(index * alternatives_, alternatives_)) {
+      top.emplace_back(token, logprob);
+    }
+  }
+  if (ended_ && last == tokens_.size()) {
+    excerpt.finish = finish_reason_;
+    excerpt.error = error_;
+  }
+  return excerpt;
+}
+
+double Request::time_to_first_result() const { return seconds(first_result_ - start_); }
+
+double Request::time_to_last_result() const { return seconds(last_result_ - start_); }
+
+void Request::record(const RowResult& result) {
+  last_result_ = Clock::now();
+  if (tokens_.empty()) first_result_ = last_result_;
+  tokens_.push_back(result.token);
+  if (keeps_logprobs_) logprobs_.push_back(result.logprob);
+  top_.insert(top_.end(), result.top, result.top + alternatives_);
+}
+
+bool Request::stops_at(int32_t token) {
+  if (task_.is_eos(token)) return true;
+  if (!stop_watch_) return false;
+  stop_watch_->push(token);
+  return stop_watch_->met_stop_string();
+}
+
+void Request::end(FinishReason reason, std::exception_ptr error) {
+  finish_reason_ = reason;
+  error_ = std::move(error);
+  ended_ = true;
+  on_result_.notify_all();
+  on_end_.notify_all();
+}
+
+}  // namespace warpfuse

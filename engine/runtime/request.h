@@ -1,0 +1,80 @@
+// A task under way: where the generation loop leaves results and a caller waits for them.
+#pragma once
+
+#include <warpfuse/engine.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "model/batch.h"
+#include "runtime/output_text.h"
+#include "runtime/task.h"
+
+namespace warpfuse {
+
+using Clock = std::chrono::steady_clock;
+
+// Thread-safe. It ends once, and whatever arrives after that is dropped.
+class Request {
+ public:
+  // Reserves room for every result. Timings count from `start`.
+  explicit Request(Task task, Clock::time_point start = Clock::now());
+
+  const Task& task() const { return task_; }
+  bool ended() const { return ended_; }
+
+  // Where a back end is to write the logits of a row, or null if the task does not want them.
+  float* logits_row(int row);
+
+  // Takes the next result, and ends the request if that is its last. Does not allocate.
+  void accept(const RowResult& result);
+  void cancel();
+  void fail_with(std::exception_ptr error);
+
+  // Both are true at once if the request has ended.
+  bool wait_for_result(size_t index, std::chrono::milliseconds timeout) const;
+  bool wait_for_end(std::chrono::milliseconds timeout) const;
+
+  struct Excerpt {
+    Event results;                       // without text
+    std::optional<FinishReason> finish;  // set when no result will follow these
+    std::exception_ptr error;            // set, with `finish`, if the request failed
+  };
+  // Copies up to `count` of the results that have arrived, from index `first` on.
+  Excerpt read(size_t first, size_t count) const;
+
+  // These three are for a request that has ended.
+  double time_to_first_result() const;
+  double time_to_last_result() const;
+  std::vector<float> take_logits() { return std::move(logits_); }
+
+ private:
+  void record(const RowResult& result);
+  bool stops_at(int32_t token);
+  void end(FinishReason reason, std::exception_ptr error = nullptr);
+
+  const Task task_;
+  const Clock::time_point start_;
+  const bool keeps_logprobs_;
+  const int alternatives_;  // per token
+  std::optional<OutputText> stop_watch_;
+  std::vector<float> logits_;  // [results, vocab_size]
+
+  mutable std::mutex mutex_;
+  // Two, so that a token does not wake a caller who only waits for the end.
+  mutable std::condition_variable on_result_, on_end_;
+  TokenIds tokens_;
+  std::vector<float> logprobs_;
+  std::vector<TokenLogprob> top_;  // [tokens, alternatives]
+  Clock::time_point first_result_, last_result_;
+  std::atomic<bool> ended_ = false;
+  FinishReason finish_reason_ = FinishReason::kLength;
+  std::exception_ptr error_;
+};
+
+}  // namespace warpfuse

@@ -1,0 +1,170 @@
+#include "runtime/task.h"
+
+#include <cmath>
+#include <limits>
+#include <random>
+#include <stdexcept>
+
+#include "core/error.h"
+
+namespace warpfuse {
+namespace {
+
+using std::invalid_argument;
+
+constexpr int kDefaultMaxTokens = 256;
+
+// Far beyond any useful value, yet small enough that a biased and penalised logit stays finite.
+constexpr float kMaxPenalty = 1e6F;
+constexpr float kMaxBias = 1e20F;
+
+// The values that a sampling option may take, both ends included.
+template <class Number>
+struct Range {
+  std::string_view option;
+  Number low;
+  Number high = std::numeric_limits<Number>::max();
+
+  Number check(Number value, std::string_view origin = "") const {
+    if (value >= low && value <= high) return value;
+    if (high == std::numeric_limits<Number>::max()) {
+      fail<invalid_argument>(option, " must be ", std::isfinite(value) ? "" : "finite and ", low,
+                             " or more, but is ", value, origin);
+    }
+    fail<invalid_argument>(option, " must be from ", low, " to ", high, ", but is ", value, origin);
+  }
+
+  Number choose(std::optional<Number> given, std::optional<Number> stored, Number off) const {
+    if (given) return check(*given);
+    return check(stored.value_or(off), " in generation_config.json; pass a value to override it");
+  }
+};
+
+uint64_t fresh_seed() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>()(entropy);
+}
+
+}  // namespace
+
+Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params) const {
+  Task task{
+      .prompt = tokens_of(prompt),
+      .vocab_size = vocab_size,
+      .sampler = sampler_of(params),
+      .biases = biases_of(params),
+      .eos_tokens = params.ignore_eos ? TokenIds{} : defaults.eos_tokens,
+      .stop = params.stop,
+      .tokenizer = tokenizer,
+  };
+  if (!task.stop.empty() && !tokenizer) {
+    fail<invalid_argument>("stop strings need text, but the model has no tokenizer.json; ",
+                           "leave out stop, or put that file beside config.json");
+  }
+  if (task.prompt.empty()) {
+    const int32_t bos = defaults.bos_token.value_or(-1);
+    if (bos < 0 || bos >= vocab_size) {
+      fail<invalid_argument>("the prompt is empty and the model has no bos_token_id to start ",
+                             "from; give at least one token");
+    }
+    task.prompt = {bos};
+  }
+  task.results = output_limit(task.prompt_size(), params.max_tokens);
+  return task;
+}
+
+Task TaskFactory::evaluation(const Prompt& prompt, Goal goal, RowKind kind) const {
+  Task task{
+      .goal = goal, .prompt = tokens_of(prompt), .prompt_kind = kind, .vocab_size = vocab_size};
+  if (task.prompt.empty()) fail<invalid_argument>("the prompt is empty; give at least one token");
+  task.results = task.prompt_size() - (goal == Goal::kScore ? 1 : 0);
+  return task;
+}
+
+const Tokenizer& TaskFactory::require_tokenizer() const {
+  if (tokenizer) return *tokenizer;
+  fail<ModelError>("the model has no tokenizer.json, so it cannot read or write text; ",
+                   "use token ids, or put that file beside config.json");
+}
+
+void TaskFactory::check_ids(std::span<const int32_t> ids, std::string_view argument) const {
+  for (const int32_t id : ids) {
+    if (id >= 0 && id < vocab_size) continue;
+    fail<invalid_argument>(argument, " has the token id ", id, ", which is out of range: the ",
+                           "model's vocabulary has ids from 0 to ", vocab_size - 1);
+  }
+}
+
+TokenIds TaskFactory::tokens_of(const Prompt& prompt) const {
+  const auto* text = std::get_if<std::string>(&prompt);
+  TokenIds ids = text ? require_tokenizer().encode(*text) : std::get<TokenIds>(prompt);
+  check_ids(ids, "the prompt");
+  if (std::ssize(ids) > max_context) {
+    fail<invalid_argument>("the prompt has ", ids.size(), " tokens, but max_context is ",
+                           max_context, "; shorten it, or raise max_context if the model allows");
+  }
+  if (std::ssize(ids) > kv_cache_tokens) {
+    fail<invalid_argument>("the prompt has ", ids.size(), " tokens, but kv_cache_tokens is ",
+                           kv_cache_tokens, "; shorten it or raise kv_cache_tokens");
+  }
+  return ids;
+}
+
+int TaskFactory::output_limit(int prompt_size, std::optional<int> max_tokens) const {
+  if (max_tokens && Range<int>{"max_tokens", 0}.check(*max_tokens) == 0) return 0;
+  if (prompt_size == max_context) {
+    fail<invalid_argument>("the prompt has ", prompt_size, " tokens, which fills max_context and ",
+                           "leaves no room for output; shorten it, or raise max_context if the ",
+                           "model allows");
+  }
+  const int wanted = std::min(max_tokens.value_or(kDefaultMaxTokens), max_context - prompt_size);
+  const int64_t room = kv_cache_tokens - prompt_size;
+  if (wanted <= room) return wanted;
+  if (!max_tokens && room > 0) return static_cast<int>(room);
+  fail<invalid_argument>("a prompt of ", prompt_size, " tokens with ", wanted, " of output can ",
+                         "never fit, because kv_cache_tokens is ", kv_cache_tokens,
+                         "; lower max_tokens, shorten the prompt or raise kv_cache_tokens");
+}
+
+SamplerSettings TaskFactory::sampler_of(const SamplingParams& params) const {
+  using Real = Range<float>;
+  const float stored_temperature = defaults.do_sample ? defaults.temperature.value_or(1) : 0;
+  SamplerSettings sampler{
+      .temperature = Real{"temperature", 0}.choose(params.temperature, stored_temperature, 0),
+      .top_k = Range<int>{"top_k", 0}.choose(params.top_k, defaults.top_k, 0),
+      .top_p = Real{"top_p", 0, 1}.choose(params.top_p, defaults.top_p, 1),
+      .min_p = Real{"min_p", 0, 1}.choose(params.min_p, defaults.min_p, 0),
+      .repetition_penalty = Real{"repetition_penalty", 1 / kMaxPenalty, kMaxPenalty}.choose(
+          params.repetition_penalty, defaults.repetition_penalty, 1),
+      .presence_penalty =
+          Real{"presence_penalty", -kMaxPenalty, kMaxPenalty}.check(params.presence_penalty),
+      .frequency_penalty =
+          Real{"frequency_penalty", -kMaxPenalty, kMaxPenalty}.check(params.frequency_penalty),
+  };
+  if (!std::isnormal(sampler.temperature)) sampler.temperature = 0;
+  if (sampler.top_k >= vocab_size) sampler.top_k = 0;
+  if (sampler.temperature > 0) sampler.seed = params.seed ? *params.seed : fresh_seed();
+  if (params.logprobs) {
+    sampler.logprobs = Range<int>{"logprobs", 0, kMaxTopLogprobs}.check(*params.logprobs);
+  }
+  return sampler;
+}
+
+std::vector<TokenBias> TaskFactory::biases_of(const SamplingParams& params) const {
+  constexpr float kBan = -std::numeric_limits<float>::infinity();
+  std::vector<TokenBias> biases;
+  for (const auto& [token, bias] : params.logit_bias) {
+    check_ids({&token, 1}, "logit_bias");
+    if (std::isnan(bias) || bias > kMaxBias) {
+      fail<invalid_argument>("logit_bias of token ", token, " must be a number up to ", kMaxBias,
+                             ", or minus infinity to ban the token, but is ", bias);
+    }
+    biases.push_back({token, bias < -kMaxBias ? kBan : bias});
+  }
+  if (std::ranges::count(biases, kBan, &TokenBias::bias) == vocab_size) {
+    fail<invalid_argument>("logit_bias bans every token; leave at least one");
+  }
+  return biases;
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,64 @@
+// What a caller asked for, once it has been checked and every default is filled in.
+#pragma once
+
+#include <warpfuse/engine.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "model/batch.h"
+#include "text/tokenizer.h"
+
+namespace warpfuse {
+
+enum class Goal : uint8_t { kGenerate, kScore, kLogits };
+
+struct Task {
+  Goal goal = Goal::kGenerate;
+  TokenIds prompt;
+  RowKind prompt_kind = RowKind::kPrompt;
+  int results = 0;  // the most tokens to generate, or the rows of the prompt to evaluate
+  int vocab_size = 0;
+
+  SamplerSettings sampler;
+  std::vector<TokenBias> biases;
+  TokenIds eos_tokens;
+  std::vector<std::string> stop;
+  std::shared_ptr<const Tokenizer> tokenizer;  // null for a model without one
+
+  int prompt_size() const { return static_cast<int>(prompt.size()); }
+
+  // How many go through the model. The last generated token does not.
+  int rows() const { return goal == Goal::kGenerate ? prompt_size() + results - 1 : results; }
+
+  bool is_eos(int32_t token) const {
+    return std::ranges::find(eos_tokens, token) != eos_tokens.end();
+  }
+};
+
+// Makes the tasks of one engine. Whatever it lets through fits that engine and can run to its end.
+struct TaskFactory {
+  int vocab_size = 0;
+  int max_context = 0;
+  int64_t kv_cache_tokens = 0;
+  GenerationDefaults defaults;
+  std::shared_ptr<const Tokenizer> tokenizer;  // null for a model without one
+
+  Task generation(const Prompt& prompt, const SamplingParams& params) const;
+  Task evaluation(const Prompt& prompt, Goal goal, RowKind kind) const;
+
+  const Tokenizer& require_tokenizer() const;
+  void check_ids(std::span<const int32_t> ids, std::string_view argument) const;
+
+ private:
+  TokenIds tokens_of(const Prompt& prompt) const;
+  int output_limit(int prompt_size, std::optional<int> max_tokens) const;
+  SamplerSettings sampler_of(const SamplingParams& params) const;
+  std::vector<TokenBias> biases_of(const SamplingParams& params) const;
+};
+
+}  // namespace warpfuse
