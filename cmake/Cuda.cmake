@@ -107,14 +107,14 @@ endif()
 if(NOT CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
   warpfuse_choose_architectures(CMAKE_CUDA_ARCHITECTURES ${nvcc})
 endif()
-set(CMAKE_CUDA_COMPILER ${nvcc})
+set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "The nvcc of this build folder" FORCE)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that importing needs no CUDA library at all
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 if(CMAKE_VERSION VERSION_LESS 3.25.2)
-  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)  # it drops CUDA_STANDARD 20 silently
-else()
-  set(CMAKE_CUDA_STANDARD 20)
+  # It does not know nvcc's flag for C++20: it fails if that is required, and else drops it.
+  set(CMAKE_CUDA_STANDARD_REQUIRED OFF)
+  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>)
 endif()
 message(STATUS "Building CUDA for ${CMAKE_CUDA_ARCHITECTURES} with ${nvcc}")
 set(WARPFUSE_HAS_CUDA ON)
