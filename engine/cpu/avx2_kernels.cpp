@@ -1,0 +1,244 @@
+#include "cpu/kernels.h"
+
+#ifdef __x86_64__
+
+#include <cpuid.h>
+#include <immintrin.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+// Marks functions one by one. Under -mavx2 the linker could pick this file's copy of a shared
+// inline function for the whole program, which would then need AVX2.
+#define WARPFUSE_AVX2 __attribute__((target("avx2,fma,f16c")))
+
+namespace warpfuse::cpu {
+namespace {
+
+// Vectors.
+
+constexpr int kLanes = 8;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+WARPFUSE_AVX2 inline __m256 splat(float value) { return _mm256_set1_ps(value); }
+
+WARPFUSE_AVX2 inline __m256 load(const float* source) { return _mm256_loadu_ps(source); }
+
+WARPFUSE_AVX2 inline __m256 load(const Half* source) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+}
+
+WARPFUSE_AVX2 inline __m256 load(const BFloat16* source) {
+  const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+}
+
+WARPFUSE_AVX2 inline void store(__m256 values, float* target) { _mm256_storeu_ps(target, values); }
+
+// 0 below -87 and e^88 above 88, the ends of the normal floats. NaN stays NaN.
+WARPFUSE_AVX2 inline __m256 exponential(__m256 x) {
+  constexpr float kLn2High = std::numbers::ln2_v<float>;
+  constexpr auto kLn2Low = static_cast<float>(std::numbers::ln2 - kLn2High);
+  x = _mm256_min_ps(splat(88), x);
+  const __m256 twos = _mm256_round_ps(x * splat(std::numbers::log2e_v<float>),
+                                      _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  __m256 rest = _mm256_fnmadd_ps(twos, splat(kLn2High), x);
+  rest = _mm256_fnmadd_ps(twos, splat(kLn2Low), rest);
+  __m256 series = splat(1.0F / 5040);  // Taylor's, within 1e-8 for |rest| <= ln(2) / 2
+  for (const float factorial : {720.0F, 120.0F, 24.0F, 6.0F, 2.0F, 1.0F, 1.0F}) {
+    series = _mm256_fmadd_ps(series, rest, splat(1 / factorial));
+  }
+  const __m256i power = _mm256_slli_epi32(_mm256_cvtps_epi32(twos + splat(127)), 23);
+  return _mm256_andnot_ps(_mm256_cmp_ps(x, splat(-87), _CMP_LT_OQ),
+                          series * _mm256_castsi256_ps(power));
+}
+
+// Products.
+
+// Inputs summed from zero before they join the total. One long chain would round several times
+// worse. Every tile shape cuts at the same inputs, which is why all give a row the same bits.
+constexpr int kSumBlock = 64;
+
+// Inputs whose weights stay in the L2 cache while every row passes over them.
+constexpr int kCacheBlock = 8 * kSumBlock;
+
+// With two vectors a panel, 12 sums, 2 weights and an input fill 15 of the 16 registers.
+constexpr int kTileRows = 6;
+
+template <class Element, int kRows, int kPanels>
+WARPFUSE_AVX2 void multiply_tile(const Product& product, int first_row, int first_output) {
+  constexpr int kVectors = kPanels * kPanelRows / kLanes;
+  const Rows x = product.x.from(first_row);
+  const Rows y = product.y.from(first_row, first_output);
+  const Range inputs = product.inputs;
+  const size_t panel_stride = size_t{kPanelRows} * product.matrix.columns;
+  const Element* column = product.matrix.address<Element>(first_output, inputs.begin);
+
+  for (int block = inputs.begin; block < inputs.end; block += kSumBlock) {
+    const int end = std::min(block + kSumBlock, inputs.end);
+    __m256 sums[kRows][kVectors] = {};
+    for (int input = block; input < end; ++input, column += kPanelRows) {
+#pragma GCC unroll 8
+      for (int vector = 0; vector < kVectors; ++vector) {
+        const __m256 weights = load(column + vector / 2 * panel_stride + vector % 2 * kLanes);
+#pragma GCC unroll 8
+        for (int row = 0; row < kRows; ++row) {
+          sums[row][vector] = _mm256_fmadd_ps(splat(x[row][input]), weights, sums[row][vector]);
+        }
+      }
+    }
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+      for (int vector = 0; vector < kVectors; ++vector) {
+        float* total = y[row] + vector * kLanes;
+        store(load(total) + sums[row][vector], total);
+      }
+    }
+  }
+}
+
+// Few rows take several panels at once, to keep enough sums and enough loads in flight.
+template <class Element, int kRows = kTileRows>
+void multiply_rows(const Product& product, int first_row) {
+  if constexpr (kRows > 1) {
+    if (product.rows - first_row < kRows) {
+      return multiply_rows<Element, kRows - 1>(product, first_row);
+    }
+  }
+  constexpr int kPanels = std::max(4 / kRows, 1);
+  int output = product.outputs.begin;
+  for (; output + kPanels * kPanelRows <= product.outputs.end; output += kPanels * kPanelRows) {
+    multiply_tile<Element, kRows, kPanels>(product, first_row, output);
+  }
+  for (; output < product.outputs.end; output += kPanelRows) {
+    multiply_tile<Element, kRows, 1>(product, first_row, output);
+  }
+}
+
+void multiply(const Product& product) {
+  with_element_type(product.matrix.dtype, [&]<class Element>() {
+    Product block = product;
+    for (int input = product.inputs.begin; input < product.inputs.end; input += kCacheBlock) {
+      block.inputs = {input, std::min(input + kCacheBlock, product.inputs.end)};
+      for (int row = 0; row < product.rows; row += kTileRows) multiply_rows<Element>(block, row);
+    }
+  });
+}
+
+// Attention.
+
+// One head's softmax, a page at a time. Weights are relative to the highest score so far.
+struct RunningSoftmax {
+  float peak = -kInfinity;
+  float total = 0;
+
+  // Turns dot products into weights, and gives the factor by which earlier weights have shrunk.
+  WARPFUSE_AVX2 float weigh(float* dots, Range tokens, float scale) {
+    __m256 peaks = splat(peak);
+    for (int token = tokens.begin; token < tokens.end; token += kLanes) {
+      peaks = _mm256_max_ps(load(dots + token) * splat(scale), peaks);
+    }
+    const float old_peak = peak;
+    for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, peaks[lane]);
+
+    __m256 totals = splat(0);
+    for (int token = tokens.begin; token < tokens.end; token += kLanes) {
+      const __m256 weights = exponential(load(dots + token) * splat(scale) - splat(peak));
+      store(weights, dots + token);
+      totals += weights;
+    }
+    const float decay = std::exp(old_peak - peak);
+    total *= decay;
+    for (int lane = 0; lane < kLanes; ++lane) total += totals[lane];
+    return decay;
+  }
+};
+
+WARPFUSE_AVX2 void attend(const Queries& queries) {
+  const int size = queries.head_size;
+  RunningSoftmax softmax[kMaxQueryHeads];
+  alignas(32) float sums[kMaxQueryHeads][kMaxHeadSize] = {};
+
+  for (int index = queries.positions.begin / kPageTokens;
+       index * kPageTokens < queries.positions.end; ++index) {
+    const Range seen{std::max(queries.positions.begin - index * kPageTokens, 0),
+                     std::min(queries.positions.end - index * kPageTokens, kPageTokens)};
+    const Range panels{seen.begin / kPanelRows * kPanelRows, round_up(seen.end, kPanelRows)};
+    const PackedMatrix keys = queries.pool->keys(queries.pages[index], queries.source);
+    const PackedMatrix values = queries.pool->values(queries.pages[index], queries.source);
+    alignas(32) float scores[kMaxQueryHeads * kPageTokens];
+    std::fill_n(scores, queries.count * kPageTokens, 0.0F);
+    const Rows weights{scores, kPageTokens};
+
+    multiply({.x = queries.heads,
+              .y = weights,
+              .rows = queries.count,
+              .matrix = keys,
+              .outputs = panels,
+              .inputs = {0, size}});
+    for (int head = 0; head < queries.count; ++head) {
+      // Unseen keys in the same panels may be anything, NaN included.
+      std::fill(weights[head] + panels.begin, weights[head] + seen.begin, -kInfinity);
+      std::fill(weights[head] + seen.end, weights[head] + panels.end, -kInfinity);
+      const float decay = softmax[head].weigh(weights[head], panels, queries.scale);
+      for (float& sum : sums[head]) sum *= decay;
+    }
+    multiply({.x = weights,
+              .y = {&sums[0][0], kMaxHeadSize},
+              .rows = queries.count,
+              .matrix = values,
+              .outputs = {0, values.padded_rows()},
+              .inputs = seen});
+  }
+
+  for (int head = 0; head < queries.count; ++head) {
+    for (int index = 0; index < size; ++index) {
+      queries.heads[head][index] = sums[head][index] / softmax[head].total;
+    }
+  }
+}
+
+// Activations.
+
+// SiLU and the tanh form of GELU are both x × sigmoid(x × (linear + cubic × x²)).
+WARPFUSE_AVX2 void activate(Activation activation, std::span<float> values) {
+  if (activation != Activation::kGeluErf) {
+    const bool gelu = activation == Activation::kGeluTanh;
+    const double slope = gelu ? 2 * std::sqrt(2 / std::numbers::pi) : 1;
+    const __m256 linear = splat(static_cast<float>(slope));
+    const __m256 cubic = splat(gelu ? static_cast<float>(slope * 0.044715) : 0);
+    for (; values.size() >= kLanes; values = values.subspan(kLanes)) {
+      const __m256 x = load(values.data());
+      const __m256 argument = x * _mm256_fmadd_ps(cubic * x, x, linear);
+      store(x / (splat(1) + exponential(-argument)), values.data());
+    }
+  }
+  reference_kernels().activate(activation, values);
+}
+
+bool has_f16c() {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+}
+
+}  // namespace
+
+const Kernels* avx2_kernels() {
+  static constexpr Kernels kKernels{"AVX2", multiply, attend, activate, cutoff_by_radix};
+  const bool runs = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
+  return runs ? &kKernels : nullptr;
+}
+
+}  // namespace warpfuse::cpu
+
+#else
+
+const warpfuse::cpu::Kernels* warpfuse::cpu::avx2_kernels() { return nullptr; }
+
+#endif

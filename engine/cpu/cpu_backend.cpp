@@ -1,0 +1,144 @@
+#include "cpu/cpu_backend.h"
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+
+#include "core/error.h"
+#include "core/host_memory.h"
+#include "cpu/decoder.h"
+#include "cpu/sampler.h"
+
+namespace warpfuse::cpu {
+namespace {
+
+// All that a step writes, the cache aside.
+struct Scratch {
+  Scratch(const ResidentPlan& plan, const BackendConfig& config, Processor processor, Arena& arena)
+      : activations(plan, config.max_rows, arena),
+        sampler(plan.dimensions.vocab_size, config.slots, std::min(processor.threads, kMaxHeadRows),
+                processor.kernels, arena),
+        rows(arena.allocate<Row>(config.max_rows)),
+        first_rows(arena.allocate<int>(config.slots)) {
+    for (RowResult*& step : results) step = arena.allocate<RowResult>(config.max_rows);
+  }
+
+  Activations activations;
+  Sampler sampler;
+  Row* rows;
+  int* first_rows;  // by slot: where its segment starts in `rows`
+  std::array<RowResult*, kMaxStepsInFlight> results{};
+};
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const Plan& plan, const BackendConfig& config, Processor processor)
+      : memory_(backend_memory(plan, config, processor).total()),
+        arena_(memory_.data(), memory_.size()),
+        pool_(processor.threads),
+        plan_(make_resident(plan, config, arena_, &pool_)),
+        cache_(plan.dimensions, config, arena_),
+        scratch_(plan_, config, processor, arena_),
+        decoder_(plan_, cache_, scratch_.activations, processor.kernels, pool_),
+        max_rows_(config.max_rows) {}
+
+  void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
+            std::span<const int32_t> prompt) override {
+    scratch_.sampler.open(slot, settings, biases, prompt);
+  }
+
+  void submit(const Batch& batch) override {
+    if (submitted_ - collected_ == kMaxStepsInFlight) {
+      fail<std::logic_error>(kMaxStepsInFlight, " steps are in flight already: collect one first");
+    }
+    decoder_.run_layers(flatten(batch.segments));
+
+    const size_t step = submitted_ % kMaxStepsInFlight;
+    for (size_t first = 0; first < batch.outputs.size(); first += kMaxHeadRows) {
+      const size_t count = std::min<size_t>(kMaxHeadRows, batch.outputs.size() - first);
+      answer({batch.segments, batch.outputs.subspan(first, count)}, scratch_.results[step] + first);
+    }
+    result_counts_[step] = batch.outputs.size();
+    ++submitted_;
+  }
+
+  std::span<const RowResult> collect() override {
+    if (collected_ == submitted_) fail<std::logic_error>("no step is in flight: submit one first");
+    const size_t step = collected_++ % kMaxStepsInFlight;
+    return {scratch_.results[step], result_counts_[step]};
+  }
+
+ private:
+  std::span<const Row> flatten(std::span<const Segment> segments) {
+    int count = 0;
+    for (const Segment& segment : segments) {
+      if (count + std::ssize(segment.tokens) > max_rows_) {
+        fail<std::logic_error>("a batch has more than the ", max_rows_, " rows reserved at load");
+      }
+      scratch_.first_rows[segment.slot] = count;
+      int position = segment.position;
+      for (int32_t token : segment.tokens) {
+        if (token == kSampledToken) token = scratch_.sampler.latest_draw(segment.slot);
+        scratch_.rows[count++] = {token, position++, segment.pages.data()};
+      }
+    }
+    return {scratch_.rows, scratch_.rows + count};
+  }
+
+  // Runs the head and Sample for a batch with at most kMaxHeadRows outputs.
+  void answer(const Batch& batch, RowResult* results) {
+    const int count = static_cast<int>(batch.outputs.size());
+    std::array<int, kMaxHeadRows> rows{};
+    for (int index = 0; index < count; ++index) {
+      const Output& output = batch.outputs[index];
+      rows[index] = scratch_.first_rows[batch.segments[output.segment].slot] + output.row;
+    }
+    const Rows logits = decoder_.run_head(std::span(rows).first(count));
+
+    Sampler& sampler = scratch_.sampler;
+    const int lanes = std::min(count, sampler.lanes());
+    pool_.parallel_for(lanes, [&](int lane) {
+      for (int index = lane; index < count; index += lanes) {
+        const Output& output = batch.outputs[index];
+        const Segment& segment = batch.segments[output.segment];
+        if (output.logits != nullptr) {
+          std::copy_n(logits[index], plan_.dimensions.vocab_size, output.logits);
+        }
+        results[index] = output.target >= 0 ? sampler.score(logits[index], output.target)
+                                            : sampler.draw(logits[index], segment.slot,
+                                                           segment.position + output.row, lane);
+      }
+    });
+  }
+
+  HostMemory memory_;
+  Arena arena_;
+  ThreadPool pool_;
+  ResidentPlan plan_;
+  KvPool cache_;
+  Scratch scratch_;
+  Decoder decoder_;
+  int max_rows_;
+  size_t submitted_ = 0;
+  size_t collected_ = 0;
+  std::array<size_t, kMaxStepsInFlight> result_counts_{};
+};
+
+}  // namespace
+
+MemoryUse backend_memory(const Plan& plan, const BackendConfig& config, Processor processor) {
+  Arena weights;
+  Arena cache;
+  Arena scratch;
+  const ResidentPlan resident = make_resident(plan, config, weights, nullptr);
+  const KvPool counted_cache(plan.dimensions, config, cache);
+  const Scratch counted_scratch(resident, config, processor, scratch);
+  return {round_up(weights.used(), Arena::kAlignment), cache.used(), scratch.used()};
+}
+
+std::unique_ptr<Backend> load_backend(const Plan& plan, const BackendConfig& config,
+                                      Processor processor) {
+  return std::make_unique<CpuBackend>(plan, config, processor);
+}
+
+}  // namespace warpfuse::cpu

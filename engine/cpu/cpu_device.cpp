@@ -1,0 +1,92 @@
+#include "cpu/cpu_device.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <fstream>
+#include <stdexcept>
+
+#include "core/error.h"
+#include "core/host_limits.h"
+#include "core/host_memory.h"
+#include "core/thread_pool.h"
+#include "cpu/cpu_backend.h"
+
+namespace warpfuse::cpu {
+namespace {
+
+std::string processor_name() {
+  std::ifstream file("/proc/cpuinfo");
+  for (std::string line; std::getline(file, line);) {
+    const size_t colon = line.find(": ");
+    if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+  }
+  return "CPU";
+}
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(Processor processor) : processor_(processor) {}
+
+  std::string name() const override { return "cpu"; }
+
+  std::string description() const override {
+    return concat(processor_name(), ", ", processor_.threads,
+                  processor_.threads == 1 ? " thread, " : " threads, ", processor_.kernels.name,
+                  " kernels");
+  }
+
+  size_t free_bytes() const override { return available_host_bytes(); }
+
+  bool asynchronous() const override { return false; }
+
+  // The C library's search for a byte that is absent is a read at the processor's full width.
+  double measure_bandwidth() const override {
+    constexpr size_t kTaskBytes = size_t{1} << 20;
+    constexpr int kRounds = 5;
+    const int tasks = static_cast<int>(std::clamp<size_t>(free_bytes() / 4 / kTaskBytes, 1, 1024));
+    const HostMemory memory(tasks * kTaskBytes);
+    ThreadPool pool(processor_.threads);
+    const auto piece = [&](int task) { return memory.data() + task * kTaskBytes; };
+    pool.parallel_for(tasks, [&](int task) { std::memset(piece(task), 1, kTaskBytes); });
+
+    double best = 0;
+    for (int round = 0; round < kRounds; ++round) {
+      const auto start = std::chrono::steady_clock::now();
+      pool.parallel_for(tasks, [&](int task) {
+        [[maybe_unused]] const void* volatile found = std::memchr(piece(task), 0, kTaskBytes);
+      });
+      const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+      best = std::max(best, static_cast<double>(memory.size()) / time.count());
+    }
+    return best;
+  }
+
+  MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const override {
+    return backend_memory(plan, config, processor_);
+  }
+
+  std::unique_ptr<Backend> load(const Plan& plan, const BackendConfig& config) const override {
+    return load_backend(plan, config, processor_);
+  }
+
+ private:
+  Processor processor_;
+};
+
+}  // namespace
+}  // namespace warpfuse::cpu
+
+namespace warpfuse {
+
+std::unique_ptr<Device> open_cpu_device(int threads, CpuKernels kernels) {
+  if (threads < 0) {
+    fail<std::invalid_argument>("threads is ", threads,
+                                ", but must be positive, or 0 for every core");
+  }
+  const cpu::Kernels* fast = kernels == CpuKernels::kBest ? cpu::avx2_kernels() : nullptr;
+  return std::make_unique<cpu::CpuDevice>(cpu::Processor{
+      threads == 0 ? usable_cores() : threads, fast != nullptr ? *fast : cpu::reference_kernels()});
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,40 @@
+// A plan whose tensors have been copied into an arena, in the forms that the kernels read.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "core/arena.h"
+#include "core/thread_pool.h"
+#include "cpu/packed_matrix.h"
+#include "model/backend.h"
+
+namespace warpfuse::cpu {
+
+struct PackedEmbed {
+  PackedMatrix tokens;     // the head's matrix when the two are tied
+  PackedMatrix positions;  // no rows if the model has none
+};
+
+// Its norms, those of the epilogue too, view aligned FP32 vectors.
+struct PackedLinear {
+  Input input = Input::kResidual;
+  Norm prologue;
+  PackedMatrix matrix;          // the parts, stacked
+  const float* bias = nullptr;  // [matrix.padded_rows()], with zeros for a part that has none
+  Epilogue epilogue;
+};
+
+struct ResidentPlan {
+  Dimensions dimensions;
+  std::vector<const float*> ropes;  // as model/rope_table.h fills them
+  PackedEmbed embed;
+  std::vector<std::variant<PackedLinear, Attention>> layers;  // the stages of all of them
+  PackedLinear head;
+};
+
+// Without `pool`, only lays the tensors out, for an arena that counts.
+ResidentPlan make_resident(const Plan& plan, const BackendConfig& config, Arena& arena,
+                           ThreadPool* pool);
+
+}  // namespace warpfuse::cpu

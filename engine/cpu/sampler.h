@@ -1,0 +1,56 @@
+// The Sample stage, as model/sampling.h specifies it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "core/arena.h"
+#include "cpu/kernels.h"
+#include "model/batch.h"
+
+namespace warpfuse::cpu {
+
+// A view of each slot's state and of the scratch of some lanes. Calls may run side by side if they
+// have different lanes and draw for different slots.
+class Sampler {
+ public:
+  Sampler(int vocab_size, int slots, int lanes, const Kernels& kernels, Arena& arena);
+
+  int lanes() const { return lanes_; }
+
+  void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
+            std::span<const int32_t> prompt);
+
+  RowResult score(const float* logits, int32_t target) const;
+  RowResult draw(const float* logits, int slot, int position, int lane);
+
+  int32_t latest_draw(int slot) const { return slots_[slot].latest_draw; }
+
+ private:
+  struct Slot {
+    SamplerSettings settings;
+    bool biased = false;
+    int32_t latest_draw = 0;
+  };
+
+  // One slot's or one lane's part of a table.
+  template <class T>
+  std::span<T> part(T* table, int index) const {
+    return {table + index * vocab_size_, vocab_size_};
+  }
+
+  std::span<const float> adjust(std::span<const float> logits, int slot, int lane) const;
+  float lowest_kept(std::span<const float> scores, float best, const SamplerSettings& settings,
+                    int lane) const;
+
+  size_t vocab_size_;
+  int lanes_;
+  const Kernels& kernels_;
+  Slot* slots_;
+  float* biases_;          // [slots, vocab_size], valid if the slot is biased
+  uint32_t* uses_;         // [slots, vocab_size], valid if its settings penalise
+  float* scores_;          // [lanes, vocab_size]
+  Candidate* candidates_;  // [lanes, vocab_size]
+};
+
+}  // namespace warpfuse::cpu
