@@ -1,0 +1,257 @@
+"""Downloading, through the real huggingface_hub client and a hub that exists only in memory."""
+
+import errno
+import hashlib
+import json
+import re
+from pathlib import Path
+
+import httpx
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils._http import default_client_factory
+
+from warpfuse import InferenceEngine, ModelError, cli, download, hub
+
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = {
+    "config.json": b'{"model_type": "llama"}',
+    "generation_config.json": b'{"eos_token_id": 2}',
+    "tokenizer.json": b'{"model": {}}',
+    "tokenizer_config.json": b'{"bos_token": "<s>"}',
+    "chat_template.jinja": b"{{ messages }}",
+}
+SINGLE = {**SMALL_FILES, "model.safetensors": b"all the weights"}
+SHARDS = {"part-1.safetensors": b"first half", "part-2.safetensors": b"second half"}
+SHARDED = {
+    **SMALL_FILES,
+    **SHARDS,
+    INDEX: json.dumps({"weight_map": dict(zip("abc", [*SHARDS, *SHARDS], strict=False))}).encode(),
+}
+CLUTTER = {
+    "README.md": b"a model card",
+    "pytorch_model.bin": b"a pickle",
+    "consolidated.safetensors": b"the weights again",
+    "onnx/config.json": b"another config",
+    "modeling_custom.py": b"import os",
+}
+
+
+class FakeHub:
+    """Answers the two requests of a download: a repository's listing, and one of its files."""
+
+    def __init__(self):
+        self.revisions = {}  # (model, branch or commit) -> (commit, files)
+        self.gated = set()
+        self.failure = None  # request -> response, or None to answer it as usual
+        self.requests = []
+
+    def publish(self, model, files, branch="main"):
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.revisions[model, branch] = self.revisions[model, commit] = (commit, files)
+
+    def downloads(self):
+        paths = [request.url.path for request in self.requests if request.method == "GET"]
+        return sorted(path.split("/", 5)[5] for path in paths if "/resolve/" in path)
+
+    def __call__(self, request):
+        self.requests.append(request)
+        if self.failure and (response := self.failure(request)):
+            return response
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", request.url.path)
+        match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", request.url.path)
+        if not match:
+            return httpx.Response(404)
+        model, revision = match[1], match[2] or "main"
+        if (model, "main") not in self.revisions:
+            return httpx.Response(401, headers={"X-Error-Code": "RepoNotFound"})
+        if (model, revision) not in self.revisions:
+            return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        commit, files = self.revisions[model, revision]
+        if listing:
+            siblings = [{"rfilename": name} for name in files]
+            return httpx.Response(200, json={"id": model, "sha": commit, "siblings": siblings})
+        if model in self.gated:
+            return httpx.Response(401, headers={"X-Error-Code": "GatedRepo"})
+        content = files[match[3]]
+        headers = {
+            "X-Repo-Commit": commit,
+            "ETag": hashlib.sha256(content).hexdigest(),
+            "Content-Length": str(len(content)),
+        }
+        return httpx.Response(200, headers=headers, content=content * (request.method == "GET"))
+
+
+def no_network(request):
+    raise httpx.ConnectError("Name or service not known")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.fixture
+def fake_hub(monkeypatch, tmp_path):
+    fake = FakeHub()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(fake)))
+    yield fake
+    huggingface_hub.set_client_factory(default_client_factory)
+
+
+@pytest.mark.parametrize("needed", [SINGLE, SHARDED], ids=["single", "sharded"])
+@pytest.mark.parametrize("to", [None, "my models/naïve"], ids=["cache", "folder"])
+def test_only_the_needed_files_are_fetched_and_only_once(fake_hub, needed, to):
+    fake_hub.publish("acme/tiny", {**CLUTTER, "model.safetensors": b"stale", **needed})
+    folder = download("acme/tiny", to=to)
+    assert contents(folder) == needed
+    assert to is None or folder == Path(to)
+    assert fake_hub.downloads() == sorted(needed)
+
+    assert download("acme/tiny", to=to) == folder
+    assert fake_hub.downloads() == sorted(needed)
+
+
+def test_a_revision_is_honoured_online_and_offline(fake_hub):
+    older = {**SINGLE, "model.safetensors": b"older weights"}
+    fake_hub.publish("acme/tiny", SINGLE)
+    fake_hub.publish("acme/tiny", older, branch="v1")
+    for local_files_only in (False, True):
+        for revision, files in (("v1", older), (None, SINGLE)):
+            folder = download("acme/tiny", revision=revision, local_files_only=local_files_only)
+            assert contents(folder) == files
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [no_network, lambda _: httpx.Response(503), lambda _: httpx.Response(429)],
+    ids=["no network", "outage", "rate limit"],
+)
+def test_a_cached_model_survives_the_hub(fake_hub, failure):
+    fake_hub.publish("acme/tiny", SHARDED)
+    folder = download("acme/tiny")
+    fake_hub.failure = failure
+    assert download("acme/tiny") == folder
+    assert contents(download("acme/tiny", to="copy")) == SHARDED
+
+
+def test_local_files_only_sends_no_request(fake_hub):
+    fake_hub.publish("acme/tiny", SINGLE)
+    with pytest.raises(ModelError, match=r"not in the cache.*warpfuse download acme/tiny"):
+        download("acme/tiny", local_files_only=True)
+    assert not fake_hub.requests
+
+    folder = download("acme/tiny", to="folder")
+    fake_hub.requests.clear()
+    assert download("acme/tiny", to="folder", local_files_only=True) == folder
+    assert not fake_hub.requests
+
+
+def test_offline_mode_uses_the_cache_or_names_itself(fake_hub, monkeypatch):
+    fake_hub.publish("acme/tiny", SINGLE)
+    folder = download("acme/tiny")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    huggingface_hub.set_client_factory(default_client_factory)  # which is what enforces that mode
+    assert download("acme/tiny") == folder
+    with pytest.raises(ModelError, match="unset HF_HUB_OFFLINE"):
+        download("acme/other")
+
+
+def test_an_interrupted_download_is_no_model_until_it_is_resumed(fake_hub):
+    def interrupt(request):
+        if request.url.path.endswith("part-2.safetensors"):
+            raise KeyboardInterrupt
+
+    fake_hub.publish("acme/tiny", SHARDED)
+    fake_hub.failure = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        download("acme/tiny")
+    with pytest.raises(ModelError, match="not all of it"):
+        download("acme/tiny", local_files_only=True)
+
+    fake_hub.failure = None
+    assert contents(download("acme/tiny")) == SHARDED
+    assert fake_hub.downloads() == sorted(SHARDED)
+
+
+def test_a_folder_that_holds_another_model_is_left_alone(fake_hub):
+    fake_hub.publish("acme/tiny", SHARDED)
+    fake_hub.publish("acme/other", {**SINGLE, "config.json": b'{"model_type": "gpt2"}'})
+    folder = download("acme/tiny", to="folder")
+    with pytest.raises(ModelError, match="folder holds another model"):
+        download("acme/other", to="folder")
+    assert contents(folder) == SHARDED
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({**SMALL_FILES, "pytorch_model.bin": b"x"}, "only pickled PyTorch weights.*safetensors"),
+        ({"tiny-Q4_0.gguf": b"x"}, "only GGUF weights.*converted from"),
+        ({"adapter_model.safetensors": b"x"}, "has no config.json"),
+        ({**SMALL_FILES, "other.safetensors": b"x"}, "has no model.safetensors"),
+        ({**SHARDED, INDEX: b'{"weight_map": '}, "index.json of acme/tiny is damaged"),
+        ({**SHARDED, INDEX: b'{"weight_map": [1]}'}, "index.json of acme/tiny is damaged"),
+        ({**SHARDED, INDEX: b'{"weight_map": {"a": "../../x"}}'}, "lacks ../../x"),
+    ],
+)
+def test_an_unusable_repository_is_refused_before_its_weights_are_fetched(fake_hub, files, message):
+    fake_hub.publish("acme/tiny", files)
+    with pytest.raises(ModelError, match=message):
+        download("acme/tiny")
+    assert set(fake_hub.downloads()) <= {"config.json", INDEX}
+
+
+@pytest.mark.parametrize(
+    ("model", "revision", "failure", "message"),
+    [
+        ("acme/tinny", None, None, "acme/tinny is neither a local path nor a model.*spelling"),
+        ("acme/a--b", None, None, "acme/a--b is neither a local path nor a model"),
+        ("acme/gated", None, None, "acme/gated is gated; accept its terms.*HF_TOKEN"),
+        ("acme/tiny", "v9", None, "acme/tiny has no revision 'v9'"),
+        ("acme/tiny", None, no_network, r"cannot download acme/tiny \(Name or.*network"),
+        ("acme/tiny", None, lambda _: httpx.Response(503), "HTTP 503 for acme/tiny; try again"),
+    ],
+)
+def test_a_failed_download_gets_one_sentence(fake_hub, model, revision, failure, message):
+    fake_hub.publish("acme/tiny", SINGLE)
+    fake_hub.publish("acme/gated", SINGLE)
+    fake_hub.gated.add("acme/gated")
+    fake_hub.failure = failure
+    with pytest.raises(ModelError, match=message) as caught:
+        InferenceEngine(model, revision=revision)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_full_disk_is_named(fake_hub, monkeypatch):
+    def write(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    fake_hub.publish("acme/tiny", SINGLE)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", write)
+    with pytest.raises(ModelError, match=r"cannot save acme/tiny in .*cache \(No space left"):
+        download("acme/tiny")
+
+
+@pytest.mark.parametrize(
+    "model", ["acme/tiny", Path("acme/absent"), "./absent", "/absent", "a/b/c", "x.safetensors"]
+)
+def test_a_path_never_reaches_the_hub(fake_hub, model):
+    Path("acme/tiny").mkdir(parents=True)
+    assert hub.resolve(model) == Path(model)
+    assert not fake_hub.requests
+
+
+def test_the_download_command_prints_the_folder_or_one_error(fake_hub, capsys):
+    fake_hub.publish("acme/tiny", SINGLE)
+    assert cli.main(["download", "acme/tiny", "--to", "here"]) == 0
+    assert capsys.readouterr().out == "here\n"
+    assert contents(Path("here")) == SINGLE
+
+    assert cli.main(["download", "acme/tinny"]) == 1
+    output, errors = capsys.readouterr()
+    assert output == ""
+    assert re.fullmatch("warpfuse: acme/tinny is neither .*\n", errors)
