@@ -89,6 +89,7 @@ py::dict to_python(const EngineInfo& info) {
   fields["max_context"] = info.max_context;
   fields["max_batch"] = info.max_batch;
   fields["vocab_size"] = info.vocab_size;
+  fields["has_tokenizer"] = info.has_tokenizer;
   return fields;
 }
 

@@ -86,7 +86,7 @@ def as_prompts(value: object) -> tuple[list[str | list[int]], bool]:
     items = _plain(value)
     is_id_array = getattr(value, "ndim", None) == 1 and not items
     if _is_sequence(items) and not is_id_array and (not items or _is_prompt(items[0])):
-        return [as_prompt(f"prompt[{index}]", item) for index, item in enumerate(items)], True
+        return [as_prompt(f"prompts[{index}]", item) for index, item in enumerate(items)], True
     return [as_prompt("prompt", value)], False
 
 

@@ -47,3 +47,4 @@ class EngineInfo:
     max_context: int
     max_batch: int
     vocab_size: int
+    has_tokenizer: bool  # without one, prompts are token ids and all text is empty

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 
 from warpfuse import _native
@@ -21,6 +22,7 @@ class Stream:
     def __init__(self, request: _native.Stream, engine: _native.Engine) -> None:
         self._request = request
         self._engine = engine  # a request may outlive the caller's last reference to its engine
+        self._reading = threading.Lock()  # the native stream takes one reader at a time
 
     def __iter__(self) -> Stream:
         return self
@@ -35,7 +37,8 @@ class Stream:
         """The rest of the stream, with token ids and log-probabilities beside the text."""
         while True:
             self._wait(self._request.wait_for_event)
-            fields = self._request.next()
+            with self._reading:
+                fields = self._request.next()
             if fields is None:
                 return
             yield Event(**fields)
