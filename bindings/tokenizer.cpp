@@ -1,0 +1,53 @@
+// The tokenizer without a model, so that it can be compared with the `tokenizers` library.
+#include "text/tokenizer.h"
+
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <utility>
+
+#include "bindings/bindings.h"
+#include "text/detokenizer.h"
+
+namespace py = pybind11;
+
+namespace warpfuse {
+namespace {
+
+using Ids = std::vector<int32_t>;
+
+Ids encode(const Tokenizer& tokenizer, const std::string& text, bool add_special_tokens,
+           const std::vector<std::pair<size_t, size_t>>& plain_ranges) {
+  std::vector<ByteRange> ranges;
+  ranges.reserve(plain_ranges.size());
+  for (const auto& [begin, end] : plain_ranges) ranges.push_back({begin, end});
+  return tokenizer.encode(text, {.add_special_tokens = add_special_tokens, .plain_ranges = ranges});
+}
+
+std::string decode(const Tokenizer& tokenizer, const Ids& ids, bool skip_special_tokens) {
+  return tokenizer.decode(ids, skip_special_tokens);
+}
+
+// One piece for each id, and a last one for the end of the stream.
+std::vector<std::string> stream(const Tokenizer& tokenizer, const Ids& prompt, const Ids& ids) {
+  Detokenizer detokenizer(tokenizer, prompt);
+  std::vector<std::string> pieces;
+  for (const int32_t id : ids) detokenizer.push(id, pieces.emplace_back());
+  detokenizer.finish(pieces.emplace_back());
+  return pieces;
+}
+
+}  // namespace
+
+void bind_tokenizer(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::class_<Tokenizer>(module, "Tokenizer")
+      .def(py::init<const std::filesystem::path&>(), py::arg("path"))
+      .def("encode", encode, without_gil, py::arg("text"), py::kw_only(),
+           py::arg("add_special_tokens") = true, py::arg("plain_ranges") = py::tuple())
+      .def("decode", decode, without_gil, py::arg("ids"), py::kw_only(),
+           py::arg("skip_special_tokens") = true)
+      .def("stream", stream, without_gil, py::arg("prompt"), py::arg("ids"));
+}
+
+}  // namespace warpfuse
