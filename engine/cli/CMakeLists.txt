@@ -1,0 +1,11 @@
+add_executable(warpfuse-cli
+  arguments.cpp
+  bench.cpp
+  console.cpp
+  generate.cpp
+  info.cpp
+  json_writer.cpp
+  main.cpp
+  perplexity.cpp)
+target_link_libraries(warpfuse-cli PRIVATE warpfuse_runtime)
+set_target_properties(warpfuse-cli PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -1,0 +1,213 @@
+// The bench command: wall-clock times through the public generation loop.
+#include <algorithm>
+#include <iomanip>
+#include <stdexcept>
+
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/json_writer.h"
+#include "core/error.h"
+#include "runtime/deployment.h"
+#include "runtime/options.h"
+
+namespace warpfuse::cli {
+namespace {
+
+// Prompts are prefilled in turn, so the first request of a batch starts decoding at most this many
+// steps before the last, when a step takes `rows` rows of them.
+int64_t head_start(const Arguments& arguments, int batch, int rows) {
+  return ceil_div<int64_t>(int64_t{batch - 1} * arguments.prompt_tokens, rows);
+}
+
+// Of a request: its prompt, the token that prefill draws, and a token per step.
+int64_t context_needed(const Arguments& arguments, int batch, int rows) {
+  return head_start(arguments, batch, rows) + arguments.prompt_tokens + 1 + arguments.steps;
+}
+
+int prompt_rows(const Deployment& deployment, int batch) {
+  return deployment.config.max_rows - batch;
+}
+
+// With room for the largest batch, so that no request waits or ends early.
+Deployment deploy_for_bench(const Arguments& arguments) {
+  const int batch = std::ranges::max(arguments.batches);
+  EngineOptions options = arguments.engine;
+  options.max_batch = std::max(options.max_batch, batch);
+  check_options(options);
+  const int64_t pool =
+      batch * round_up<int64_t>(context_needed(arguments, batch, kMinPromptRows), kPageTokens);
+  options.kv_cache_tokens = std::max(options.kv_cache_tokens.value_or(0), pool);
+  Deployment deployment = arguments.shape ? deploy(RandomShape{*arguments.shape}, options)
+                                          : deploy(arguments.operands[0], options);
+  const int64_t context = context_needed(arguments, batch, prompt_rows(deployment, batch));
+  if (context > deployment.info.max_context) {
+    fail<std::invalid_argument>("a run takes ", context, " tokens of context, but max_context is ",
+                                deployment.info.max_context, "; lower --prompt, --steps or ",
+                                "--batch, or raise --max-context if the model allows");
+  }
+  return deployment;
+}
+
+// What a step must read at the least: each matrix once, and the keys and values that its rows see
+// halfway through a run.
+double bytes_per_step(const Deployment& deployment, const Arguments& arguments, int batch) {
+  const Dimensions& dimensions = deployment.plan.dimensions;
+  const double context = arguments.prompt_tokens + (arguments.steps + 1) / 2.0;
+  double elements = 0;
+  for (const Stage& stage : deployment.plan.stages) {
+    if (const auto* linear = std::get_if<Linear>(&stage)) {
+      elements += static_cast<double>(linear->inputs()) * linear->outputs();
+    } else if (const auto* attention = std::get_if<Attention>(&stage)) {
+      const double seen =
+          attention->window > 0 ? std::min<double>(context, attention->window) : context;
+      elements += 2 * seen * batch * dimensions.kv_heads * dimensions.head_size;
+    }
+  }
+  return elements * static_cast<double>(size_of(deployment.config.precision));
+}
+
+struct Timing {
+  double first_token;  // seconds until every request has one
+  double step;         // seconds
+};
+
+// Times the last request. Its first token ends all prefill, and the others are given enough tokens
+// to outlast it, so each of its steps decodes the whole batch and nothing else.
+Timing time_run(Engine& engine, const Arguments& arguments, int batch, int extra_tokens, int run) {
+  std::vector<Prompt> prompts;
+  uint64_t random = mix_bits(run);
+  for (int index = 0; index < batch; ++index) {
+    TokenIds ids(arguments.prompt_tokens);
+    for (int32_t& id : ids) {
+      random = mix_bits(random);
+      id = static_cast<int32_t>(random % engine.info().vocab_size);
+    }
+    prompts.emplace_back(std::move(ids));
+  }
+  SamplingParams sampling = arguments.sampling;
+  sampling.ignore_eos = true;
+  sampling.temperature = sampling.temperature.value_or(0);
+  sampling.repetition_penalty = sampling.repetition_penalty.value_or(1);
+  sampling.max_tokens = 1 + arguments.steps + extra_tokens;
+  std::vector params(batch, sampling);
+  params.back().max_tokens = 1 + arguments.steps;
+
+  std::vector<Stream> streams = engine.stream_all(prompts, params);
+  const Completion last = streams.back().completion();
+  for (Stream& stream : streams) stream.completion();  // leaves the device idle for the next run
+  return {last.time_to_first_token, (last.total_time - last.time_to_first_token) / arguments.steps};
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+struct Result {
+  int batch;
+  double first_token_ms;
+  double step_ms, fastest_step_ms, slowest_step_ms;
+  double bytes_per_step;
+  double bandwidth_share;
+
+  double tokens_per_second() const { return batch * 1e3 / step_ms; }
+};
+
+Result measure(Engine& engine, const Deployment& deployment, const Arguments& arguments, int batch,
+               double bandwidth) {
+  const auto extra_tokens =
+      static_cast<int>(head_start(arguments, batch, prompt_rows(deployment, batch)));
+  const double bytes = bytes_per_step(deployment, arguments, batch);
+  time_run(engine, arguments, batch, extra_tokens, 0);
+  std::vector<double> first_tokens, steps;
+  for (int run = 1; run <= arguments.runs; ++run) {
+    const Timing timing = time_run(engine, arguments, batch, extra_tokens, run);
+    first_tokens.push_back(timing.first_token * 1e3);
+    steps.push_back(timing.step * 1e3);
+  }
+  return {
+      .batch = batch,
+      .first_token_ms = median(first_tokens),
+      .step_ms = median(steps),
+      .fastest_step_ms = std::ranges::min(steps),
+      .slowest_step_ms = std::ranges::max(steps),
+      .bytes_per_step = bytes,
+      .bandwidth_share = bytes / (median(steps) / 1e3) / bandwidth,
+  };
+}
+
+template <class... Cells>
+void print_row(const Cells&... cells) {
+  print((concat(std::setw(15), cells) + ...) + '\n');
+}
+
+void print_heading(const EngineInfo& info, const Arguments& arguments, double bandwidth) {
+  const auto size = [](size_t bytes) { return megabytes(static_cast<double>(bytes)); };
+  print(concat("Memory: weights ", size(info.weight_bytes), ", KV cache ",
+               size(info.kv_cache_bytes), ", scratch ", size(info.scratch_bytes),
+               "\nMeasured read bandwidth: ", fixed(bandwidth / 1e9, 1), " GB/s\nMedians of ",
+               arguments.runs, " runs of a ", arguments.prompt_tokens, "-token prompt and ",
+               arguments.steps, " steps:\n"));
+  print_row("batch", "first token ms", "ms per step", "tokens/s", "read per step", "of bandwidth");
+}
+
+void print_result(const Result& result) {
+  print_row(result.batch, fixed(result.first_token_ms, 2), fixed(result.step_ms, 4),
+            fixed(result.tokens_per_second(), 1), megabytes(result.bytes_per_step),
+            fixed(result.bandwidth_share * 100, 1) + '%');
+}
+
+JsonObject describe(const Result& result) {
+  return JsonObject()
+      .add("batch", result.batch)
+      .add("first_token_ms", result.first_token_ms)
+      .add("step_ms", result.step_ms)
+      .add("fastest_step_ms", result.fastest_step_ms)
+      .add("slowest_step_ms", result.slowest_step_ms)
+      .add("tokens_per_second", result.tokens_per_second())
+      .add("bytes_per_step", result.bytes_per_step)
+      .add("bandwidth_share", result.bandwidth_share);
+}
+
+JsonObject describe(const EngineInfo& info, const Arguments& arguments, double bandwidth) {
+  return JsonObject()
+      .add("random_weights", arguments.shape.has_value())
+      .add("family", info.family)
+      .add("device", info.device)
+      .add("device_description", info.device_description)
+      .add("precision", info.precision)
+      .add("weight_bytes", info.weight_bytes)
+      .add("kv_cache_bytes", info.kv_cache_bytes)
+      .add("scratch_bytes", info.scratch_bytes)
+      .add("bandwidth", bandwidth)
+      .add("prompt", arguments.prompt_tokens)
+      .add("steps", arguments.steps)
+      .add("runs", arguments.runs);
+}
+
+}  // namespace
+
+void run_bench(const Arguments& arguments) {
+  if (!arguments.shape) {
+    expect_operands(arguments, {"MODEL or --shape"});
+  } else if (!arguments.operands.empty()) {
+    fail<std::invalid_argument>("MODEL and --shape both choose the weights; give one");
+  }
+  const Deployment deployment = deploy_for_bench(arguments);
+  note_engine(deployment.info);
+  const double bandwidth = deployment.device->measure_bandwidth();
+  Engine engine(deployment);
+
+  if (!arguments.json) print_heading(engine.info(), arguments, bandwidth);
+  std::vector<JsonObject> results;
+  for (const int batch : arguments.batches) {
+    const Result result = measure(engine, deployment, arguments, batch, bandwidth);
+    if (!arguments.json) print_result(result);
+    results.push_back(describe(result));
+  }
+  if (arguments.json) {
+    print_json(describe(engine.info(), arguments, bandwidth).add("results", results));
+  }
+}
+
+}  // namespace warpfuse::cli

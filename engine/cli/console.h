@@ -1,0 +1,31 @@
+// The standard streams. Results go to standard output, and everything else to standard error.
+#pragma once
+
+#include <warpfuse/engine.h>
+
+#include <string>
+#include <string_view>
+
+namespace warpfuse::cli {
+
+// Whoever read the output has left, as `head` does. That is no failure.
+struct OutputClosed {};
+
+// Decodes a text file, or standard input for "-".
+std::string read_input(const std::string& path);
+
+// Writes and flushes. Throws OutputClosed, or Error if the text could not be stored.
+void print(std::string_view text);
+
+void note(std::string_view line);
+
+// Replaces the line shown before, and only on a terminal.
+void show_progress(std::string_view line);
+
+// Says which model runs on which device.
+void note_engine(const EngineInfo& info);
+
+std::string fixed(double value, int decimals);
+std::string megabytes(double bytes);
+
+}  // namespace warpfuse::cli

@@ -1,0 +1,109 @@
+// The commands that take a text: generate and tokenize.
+#include <stdexcept>
+
+#include "checkpoint/checkpoint.h"
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/json_writer.h"
+#include "core/error.h"
+#include "text/tokenizer.h"
+
+namespace warpfuse::cli {
+namespace {
+
+// From the operand after the model, standard input or --prompt-file.
+std::string read_prompt(const Arguments& arguments, std::string_view operand_name) {
+  if (arguments.prompt_file) {
+    expect_operands(arguments, {"MODEL"});
+  } else {
+    expect_operands(arguments, {"MODEL", operand_name});
+    if (arguments.operands[1] != "-") return arguments.operands[1];
+  }
+  std::string text = read_input(arguments.prompt_file.value_or("-"));
+  // Editors and `echo` end a file with a newline that its writer did not mean as text.
+  if (text.ends_with('\n')) text.pop_back();
+  return text;
+}
+
+Prompt prompt_of(const Arguments& arguments) {
+  if (!arguments.prompt_ids) return read_prompt(arguments, "PROMPT");
+  if (arguments.prompt_file) {
+    fail<std::invalid_argument>("--prompt-ids and --prompt-file are both a prompt; give one");
+  }
+  expect_operands(arguments, {"MODEL"});
+  return *arguments.prompt_ids;
+}
+
+std::string with_spaces(const TokenIds& ids) {
+  std::string text;
+  for (const int32_t id : ids) {
+    if (!text.empty()) text += ' ';
+    text += std::to_string(id);
+  }
+  return text;
+}
+
+JsonObject describe(const Completion& completion, bool with_logprobs) {
+  JsonObject json;
+  json.add("text", completion.text)
+      .add("token_ids", completion.token_ids)
+      .add("finish_reason", name_of(completion.finish_reason))
+      .add("prompt_tokens", completion.prompt_tokens)
+      .add("cached_tokens", completion.cached_tokens)
+      .add("time_to_first_token", completion.time_to_first_token)
+      .add("total_time", completion.total_time);
+  if (!with_logprobs) return json;
+  std::vector<JsonObject> alternatives;
+  for (const TopLogprobs& top : completion.top_logprobs) {
+    alternatives.emplace_back();
+    for (const auto& [token, logprob] : top) alternatives.back().add(concat(token), logprob);
+  }
+  return json.add("logprobs", completion.logprobs).add("top_logprobs", alternatives);
+}
+
+void note_timings(const Completion& completion) {
+  const size_t tokens = completion.token_ids.size();
+  std::string line = concat(completion.prompt_tokens, " prompt tokens, ", tokens, " generated (",
+                            name_of(completion.finish_reason), ')');
+  if (tokens > 0) {
+    line += concat("; first token in ", fixed(completion.time_to_first_token * 1e3, 1), " ms");
+  }
+  if (tokens > 1) {
+    const double step =
+        (completion.total_time - completion.time_to_first_token) / static_cast<double>(tokens - 1);
+    line += concat(", then ", fixed(step * 1e3, 3), " ms each (", fixed(1 / step, 1), " tokens/s)");
+  }
+  note(line);
+}
+
+}  // namespace
+
+void run_generate(const Arguments& arguments) {
+  if (arguments.sampling.logprobs && !arguments.json) {
+    fail<std::invalid_argument>("--logprobs shows only in JSON; add --json");
+  }
+  const Prompt prompt = prompt_of(arguments);
+  Engine engine(arguments.operands[0], arguments.engine);
+  note_engine(engine.info());
+
+  Stream stream = engine.stream(prompt, arguments.sampling);
+  if (arguments.json) {
+    print_json(describe(stream.completion(), arguments.sampling.logprobs.has_value()));
+  } else if (engine.info().has_tokenizer) {
+    while (const auto event = stream.next()) print(event->text);
+    print("\n");
+  } else {
+    print(with_spaces(stream.completion().token_ids) + '\n');
+  }
+  note_timings(stream.completion());
+}
+
+void run_tokenize(const Arguments& arguments) {
+  const std::string text = read_prompt(arguments, "TEXT");
+  const Tokenizer tokenizer(model_folder(arguments.operands[0]) / "tokenizer.json");
+  const TokenIds ids = tokenizer.encode(text);
+  if (arguments.json) return print_json(JsonObject().add("token_ids", ids));
+  print(with_spaces(ids) + '\n');
+}
+
+}  // namespace warpfuse::cli

@@ -1,0 +1,92 @@
+// The info command.
+#include <iomanip>
+
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/json_writer.h"
+#include "core/error.h"
+#include "cpu/cpu_device.h"
+#include "cuda/cuda_device.h"
+#include "runtime/deployment.h"
+#include "runtime/options.h"
+
+namespace warpfuse::cli {
+namespace {
+
+// Named values, printed as JSON or a line each.
+class Facts {
+ public:
+  template <class Value>
+  void add(std::string_view name, const Value& value, std::string_view shown) {
+    json_.add(name, value);
+    lines_ += concat(std::left, std::setw(20), name, shown, '\n');
+  }
+
+  template <class Value>
+  void add(std::string_view name, const Value& value) {
+    add(name, value, concat(std::boolalpha, value));
+  }
+
+  void add_bytes(std::string_view name, size_t bytes) {
+    add(name, bytes, concat(bytes, " (", megabytes(static_cast<double>(bytes)), ')'));
+  }
+
+  void show(bool as_json) const { as_json ? print_json(json_) : print(lines_); }
+
+ private:
+  JsonObject json_;
+  std::string lines_;
+};
+
+void add_machine(Facts& facts, const EngineOptions& options) {
+  check_options(options);
+  facts.add("cpu", open_cpu_device(options.threads.value_or(0))->description());
+  try {
+    const auto gpu = open_cuda_device(gpu_index(options.device).value_or(0));
+    facts.add("gpu", gpu->description());
+    facts.add_bytes("gpu_free_bytes", gpu->free_bytes());
+  } catch (const DeviceError& error) {
+    if (gpu_index(options.device)) throw;
+    facts.add("gpu_problem", std::string_view(error.what()));
+  }
+  std::string names;
+  for (const std::string_view name : shape_names()) names += concat(names.empty() ? "" : " ", name);
+  facts.add("shapes", shape_names(), names);
+}
+
+void add_model(Facts& facts, const Deployment& deployment) {
+  const EngineInfo& info = deployment.info;
+  const Dimensions& dimensions = deployment.plan.dimensions;
+  facts.add("family", info.family);
+  facts.add("layers", dimensions.layers);
+  facts.add("hidden_size", dimensions.hidden_size);
+  facts.add("heads", dimensions.heads);
+  facts.add("kv_heads", dimensions.kv_heads);
+  facts.add("vocab_size", info.vocab_size);
+  facts.add("has_tokenizer", info.has_tokenizer);
+  facts.add("device", info.device);
+  facts.add("device_description", info.device_description);
+  facts.add("precision", info.precision);
+  facts.add("max_context", info.max_context);
+  facts.add("max_batch", info.max_batch);
+  facts.add("kv_cache_tokens", info.kv_cache_tokens);
+  facts.add_bytes("weight_bytes", info.weight_bytes);
+  facts.add_bytes("kv_cache_bytes", info.kv_cache_bytes);
+  facts.add_bytes("scratch_bytes", info.scratch_bytes);
+}
+
+}  // namespace
+
+void run_info(const Arguments& arguments) {
+  Facts facts;
+  facts.add("version", version());
+  if (arguments.operands.empty()) {
+    add_machine(facts, arguments.engine);
+  } else {
+    expect_operands(arguments, {"MODEL"});
+    add_model(facts, deploy(arguments.operands[0], arguments.engine));
+  }
+  facts.show(arguments.json);
+}
+
+}  // namespace warpfuse::cli

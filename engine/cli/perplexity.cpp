@@ -1,0 +1,162 @@
+// The perplexity command. The text is tokenized once and cut into windows that do not overlap, and
+// every token but a window's first is predicted from those before it in its window.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <stdexcept>
+
+#include "cli/commands.h"
+#include "cli/console.h"
+#include "cli/json_writer.h"
+#include "core/error.h"
+#include "core/thread_pool.h"
+
+namespace warpfuse::cli {
+namespace {
+
+constexpr int kDefaultWindow = 1024;
+
+// Sums over predicted tokens, in nats.
+struct Totals {
+  int64_t tokens = 0;
+  double loss = 0;
+  double reference_loss = 0;
+  double divergence = 0;  // KL(reference || model)
+  int64_t agreements = 0;
+
+  Totals operator+(const Totals& other) const {
+    return {tokens + other.tokens, loss + other.loss, reference_loss + other.reference_loss,
+            divergence + other.divergence, agreements + other.agreements};
+  }
+
+  double mean(double sum) const { return sum / static_cast<double>(tokens); }
+};
+
+// One row's logits from the model and from the reference.
+Totals compare_row(std::span<const float> logits, std::span<const float> reference,
+                   int32_t target) {
+  const auto best = std::ranges::max_element(logits);
+  const auto reference_best = std::ranges::max_element(reference);
+  double mass = 0;
+  double reference_mass = 0;
+  double weighted_gap = 0;
+  for (size_t token = 0; token < logits.size(); ++token) {
+    const double weight = std::exp(reference[token] - *reference_best);
+    mass += std::exp(logits[token] - *best);
+    reference_mass += weight;
+    weighted_gap += weight * (double{reference[token]} - logits[token]);
+  }
+  const double log_sum = *best + std::log(mass);
+  const double reference_log_sum = *reference_best + std::log(reference_mass);
+  return {
+      .tokens = 1,
+      .loss = log_sum - logits[target],
+      .reference_loss = reference_log_sum - reference[target],
+      .divergence = weighted_gap / reference_mass + log_sum - reference_log_sum,
+      .agreements = best - logits.begin() == reference_best - reference.begin() ? 1 : 0,
+  };
+}
+
+Totals compare_window(Engine& engine, Engine& reference, const TokenIds& window,
+                      const EvaluateOptions& options, ThreadPool& pool) {
+  const std::vector<float> logits = engine.logits(window, options);
+  const std::vector<float> expected = reference.logits(window);
+  const auto width = static_cast<size_t>(engine.info().vocab_size);
+  std::vector<Totals> rows(window.size() - 1);
+  pool.parallel_for(static_cast<int>(rows.size()), [&](int row) {
+    rows[row] = compare_row(std::span(logits).subspan(row * width, width),
+                            std::span(expected).subspan(row * width, width), window[row + 1]);
+  });
+  return std::accumulate(rows.begin(), rows.end(), Totals{});
+}
+
+Totals score_window(Engine& engine, const TokenIds& window, const EvaluateOptions& options) {
+  const std::vector<float> scores = engine.score(window, options);
+  return {.tokens = std::ssize(scores), .loss = -std::accumulate(scores.begin(), scores.end(), 0.)};
+}
+
+// Whole windows only, unless the text is shorter than one.
+std::vector<TokenIds> cut_windows(const TokenIds& ids, const Arguments& arguments,
+                                  int max_context) {
+  if (ids.size() < 2) {
+    fail<Error>(arguments.operands[1], " has ", ids.size(), " tokens, and perplexity needs at ",
+                "least 2; give a longer text");
+  }
+  if (arguments.window > max_context) {
+    fail<std::invalid_argument>("--window is ", *arguments.window, ", but max_context is ",
+                                max_context, "; lower it");
+  }
+  const auto size = std::min<int64_t>(
+      arguments.window.value_or(std::min(kDefaultWindow, max_context)), std::ssize(ids));
+  std::vector<TokenIds> windows;
+  for (auto first = ids.begin(); ids.end() - first >= size; first += size) {
+    windows.emplace_back(first, first + size);
+    if (std::ssize(windows) == arguments.windows) break;
+  }
+  return windows;
+}
+
+void show(const Totals& totals, const std::vector<TokenIds>& windows, const EngineInfo& info,
+          const Engine* reference, const Arguments& arguments) {
+  const double perplexity = std::exp(totals.mean(totals.loss));
+  JsonObject json;
+  json.add("perplexity", perplexity)
+      .add("tokens", totals.tokens)
+      .add("windows", windows.size())
+      .add("window", windows.front().size())
+      .add("device", info.device)
+      .add("precision", info.precision)
+      .add("path", arguments.decode_path ? "decode" : "prefill");
+  std::string text =
+      concat("perplexity ", fixed(perplexity, 4), " in ", info.precision, " (", totals.tokens,
+             " tokens predicted, windows: ", windows.size(), " of ", windows.front().size(), ")\n");
+  if (reference != nullptr) {
+    const double expected = std::exp(totals.mean(totals.reference_loss));
+    const double divergence = totals.mean(totals.divergence);
+    const double agreement = totals.mean(static_cast<double>(totals.agreements));
+    json.add("against", reference->info().precision)
+        .add("against_perplexity", expected)
+        .add("mean_kl", divergence)
+        .add("top1_agreement", agreement);
+    text += concat("perplexity ", fixed(expected, 4), " in ", reference->info().precision,
+                   "\nchange ", fixed(100 * (perplexity / expected - 1), 3), "%\nmean KL ",
+                   fixed(divergence, 7), "\ntop-1 agreement ", fixed(100 * agreement, 2), "%\n");
+  }
+  arguments.json ? print_json(json) : print(text);
+}
+
+}  // namespace
+
+void run_perplexity(const Arguments& arguments) {
+  expect_operands(arguments, {"MODEL", "FILE"});
+  const std::string text = read_input(arguments.operands[1]);
+
+  EngineOptions options = arguments.engine;
+  options.kv_cache_tokens =
+      options.kv_cache_tokens.value_or(arguments.window.value_or(kDefaultWindow));
+  Engine engine(arguments.operands[0], options);
+  note_engine(engine.info());
+  const std::vector<TokenIds> windows =
+      cut_windows(engine.tokenize(text), arguments, engine.info().max_context);
+
+  std::optional<Engine> reference;
+  if (arguments.against) {
+    options.device = engine.info().device;
+    options.precision = *arguments.against;
+    options.dtype = "auto";
+    reference.emplace(arguments.operands[0], options);
+  }
+
+  const EvaluateOptions path{.decode_path = arguments.decode_path};
+  ThreadPool pool(options.threads.value_or(0));
+  Totals totals;
+  for (size_t done = 0; done < windows.size(); ++done) {
+    show_progress(concat("window ", done + 1, " of ", windows.size()));
+    totals = totals + (reference ? compare_window(engine, *reference, windows[done], path, pool)
+                                 : score_window(engine, windows[done], path));
+  }
+  show_progress("");
+  show(totals, windows, engine.info(), reference ? &*reference : nullptr, arguments);
+}
+
+}  // namespace warpfuse::cli
