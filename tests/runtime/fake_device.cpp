@@ -1,0 +1,191 @@
+#include "fake_device.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <deque>
+#include <numeric>
+
+namespace warpfuse {
+namespace {
+
+class FakeBackend : public Backend {
+ public:
+  FakeBackend(FakeModel& model, const BackendConfig& config)
+      : model_(model),
+        config_(config),
+        cache_(static_cast<size_t>(config.pages) * kPageTokens),
+        sampled_(config.slots) {
+    model_.loaded = true;
+  }
+  ~FakeBackend() override { model_.loaded = false; }
+
+  void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
+            std::span<const int32_t> /*prompt*/) override {
+    for (const Step& step : steps_) EXPECT_EQ(std::ranges::count(step.rows, slot, &Rows::slot), 0);
+    const std::lock_guard lock(model_.mutex);
+    model_.last_sampler = settings;
+    model_.last_biases.assign(biases.begin(), biases.end());
+  }
+
+  void submit(const Batch& batch) override {
+    Step step{.outputs = {batch.outputs.begin(), batch.outputs.end()}};
+    int rows = 0;
+    for (const Segment& segment : batch.segments) {
+      step.rows.push_back({segment.slot,
+                           segment.position,
+                           {segment.tokens.begin(), segment.tokens.end()},
+                           {segment.pages.begin(), segment.pages.end()}});
+      rows += static_cast<int>(segment.tokens.size());
+      EXPECT_LE(segment.position + std::ssize(segment.tokens), config_.max_context);
+    }
+    EXPECT_LE(rows, config_.max_rows);
+    steps_.push_back(std::move(step));
+    EXPECT_LE(steps_.size(), kMaxStepsInFlight);
+    expect_one_owner_per_page();
+
+    const std::lock_guard lock(model_.mutex);
+    ++model_.submitted_steps;
+    model_.most_in_flight = std::max(model_.most_in_flight, static_cast<int>(steps_.size()));
+    model_.most_segments = std::max(model_.most_segments, static_cast<int>(batch.segments.size()));
+  }
+
+  std::span<const RowResult> collect() override {
+    wait_for_permission();
+    const Step step = std::move(steps_.at(0));
+    steps_.pop_front();
+    for (const Rows& rows : step.rows) {
+      int position = rows.position;
+      for (const int32_t token : rows.tokens) {
+        cell(rows, position++) = token == kSampledToken ? sampled_.at(rows.slot) : token;
+      }
+    }
+    results_.clear();
+    for (const Output& output : step.outputs) {
+      results_.push_back(result_of(step.rows.at(output.segment), output));
+    }
+    return results_;
+  }
+
+ private:
+  struct Rows {
+    int slot;
+    int position;
+    TokenIds tokens;
+    std::vector<int32_t> pages;
+  };
+  struct Step {
+    std::vector<Rows> rows;
+    std::vector<Output> outputs;
+  };
+
+  int32_t& cell(const Rows& rows, int position) {
+    return cache_.at(rows.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
+  }
+
+  RowResult result_of(const Rows& rows, const Output& output) {
+    TokenIds sequence(rows.position + output.row + 1);
+    for (int index = 0; index < std::ssize(sequence); ++index) sequence[index] = cell(rows, index);
+    const int32_t next = model_.next_token(sequence);
+    if (output.logits != nullptr) {
+      std::iota(output.logits, output.logits + FakeModel::kVocabSize, static_cast<float>(next));
+    }
+    const int32_t token = output.target < 0 ? std::max(next, 0) : output.target;
+    if (output.target < 0) sampled_.at(rows.slot) = token;
+    return {token, fake_score(next, token), next != FakeModel::kOverflow, {}};
+  }
+
+  void expect_one_owner_per_page() const {
+    std::map<int32_t, int> owners;
+    for (const Step& step : steps_) {
+      for (const Rows& rows : step.rows) {
+        for (const int32_t page : rows.pages) {
+          EXPECT_EQ(owners.try_emplace(page, rows.slot).first->second, rows.slot);
+        }
+      }
+    }
+  }
+
+  void wait_for_permission() {
+    std::unique_lock lock(model_.mutex);
+    while (model_.collected_steps >= model_.allowed_steps) {
+      model_.held = true;
+      model_.changed.notify_all();
+      model_.changed.wait(lock);
+    }
+    ++model_.collected_steps;
+  }
+
+  FakeModel& model_;
+  const BackendConfig config_;
+  TokenIds cache_;
+  TokenIds sampled_;  // by slot
+  std::deque<Step> steps_;
+  std::vector<RowResult> results_;
+};
+
+class FakeDevice : public Device {
+ public:
+  explicit FakeDevice(FakeModel& model) : model_(model) {}
+
+  std::string name() const override { return model_.device_name; }
+  std::string description() const override { return "a fake"; }
+  size_t free_bytes() const override { return model_.free_bytes; }
+  bool asynchronous() const override { return model_.asynchronous; }
+  double measure_bandwidth() const override { return 1; }
+
+  MemoryUse memory_for(const Plan& /*plan*/, const BackendConfig& config) const override {
+    return {FakeModel::kWeightBytes, config.pages * FakeModel::kPageBytes, 0};
+  }
+
+  std::unique_ptr<Backend> load(const Plan& /*plan*/, const BackendConfig& config) const override {
+    return std::make_unique<FakeBackend>(model_, config);
+  }
+
+ private:
+  FakeModel& model_;
+};
+
+}  // namespace
+
+int32_t FakeModel::hash_of(std::span<const int32_t> sequence) {
+  uint64_t hash = 0;
+  for (const int32_t token : sequence) hash = mix_bits(hash + token);
+  return static_cast<int32_t>(hash % kVocabSize);
+}
+
+TokenIds FakeModel::continuation(TokenIds prompt, int tokens) {
+  for (int index = 0; index < tokens; ++index) prompt.push_back(hash_of(prompt));
+  return {prompt.end() - tokens, prompt.end()};
+}
+
+Deployment FakeModel::deployment(const EngineOptions& options) {
+  Checkpoint checkpoint{.family = "fake", .generation = generation};
+  checkpoint.spec.dimensions = {.vocab_size = kVocabSize, .max_positions = kMaxPositions};
+  checkpoint.spec.stored_dtype = stored_dtype;
+  return deploy(std::move(checkpoint), tokenizer, std::make_unique<FakeDevice>(*this), options);
+}
+
+void FakeModel::allow_steps(int steps) {
+  const std::lock_guard lock(mutex);
+  allowed_steps = steps;
+  held = false;
+  changed.notify_all();
+}
+
+void FakeModel::wait_until_held() {
+  std::unique_lock lock(mutex);
+  changed.wait(lock, [&] { return held; });
+}
+
+TokenIds some_tokens(int size, int seed) {
+  TokenIds ids(size);
+  uint64_t bits = seed;
+  for (int32_t& id : ids) {
+    bits = mix_bits(bits + 1);
+    id = static_cast<int32_t>(bits % FakeModel::kVocabSize);
+  }
+  return ids;
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,72 @@
+// A device without a model, which a test can script, pause and break.
+#pragma once
+
+#include <warpfuse/engine.h>
+
+#include <condition_variable>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+
+#include "runtime/deployment.h"
+
+namespace warpfuse {
+
+// Its steps run only when they are collected, which is as late as a GPU may run them. Its cache
+// holds token ids, and a row's result is a function of all that its page table leads to. It fails
+// the test if a slot or a page changes hands while a step in flight still uses it.
+struct FakeModel {
+  static constexpr int kVocabSize = 300;
+  static constexpr int kMaxPositions = 4096;
+  static constexpr size_t kWeightBytes = 1'000'000;
+  static constexpr size_t kPageBytes = 10'000;
+  static constexpr int32_t kOverflow = -1;  // from `next_token`: the logits are not finite
+  static constexpr int kUnlimited = std::numeric_limits<int>::max();
+
+  static int32_t hash_of(std::span<const int32_t> sequence);
+  // What a sequence is continued with when `next_token` is left as it is.
+  static TokenIds continuation(TokenIds prompt, int tokens);
+
+  // Set these before making an engine.
+  std::function<int32_t(std::span<const int32_t>)> next_token = hash_of;
+  std::string device_name = "cpu";
+  bool asynchronous = true;
+  size_t free_bytes = size_t{1} << 30;
+  DType stored_dtype = DType::kF32;
+  GenerationDefaults generation;
+  std::shared_ptr<const Tokenizer> tokenizer;
+
+  // This object must outlive both.
+  Deployment deployment(const EngineOptions& options = {});
+  Engine engine(const EngineOptions& options = {}) { return Engine(deployment(options)); }
+
+  // Lets `steps` be collected in all, and holds the loop in the next collect().
+  void allow_steps(int steps);
+  void wait_until_held();
+
+  // What the back end saw. Read these while the loop is held or after the requests have ended.
+  std::mutex mutex;
+  std::condition_variable changed;
+  int allowed_steps = kUnlimited;
+  bool held = false;
+  bool loaded = false;
+  int submitted_steps = 0;
+  int collected_steps = 0;
+  int most_in_flight = 0;
+  int most_segments = 0;
+  SamplerSettings last_sampler;
+  std::vector<TokenBias> last_biases;
+};
+
+// A row's logits are 0, 1, 2... plus its next token, and a target scores minus their distance.
+inline float fake_score(int32_t next_token, int32_t target) {
+  return -static_cast<float>(std::abs(next_token - target));
+}
+
+// `size` ids that differ with `seed`.
+TokenIds some_tokens(int size, int seed = 0);
+
+}  // namespace warpfuse
