@@ -23,10 +23,9 @@ def as_int(name: str, value: object, limits: range = INT32) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         wrong_type(name, "an integer", value)
     number = operator.index(value)
-    if number < limits.start:
-        raise ValueError(f"{name} is too small: {reprlib.repr(number)}")
-    if number >= limits.stop:
-        raise ValueError(f"{name} is too large: {reprlib.repr(number)}")
+    if number not in limits:
+        fault = "small" if number < 0 else "large"
+        raise ValueError(f"{name} is too {fault}; its type holds from {limits[0]} to {limits[-1]}")
     return number
 
 
@@ -37,7 +36,7 @@ def as_float(name: str, value: object) -> float:
     try:
         return float(value)
     except OverflowError:
-        raise ValueError(f"{name} is too large: {reprlib.repr(value)}") from None
+        raise ValueError(f"{name} is too large for a float") from None
 
 
 def as_bool(name: str, value: object) -> bool:

@@ -2,11 +2,12 @@
 
 import argparse
 import os
+import re
 import signal
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
 from warpfuse import _native, hub
 from warpfuse.errors import Error
@@ -19,24 +20,14 @@ NATIVE_COMMANDS = {
     "tokenize": "print the token ids of a text",
     "info": "describe this machine, or a model",
 }
-# Every other native option takes a value. Knowing which is what finds MODEL among the arguments.
-NATIVE_SWITCHES = ("--help", "--json", "--ignore-eos")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         if arguments and arguments[0] in NATIVE_COMMANDS:
-            _run_native(arguments[0], arguments[1:])
-        options = _parser().parse_args(arguments)
-        print(
-            hub.download(
-                options.model,
-                to=options.to,
-                revision=options.revision,
-                local_files_only=options.local_files_only,
-            )
-        )
+            return _run_native(arguments[0], arguments[1:])
+        print(hub.download(**vars(_parser().parse_args(arguments))))
     except (Error, ValueError) as error:
         print(f"warpfuse: {error}", file=sys.stderr)
         return 1 if isinstance(error, Error) else 2
@@ -49,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="warpfuse",
         description="Runs a language model from the Hugging Face hub or from a folder.",
-        epilog="`warpfuse COMMAND --help` lists a command's options.",
+        epilog="`warpfuse COMMAND --help` lists a command's flags.",
     )
     parser.add_argument("--version", action="version", version=f"warpfuse {_native.version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -74,50 +65,59 @@ def _add_hub_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _run_native(command: str, arguments: Sequence[str]) -> NoReturn:
-    hub_parser = argparse.ArgumentParser(f"warpfuse {command}", argparse.SUPPRESS, add_help=False)
+def _run_native(command: str, arguments: Sequence[str]) -> int:
+    """Replaces this process with the native executable, unless only help is wanted."""
+    hub_parser = argparse.ArgumentParser(
+        f"warpfuse {command}", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False
+    )
     _add_hub_options(hub_parser)
-    hub_words, options, operands = _split(arguments)
-    hub_options = hub_parser.parse_args(hub_words)
+    help_text = f"{_native_help(command)}\n{hub_parser.format_help()}"
+    flags, operands = _split(arguments, help_text)
+    if "--help" in flags:
+        print(help_text, end="")
+        return 0
 
-    if "--help" in options or "-h" in options:
-        import subprocess
-
-        native_help = subprocess.run([NATIVE_EXECUTABLE, command, "--help"], check=False)
-        print(f"\n{hub_parser.format_help()}", end="")
-        sys.exit(native_help.returncode)
-
+    hub_options, native_flags = hub_parser.parse_known_args(flags)
     if operands:
         operands[0] = str(hub.resolve(operands[0], **vars(hub_options)))
-    # Python ignores SIGPIPE, and the executable would inherit that.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    words = [NATIVE_EXECUTABLE.name, command, *options, "--", *operands]
+    os.execv(NATIVE_EXECUTABLE, [NATIVE_EXECUTABLE.name, command, *native_flags, "--", *operands])
+
+
+def _native_help(command: str) -> str:
     try:
-        os.execv(NATIVE_EXECUTABLE, words)
-    except OSError as error:
-        reason = f"cannot run {NATIVE_EXECUTABLE} ({error.strerror})"
-        raise Error(f"{reason}; install warpfuse again") from error
+        text = subprocess.check_output([NATIVE_EXECUTABLE, command, "--help"], text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise Error(f"cannot run {NATIVE_EXECUTABLE} ({error}); install warpfuse again") from error
+    return text.replace(NATIVE_EXECUTABLE.name, "warpfuse")
 
 
-def _split(arguments: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
-    """Parts the hub's options, the native options and the operands, as getopt_long would."""
-    hub_words: list[str] = []
-    options: list[str] = []
+def _split(arguments: Sequence[str], help_text: str) -> tuple[list[str], list[str]]:
+    """Parts the flags, each joined to its value, from the operands, the first of which is MODEL.
+
+    The help tells which flags exist and which take a value, so no second list is kept here. An
+    unknown flag is refused now, before a download that would be in vain.
+    """
+    value_names = dict(re.findall(r"^  (--[\w-]+)( \S)?", help_text, re.MULTILINE))
+    flags: list[str] = []
     operands: list[str] = []
     words = iter(arguments)
     for word in words:
+        name = word.partition("=")[0]
         if word == "--":
             operands += words
         elif word == "-" or not word.startswith("-"):
             operands.append(word)
+        elif word == "-h":
+            flags.append("--help")
+        elif name not in value_names:
+            raise ValueError(
+                f"there is no flag {name} here; see --help, or put -- before text that starts "
+                "with a hyphen"
+            )
+        elif word != name or not value_names[name]:
+            flags.append(word)
+        elif (value := next(words, None)) is not None:
+            flags.append(f"{name}={value}")
         else:
-            name, has_value, _ = word.partition("=")
-            switches = (*NATIVE_SWITCHES, "--local-files-only")
-            is_switch = not word.startswith("--") or any(s.startswith(name) for s in switches)
-            if not has_value and not is_switch:
-                value = next(words, None)
-                if value is None:
-                    raise ValueError(f"{name} is not an option, or lacks its value; see --help")
-                word = f"{name}={value}"
-            (hub_words if name in ("--revision", "--local-files-only") else options).append(word)
-    return hub_words, options, operands
+            raise ValueError(f"{name} needs a value")
+    return flags, operands
