@@ -1,0 +1,47 @@
+"""What the built package holds, and what it needs of the system."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import warpfuse
+from warpfuse import _native
+
+# Every Linux system has these. A build without pip also links the system's PCRE2.
+SYSTEM_LIBRARIES = r"(ld-linux.*|lib(c|dl|gcc_s|m|pcre2-8|pthread|rt|stdc\+\+))\.so\.\d+"
+
+
+def inspect(binary, *options):
+    return subprocess.check_output(["readelf", "--wide", *options, binary], text=True)
+
+
+def test_the_package_is_typed():
+    folder = Path(warpfuse.__file__).parent
+    assert (folder / "py.typed").is_file()
+    assert (folder / "_native.pyi").is_file()
+
+
+def test_the_binaries_need_no_cuda_library(cli):
+    for binary in (_native.__file__, cli):
+        needed = re.findall(r"\(NEEDED\).*\[(.*)\]", inspect(binary, "--dynamic"))
+        assert "libc.so.6" in needed
+        assert [name for name in needed if not re.fullmatch(SYSTEM_LIBRARIES, name)] == []
+
+
+def test_the_module_keeps_its_cuda_runtime_and_pcre2_to_itself():
+    defined = re.findall(r"DEFAULT +\d+ (\S+)", inspect(_native.__file__, "--dyn-syms"))
+    assert "PyInit__native" in defined
+    assert [name for name in defined if re.match("_*cuda|_*pcre2", name)] == []
+
+
+@pytest.mark.parametrize("imports", ["torch, warpfuse", "warpfuse, torch"])
+def test_the_engine_works_beside_torch(gpt2_folder, imports):
+    source = (
+        f"import sys, {imports}; engine = warpfuse.InferenceEngine(sys.argv[1]); "
+        "print(torch.from_numpy(engine.logits(torch.tensor([16, 11, 362, 11])))[-1].argmax())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", source, gpt2_folder], text=True)
+    assert output == "tensor(513)\n"  # "1, 2," is followed by " 3"

@@ -1,0 +1,234 @@
+"""The engine as a citizen of a Python process: imports, signals, the GIL, forks and memory."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from warpfuse import DeviceError, InferenceEngine, ModelError
+
+ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def cpu_engine(gpt2_folder):
+    """Slow enough that its calls can be caught in the act."""
+    with InferenceEngine(gpt2_folder, device="cpu", max_batch=1) as engine:
+        yield engine
+
+
+def run_python(source, *arguments, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source), *arguments],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@contextmanager
+def interrupted(function_name):
+    """Expects a KeyboardInterrupt, which is raised the second time in a row that signal handlers
+    run at one instruction of that function. A native call that ignores signals gives only one."""
+    last = None
+
+    def handler(_, frame):
+        nonlocal last
+        here = (frame.f_code.co_name, frame.f_lasti)
+        if here == last and here[0] == function_name:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+        last = here
+
+    previous = signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def free_gpu_bytes(folder):
+    with pytest.raises(DeviceError) as caught:
+        InferenceEngine(folder, device="cuda", kv_cache_tokens=10**12)
+    return int(re.search(r"(\d+) bytes \S+ GB\) are free", str(caught.value))[1])
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+def test_import_loads_nothing_heavy_and_leaves_cuda_alone():
+    output = run_python("""
+        import os, sys, warpfuse
+        print(sorted({"huggingface_hub", "numpy", "torch"} & set(sys.modules)))
+        print("libcuda" in open("/proc/self/maps").read(), len(os.listdir("/proc/self/task")))
+    """)
+    assert output == "[]\nFalse 1\n"
+
+
+def test_a_child_forked_after_import_works(gpt2_folder, device):
+    source = """
+        import os, sys, warpfuse
+        if os.fork() == 0:
+            engine = warpfuse.InferenceEngine(sys.argv[1], device=sys.argv[2])
+            print(engine.generate("one, two, three,", max_tokens=1))
+        else:
+            sys.exit(os.wait()[1] != 0)
+    """
+    assert run_python(source, gpt2_folder, device) == " four\n"
+
+
+def test_an_engine_that_crossed_a_fork_advises_spawn(gpt2_folder, device):
+    source = """
+        import os, sys, warpfuse
+        engine = warpfuse.InferenceEngine(sys.argv[1], device=sys.argv[2])
+        stream = engine.stream("one, two, three,", max_tokens=1)
+        if os.fork() == 0:
+            for call in (lambda: engine.generate("text"), lambda: next(stream)):
+                try:
+                    call()
+                except warpfuse.Error as error:
+                    print("spawn" in str(error))
+        else:
+            assert os.wait()[1] == 0
+            print(next(stream))
+    """
+    assert run_python(source, gpt2_folder, device) == "True\nTrue\n four\n"
+
+
+def test_python_exits_cleanly_while_daemon_threads_generate(gpt2_folder, device):
+    source = """
+        import sys, threading, time, warpfuse
+        engine = warpfuse.InferenceEngine(sys.argv[1], device=sys.argv[2])
+        def work(call):
+            while True:
+                call([13] * 64)
+        for call in (engine.generate, engine.score, engine.detokenize):
+            threading.Thread(target=work, args=[call], daemon=True).start()
+
+        class SlowExit:  # gives the threads time to ask for the GIL of a dying interpreter
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+        sys.slow_exit = SlowExit()
+        print(next(engine.stream("one, two, three,")))
+    """
+    assert run_python(source, gpt2_folder, device) == " four\n"
+
+
+def test_without_a_gpu_cuda_is_an_error_and_auto_is_the_cpu(gpt2_folder):
+    source = """
+        import sys, warnings, warpfuse
+        warnings.simplefilter("error")
+        try:
+            warpfuse.InferenceEngine(sys.argv[1], device="cuda")
+        except warpfuse.DeviceError as error:
+            print(error)
+        print(warpfuse.InferenceEngine(sys.argv[1]).info.device)
+    """
+    output = run_python(source, gpt2_folder, CUDA_VISIBLE_DEVICES="")
+    assert re.fullmatch(r".*(driver|GPU|without CUDA).*\ncpu\n", output)
+
+
+@pytest.mark.gpu
+def test_auto_warns_of_a_gpu_that_it_cannot_use(gpt2_folder):
+    source = """
+        import sys, warnings, warpfuse
+        with warnings.catch_warnings(record=True) as caught:
+            engine = warpfuse.InferenceEngine(sys.argv[1])
+        print(engine.info.device, [warning.category.__name__ for warning in caught])
+    """
+    assert run_python(source, gpt2_folder, CUDA_VISIBLE_DEVICES="99") == "cpu ['RuntimeWarning']\n"
+
+
+def test_ctrl_c_interrupts_loading(gpt2_folder, device):
+    with interrupted("__init__"):
+        InferenceEngine(gpt2_folder, device=device)
+    with InferenceEngine(gpt2_folder, device=device) as engine:
+        assert engine.generate("one, two, three,", max_tokens=1) == " four"
+
+
+def test_ctrl_c_cancels_every_request_of_a_call(gpt2_folder, device):
+    with InferenceEngine(gpt2_folder, device=device, max_batch=1) as engine:
+        with interrupted("_wait"):
+            engine.generate([[13]] * 1000, **ENDLESS)  # minutes of work on any device
+        after = engine.stream("one, two, three,", max_tokens=1)
+        deadline = threading.Timer(60, after.cancel)
+        deadline.start()
+        assert after.completion.text == " four"
+        deadline.cancel()
+
+
+def test_ctrl_c_cancels_a_stream(cpu_engine):
+    stream = cpu_engine.stream([13] * 1000)
+    with interrupted("_wait"):
+        list(stream)
+    assert stream.completion.finish_reason == "cancelled"
+
+
+@pytest.mark.parametrize("method", ["logits", "score"])
+def test_ctrl_c_interrupts_evaluation(cpu_engine, method):
+    with interrupted(method):
+        getattr(cpu_engine, method)([13] * 1000)
+    assert cpu_engine.generate("one, two, three,", max_tokens=1) == " four"
+
+
+@pytest.mark.parametrize("name", ["load", "generate", "score", "tokenize"])
+def test_long_calls_release_the_gil(cpu_engine, gpt2_folder, name):
+    call = {
+        "load": lambda: InferenceEngine(gpt2_folder, device="cpu"),
+        "generate": lambda: cpu_engine.generate([13], max_tokens=8, ignore_eos=True),
+        "score": lambda: cpu_engine.score([13] * 32),
+        "tokenize": lambda: cpu_engine.tokenize("many words " * 100_000),
+    }[name]
+    results = []
+    worker = threading.Thread(target=lambda: results.append(call()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # threads now switch only where one gives the GIL up
+    try:
+        worker.start()
+        ran_during_the_call = not results
+        worker.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert ran_during_the_call
+    assert len(results) == 1
+
+
+def test_a_shortage_reports_the_bytes_needed_and_free(gpt2_folder, device):
+    with pytest.raises(DeviceError, match=r"\d+ bytes .* needed and \d+ bytes .* free.*kv_cache"):
+        InferenceEngine(gpt2_folder, device=device, kv_cache_tokens=10**12)
+
+
+def test_closing_dropping_and_failing_all_return_the_memory(gpt2_folder, device, tmp_path):
+    def in_use():
+        return resident_bytes() if device == "cpu" else -free_gpu_bytes(gpt2_folder)
+
+    (tmp_path / "model.safetensors").symlink_to(gpt2_folder / "model.safetensors")
+    config = (gpt2_folder / "config.json").read_text()
+    (tmp_path / "config.json").write_text(config.replace('"n_layer": 12', '"n_layer": 13'))
+    InferenceEngine(gpt2_folder, device=device).generate([13], max_tokens=2)  # one-time costs
+    before = in_use()
+
+    with InferenceEngine(gpt2_folder, device=device) as closed:
+        stream = closed.stream([13], max_tokens=2)
+        assert stream.completion.token_ids
+        assert in_use() - before > closed.info.weight_bytes / 2
+    InferenceEngine(gpt2_folder, device=device).generate([13], max_tokens=2)
+    with pytest.raises(ModelError, match=r"h\.12"):
+        InferenceEngine(tmp_path, device=device)
+    with interrupted("__init__"):
+        InferenceEngine(gpt2_folder, device=device)
+    assert in_use() - before < closed.info.weight_bytes / 4
