@@ -1,0 +1,11 @@
+add_executable(test_backend
+  fixture.cpp sampling_oracle.cpp test_sampler.cpp test_stages.cpp test_steps.cpp)
+target_link_libraries(test_backend PRIVATE
+  warpfuse_cpu warpfuse_cuda warpfuse_test_support GTest::gmock GTest::gtest_main)
+target_compile_options(test_backend PRIVATE -O1)
+set_target_properties(test_backend PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
+# One process for each device, so that the precisions share the reference's results.
+add_test(NAME backend.cpu COMMAND test_backend --gtest_brief=1 --gtest_filter=-*cuda*)
+add_test(NAME backend.cuda COMMAND test_backend --gtest_filter=*cuda*)
+set_tests_properties(backend.cuda PROPERTIES SKIP_REGULAR_EXPRESSION "no usable GPU")

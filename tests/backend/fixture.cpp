@@ -1,0 +1,222 @@
+#include "backend/fixture.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <iterator>
+#include <limits>
+#include <map>
+
+#include "core/error.h"
+#include "cpu/cpu_device.h"
+#include "cuda/cuda_device.h"
+
+namespace warpfuse::test {
+namespace {
+
+constexpr int kMaxContext = 1200;
+
+bool gpu_has_opened = false;
+
+BackendConfig config_for(DType precision) {
+  return {.precision = precision,
+          .max_context = kMaxContext,
+          .slots = kSlots,
+          .pages = 64,
+          .max_rows = 640};
+}
+
+struct Heads {
+  int query, kv, size;
+};
+
+Dimensions sized(int vocab, int hidden, int mlp, Heads heads, int layers = 2) {
+  return {vocab, hidden, mlp, heads.query, heads.kv, heads.size, layers, kMaxContext};
+}
+
+const std::map<std::string, Recipe>& recipes() {
+  static const std::map<std::string, Recipe> all = {
+      {"gpt2", gpt2_like(sized(1001, 128, 512, {2, 2, 64}))},
+      {"llama", llama_like(sized(512, 256, 320, {4, 1, 64}))},
+      {"hidden576", llama_like(sized(259, 576, 136, {6, 2, 32}))},
+      {"qwen2", qwen2_like(sized(515, 200, 328, {12, 1, 32}), {100, 300})},
+      {"qwen3", qwen3_like(sized(333, 136, 264, {4, 2, 128}))},
+      {"head80",
+       {.dimensions = sized(301, 160, 200, {3, 1, 80}, 3),
+        .ropes = 2,
+        .other_biases = true,
+        .windows = {7, 0, 128}}},
+      {"mlp16424", llama_like(sized(131, 24, 16424, {1, 1, 32}, 1))},
+      {"oddwidths",
+       {.dimensions = sized(67, 75, 101, {3, 3, 42}),
+        .norm = NormKind::kLayer,
+        .activation = Activation::kGeluErf,
+        .gated = false,
+        .qkv_biases = true,
+        .other_biases = true}},
+  };
+  return all;
+}
+
+// Logits have a standard deviation of about 1. In 16 bits a back end may round every operand of
+// every product. Those errors add up to a typical 2 units of roundoff in a logit of these models,
+// and to 24 in the worst of a million. In FP32 the order of the sums matters more than the
+// operands.
+float tolerance_of(DType precision) {
+  if (precision == DType::kF32) return 1e-4F;
+  return 32 * (precision == DType::kF16 ? 0x1p-11F : 0x1p-8F);
+}
+
+std::string describe(const Answer& answer) {
+  return concat("slot ", answer.slot, " position ", answer.position, " (",
+                answer.kind == RowKind::kPrompt ? "prompt" : "generated", ", batch of ",
+                answer.batch_rows, ")");
+}
+
+// How one row's logits differ. A NaN is infinitely far from anything.
+struct Gap {
+  Gap(const Answer& actual, const Answer& expected) {
+    for (size_t index = 0; index < actual.logits.size(); ++index) {
+      float gap = std::abs(actual.logits[index] - expected.logits[index]);
+      if (std::isnan(gap)) gap = std::numeric_limits<float>::infinity();
+      mean += gap / static_cast<float>(actual.logits.size());
+      if (gap <= largest) continue;
+      largest = gap;
+      token = index;
+    }
+  }
+
+  float largest = 0;
+  float mean = 0;
+  size_t token = 0;
+};
+
+// Sums up the rows that fail: how many, which, and the first and the worst in detail.
+testing::AssertionResult compare(const Answers& actual, const Answers& expected,
+                                 const std::function<bool(size_t row)>& passes) {
+  if (actual.empty() || actual.size() != expected.size()) {
+    return testing::AssertionFailure() << actual.size() << " rows against " << expected.size();
+  }
+  std::vector<size_t> failed;
+  for (size_t row = 0; row < actual.size(); ++row) {
+    if (!passes(row)) failed.push_back(row);
+  }
+  if (failed.empty()) return testing::AssertionSuccess();
+
+  const auto gap_of = [&](size_t row) { return Gap(actual[row], expected[row]); };
+  const auto detail = [&](size_t row) {
+    const Answer& got = actual[row];
+    const Answer& wanted = expected[row];
+    const Gap gap = gap_of(row);
+    std::string text = describe(got) + ": ";
+    if (!got.logits.empty()) {
+      text +=
+          concat("logit ", gap.token, " is ", got.logits[gap.token], " for ",
+                 wanted.logits[gap.token], ", gap ", gap.largest, ", mean gap ", gap.mean, "; ");
+    }
+    return text + concat("token ", got.result.token, " for ", wanted.result.token, ", logprob ",
+                         got.result.logprob, " for ", wanted.result.logprob,
+                         got.result.finite ? "" : ", flagged as not finite");
+  };
+  const size_t worst =
+      std::ranges::max(failed, {}, [&](size_t row) { return gap_of(row).largest; });
+  const auto prompts =
+      std::ranges::count(failed, RowKind::kPrompt, [&](size_t row) { return actual[row].kind; });
+  auto failure = testing::AssertionFailure();
+  failure << failed.size() << " of " << actual.size() << " rows differ, " << prompts
+          << " of them prompt rows\n  first: " << detail(failed.front())
+          << "\n  worst: " << detail(worst) << "\n  slot:position";
+  for (size_t index = 0; index < std::min<size_t>(failed.size(), 12); ++index) {
+    failure << " " << actual[failed[index]].slot << ":" << actual[failed[index]].position;
+  }
+  return failure << ", last " << describe(actual[failed.back()]);
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& stream, const Target& target) {
+  stream << target.device << "_" << name_of(target.precision);
+  return target.model.empty() ? stream : stream << "_" << target.model;
+}
+
+std::vector<Target> targets() {
+  std::vector<Target> all;
+  for (const char* device : {"cpu", "cuda"}) {
+    for (const DType precision : {DType::kF32, DType::kF16, DType::kBF16}) {
+      all.push_back({device, precision});
+    }
+  }
+  return all;
+}
+
+std::vector<Target> targets_with_models() {
+  std::vector<Target> all;
+  for (const Target& target : targets()) {
+    for (const auto& [model, recipe] : recipes()) {
+      all.push_back({target.device, target.precision, model});
+    }
+  }
+  return all;
+}
+
+Recipe recipe_of(const std::string& model) { return recipes().at(model); }
+
+Driver load_reference(const ModelSpec& spec) {
+  return {*open_cpu_device(0, CpuKernels::kReference), spec, config_for(DType::kF32)};
+}
+
+void BackendTest::SetUp() {
+  try {
+    device_ = GetParam().device == "cpu" ? open_cpu_device(0) : open_cuda_device(0);
+  } catch (const DeviceError& error) {
+    // A GPU that worked earlier in this process was broken by a test, which is no reason to skip.
+    if (gpu_has_opened) throw;
+    GTEST_SKIP() << "no usable GPU: " << error.what();
+  }
+  gpu_has_opened |= GetParam().device == "cuda";
+}
+
+BackendConfig BackendTest::config() const { return config_for(GetParam().precision); }
+
+testing::AssertionResult BackendTest::near(const Answers& actual, const Answers& reference) const {
+  const float tolerance = tolerance_of(GetParam().precision);
+  float largest = 0;
+  auto result = compare(actual, reference, [&](size_t row) {
+    const float gap = Gap(actual[row], reference[row]).largest;
+    largest = std::max(largest, gap);
+    return gap <= tolerance && actual[row].result.finite;
+  });
+  RecordProperty("share_of_tolerance", concat(largest / tolerance));
+  return result << "\n  tolerance " << tolerance;
+}
+
+testing::AssertionResult identical(const Answers& actual, const Answers& expected) {
+  return compare(actual, expected, [&](size_t row) {
+    const Answer& got = actual[row];
+    const Answer& wanted = expected[row];
+    return std::ranges::equal(std::as_bytes(std::span(got.logits)),
+                              std::as_bytes(std::span(wanted.logits))) &&
+           got.result.finite && got.result.token == wanted.result.token &&
+           got.result.logprob == wanted.result.logprob;
+  });
+}
+
+Feed next_rows(const Driver& driver, int slot, RowKind kind, int count, Ask ask) {
+  // Token 0 stays out, for tests that spoil its embedding.
+  std::vector<int32_t> tokens =
+      random_tokens(driver.position(slot) + count, driver.vocab_size() - 1, slot);
+  tokens.erase(tokens.begin(), tokens.end() - count);
+  for (int32_t& token : tokens) ++token;
+  return {slot, kind, tokens, ask};
+}
+
+void append(Answers& all, Answers more) { std::ranges::move(more, std::back_inserter(all)); }
+
+Answers of_slot(const Answers& answers, int slot) {
+  Answers some;
+  std::ranges::copy_if(answers, std::back_inserter(some),
+                       [&](const Answer& answer) { return answer.slot == slot; });
+  return some;
+}
+
+}  // namespace warpfuse::test

@@ -1,0 +1,69 @@
+// What the tests of every back end share: devices, models and comparisons.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <memory>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "support/driver.h"
+#include "support/random_model.h"
+
+namespace warpfuse::test {
+
+struct Target {
+  std::string device;  // "cpu" or "cuda"
+  DType precision = DType::kF32;
+  std::string model;  // for a test that runs on many
+};
+
+// As in "cuda_fp16_llama", which also names the test.
+std::ostream& operator<<(std::ostream& stream, const Target& target);
+
+// Every device in every precision, and that on every model.
+std::vector<Target> targets();
+std::vector<Target> targets_with_models();
+
+Recipe recipe_of(const std::string& model);
+
+// The CPU's plain kernels in FP32. Random weights are exact in every precision, so this is the
+// truth for them all.
+Driver load_reference(const ModelSpec& spec);
+
+inline constexpr int kSlots = 48;
+
+class BackendTest : public testing::TestWithParam<Target> {
+ protected:
+  void SetUp() override;
+
+  const Device& device() const { return *device_; }
+  BackendConfig config() const;
+  Driver load(const ModelSpec& spec) const { return {*device_, spec, config()}; }
+
+  // Whether all logits are as near to the reference's as the precision allows.
+  testing::AssertionResult near(const Answers& actual, const Answers& reference) const;
+
+ private:
+  std::unique_ptr<Device> device_;
+};
+
+// Whether logits, tokens and log-probabilities have the same bits.
+testing::AssertionResult identical(const Answers& actual, const Answers& expected);
+
+// The next tokens of a fixed text, a different one for each slot.
+Feed next_rows(const Driver& driver, int slot, RowKind kind, int count, Ask ask = Ask::kLogits);
+
+inline Feed prompt(const Driver& driver, int slot, int count, Ask ask = Ask::kLogits) {
+  return next_rows(driver, slot, RowKind::kPrompt, count, ask);
+}
+
+inline Feed generated(const Driver& driver, int slot, int count, Ask ask = Ask::kLogits) {
+  return next_rows(driver, slot, RowKind::kGenerated, count, ask);
+}
+
+void append(Answers& all, Answers more);
+Answers of_slot(const Answers& answers, int slot);
+
+}  // namespace warpfuse::test

@@ -1,0 +1,163 @@
+// Every kind of model on every path: near the reference, and the same bits in any company.
+#include <map>
+#include <string>
+
+#include "backend/fixture.h"
+
+namespace warpfuse::test {
+namespace {
+
+class Stages : public BackendTest {
+ protected:
+  static const ModelSpec& model() {
+    static std::map<std::string, ModelSpec> models;
+    const std::string& name = GetParam().model;
+    if (!models.contains(name)) models[name] = random_model(recipe_of(name));
+    return models[name];
+  }
+
+  // Runs a script here and on the reference, whose answers are kept for the other precisions.
+  template <class Script>
+  void expect_near_reference(const Script& script) {
+    const auto run = [&](Driver driver) {
+      for (int slot = 0; slot < kSlots; ++slot) driver.open(slot);
+      Answers answers;
+      script(driver, [&](const std::vector<Feed>& feeds) { append(answers, driver.step(feeds)); });
+      return answers;
+    };
+    static std::map<std::string, Answers> references;  // one for each type of script
+    Answers& reference = references[GetParam().model];
+    if (reference.empty()) reference = run(load_reference(model()));
+    EXPECT_TRUE(near(run(load(model())), reference));
+  }
+};
+
+TEST_P(Stages, FirstGeneratedRows) {
+  expect_near_reference([](Driver& driver, const auto& step) {
+    for (int row = 0; row < 10; ++row) step({generated(driver, 0, 1)});
+  });
+}
+
+TEST_P(Stages, Prompt) {
+  expect_near_reference([](Driver& driver, const auto& step) {
+    step({prompt(driver, 1, 1)});
+    step({prompt(driver, 0, 150)});
+  });
+}
+
+TEST_P(Stages, GeneratedRowsCrossAPageEdge) {
+  expect_near_reference([](Driver& driver, const auto& step) {
+    step({prompt(driver, 0, kPageTokens - 3, Ask::kNothing)});
+    for (int row = 0; row < 6; ++row) step({generated(driver, 0, 1)});
+  });
+}
+
+TEST_P(Stages, ManyGeneratedRowsOfOneSequence) {
+  expect_near_reference([](Driver& driver, const auto& step) {
+    for (const int rows : {5, 32, 33, 45, 20}) step({generated(driver, 0, rows)});
+  });
+}
+
+TEST_P(Stages, ManySequences) {
+  expect_near_reference([](Driver& driver, const auto& step) {
+    std::vector<Feed> feeds;
+    for (int slot = 0; slot < 40; ++slot) feeds.push_back(prompt(driver, slot, 1 + slot % 4));
+    step(feeds);
+    for (const int sequences : {2, 8, 9, 17, 32, 40}) {
+      feeds.clear();
+      for (int slot = sequences - 1; slot >= 0; --slot) feeds.push_back(generated(driver, slot, 1));
+      step(feeds);
+    }
+  });
+}
+
+TEST_P(Stages, PromptsAndGeneratedRowsInOneBatch) {
+  expect_near_reference([](Driver& driver, const auto& step) {
+    step({prompt(driver, 3, 9), generated(driver, 7, 2), prompt(driver, 1, 20, Ask::kNothing)});
+    step({generated(driver, 3, 1), prompt(driver, 1, 13), generated(driver, 7, 3, Ask::kNothing),
+          prompt(driver, kSlots - 1, 5), generated(driver, 0, 35)});
+    step({generated(driver, 1, 1), prompt(driver, 7, 4), generated(driver, kSlots - 1, 1)});
+  });
+}
+
+TEST_P(Stages, LongContext) {
+  expect_near_reference([](Driver& driver, const auto& step) {
+    step({prompt(driver, 0, 250)});
+    step({generated(driver, 0, 12)});
+    step({prompt(driver, 1, 3), prompt(driver, 0, 600)});
+    step({prompt(driver, 0, 160)});
+    for (int row = 0; row < 4; ++row) step({generated(driver, 0, 1)});  // over position 1024
+    step({generated(driver, 1, 1), generated(driver, 0, 31)});
+    step({prompt(driver, 0, 44)});
+    step({generated(driver, 0, 1)});
+  });
+}
+
+TEST_P(Stages, GeneratedRowHasTheSameBitsInAnyBatch) {
+  constexpr int kContext = 300;
+  constexpr int kRow = 5;  // the slot under watch
+  Driver driver = load(model());
+  for (int slot = 0; slot < kSlots; ++slot) driver.open(slot);
+  const std::vector<int32_t> pages = {9, 2, 40};
+  driver.place(kRow, pages);
+  driver.step(
+      {prompt(driver, kRow, kContext, Ask::kNothing), prompt(driver, 6, 140, Ask::kNothing)});
+
+  const auto among = [&](int rows, bool with_prompt) {
+    driver.place(kRow, pages, kContext);
+    std::vector<Feed> feeds;
+    for (int other = 1; other < rows; ++other) feeds.push_back(generated(driver, kRow + other, 1));
+    feeds.insert(feeds.begin() + rows * 7 / 8, generated(driver, kRow, 1));
+    if (with_prompt) feeds.insert(feeds.begin(), prompt(driver, 0, 19));
+    return of_slot(driver.step(feeds), kRow);
+  };
+  const Answers alone = among(1, false);
+  for (const int rows : {1, 2, 3, 8, 9, 16, 17, 32, 40}) {
+    EXPECT_TRUE(identical(among(rows, false), alone));
+  }
+  EXPECT_TRUE(identical(among(4, true), alone)) << "beside a prompt";
+}
+
+class Cuts : public Stages {
+ protected:
+  // The answers of one sequence whose rows come in steps of these sizes, after some prompt rows.
+  static Answers in_steps(Driver& driver, int context, RowKind kind,
+                          const std::vector<int>& sizes) {
+    driver.open(0);
+    if (context > 0) driver.step({prompt(driver, 0, context, Ask::kNothing)});
+    Answers answers;
+    for (const int rows : sizes) append(answers, driver.step({next_rows(driver, 0, kind, rows)}));
+    return answers;
+  }
+};
+
+TEST_P(Cuts, GeneratedRowsHaveTheSameBitsHoweverTheyAreCut) {
+  Driver driver = load(model());
+  const auto cut = [&](const std::vector<int>& sizes) {
+    return in_steps(driver, 2 * kPageTokens - 20, RowKind::kGenerated, sizes);
+  };
+  const Answers singly = cut(std::vector(40, 1));
+  EXPECT_TRUE(identical(cut({2, 8, 9, 21}), singly));
+  EXPECT_TRUE(identical(cut({40}), singly));
+}
+
+TEST_P(Cuts, PromptHasTheSameBitsHoweverItIsCut) {
+  Driver driver = load(model());
+  const Answers whole = in_steps(driver, 0, RowKind::kPrompt, {330});
+  EXPECT_TRUE(identical(in_steps(driver, 0, RowKind::kPrompt, {128, 128, 74}), whole));
+  EXPECT_TRUE(
+      identical(in_steps(driver, 0, RowKind::kPrompt, {1, 2, 61, 63, 2, 150, 50, 1}), whole));
+
+  for (const int slot : {0, 1, 2}) driver.open(slot);
+  const Answers shared =
+      driver.step({prompt(driver, 1, 37), generated(driver, 2, 1), prompt(driver, 0, 330)});
+  EXPECT_TRUE(identical(of_slot(shared, 0), whole)) << "beside other sequences";
+}
+
+INSTANTIATE_TEST_SUITE_P(, Stages, testing::ValuesIn(targets_with_models()),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, Cuts, testing::ValuesIn(targets_with_models()),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace warpfuse::test

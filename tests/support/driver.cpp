@@ -1,0 +1,98 @@
+#include "support/driver.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+#include <utility>
+
+#include "core/error.h"
+#include "support/allocation_counter.h"
+
+namespace warpfuse::test {
+
+Driver::Driver(const Device& device, const ModelSpec& spec, const BackendConfig& config)
+    : vocab_size_(spec.dimensions.vocab_size),
+      sequences_(config.slots),
+      free_pages_(config.pages),
+      backend_(device.load(make_plan(spec), config)) {
+  std::iota(free_pages_.begin(), free_pages_.end(), 0);
+  std::shuffle(free_pages_.begin(), free_pages_.end(), std::mt19937(1));
+}
+
+template <class Call>
+void Driver::counting(const Call& call) {
+  const uint64_t before = host_allocations();
+  call();
+  allocations_ += host_allocations() - before;
+}
+
+void Driver::open(int slot, const SamplerSettings& settings, const std::vector<TokenBias>& biases,
+                  const std::vector<int32_t>& prompt) {
+  const Sequence old = std::exchange(sequences_.at(slot), {});
+  free_pages_.insert(free_pages_.end(), old.pages.begin(), old.pages.end());
+  counting([&] { backend_->open(slot, settings, biases, prompt); });
+}
+
+void Driver::place(int slot, const std::vector<int32_t>& pages, int position) {
+  for (const int32_t page : pages) std::erase(free_pages_, page);
+  sequences_.at(slot) = {position, pages};
+}
+
+Segment Driver::extend(const Feed& feed) {
+  Sequence& sequence = sequences_.at(feed.slot);
+  const int first = sequence.position;
+  sequence.position += static_cast<int>(feed.tokens.size());
+  while (std::ssize(sequence.pages) * kPageTokens < sequence.position) {
+    if (free_pages_.empty()) fail<std::logic_error>("the test needs a larger pool of pages");
+    sequence.pages.push_back(free_pages_.back());
+    free_pages_.pop_back();
+  }
+  return {feed.slot, feed.kind, first, feed.tokens, sequence.pages};
+}
+
+void Driver::submit(const std::vector<Feed>& feeds) {
+  std::vector<Segment> segments;
+  std::vector<Output> outputs;
+  Answers answers;
+  int batch_rows = 0;
+  for (const Feed& feed : feeds) batch_rows += static_cast<int>(feed.tokens.size());
+
+  for (const Feed& feed : feeds) {
+    const int index = static_cast<int>(segments.size());
+    const Segment& segment = segments.emplace_back(extend(feed));
+    if (feed.ask == Ask::kNothing) continue;
+    const int last = static_cast<int>(feed.tokens.size()) - 1;
+    for (int row = feed.ask == Ask::kDraw ? last : 0; row <= last; ++row) {
+      const int position = segment.position + row;
+      const bool draws = row == last && feed.ask != Ask::kLogits;
+      Answer& answer = answers.emplace_back(Answer{feed.slot, position, feed.kind, batch_rows});
+      if (feed.ask != Ask::kDraw) {
+        answer.logits.assign(vocab_size_, std::numeric_limits<float>::quiet_NaN());
+      }
+      outputs.push_back({index, row, draws ? -1 : target_at(position), answer.logits.data()});
+    }
+  }
+  counting([&] { backend_->submit({segments, outputs}); });
+  in_flight_.push_back(std::move(answers));
+}
+
+Answers Driver::collect() {
+  std::span<const RowResult> results;
+  counting([&] { results = backend_->collect(); });
+  Answers answers = std::move(in_flight_.front());
+  in_flight_.pop_front();
+  if (results.size() != answers.size()) {
+    fail<std::logic_error>(results.size(), " results came for ", answers.size(), " outputs");
+  }
+  for (size_t index = 0; index < results.size(); ++index) answers[index].result = results[index];
+  return answers;
+}
+
+Answers Driver::step(const std::vector<Feed>& feeds) {
+  submit(feeds);
+  return collect();
+}
+
+}  // namespace warpfuse::test

@@ -1,0 +1,54 @@
+// Seeded random models in memory.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "model/spec.h"
+
+namespace warpfuse::test {
+
+// As initialised, a small Llama.
+struct Recipe {
+  Dimensions dimensions{.vocab_size = 257,
+                        .hidden_size = 64,
+                        .mlp_size = 128,
+                        .heads = 2,
+                        .kv_heads = 1,
+                        .head_size = 32,
+                        .layers = 2,
+                        .max_positions = 2048};
+  DType stored = DType::kF32;
+  NormKind norm = NormKind::kRms;  // a LayerNorm has a bias
+  Activation activation = Activation::kSilu;
+  bool gated = true;
+  int ropes = 1;  // that the layers take in turn; with none there is a position embedding
+  bool qkv_biases = false;
+  bool other_biases = false;  // of the layers' other projections
+  bool head_norms = false;
+  bool tied = false;
+  bool transposed = false;   // the layers' matrices lie as [inputs, outputs]
+  std::vector<int> windows;  // that the layers take in turn
+  uint64_t seed = 1;
+};
+
+Recipe gpt2_like(const Dimensions& dimensions);
+Recipe llama_like(const Dimensions& dimensions);
+Recipe qwen2_like(const Dimensions& dimensions, const std::vector<int>& windows);
+Recipe qwen3_like(const Dimensions& dimensions);
+
+// Every weight is exact in FP16 and in BF16, so all precisions load the same model. Activations and
+// logits have a standard deviation of about 1. No tensor is aligned.
+ModelSpec random_model(const Recipe& recipe);
+
+// Every row of this model has these logits: its head has zero weights and them as its bias.
+ModelSpec model_with_logits(std::span<const float> logits);
+
+// Changes a tensor of one of these models.
+void set_element(const TensorView& tensor, int64_t row, int64_t column, float value);
+
+// Ids below `vocab_size`. A longer result starts with a shorter one of the same seed.
+std::vector<int32_t> random_tokens(int count, int vocab_size, uint64_t seed);
+
+}  // namespace warpfuse::test
