@@ -1,1 +1,20 @@
-warpfuse_layer(cuda SOURCES gpu_presence.cpp no_cuda.cpp USES model)
+if(NOT WARPFUSE_HAS_CUDA)
+  warpfuse_layer(cuda SOURCES environment.cpp no_cuda.cpp USES model)
+  return()
+endif()
+
+# A product is fused with a sum only where the source says fmaf, so every instantiation of a device
+# function rounds alike. Registers that spill are a bug.
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-Xptxas=--warn-on-spills>")
+
+warpfuse_layer(cuda
+  SOURCES
+    backend.cpp cuda_device.cpp environment.cpp handles.cpp probe.cu slots.cpp
+    attention/flash.cu
+    decode/decode.cu
+    fp32/attention.cu fp32/linear.cu
+    load/lowering.cpp load/pack.cu load/resident_model.cpp load/scratch.cpp load/uploader.cpp
+    prefill/gemm.cu prefill/prefill.cpp prefill/row_kernels.cu
+    sampling/sampler.cu
+  USES model
+  LINKS CUDA::cudart_static)

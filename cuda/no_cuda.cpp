@@ -4,7 +4,7 @@
 
 namespace warpfuse {
 
-std::unique_ptr<Device> open_cuda_device(int /*index*/) {
+std::unique_ptr<Device> open_cuda_device(int /*index*/, const CudaOptions& /*options*/) {
   fail<DeviceError>(
       "this warpfuse was built without CUDA, because nvcc was not found or CUDA was switched off. "
       "Use the device \"cpu\", or rebuild from the source folder with "

@@ -65,6 +65,11 @@ WARPFUSE_HOST_DEVICE uint64_t mass_of(float tempered) {
   return static_cast<uint64_t>(expf(tempered) * kUnitMass);
 }
 
+// Top-p keeps a token if the higher scores weigh less than this.
+WARPFUSE_HOST_DEVICE uint64_t top_p_limit(float top_p, uint64_t total_mass) {
+  return static_cast<uint64_t>(fmax(ceil(top_p * static_cast<double>(total_mass)), 1.0));
+}
+
 // Keys the noise of one draw. `position` is that of the row whose logits are sampled.
 WARPFUSE_HOST_DEVICE uint64_t draw_key(uint64_t seed, int position) {
   return mix_bits(mix_bits(seed) + static_cast<uint64_t>(position));

@@ -1,0 +1,59 @@
+// The barrier between ops. A courier warp talks to the other CTAs, which leaves the workers free to
+// fetch what does not depend on the last op.
+#pragma once
+
+#include "cuda/decode/decode.h"
+#include "cuda/decode/shared_memory.cuh"
+#include "cuda/ptx/shared.cuh"
+#include "cuda/stages/watchdog.cuh"
+
+namespace warpfuse::cuda {
+
+using WorkerBarrier = ptx::NamedBarrier<1, kWorkerThreads>;
+using CtaDone = ptx::NamedBarrier<2, kWorkerThreads + 32>;
+using GridDone = ptx::NamedBarrier<3, kWorkerThreads + 32>;
+
+// The workers' side.
+class GridBarrier {
+ public:
+  __device__ __forceinline__ void arrive() {
+    wait();
+    CtaDone::sync();
+    pending_ = true;
+  }
+
+  // Returns once all CTAs have arrived, and at once if that is already known.
+  __device__ __forceinline__ void wait() {
+    if (pending_) GridDone::sync();
+    pending_ = false;
+  }
+
+  __device__ __forceinline__ void dismiss_courier(DecodeShared& shared) {
+    wait();
+    if (threadIdx.x == 0) shared.finished = true;
+    CtaDone::sync();
+  }
+
+ private:
+  bool pending_ = false;
+};
+
+__device__ __forceinline__ void run_courier(const DecodeArguments& arguments,
+                                            const DecodeShared& shared) {
+  Watchdog watchdog(arguments.spin_limit);
+  // Others may have arrived at the first barrier already, but this CTA has not.
+  uint64_t goal = ptx::load_acquire(arguments.arrivals) / gridDim.x * gridDim.x;
+  while (true) {
+    CtaDone::sync();
+    if (shared.finished) return;
+    goal += gridDim.x;
+    if (threadIdx.x % 32 == 0) {
+      ptx::increment_release(arguments.arrivals);
+      watchdog.spin_until([&] { return ptx::load_acquire(arguments.arrivals) >= goal; });
+    }
+    __syncwarp();
+    GridDone::arrive();
+  }
+}
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,124 @@
+// Which CTA does what in a decode op, and in which order. The loader and the workers both follow it.
+//
+// The order of every sum is fixed here, by a matrix's shape or a row's own position. Neither the
+// other rows nor the size of the grid have a say, which makes a row's result repeatable.
+#pragma once
+
+#include "cuda/ops.h"
+
+namespace warpfuse::cuda {
+
+// The worker warps. Each takes one block of every slot of the ring.
+inline constexpr int kWorkerWarps = 8;
+inline constexpr int kWorkerThreads = 32 * kWorkerWarps;
+inline constexpr int kSlotBytes = kWorkerWarps * kBlockBytes;
+static_assert(kSlotBytes == 2 * kSlabElements, "a slab of the cache fills one slot");
+
+// A CTA's turn among `ctas` that take an op's pieces in rotation.
+struct Turn {
+  int rank;
+  int ctas;
+
+  WARPFUSE_HOST_DEVICE static Turn of(int cta, int ctas, int first_cta) {
+    return {cta >= first_cta ? cta - first_cta : cta - first_cta + ctas, ctas};
+  }
+};
+
+// A CTA works on this many tiles at once, which share each load of the activations.
+inline constexpr int kGroupTiles = 4;
+
+// Tiles first, first + ctas and so on. A round covers one slot of each: warp w sums blocks w,
+// w + 8 and so on, and the warps' sums are added in their order.
+struct TileGroup {
+  int first;
+  int count;
+};
+
+WARPFUSE_HOST_DEVICE constexpr int rounds_of(const PackedMatrix& matrix) {
+  return ceil_div(matrix.blocks, kWorkerWarps);
+}
+
+// Empty once `first` has passed the last tile.
+WARPFUSE_HOST_DEVICE TileGroup group_from(int first, const PackedMatrix& matrix, Turn turn) {
+  int count = 0;
+  for (int i = 0; i < kGroupTiles; ++i) count += first + i * turn.ctas < matrix.tiles ? 1 : 0;
+  return {first, count};
+}
+
+WARPFUSE_HOST_DEVICE TileGroup first_group(const PackedMatrix& matrix, Turn turn) {
+  return group_from(turn.rank, matrix, turn);
+}
+
+WARPFUSE_HOST_DEVICE TileGroup next_group(TileGroup group, const PackedMatrix& matrix, Turn turn) {
+  return group_from(group.first + kGroupTiles * turn.ctas, matrix, turn);
+}
+
+// Attention cuts a sequence at fixed positions.
+#ifndef SPLIT_PAGES
+#define SPLIT_PAGES 2
+#endif
+inline constexpr int kSplitPages = SPLIT_PAGES;
+inline constexpr int kSplitTokens = kSplitPages * kPageTokens;
+
+// Query heads that read a KV head together.
+inline constexpr int kItemHeads = 8;
+
+// The splits that a row attends to, both ends included.
+struct SplitRange {
+  int first;
+  int last;
+
+  WARPFUSE_HOST_DEVICE static SplitRange of(const Row& row, int window) {
+    return {first_visible(row.position, window) / kSplitTokens, row.position / kSplitTokens};
+  }
+  WARPFUSE_HOST_DEVICE int count() const { return last - first + 1; }
+};
+
+struct AttentionItem {
+  int row;
+  int kv_head;
+  int first_head;
+  int heads;
+  int split;
+  int first_page;  // indices into the row's page table, both ends included
+  int last_page;
+};
+
+template <class Visitor>
+WARPFUSE_HOST_DEVICE void for_each_attention_item(const Workspace& space, const Row* rows,
+                                                  int row_count, int window, Turn turn,
+                                                  Visitor visit) {
+  const int group = space.heads / space.cache.kv_heads;
+  const int bundles = ceil_div(group, kItemHeads);
+  const int per_split = space.cache.kv_heads * bundles;
+  int index = turn.rank;
+  for (int row = 0; row < row_count; ++row) {
+    const SplitRange splits = SplitRange::of(rows[row], window);
+    const int first_page = first_visible(rows[row].position, window) / kPageTokens;
+    const int last_page = rows[row].position / kPageTokens;
+    for (; index < splits.count() * per_split; index += turn.ctas) {
+      const int split = splits.first + index / per_split;
+      const int kv_head = index % per_split / bundles;
+      const int skipped = index % bundles * kItemHeads;
+      const int start = split * kSplitPages;
+      visit(AttentionItem{
+          .row = row,
+          .kv_head = kv_head,
+          .first_head = kv_head * group + skipped,
+          .heads = group - skipped < kItemHeads ? group - skipped : kItemHeads,
+          .split = split,
+          .first_page = start > first_page ? start : first_page,
+          .last_page = start + kSplitPages <= last_page ? start + kSplitPages - 1 : last_page,
+      });
+    }
+    index -= splits.count() * per_split;
+  }
+}
+
+// Blocks of the cache from this position on are written during the launch. The loader, which never
+// waits for a result, leaves them to the workers.
+WARPFUSE_HOST_DEVICE constexpr int first_fresh_block(const Row& row) {
+  return row.first_fresh / kBlockRows * kBlockRows;
+}
+
+}  // namespace warpfuse::cuda

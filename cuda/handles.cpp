@@ -1,0 +1,61 @@
+#include "cuda/handles.h"
+
+#include "core/error.h"
+
+namespace warpfuse::cuda {
+
+void check(cudaError_t status, std::string_view action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report it again
+  fail<DeviceError>("CUDA failed while ", action, ": ", cudaGetErrorString(status));
+}
+
+DeviceMemory allocate_device(size_t bytes) {
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    size_t free = 0;
+    size_t total = 0;
+    cudaMemGetInfo(&free, &total);
+    fail<DeviceError>("the GPU is out of memory: ", bytes, " bytes are needed and ", free,
+                      " are free. Lower kv_cache_tokens or max_context, or free the GPU");
+  }
+  check(status, "reserving GPU memory");
+  return DeviceMemory(memory);
+}
+
+PinnedMemory allocate_pinned(size_t bytes) {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), "reserving pinned host memory");
+  return PinnedMemory(memory);
+}
+
+Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return Stream(stream);
+}
+
+Event make_event(unsigned flags) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "creating an event");
+  return Event(event);
+}
+
+void allow_shared_memory(const void* kernel, size_t bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(bytes)),
+        "giving a kernel its shared memory");
+}
+
+DeviceScope::DeviceScope(int index) : index_(index) {
+  check(cudaGetDevice(&previous_), "selecting the GPU");
+  if (previous_ != index_) check(cudaSetDevice(index_), "selecting the GPU");
+}
+
+DeviceScope::~DeviceScope() {
+  if (previous_ != index_) cudaSetDevice(previous_);
+}
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,49 @@
+// Owners of CUDA's resources, and the one place where its errors become exceptions.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <memory>
+#include <string_view>
+#include <type_traits>
+
+namespace warpfuse::cuda {
+
+// Throws DeviceError unless `status` is success. `action` reads like "copying the weights".
+void check(cudaError_t status, std::string_view action);
+
+template <auto kRelease>
+struct Releaser {
+  template <class Handle>
+  void operator()(Handle handle) const {
+    kRelease(handle);
+  }
+};
+
+using DeviceMemory = std::unique_ptr<void, Releaser<cudaFree>>;
+using PinnedMemory = std::unique_ptr<void, Releaser<cudaFreeHost>>;
+using Stream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, Releaser<cudaStreamDestroy>>;
+using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Releaser<cudaEventDestroy>>;
+
+DeviceMemory allocate_device(size_t bytes);
+PinnedMemory allocate_pinned(size_t bytes);  // kernels may use the same address
+Stream make_stream();                        // does not wait for the default stream
+Event make_event(unsigned flags = cudaEventDisableTiming);
+
+void allow_shared_memory(const void* kernel, size_t bytes);
+
+// Selects a GPU for this thread, then gives the caller's choice back.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index);
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  int index_;
+  int previous_ = 0;
+};
+
+}  // namespace warpfuse::cuda

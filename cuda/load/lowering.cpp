@@ -1,0 +1,189 @@
+#include "cuda/load/lowering.h"
+
+#include <algorithm>
+#include <functional>
+#include <numbers>
+#include <optional>
+
+#include "model/rope_table.h"
+
+namespace warpfuse::cuda {
+namespace {
+
+constexpr size_t kMatrixAlignment = 1024;  // the swizzle's period
+
+class Lowering {
+ public:
+  Lowering(const Plan& plan, const BackendConfig& config, const LoweringTarget& target)
+      : plan_(plan), config_(config), target_(target) {}
+
+  std::vector<Op> run() && {
+    for (const Rope& rope : plan_.ropes) ropes_.push_back(place_rope(rope));
+    for (int layer = 0; layer < plan_.dimensions.layers; ++layer) {
+      const size_t elements = cache_layout(plan_.dimensions).elements(config_.pages);
+      caches_.push_back(
+          target_.cache.allocate<std::byte>(elements * size_of(config_.precision), kMatrixAlignment));
+    }
+    for (const Stage& stage : plan_.stages) std::visit([&](const auto& s) { add(s); }, stage);
+    return std::move(ops_);
+  }
+
+ private:
+  void add(const Embed& stage) {
+    embedding_ = place_matrix(plan_.dimensions.vocab_size, plan_.dimensions.hidden_size);
+    if (target_.uploader != nullptr) target_.uploader->pack(stage.tokens, {}, embedding_);
+    append(OpKind::kEmbed, 0).embed = {embedding_, place_positions(stage.positions)};
+  }
+
+  void add(const Linear& stage) {
+    const std::vector<RowOrder> orders = row_orders(stage);
+    LinearOp op{
+        .matrix = place_weights(stage, orders),
+        .bias = place_bias(stage, orders),
+        .norm = place_norm(stage.prologue, {}),
+        .pairs = ceil_div(stage.outputs(), 2),
+        .window = window_,
+        .input = stage.input,
+    };
+    std::optional<NormHeadsOp> norm_heads;
+    std::visit(Overloaded{
+                   [&](const AppendToCache& append) {
+                     op.sink = {caches_[append.layer], append.rope ? ropes_[*append.rope] : nullptr};
+                     op.finish = Finish::kAppendHeads;
+                     if (append.query_norm.kind == NormKind::kNone) return;
+                     op.finish = Finish::kKeepHeads;
+                     norm_heads = {place_norm(append.query_norm, orders.front()),
+                                   place_norm(append.key_norm, orders.front()), op.sink};
+                   },
+                   [&](const Activate& activate) {
+                     op.finish = stage.parts.size() == 2 ? Finish::kActivateGated : Finish::kActivate;
+                     op.activation = activate.activation;
+                   },
+                   [&](const AddToResidual&) { op.finish = Finish::kAddToResidual; },
+                   [&](const WriteLogits&) { op.finish = Finish::kWriteLogits; },
+               },
+               stage.epilogue);
+    append(OpKind::kLinear, op.matrix.tiles).linear = op;
+    if (norm_heads) append(OpKind::kNormHeads, 0).norm_heads = *norm_heads;
+  }
+
+  void add(const Attention& stage) {
+    constexpr int kUsualSplits = 3;
+    window_ = stage.window;
+    append(OpKind::kAttention, kUsualSplits * plan_.dimensions.kv_heads).attention = {
+        caches_[stage.layer], stage.scale * std::numbers::log2e_v<float>, stage.window};
+  }
+
+  void add(const Sample& /*stage*/) {}
+
+  // Each op starts with the CTA after the last one's final piece, which evens out the streams.
+  Op& append(OpKind kind, int pieces) {
+    Op& op = ops_.emplace_back(Op{.kind = kind, .first_cta = next_cta_});
+    next_cta_ = (next_cta_ + pieces) % target_.ctas;
+    return op;
+  }
+
+  std::vector<RowOrder> row_orders(const Linear& stage) const {
+    if (std::holds_alternative<AppendToCache>(stage.epilogue)) {
+      const Dimensions& d = plan_.dimensions;
+      return {{.rotary_head_size = d.head_size},
+              {.first = d.heads * d.head_size, .rotary_head_size = d.head_size},
+              {.first = (d.heads + d.kv_heads) * d.head_size}};
+    }
+    if (stage.parts.size() == 2) return {{.first = 0, .stride = 2}, {.first = 1, .stride = 2}};
+    return {{}};
+  }
+
+  PackedMatrix place_matrix(int outputs, int inputs) {
+    const int tiles = ceil_div(outputs, kBlockRows);
+    const int blocks = ceil_div(inputs, kBlockColumns);
+    const size_t bytes = size_of(config_.precision) * kBlockElements * tiles * blocks;
+    return {target_.weights.allocate<std::byte>(bytes, kMatrixAlignment), tiles, blocks};
+  }
+
+  PackedMatrix place_weights(const Linear& stage, const std::vector<RowOrder>& orders) {
+    if (&stage == &plan_.head() && plan_.tied()) return embedding_;
+    const PackedMatrix matrix = place_matrix(stage.outputs(), stage.inputs());
+    for (size_t part = 0; part < orders.size() && target_.uploader != nullptr; ++part) {
+      target_.uploader->pack(stage.parts[part].weight, orders[part], matrix);
+    }
+    return matrix;
+  }
+
+  // `fill` gets zeros.
+  const float* place_floats(size_t count, const std::function<void(std::span<float>)>& fill) {
+    auto* placed = target_.weights.allocate<float>(count);
+    if (target_.uploader != nullptr) {
+      std::vector<float> values(count);
+      fill(values);
+      target_.uploader->copy(placed, std::as_bytes(std::span(values)));
+    }
+    return placed;
+  }
+
+  static void scatter(const TensorView& vector, RowOrder order, std::span<float> to) {
+    for (int i = 0; vector && i < vector.columns; ++i) to[order.output_of(i)] = vector.at(0, i);
+  }
+
+  const float2* place_bias(const Linear& stage, const std::vector<RowOrder>& orders) {
+    const auto has_bias = [](const Projection& part) { return static_cast<bool>(part.bias); };
+    if (std::ranges::none_of(stage.parts, has_bias)) return nullptr;
+    return reinterpret_cast<const float2*>(
+        place_floats(round_up(stage.outputs(), 2), [&](std::span<float> bias) {
+          for (size_t part = 0; part < orders.size(); ++part) {
+            scatter(stage.parts[part].bias, orders[part], bias);
+          }
+        }));
+  }
+
+  NormWeights place_norm(const Norm& norm, RowOrder order) {
+    const auto place = [&](const TensorView& vector) -> const float* {
+      if (!vector) return nullptr;
+      return place_floats(round_up<size_t>(vector.columns, kBlockColumns),
+                          [&](std::span<float> to) { scatter(vector, order, to); });
+    };
+    return {place(norm.gain), place(norm.bias), norm.epsilon, norm.kind == NormKind::kLayer};
+  }
+
+  const float* place_positions(const TensorView& table) {
+    if (!table) return nullptr;
+    const size_t pitch = embedding_.padded_inputs();
+    return place_floats(config_.max_context * pitch, [&](std::span<float> to) {
+      for (int position = 0; position < config_.max_context; ++position) {
+        scatter(table.slice_rows(position, 1), {}, to.subspan(position * pitch));
+      }
+    });
+  }
+
+  const float2* place_rope(const Rope& rope) {
+    const size_t count = static_cast<size_t>(config_.max_context) * plan_.dimensions.head_size;
+    return reinterpret_cast<const float2*>(
+        place_floats(count, [&](std::span<float> table) { fill_rope_table(rope, table); }));
+  }
+
+  const Plan& plan_;
+  const BackendConfig& config_;
+  const LoweringTarget& target_;
+  std::vector<Op> ops_;
+  std::vector<const float2*> ropes_;
+  std::vector<void*> caches_;
+  PackedMatrix embedding_{};
+  int window_ = 0;  // of the latest Attention
+  int next_cta_ = 0;
+};
+
+}  // namespace
+
+CacheLayout cache_layout(const Dimensions& dimensions) {
+  return {dimensions.kv_heads, ceil_div(dimensions.head_size, kBlockColumns)};
+}
+
+std::vector<Op> lower(const Plan& plan, const BackendConfig& config, const LoweringTarget& target) {
+  if (plan.dimensions.hidden_size > kMaxHiddenSize) {
+    fail<ModelError>("hidden_size is ", plan.dimensions.hidden_size, ", and the GPU kernels go up to ",
+                     kMaxHiddenSize, ". Use the device \"cpu\"");
+  }
+  return Lowering(plan, config, target).run();
+}
+
+}  // namespace warpfuse::cuda

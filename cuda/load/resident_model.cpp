@@ -1,0 +1,35 @@
+#include "cuda/load/resident_model.h"
+
+#include "cuda/load/lowering.h"
+
+namespace warpfuse::cuda {
+
+MemoryUse ResidentModel::measure(const Plan& plan, const BackendConfig& config) {
+  Arena weights;
+  Arena cache;
+  Arena scratch;
+  const std::vector<Op> ops = lower(plan, config, {weights, cache, nullptr, 1});
+  Scratch::place(plan.dimensions, config, ops.size(), scratch);
+  constexpr size_t kAlignment = 1024;
+  return {round_up(weights.used(), kAlignment), round_up(cache.used(), kAlignment), scratch.used()};
+}
+
+ResidentModel ResidentModel::load(const Plan& plan, const BackendConfig& config, int ctas,
+                                  cudaStream_t stream) {
+  const MemoryUse use = measure(plan, config);
+  ResidentModel model{.memory = allocate_device(use.total())};
+  auto* block = static_cast<std::byte*>(model.memory.get());
+  check(cudaMemsetAsync(block, 0, use.total(), stream), "clearing GPU memory");
+  Arena weights(block, use.weight_bytes);
+  Arena cache(block + use.weight_bytes, use.kv_cache_bytes);
+  Arena scratch(block + use.weight_bytes + use.kv_cache_bytes, use.scratch_bytes);
+
+  Uploader uploader(config.precision, stream, config.poll);
+  model.ops = lower(plan, config, {weights, cache, &uploader, ctas});
+  model.scratch = Scratch::place(plan.dimensions, config, model.ops.size(), scratch);
+  uploader.copy(model.scratch.ops, std::as_bytes(std::span(model.ops)));
+  check(cudaStreamSynchronize(stream), "loading the weights");
+  return model;
+}
+
+}  // namespace warpfuse::cuda

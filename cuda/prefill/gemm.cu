@@ -1,0 +1,188 @@
+// A Linear over many rows, with mma.sync and cp.async. Each output is summed over the inputs in
+// their order, so it does not depend on the tile size or on the other rows.
+#include "cuda/handles.h"
+#include "cuda/prefill/kernels.h"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/stages/epilogue.cuh"
+
+namespace warpfuse::cuda {
+namespace {
+
+constexpr int kThreads = 128;  // two by two warps
+
+// A CTA computes kSize rows by kSize outputs.
+template <int kSize_, int kStages_>
+struct Shape {
+  static constexpr int kSize = kSize_;
+  static constexpr int kStages = kStages_;
+  static constexpr int kWarpBlocks = kSize / 2 / kBlockRows;  // along each side
+  static constexpr int kOperandBytes = kSize * kLineBytes;
+  static constexpr int kSharedBytes = kStages * 2 * kOperandBytes;
+  static constexpr int kPairs = kSize / 2;
+  static constexpr int kSumsPitch = kPairs + 8;  // padded across banks
+  static_assert(kSize * kSumsPitch * sizeof(float2) <= kSharedBytes);
+};
+using Large = Shape<128, 3>;
+using Small = Shape<64, 6>;
+
+template <class T, class S>
+class Gemm {
+ public:
+  __device__ __forceinline__ Gemm(const LinearOp& op, const Workspace& space, const Pass& pass,
+                                  void* shared)
+      : op_(op), space_(space), pass_(pass), shared_(shared) {}
+
+  __device__ __forceinline__ void run() {
+#pragma unroll
+    for (int block = 0; block < S::kStages - 1; ++block) request(block);
+    for (int block = 0; block < op_.matrix.blocks; ++block) {
+      ptx::wait_copies<S::kStages - 2>();
+      __syncthreads();
+      request(block + S::kStages - 1);
+      multiply(stage(block));
+    }
+    __syncthreads();
+    publish();
+    __syncthreads();
+    finish();
+  }
+
+ private:
+  __device__ static int warp_row() { return threadIdx.x / 32 / 2 * S::kWarpBlocks; }
+  __device__ static int warp_column() { return threadIdx.x / 32 % 2 * S::kWarpBlocks; }
+
+  // A stage holds 64 inputs of the rows, then of the weights.
+  __device__ __forceinline__ uint32_t stage(int block) const {
+    return ptx::shared_address(shared_) + block % S::kStages * 2 * S::kOperandBytes;
+  }
+
+  // Rows and tiles past the end repeat the last one, and their results are dropped.
+  __device__ __forceinline__ void request(int block) const {
+    const PackedMatrix& matrix = op_.matrix;
+    if (block < matrix.blocks) {
+      const T* inputs = space_.operand<T>(op_.input) + block * kBlockColumns;
+      const T* weights = static_cast<const T*>(matrix.data) + block * kBlockElements;
+      const int column = threadIdx.x % 8 * 8;
+#pragma unroll
+      for (int sweep = 0; sweep < S::kSize / kBlockRows; ++sweep) {
+        const int line = sweep * kBlockRows + threadIdx.x / 8;
+        const size_t row = min(blockIdx.x * S::kSize + line, pass_.row_count - 1);
+        const size_t tile = min(blockIdx.y * (S::kSize / kBlockRows) + sweep, matrix.tiles - 1);
+        ptx::copy_16(stage(block) + 2 * index_in_block(line, column),
+                     inputs + row * matrix.padded_inputs() + column);
+        ptx::copy_16(stage(block) + S::kOperandBytes + sweep * kBlockBytes + threadIdx.x * 16,
+                     weights + tile * matrix.blocks * kBlockElements + threadIdx.x * 8);
+      }
+    }
+    ptx::commit_copies();
+  }
+
+  __device__ __forceinline__ void multiply(uint32_t stage) {
+#pragma unroll
+    for (int step = 0; step < kBlockColumns / 16; ++step) {
+      ptx::Fragment rows[S::kWarpBlocks];
+      ptx::Fragment weights[S::kWarpBlocks];
+#pragma unroll
+      for (int i = 0; i < S::kWarpBlocks; ++i) {
+        rows[i] = ptx::load_fragment(stage + (warp_row() + i) * kBlockBytes, step);
+        weights[i] =
+            ptx::load_fragment(stage + S::kOperandBytes + (warp_column() + i) * kBlockBytes, step);
+      }
+#pragma unroll
+      for (int i = 0; i < S::kWarpBlocks; ++i) {
+#pragma unroll
+        for (int j = 0; j < S::kWarpBlocks; ++j) ptx::mma<T>(sums_[i][j], rows[i], weights[j]);
+      }
+    }
+  }
+
+  // Lays the sums out as [row][pair], so that a warp finishes neighbouring outputs together.
+  __device__ __forceinline__ void publish() const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 2 * S::kWarpBlocks; ++i) {
+      const int row = warp_row() * kBlockRows + i * 8 + lane / 4;
+#pragma unroll
+      for (int j = 0; j < S::kWarpBlocks; ++j) {
+        const int pair = (warp_column() + j) * kTilePairs + lane % 4 * 2;
+        const auto& [top, bottom] = sums_[i / 2][j];
+        const int at = i % 2 * 2;
+        reinterpret_cast<float4&>(published(row, pair)) = {top[at], bottom[at], top[at + 1],
+                                                           bottom[at + 1]};
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish() const {
+    constexpr int kRowStep = kThreads / S::kPairs;
+    constexpr int kRowsAtOnce = 8;  // whose loads overlap
+    const int pair = threadIdx.x % S::kPairs;
+    const PairEpilogue<T> epilogue(op_, space_, blockIdx.y * S::kPairs + pair);
+    if (!epilogue.exists()) return;
+    const int first_row = blockIdx.x * S::kSize;
+    const int rows = min(S::kSize, pass_.row_count - first_row);
+    for (int start = threadIdx.x / S::kPairs; start < rows; start += kRowsAtOnce * kRowStep) {
+      PairTarget targets[kRowsAtOnce];
+#pragma unroll
+      for (int i = 0; i < kRowsAtOnce; ++i) {
+        const int row = first_row + min(start + i * kRowStep, rows - 1);
+        targets[i] = epilogue.prepare(row, pass_.rows[row]);
+      }
+#pragma unroll
+      for (int i = 0; i < kRowsAtOnce; ++i) {
+        const int row = start + i * kRowStep;
+        if (row < rows) epilogue.finish(targets[i], published(row, pair));
+      }
+    }
+  }
+
+  __device__ __forceinline__ float2& published(int row, int pair) const {
+    return static_cast<float2*>(shared_)[row * S::kSumsPitch + pair];
+  }
+
+  const LinearOp& op_;
+  const Workspace& space_;
+  const Pass& pass_;
+  void* shared_;
+  float sums_[S::kWarpBlocks][S::kWarpBlocks][2][4] = {};
+};
+
+template <class T, class S>
+__global__ void __launch_bounds__(kThreads, 2)
+    gemm(const __grid_constant__ LinearOp op, const __grid_constant__ Workspace space,
+         const __grid_constant__ Pass pass) {
+  extern __shared__ __align__(128) std::byte shared[];
+  Gemm<T, S>(op, space, pass, shared).run();
+}
+
+template <class S>
+dim3 grid_for(const LinearOp& op, const Pass& pass) {
+  return dim3(ceil_div(pass.row_count, S::kSize), ceil_div(op.pairs, S::kPairs));
+}
+
+template <class S>
+void launch(const PrefillContext& context, const LinearOp& op, const Pass& pass) {
+  with_16_bit_type(context.precision, [&]<class T>() {
+    gemm<T, S><<<grid_for<S>(op, pass), kThreads, S::kSharedBytes, context.stream>>>(
+        op, context.space, pass);
+  });
+}
+
+}  // namespace
+
+void prepare_gemm(const PrefillContext& context) {
+  with_16_bit_type(context.precision, [&]<class T>() {
+    allow_shared_memory(reinterpret_cast<const void*>(gemm<T, Large>), Large::kSharedBytes);
+    allow_shared_memory(reinterpret_cast<const void*>(gemm<T, Small>), Small::kSharedBytes);
+  });
+}
+
+void launch_gemm(const PrefillContext& context, const LinearOp& op, const Pass& pass) {
+  const dim3 grid = grid_for<Large>(op, pass);
+  const bool fills_the_gpu = static_cast<int>(grid.x * grid.y) >= context.multiprocessors * 3 / 4;
+  if (fills_the_gpu && pass.row_count > Small::kSize) return launch<Large>(context, op, pass);
+  launch<Small>(context, op, pass);
+}
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,22 @@
+// The launches behind run_prefill.
+#pragma once
+
+#include "cuda/prefill/prefill.h"
+
+namespace warpfuse::cuda {
+
+void launch_embed(const PrefillContext& context, const EmbedOp& op, const Pass& pass);
+void launch_norm(const PrefillContext& context, const NormWeights& weights, const Pass& pass);
+void launch_norm_heads(const PrefillContext& context, const NormHeadsOp& op, const Pass& pass);
+
+// On tensor cores, in 16 bits.
+void prepare_gemm(const PrefillContext& context);
+void launch_gemm(const PrefillContext& context, const LinearOp& op, const Pass& pass);
+void prepare_flash_attention(const PrefillContext& context);
+void launch_flash_attention(const PrefillContext& context, const AttentionOp& op, const Pass& pass);
+
+// In true FP32.
+void launch_fp32_linear(const PrefillContext& context, const LinearOp& op, const Pass& pass);
+void launch_fp32_attention(const PrefillContext& context, const AttentionOp& op, const Pass& pass);
+
+}  // namespace warpfuse::cuda

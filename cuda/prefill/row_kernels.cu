@@ -1,0 +1,58 @@
+// The stages that treat each row alone, as kernels of their own.
+#include "cuda/prefill/kernels.h"
+#include "cuda/ptx/shared.cuh"
+#include "cuda/stages/embed.cuh"
+#include "cuda/stages/norm.cuh"
+#include "cuda/stages/norm_heads.cuh"
+
+namespace warpfuse::cuda {
+namespace {
+
+constexpr int kThreads = kNormThreads;
+
+template <class T>
+__global__ void embed(const __grid_constant__ EmbedOp op, const __grid_constant__ Workspace space,
+                      const Row* rows) {
+  embed_row<T>(op, space, rows[blockIdx.x], threadIdx.x, kThreads);
+}
+
+template <class T>
+__global__ void normalise(const __grid_constant__ NormWeights weights,
+                          const __grid_constant__ Workspace space, const Row* rows) {
+  __shared__ float2 warp_sums[kNormWarps];
+  T* normed = static_cast<T*>(space.normed) + static_cast<size_t>(blockIdx.x) * space.hidden_pitch;
+  with_norm_width(space.hidden_pitch, [&]<int kQuads>() {
+    RowNorm<kQuads>(weights, space)
+        .template apply<ptx::NamedBarrier<0, kThreads>>(rows[blockIdx.x], normed, warp_sums);
+  });
+}
+
+template <class T>
+__global__ void norm_heads(const __grid_constant__ NormHeadsOp op,
+                           const __grid_constant__ Workspace space, const Row* rows) {
+  const int head = (blockIdx.y * kThreads + threadIdx.x) / 32;
+  if (head < space.all_heads()) norm_head<T>(op, space, blockIdx.x, rows[blockIdx.x], head);
+}
+
+}  // namespace
+
+void launch_embed(const PrefillContext& context, const EmbedOp& op, const Pass& pass) {
+  with_type(context.precision, [&]<class T>() {
+    embed<T><<<pass.row_count, kThreads, 0, context.stream>>>(op, context.space, pass.rows);
+  });
+}
+
+void launch_norm(const PrefillContext& context, const NormWeights& weights, const Pass& pass) {
+  with_type(context.precision, [&]<class T>() {
+    normalise<T><<<pass.row_count, kThreads, 0, context.stream>>>(weights, context.space, pass.rows);
+  });
+}
+
+void launch_norm_heads(const PrefillContext& context, const NormHeadsOp& op, const Pass& pass) {
+  const dim3 grid(pass.row_count, ceil_div(context.space.all_heads(), kThreads / 32));
+  with_type(context.precision, [&]<class T>() {
+    norm_heads<T><<<grid, kThreads, 0, context.stream>>>(op, context.space, pass.rows);
+  });
+}
+
+}  // namespace warpfuse::cuda

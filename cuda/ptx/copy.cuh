@@ -1,0 +1,66 @@
+// Asynchronous copies from global to shared memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/ptx/shared.cuh"
+
+namespace warpfuse::cuda::ptx {
+
+// Copies 16 bytes past L1. Unless `valid`, reads nothing and writes zeros.
+__device__ __forceinline__ void copy_16(uint32_t to, const void* from, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most kPending of this thread's committed groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// For data that is read once, so that it does not push activations out of L2.
+__device__ __forceinline__ uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// A whole warp copies `bytes`, a multiple of 16, and completes a phase of an mbarrier that expects
+// kBulkCopyArrivals. Hopper's copy engine does it in one instruction.
+#if __CUDA_ARCH__ >= 900
+inline constexpr int kBulkCopyArrivals = 1;
+
+__device__ __forceinline__ void bulk_copy(uint32_t to, const void* from, int bytes,
+                                          uint32_t barrier, uint64_t policy) {
+  if (threadIdx.x % 32 != 0) return;
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+  if (bytes == 0) return;
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+#else
+inline constexpr int kBulkCopyArrivals = 32;
+
+__device__ __forceinline__ void bulk_copy(uint32_t to, const void* from, int bytes,
+                                          uint32_t barrier, uint64_t policy) {
+  for (int offset = threadIdx.x % 32 * 16; offset < bytes; offset += 32 * 16) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + offset),
+                 "l"(static_cast<const std::byte*>(from) + offset), "l"(policy)
+                 : "memory");
+  }
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+#endif
+
+}  // namespace warpfuse::cuda::ptx

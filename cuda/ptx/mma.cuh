@@ -1,0 +1,79 @@
+// The warp-wide tensor-core product, and loads of its operands from swizzled blocks.
+//
+// With g = lane / 4 and t = lane % 4, an accumulator holds (g, 2t), (g, 2t + 1), (g + 8, 2t) and
+// (g + 8, 2t + 1) of a 16 by 8 result.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/layout.h"
+
+namespace warpfuse::cuda::ptx {
+
+// 16 by 16 elements as four 8 by 8 quarters: top left, bottom left, top right, bottom right.
+struct Fragment {
+  uint32_t quarter[4];
+};
+
+// Each lane gives the address of one row of one 8 by 8 matrix.
+__device__ __forceinline__ Fragment load_matrices(uint32_t row_address) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.quarter[0]), "=r"(f.quarter[1]), "=r"(f.quarter[2]), "=r"(f.quarter[3])
+               : "r"(row_address)
+               : "memory");
+  return f;
+}
+
+__device__ __forceinline__ uint32_t fragment_row(uint32_t block, int step) {
+  const int lane = threadIdx.x % 32;
+  return block + 2 * index_in_block(lane % 16, step * 16 + lane / 16 * 8);
+}
+
+// Columns 16 step to 16 step + 15 of the block at a shared address.
+__device__ __forceinline__ Fragment load_fragment(uint32_t block, int step) {
+  return load_matrices(fragment_row(block, step));
+}
+
+// The same, with each quarter transposed where it stands.
+__device__ __forceinline__ Fragment load_fragment_transposed(uint32_t block, int step) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.quarter[0]), "=r"(f.quarter[1]), "=r"(f.quarter[2]), "=r"(f.quarter[3])
+               : "r"(fragment_row(block, step))
+               : "memory");
+  return f;
+}
+
+// sums += a bᵀ, where b is 8 rows of 16 elements in two halves.
+template <class T>
+__device__ __forceinline__ void mma(float (&sums)[4], const Fragment& a, uint32_t b_left,
+                                    uint32_t b_right) {
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]), "r"(b_left),
+          "r"(b_right));
+  } else {
+    static_assert(std::is_same_v<T, __nv_bfloat16>);
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]), "r"(b_left),
+          "r"(b_right));
+  }
+}
+
+// The same for 16 rows of b: sums[0] is for its top half.
+template <class T>
+__device__ __forceinline__ void mma(float (&sums)[2][4], const Fragment& a, const Fragment& b) {
+  mma<T>(sums[0], a, b.quarter[0], b.quarter[2]);
+  mma<T>(sums[1], a, b.quarter[1], b.quarter[3]);
+}
+
+}  // namespace warpfuse::cuda::ptx

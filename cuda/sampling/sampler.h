@@ -1,0 +1,56 @@
+// The Sample stage on the GPU, as model/sampling.h specifies it.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "cuda/ops.h"
+
+namespace warpfuse::cuda {
+
+// A threshold is found digit by digit, from a histogram of each.
+inline constexpr int kDigitBits = 11;
+inline constexpr int kDigitBins = 1 << kDigitBits;
+inline constexpr int kDigits = 3;
+
+// Where the CTAs of one draw meet. All zeros between launches.
+struct DrawScratch {
+  uint64_t arrivals;
+  uint64_t departures;
+  uint64_t non_finite;
+  uint64_t best_score;
+  uint64_t raw_mass;
+  uint64_t winner;
+  uint64_t best_logits[kMaxTopLogprobs];
+  uint64_t top_k_bins[kDigits][kDigitBins];
+  uint64_t top_p_bins[kDigits][kDigitBins];
+};
+
+struct Draw {
+  SamplerSettings settings;
+  int32_t logits_row;
+  int32_t slot;
+  int32_t position;
+  int32_t target;  // or -1 to sample
+  int32_t result;  // index into SampleArguments::results
+  bool biased;
+};
+
+struct SampleArguments {
+  const float* logits;  // [row of a pass][pitch]
+  const float* biases;  // [slot][pitch]
+  uint32_t* uses;       // [slot][pitch]
+  int32_t* sampled_tokens;
+  DrawScratch* scratch;  // [kPassRows]
+  RowResult* results;    // in mapped host memory
+  SpinLimit spin_limit;
+  int vocab_size;
+  int pitch;
+  int draw_count;
+  Draw draws[kPassRows];
+};
+
+void launch_sampler(SampleArguments& arguments, int multiprocessors, cudaStream_t stream);
+
+}  // namespace warpfuse::cuda

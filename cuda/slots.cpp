@@ -1,0 +1,69 @@
+#include "cuda/slots.h"
+
+#include <algorithm>
+
+namespace warpfuse::cuda {
+
+Slots::Slots(const Scratch& scratch, int slots, cudaStream_t stream)
+    : scratch_(scratch),
+      stream_(stream),
+      sampling_(slots),
+      page_tables_(static_cast<size_t>(slots) * scratch.space.pages_per_slot),
+      row_(allocate_pinned(scratch.space.logits_pitch * sizeof(float))) {}
+
+template <class Entry, class Fill>
+void Slots::send_row(Entry* table, int slot, Fill fill) {
+  static_assert(sizeof(Entry) == sizeof(float));
+  const std::span<Entry> row(static_cast<Entry*>(row_.get()), scratch_.space.logits_pitch);
+  check(cudaEventSynchronize(row_sent_.get()), "starting a request");
+  std::ranges::fill(row, Entry{});
+  fill(row);
+  check(cudaMemcpyAsync(table + slot * row.size(), row.data(), row.size_bytes(),
+                        cudaMemcpyHostToDevice, stream_),
+        "starting a request");
+  check(cudaEventRecord(row_sent_.get(), stream_), "starting a request");
+}
+
+void Slots::open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
+                 std::span<const int32_t> prompt) {
+  sampling_[slot] = {settings, !biases.empty()};
+  if (!biases.empty()) {
+    send_row(scratch_.biases, slot, [&](std::span<float> row) {
+      for (const auto& [token, bias] : biases) row[token] += bias;
+    });
+  }
+  if (settings.penalises()) {
+    send_row(scratch_.uses, slot, [&](std::span<uint32_t> row) {
+      for (const int32_t token : prompt) row[token] = kInPrompt;
+    });
+  }
+}
+
+void Slots::update_pages(const Segment& segment, Arena& staging) {
+  const size_t capacity = scratch_.space.pages_per_slot;
+  const auto pages = segment.pages.first(std::min(segment.pages.size(), capacity));
+  const size_t start = segment.slot * capacity;
+  if (std::equal(pages.begin(), pages.end(), &page_tables_[start])) return;
+
+  std::ranges::copy(pages, &page_tables_[start]);
+  auto* staged = staging.allocate<int32_t>(pages.size(), alignof(int32_t));
+  std::ranges::copy(pages, staged);
+  check(cudaMemcpyAsync(scratch_.space.page_tables + start, staged, pages.size_bytes(),
+                        cudaMemcpyHostToDevice, stream_),
+        "sending a page table");
+}
+
+Draw Slots::draw_for(const Output& output, const Row& row, int logits_row, int result) const {
+  const Sampling sampling = output.target < 0 ? sampling_[row.slot] : Sampling{{.logprobs = 0}};
+  return {
+      .settings = sampling.settings,
+      .logits_row = logits_row,
+      .slot = row.slot,
+      .position = row.position,
+      .target = output.target,
+      .result = result,
+      .biased = sampling.biased,
+  };
+}
+
+}  // namespace warpfuse::cuda

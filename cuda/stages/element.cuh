@@ -1,0 +1,79 @@
+// The element types of kernels, and small helpers that all of them use.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/dtype.h"
+
+namespace warpfuse::cuda {
+
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+
+// Calls `visit.operator()<T>()` with the device type of a 16-bit precision.
+template <class Visitor>
+void with_16_bit_type(DType dtype, Visitor visit) {
+  if (dtype == DType::kF16) return visit.template operator()<__half>();
+  visit.template operator()<__nv_bfloat16>();
+}
+
+template <class Visitor>
+void with_type(DType dtype, Visitor visit) {
+  if (dtype == DType::kF32) return visit.template operator()<float>();
+  with_16_bit_type(dtype, visit);
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+  if constexpr (std::is_same_v<T, __half>) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void store_pair(T* to, float low, float high) {
+  if constexpr (std::is_same_v<T, float>) {
+    *reinterpret_cast<float2*>(to) = {low, high};
+  } else {
+    *reinterpret_cast<uint32_t*>(to) = pack_pair<T>(low, high);
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void store_quad(T* to, float4 values) {
+  if constexpr (std::is_same_v<T, float>) {
+    *reinterpret_cast<float4*>(to) = values;
+  } else {
+    *reinterpret_cast<uint2*>(to) = {pack_pair<T>(values.x, values.y),
+                                     pack_pair<T>(values.z, values.w)};
+  }
+}
+
+// Every lane of each group of kLanes gets the same bits.
+template <int kLanes = 32, class Value, class Combine>
+__device__ __forceinline__ Value reduce_lanes(Value value, Combine combine) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+template <int kLanes = 32, class Value>
+__device__ __forceinline__ Value sum_lanes(Value value) {
+  return reduce_lanes<kLanes>(value, [](Value a, Value b) { return a + b; });
+}
+
+template <int kLanes = 32, class Value>
+__device__ __forceinline__ Value max_lanes(Value value) {
+  return reduce_lanes<kLanes>(value, [](Value a, Value b) { return max(a, b); });
+}
+
+}  // namespace warpfuse::cuda
