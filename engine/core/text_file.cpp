@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cerrno>
 #include <cstdint>
 #include <cstdio>
@@ -10,6 +9,7 @@
 #include <system_error>
 
 #include "core/error.h"
+#include "core/utf8.h"
 
 namespace warpfuse {
 namespace {
@@ -25,15 +25,6 @@ constexpr std::string_view kBigEndianMark = "\xFE\xFF";
 }
 
 bool is_surrogate(char32_t code) { return code >= 0xD800 && code <= 0xDFFF; }
-
-void append_character(std::string& text, char32_t code) {
-  constexpr std::array<char32_t, 4> kLeadBits = {0x00, 0xC0, 0xE0, 0xF0};
-  const int trailing = int{code >= 0x80} + int{code >= 0x800} + int{code >= 0x10000};
-  text += static_cast<char>(kLeadBits[trailing] | (code >> (6 * trailing)));
-  for (int shift = 6 * (trailing - 1); shift >= 0; shift -= 6) {
-    text += static_cast<char>(0x80 | ((code >> shift) & 0x3F));
-  }
-}
 
 std::string from_utf16(std::string_view bytes, std::string_view source) {
   const size_t high = bytes.starts_with(kBigEndianMark) ? 0 : 1;
@@ -54,33 +45,15 @@ std::string from_utf16(std::string_view bytes, std::string_view source) {
       }
       code = 0x10000 + ((code - 0xD800) << 10) + (second - 0xDC00);
     }
-    append_character(text, code);
+    utf8::append(text, code);
   }
   return text;
 }
 
-// Bytes in the character that starts `text`, or 0 if it is malformed.
-size_t character_size(std::string_view text) {
-  constexpr std::array<char32_t, 5> kLowestCode = {0, 0, 0x80, 0x800, 0x10000};
-  const auto lead = static_cast<uint8_t>(text.front());
-  if (lead < 0x80) return 1;
-  const auto size = static_cast<size_t>(std::countl_one(lead));
-  if (size < 2 || size > 4 || size > text.size()) return 0;
-  char32_t code = lead & (0x7FU >> size);
-  for (const char byte : text.substr(1, size - 1)) {
-    if ((byte & 0xC0) != 0x80) return 0;
-    code = code << 6 | (byte & 0x3F);
-  }
-  return code >= kLowestCode[size] && code <= 0x10FFFF && !is_surrogate(code) ? size : 0;
-}
-
 // A zero byte is the sign of a binary file, or of UTF-16 without its mark.
 void check_utf8(std::string_view text, std::string_view source) {
-  for (size_t offset = 0; offset < text.size();) {
-    const size_t size = character_size(text.substr(offset));
-    if (size == 0 || text[offset] == '\0') fail_to_decode(source, "UTF-8", text.substr(0, offset));
-    offset += size;
-  }
+  const size_t good = std::min(utf8::valid_size(text), text.find('\0'));
+  if (good < text.size()) fail_to_decode(source, "UTF-8", text.substr(0, good));
 }
 
 void drop_returns_before_newlines(std::string& text) {
