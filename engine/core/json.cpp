@@ -60,9 +60,51 @@ std::string to_strict_json(std::string_view text, std::string_view source) {
   return strict;
 }
 
-nlohmann::json parse_strict(const std::string& text, std::string_view source) {
+// A parser callback that hands each table its entries, and keeps everything else.
+class TableFilter {
+ public:
+  explicit TableFilter(std::span<const Json::Table> tables) : tables_(tables) {}
+
+  bool operator()(int depth, nlohmann::json::parse_event_t event, const nlohmann::json& parsed) {
+    using enum nlohmann::json::parse_event_t;
+    if (event == key && depth == 1) {
+      parent_ = parsed.get<std::string>();
+      table_ = nullptr;
+    } else if (event == key && depth == 2) {
+      enter(parsed.get_ref<const std::string&>());
+    }
+    if (table_ == nullptr || depth != 3) return true;
+
+    if (event == key) {
+      name_ = parsed.get_ref<const std::string&>();
+    } else if ((event == array_start || event == object_start) && !name_) {
+      return true;  // a list's entry is taken whole, at its end
+    } else {
+      table_->take(name_.value_or(""), parsed);
+    }
+    return false;
+  }
+
+ private:
+  void enter(std::string_view key) {
+    name_.reset();
+    table_ = nullptr;
+    for (const Json::Table& table : tables_) {
+      if (table.parent == parent_ && table.key == key) table_ = &table;
+    }
+  }
+
+  std::span<const Json::Table> tables_;
+  std::string parent_;
+  const Json::Table* table_ = nullptr;
+  std::optional<std::string> name_;  // unset in a list
+};
+
+nlohmann::json parse_strict(const std::string& text, std::string_view source,
+                            std::span<const Json::Table> tables) {
   try {
-    return nlohmann::json::parse(text);
+    return tables.empty() ? nlohmann::json::parse(text)
+                          : nlohmann::json::parse(text, TableFilter(tables));
   } catch (const nlohmann::json::parse_error& error) {
     if (error.byte > text.size()) {
       fail<ModelError>(source, text.empty() ? " is empty" : " is cut off", "; download it again");
@@ -77,7 +119,7 @@ nlohmann::json parse_strict(const std::string& text, std::string_view source) {
 
 }  // namespace
 
-Json Json::read(const std::filesystem::path& path) {
+Json Json::read(const std::filesystem::path& path, std::span<const Table> tables) {
   const MappedFile file(path);
   std::string text;
   try {
@@ -85,12 +127,12 @@ Json Json::read(const std::filesystem::path& path) {
   } catch (const Error& error) {
     fail<ModelError>(error.what(), ", or download it again");
   }
-  return parse(text, path.string());
+  return parse(text, path.string(), tables);
 }
 
-Json Json::parse(std::string_view text, std::string source) {
+Json Json::parse(std::string_view text, std::string source, std::span<const Table> tables) {
   auto document = std::make_shared<Document>();
-  document->root = parse_strict(to_strict_json(text, source), source);
+  document->root = parse_strict(to_strict_json(text, source), source, tables);
   document->source = std::move(source);
   Json root(document, &document->root, "");
   root.require(root.is_object(), "an object");
@@ -170,11 +212,6 @@ template <>
 std::string Json::as<std::string>() const {
   require(is_string(), "a string");
   return value_->get<std::string>();
-}
-
-const nlohmann::json& Json::raw() const {
-  require(exists(), "set");
-  return *value_;
 }
 
 const std::string& Json::source() const { return document_->source; }

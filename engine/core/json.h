@@ -4,9 +4,11 @@
 #include <concepts>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -26,9 +28,17 @@ class Json {
  public:
   static constexpr int kMaxDepth = 64;
 
+  // A list or object at `parent.key` that is too large to keep, since building its tree takes far
+  // longer than parsing it. Its entries go to `take`, and the document holds it empty.
+  struct Table {
+    std::string_view parent, key;
+    // `name` is empty in a list. In an object, an entry that is not a scalar arrives discarded.
+    std::function<void(std::string_view name, const nlohmann::json& entry)> take;
+  };
+
   // The document must be an object. Both take Python's bare Infinity and NaN as numbers.
-  static Json read(const std::filesystem::path& path);
-  static Json parse(std::string_view text, std::string source);
+  static Json read(const std::filesystem::path& path, std::span<const Table> tables = {});
+  static Json parse(std::string_view text, std::string source, std::span<const Table> tables = {});
 
   // False where the key is missing or null.
   explicit operator bool() const;
@@ -56,9 +66,6 @@ class Json {
   T value_or(T fallback) const {
     return *this ? as<T>() : fallback;
   }
-
-  // For tables too large to walk through views. A missing value is an error.
-  const nlohmann::json& raw() const;
 
   // The file's path, or what `parse` was given.
   const std::string& source() const;

@@ -20,6 +20,7 @@ warpfuse_layer(text
     pre_tokenizer.cpp
     stop_strings.cpp
     tokenizer.cpp
+    tokenizer_file.cpp
     vocabulary.cpp
     ${nfc_tables}
   USES core

@@ -70,7 +70,8 @@ class Merger {
   std::priority_queue<uint64_t, std::vector<uint64_t>, std::greater<>> queue_;
 };
 
-const Json& require_plain_bpe(const Json& model) {
+const TokenizerFile& require_plain_bpe(const TokenizerFile& file) {
+  const Json model = file.json["model"];
   if (!model) model.reject("so this is not a tokenizer; download the file again");
   // GPT-2's file is older than the key.
   if (model["type"].value_or<std::string>("BPE") != "BPE") refuse(model["type"], "a BPE model");
@@ -78,15 +79,15 @@ const Json& require_plain_bpe(const Json& model) {
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!model[affix].value_or<std::string>("").empty()) refuse(model[affix], "no word affixes");
   }
-  return model;
+  return file;
 }
 
 }  // namespace
 
-Bpe::Bpe(const Json& model)
-    : vocabulary_(require_plain_bpe(model)),
-      fuse_unknown_(model["fuse_unk"].value_or(false)),
-      ignore_merges_(model["ignore_merges"].value_or(false)) {
+Bpe::Bpe(const TokenizerFile& file) : vocabulary_(require_plain_bpe(file)) {
+  const Json model = file.json["model"];
+  fuse_unknown_ = model["fuse_unk"].value_or(false);
+  ignore_merges_ = model["ignore_merges"].value_or(false);
   const bool byte_fallback = model["byte_fallback"].value_or(false);
   for (size_t byte = 0; byte < byte_ids_.size(); ++byte) {
     byte_ids_[byte] =

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "core/json.h"
 #include "text/pre_tokenizer.h"
+#include "text/tokenizer_file.h"
 #include "text/vocabulary.h"
 
 namespace warpfuse {
@@ -15,7 +15,7 @@ namespace warpfuse {
 class Bpe {
  public:
   // Throws ModelError.
-  explicit Bpe(const Json& model);
+  explicit Bpe(const TokenizerFile& file);
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
 
@@ -29,8 +29,8 @@ class Bpe {
   Vocabulary vocabulary_;
   std::array<int32_t, 256> byte_ids_{};  // all kNoToken without byte fallback
   int32_t unknown_id_ = kNoToken;
-  bool fuse_unknown_;
-  bool ignore_merges_;  // a word that is a token skips merging
+  bool fuse_unknown_ = false;
+  bool ignore_merges_ = false;  // a word that is a token skips merging
 };
 
 }  // namespace warpfuse

@@ -4,7 +4,6 @@
 #include <stdexcept>
 
 #include "core/error.h"
-#include "core/json.h"
 #include "core/utf8.h"
 #include "text/added_tokens.h"
 #include "text/bpe.h"
@@ -13,6 +12,7 @@
 #include "text/normalizer.h"
 #include "text/post_processor.h"
 #include "text/pre_tokenizer.h"
+#include "text/tokenizer_file.h"
 
 namespace warpfuse {
 namespace {
@@ -45,15 +45,15 @@ MarkedText check_and_mark(std::string_view text, std::span<const ByteRange> plai
 
 // "truncation" and "padding" are not read: like transformers, a prompt ignores them.
 struct Tokenizer::Pipeline {
-  explicit Pipeline(const Json& file)
-      : bpe(file["model"]),
-        normalizer(file["normalizer"]),
-        added_tokens(read_added_tokens(file["added_tokens"], bpe.vocabulary(), normalizer)),
+  explicit Pipeline(const TokenizerFile& file)
+      : bpe(file),
+        normalizer(file.json["normalizer"]),
+        added_tokens(read_added_tokens(file.json["added_tokens"], bpe.vocabulary(), normalizer)),
         raw_matcher(added_tokens, /*normalized=*/false),
         normalized_matcher(added_tokens, /*normalized=*/true),
-        pre_tokenizer(file["pre_tokenizer"]),
-        post_processor(file["post_processor"]),
-        decoder(file["decoder"], bpe.vocabulary(), added_tokens) {}
+        pre_tokenizer(file.json["pre_tokenizer"]),
+        post_processor(file.json["post_processor"]),
+        decoder(file.json["decoder"], bpe.vocabulary(), added_tokens) {}
 
   void encode_raw(const MarkedText& text, std::vector<int32_t>& ids) const {
     for (const auto& [range, id] : raw_matcher.split(text)) {
@@ -87,7 +87,7 @@ struct Tokenizer::Pipeline {
 };
 
 Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json)
-    : pipeline_(std::make_unique<Pipeline>(Json::read(tokenizer_json))) {}
+    : pipeline_(std::make_unique<Pipeline>(TokenizerFile::read(tokenizer_json))) {}
 
 Tokenizer::~Tokenizer() = default;
 

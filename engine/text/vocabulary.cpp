@@ -2,9 +2,7 @@
 
 #include <bit>
 #include <functional>
-#include <nlohmann/json.hpp>
-#include <optional>
-#include <utility>
+#include <iomanip>
 
 namespace warpfuse {
 namespace {
@@ -12,74 +10,58 @@ namespace {
 // Far above any real vocabulary. Tables are indexed by id, so a wild one would exhaust memory.
 constexpr int32_t kIdLimit = 1 << 22;
 
-constexpr std::string_view kCure = "; correct the file, or download it again";
-
 size_t table_size(size_t entries) { return std::bit_ceil(2 * entries + 1); }
 
-std::string_view text_of(const nlohmann::json& string) {
-  return string.get_ref<const std::string&>();
-}
-
-// A merge is written "a b" or ["a", "b"].
-std::optional<std::pair<std::string_view, std::string_view>> halves_of(
-    const nlohmann::json& merge) {
-  if (merge.is_array() && merge.size() == 2 && merge[0].is_string() && merge[1].is_string()) {
-    return std::pair(text_of(merge[0]), text_of(merge[1]));
-  }
-  if (!merge.is_string()) return std::nullopt;
-  const std::string_view text = text_of(merge);
-  const size_t space = text.find(' ');
-  if (space == std::string_view::npos || space != text.rfind(' ')) return std::nullopt;
-  return std::pair(text.substr(0, space), text.substr(space + 1));
+template <class... Parts>
+[[noreturn]] void reject(const TokenizerFile& file, const Parts&... parts) {
+  fail<ModelError>(file.json.source(), ": ", parts..., "; correct the file, or download it again");
 }
 
 }  // namespace
 
-Vocabulary::Vocabulary(const Json& model) {
-  read_tokens(model["vocab"]);
-  read_merges(model["merges"]);
+Vocabulary::Vocabulary(const TokenizerFile& file) {
+  read_tokens(file);
+  read_merges(file);
 }
 
-void Vocabulary::read_tokens(const Json& vocab) {
-  if (!vocab.is_object()) vocab.reject("but must map each token to its id", kCure);
-  const auto& entries = vocab.raw().get_ref<const nlohmann::json::object_t&>();
-  ids_.assign(table_size(entries.size()), kNoToken);
-  tokens_.resize(entries.size());
-  for (const auto& [token, number] : entries) {
-    if (!number.is_number_unsigned() || number.get<uint64_t>() >= kIdLimit) {
-      vocab[token].reject("but must be an id from 0 to ", kIdLimit - 1, kCure);
+void Vocabulary::read_tokens(const TokenizerFile& file) {
+  if (!file.json["model"]["vocab"].is_object()) {
+    reject(file, R"("model.vocab" must be an object that maps each token to its id)");
+  }
+  ids_.assign(table_size(file.vocab.size()), kNoToken);
+  tokens_.resize(file.vocab.size());
+  for (const auto& [text, id] : file.vocab) {
+    if (!id || *id >= kIdLimit) {
+      reject(file, "the token ", std::quoted(text), " needs an id from 0 to ", kIdLimit - 1);
     }
-    const auto id = number.get<size_t>();
-    if (id >= tokens_.size()) tokens_.resize(id + 1);
-    if (!tokens_[id].empty()) vocab[token].reject("as is \"", tokens_[id], '"', kCure);
-    tokens_[id] = token;
-    ids_[slot_of(token)] = static_cast<int32_t>(id);
-    ++count_;
+    if (*id >= tokens_.size()) tokens_.resize(*id + 1);
+    if (!tokens_[*id].empty()) {
+      reject(file, std::quoted(tokens_[*id]), " and ", std::quoted(text), " share the id ", *id);
+    }
+    int32_t& slot = ids_[slot_of(text)];
+    if (slot == kNoToken) ++count_;
+    slot = static_cast<int32_t>(*id);
+    tokens_[*id] = text;
   }
 }
 
-void Vocabulary::read_merges(const Json& merges) {
-  if (!merges.is_array()) merges.reject("but a BPE model must list its merges there", kCure);
-  merges_.resize(table_size(merges.raw().size()));
-  uint32_t rank = 0;
-  const auto id_of = [&](std::string_view token) {
-    const int32_t id = find(token);
-    if (id == kNoToken) {
-      merges.items()[rank].reject("but the vocabulary has no \"", token, '"', kCure);
-    }
-    return id;
-  };
+void Vocabulary::read_merges(const TokenizerFile& file) {
+  if (!file.json["model"]["merges"].is_array()) reject(file, R"("model.merges" must be a list)");
+  merges_.resize(table_size(file.merges.size()));
   std::string joined;
-  for (const nlohmann::json& entry : merges.raw()) {
-    // The header line of merges.txt, which some converters carry over.
-    if (const bool header = entry.is_string() && text_of(entry).starts_with("#version"); !header) {
-      const auto halves = halves_of(entry);
-      if (!halves) merges.items()[rank].reject("but must name two tokens", kCure);
-      joined.assign(halves->first).append(halves->second);
-      const Merge merge{id_of(halves->first), id_of(halves->second), id_of(joined), rank};
-      merges_[slot_of(merge.left, merge.right)] = merge;
-    }
-    ++rank;
+  for (uint32_t rank = 0; rank < file.merges.size(); ++rank) {
+    const auto id_of = [&](std::string_view token) {
+      const int32_t id = find(token);
+      if (id == kNoToken) {
+        reject(file, "merge ", rank + 1, " needs ", std::quoted(token), ", which is not a token");
+      }
+      return id;
+    };
+    const auto& pair = file.merges[rank];
+    if (!pair) reject(file, "merge ", rank + 1, " does not name two tokens");
+    joined.assign(pair->left).append(pair->right);
+    const Merge merge{id_of(pair->left), id_of(pair->right), id_of(joined), rank};
+    merges_[slot_of(merge.left, merge.right)] = merge;
   }
 }
 

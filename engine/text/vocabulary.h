@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/json.h"
+#include "text/tokenizer_file.h"
 
 namespace warpfuse {
 
@@ -20,8 +20,8 @@ struct Merge {
 
 class Vocabulary {
  public:
-  // Reads "vocab" and "merges". Throws ModelError.
-  explicit Vocabulary(const Json& model);
+  // Throws ModelError.
+  explicit Vocabulary(const TokenizerFile& file);
 
   // Indexed by id, and empty where the ids have a gap.
   const std::vector<std::string>& tokens() const { return tokens_; }
@@ -36,8 +36,8 @@ class Vocabulary {
   }
 
  private:
-  void read_tokens(const Json& vocab);
-  void read_merges(const Json& merges);
+  void read_tokens(const TokenizerFile& file);
+  void read_merges(const TokenizerFile& file);
 
   // The slot that holds the key, or else the free one where it belongs.
   size_t slot_of(std::string_view token) const;

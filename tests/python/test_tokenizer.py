@@ -348,17 +348,17 @@ def test_a_wholly_plain_text_is_split_as_the_reference_splits_special_tokens(pai
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("normalized", [False, True])
 def test_only_special_tokens_outside_plain_ranges_match(variant, style, normalized):
-    pair = variant(style, add=[AddedToken("<turn>", special=True, normalized=normalized)])
-    turn = pair.reference.token_to_id("<turn>")
-    messages = list(random_texts(4, 200, [" <turn>", "<turn", "e\u0301 " * 5]))
+    pair = variant(style, add=[AddedToken("[turn]", special=True, normalized=normalized)])
+    turn = pair.reference.token_to_id("[turn]")
+    messages = list(random_texts(4, 200, [" [turn]", "[turn", "e\u0301 " * 5]))
     text, ranges = b"", []
     for message in messages:
         ranges.append((len(text), len(text) + len(message.encode())))
-        text += f"{message} <turn>\n".encode()
+        text += f"{message} [turn]".encode()
 
     ids = pair.ours.encode(text.decode(), plain_ranges=ranges)
     assert ids.count(turn) == len(messages)
-    assert pair.ours.decode(ids).count("<turn>") == "|".join(messages).count("<turn>") > 0
+    assert pair.ours.decode(ids).count("[turn]") == "|".join(messages).count("[turn]") > 0
 
 
 # Decoding and streaming
