@@ -140,6 +140,9 @@ void refuse_other_rotations(const Json& config, const Json& parameters) {
 
 RopeReading scale_rope(const RopeSettings& settings) {
   const Json type = either(settings.parameters["rope_type"], settings.parameters["type"]);
+  if (!type && settings.parameters["factor"]) {
+    settings.parameters["rope_type"].reject("but a factor needs one; correct the file");
+  }
   const auto name = type.value_or<std::string>("default");
   if (name == "default") return {default_rope(settings), settings.max_positions};
   if (name == "linear") return {linear_rope(settings), settings.max_positions};

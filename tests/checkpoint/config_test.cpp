@@ -1,0 +1,194 @@
+// config.json and generation_config.json. The Python tests compare the results with transformers.
+#include <cmath>
+#include <utility>
+
+#include "core/error.h"
+#include "model_folder.h"
+
+namespace warpfuse {
+namespace {
+
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::FloatEq;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+using Refusals = std::vector<std::pair<std::string_view, std::string>>;
+
+class Config : public ModelFolderTest {
+ protected:
+  std::vector<int> windows(std::string_view model_type, std::string_view settings) const {
+    const ModelSpec spec =
+        open_with(concat(R"("model_type": ")", model_type, "\",", settings)).spec;
+    return {spec.layers[0].window, spec.layers[1].window};
+  }
+
+  std::vector<float> frequencies(std::string_view settings) const {
+    return open_with(settings).spec.ropes.at(0).inverse_frequencies;
+  }
+
+  void expect_refusals(const Refusals& refusals) const {
+    for (const auto& [settings, message] : refusals) {
+      configure(settings);
+      EXPECT_THAT(open_error(), AllOf(HasSubstr("config.json: "), HasSubstr(message))) << settings;
+    }
+  }
+};
+
+TEST_F(Config, AStatedHeadSizeSetsProjectionsRopeAndScale) {
+  const ModelSpec spec = open_with("").spec;
+  EXPECT_EQ(spec.dimensions.head_size, 4);
+  EXPECT_EQ(spec.layers[0].query.weight.rows, 16);
+  EXPECT_EQ(spec.layers[0].attention_scale, 0.5F);
+  EXPECT_THAT(spec.ropes.at(0).inverse_frequencies, ElementsAre(1, FloatEq(0.01F)));
+}
+
+TEST_F(Config, EachFamilyTakesItsOwnOptionalTensors) {
+  const auto optional_tensors = [&](std::string_view settings) {
+    const ModelSpec spec = open_with(settings).spec;
+    const LayerSpec& layer = spec.layers[1];
+    return concat(layer.key.bias ? "qkv " : "", layer.output.bias ? "output " : "",
+                  layer.down.bias ? "mlp " : "", layer.key_norm.gain ? "norms " : "");
+  };
+  EXPECT_EQ(optional_tensors(""), "");
+  EXPECT_EQ(optional_tensors(R"("attention_bias": true)"), "qkv output ");
+  EXPECT_EQ(optional_tensors(R"("mlp_bias": true)"), "mlp ");
+  EXPECT_EQ(optional_tensors(R"("model_type": "mistral")"), "");
+  EXPECT_EQ(optional_tensors(R"("model_type": "qwen2")"), "qkv ");
+  EXPECT_EQ(optional_tensors(R"("model_type": "qwen3")"), "norms ");
+}
+
+TEST_F(Config, WindowsFollowEachFamilysRule) {
+  constexpr std::string_view kFirstSlides =
+      R"("use_sliding_window": true, "sliding_window": 7, "max_window_layers": 1,
+         "layer_types": ["sliding_attention", "full_attention"])";
+  EXPECT_THAT(windows("llama", R"("sliding_window": 7)"), ElementsAre(0, 0));
+  EXPECT_THAT(windows("mistral", R"("sliding_window": 7)"), ElementsAre(7, 7));
+  EXPECT_THAT(windows("mistral", R"("sliding_window": null)"), ElementsAre(0, 0));
+  EXPECT_THAT(windows("mistral", R"("use_cache": true)"), ElementsAre(4096, 4096));
+  EXPECT_THAT(windows("mistral", kFirstSlides), ElementsAre(7, 0));
+  for (const std::string_view qwen : {"qwen2", "qwen3"}) {
+    EXPECT_THAT(windows(qwen, R"("sliding_window": 7, "max_window_layers": 0)"), ElementsAre(0, 0));
+    EXPECT_THAT(windows(qwen, concat(kFirstSlides, R"(, "layer_types": null)")), ElementsAre(0, 7));
+    EXPECT_THAT(windows(qwen, kFirstSlides), ElementsAre(7, 0));
+  }
+}
+
+TEST_F(Config, RopeKeysOutrankEachOtherAsInTransformers) {
+  EXPECT_THAT(frequencies(R"("rope_theta": 16, "rope_scaling": null)"), ElementsAre(1, 0.25));
+  EXPECT_THAT(frequencies(R"("rope_theta": 4, "rope_scaling": {},
+                             "rope_parameters": {"rope_theta": 16})"),
+              ElementsAre(1, 0.25));
+  EXPECT_THAT(frequencies(R"("rope_theta": 16, "rope_scaling": {"type": "linear", "factor": 2},
+                             "rope_parameters": {"rope_theta": 4})"),
+              ElementsAre(0.5, 0.125));
+  EXPECT_THAT(frequencies(R"("rope_parameters": {
+                             "rope_type": "default", "type": "dynamic", "rope_theta": 16})"),
+              ElementsAre(1, 0.25));
+}
+
+TEST_F(Config, YarnStretchesTheContext) {
+  const ModelSpec spec = open_with(R"("max_position_embeddings": 1000, "rope_scaling": {
+      "type": "yarn", "factor": 4, "original_max_position_embeddings": 1000})")
+                             .spec;
+  EXPECT_EQ(spec.dimensions.max_positions, 4000);
+  EXPECT_FLOAT_EQ(spec.ropes.at(0).magnitude, 1 + 0.1F * std::log(4.0F));
+}
+
+TEST_F(Config, WhatIsNotImplementedIsRefusedByName) {
+  expect_refusals({
+      {R"("model_type": "gemma2")", R"("model_type" is "gemma2", which is not supported)"},
+      {R"("model_type": "qwen3_moe")", "gpt2, llama, mistral, qwen2, qwen3"},
+      {R"("architectures": ["LlamaForSequenceClassification"])", "does not generate text"},
+      {R"("quantization_config": {"quant_method": "gptq"})", R"("quantization_config" is)"},
+      {R"("quantization": {"bits": 4})", R"("quantization" is)"},
+      {R"("auto_map": {"AutoModelForCausalLM": "a.B"})", "own code is never run"},
+      {R"("is_causal": false)", R"("is_causal" is false)"},
+      {R"("per_layer_config": {"1": {"head_dim": 2}})", R"("per_layer_config" is)"},
+      {R"("hidden_act": "relu")", R"("hidden_act" is "relu")"},
+      {R"("layer_types": ["full_attention", "linear_attention"])", R"("layer_types[1]" is)"},
+      {R"("head_dim": 256)", R"("head_dim" is 256)"},
+      {R"("head_dim": 5)", R"("head_dim" is 5)"},
+      {R"("partial_rotary_factor": 0.5)", R"("partial_rotary_factor" is 0.5)"},
+      {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "rope_parameters.partial_rotary"},
+      {R"("rope_interleaved": true)", R"("rope_interleaved" is true)"},
+      {R"("rope_scaling": {"type": "dynamic"})", R"("rope_scaling.type" is "dynamic")"},
+      {R"("rope_parameters": {"rope_type": "longrope"})", R"(rope_type" is "longrope")"},
+      {R"("rope_parameters": {"full_attention": {}})", "rope_parameters.full_attention"},
+      {R"("model_type": "gpt2", "add_cross_attention": true)", R"("add_cross_attention" is)"},
+      {R"("model_type": "gpt2", "activation_function": "relu")", R"("activation_function" is)"},
+  });
+}
+
+TEST_F(Config, ImpossibleValuesAreRefusedByName) {
+  expect_refusals({
+      {R"("model_type": null)", R"("model_type" is null)"},
+      {R"("hidden_size": "8")", R"("hidden_size" is "8", but must be a whole number)"},
+      {R"("num_attention_heads": 0)", R"("num_attention_heads" is 0)"},
+      {R"("num_hidden_layers": -1)", R"("num_hidden_layers" is -1)"},
+      {R"("vocab_size": 2000000000)", R"("vocab_size" is 2000000000)"},
+      {R"("num_key_value_heads": 3)", "must divide the 4 attention heads"},
+      {R"("model_type": "gpt2", "num_attention_heads": 3)", "must divide the width of 8"},
+      {R"("rms_norm_eps": NaN)", R"("rms_norm_eps" is)"},
+      {R"("rope_theta": 0)", R"("rope_theta" is 0)"},
+      {R"("rope_scaling": "linear")", "must be an object"},
+      {R"("rope_scaling": {"type": "linear"})", R"("rope_scaling.factor" is missing)"},
+      {R"("rope_scaling": {"factor": 8})", R"("rope_scaling.rope_type" is missing)"},
+      {R"("rope_theta": 1e-30, "rope_scaling": {"type": "linear", "factor": 1e-30})", "not finite"},
+      {R"("model_type": "mistral", "sliding_window": 0)", R"("sliding_window" is 0)"},
+      {R"("model_type": "mistral", "layer_types": [])", "an entry for each of the 2 layers"},
+  });
+}
+
+TEST_F(Config, SettingsThatChangeNothingAreAllowed) {
+  configure(R"("architectures": ["LLaMAForCausalLM"], "quantization_config": null,
+      "partial_rotary_factor": 1.0, "rope_interleaved": false, "pretraining_tp": 2,
+      "attention_dropout": 0.1, "time_step_limit": [0.0, Infinity], "torch_dtype": "float16",
+      "num_beams": 1, "typical_p": 1.0, "bad_words_ids": null, "suppress_tokens": [])");
+  EXPECT_EQ(open_error(), "no error");
+}
+
+TEST_F(Config, TheGenerationConfigReplacesTheModelsOwnDefaults) {
+  configure(R"("eos_token_id": 2, "bos_token_id": 1, "do_sample": true, "top_k": 5)");
+  const GenerationDefaults own = open_checkpoint(folder_).generation;
+  EXPECT_THAT(own.eos_tokens, ElementsAre(2));
+  EXPECT_TRUE(own.do_sample);
+  EXPECT_EQ(own.top_k, 5);
+
+  write("generation_config.json", R"({"eos_token_id": [7, 3], "temperature": 0.5, "top_p": 0.75,
+                                      "min_p": 0.25, "repetition_penalty": 1.5})");
+  const GenerationDefaults replaced = open_checkpoint(folder_).generation;
+  EXPECT_THAT(replaced.eos_tokens, ElementsAre(7, 3));
+  EXPECT_EQ(replaced.bos_token, 1);
+  EXPECT_FALSE(replaced.do_sample);
+  EXPECT_EQ(replaced.top_k, std::nullopt);
+  EXPECT_EQ(replaced.temperature, 0.5F);
+  EXPECT_EQ(replaced.top_p, 0.75F);
+  EXPECT_EQ(replaced.min_p, 0.25F);
+  EXPECT_EQ(replaced.repetition_penalty, 1.5F);
+}
+
+TEST_F(Config, TokensOutsideTheVocabularyAreLeftOut) {
+  const GenerationDefaults defaults =
+      open_with(R"("eos_token_id": [11, 50256], "bos_token_id": -1, "top_k": -1)").generation;
+  EXPECT_THAT(defaults.eos_tokens, IsEmpty());
+  EXPECT_EQ(defaults.bos_token, std::nullopt);
+  EXPECT_EQ(defaults.top_k, 0);
+}
+
+TEST_F(Config, OtherWaysOfDecodingAreRefusedByName) {
+  for (const auto& [settings, message] : Refusals{
+           {R"({"num_beams": 4})", R"("num_beams" is 4, which is not supported; remove it)"},
+           {R"({"suppress_tokens": [1]})", R"("suppress_tokens" is [1])"},
+           {R"({"temperature": -1})", R"("temperature" is -1)"},
+           {R"({"top_p": 95})", R"("top_p" is 95, but must be from 0 to 1)"},
+           {R"({"eos_token_id": "</s>"})", R"("eos_token_id" is "</s>")"},
+       }) {
+    write("generation_config.json", settings);
+    EXPECT_THAT(open_error(), HasSubstr("generation_config.json: " + message));
+  }
+}
+
+}  // namespace
+}  // namespace warpfuse

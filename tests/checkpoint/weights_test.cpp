@@ -1,0 +1,280 @@
+// Safetensors files, folders of them, and random weights.
+#include <cmath>
+#include <random>
+#include <set>
+
+#include "checkpoint/safetensors.h"
+#include "core/error.h"
+#include "model/plan.h"
+#include "model_folder.h"
+
+namespace warpfuse {
+namespace {
+
+using testing::ContainsRegex;
+using testing::HasSubstr;
+
+using Safetensors = ModelFolderTest;
+
+TEST_F(Safetensors, EveryTypeIsReadAtEveryAlignment) {
+  for (const std::string dtype : {"F32", "F16", "BF16"}) {
+    for (int64_t padding = 0; padding < 4; ++padding) {
+      const TestTensors tensors = {{"a mask", {{padding}, "BOOL"}}, {"w", {{3, 5}, dtype}}};
+      const SafetensorsFile file(write("a.safetensors", pack_tensors(tensors)));
+      const TensorView view = file.view("w", {3, 5});
+      EXPECT_EQ(view.at(1, 0), 5);
+      EXPECT_EQ(view.at(2, 4), 14);
+      EXPECT_EQ(view.transposed().at(4, 1), 9);
+    }
+  }
+}
+
+TEST_F(Safetensors, ACutAnywhereIsCalledOne) {
+  const std::string bytes = pack_tensors({{"w", {{2, 3}}}});
+  for (size_t size = 0; size < bytes.size(); ++size) {
+    write("model.safetensors", bytes.substr(0, size));
+    EXPECT_THAT(open_error(), ContainsRegex("model.safetensors is cut off.*download")) << size;
+  }
+}
+
+TEST_F(Safetensors, OtherFilesAreRecognised) {
+  for (const std::string& bytes :
+       {std::string("<!DOCTYPE html>"), std::string(100, '\0'), std::string(8, '\xFF') + "{}"}) {
+    write("model.safetensors", bytes);
+    EXPECT_THAT(open_error(), HasSubstr("model.safetensors is not a safetensors file"));
+  }
+}
+
+TEST_F(Safetensors, ADamagedHeaderIsExplained) {
+  const auto header_error = [&](std::string_view changes) {
+    const std::string header =
+        concat(R"({"v": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]},)",
+               R"( "w": {"dtype": "F32", "shape": [2], "data_offsets": [4, 12], )", changes, "}}");
+    const auto path = write("a.safetensors", pack_file(header, std::string(12, '\0')));
+    return error_of([&] { SafetensorsFile(path).view("w", {2}); });
+  };
+  EXPECT_EQ(header_error(R"("unknown": 1)"), "no error");
+  for (const auto& [changes, message] : std::map<std::string_view, std::string>{
+           {R"("data_offsets": [12, 4])", "must be a start and an end"},
+           {R"("data_offsets": [4])", "must be a start and an end"},
+           {R"("data_offsets": [-4, 4])", "must not be negative"},
+           {R"("data_offsets": [2, 10])", "tensors that overlap"},
+           {R"("data_offsets": [4, 8])", "has 4 bytes, but its shape needs 8"},
+           {R"("data_offsets": [4, 4000000000000])", "is cut off"},
+           {R"("data_offsets": [4, 18446744073709551615])", "must be below 2^53"},
+           {R"("shape": [4294967296, 4294967296, 2])", "has the shape [4294967296, "},
+           {R"("shape": null)", R"("w.shape" is null, but must be a list)"},
+           {R"("dtype": 4)", R"("w.dtype" is 4, but must be a string)"},
+           {R"("dtype": "F8_E4M3")", R"("w" has the type F8_E4M3, which is not supported)"},
+       }) {
+    EXPECT_THAT(header_error(changes), HasSubstr(message));
+  }
+}
+
+TEST_F(Safetensors, ChangedBytesGiveAModelErrorOrTensorsWithinTheFile) {
+  const std::string bytes = pack_tensors({{"a", {{2, 3}}}, {"b", {{4}, "BF16"}}});
+  constexpr std::string_view kAlphabet = "0123456789-,:\"[]{}e.\xFF";
+  std::mt19937 random(1);
+  int opened = 0;
+  for (int trial = 0; trial < 1000; ++trial) {
+    std::string changed = bytes;
+    changed[random() % changed.size()] = kAlphabet[random() % kAlphabet.size()];
+    try {
+      const SafetensorsFile file(write("a.safetensors", changed));
+      size_t total = 0;
+      for (const auto& [name, entry] : file.entries()) total += entry.bytes.size();
+      EXPECT_LE(total, 32);
+      ++opened;
+    } catch (const ModelError& error) {
+      EXPECT_THAT(error.what(), HasSubstr("a.safetensors"));
+    }
+  }
+  EXPECT_GT(opened, 0);
+  EXPECT_LT(opened, 1000);
+}
+
+class Folder : public ModelFolderTest {
+ protected:
+  // The head goes in the second shard, and the index says that it is in `head_shard`.
+  void write_shards(std::string_view head_shard = "model-2-of-2.safetensors") const {
+    TestTensors body = llama_tensors();
+    TestTensors head;
+    head.insert(body.extract("lm_head.weight"));
+    write("model-1-of-2.safetensors", pack_tensors(body));
+    write("model-2-of-2.safetensors", pack_tensors(head));
+    std::string index = concat(R"({"weight_map": {"lm_head.weight": ")", head_shard, '"');
+    for (const auto& [name, tensor] : body) {
+      index += concat(",\"", name, R"(": "model-1-of-2.safetensors")");
+    }
+    write("model.safetensors.index.json", index + "}}");
+  }
+
+  Checkpoint open_tensors(const TestTensors& tensors) const {
+    write("model.safetensors", pack_tensors(tensors));
+    return open_checkpoint(folder_);
+  }
+};
+
+TEST_F(Folder, OnlyTheIndexCountsBesideStrayFiles) {
+  write_shards();
+  write("model.safetensors", "stray");
+  write("consolidated.safetensors", "stray");
+  EXPECT_EQ(open_checkpoint(folder_).spec.head.weight.at(10, 7), 87);
+}
+
+TEST_F(Folder, WhatShardsLackIsNamed) {
+  write_shards("model-3-of-2.safetensors");
+  EXPECT_THAT(open_error(), HasSubstr("model-3-of-2.safetensors is missing"));
+  write_shards("model-1-of-2.safetensors");
+  EXPECT_THAT(open_error(), HasSubstr(R"(1-of-2.safetensors lacks the tensor "lm_head.weight")"));
+  EXPECT_THAT(error_of([&] { open_checkpoint(folder_ / "model-1-of-2.safetensors"); }),
+              HasSubstr("give the folder that holds all the shards"));
+
+  remove("model.safetensors");
+  write("model.safetensors.index.json", "{}");
+  EXPECT_THAT(open_error(), HasSubstr(R"("weight_map" is missing)"));
+  remove("model.safetensors.index.json");
+  EXPECT_THAT(open_error(), HasSubstr("has shards but no model.safetensors.index.json"));
+}
+
+TEST_F(Folder, AnIndexCannotLeadOutOfIt) {
+  const std::filesystem::path shard = "model-2-of-2.safetensors";
+  for (const auto& path : {folder_ / shard, "a/../.." / folder_.filename() / shard}) {
+    write_shards(path.string());
+    EXPECT_THAT(open_error(), HasSubstr("must name a file in the model's folder"));
+  }
+}
+
+TEST_F(Folder, WhatItHoldsInsteadOfWeightsIsExplained) {
+  remove("model.safetensors");
+  for (const auto& [name, message] : std::map<std::string, std::string>{
+           {"pytorch_model.bin", "pytorch_model.bin is a PyTorch pickle.*save_pretrained"},
+           {"model-q4.gguf", "model-q4.gguf is a GGUF file.*safetensors"},
+           {"adapter_config.json", "holds an adapter.*merge"},
+           {"tuned.safetensors", "if tuned.safetensors holds the model, give the path"},
+           {"training_args.bin", "has no model.safetensors and no"},
+       }) {
+    write(name, "contents");
+    EXPECT_THAT(open_error(), ContainsRegex(message));
+    remove(name);
+  }
+}
+
+TEST_F(Folder, APathThatIsNoModelIsExplained) {
+  const auto path_error = [](const auto& path) { return error_of([&] { open_checkpoint(path); }); };
+  EXPECT_THAT(path_error(folder_ / "absent"), HasSubstr("absent: No such file"));
+  EXPECT_THAT(path_error(folder_ / "config.json"), HasSubstr("config.json is not a model"));
+  EXPECT_THAT(path_error(write("a.gguf", "GGUF")), HasSubstr("a.gguf is a GGUF file"));
+  remove("config.json");
+  EXPECT_THAT(open_error(), HasSubstr("config.json is missing"));
+}
+
+TEST_F(Folder, AFileFindsItsConfigBesideIt) {
+  std::filesystem::rename(folder_ / "model.safetensors", folder_ / "tuned.safetensors");
+  EXPECT_EQ(open_checkpoint(folder_ / "tuned.safetensors").family, "llama");
+  EXPECT_EQ(model_folder(folder_ / "tuned.safetensors"), folder_);
+  EXPECT_EQ(model_folder(folder_), folder_);
+  EXPECT_EQ(model_folder("tuned.safetensors"), ".");
+}
+
+TEST_F(Folder, ATensorThatDisagreesWithTheConfigIsNamed) {
+  configure(R"("intermediate_size": 6)");
+  EXPECT_THAT(open_error(), HasSubstr(R"("model.layers.0.mlp.gate_proj.weight" has the shape )"
+                                      "[5, 8], but config.json calls for [6, 8]"));
+  configure(R"("num_hidden_layers": 8000000)");
+  EXPECT_THAT(open_error(),
+              HasSubstr(R"(lacks the tensor "model.layers.2.input_layernorm.weight)"));
+}
+
+TEST_F(Folder, ATiedHeadIsTheEmbeddingUnlessItDiffers) {
+  EXPECT_FALSE(make_plan(open_checkpoint(folder_).spec).tied());
+  configure(R"("tie_word_embeddings": true)");
+  for (const std::string absent : {"neither", "lm_head.weight", "model.embed_tokens.weight"}) {
+    TestTensors tensors = llama_tensors();
+    tensors.erase(absent);
+    EXPECT_TRUE(make_plan(open_tensors(tensors).spec).tied()) << absent;
+  }
+  TestTensors tensors = llama_tensors();
+  tensors["lm_head.weight"].dtype = "F16";
+  EXPECT_FALSE(make_plan(open_tensors(tensors).spec).tied());
+}
+
+TEST_F(Folder, TheStoredTypeIsThatOfTheMatrices) {
+  TestTensors tensors = llama_tensors();
+  for (auto& [name, tensor] : tensors) {
+    if (tensor.shape.size() == 2) tensor.dtype = "BF16";
+  }
+  EXPECT_EQ(open_tensors(tensors).spec.stored_dtype, DType::kBF16);
+  tensors["model.layers.1.mlp.down_proj.weight"].dtype = "F16";
+  EXPECT_EQ(open_tensors(tensors).spec.stored_dtype, DType::kF32);
+}
+
+// Every tensor once, so without a tied head.
+std::vector<TensorView> tensors_of(const ModelSpec& spec) {
+  std::vector<TensorView> views = {spec.token_embedding, spec.position_embedding,
+                                   spec.final_norm.gain, spec.final_norm.bias};
+  if (!make_plan(spec).tied()) views.push_back(spec.head.weight);
+  for (const LayerSpec& layer : spec.layers) {
+    for (const Norm& norm :
+         {layer.attention_norm, layer.query_norm, layer.key_norm, layer.mlp_norm}) {
+      views.insert(views.end(), {norm.gain, norm.bias});
+    }
+    for (const Projection& projection :
+         {layer.query, layer.key, layer.value, layer.output, layer.gate, layer.up, layer.down}) {
+      views.insert(views.end(), {projection.weight, projection.bias});
+    }
+  }
+  std::erase_if(views, [](const TensorView& view) { return !view; });
+  return views;
+}
+
+TEST(RandomCheckpoint, HasAsManyParametersAsTheRealModelAndNoTensorTwice) {
+  const std::map<std::string_view, int64_t> published = {
+      {"gpt2", 124'439'808},
+      {"smollm2-135m", 134'515'008},
+      {"llama-3.2-1b", 1'235'814'400},
+      {"llama-3.1-8b", 8'030'261'248},
+      {"llama-3.1-70b", 70'553'706'496},
+      {"qwen3-0.6b", 596'049'920},
+  };
+  ASSERT_EQ(shape_names().size(), published.size());
+  for (const std::string_view name : shape_names()) {
+    const ModelSpec spec = random_checkpoint(name).spec;
+    int64_t parameters = 0;
+    std::set<const std::byte*> addresses;
+    for (const TensorView& view : tensors_of(spec)) {
+      parameters += view.rows * view.columns;
+      EXPECT_TRUE(addresses.insert(view.data).second) << name;
+      EXPECT_TRUE(std::isfinite(view.at(view.rows - 1, view.columns - 1))) << name;
+    }
+    EXPECT_EQ(parameters, published.at(name)) << name;
+    EXPECT_EQ(spec.stored_dtype, name == "gpt2" ? DType::kF32 : DType::kBF16) << name;
+  }
+}
+
+TEST(RandomCheckpoint, ValuesAreNormalAndRepeat) {
+  const ModelSpec spec = random_checkpoint("llama-3.1-8b").spec;
+  const ModelSpec again = random_checkpoint("llama-3.1-8b").spec;
+  for (const auto& [view, mean] :
+       {std::pair{spec.layers[3].down.weight, 0.0}, std::pair{spec.final_norm.gain, 1.0}}) {
+    double sum = 0;
+    double squares = 0;
+    for (int64_t column = 0; column < view.columns; ++column) {
+      const double deviation = view.at(0, column) - mean;
+      sum += deviation;
+      squares += deviation * deviation;
+    }
+    EXPECT_NEAR(sum / view.columns, 0, 0.002);
+    EXPECT_NEAR(std::sqrt(squares / view.columns), 0.02, 0.002);
+  }
+  EXPECT_EQ(spec.layers[3].up.weight.at(5, 6), again.layers[3].up.weight.at(5, 6));
+  EXPECT_NE(spec.layers[3].up.weight.at(5, 6), spec.layers[4].up.weight.at(5, 6));
+}
+
+TEST(RandomCheckpoint, AnUnknownShapeListsTheKnownOnes) {
+  EXPECT_THAT([] { random_checkpoint("llama"); },
+              testing::ThrowsMessage<std::invalid_argument>(HasSubstr("llama-3.1-8b")));
+}
+
+}  // namespace
+}  // namespace warpfuse
