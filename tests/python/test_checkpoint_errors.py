@@ -1,0 +1,202 @@
+"""Checkpoints in the forms that people have them: the same logits, or an error with the cure."""
+
+import json
+import shutil
+import struct
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tiny_models import (
+    edit_json,
+    largest_error,
+    load_reference,
+    random_model,
+    random_tokens,
+    reference_logits,
+)
+from warpfuse import InferenceEngine, ModelError
+
+TOKENS = random_tokens(20, 251)
+WEIGHTS = "model.safetensors"
+
+
+def saved_model(folder, model_type="llama", shard_size="1GB", **settings):
+    model = random_model(model_type, vocab_size=251, **settings)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def open_engine(model, device="cpu", precision="fp32"):
+    return InferenceEngine(model, device=device, precision=precision, max_context=64)
+
+
+def logits_of(model, device="cpu", precision="fp32"):
+    with open_engine(model, device, precision) as engine:
+        return engine.logits(TOKENS)
+
+
+def edit_tensors(folder, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
+    save_file(edit(tensors), folder / WEIGHTS, metadata={"format": "pt"})
+
+
+def test_a_tied_head_may_be_stored_under_either_name_or_both(tmp_path, device):
+    embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+    expected = logits_of(saved_model(tmp_path, tie_word_embeddings=True), device)
+
+    edit_tensors(tmp_path, lambda tensors: tensors | {head: tensors[embedding].clone()})
+    assert np.array_equal(logits_of(tmp_path, device), expected)
+
+    edit_tensors(tmp_path, lambda tensors: {k: v for k, v in tensors.items() if k != embedding})
+    assert np.array_equal(logits_of(tmp_path, device), expected)
+
+
+def test_a_stored_head_that_differs_outranks_the_tie_as_in_transformers(tmp_path):
+    edit_json(saved_model(tmp_path) / "config.json", tie_word_embeddings=True)
+    expected = reference_logits(load_reference(tmp_path), TOKENS)
+    assert largest_error(logits_of(tmp_path), expected) <= 1e-3
+
+
+def test_gpt2_names_may_lack_their_prefix_and_come_with_masks(tmp_path):
+    expected = logits_of(saved_model(tmp_path, "gpt2"))
+    masks = {
+        "h.0.attn.bias": torch.ones(1, 1, 8, 8, dtype=torch.bool).tril(),
+        "h.1.attn.bias": torch.ones(1, 1, 8, 8, dtype=torch.uint8).tril(),
+        "h.1.attn.masked_bias": torch.tensor(-1e4),
+    }
+    edit_tensors(
+        tmp_path,
+        lambda tensors: masks | {k.removeprefix("transformer."): v for k, v in tensors.items()},
+    )
+    assert np.array_equal(logits_of(tmp_path), expected)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("stored", ["fp32", "bf16"])
+@pytest.mark.parametrize("model_type", ["gpt2", "llama"])
+def test_tensors_may_start_at_an_odd_address(tmp_path, device, model_type, stored, precision):
+    expected = logits_of(saved_model(tmp_path, model_type, stored=stored), device, precision)
+    contents = (tmp_path / WEIGHTS).read_bytes()
+    (size,) = struct.unpack_from("<Q", contents)
+    assert size % 8 == 0
+    padded = struct.pack("<Q", size + 1) + contents[8 : 8 + size] + b" " + contents[8 + size :]
+    (tmp_path / WEIGHTS).write_bytes(padded)
+    assert np.array_equal(logits_of(tmp_path, device, precision), expected)
+
+
+def test_tensors_of_mixed_types_keep_their_values(tmp_path, device):
+    def mix(tensors):
+        dtypes = [torch.float16, torch.bfloat16, torch.float32, torch.bfloat16]
+        return {name: tensors[name].to(dtypes[i % 4]) for i, name in enumerate(sorted(tensors))}
+
+    edit_tensors(saved_model(tmp_path, "qwen2"), mix)
+    expected = reference_logits(load_reference(tmp_path), TOKENS)
+    assert largest_error(logits_of(tmp_path, device), expected) <= 1e-3
+
+
+def test_only_the_index_counts_beside_stray_weights(tmp_path):
+    folder = saved_model(tmp_path / "shards", shard_size="300KB")
+    expected = logits_of(folder)
+    other = saved_model(tmp_path / "other", "gpt2") / WEIGHTS
+    for name in (WEIGHTS, "consolidated.safetensors", "model-00001-of-00099.safetensors"):
+        shutil.copy(other, folder / name)
+    assert np.array_equal(logits_of(folder), expected)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    shard = sorted(saved_model(tmp_path, shard_size="300KB").glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(ModelError, match=f"{shard.name} is missing.*download"):
+        open_engine(tmp_path)
+
+
+def test_a_weight_file_may_be_given_through_links_in_a_folder_with_an_odd_name(tmp_path):
+    blobs = saved_model(tmp_path / "blobs")
+    snapshot = tmp_path / "mön modèle (1)"
+    snapshot.mkdir()
+    (snapshot / "tuned.safetensors").symlink_to(blobs / WEIGHTS)
+    expected = logits_of(blobs)
+    (blobs / "config.json").rename(snapshot / "config.json")
+    assert np.array_equal(logits_of(snapshot / "tuned.safetensors"), expected)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_saved_on_windows_loads(tmp_path, encoding):
+    expected = logits_of(saved_model(tmp_path, shard_size="300KB"))
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert np.array_equal(logits_of(tmp_path), expected)
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "config.json", "generation_config.json"])
+def test_a_damaged_file_is_named_and_loads_once_repaired(tmp_path, name):
+    expected = logits_of(saved_model(tmp_path))
+    path = tmp_path / name
+    contents = path.read_bytes()
+
+    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n")
+    with pytest.raises(ModelError, match=f"{name} is a Git LFS pointer.*git lfs pull"):
+        open_engine(tmp_path)
+
+    path.write_bytes(contents[: len(contents) // 2])
+    with pytest.raises(ModelError, match=f"{name} is cut off.*download it again"):
+        open_engine(tmp_path)
+
+    path.write_bytes(contents)
+    assert np.array_equal(logits_of(tmp_path), expected)
+
+
+def test_every_end_token_of_the_generation_config_ends_the_turn(tmp_path):
+    with open_engine(saved_model(tmp_path)) as engine:
+        greedy = engine.complete(TOKENS, max_tokens=12).token_ids
+    first, *later = dict.fromkeys(greedy)
+    edit_json(tmp_path / "config.json", eos_token_id=first)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": later[2:0:-1]}))
+
+    with open_engine(tmp_path) as engine:
+        completion = engine.complete(TOKENS, max_tokens=12)
+    assert completion.finish_reason == "stop"
+    assert completion.token_ids == greedy[: greedy.index(later[1]) + 1]
+
+
+def scale_tensors(folder, factors):
+    def factor(name):
+        return factors.get(name.split(".")[-2], 1)
+
+    edit_tensors(folder, lambda tensors: {k: v * factor(k) for k, v in tensors.items()})
+
+
+@pytest.mark.parametrize("path", ["prefill", "decode"])
+@pytest.mark.parametrize(
+    "factors",
+    [{"q_proj": 500, "k_proj": 500}, {"down_proj": 500, "up_proj": 500}],
+    ids=["attention-scores", "residual"],
+)
+def test_sums_beyond_the_range_of_fp16_are_kept(tmp_path, device, factors, path):
+    scale_tensors(saved_model(tmp_path), factors)
+    expected = reference_logits(load_reference(tmp_path), TOKENS)
+    with open_engine(tmp_path, device, "fp16") as engine:
+        logits = engine.logits(TOKENS, path=path)
+    # Such scores attend to one token alone, and rounding may turn a near tie in a few rows.
+    assert np.median(np.abs(logits - expected).max(axis=-1)) <= 0.02
+
+
+@pytest.mark.parametrize(
+    ("where", "factors"),
+    [
+        ("cpu", {"down_proj": 1e7}),
+        pytest.param("cuda", {"down_proj": 1e7}, marks=pytest.mark.gpu),
+        # The CPU keeps activations in FP32, where these fit.
+        pytest.param("cuda", {"gate_proj": 1000, "up_proj": 1000}, marks=pytest.mark.gpu),
+    ],
+    ids=["weights-cpu", "weights-cuda", "activations-cuda"],
+)
+def test_overflowing_fp16_is_an_error_that_names_bf16(tmp_path, where, factors):
+    scale_tensors(saved_model(tmp_path), factors)
+    with pytest.raises(ModelError, match="bf16"), open_engine(tmp_path, where, "fp16") as engine:
+        engine.complete(TOKENS, max_tokens=2)
+    with open_engine(tmp_path, where, "bf16") as engine:
+        assert len(engine.complete(TOKENS, max_tokens=2).token_ids) == 2

@@ -1,0 +1,113 @@
+"""GPT-2 and SmolLM2 against transformers."""
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from tiny_models import (
+    largest_error,
+    load_reference,
+    log_softmax,
+    reference_choices,
+    reference_logits,
+)
+from warpfuse import InferenceEngine
+
+PATHS = ("prefill", "decode")
+SHORT = 128
+PROMPT = "The transformer architecture was introduced"
+PROSE = """\
+The harbour was built at the mouth of a slow river, and for most of its history the town has \
+been fighting the mud that the river brings down. Every spring the channel moves a little to the \
+east. The pilots used to mark it with willow branches, which they cut in March and pushed into \
+the banks at low tide. Today a small survey boat does the same work with an echo sounder, \
+although the branches are still set out, because the owners of the older boats trust nothing \
+else.
+
+Trade reached its height in the 1880s, when more than 400 ships a year arrived with timber and \
+coal and left with barley, wool and salted fish. The railway ended that within a generation. \
+Goods that had taken three days to reach the capital by sea could now be there by the next \
+morning, and the warehouses along the quay were sold one after another. Two of them burned down. \
+The largest became a school, then a cinema, and finally the public library.
+
+Visitors often ask why the church stands so far from the water. The answer is that it did not \
+move, but the coast did. When the tower was finished, boats could tie up at the foot of the \
+churchyard wall, and the iron rings are still there, half hidden by nettles. Between the wall \
+and the sea there is now almost a mile of flat green marsh, where sheep graze in summer and \
+geese gather in winter. Engineers expect the sea to take some of it back before the end of this \
+century."""
+
+
+class RealModel:
+    def __init__(self, folder):
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.folder = folder
+        self.prompt = tokenizer.encode(PROMPT).ids
+        self.tokens = tokenizer.encode(PROSE).ids
+        self.reference = load_reference(folder)
+        self.logits = reference_logits(self.reference, self.tokens)
+        self.float64_logits = reference_logits(load_reference(folder, torch.float64), self.tokens)
+
+    def engine(self, device, precision):
+        return InferenceEngine(
+            self.folder, device=device, precision=precision, max_context=512, kv_cache_tokens=512
+        )
+
+
+@pytest.fixture(scope="module")
+def gpt2(gpt2_folder):
+    return RealModel(gpt2_folder)
+
+
+@pytest.fixture(scope="module")
+def smollm2(smollm2_folder):
+    return RealModel(smollm2_folder)
+
+
+@pytest.fixture(params=["gpt2", "smollm2"])
+def model(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_fp32_logits_match_early_and_stay_near_float64(model, device):
+    assert len(model.tokens) > 2 * SHORT
+    limit = 2 * largest_error(model.logits, model.float64_logits)
+    with model.engine(device, "fp32") as engine:
+        for path in PATHS:
+            logits = engine.logits(model.tokens, path=path)
+            early = largest_error(logits[:SHORT], model.logits[:SHORT])
+            overall = largest_error(logits, model.float64_logits)
+            print(f"{path}: {early:.2g} from FP32, {overall:.2g} from float64 (limit {limit:.2g})")
+            assert early <= 1e-3, path
+            assert overall <= limit, path
+
+
+def test_fp32_scores_match_on_a_short_prompt(model, device):
+    tokens = model.tokens[:24]
+    expected = log_softmax(model.logits[:23])[np.arange(23), tokens[1:]]
+    with model.engine(device, "fp32") as engine:
+        for path in PATHS:
+            assert largest_error(engine.score(tokens, path=path), expected) <= 1e-3, path
+
+
+def test_fp32_gives_the_same_64_greedy_tokens(model, device):
+    with model.engine(device, "fp32") as engine:
+        greedy = engine.complete(PROMPT, max_tokens=64, temperature=0, ignore_eos=True).token_ids
+    assert len(greedy) == 64
+    assert greedy == reference_choices(model.reference, model.prompt, greedy)
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "limit"),
+    [("gpt2", "fp16", 0.0003), ("smollm2", "fp16", 0.0003), ("smollm2", "bf16", 0.001)],
+    indirect=["model"],
+)
+def test_16_bit_divergence_from_fp32_is_small(model, device, precision, limit):
+    expected = log_softmax(model.logits)
+    with model.engine(device, precision) as engine:
+        for path in PATHS:
+            actual = log_softmax(engine.logits(model.tokens, path=path))
+            divergence = np.sum(np.exp(expected) * (expected - actual), axis=-1).mean()
+            print(f"mean KL through {path}: {divergence:.2g}")
+            assert divergence <= limit, path
