@@ -40,11 +40,17 @@ float PackedMatrix::at(int row, int column) const {
 }
 
 void PackedMatrix::read_row(int row, float* values) const {
-  for (int column = 0; column < columns; ++column) values[column] = at(row, column);
+  with_element_type(dtype, [&]<class Element>() {
+    for (int column = 0; column < columns; ++column) {
+      values[column] = widen(*address<Element>(row, column));
+    }
+  });
 }
 
 void PackedMatrix::read_column(int column, float* values) const {
-  for (int row = 0; row < rows; ++row) values[row] = at(row, column);
+  with_element_type(dtype, [&]<class Element>() {
+    for (int row = 0; row < rows; ++row) values[row] = widen(*address<Element>(row, column));
+  });
 }
 
 void PackedMatrix::write_row(int row, const float* values) const {

@@ -39,9 +39,8 @@ struct PackedMatrix {
   size_t bytes() const { return size_of(dtype) * padded_rows() * columns; }
 
   template <class Element>
-  Element* address(int row, int column) const {
-    const size_t panel = row / kPanelRows;
-    return reinterpret_cast<Element*>(data) + (panel * columns + column) * kPanelRows +
+  Element* address(size_t row, size_t column) const {
+    return reinterpret_cast<Element*>(data) + (row / kPanelRows * columns + column) * kPanelRows +
            row % kPanelRows;
   }
 

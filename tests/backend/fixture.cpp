@@ -58,10 +58,9 @@ const std::map<std::string, Recipe>& recipes() {
   return all;
 }
 
-// Logits have a standard deviation of about 1. In 16 bits a back end may round every operand of
-// every product. Those errors add up to a typical 2 units of roundoff in a logit of these models,
-// and to 24 in the worst of a million. In FP32 the order of the sums matters more than the
-// operands.
+// Logits have a standard deviation of about 1. In 16 bits a back end may round both operands of
+// every product, which moves the worst logit of these models by 4 to 17 units of roundoff. In FP32
+// the order of the sums counts for more than that.
 float tolerance_of(DType precision) {
   if (precision == DType::kF32) return 1e-4F;
   return 32 * (precision == DType::kF16 ? 0x1p-11F : 0x1p-8F);

@@ -1,0 +1,108 @@
+// What the suite of all back ends leaves open: the reference itself, threads and the front door.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <stdexcept>
+
+#include "cpu/cpu_device.h"
+#include "cpu/float64_model.h"
+#include "support/driver.h"
+#include "support/random_model.h"
+
+namespace warpfuse::test {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr Dimensions kSize{.vocab_size = 37,
+                           .hidden_size = 44,
+                           .mlp_size = 70,
+                           .heads = 4,
+                           .kv_heads = 2,
+                           .head_size = 18,
+                           .layers = 2,
+                           .max_positions = 256};
+constexpr int kTokens = 200;
+
+BackendConfig config_for(DType precision) {
+  return {.precision = precision, .max_context = 256, .slots = 2, .pages = 4, .max_rows = 256};
+}
+
+Answers run_prompt(const Device& device, const ModelSpec& spec, DType precision) {
+  Driver driver(device, spec, config_for(precision));
+  driver.open(0);
+  return driver.step({{0, RowKind::kPrompt, random_tokens(kTokens, kSize.vocab_size, 1)}});
+}
+
+TEST(CpuDevice, ReferenceMatchesAFloat64ModelThatSharesNoCodeWithIt) {
+  const Recipe rarer{
+      .dimensions = kSize, .activation = Activation::kGeluErf, .ropes = 2, .other_biases = true};
+  const auto device = open_cpu_device(1, CpuKernels::kReference);
+  int index = 0;
+  for (const Recipe& recipe : {gpt2_like(kSize), llama_like(kSize), qwen2_like(kSize, {9, 150}),
+                               qwen3_like(kSize), rarer}) {
+    const ModelSpec spec = random_model(recipe);
+    const auto expected = float64_logits(spec, random_tokens(kTokens, kSize.vocab_size, 1));
+    for (const Answer& answer : run_prompt(*device, spec, DType::kF32)) {
+      ASSERT_THAT(std::vector<double>(answer.logits.begin(), answer.logits.end()),
+                  testing::Pointwise(testing::DoubleNear(5e-6), expected[answer.position]))
+          << "recipe " << index << ", position " << answer.position;
+    }
+    ++index;
+  }
+}
+
+TEST(CpuDevice, ThreadCountChangesNoBit) {
+  const ModelSpec spec = random_model(qwen3_like(kSize));
+  for (const CpuKernels kernels : {CpuKernels::kBest, CpuKernels::kReference}) {
+    for (const DType precision : {DType::kF32, DType::kF16, DType::kBF16}) {
+      const Answers one = run_prompt(*open_cpu_device(1, kernels), spec, precision);
+      const Answers many = run_prompt(*open_cpu_device(5, kernels), spec, precision);
+      for (int row = 0; row < kTokens; ++row) {
+        ASSERT_EQ(many[row].logits, one[row].logits) << name_of(precision) << " row " << row;
+      }
+    }
+  }
+}
+
+TEST(CpuDevice, PrecisionSetsTheSizeOfMatricesAndCache) {
+  const ModelSpec spec = random_model({});
+  const auto device = open_cpu_device(1);
+  const MemoryUse wide = device->memory_for(make_plan(spec), config_for(DType::kF32));
+  const MemoryUse narrow = device->memory_for(make_plan(spec), config_for(DType::kF16));
+  EXPECT_EQ(narrow.kv_cache_bytes, 4 * kPageTokens * 2 * 2 * 32 * 2);  // 2 layers of K and V
+  EXPECT_EQ(wide.kv_cache_bytes, 2 * narrow.kv_cache_bytes);
+  // The layers, and an embedding and a head whose 257 rows fill 17 panels.
+  const size_t weights = 2 * 64 * (128 + 64 + 3 * 128) + 2 * 64 * 272;
+  EXPECT_EQ(wide.weight_bytes - narrow.weight_bytes, 2 * weights);
+}
+
+TEST(CpuDevice, DescribesItself) {
+  const auto device = open_cpu_device(3, CpuKernels::kReference);
+  EXPECT_EQ(device->name(), "cpu");
+  EXPECT_THAT(device->description(), HasSubstr("3 threads, reference kernels"));
+  EXPECT_GT(device->free_bytes(), 0);
+  EXPECT_FALSE(device->asynchronous());
+}
+
+TEST(CpuDevice, RefusesANegativeThreadCount) {
+  EXPECT_THAT([] { open_cpu_device(-2); },
+              testing::ThrowsMessage<std::invalid_argument>(HasSubstr("threads is -2")));
+}
+
+TEST(CpuDevice, RefusesStepsOutOfTurnOrTooLargeAndStaysUsable) {
+  Driver driver(*open_cpu_device(1), random_model({}), config_for(DType::kF32));
+  const Feed row{0, RowKind::kPrompt, {1}};
+  driver.open(0);
+  driver.open(1);
+  EXPECT_THROW(driver.collect(), std::logic_error);
+  EXPECT_THROW(driver.submit({row, {1, RowKind::kPrompt, std::vector<int32_t>(256)}}),
+               std::logic_error);
+  driver.open(0);
+  for (int step = 0; step < kMaxStepsInFlight; ++step) driver.submit({row});
+  EXPECT_THROW(driver.submit({row}), std::logic_error);
+  EXPECT_TRUE(driver.collect()[0].result.finite);
+}
+
+}  // namespace
+}  // namespace warpfuse::test

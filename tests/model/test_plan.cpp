@@ -1,0 +1,113 @@
+// The plan, and the arithmetic that the back ends share.
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <numbers>
+#include <string>
+
+#include "core/error.h"
+#include "model/plan.h"
+#include "model/rope_table.h"
+#include "model/sampling.h"
+#include "support/random_model.h"
+
+namespace warpfuse {
+namespace {
+
+using testing::ElementsAre;
+
+constexpr Dimensions kSize{.vocab_size = 11,
+                           .hidden_size = 24,
+                           .mlp_size = 40,
+                           .heads = 4,
+                           .kv_heads = 2,
+                           .head_size = 8,
+                           .layers = 2,
+                           .max_positions = 16};
+
+std::string describe(const Linear& linear) {
+  const char* inputs[] = {"residual", "attention", "hidden"};
+  const char* norms[] = {"", " rms", " layer"};
+  const std::string epilogue = std::visit(
+      Overloaded{[](const AppendToCache& append) { return concat("cache ", append.layer); },
+                 [](const Activate&) { return concat("activate"); },
+                 [](const AddToResidual&) { return concat("add"); },
+                 [](const WriteLogits&) { return concat("logits"); }},
+      linear.epilogue);
+  return concat(inputs[static_cast<int>(linear.input)],
+                norms[static_cast<int>(linear.prologue.kind)], " ", linear.inputs(), "x",
+                linear.outputs(), " ", epilogue);
+}
+
+std::vector<std::string> describe(const Plan& plan) {
+  std::vector<std::string> lines;
+  for (const Stage& stage : plan.stages) {
+    lines.push_back(std::visit(
+        Overloaded{
+            [](const Embed& embed) { return concat("embed", embed.positions ? " positions" : ""); },
+            [](const Linear& linear) { return describe(linear); },
+            [](const Attention& each) {
+              return concat("attend ", each.layer, " window ", each.window);
+            },
+            [](const Sample&) { return concat("sample"); }},
+        stage));
+  }
+  return lines;
+}
+
+TEST(Plan, HasFiveStagesForEachLayer) {
+  EXPECT_THAT(describe(make_plan(test::random_model(test::qwen2_like(kSize, {0, 5})))),
+              ElementsAre("embed",  //
+                          "residual rms 24x64 cache 0", "attend 0 window 0", "attention 32x24 add",
+                          "residual rms 24x80 activate", "hidden 40x24 add",  //
+                          "residual rms 24x64 cache 1", "attend 1 window 5", "attention 32x24 add",
+                          "residual rms 24x80 activate", "hidden 40x24 add",  //
+                          "residual rms 24x11 logits", "sample"));
+}
+
+TEST(Plan, HasOnePartForAnMlpWithoutAGate) {
+  const std::vector<std::string> lines =
+      describe(make_plan(test::random_model(test::gpt2_like(kSize))));
+  EXPECT_EQ(lines[0], "embed positions");
+  EXPECT_EQ(lines[4], "residual layer 24x40 activate");
+}
+
+TEST(Plan, IsTiedOnlyIfTheHeadViewsTheEmbedding) {
+  EXPECT_TRUE(make_plan(test::random_model(test::qwen3_like(kSize))).tied());
+  EXPECT_FALSE(make_plan(test::random_model(test::llama_like(kSize))).tied());
+}
+
+TEST(RopeTable, RoundsTheAngleToFp32AndScalesByTheMagnitude) {
+  constexpr size_t kPosition = 30001;
+  std::vector<float> table((kPosition + 1) * 4);
+  fill_rope_table({{1, 0.7F}, 2}, table);
+  EXPECT_THAT(std::vector(table.begin(), table.begin() + 4), ElementsAre(2, 0, 2, 0));
+  const double rounded = 21000.69921875;  // 30001 × 0.7 is 21000.7
+  EXPECT_NEAR(table[kPosition * 4 + 2], 2 * std::cos(rounded), 1e-6);
+  EXPECT_NEAR(table[kPosition * 4 + 3], 2 * std::sin(rounded), 1e-6);
+}
+
+TEST(GumbelNoise, HasTheMomentsOfItsDistributionOverTokensPositionsAndSeeds) {
+  constexpr int kCount = 200000;
+  const auto expect_gumbel = [](const auto& noise_of) {
+    double mean = 0;
+    double variance = 0;
+    double covariance = 0;  // of neighbours
+    for (int index = 0; index < kCount; ++index) {
+      const double centred = noise_of(index) - std::numbers::egamma;
+      mean += centred / kCount;
+      variance += centred * centred / kCount;
+      covariance += centred * (noise_of(index + 1) - std::numbers::egamma) / kCount;
+    }
+    // Each margin is five standard errors.
+    EXPECT_NEAR(mean, 0, 0.015);
+    EXPECT_NEAR(variance, std::numbers::pi * std::numbers::pi / 6, 0.04);
+    EXPECT_NEAR(covariance, 0, 0.02);
+  };
+  expect_gumbel([](int token) { return gumbel_noise(draw_key(0, 0), token); });
+  expect_gumbel([](int position) { return gumbel_noise(draw_key(0, position), 0); });
+  expect_gumbel([](int seed) { return gumbel_noise(draw_key(seed, 0), 0); });
+}
+
+}  // namespace
+}  // namespace warpfuse
