@@ -2,33 +2,14 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <new>
 #include <random>
 #include <stdexcept>
 
 #include "core/utf8.h"
 #include "small_tokenizer.h"
+#include "support/allocation_counter.h"
 #include "text/detokenizer.h"
 #include "text/stop_strings.h"
-
-namespace {
-thread_local size_t allocations = 0;
-}  // namespace
-
-void* operator new(size_t size, const std::nothrow_t& /*tag*/) noexcept {
-  ++allocations;
-  return std::malloc(std::max<size_t>(size, 1));
-}
-void* operator new(size_t size) {
-  if (void* memory = operator new(size, std::nothrow)) return memory;
-  throw std::bad_alloc();
-}
-// Once these are inlined, GCC takes the call to free for a mismatch with new.
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, size_t /*size*/) noexcept {
-  std::free(memory);
-}
 
 namespace warpfuse {
 namespace {
@@ -129,16 +110,16 @@ TEST(StopMatcher, AgreesWithSearchingTheWholeText) {
 
 TEST(Streaming, AllocatesNothingButRoomForItsOutput) {
   const Tokenizer tokenizer = load();
-  const size_t before_construction = allocations;
+  const uint64_t before_construction = test::host_allocations();
   StopMatcher matcher({std::string(100, 'a') + "never"});
   Detokenizer detokenizer(tokenizer, Ids{kBos});
-  ASSERT_GT(allocations, before_construction);
+  ASSERT_GT(test::host_allocations(), before_construction);
   std::string piece, sent;
   piece.reserve(64);
   sent.reserve(size_t{1} << 16);
   std::mt19937 random(1);
 
-  const size_t before = allocations;
+  const uint64_t before = test::host_allocations();
   for (int step = 0; step < 2000; ++step) {
     piece.clear();
     const bool in_partial_match = step % 100 < 50;
@@ -147,7 +128,7 @@ TEST(Streaming, AllocatesNothingButRoomForItsOutput) {
   }
   detokenizer.finish(piece);
   matcher.finish(sent);
-  EXPECT_EQ(allocations, before);
+  EXPECT_EQ(test::host_allocations(), before);
   EXPECT_GT(sent.size(), 4000);
 }
 
