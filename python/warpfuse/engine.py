@@ -29,8 +29,7 @@ if TYPE_CHECKING:
 
     TokenIds = Sequence[int] | NDArray[np.integer[Any]]
     Prompt = str | TokenIds
-    # Not Sequence, which a str is too.
-    Prompts = list[str] | list[list[int]] | list[Prompt] | tuple[Prompt, ...]
+    Prompts = Sequence[Prompt]
     Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -100,7 +99,7 @@ class InferenceEngine:
         return self._info
 
     @overload
-    def generate(
+    def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of str
         self, prompt: Prompt, *, params: Params = None, **sampling: Unpack[SamplingKeywords]
     ) -> str: ...
     @overload
@@ -123,7 +122,7 @@ class InferenceEngine:
         return [each.text for each in result] if isinstance(result, list) else result.text
 
     @overload
-    def complete(
+    def complete(  # type: ignore[overload-overlap]  # a str is also a sequence of str
         self, prompt: Prompt, *, params: Params = None, **sampling: Unpack[SamplingKeywords]
     ) -> Completion: ...
     @overload
