@@ -72,7 +72,7 @@ struct Flag {
   void (*apply)(Arguments&, Value);
 };
 
-// python/warpfuse/cli.py finds MODEL by knowing the flags that take no value.
+// python/warpfuse/cli.py reads these from the help, to find MODEL among them.
 // clang-format off
 const Flag kFlags[] = {
   {kPromptFileFlags, "prompt-file", "FILE", "read the text from a file",

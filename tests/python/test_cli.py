@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import tokenizers
 import torch
-from tiny_models import load_reference, random_model, reference_choices, reference_logits
 
 import warpfuse
-from warpfuse.cli import NATIVE_COMMANDS, NATIVE_SWITCHES
+from tiny_models import load_reference, random_model, reference_choices, reference_logits
+from warpfuse.cli import NATIVE_COMMANDS
 
 PROMPT = "The transformer architecture was introduced"
 TEXT = "".join(f"Line {number} of a naïve “test” — costing €{number**3}.\n" for number in range(9))
@@ -212,14 +212,10 @@ def test_info_describes_the_machine_or_a_model(run, run_json, model, device):
 def test_help_agrees_with_the_python_command_and_the_manual(run):
     manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
     assert run("--version").stdout == f"warpfuse {warpfuse.__version__}\n"
-    switches = set()
     for command in NATIVE_COMMANDS:
         assert command in run("--help").stdout
-        for flag, value in re.findall(r"^  (--\S+) (\S*)", run(command, "-h").stdout, re.MULTILINE):
+        for flag in re.findall(r"^  (--\S+)", run(command, "-h").stdout, re.MULTILINE):
             assert re.search(f"`{flag}[ `]", manual), flag
-            if not value:
-                switches.add(flag)
-    assert switches == set(NATIVE_SWITCHES)
 
 
 @pytest.mark.parametrize(
