@@ -1,9 +1,11 @@
-# Installs the library, then builds and runs a program that finds it as any user would.
+add_test(NAME Package.ChoosesNvccAndGpuTargets
+  COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_SOURCE_DIR}/cuda_choices.cmake)
 
 if(WARPFUSE_SANITIZE)
   return()  # a sanitized library loads only into a sanitized program
 endif()
 
+# Installs the library, then builds and runs a program that finds it as any user would.
 set(prefix ${CMAKE_CURRENT_BINARY_DIR}/prefix)
 add_test(NAME Package.Installs
   COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${prefix})
