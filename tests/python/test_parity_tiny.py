@@ -17,6 +17,8 @@ from tiny_models import (
 )
 from warpfuse import InferenceEngine
 
+PATHS = ("prefill", "decode")
+FP32_TOLERANCE = 2e-4  # the two kinds of GELU move these logits by less than 1e-3
 GREEDY_TOKENS = 16
 SHORT = 150  # crosses a page of the cache and several passes of decode, and ends on no boundary
 LONG = 1100
@@ -176,8 +178,9 @@ def saved(request, tmp_path_factory):
 
 def test_fp32_logits_and_greedy_tokens_match(saved, device):
     with saved.engine(device, "fp32") as engine:
-        assert largest_error(engine.logits(saved.tokens), saved.logits) <= 1e-3
-        assert largest_error(engine.logits(saved.tokens, path="decode"), saved.logits) <= 1e-3
+        for path in PATHS:
+            error = largest_error(engine.logits(saved.tokens, path=path), saved.logits)
+            assert error <= FP32_TOLERANCE, path
         greedy = engine.complete(saved.tokens, max_tokens=GREEDY_TOKENS, temperature=0).token_ids
     assert len(greedy) == GREEDY_TOKENS
     assert greedy == reference_choices(saved.reference, saved.tokens, greedy)
@@ -187,7 +190,7 @@ def test_fp32_logits_and_greedy_tokens_match(saved, device):
 def test_16_bit_logits_are_as_near_fp32_as_those_of_transformers(saved, device, precision):
     theirs = reference_logits(load_reference(saved.folder, TORCH_DTYPES[precision]), saved.tokens)
     with saved.engine(device, precision) as engine:
-        for path in ("prefill", "decode"):
+        for path in PATHS:
             ours = engine.logits(saved.tokens, path=path)
             # Both round the same weights, which is most of the error. A maximum is noisier.
             assert rms_error(ours, saved.logits) <= 1.25 * rms_error(theirs, saved.logits), path
