@@ -81,11 +81,15 @@ WARPFUSE_AVX2 void multiply_tile(const Product& product, int first_row, int firs
     __m256 sums[kRows][kVectors] = {};
     for (int input = block; input < end; ++input, column += kPanelRows) {
 #pragma GCC unroll 8
-      for (int vector = 0; vector < kVectors; ++vector) {
-        const __m256 weights = load(column + vector / 2 * panel_stride + vector % 2 * kLanes);
+      for (int vector = 0; vector < kVectors; vector += 2) {
+        const Element* panel = column + vector / 2 * panel_stride;
+        const __m256 low = load(panel);
+        const __m256 high = load(panel + kLanes);
 #pragma GCC unroll 8
         for (int row = 0; row < kRows; ++row) {
-          sums[row][vector] = _mm256_fmadd_ps(splat(x[row][input]), weights, sums[row][vector]);
+          const __m256 factor = splat(x[row][input]);
+          sums[row][vector] = _mm256_fmadd_ps(factor, low, sums[row][vector]);
+          sums[row][vector + 1] = _mm256_fmadd_ps(factor, high, sums[row][vector + 1]);
         }
       }
     }

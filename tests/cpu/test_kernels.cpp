@@ -111,7 +111,7 @@ TEST_F(Avx2, EveryTileShapeGivesARowTheSameBits) {
   }
 }
 
-// Summed in one chain, these products are out by 1.5e-6 of their value.
+// Summed in one chain, these products are out by 1.4e-6 of their value.
 TEST_F(Avx2, LongSumsKeepTheirAccuracy) {
   constexpr int kInputs = 16384;
   std::vector<float> x = normal_values(kInputs, 2);
