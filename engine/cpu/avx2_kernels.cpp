@@ -67,6 +67,9 @@ constexpr int kCacheBlock = 8 * kSumBlock;
 // With two vectors a panel, 12 sums, 2 weights and an input fill 15 of the 16 registers.
 constexpr int kTileRows = 6;
 
+// How far ahead a tile of few rows, which waits on memory, asks for its weights.
+constexpr int kPrefetchBytes = 1024;
+
 template <class Element, int kRows, int kPanels>
 WARPFUSE_AVX2 void multiply_tile(const Product& product, int first_row, int first_output) {
   constexpr int kVectors = kPanels * kPanelRows / kLanes;
@@ -83,6 +86,7 @@ WARPFUSE_AVX2 void multiply_tile(const Product& product, int first_row, int firs
 #pragma GCC unroll 8
       for (int vector = 0; vector < kVectors; vector += 2) {
         const Element* panel = column + vector / 2 * panel_stride;
+        if (kPanels > 1) __builtin_prefetch(panel + kPrefetchBytes / sizeof(Element));
         const __m256 low = load(panel);
         const __m256 high = load(panel + kLanes);
 #pragma GCC unroll 8

@@ -41,7 +41,7 @@ const std::map<std::string, SamplerSettings> kFilters = {
     {"all", {.temperature = 1.1F, .top_k = 700, .top_p = 0.71F, .min_p = 0.02F}},
 };
 
-// One draw for each of the first slots, a row a step, each fed its own last draw.
+// Each step draws once for each of the first slots, which then feed on their draws.
 Answers draw(Driver& driver, int slots, int steps) {
   Answers answers;
   for (int step = 0; step < steps; ++step) {
