@@ -8,6 +8,10 @@ namespace warpfuse::cuda {
 
 // All that a pair needs from memory, so that it can be fetched long before the sums are ready.
 struct PairTarget {
+  // Not an aggregate: nvcc 13.0 leaves an omitted float2 member undefined.
+  __device__ PairTarget(void* address = nullptr, float2 operand = {0, 0})
+      : address(address), operand(operand) {}
+
   void* address;
   float2 operand;  // the residual's old values, or (cos, sin)
 };
@@ -18,7 +22,7 @@ __device__ __forceinline__ PairTarget head_target(const HeadSink& sink, const Wo
                                                   int index, const Row& row, int head, int pair) {
   const CacheLayout& cache = space.cache;
   const bool is_value = head >= space.heads + cache.kv_heads;
-  PairTarget target{.operand = {1, 0}};
+  PairTarget target(nullptr, {1, 0});
   if (sink.rope != nullptr && !is_value) {
     target.operand = __ldg(sink.rope + static_cast<size_t>(row.position) * (space.head_size / 2) + pair);
   }
