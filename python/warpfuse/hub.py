@@ -72,7 +72,8 @@ def download(
 
         try:
             return _from_hub(model, revision, target)
-        except (OSError, httpx.HTTPError, HFValidationError) as error:
+        # The hub's Xet transfers report some failures as a RuntimeError.
+        except (OSError, RuntimeError, httpx.HTTPError, HFValidationError) as error:
             problem, cause = _explain(error, model, revision, target), error
     try:
         folder = _from_cache(model, revision, target)
@@ -218,4 +219,4 @@ def _explain(error: Exception, model: str, revision: str | None, target: Path | 
             )
         case _:
             reason = str(error).partition("\n")[0] or type(error).__name__
-            return f"cannot download {model} ({reason}); check the network and try again"
+            return f"cannot download {model} ({reason}); check the network and the disk, and retry"
