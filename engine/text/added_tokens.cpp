@@ -106,8 +106,8 @@ const AddedToken* AddedTokenMatcher::longest_at(const MarkedText& text, size_t o
   return longest;
 }
 
-std::vector<Segment> AddedTokenMatcher::split(const MarkedText& text) const {
-  std::vector<Segment> segments;
+std::vector<TextSegment> AddedTokenMatcher::split(const MarkedText& text) const {
+  std::vector<TextSegment> segments;
   const auto add = [&](ByteRange range, int32_t id) {
     if (!range.empty()) segments.push_back({range, id});
   };

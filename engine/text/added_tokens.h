@@ -28,7 +28,7 @@ struct AddedToken {
 std::vector<AddedToken> read_added_tokens(const Json& added_tokens, const Vocabulary& vocabulary,
                                           const Normalizer& normalizer);
 
-struct Segment {
+struct TextSegment {
   ByteRange range;        // never empty
   int32_t id = kNoToken;  // kNoToken for the text between added tokens
 };
@@ -39,7 +39,7 @@ class AddedTokenMatcher {
   // Takes the tokens that are, or are not, `normalized`.
   AddedTokenMatcher(std::span<const AddedToken> tokens, bool normalized);
 
-  std::vector<Segment> split(const MarkedText& text) const;
+  std::vector<TextSegment> split(const MarkedText& text) const;
 
  private:
   const AddedToken* longest_at(const MarkedText& text, size_t offset) const;
