@@ -5,7 +5,14 @@ target_link_libraries(test_backend PRIVATE
 target_compile_options(test_backend PRIVATE -O1)
 set_target_properties(test_backend PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
+# The reference is many times slower under a sanitizer, so there only the oddest shapes run.
+set(cpu_tests "*/cpu_*")
+if(WARPFUSE_SANITIZE)
+  set(cpu_tests
+    "Steps.*/cpu_fp16:Sampler.*/cpu_*:*/cpu_bf16_oddwidths:*/cpu_fp32_head80-*ChiSquareOnALarge*")
+endif()
+
 # One process for each device, so that the precisions share the reference's results.
-add_test(NAME backend.cpu COMMAND test_backend --gtest_brief=1 --gtest_filter=-*cuda*)
+add_test(NAME backend.cpu COMMAND test_backend --gtest_brief=1 --gtest_filter=${cpu_tests})
 add_test(NAME backend.cuda COMMAND test_backend --gtest_filter=*cuda*)
 set_tests_properties(backend.cuda PROPERTIES SKIP_REGULAR_EXPRESSION "no usable GPU")
