@@ -165,6 +165,8 @@ TEST_P(OnDevice, ClosingDuringGenerationEndsItsStreams) {
 
 TEST_P(OnDevice, StepsAllocateNothing) {
   Engine engine = load({.max_batch = 3});
+  // Waits for the thread of the loop to be up, since under a sanitizer its start allocates.
+  engine.complete(TokenIds{1}, {.max_tokens = 1});
   // Gives the allocations from the call on, and from its return on, as requests join and leave.
   const auto count = [&](int max_tokens) {
     const Mix mix = mixed_requests(max_tokens);
