@@ -11,9 +11,10 @@ warpfuse_layer(cuda
   SOURCES
     backend.cpp cuda_device.cpp environment.cpp handles.cpp probe.cu slots.cpp
     attention/flash.cu
-    decode/decode.cu
+    decode/batch/kernel.cu decode/decode.cpp decode/solo/kernel.cu
     fp32/attention.cu fp32/linear.cu
     load/lowering.cpp load/pack.cu load/resident_model.cpp load/scratch.cpp load/uploader.cpp
+    load/wiring.cpp
     prefill/gemm.cu prefill/prefill.cpp prefill/row_kernels.cu
     sampling/sampler.cu
   USES model

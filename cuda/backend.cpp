@@ -75,22 +75,27 @@ class CudaBackend final : public Backend {
         prefill_{config.precision, options.multiprocessors, stream_.get(), space()} {
     prepare_prefill(prefill_);
     if (config.precision != DType::kF32) {
-      decode_kernel_.emplace(config.precision, space().cache, options.multiprocessors,
-                             options.shared_bytes);
+      decode_kernel_.emplace(DecodeConfig{
+          .precision = config.precision,
+          .slabs = space().cache.slabs,
+          .widest_input = std::max({space().hidden_pitch, space().attended_pitch, round_up(plan.dimensions.mlp_size, kBlockColumns)}),
+          .ctas = options.multiprocessors,
+          .shared_bytes = options.shared_bytes,
+      });
     }
     expired() = 0;
     const SpinLimit limit{static_cast<uint64_t>(options.spin_seconds * 1e9), &expired()};
     const Scratch& scratch = model_.scratch;
-    decode_ = {.arrivals = scratch.arrivals, .spin_limit = limit, .space = space()};
+    decode_ = {.mailboxes = scratch.mailboxes, .arrivals = scratch.arrivals, .spin_limit = limit, .space = space()};
     sample_ = {
-        .logits = space().logits,
+        .logits = scratch.logits(),
         .biases = scratch.biases,
         .uses = scratch.uses,
         .sampled_tokens = space().sampled_tokens,
         .scratch = scratch.draws,
         .spin_limit = limit,
-        .vocab_size = space().vocab_size,
-        .pitch = space().logits_pitch,
+        .vocab_size = plan.dimensions.vocab_size,
+        .pitch = scratch.vocab_pitch,
     };
   }
 
@@ -122,7 +127,10 @@ class CudaBackend final : public Backend {
     check(cudaEventSynchronize(step.done.get()), "running a step");
     if (expired() != 0) {
       // Steps behind this one gave up too, or ran on what it left.
-      if (collected_ == submitted_) expired() = 0;
+      if (collected_ == submitted_) {
+        model_.empty_mailboxes(stream_.get());
+        expired() = 0;
+      }
       fail<DeviceError>("a GPU kernel gave up after waiting ", options_.spin_seconds,
                         " s for its other parts. Under a debugger or a sanitizer, raise "
                         "WARPFUSE_SPIN_SECONDS");
@@ -133,7 +141,8 @@ class CudaBackend final : public Backend {
  private:
   const Workspace& space() const { return model_.scratch.space; }
   int& expired() const { return *static_cast<int*>(expired_.get()); }
-  int head_index() const { return static_cast<int>(model_.ops.size()) - 1; }
+  int head_index() const { return static_cast<int>(ops().size()) - 1; }
+  std::span<const Op> ops() const { return model_.scratch.program.ops; }
 
   bool decodes(const Segment& segment) const {
     return decode_kernel_ && segment.kind == RowKind::kGenerated;
@@ -175,7 +184,7 @@ class CudaBackend final : public Backend {
     } else {
       send(lists.head_rows, staged.head_rows, head_rows);
     }
-    run_prefill(prefill_, std::span(model_.ops).first(head_index()), pass);
+    run_prefill(prefill_, ops().first(head_index()), pass);
 
     int done = 0;
     for (int output = 0; output < std::ssize(batch.outputs); ++output) {
@@ -192,7 +201,7 @@ class CudaBackend final : public Backend {
   void launch_head(const RowLists& staged, int first, int count) {
     if (!decode_kernel_) {
       const Pass pass{.rows = model_.scratch.lists.head_rows + first, .row_count = count};
-      return run_prefill(prefill_, std::span(model_.ops).last(1), pass);
+      return run_prefill(prefill_, ops().last(1), pass);
     }
     std::copy_n(staged.head_rows + first, count, decode_.rows);
     decode_.row_count = count;
@@ -202,8 +211,8 @@ class CudaBackend final : public Backend {
   void launch_decode(int first_op, int end_op) {
     decode_.op_count = options_.launch_per_stage ? 1 : end_op - first_op;
     for (int op = first_op; op < end_op; op += decode_.op_count) {
-      decode_.ops = model_.scratch.ops + op;
-      decode_kernel_->launch(decode_, stream_.get());
+      decode_.ops = model_.scratch.program.on_device + op;
+      decode_kernel_->launch(decode_, decode_.op_count >= head_index(), stream_.get());
     }
     decode_.row_count = 0;
   }

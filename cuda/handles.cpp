@@ -44,6 +44,9 @@ Event make_event(unsigned flags) {
 }
 
 void allow_shared_memory(const void* kernel, size_t bytes) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  if (static_cast<size_t>(attributes.maxDynamicSharedSizeBytes) >= bytes) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              static_cast<int>(bytes)),
         "giving a kernel its shared memory");

@@ -31,6 +31,7 @@ PinnedMemory allocate_pinned(size_t bytes);  // kernels may use the same address
 Stream make_stream();                        // does not wait for the default stream
 Event make_event(unsigned flags = cudaEventDisableTiming);
 
+// Never lowers the limit, which other engines in the process share.
 void allow_shared_memory(const void* kernel, size_t bytes);
 
 // Selects a GPU for this thread, then gives the caller's choice back.

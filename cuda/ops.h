@@ -38,42 +38,65 @@ struct HeadSink {
   const float2* rope;  // [position][pair] of (cos, sin); may be null
 };
 
+// Each op ends with the buffers that it reads and writes, which load/wiring.h connects. They hold a
+// line per row, of whole blocks. `void` stands for the precision's element type.
+
 struct EmbedOp {
   PackedMatrix tokens;
-  const float* positions;  // [position][hidden_pitch]; may be null
+  const float* positions;  // [position][padded hidden size]; may be null
+  float* output;
 };
 
 enum class Finish : uint8_t {
   kAppendHeads,
-  kKeepHeads,  // leaves them to a NormHeadsOp
   kActivate,
   kActivateGated,
-  kAddToResidual,
-  kWriteLogits,
+  kAddToResidual,  // this one and the next write FP32
+  kStore,
 };
 
 struct LinearOp {
-  PackedMatrix matrix;
-  const float2* bias;  // [pair]; may be null
-  NormWeights norm;    // of Input::kResidual
-  HeadSink sink;       // of Finish::kAppendHeads
-  int pairs;
-  int window;  // of the attention whose splits Input::kAttention merges
-  Input input;
+  PackedMatrix matrix;  // has zero rows up to its output's whole blocks
+  const float2* bias;   // [pair]; may be null
+  NormWeights norm;     // without a gain there is none
+  HeadSink sink;        // of Finish::kAppendHeads
   Finish finish;
   Activation activation;
+  const void* input;  // FP32 before a norm
+  float* residual;
+  void* output;
+
+  WARPFUSE_HOST_DEVICE bool has_norm() const { return norm.gain != nullptr; }
+  WARPFUSE_HOST_DEVICE int pairs() const { return matrix.tiles * kTilePairs; }
+
+  WARPFUSE_HOST_DEVICE int bytes_per_pair(int element_bytes) const {
+    if (finish >= Finish::kAddToResidual) return sizeof(float2);
+    return finish == Finish::kActivateGated ? element_bytes : 2 * element_bytes;
+  }
 };
 
 // A norm over a head needs outputs from several tiles, so it cannot be a Linear's epilogue.
 struct NormHeadsOp {
   NormWeights query_norm, key_norm;
   HeadSink sink;
+  const float* input;
+  void* output;
+};
+
+// A pair of one head's output over one split of the keys, before the splits are merged.
+struct alignas(16) SplitPair {
+  float first, second;  // not yet divided by `sum`
+  float maximum;        // of the scaled scores
+  float sum;            // of the weights, relative to that maximum
 };
 
 struct AttentionOp {
   const void* cache;
   float scale_log2;  // the scores' scale times log2(e)
   int window;
+  const void* input;  // query, key and value heads
+  SplitPair* splits;  // [row of a pass][split][pair]
+  void* output;
 };
 
 enum class OpKind : uint8_t { kEmbed, kLinear, kNormHeads, kAttention };
@@ -98,35 +121,24 @@ struct Row {
   int32_t residual;     // the row of the residual stream; its own index, except in a lone head
 };
 
-// Sizes and buffers that all ops share. `void` is the precision's element type. Pitches are whole
-// blocks, and their padding stays zero.
+// Sizes and buffers that all ops share. A pitch is a line's elements, padding included.
 struct Workspace {
-  int vocab_size, hidden_size, heads, head_size;
+  int hidden_size, heads, head_size;
   CacheLayout cache;
-  int hidden_pitch, attended_pitch, mlp_pitch, logits_pitch;
+  int hidden_pitch, heads_pitch, attended_pitch;
   int pages_per_slot;
-  int splits_per_head;
+  int splits_per_row;
 
-  float* residual;     // [row][hidden_pitch]
-  void* normed;        // [row][hidden_pitch]
-  float2* raw_heads;   // [row][query, key and value heads][pair]
-  void* queries;       // [row][head][padded head]
-  float* splits;       // [row of a pass][head][split][padded head]
-  float2* split_sums;  // [row of a pass][head][split] of (maximum, sum)
-  void* attended;      // [row][attended_pitch]
-  void* hidden;        // [row][mlp_pitch]
-  float* logits;       // [row of a pass][logits_pitch]
-
+  void* normed;             // [row][hidden_pitch]
   int32_t* page_tables;     // [slot][pages_per_slot]
   int32_t* sampled_tokens;  // [slot]
 
   WARPFUSE_HOST_DEVICE int all_heads() const { return heads + 2 * cache.kv_heads; }
 
-  // A Linear's input after its prologue, [row][the matrix's padded inputs].
+  // What a Linear multiplies, where its norm has run as a step of its own.
   template <class T>
-  WARPFUSE_HOST_DEVICE T* operand(Input input) const {
-    if (input == Input::kResidual) return static_cast<T*>(normed);
-    return static_cast<T*>(input == Input::kAttention ? attended : hidden);
+  WARPFUSE_HOST_DEVICE const T* operand(const LinearOp& op) const {
+    return static_cast<const T*>(op.has_norm() ? normed : op.input);
   }
 
   WARPFUSE_HOST_DEVICE const int32_t* pages_of(int slot) const {

@@ -9,12 +9,12 @@ Slots::Slots(const Scratch& scratch, int slots, cudaStream_t stream)
       stream_(stream),
       sampling_(slots),
       page_tables_(static_cast<size_t>(slots) * scratch.space.pages_per_slot),
-      row_(allocate_pinned(scratch.space.logits_pitch * sizeof(float))) {}
+      row_(allocate_pinned(scratch.vocab_pitch * sizeof(float))) {}
 
 template <class Entry, class Fill>
 void Slots::send_row(Entry* table, int slot, Fill fill) {
   static_assert(sizeof(Entry) == sizeof(float));
-  const std::span<Entry> row(static_cast<Entry*>(row_.get()), scratch_.space.logits_pitch);
+  const std::span<Entry> row(static_cast<Entry*>(row_.get()), scratch_.vocab_pitch);
   check(cudaEventSynchronize(row_sent_.get()), "starting a request");
   std::ranges::fill(row, Entry{});
   fill(row);

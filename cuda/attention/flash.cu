@@ -34,14 +34,12 @@ __global__ void __launch_bounds__(kThreads)
   // This lane's two rows
   const int warp_offset = threadIdx.x / 32 * kBlockRows;
   const int offset = warp_offset + threadIdx.x % 32 / 4;
-  const T* queries[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
+  Tile tile([&](int half, int index) -> uint32_t {
     const size_t row = rows.first_row + min(offset + 8 * half, rows.rows - 1);
-    queries[half] =
-        static_cast<const T*>(space.queries) + (row * space.heads + head) * kSlabs * kBlockColumns;
-  }
-  Tile tile(queries);
+    const T* query = static_cast<const T*>(op.input) + row * space.heads_pitch + head * space.head_size;
+    const int element = Tile::query_element(index);
+    return element < space.head_size ? *reinterpret_cast<const uint32_t*>(query + element) : 0;
+  });
 
   const auto piece = [&](int start, int slab) {
     return ptx::shared_address(shared) + (start / kChunkTokens % 2 * 2 * kSlabs + slab) * kPieceBytes;
@@ -94,7 +92,7 @@ __global__ void __launch_bounds__(kThreads)
     const float scale = 1 / tile.maximum_and_sum(half).y;
     if (offset + 8 * half >= rows.rows) continue;
     const size_t row = rows.first_row + offset + 8 * half;
-    T* to = static_cast<T*>(space.attended) + row * space.attended_pitch + head * space.head_size;
+    T* to = static_cast<T*>(op.output) + row * space.attended_pitch + head * space.head_size;
     tile.for_each_output(half, [&](int element, float first, float second) {
       if (element < space.head_size) store_pair(to + element, first * scale, second * scale);
     });

@@ -37,18 +37,21 @@ class AttentionTile {
  public:
   using Scores = float[2][4];  // of one block, as two accumulators
 
-  // `queries[half]` is this lane's padded head, or null.
-  __device__ __forceinline__ explicit AttentionTile(const T* const (&queries)[kHalves]) {
+  // A lane holds this many pairs of a query, and zeros for those past the head's end.
+  static constexpr int kQueryPairs = kSlabs * kBlockColumns / 8;
+
+  __device__ __forceinline__ static int query_element(int index) {
+    return index * 8 + threadIdx.x % 4 * 2;
+  }
+
+  // `query(half, index)` gives the pair at query_element(index).
+  template <class Query>
+  __device__ __forceinline__ explicit AttentionTile(Query query) {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       maximum_[half] = kNoScore;
-      if (queries[half] == nullptr) continue;
-      const auto* words = reinterpret_cast<const uint32_t*>(queries[half]) + threadIdx.x % 4;
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        query_[step].quarter[half] = __ldcg(words + step * 8);
-        query_[step].quarter[half + 2] = __ldcg(words + step * 8 + 4);
-      }
+      for (int i = 0; i < kQueryPairs; ++i) query_[i / 2].quarter[i % 2 * 2 + half] = query(half, i);
     }
   }
 
@@ -117,7 +120,7 @@ class AttentionTile {
   __device__ __forceinline__ void for_each_output(int half, Visitor visit) const {
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
-      visit(i * 8 + threadIdx.x % 4 * 2, output_[i][2 * half], output_[i][2 * half + 1]);
+      visit(query_element(i), output_[i][2 * half], output_[i][2 * half + 1]);
     }
   }
 

@@ -1,157 +1,184 @@
 // Split-KV attention. An item is one split of one KV head: each warp attends to its own block of
-// every page, and the CTA joins the warps. The next Linear's prologue joins the splits.
+// every page, and the CTA joins the warps. Then the splits are merged.
 #pragma once
 
-#include "cuda/attention/tile.cuh"
-#include "cuda/decode/worker.cuh"
+#include "cuda/decode/merge.cuh"
 
 namespace warpfuse::cuda {
 
-// Where one head's split lies, in Workspace::split_sums and in padded heads of Workspace::splits.
-__device__ __forceinline__ size_t split_index(const Workspace& space, int row, int head, int split) {
-  return static_cast<size_t>(row * space.heads + head) * space.splits_per_head + split;
-}
-
-template <class T, int kSlabs>
+template <class T, int kSlabs, class Worker>
 class DecodeAttention {
  public:
   __device__ __forceinline__ DecodeAttention(Worker& worker, const AttentionOp& op,
                                              const AttentionItem& item)
-      : worker_(worker), op_(op), item_(item), row_(worker.shared.rows[item.row]) {}
+      : worker_(worker),
+        space_(worker.space),
+        op_(op),
+        item_(item),
+        row_(worker.shared.rows[item.row]),
+        fresh_(find_fresh_block()) {}
 
   __device__ __forceinline__ void run() {
-    const T* const query[] = {lanes_query()};
-    const FreshBlock fresh = find_fresh_block();
-    worker_.grid.wait();
-    STAMP(worker_, 1);
-
-    Tile tile(query);
-    if (fresh.position >= 0) fetch(fresh);
+    Tile tile = receive_inputs();
     STAMP(worker_, 2);
-    for (int page = item_.first_page; page <= item_.last_page; ++page) attend(tile, page, fresh);
+    attend(tile);
     STAMP(worker_, 3);
     join_warps(tile);
+    STAMP(worker_, 5);
   }
 
  private:
   using Tile = AttentionTile<T, kSlabs, 1>;
-  static constexpr int kHeadSize = kSlabs * kBlockColumns;
 
   // The one block of this warp's, if any, that the loader left out.
   struct FreshBlock {
-    int position = -1;
-    const T* head = nullptr;
-    uint32_t copy = 0;  // shared address of [key, value][slab]
+    int position;  // or -1
+    const T* head;
+    uint32_t copy;  // shared address of [key, value][slab]
   };
-
-  __device__ __forceinline__ const T* lanes_query() const {
-    const int head = Worker::lane() / 4;
-    if (head >= item_.heads) return nullptr;
-    return static_cast<const T*>(worker_.space.queries) +
-           (item_.row * worker_.space.heads + item_.first_head + head) * kHeadSize;
-  }
 
   __device__ __forceinline__ FreshBlock find_fresh_block() const {
     const int first = first_fresh_block(row_);
-    const int index = (Worker::warp() - first / kBlockRows) & (kWorkerWarps - 1);
+    const int index = (warp_index() - first / kBlockRows) & (kWorkerWarps - 1);
     const int position = first + index * kBlockRows;
     const int page_index = position / kPageTokens;
     if (position > row_.position || page_index < item_.first_page || page_index > item_.last_page) {
-      return {};
+      return {-1, nullptr, 0};
     }
-    const Workspace& space = worker_.space;
-    const int page = __ldg(space.pages_of(row_.slot) + page_index);
+    const int page = page_index == row_.position / kPageTokens
+                         ? row_.page
+                         : __ldg(space_.pages_of(row_.slot) + page_index);
     return {position,
-            static_cast<const T*>(op_.cache) +
-                space.cache.head_start(page, item_.kv_head, KeyOrValue::kKey),
+            static_cast<const T*>(op_.cache) + space_.cache.head_start(page, item_.kv_head, KeyOrValue::kKey),
             ptx::shared_address(worker_.shared.fresh_blocks[index])};
   }
 
-  __device__ __forceinline__ void fetch(const FreshBlock& fresh) const {
+  __device__ __forceinline__ void request_fresh_block(int last_position) const {
+    if (fresh_.position < 0) return;
 #pragma unroll
     for (int slab = 0; slab < 2 * kSlabs; ++slab) {
-      copy_tokens<kBlockRows, 32>(fresh.copy + slab * kBlockBytes,
-                                  fresh.head + slab * kSlabElements, fresh.position, row_.position);
+      copy_tokens<kBlockRows, 32>(fresh_.copy + slab * kBlockBytes, fresh_.head + slab * kSlabElements,
+                                  fresh_.position, last_position);
     }
     ptx::commit_copies();
-    ptx::wait_copies<0>();
-    __syncwarp();
   }
 
-  __device__ __forceinline__ void attend(Tile& tile, int page, const FreshBlock& fresh) {
-    const int position = page * kPageTokens + Worker::warp() * kBlockRows;
-    const int first = first_visible(row_.position, op_.window) - position;
-    const int last = row_.position - position;
-    const bool any_visible = first < kBlockRows && last >= 0;
-    const auto with_block = [&](int slab, auto use) {
-      const uint32_t streamed = worker_.ring.acquire();
-      if (any_visible) use(position == fresh.position ? fresh.copy + slab * kBlockBytes : streamed);
-      worker_.ring.release();
+  // Without a barrier, this row's key and value may not have reached the cache yet. They then come
+  // with the query, a pair of each slab to a lane.
+  __device__ __forceinline__ Tile receive_inputs() const {
+    constexpr int kNewestPairs = Worker::kSolo ? 2 * kSlabs : 0;
+    worker_.handoff.wait();
+    request_fresh_block(Worker::kSolo ? row_.position - 1 : row_.position);
+
+    const T* heads = static_cast<const T*>(op_.input) + item_.row * space_.heads_pitch;
+    const int head_size = space_.head_size;
+    const T* query = heads + (item_.first_head + lane_index() / 4) * head_size;
+    const T* key = heads + (space_.heads + item_.kv_head) * head_size;
+    uint32_t pairs[Tile::kQueryPairs + kNewestPairs];
+    STAMP(worker_, 1);
+    worker_.handoff.gather(pairs, [&](int i) {
+      if (const int element = Tile::query_element(i); i < Tile::kQueryPairs) {
+        return Source{query + element, lane_index() / 4 < item_.heads && element < head_size};
+      }
+      const int slab = i - Tile::kQueryPairs;
+      const int element = slab % kSlabs * kBlockColumns + 2 * lane_index();
+      return Source{key + slab / kSlabs * space_.cache.kv_heads * head_size + element,
+                    fresh_.position >= 0 && element < head_size};
+    });
+
+    if (fresh_.position >= 0) {
+      ptx::wait_copies<0>();
+      __syncwarp();
+      const uint32_t newest = fresh_.copy + 2 * index_in_block(row_.position % kBlockRows, 2 * lane_index());
+#pragma unroll
+      for (int slab = 0; slab < kNewestPairs; ++slab) {
+        ptx::store_shared(newest + slab * kBlockBytes, pairs[Tile::kQueryPairs + slab]);
+      }
+      __syncwarp();
+    }
+    return Tile([&](int, int index) { return pairs[index]; });
+  }
+
+  // The ring brings a slab of each page, then the next slab.
+  __device__ __forceinline__ void attend(Tile& tile) const {
+    const int start = item_.first_page * kPageTokens + warp_index() * kBlockRows;
+    const int first = first_visible(row_.position, op_.window) - start;
+    const int last = min(row_.position, (item_.last_page + 1) * kPageTokens - 1) - start;
+    const auto for_each_block = [&](int first_slab, auto use) {
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+#pragma unroll
+        for (int page = 0; page < kSplitPages; ++page) {
+          if (item_.first_page + page > item_.last_page) break;
+          const int offset = page * kPageTokens;
+          const uint32_t streamed = worker_.ring.acquire();
+          const uint32_t copied = fresh_.copy + (first_slab + slab) * kBlockBytes;
+          if (offset <= last) use(page, slab, start + offset == fresh_.position ? copied : streamed);
+          worker_.ring.release();
+        }
+      }
     };
 
-    typename Tile::Scores scores[1] = {};
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      with_block(slab, [&](uint32_t keys) { tile.score(scores[0], slab, keys); });
-    }
-    tile.softmax(scores, op_.scale_log2,
-                 [&](int, int token) { return token >= first && token <= last; });
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      with_block(kSlabs + slab, [&](uint32_t values) { tile.accumulate(scores[0], slab, values); });
-    }
+    typename Tile::Scores scores[kSplitPages] = {};
+    for_each_block(0, [&](int page, int slab, uint32_t keys) { tile.score(scores[page], slab, keys); });
+    tile.softmax(scores, op_.scale_log2, [&](int, int token) {
+      const int offset = token / kBlockRows * kPageTokens + token % kBlockRows;
+      return offset >= first && offset <= last;
+    });
+    for_each_block(kSlabs, [&](int page, int slab, uint32_t values) {
+      tile.accumulate(scores[page], slab, values);
+    });
   }
 
   __device__ __forceinline__ void join_warps(const Tile& tile) const {
-    auto& shared = worker_.shared.attention;
+    DecodeShared::Attention& shared = worker_.shared.attention;
     const float2 own_sums = tile.maximum_and_sum(0);
     WorkerBarrier::sync();  // the fresh blocks lie in the same memory
-    if (const int head = Worker::lane() / 4; head < item_.heads) {
-      shared.sums[Worker::warp()][head] = own_sums;
+    if (const int head = lane_index() / 4; head < item_.heads) {
+      if (lane_index() % 4 == 0) shared.sums[head][warp_index()] = own_sums;
       tile.for_each_output(0, [&](int element, float first, float second) {
-        store_pair(&shared.outputs[Worker::warp()][head][element], first, second);
+        store_pair(&shared.outputs[warp_index()][head][element], first, second);
       });
     }
+    SplitPair* to = split_pairs(op_, space_, item_.row, item_.split);
     WorkerBarrier::sync();
 
-    const int head = threadIdx.x / (kHeadSize / 4);
-    const int element = threadIdx.x % (kHeadSize / 4) * 4;
-    if (head < item_.heads) {
-      float maximum = kNoScore;
-#pragma unroll
-      for (const auto& sums : shared.sums) maximum = fmaxf(maximum, sums[head].x);
-      float sum = 0;
-      float4 output = {};
+    constexpr int kHeadThreads = kSlabs * kBlockColumns / 2;
+    const int element = threadIdx.x % kHeadThreads * 2;
+    if (element >= space_.head_size) return;
+    for (int head = threadIdx.x / kHeadThreads; head < item_.heads; head += kWorkerThreads / kHeadThreads) {
+      SplitPair parts[kWorkerWarps];
 #pragma unroll
       for (int warp = 0; warp < kWorkerWarps; ++warp) {
-        const float weight = fast_exp2(shared.sums[warp][head].x - maximum);
-        const auto part = reinterpret_cast<const float4&>(shared.outputs[warp][head][element]);
-        sum = fmaf(weight, shared.sums[warp][head].y, sum);
-        output = {fmaf(weight, part.x, output.x), fmaf(weight, part.y, output.y),
-                  fmaf(weight, part.z, output.z), fmaf(weight, part.w, output.w)};
+        const auto output = reinterpret_cast<const float2&>(shared.outputs[warp][head][element]);
+        parts[warp] = {output.x, output.y, shared.sums[head][warp].x, shared.sums[head][warp].y};
       }
-      const Workspace& space = worker_.space;
-      const size_t index = split_index(space, item_.row, item_.first_head + head, item_.split);
-      store_quad(space.splits + index * kHeadSize + element, output);
-      if (element == 0) space.split_sums[index] = {maximum, sum};
+      worker_.handoff.send(to + ((item_.first_head + head) * space_.head_size + element) / 2, join(parts));
     }
   }
 
   Worker& worker_;
+  const Workspace& space_;
   const AttentionOp& op_;
   const AttentionItem& item_;
   const Row row_;
+  const FreshBlock fresh_;
 };
 
-template <class T, int kSlabs>
+template <class T, int kSlabs, class Worker>
 __device__ __forceinline__ void run_attention(Worker& worker, const AttentionOp& op) {
   bool first_item = true;
   for_each_attention_item(worker.space, worker.shared.rows, worker.row_count, op.window,
                           worker.turn, [&](const AttentionItem& item) {
                             if (!first_item) WorkerBarrier::sync();
                             first_item = false;
-                            DecodeAttention<T, kSlabs>(worker, op, item).run();
+                            DecodeAttention<T, kSlabs, Worker>(worker, op, item).run();
                           });
+  if constexpr (!Worker::kSolo) {
+    worker.handoff.arrive();
+    worker.handoff.wait();
+  }
+  run_merge<T>(worker, op);
 }
 
 }  // namespace warpfuse::cuda

@@ -24,33 +24,19 @@ struct Turn {
   }
 };
 
-// A CTA works on this many tiles at once, which share each load of the activations.
-inline constexpr int kGroupTiles = 4;
-
-// Tiles first, first + ctas and so on. A round covers one slot of each: warp w sums blocks w,
-// w + 8 and so on, and the warps' sums are added in their order.
-struct TileGroup {
-  int first;
-  int count;
-};
-
+// A CTA takes a matrix's tiles `rank`, `rank + ctas` and so on. A round is one slot of a tile. Warp
+// w multiplies block w of each round and adds that to its sums; then the warps' sums are added in
+// their order.
 WARPFUSE_HOST_DEVICE constexpr int rounds_of(const PackedMatrix& matrix) {
   return ceil_div(matrix.blocks, kWorkerWarps);
 }
 
-// Empty once `first` has passed the last tile.
-WARPFUSE_HOST_DEVICE TileGroup group_from(int first, const PackedMatrix& matrix, Turn turn) {
+// How many tiles a CTA has from tile `first` on, up to kLimit. Such a group goes round by round.
+template <int kLimit>
+WARPFUSE_HOST_DEVICE int group_size(int first, const PackedMatrix& matrix, Turn turn) {
   int count = 0;
-  for (int i = 0; i < kGroupTiles; ++i) count += first + i * turn.ctas < matrix.tiles ? 1 : 0;
-  return {first, count};
-}
-
-WARPFUSE_HOST_DEVICE TileGroup first_group(const PackedMatrix& matrix, Turn turn) {
-  return group_from(turn.rank, matrix, turn);
-}
-
-WARPFUSE_HOST_DEVICE TileGroup next_group(TileGroup group, const PackedMatrix& matrix, Turn turn) {
-  return group_from(group.first + kGroupTiles * turn.ctas, matrix, turn);
+  for (int i = 0; i < kLimit; ++i) count += first + i * turn.ctas < matrix.tiles ? 1 : 0;
+  return count;
 }
 
 // Attention cuts a sequence at fixed positions.

@@ -1,7 +1,6 @@
 // What a worker thread carries from op to op.
 #pragma once
 
-#include "cuda/decode/grid_barrier.cuh"
 #include "cuda/decode/ring.cuh"
 
 #ifndef STAMP
@@ -11,19 +10,25 @@
 
 namespace warpfuse::cuda {
 
-struct Worker {
+using WorkerBarrier = ptx::NamedBarrier<1, kWorkerThreads>;
+
+struct WorkerBase {
+  __device__ WorkerBase(const DecodeArguments& arguments, DecodeShared& shared, int row_count)
+      : space(arguments.space),
+        shared(shared),
+        row_count(row_count),
+        watchdog(arguments.spin_limit),
+        ring(shared, arguments.ring, watchdog) {}
+
   const Workspace& space;
   DecodeShared& shared;
-  int row_count;
+  const int row_count;
+  Watchdog watchdog;
   RingReader ring;
-  GridBarrier grid;
   Turn turn;  // in the current op
 #ifdef TIMELINE
   int op_index;
 #endif
-
-  __device__ static int warp() { return threadIdx.x / 32; }
-  __device__ static int lane() { return threadIdx.x % 32; }
 };
 
 }  // namespace warpfuse::cuda

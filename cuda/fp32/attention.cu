@@ -8,14 +8,13 @@ namespace {
 constexpr int kLaneElements = kMaxHeadSize / 32;
 
 __device__ float dot(const float* query, const float* keys, int position, int elements) {
-  float4 sums = {};
-  for (int element = 0; element < elements; element += 4) {
-    const auto q = reinterpret_cast<const float4&>(query[element]);
-    const auto k = reinterpret_cast<const float4&>(keys[CacheLayout::index_in_head(position, element)]);
-    sums = {fmaf(q.x, k.x, sums.x), fmaf(q.y, k.y, sums.y), fmaf(q.z, k.z, sums.z),
-            fmaf(q.w, k.w, sums.w)};
+  float2 sums = {0, 0};
+  for (int element = 0; element < elements; element += 2) {
+    const auto q = reinterpret_cast<const float2&>(query[element]);
+    const auto k = reinterpret_cast<const float2&>(keys[CacheLayout::index_in_head(position, element)]);
+    sums = {fmaf(q.x, k.x, sums.x), fmaf(q.y, k.y, sums.y)};
   }
-  return (sums.x + sums.y) + (sums.z + sums.w);
+  return sums.x + sums.y;
 }
 
 __global__ void fp32_attention(const __grid_constant__ AttentionOp op,
@@ -24,8 +23,8 @@ __global__ void fp32_attention(const __grid_constant__ AttentionOp op,
   const Row row = rows[index];
   const int head = blockIdx.y;
   const int lane = threadIdx.x;
-  const int elements = space.cache.padded_head_size();
-  const float* query = static_cast<const float*>(space.queries) + (index * space.heads + head) * elements;
+  const int elements = space.head_size;
+  const float* query = static_cast<const float*>(op.input) + index * space.heads_pitch + head * elements;
   const auto cached = [&](int position, KeyOrValue part) {
     const int page = space.pages_of(row.slot)[position / kPageTokens];
     const int kv_head = head / (space.heads / space.cache.kv_heads);
@@ -61,7 +60,7 @@ __global__ void fp32_attention(const __grid_constant__ AttentionOp op,
     for (int i = 0; i < kLaneElements; ++i) output[i] = fmaf(output[i], decay, part[i]);
   }
 
-  float* to = static_cast<float*>(space.attended) + index * space.attended_pitch + head * space.head_size;
+  float* to = static_cast<float*>(op.output) + index * space.attended_pitch + head * space.head_size;
 #pragma unroll
   for (int i = 0; i < kLaneElements; ++i) {
     if (i * 32 + lane < space.head_size) to[i * 32 + lane] = output[i] / sum;

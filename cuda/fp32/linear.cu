@@ -30,9 +30,9 @@ __global__ void __launch_bounds__(kThreads)
       const int line = (sweep * kThreads + threadIdx.x) / kBlockColumns;
       const int column = threadIdx.x % kBlockColumns;
       const size_t row = min(first_row + line, pass.row_count - 1);
-      const int output = min(blockIdx.y * 2 * kPairs + line, 2 * op.pairs - 1);
+      const int output = blockIdx.y * 2 * kPairs + line;
       inputs[line][column] =
-          space.operand<float>(op.input)[row * matrix.padded_inputs() + start + column];
+          space.operand<float>(op)[row * matrix.padded_inputs() + start + column];
       weights[line % 2][line / 2][column] = static_cast<const float*>(
           matrix.data)[index_in_matrix(output, start + column, matrix.blocks)];
     }
@@ -52,19 +52,20 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kWarpRows; ++i) totals[i] = {totals[i].x + sums[i].x, totals[i].y + sums[i].y};
   }
 
+  Settled handoff;
   const PairEpilogue<float> epilogue(op, space, blockIdx.y * kPairs + pair);
 #pragma unroll
   for (int i = 0; i < kWarpRows; ++i) {
     const int row = first_row + warp_row + i;
-    if (row >= pass.row_count || !epilogue.exists()) break;
-    epilogue.finish(epilogue.prepare(row, pass.rows[row]), totals[i]);
+    if (row >= pass.row_count) break;
+    epilogue.finish(epilogue.prepare(row, pass.rows[row], handoff), totals[i], handoff);
   }
 }
 
 }  // namespace
 
 void launch_fp32_linear(const PrefillContext& context, const LinearOp& op, const Pass& pass) {
-  const dim3 grid(ceil_div(pass.row_count, kRows), ceil_div(op.pairs, kPairs));
+  const dim3 grid(ceil_div(pass.row_count, kRows), op.pairs() / kPairs);
   fp32_linear<<<grid, kThreads, 0, context.stream>>>(op, context.space, pass);
 }
 

@@ -12,6 +12,13 @@ namespace {
 
 constexpr size_t kMatrixAlignment = 1024;  // the swizzle's period
 
+bool gated(const Linear& stage) { return stage.parts.size() == 2; }
+
+// Enough to write all of the next op's padded input.
+int padded_outputs(const Linear& stage) {
+  return round_up(stage.outputs(), gated(stage) ? 2 * kBlockColumns : kBlockColumns);
+}
+
 class Lowering {
  public:
   Lowering(const Plan& plan, const BackendConfig& config, const LoweringTarget& target)
@@ -30,7 +37,7 @@ class Lowering {
 
  private:
   void add(const Embed& stage) {
-    embedding_ = place_matrix(plan_.dimensions.vocab_size, plan_.dimensions.hidden_size);
+    embedding_ = place_matrix(round_up(plan_.dimensions.vocab_size, kBlockColumns), plan_.dimensions.hidden_size);
     if (target_.uploader != nullptr) target_.uploader->pack(stage.tokens, {}, embedding_);
     append(OpKind::kEmbed, 0).embed = {embedding_, place_positions(stage.positions)};
   }
@@ -41,9 +48,6 @@ class Lowering {
         .matrix = place_weights(stage, orders),
         .bias = place_bias(stage, orders),
         .norm = place_norm(stage.prologue, {}),
-        .pairs = ceil_div(stage.outputs(), 2),
-        .window = window_,
-        .input = stage.input,
     };
     std::optional<NormHeadsOp> norm_heads;
     std::visit(Overloaded{
@@ -51,16 +55,16 @@ class Lowering {
                      op.sink = {caches_[append.layer], append.rope ? ropes_[*append.rope] : nullptr};
                      op.finish = Finish::kAppendHeads;
                      if (append.query_norm.kind == NormKind::kNone) return;
-                     op.finish = Finish::kKeepHeads;
+                     op.finish = Finish::kStore;
                      norm_heads = {place_norm(append.query_norm, orders.front()),
                                    place_norm(append.key_norm, orders.front()), op.sink};
                    },
                    [&](const Activate& activate) {
-                     op.finish = stage.parts.size() == 2 ? Finish::kActivateGated : Finish::kActivate;
+                     op.finish = gated(stage) ? Finish::kActivateGated : Finish::kActivate;
                      op.activation = activate.activation;
                    },
                    [&](const AddToResidual&) { op.finish = Finish::kAddToResidual; },
-                   [&](const WriteLogits&) { op.finish = Finish::kWriteLogits; },
+                   [&](const WriteLogits&) { op.finish = Finish::kStore; },
                },
                stage.epilogue);
     append(OpKind::kLinear, op.matrix.tiles).linear = op;
@@ -69,7 +73,6 @@ class Lowering {
 
   void add(const Attention& stage) {
     constexpr int kUsualSplits = 3;
-    window_ = stage.window;
     append(OpKind::kAttention, kUsualSplits * plan_.dimensions.kv_heads).attention = {
         caches_[stage.layer], stage.scale * std::numbers::log2e_v<float>, stage.window};
   }
@@ -90,12 +93,12 @@ class Lowering {
               {.first = d.heads * d.head_size, .rotary_head_size = d.head_size},
               {.first = (d.heads + d.kv_heads) * d.head_size}};
     }
-    if (stage.parts.size() == 2) return {{.first = 0, .stride = 2}, {.first = 1, .stride = 2}};
+    if (gated(stage)) return {{.first = 0, .stride = 2}, {.first = 1, .stride = 2}};
     return {{}};
   }
 
   PackedMatrix place_matrix(int outputs, int inputs) {
-    const int tiles = ceil_div(outputs, kBlockRows);
+    const int tiles = outputs / kBlockRows;
     const int blocks = ceil_div(inputs, kBlockColumns);
     const size_t bytes = size_of(config_.precision) * kBlockElements * tiles * blocks;
     return {target_.weights.allocate<std::byte>(bytes, kMatrixAlignment), tiles, blocks};
@@ -103,7 +106,7 @@ class Lowering {
 
   PackedMatrix place_weights(const Linear& stage, const std::vector<RowOrder>& orders) {
     if (&stage == &plan_.head() && plan_.tied()) return embedding_;
-    const PackedMatrix matrix = place_matrix(stage.outputs(), stage.inputs());
+    const PackedMatrix matrix = place_matrix(padded_outputs(stage), stage.inputs());
     for (size_t part = 0; part < orders.size() && target_.uploader != nullptr; ++part) {
       target_.uploader->pack(stage.parts[part].weight, orders[part], matrix);
     }
@@ -129,7 +132,7 @@ class Lowering {
     const auto has_bias = [](const Projection& part) { return static_cast<bool>(part.bias); };
     if (std::ranges::none_of(stage.parts, has_bias)) return nullptr;
     return reinterpret_cast<const float2*>(
-        place_floats(round_up(stage.outputs(), 2), [&](std::span<float> bias) {
+        place_floats(padded_outputs(stage), [&](std::span<float> bias) {
           for (size_t part = 0; part < orders.size(); ++part) {
             scatter(stage.parts[part].bias, orders[part], bias);
           }
@@ -168,7 +171,6 @@ class Lowering {
   std::vector<const float2*> ropes_;
   std::vector<void*> caches_;
   PackedMatrix embedding_{};
-  int window_ = 0;  // of the latest Attention
   int next_cta_ = 0;
 };
 

@@ -20,7 +20,7 @@ struct LoweringTarget {
 
 CacheLayout cache_layout(const Dimensions& dimensions);
 
-// Every stage but Sample. The last op is the head.
+// Every stage but Sample, not yet wired to buffers. The last op is the head.
 std::vector<Op> lower(const Plan& plan, const BackendConfig& config, const LoweringTarget& target);
 
 }  // namespace warpfuse::cuda

@@ -9,7 +9,7 @@ MemoryUse ResidentModel::measure(const Plan& plan, const BackendConfig& config) 
   Arena cache;
   Arena scratch;
   const std::vector<Op> ops = lower(plan, config, {weights, cache, nullptr, 1});
-  Scratch::place(plan.dimensions, config, ops.size(), scratch);
+  Scratch::place(plan.dimensions, config, ops, scratch);
   constexpr size_t kAlignment = 1024;
   return {round_up(weights.used(), kAlignment), round_up(cache.used(), kAlignment), scratch.used()};
 }
@@ -25,11 +25,23 @@ ResidentModel ResidentModel::load(const Plan& plan, const BackendConfig& config,
   Arena scratch(block + use.weight_bytes + use.kv_cache_bytes, use.scratch_bytes);
 
   Uploader uploader(config.precision, stream, config.poll);
-  model.ops = lower(plan, config, {weights, cache, &uploader, ctas});
-  model.scratch = Scratch::place(plan.dimensions, config, model.ops.size(), scratch);
-  uploader.copy(model.scratch.ops, std::as_bytes(std::span(model.ops)));
+  const std::vector<Op> ops = lower(plan, config, {weights, cache, &uploader, ctas});
+  model.scratch = Scratch::place(plan.dimensions, config, ops, scratch);
+  const auto upload = [&](const Program& program) {
+    uploader.copy(program.on_device, std::as_bytes(std::span(program.ops)));
+  };
+  upload(model.scratch.program);
+  for (const Program& program : model.scratch.solo_programs) upload(program);
+  model.empty_mailboxes(stream);
   check(cudaStreamSynchronize(stream), "loading the weights");
   return model;
+}
+
+void ResidentModel::empty_mailboxes(cudaStream_t stream) const {
+  const std::span<std::byte> memory = scratch.mailbox_memory;
+  if (memory.empty()) return;
+  check(cudaMemsetAsync(memory.data(), kEmptyMailbox & 0xff, memory.size(), stream),
+        "clearing GPU memory");
 }
 
 }  // namespace warpfuse::cuda

@@ -1,48 +1,79 @@
 #include "cuda/load/scratch.h"
 
 #include <algorithm>
+#include <map>
 
 #include "cuda/decode/schedule.h"
 #include "cuda/load/lowering.h"
+#include "cuda/load/wiring.h"
 
 namespace warpfuse::cuda {
 namespace {
 
 constexpr size_t kCacheLine = 128;
 
+std::byte* place_bytes(Arena& arena, size_t count) {
+  return arena.allocate<std::byte>(count, kCacheLine);
+}
+
 Workspace place_workspace(const Dimensions& d, const BackendConfig& config, Arena& arena) {
-  Workspace space{
-      .vocab_size = d.vocab_size,
+  const int hidden_pitch = round_up(d.hidden_size, kBlockColumns);
+  const int pages_per_slot = ceil_div(config.max_context, kPageTokens);
+  return {
       .hidden_size = d.hidden_size,
       .heads = d.heads,
       .head_size = d.head_size,
       .cache = cache_layout(d),
-      .hidden_pitch = round_up(d.hidden_size, kBlockColumns),
+      .hidden_pitch = hidden_pitch,
+      .heads_pitch = round_up((d.heads + 2 * d.kv_heads) * d.head_size, kBlockColumns),
       .attended_pitch = round_up(d.heads * d.head_size, kBlockColumns),
-      .mlp_pitch = round_up(d.mlp_size, kBlockColumns),
-      .logits_pitch = round_up(d.vocab_size, kBlockColumns),
-      .pages_per_slot = ceil_div(config.max_context, kPageTokens),
-      .splits_per_head = ceil_div(config.max_context, kSplitTokens),
+      .pages_per_slot = pages_per_slot,
+      .splits_per_row = ceil_div(config.max_context, kSplitTokens),
+      .normed = place_bytes(arena, size_of(config.precision) * config.max_rows * hidden_pitch),
+      .page_tables = arena.allocate<int32_t>(static_cast<size_t>(config.slots) * pages_per_slot),
+      .sampled_tokens = arena.allocate<int32_t>(config.slots),
   };
-  const size_t rows = config.max_rows;
-  const size_t pass_rows = std::min(config.max_rows, kPassRows);
-  const size_t splits = pass_rows * d.heads * space.splits_per_head;
-  const auto elements_per_row = [&](size_t count) {
-    return arena.allocate<std::byte>(rows * count * size_of(config.precision), kCacheLine);
-  };
-  const size_t padded_head = space.cache.padded_head_size();
-  space.residual = arena.allocate<float>(rows * space.hidden_pitch, kCacheLine);
-  space.normed = elements_per_row(space.hidden_pitch);
-  space.raw_heads = arena.allocate<float2>(rows * space.all_heads() * d.head_size / 2, kCacheLine);
-  space.queries = elements_per_row(d.heads * padded_head);
-  space.splits = arena.allocate<float>(splits * padded_head, kCacheLine);
-  space.split_sums = arena.allocate<float2>(splits, kCacheLine);
-  space.attended = elements_per_row(space.attended_pitch);
-  space.hidden = elements_per_row(space.mlp_pitch);
-  space.logits = arena.allocate<float>(pass_rows * space.logits_pitch, kCacheLine);
-  space.page_tables = arena.allocate<int32_t>(static_cast<size_t>(config.slots) * space.pages_per_slot);
-  space.sampled_tokens = arena.allocate<int32_t>(config.slots);
-  return space;
+}
+
+Program place_program(const std::vector<Op>& ops, Arena& arena) {
+  return {ops, arena.allocate<Op>(ops.size(), kCacheLine)};
+}
+
+void wire_shared_buffers(Scratch& scratch, const BackendConfig& config, Arena& arena) {
+  std::map<Buffer, void*> buffers;
+  wire(scratch.program.ops, scratch.space, config.precision, [&](Buffer kind, size_t row_bytes) {
+    int rows = config.max_rows;
+    if (kind == Buffer::kSplits || kind == Buffer::kLogits) rows = std::min(rows, kPassRows);
+    if (kind == Buffer::kSplits && config.precision == DType::kF32) rows = 0;
+    if (!buffers.contains(kind)) buffers[kind] = place_bytes(arena, rows * row_bytes);
+    return buffers[kind];
+  });
+}
+
+// A split has one reader, which empties it at once. So both sets use the same splits, and however
+// many there are for the longest context, a launch pays only for those that it uses.
+void wire_mailboxes(Scratch& scratch, DType precision, Arena& arena) {
+  scratch.solo_programs = {place_program(scratch.program.ops, arena), place_program(scratch.program.ops, arena)};
+  scratch.mailboxes.starts = arena.allocate<uint64_t>(1, kCacheLine);
+  std::byte* const memory = place_bytes(arena, 0);
+  const size_t start = arena.used();
+
+  std::vector<void*> splits;
+  wire(scratch.solo_programs[0].ops, scratch.space, precision, [&](Buffer kind, size_t bytes) {
+    return kind == Buffer::kSplits ? splits.emplace_back(place_bytes(arena, bytes)) : nullptr;
+  });
+  for (int set = 0; set < 2; ++set) {
+    Program& program = scratch.solo_programs[set];
+    scratch.mailboxes.sets[set] = {program.on_device, place_bytes(arena, 0)};
+    const size_t set_start = arena.used();
+    auto next_splits = splits.begin();
+    wire(program.ops, scratch.space, precision, [&](Buffer kind, size_t bytes) -> void* {
+      if (kind == Buffer::kLogits) return scratch.program.ops.back().linear.output;
+      return kind == Buffer::kSplits ? *next_splits++ : place_bytes(arena, bytes);
+    });
+    scratch.mailboxes.set_bytes = arena.used() - set_start;
+  }
+  if (memory != nullptr) scratch.mailbox_memory = {memory, arena.used() - start};
 }
 
 }  // namespace
@@ -55,19 +86,23 @@ RowLists RowLists::place(const BackendConfig& config, Arena& arena) {
   };
 }
 
-Scratch Scratch::place(const Dimensions& dimensions, const BackendConfig& config, size_t op_count,
-                       Arena& arena) {
-  const Workspace space = place_workspace(dimensions, config, arena);
-  const size_t per_token = static_cast<size_t>(config.slots) * space.logits_pitch;
-  return {
-      .space = space,
+Scratch Scratch::place(const Dimensions& dimensions, const BackendConfig& config,
+                       const std::vector<Op>& ops, Arena& arena) {
+  const int vocab_pitch = 2 * ops.back().linear.pairs();
+  const size_t per_token = static_cast<size_t>(config.slots) * vocab_pitch;
+  Scratch scratch{
+      .space = place_workspace(dimensions, config, arena),
+      .program = place_program(ops, arena),
       .lists = RowLists::place(config, arena),
-      .ops = arena.allocate<Op>(op_count, kCacheLine),
       .arrivals = arena.allocate<uint64_t>(1, kCacheLine),
       .draws = arena.allocate<DrawScratch>(kPassRows, kCacheLine),
+      .vocab_pitch = vocab_pitch,
       .biases = arena.allocate<float>(per_token),
       .uses = arena.allocate<uint32_t>(per_token),
   };
+  wire_shared_buffers(scratch, config, arena);
+  if (config.precision != DType::kF32) wire_mailboxes(scratch, config.precision, arena);
+  return scratch;
 }
 
 }  // namespace warpfuse::cuda

@@ -1,8 +1,11 @@
 // All device memory that is neither weights nor cache.
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "core/arena.h"
-#include "cuda/ops.h"
+#include "cuda/decode/decode.h"
 #include "cuda/prefill/prefill.h"
 #include "cuda/sampling/sampler.h"
 #include "model/backend.h"
@@ -18,18 +21,30 @@ struct RowLists {
   static RowLists place(const BackendConfig& config, Arena& arena);
 };
 
+// Ops that are wired to their buffers, and the place for their copy on the device.
+struct Program {
+  std::vector<Op> ops;
+  Op* on_device = nullptr;
+};
+
 struct Scratch {
   Workspace space;
+  Program program;                       // over buffers that all layers share
+  std::vector<Program> solo_programs;    // one for each set of mailboxes; none in FP32
+  Mailboxes mailboxes;
+  std::span<std::byte> mailbox_memory;  // all that must start out empty
   RowLists lists;
-  Op* ops;
   uint64_t* arrivals;
   DrawScratch* draws;
-  float* biases;   // [slot][logits_pitch]
-  uint32_t* uses;  // [slot][logits_pitch]
+  int vocab_pitch;
+  float* biases;   // [slot][vocab_pitch]
+  uint32_t* uses;  // [slot][vocab_pitch]
+
+  const float* logits() const { return static_cast<float*>(program.ops.back().linear.output); }
 
   // The arena's memory starts as zeros.
-  static Scratch place(const Dimensions& dimensions, const BackendConfig& config, size_t op_count,
-                       Arena& arena);
+  static Scratch place(const Dimensions& dimensions, const BackendConfig& config,
+                       const std::vector<Op>& ops, Arena& arena);
 };
 
 }  // namespace warpfuse::cuda

@@ -61,7 +61,7 @@ class Gemm {
   __device__ __forceinline__ void request(int block) const {
     const PackedMatrix& matrix = op_.matrix;
     if (block < matrix.blocks) {
-      const T* inputs = space_.operand<T>(op_.input) + block * kBlockColumns;
+      const T* inputs = space_.operand<T>(op_) + block * kBlockColumns;
       const T* weights = static_cast<const T*>(matrix.data) + block * kBlockElements;
       const int column = threadIdx.x % 8 * 8;
 #pragma unroll
@@ -118,8 +118,9 @@ class Gemm {
     constexpr int kRowStep = kThreads / S::kPairs;
     constexpr int kRowsAtOnce = 8;  // whose loads overlap
     const int pair = threadIdx.x % S::kPairs;
+    if (blockIdx.y * S::kPairs + pair >= op_.pairs()) return;
+    Settled handoff;
     const PairEpilogue<T> epilogue(op_, space_, blockIdx.y * S::kPairs + pair);
-    if (!epilogue.exists()) return;
     const int first_row = blockIdx.x * S::kSize;
     const int rows = min(S::kSize, pass_.row_count - first_row);
     for (int start = threadIdx.x / S::kPairs; start < rows; start += kRowsAtOnce * kRowStep) {
@@ -127,12 +128,12 @@ class Gemm {
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce; ++i) {
         const int row = first_row + min(start + i * kRowStep, rows - 1);
-        targets[i] = epilogue.prepare(row, pass_.rows[row]);
+        targets[i] = epilogue.prepare(row, pass_.rows[row], handoff);
       }
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce; ++i) {
         const int row = start + i * kRowStep;
-        if (row < rows) epilogue.finish(targets[i], published(row, pair));
+        if (row < rows) epilogue.finish(targets[i], published(row, pair), handoff);
       }
     }
   }
@@ -158,7 +159,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 template <class S>
 dim3 grid_for(const LinearOp& op, const Pass& pass) {
-  return dim3(ceil_div(pass.row_count, S::kSize), ceil_div(op.pairs, S::kPairs));
+  return dim3(ceil_div(pass.row_count, S::kSize), ceil_div(op.pairs(), S::kPairs));
 }
 
 template <class S>

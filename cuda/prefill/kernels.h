@@ -6,7 +6,7 @@
 namespace warpfuse::cuda {
 
 void launch_embed(const PrefillContext& context, const EmbedOp& op, const Pass& pass);
-void launch_norm(const PrefillContext& context, const NormWeights& weights, const Pass& pass);
+void launch_norm(const PrefillContext& context, const LinearOp& op, const Pass& pass);
 void launch_norm_heads(const PrefillContext& context, const NormHeadsOp& op, const Pass& pass);
 
 // On tensor cores, in 16 bits.

@@ -19,7 +19,7 @@ void run_prefill(const PrefillContext& context, std::span<const Op> ops, const P
         launch_embed(context, op.embed, pass);
         break;
       case OpKind::kLinear:
-        if (op.linear.input == Input::kResidual) launch_norm(context, op.linear.norm, pass);
+        if (op.linear.has_norm()) launch_norm(context, op.linear, pass);
         (fp32 ? launch_fp32_linear : launch_gemm)(context, op.linear, pass);
         break;
       case OpKind::kNormHeads:

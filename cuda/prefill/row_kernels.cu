@@ -13,17 +13,19 @@ constexpr int kThreads = kNormThreads;
 template <class T>
 __global__ void embed(const __grid_constant__ EmbedOp op, const __grid_constant__ Workspace space,
                       const Row* rows) {
-  embed_row<T>(op, space, rows[blockIdx.x], threadIdx.x, kThreads);
+  Settled handoff;
+  embed_row<T, kThreads>(op, space, rows[blockIdx.x], handoff);
 }
 
 template <class T>
-__global__ void normalise(const __grid_constant__ NormWeights weights,
+__global__ void normalise(const __grid_constant__ LinearOp op,
                           const __grid_constant__ Workspace space, const Row* rows) {
   __shared__ float2 warp_sums[kNormWarps];
   T* normed = static_cast<T*>(space.normed) + static_cast<size_t>(blockIdx.x) * space.hidden_pitch;
+  Settled handoff;
   with_norm_width(space.hidden_pitch, [&]<int kQuads>() {
-    RowNorm<kQuads>(weights, space)
-        .template apply<ptx::NamedBarrier<0, kThreads>>(rows[blockIdx.x], normed, warp_sums);
+    RowNorm<kQuads>(op, space)
+        .template apply<ptx::NamedBarrier<0, kThreads>>(rows[blockIdx.x], normed, warp_sums, handoff);
   });
 }
 
@@ -31,7 +33,8 @@ template <class T>
 __global__ void norm_heads(const __grid_constant__ NormHeadsOp op,
                            const __grid_constant__ Workspace space, const Row* rows) {
   const int head = (blockIdx.y * kThreads + threadIdx.x) / 32;
-  if (head < space.all_heads()) norm_head<T>(op, space, blockIdx.x, rows[blockIdx.x], head);
+  Settled handoff;
+  if (head < space.all_heads()) norm_head<T>(op, space, blockIdx.x, rows[blockIdx.x], head, handoff);
 }
 
 }  // namespace
@@ -42,9 +45,9 @@ void launch_embed(const PrefillContext& context, const EmbedOp& op, const Pass& 
   });
 }
 
-void launch_norm(const PrefillContext& context, const NormWeights& weights, const Pass& pass) {
+void launch_norm(const PrefillContext& context, const LinearOp& op, const Pass& pass) {
   with_type(context.precision, [&]<class T>() {
-    normalise<T><<<pass.row_count, kThreads, 0, context.stream>>>(weights, context.space, pass.rows);
+    normalise<T><<<pass.row_count, kThreads, 0, context.stream>>>(op, context.space, pass.rows);
   });
 }
 

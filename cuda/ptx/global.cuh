@@ -1,9 +1,45 @@
-// Counters that order CTAs, and the clock that bounds a wait on them.
+// Words and counters that CTAs exchange while they run, and the clock that bounds a wait on them.
 #pragma once
 
 #include <cstdint>
 
 namespace warpfuse::cuda::ptx {
+
+// 4, 8 or 16 bytes. Each word is atomic by itself, and nothing else is ordered by it.
+template <int kCount>
+struct alignas(4 * kCount) Words {
+  uint32_t word[kCount];
+};
+
+template <class Value>
+using WordsOf = Words<sizeof(Value) / 4>;
+
+template <int kCount>
+__device__ __forceinline__ void load_relaxed(Words<kCount>& value, const void* from) {
+  auto& w = value.word;
+  if constexpr (kCount == 1) {
+    asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+  } else if constexpr (kCount == 2) {
+    asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+  } else {
+    asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(from));
+  }
+}
+
+template <int kCount>
+__device__ __forceinline__ void store_relaxed(void* to, const Words<kCount>& value) {
+  const auto& w = value.word;
+  if constexpr (kCount == 1) {
+    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(w[0]));
+  } else if constexpr (kCount == 2) {
+    asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(w[0]), "r"(w[1]));
+  } else {
+    asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(w[0]),
+                 "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  }
+}
 
 __device__ __forceinline__ void increment_release(uint64_t* counter) {
   asm volatile("red.release.gpu.global.add.u64 [%0], 1;" ::"l"(counter) : "memory");

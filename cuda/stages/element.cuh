@@ -13,6 +13,9 @@ namespace warpfuse::cuda {
 
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
+__device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
+__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+
 // Calls `visit.operator()<T>()` with the device type of a 16-bit precision.
 template <class Visitor>
 void with_16_bit_type(DType dtype, Visitor visit) {
@@ -37,23 +40,30 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   }
 }
 
+// Two elements as one value: a word, or a float2.
 template <class T>
-__device__ __forceinline__ void store_pair(T* to, float low, float high) {
+__device__ __forceinline__ auto make_pair(float low, float high) {
   if constexpr (std::is_same_v<T, float>) {
-    *reinterpret_cast<float2*>(to) = {low, high};
+    return float2{low, high};
   } else {
-    *reinterpret_cast<uint32_t*>(to) = pack_pair<T>(low, high);
+    return pack_pair<T>(low, high);
   }
 }
 
 template <class T>
+using Pair = decltype(make_pair<T>(0, 0));
+
+template <class T>
+__device__ __forceinline__ void store_pair(T* to, float low, float high) {
+  *reinterpret_cast<Pair<T>*>(to) = make_pair<T>(low, high);
+}
+
+template <class T>
 __device__ __forceinline__ void store_quad(T* to, float4 values) {
-  if constexpr (std::is_same_v<T, float>) {
-    *reinterpret_cast<float4*>(to) = values;
-  } else {
-    *reinterpret_cast<uint2*>(to) = {pack_pair<T>(values.x, values.y),
-                                     pack_pair<T>(values.z, values.w)};
-  }
+  struct alignas(4 * sizeof(T)) Quad {
+    Pair<T> low, high;
+  };
+  *reinterpret_cast<Quad*>(to) = {make_pair<T>(values.x, values.y), make_pair<T>(values.z, values.w)};
 }
 
 // Every lane of each group of kLanes gets the same bits.

@@ -6,13 +6,13 @@
 namespace warpfuse::cuda {
 
 // Reads the packed layout, so a tied head needs no second copy.
-template <class T>
+template <class T, int kThreads, class Handoff>
 __device__ __forceinline__ void embed_row(const EmbedOp& op, const Workspace& space, const Row& row,
-                                          int thread, int threads) {
+                                          Handoff& handoff) {
   const int token = row.token == kSampledToken ? space.sampled_tokens[row.slot] : row.token;
   const auto* table = static_cast<const T*>(op.tokens.data);
-  float* residual = space.residual + static_cast<size_t>(row.residual) * space.hidden_pitch;
-  for (int column = thread * 4; column < space.hidden_pitch; column += threads * 4) {
+  float* residual = op.output + static_cast<size_t>(row.residual) * space.hidden_pitch;
+  for (int column = threadIdx.x * 4; column < space.hidden_pitch; column += kThreads * 4) {
     struct alignas(4 * sizeof(T)) Quad {
       T element[4];
     };
@@ -27,7 +27,7 @@ __device__ __forceinline__ void embed_row(const EmbedOp& op, const Workspace& sp
     sum.y += static_cast<float>(quad.element[1]);
     sum.z += static_cast<float>(quad.element[2]);
     sum.w += static_cast<float>(quad.element[3]);
-    *reinterpret_cast<float4*>(residual + column) = sum;
+    handoff.send(residual + column, sum);
   }
 }
 

@@ -3,47 +3,42 @@
 
 #include "cuda/ops.h"
 #include "cuda/stages/element.cuh"
+#include "cuda/stages/handoff.cuh"
 
 namespace warpfuse::cuda {
 
 // All that a pair needs from memory, so that it can be fetched long before the sums are ready.
 struct PairTarget {
-  // Not an aggregate: nvcc 13.0 leaves an omitted float2 member undefined.
-  __device__ PairTarget(void* address = nullptr, float2 operand = {0, 0})
-      : address(address), operand(operand) {}
-
-  void* address;
-  float2 operand;  // the residual's old values, or (cos, sin)
+  void* output;
+  void* other;     // its place in the cache, if any, or in the old residual
+  float2 operand;  // (cos, sin), or the old residual's values
 };
 
-// `head` counts through the query, key and value heads.
+// `head` counts through the query, key and value heads, and on into the padding.
 template <class T>
 __device__ __forceinline__ PairTarget head_target(const HeadSink& sink, const Workspace& space,
-                                                  int index, const Row& row, int head, int pair) {
+                                                  const Row& row, int head, int pair, void* output) {
   const CacheLayout& cache = space.cache;
-  const bool is_value = head >= space.heads + cache.kv_heads;
-  PairTarget target(nullptr, {1, 0});
-  if (sink.rope != nullptr && !is_value) {
+  const int key_head = head - space.heads;
+  const bool rotates = key_head < cache.kv_heads;
+  PairTarget target{output, nullptr, {1, 0}};
+  if (sink.rope != nullptr && rotates) {
     target.operand = __ldg(sink.rope + static_cast<size_t>(row.position) * (space.head_size / 2) + pair);
   }
-  if (head < space.heads) {
-    const size_t query = static_cast<size_t>(index) * space.heads + head;
-    target.address = static_cast<T*>(space.queries) + query * cache.padded_head_size() + 2 * pair;
-  } else {
-    const int kv_head = head - space.heads - (is_value ? cache.kv_heads : 0);
-    target.address =
-        static_cast<T*>(sink.cache) +
-        cache.head_start(row.page, kv_head, is_value ? KeyOrValue::kValue : KeyOrValue::kKey) +
-        CacheLayout::index_in_head(row.position, 2 * pair);
+  if (key_head >= 0 && head < space.all_heads()) {
+    const size_t start = rotates ? cache.head_start(row.page, key_head, KeyOrValue::kKey)
+                                 : cache.head_start(row.page, key_head - cache.kv_heads, KeyOrValue::kValue);
+    target.other = static_cast<T*>(sink.cache) + start + CacheLayout::index_in_head(row.position, 2 * pair);
   }
   return target;
 }
 
-template <class T>
-__device__ __forceinline__ void store_rotated(const PairTarget& target, float2 pair) {
+template <class T, class Handoff>
+__device__ __forceinline__ void rotate_and_append(const PairTarget& target, float2 x, Handoff& handoff) {
   const auto [cos, sin] = target.operand;
-  store_pair(static_cast<T*>(target.address), fmaf(pair.x, cos, -pair.y * sin),
-             fmaf(pair.y, cos, pair.x * sin));
+  const Pair<T> rotated = make_pair<T>(fmaf(x.x, cos, -x.y * sin), fmaf(x.y, cos, x.x * sin));
+  handoff.send(target.output, rotated);
+  if (target.other != nullptr) Settled().send(target.other, rotated);
 }
 
 template <class T>
@@ -56,55 +51,44 @@ __device__ __forceinline__ float activate(Activation activation, float x) {
   return __fdividef(x, 1 + __expf(-logit));
 }
 
-// One pair of outputs, for any number of rows. `index` is a row's place in the buffers.
+// One pair of outputs, for any number of rows.
 template <class T>
 class PairEpilogue {
  public:
-  // `pair` may be padding, for which exists() is false and nothing else may be called.
   __device__ __forceinline__ PairEpilogue(const LinearOp& op, const Workspace& space, int pair)
-      : op_(op), space_(space), pair_(pair) {
-    if (op.bias != nullptr && exists()) bias_ = __ldg(op.bias + pair);
-  }
+      : op_(op),
+        space_(space),
+        pair_(pair),
+        bias_(op.bias != nullptr ? __ldg(op.bias + pair) : float2{0, 0}),
+        finish_(op.finish),
+        activation_(op.activation) {}
 
-  __device__ __forceinline__ bool exists() const { return pair_ < op_.pairs; }
-
-  __device__ __forceinline__ PairTarget prepare(int index, const Row& row) const {
-    const size_t at = index;
-    switch (op_.finish) {
-      case Finish::kAppendHeads: {
-        const int half = space_.head_size / 2;
-        return head_target<T>(op_.sink, space_, index, row, pair_ / half, pair_ % half);
-      }
-      case Finish::kKeepHeads:
-        return {space_.raw_heads + at * op_.pairs + pair_};
-      case Finish::kActivate:
-        return {static_cast<T*>(space_.hidden) + at * space_.mlp_pitch + 2 * pair_};
-      case Finish::kActivateGated:
-        return {static_cast<T*>(space_.hidden) + at * space_.mlp_pitch + pair_};
-      case Finish::kAddToResidual: {
-        float* residual = space_.residual + at * space_.hidden_pitch + 2 * pair_;
-        return {residual, __ldcg(reinterpret_cast<const float2*>(residual))};
-      }
-      default:
-        return {space_.logits + at * space_.logits_pitch + 2 * pair_};
+  // `index` is the row's line in the buffers.
+  template <class Handoff>
+  __device__ __forceinline__ PairTarget prepare(int index, const Row& row, Handoff& handoff) const {
+    const size_t at = static_cast<size_t>(index) * op_.pairs() + pair_;
+    void* output = static_cast<std::byte*>(op_.output) + at * op_.bytes_per_pair(sizeof(T));
+    if (finish_ == Finish::kAppendHeads) {
+      const unsigned half = space_.head_size / 2;
+      return head_target<T>(op_.sink, space_, row, pair_ / half, pair_ % half, output);
     }
+    if (finish_ != Finish::kAddToResidual) return {output, nullptr, {0, 0}};
+    float2* residual = reinterpret_cast<float2*>(op_.residual) + at;
+    return {output, residual, handoff.peek(residual)};
   }
 
-  __device__ __forceinline__ void finish(const PairTarget& target, float2 sums) const {
-    __builtin_assume(__isGlobal(target.address));
+  template <class Handoff>
+  __device__ __forceinline__ void finish(PairTarget target, float2 sums, Handoff& handoff) const {
     const float2 y = {sums.x + bias_.x, sums.y + bias_.y};
-    switch (op_.finish) {
-      case Finish::kAppendHeads:
-        return store_rotated<T>(target, y);
-      case Finish::kActivate:
-        return store_pair(static_cast<T*>(target.address), activate<T>(op_.activation, y.x),
-                          activate<T>(op_.activation, y.y));
-      case Finish::kActivateGated:
-        *static_cast<T*>(target.address) = static_cast<T>(activate<T>(op_.activation, y.x) * y.y);
-        return;
-      default:  // FP32 outputs, whose operand is zero except in the residual
-        return store_pair(static_cast<float*>(target.address), target.operand.x + y.x,
-                          target.operand.y + y.y);
+    if (finish_ >= Finish::kAddToResidual) {
+      handoff.confirm(target.operand, static_cast<const float2*>(target.other));
+      handoff.send(target.output, float2{target.operand.x + y.x, target.operand.y + y.y});
+    } else if (finish_ == Finish::kAppendHeads) {
+      rotate_and_append<T>(target, y, handoff);
+    } else if (finish_ == Finish::kActivateGated) {
+      handoff.send(target.output, static_cast<T>(activate<T>(activation_, y.x) * y.y));
+    } else {
+      handoff.send(target.output, make_pair<T>(activate<T>(activation_, y.x), activate<T>(activation_, y.y)));
     }
   }
 
@@ -112,7 +96,9 @@ class PairEpilogue {
   const LinearOp& op_;
   const Workspace& space_;
   int pair_;
-  float2 bias_ = {};
+  float2 bias_;
+  Finish finish_;
+  Activation activation_;
 };
 
 }  // namespace warpfuse::cuda

@@ -3,6 +3,7 @@
 
 #include "cuda/ops.h"
 #include "cuda/stages/element.cuh"
+#include "cuda/stages/handoff.cuh"
 
 namespace warpfuse::cuda {
 
@@ -14,32 +15,32 @@ template <class Visitor>
 __device__ __forceinline__ void with_norm_width(int pitch, Visitor visit) {
   constexpr int kSweep = 4 * kNormThreads;
   if (pitch <= kSweep) return visit.template operator()<1>();
+  if (pitch <= 2 * kSweep) return visit.template operator()<2>();
   if (pitch <= 4 * kSweep) return visit.template operator()<4>();
   visit.template operator()<kMaxHiddenSize / kSweep>();
 }
 
-// The CTA's first kNormThreads threads work together, each on kQuads groups of 4 columns. The
-// constructor loads the weights, so it can run before the row exists.
+// The CTA's first kNormThreads threads work together, each on kQuads groups of 4 columns. Warp w
+// has blocks w, w + 8 and so on: those that it multiplies in decode. The constructor loads the
+// weights, so it can run before the row exists.
 template <int kQuads>
 class RowNorm {
  public:
-  __device__ __forceinline__ RowNorm(const NormWeights& weights, const Workspace& space)
-      : weights_(weights), space_(space) {
+  __device__ __forceinline__ RowNorm(const LinearOp& op, const Workspace& space)
+      : op_(op), space_(space) {
+    if constexpr (kLoadsEarly) {
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      gain_[i] = load(weights.gain, i);
-      bias_[i] = weights.bias != nullptr ? load(weights.bias, i) : float4{};
+      for (int i = 0; i < kQuads; ++i) weights_[i] = load_weights(i);
     }
   }
 
   // `warp_sums` is shared memory for kNormWarps entries. The caller syncs before it is used again.
-  template <class Barrier, class T>
-  __device__ __forceinline__ void apply(const Row& row, T* normed, float2* warp_sums) const {
+  template <class Barrier, class T, class Handoff>
+  __device__ __forceinline__ void apply(const Row& row, T* normed, float2* warp_sums, Handoff& handoff) const {
     const float* residual =
-        space_.residual + static_cast<size_t>(row.residual) * space_.hidden_pitch;
+        static_cast<const float*>(op_.input) + static_cast<size_t>(row.residual) * space_.hidden_pitch;
     float4 x[kQuads];
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) x[i] = load(residual, i);
+    handoff.receive(x, [&](int i) { return Source{residual + column(i), exists(i)}; });
 
     float sum = 0;
     float squares = 0;
@@ -60,35 +61,47 @@ class RowNorm {
       sum += warp_sums[warp].x;
       squares += warp_sums[warp].y;
     }
-    const float mean = weights_.centred ? sum * share : 0;
-    const float scale = rsqrtf(fabsf(fmaf(-mean, mean, squares * share)) + weights_.epsilon);
+    const float mean = op_.norm.centred ? sum * share : 0;
+    const float scale = rsqrtf(fabsf(fmaf(-mean, mean, squares * share)) + op_.norm.epsilon);
     const auto normalise = [&](float value, float gain, float bias) {
       return fmaf((value - mean) * scale, gain, bias);
     };
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      if (column(i) >= space_.hidden_pitch) break;
-      store_quad(normed + column(i), {normalise(x[i].x, gain_[i].x, bias_[i].x),
-                                      normalise(x[i].y, gain_[i].y, bias_[i].y),
-                                      normalise(x[i].z, gain_[i].z, bias_[i].z),
-                                      normalise(x[i].w, gain_[i].w, bias_[i].w)});
+      if (!exists(i)) break;
+      const auto [gain, bias] = kLoadsEarly ? weights_[i] : load_weights(i);
+      store_quad(normed + column(i), {normalise(x[i].x, gain.x, bias.x),
+                                      normalise(x[i].y, gain.y, bias.y),
+                                      normalise(x[i].z, gain.z, bias.z),
+                                      normalise(x[i].w, gain.w, bias.w)});
     }
   }
 
  private:
+  static constexpr bool kLoadsEarly = kQuads <= 4;  // beyond that, registers run out
+
+  struct Weights {
+    float4 gain, bias;
+  };
+
   __device__ __forceinline__ static int column(int i) {
-    return 4 * (i * kNormThreads + threadIdx.x);
+    const int round = 2 * i + threadIdx.x / 16 % 2;
+    return (round * kNormWarps + threadIdx.x / 32) * kBlockColumns + threadIdx.x % 16 * 4;
   }
 
-  __device__ __forceinline__ float4 load(const float* vector, int i) const {
-    if (column(i) >= space_.hidden_pitch) return {};
-    return __ldcg(reinterpret_cast<const float4*>(vector + column(i)));
+  __device__ __forceinline__ bool exists(int i) const { return column(i) < space_.hidden_pitch; }
+
+  __device__ __forceinline__ Weights load_weights(int i) const {
+    const auto load = [&](const float* vector) {
+      if (vector == nullptr || !exists(i)) return float4{0, 0, 0, 0};
+      return __ldg(reinterpret_cast<const float4*>(vector + column(i)));
+    };
+    return {load(op_.norm.gain), load(op_.norm.bias)};
   }
 
-  const NormWeights& weights_;
+  const LinearOp& op_;
   const Workspace& space_;
-  float4 gain_[kQuads];
-  float4 bias_[kQuads];
+  Weights weights_[kQuads];
 };
 
 }  // namespace warpfuse::cuda

@@ -15,6 +15,7 @@ class Watchdog {
   template <class Ready>
   __device__ __forceinline__ void spin_until(Ready ready) {
     uint64_t start = 0;
+#pragma unroll 1
     for (int tries = 1; !ready() && !expired_; ++tries) {
       if (__builtin_expect(tries % kTriesPerLook == 0, false)) look_at_clock(start);
     }

@@ -1,21 +1,19 @@
-// The barrier between ops. A courier warp talks to the other CTAs, which leaves the workers free to
-// fetch what does not depend on the last op.
+// The handoff for many rows: a barrier across the grid. A courier warp talks to the other CTAs,
+// which leaves the workers free to fetch what does not depend on the last op.
 #pragma once
 
-#include "cuda/decode/decode.h"
-#include "cuda/decode/shared_memory.cuh"
-#include "cuda/ptx/shared.cuh"
-#include "cuda/stages/watchdog.cuh"
+#include "cuda/decode/worker.cuh"
+#include "cuda/stages/handoff.cuh"
 
 namespace warpfuse::cuda {
 
-using WorkerBarrier = ptx::NamedBarrier<1, kWorkerThreads>;
 using CtaDone = ptx::NamedBarrier<2, kWorkerThreads + 32>;
 using GridDone = ptx::NamedBarrier<3, kWorkerThreads + 32>;
 
-// The workers' side.
-class GridBarrier {
+// The workers' side. After wait(), the last op's results are settled.
+class GridBarrier : public Settled {
  public:
+  // Syncs the CTA's workers too.
   __device__ __forceinline__ void arrive() {
     wait();
     CtaDone::sync();
@@ -47,7 +45,7 @@ __device__ __forceinline__ void run_courier(const DecodeArguments& arguments,
     CtaDone::sync();
     if (shared.finished) return;
     goal += gridDim.x;
-    if (threadIdx.x % 32 == 0) {
+    if (lane_index() == 0) {
       ptx::increment_release(arguments.arrivals);
       watchdog.spin_until([&] { return ptx::load_acquire(arguments.arrivals) >= goal; });
     }
@@ -55,5 +53,15 @@ __device__ __forceinline__ void run_courier(const DecodeArguments& arguments,
     GridDone::arrive();
   }
 }
+
+template <int kBands>
+struct BatchWorker : WorkerBase {
+  static constexpr bool kSolo = false;
+
+  __device__ BatchWorker(const DecodeArguments& arguments, DecodeShared& shared)
+      : WorkerBase(arguments, shared, arguments.row_count) {}
+
+  GridBarrier handoff;
+};
 
 }  // namespace warpfuse::cuda

@@ -1,0 +1,110 @@
+// A Linear for up to kBands bands of rows, which are too long for shared memory and stream from L2.
+#pragma once
+
+#include "cuda/decode/batch/activations.cuh"
+#include "cuda/decode/batch/grid_barrier.cuh"
+#include "cuda/stages/epilogue.cuh"
+#include "cuda/stages/norm.cuh"
+
+namespace warpfuse::cuda {
+
+// One group of tiles, from the ring to the epilogue. There a warp takes a row of each band, and a
+// lane takes a pair.
+template <class T, int kBands>
+class GroupProduct {
+ public:
+  __device__ __forceinline__ GroupProduct(BatchWorker<kBands>& worker, const LinearOp& op, int first)
+      : worker_(worker), op_(op), first_(first), tiles_(group_size<kTiles>(first, op.matrix, worker.turn)) {}
+
+  __device__ __forceinline__ void run() {
+    const StreamedActivations<T, kBands> activations(worker_, op_);
+    const int blocks = op_.matrix.blocks;
+    activations.start();
+    for (int round = 0; round * kWorkerWarps < blocks; ++round) {
+      const bool has_block = round * kWorkerWarps + warp_index() < blocks;
+      BandOperand bands[kBands];
+      if (has_block) activations.take(round, bands);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        if (tile >= tiles_) break;
+        const uint32_t block = worker_.ring.acquire();
+        if (has_block) {
+          const BlockWeights weights = BlockWeights::load(block);
+#pragma unroll
+          for (int band = 0; band < kBands; ++band) sums_[band][tile] += multiply<T>(weights, bands[band]);
+        }
+        worker_.ring.release();
+      }
+    }
+    STAMP(worker_, 3);
+    finish();
+  }
+
+ private:
+  static constexpr int kTiles = kBatchGroupTiles;
+  static_assert(kTiles * kTilePairs == 32 && kBandRows == kWorkerWarps);
+
+  __device__ __forceinline__ void finish() const {
+    const int tile = lane_index() / kTilePairs;
+    const int pair = (first_ + min(tile, tiles_ - 1) * worker_.turn.ctas) * kTilePairs + lane_index() % kTilePairs;
+    const PairEpilogue<T> epilogue(op_, worker_.space, pair);
+    PairTarget targets[kBands];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      const int row = min(band * kBandRows + warp_index(), worker_.row_count - 1);
+      targets[band] = epilogue.prepare(row, worker_.shared.rows[row], worker_.handoff);
+    }
+
+    auto& shared = worker_.shared.batch.sums;
+    const auto part = [&](int warp) { return shared[warp][warp_index()][lane_index()]; };
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      if (band * kBandRows >= worker_.row_count) break;
+      WorkerBarrier::sync();
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) {
+        shared[warp_index()][lane_index() % 4 * 2 + i % 2][i / 2 * kTilePairs + lane_index() / 4] =
+            sums_[band][i / 2].pair(i % 2);
+      }
+      WorkerBarrier::sync();
+      if (tile < tiles_ && band * kBandRows + warp_index() < worker_.row_count) {
+        epilogue.finish(targets[band], add_warps<kWorkerWarps>(part), worker_.handoff);
+      }
+    }
+  }
+
+  BatchWorker<kBands>& worker_;
+  const LinearOp& op_;
+  const int first_;
+  const int tiles_;
+  BandSums sums_[kBands][kTiles] = {};
+};
+
+// The CTAs share the rows, and meet again before they multiply.
+template <class T, int kBands>
+__device__ __forceinline__ void normalise_rows(BatchWorker<kBands>& worker, const LinearOp& op) {
+  const Workspace& space = worker.space;
+  for (int row = worker.turn.rank; row < worker.row_count; row += worker.turn.ctas) {
+    with_norm_width(space.hidden_pitch, [&]<int kQuads>() {
+      const RowNorm<kQuads> norm(op, space);
+      worker.handoff.wait();
+      if (row != worker.turn.rank) WorkerBarrier::sync();
+      norm.template apply<WorkerBarrier>(worker.shared.rows[row],
+                                         static_cast<T*>(space.normed) + row * space.hidden_pitch,
+                                         worker.shared.norm_sums, worker.handoff);
+    });
+  }
+  worker.handoff.arrive();
+}
+
+template <class T, int kBands>
+__device__ __forceinline__ void run_linear(BatchWorker<kBands>& worker, const LinearOp& op) {
+  if (op.has_norm()) normalise_rows<T>(worker, op);
+  worker.handoff.wait();
+  STAMP(worker, 2);
+  for (int first = worker.turn.rank; first < op.matrix.tiles; first += kBatchGroupTiles * worker.turn.ctas) {
+    GroupProduct<T, kBands>(worker, op, first).run();
+  }
+}
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,56 @@
+#include "cuda/decode/decode.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "cuda/decode/kernels.h"
+#include "cuda/decode/shared_memory.h"
+#include "cuda/handles.h"
+
+namespace warpfuse::cuda {
+namespace {
+
+constexpr int kFewestSlots = 2;
+
+// The ring takes the shared memory that is left after `used` bytes.
+RingShape fit_ring(size_t used, size_t available) {
+  const int offset = round_up(static_cast<int>(used), kLineBytes);
+  const int slots = std::min(kMaxRingSlots, (static_cast<int>(available) - offset) / kSlotBytes);
+  return {
+      .offset = offset,
+      .slots = slots,
+      .shallow_slots = slots,
+      .shallow_depth = std::min(slots, 2),
+      .full_depth = std::min(slots, 4),
+  };
+}
+
+}  // namespace
+
+DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
+  const RingShape ring = fit_ring(sizeof(DecodeShared), config.shared_bytes);
+  const size_t solo_bytes = offsetof(DecodeShared, solo.input) + size_t{2} * config.widest_input;
+  solo_ = {solo_kernel(config.precision, config.slabs), kSoloThreads,
+           fit_ring(std::max(sizeof(DecodeShared), solo_bytes), config.shared_bytes)};
+  one_band_ = {batch_kernel(config.precision, config.slabs, kBandRows), kBatchThreads, ring};
+  all_bands_ = {batch_kernel(config.precision, config.slabs, kPassRows), kBatchThreads, ring};
+  if (solo_.ring.slots < kFewestSlots) solo_ = one_band_;
+  for (const Form& form : {solo_, one_band_, all_bands_}) {
+    allow_shared_memory(form.kernel, config.shared_bytes);
+  }
+}
+
+void DecodeKernel::launch(DecodeArguments& arguments, bool whole_model, cudaStream_t stream) const {
+  const Form& batch = arguments.row_count <= kBandRows ? one_band_ : all_bands_;
+  const Form& form = arguments.row_count == 1 && whole_model && !getenv("X_BATCH") ? solo_ : batch;
+  arguments.ring = form.ring;
+  if (const char* v = getenv("S")) arguments.ring.shallow_depth = atoi(v);
+  if (const char* v = getenv("F")) arguments.ring.full_depth = atoi(v);
+  if (const char* v = getenv("N")) arguments.ring.shallow_slots = atoi(v);
+  void* parameters[] = {&arguments};
+  check(cudaLaunchCooperativeKernel(form.kernel, ctas_, form.threads, parameters,
+                                    form.ring.offset + form.ring.slots * kSlotBytes, stream),
+        "launching the decode kernel");
+}
+
+}  // namespace warpfuse::cuda

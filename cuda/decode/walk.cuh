@@ -1,0 +1,77 @@
+// The workers' walk through the ops, in either form of the kernel.
+#pragma once
+
+#include "cuda/decode/attention.cuh"
+#include "cuda/stages/embed.cuh"
+#include "cuda/stages/norm_heads.cuh"
+
+namespace warpfuse::cuda {
+
+// The caller syncs the CTA afterwards.
+__device__ __forceinline__ DecodeShared& set_up_shared_memory(const DecodeArguments& arguments) {
+  extern __shared__ DecodeShared shared_memory[];
+  DecodeShared& shared = shared_memory[0];
+  initialise_ring(shared);
+  if (threadIdx.x < arguments.row_count) shared.rows[threadIdx.x] = arguments.rows[threadIdx.x];
+  return shared;
+}
+
+template <class T, class Worker>
+__device__ __forceinline__ void run_embed(Worker& worker, const EmbedOp& op) {
+  for (int row = worker.turn.rank; row < worker.row_count; row += worker.turn.ctas) {
+    embed_row<T, kWorkerThreads>(op, worker.space, worker.shared.rows[row], worker.handoff);
+  }
+}
+
+template <class T, class Worker>
+__device__ __forceinline__ void run_norm_heads(Worker& worker, const NormHeadsOp& op) {
+  const unsigned heads = worker.space.all_heads();
+  worker.handoff.wait();
+  for (unsigned item = warp_index() * worker.turn.ctas + worker.turn.rank;
+       item < worker.row_count * heads; item += kWorkerWarps * worker.turn.ctas) {
+    const int row = item / heads;
+    norm_head<T>(op, worker.space, row, worker.shared.rows[row], item % heads, worker.handoff);
+  }
+}
+
+// Each op is copied to shared memory during the one before it, so that reading it costs no time.
+template <class T, int kSlabs, class Worker>
+__device__ __forceinline__ void walk(Worker& worker, const Op* ops, int op_count) {
+  const auto request = [&](int index) {
+    if (threadIdx.x < sizeof(Op) / 16 && index < op_count) {
+      ptx::copy_16(ptx::shared_address(worker.shared.ops + index % 2) + threadIdx.x * 16,
+                   reinterpret_cast<const uint4*>(ops + index) + threadIdx.x);
+    }
+    ptx::commit_copies();
+  };
+  STAMP_EDGE(0);
+  request(0);
+  for (int index = 0; index < op_count; ++index) {
+    ptx::wait_copies<0>();
+    if (index == 0) {
+      WorkerBarrier::sync();
+    } else {
+      worker.handoff.arrive();
+    }
+#ifdef TIMELINE
+    worker.op_index = index;
+#endif
+    STAMP(worker, 0);
+    request(index + 1);
+    const Op& op = worker.shared.ops[index % 2];
+    worker.turn = Turn::of(blockIdx.x, gridDim.x, op.first_cta);
+    if (op.kind == OpKind::kLinear) {
+      run_linear<T>(worker, op.linear);
+    } else if (op.kind == OpKind::kAttention) {
+      run_attention<T, kSlabs>(worker, op.attention);
+    } else if (op.kind == OpKind::kNormHeads) {
+      run_norm_heads<T>(worker, op.norm_heads);
+    } else {
+      run_embed<T>(worker, op.embed);
+    }
+    STAMP(worker, 4);
+  }
+  STAMP_EDGE(1);
+}
+
+}  // namespace warpfuse::cuda
