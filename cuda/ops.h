@@ -121,6 +121,18 @@ struct Row {
   int32_t residual;     // the row of the residual stream; its own index, except in a lone head
 };
 
+// Divides by a multiplication. Exact while the dividend times the divisor is below 2^31.
+struct Divisor {
+  int value;
+  uint32_t inverse;
+
+  static Divisor of(int value) { return {value, (1U << 31) / value + 1}; }
+
+  WARPFUSE_HOST_DEVICE int divide(int dividend) const {
+    return static_cast<int>(static_cast<uint64_t>(2U * dividend) * inverse >> 32);
+  }
+};
+
 // Sizes and buffers that all ops share. A pitch is a line's elements, padding included.
 struct Workspace {
   int hidden_size, heads, head_size;
@@ -128,6 +140,9 @@ struct Workspace {
   int hidden_pitch, heads_pitch, attended_pitch;
   int pages_per_slot;
   int splits_per_row;
+  int group_heads;         // query heads of one KV head
+  Divisor group_items;     // decode attention's items for one KV head of one split
+  Divisor split_items;     // and for all KV heads
 
   void* normed;             // [row][hidden_pitch]
   int32_t* page_tables;     // [slot][pages_per_slot]
@@ -151,10 +166,10 @@ WARPFUSE_HOST_DEVICE constexpr int first_visible(int position, int window) {
   return window > 0 && position >= window ? position - window + 1 : 0;
 }
 
-// Bounds every wait in a kernel.
+// A kernel stops waiting this long after its start.
 struct SpinLimit {
   uint64_t nanoseconds;
-  int* expired;  // in mapped host memory; set by the first wait to give up
+  int* expired;  // in mapped host memory; set when one gives up
 };
 
 }  // namespace warpfuse::cuda

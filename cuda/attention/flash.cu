@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads)
   const QueryTile rows = pass.tiles[gridDim.y - 1 - blockIdx.y];
   const Row first_row = pass.rows[rows.first_row];
   const int head = blockIdx.x;
-  const int kv_head = head / (space.heads / space.cache.kv_heads);
+  const int kv_head = head / space.group_heads;
   const int last_position = first_row.position + rows.rows - 1;
 
   // This lane's two rows

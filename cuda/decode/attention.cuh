@@ -15,7 +15,7 @@ class DecodeAttention {
         space_(worker.space),
         op_(op),
         item_(item),
-        row_(worker.shared.rows[item.row]),
+        row_(decode_shared().rows[item.row]),
         fresh_(find_fresh_block()) {}
 
   __device__ __forceinline__ void run() {
@@ -50,7 +50,7 @@ class DecodeAttention {
                          : __ldg(space_.pages_of(row_.slot) + page_index);
     return {position,
             static_cast<const T*>(op_.cache) + space_.cache.head_start(page, item_.kv_head, KeyOrValue::kKey),
-            ptx::shared_address(worker_.shared.fresh_blocks[index])};
+            ptx::shared_address(decode_shared().work.fresh_blocks[index])};
   }
 
   __device__ __forceinline__ void request_fresh_block(int last_position) const {
@@ -76,7 +76,7 @@ class DecodeAttention {
     const T* key = heads + (space_.heads + item_.kv_head) * head_size;
     uint32_t pairs[Tile::kQueryPairs + kNewestPairs];
     STAMP(worker_, 1);
-    worker_.handoff.gather(pairs, [&](int i) {
+    worker_.handoff.receive(pairs, [&](int i) {
       if (const int element = Tile::query_element(i); i < Tile::kQueryPairs) {
         return Source{query + element, lane_index() / 4 < item_.heads && element < head_size};
       }
@@ -131,7 +131,7 @@ class DecodeAttention {
   }
 
   __device__ __forceinline__ void join_warps(const Tile& tile) const {
-    DecodeShared::Attention& shared = worker_.shared.attention;
+    DecodeShared::Attention& shared = decode_shared().work.attention;
     const float2 own_sums = tile.maximum_and_sum(0);
     WorkerBarrier::sync();  // the fresh blocks lie in the same memory
     if (const int head = lane_index() / 4; head < item_.heads) {
@@ -168,7 +168,7 @@ class DecodeAttention {
 template <class T, int kSlabs, class Worker>
 __device__ __forceinline__ void run_attention(Worker& worker, const AttentionOp& op) {
   bool first_item = true;
-  for_each_attention_item(worker.space, worker.shared.rows, worker.row_count, op.window,
+  for_each_attention_item(worker.space, decode_shared().rows, worker.row_count, op.window,
                           worker.turn, [&](const AttentionItem& item) {
                             if (!first_item) WorkerBarrier::sync();
                             first_item = false;

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "cuda/decode/kernels.h"
-#include "cuda/decode/shared_memory.h"
+#include "cuda/decode/shared_layout.h"
 #include "cuda/handles.h"
 
 namespace warpfuse::cuda {
@@ -21,7 +21,7 @@ RingShape fit_ring(size_t used, size_t available) {
       .slots = slots,
       .shallow_slots = slots,
       .shallow_depth = std::min(slots, 2),
-      .full_depth = std::min(slots, 4),
+      .full_depth = std::min(slots, 3),
   };
 }
 
@@ -29,11 +29,11 @@ RingShape fit_ring(size_t used, size_t available) {
 
 DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
   const RingShape ring = fit_ring(sizeof(DecodeShared), config.shared_bytes);
-  const size_t solo_bytes = offsetof(DecodeShared, solo.input) + size_t{2} * config.widest_input;
-  solo_ = {solo_kernel(config.precision, config.slabs), kSoloThreads,
+  const size_t solo_bytes = offsetof(DecodeShared, work.solo_input) + size_t{2} * round_up(config.widest_input, kWorkerWarps * kBlockColumns);
+  solo_ = {solo_kernel(config.precision, config.slabs),
            fit_ring(std::max(sizeof(DecodeShared), solo_bytes), config.shared_bytes)};
-  one_band_ = {batch_kernel(config.precision, config.slabs, kBandRows), kBatchThreads, ring};
-  all_bands_ = {batch_kernel(config.precision, config.slabs, kPassRows), kBatchThreads, ring};
+  one_band_ = {batch_kernel(config.precision, config.slabs, kBandRows), ring};
+  all_bands_ = {batch_kernel(config.precision, config.slabs, kPassRows), ring};
   if (solo_.ring.slots < kFewestSlots) solo_ = one_band_;
   for (const Form& form : {solo_, one_band_, all_bands_}) {
     allow_shared_memory(form.kernel, config.shared_bytes);
@@ -48,7 +48,7 @@ void DecodeKernel::launch(DecodeArguments& arguments, bool whole_model, cudaStre
   if (const char* v = getenv("F")) arguments.ring.full_depth = atoi(v);
   if (const char* v = getenv("N")) arguments.ring.shallow_slots = atoi(v);
   void* parameters[] = {&arguments};
-  check(cudaLaunchCooperativeKernel(form.kernel, ctas_, form.threads, parameters,
+  check(cudaLaunchCooperativeKernel(form.kernel, ctas_, kDecodeThreads, parameters,
                                     form.ring.offset + form.ring.slots * kSlotBytes, stream),
         "launching the decode kernel");
 }

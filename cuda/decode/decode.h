@@ -65,7 +65,6 @@ class DecodeKernel {
  private:
   struct Form {
     const void* kernel;
-    int threads;
     RingShape ring;
   };
 

@@ -5,8 +5,11 @@
 
 namespace warpfuse::cuda {
 
-inline constexpr int kSoloThreads = kWorkerThreads + 32;       // and the loader
-inline constexpr int kBatchThreads = kWorkerThreads + 2 * 32;  // and the loader and the courier
+// After the workers come the loader, a helper that depends on the form, and the watchdog.
+inline constexpr int kLoaderWarp = kWorkerWarps;
+inline constexpr int kHelperWarp = kWorkerWarps + 1;
+inline constexpr int kWatchdogWarp = kWorkerWarps + 2;
+inline constexpr int kDecodeThreads = (kWatchdogWarp + 1) * 32;
 
 const void* solo_kernel(DType precision, int slabs);
 const void* batch_kernel(DType precision, int slabs, int rows);

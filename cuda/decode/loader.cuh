@@ -7,12 +7,24 @@
 
 namespace warpfuse::cuda {
 
-template <int kGroupTiles>
+// Calls `visit(op, turn)`, with the next op already on its way into registers.
+template <class Visitor>
+__device__ __forceinline__ void for_each_op(const Op* ops, int count, Visitor visit) {
+  Op next = ops[0];
+#pragma unroll 1
+  for (int index = 0; index < count; ++index) {
+    const Op op = next;
+    next = ops[min(index + 1, count - 1)];
+    visit(op, Turn::of(blockIdx.x, gridDim.x, op.first_cta));
+  }
+}
+
+template <int kTilesAtOnce>
 __device__ __forceinline__ void load_matrix(RingWriter& ring, const PackedMatrix& matrix,
                                             Turn turn) {
   const size_t tile_bytes = static_cast<size_t>(matrix.blocks) * kBlockBytes;
-  for (int first = turn.rank; first < matrix.tiles; first += kGroupTiles * turn.ctas) {
-    const int tiles = group_size<kGroupTiles>(first, matrix, turn);
+  for (int first = turn.rank; first < matrix.tiles; first += kTilesAtOnce * turn.ctas) {
+    const int tiles = group_size<kTilesAtOnce>(first, matrix, turn);
     for (int block = 0; block < matrix.blocks; block += kWorkerWarps) {
       const int bytes = min(kWorkerWarps, matrix.blocks - block) * kBlockBytes;
       const auto* from = static_cast<const std::byte*>(matrix.data) + block * kBlockBytes;
@@ -44,22 +56,17 @@ __device__ __forceinline__ void load_cache(RingWriter& ring, const void* cache, 
   for_each_attention_item(space, rows, arguments.row_count, window, turn, load_item);
 }
 
-template <int kGroupTiles>
-__device__ __forceinline__ void run_loader(const DecodeArguments& arguments, DecodeShared& shared) {
-  const auto fetch = [&](int index) { return arguments.ops[min(index, arguments.op_count - 1)]; };
-  RingWriter ring(shared, arguments);
-  Op next = fetch(0);
-  for (int index = 0; index < arguments.op_count; ++index) {
-    const Op op = next;
-    next = fetch(index + 1);
-    const Turn turn = Turn::of(blockIdx.x, gridDim.x, op.first_cta);
+template <int kTilesAtOnce>
+__device__ __forceinline__ void run_loader(const DecodeArguments& arguments) {
+  RingWriter ring(arguments.ring);
+  for_each_op(arguments.ops, arguments.op_count, [&](const Op& op, Turn turn) {
     ring.start_op();
     if (op.kind == OpKind::kLinear) {
-      load_matrix<kGroupTiles>(ring, op.linear.matrix, turn);
+      load_matrix<kTilesAtOnce>(ring, op.linear.matrix, turn);
     } else if (op.kind == OpKind::kAttention) {
-      load_cache(ring, op.attention.cache, op.attention.window, arguments, shared.rows, turn);
+      load_cache(ring, op.attention.cache, op.attention.window, arguments, decode_shared().rows, turn);
     }
-  }
+  });
   ptx::commit_copies();
   ptx::wait_copies<0>();
 }

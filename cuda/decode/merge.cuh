@@ -32,18 +32,18 @@ template <class T, class Worker>
 __device__ __forceinline__ void merge_pair(Worker& worker, const AttentionOp& op, int row, int pair) {
   constexpr int kSplitsAtOnce = 7;
   const Workspace& space = worker.space;
-  const SplitRange splits = SplitRange::of(worker.shared.rows[row], op.window);
+  const SplitRange splits = SplitRange::of(decode_shared().rows[row], op.window);
   const int pitch = space.attended_pitch / 2;
   const bool padding = 2 * pair >= space.heads * space.head_size;
   uint32_t* output = static_cast<uint32_t*>(op.output) + row * pitch + pair;
-  if (padding) return worker.handoff.send(output, uint32_t{0});
 
   SplitPair total = {0, 0, kNoScore, 0};
+#pragma unroll 1
   for (int start = splits.first; start <= splits.last; start += kSplitsAtOnce) {
     SplitPair* from = split_pairs(op, space, row, start) + pair;
-    const int count = splits.last + 1 - start;
+    const int count = padding ? 0 : splits.last + 1 - start;
     SplitPair received[kSplitsAtOnce];
-    worker.handoff.gather(received, [&](int i) { return Source{from + i * pitch, i < count}; });
+    worker.handoff.receive(received, [&](int i) { return Source{from + i * pitch, i < count}; });
     STAMP(worker, 6);
     SplitPair parts[1 + kSplitsAtOnce] = {total};
 #pragma unroll
@@ -52,8 +52,8 @@ __device__ __forceinline__ void merge_pair(Worker& worker, const AttentionOp& op
       if (i >= count) parts[1 + i].maximum = kNoScore;
     }
     total = join(parts);
-    if (count <= kSplitsAtOnce) {
-      const float scale = __fdividef(1, total.sum);
+    if (start + kSplitsAtOnce > splits.last) {
+      const float scale = padding ? 0 : __fdividef(1, total.sum);
       worker.handoff.send(output, pack_pair<T>(total.first * scale, total.second * scale));
     }
 #pragma unroll

@@ -74,18 +74,18 @@ template <class Visitor>
 WARPFUSE_HOST_DEVICE void for_each_attention_item(const Workspace& space, const Row* rows,
                                                   int row_count, int window, Turn turn,
                                                   Visitor visit) {
-  const int group = space.heads / space.cache.kv_heads;
-  const int bundles = ceil_div(group, kItemHeads);
-  const int per_split = space.cache.kv_heads * bundles;
+  const int group = space.group_heads;
+  const int per_split = space.split_items.value;
   int index = turn.rank;
   for (int row = 0; row < row_count; ++row) {
     const SplitRange splits = SplitRange::of(rows[row], window);
     const int first_page = first_visible(rows[row].position, window) / kPageTokens;
     const int last_page = rows[row].position / kPageTokens;
     for (; index < splits.count() * per_split; index += turn.ctas) {
-      const int split = splits.first + index / per_split;
-      const int kv_head = index % per_split / bundles;
-      const int skipped = index % bundles * kItemHeads;
+      const int split = splits.first + space.split_items.divide(index);
+      const int within = index - (split - splits.first) * per_split;
+      const int kv_head = space.group_items.divide(within);
+      const int skipped = (within - kv_head * space.group_items.value) * kItemHeads;
       const int start = split * kSplitPages;
       visit(AttentionItem{
           .row = row,

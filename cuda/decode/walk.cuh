@@ -2,24 +2,31 @@
 #pragma once
 
 #include "cuda/decode/attention.cuh"
+#include "cuda/decode/kernels.h"
 #include "cuda/stages/embed.cuh"
 #include "cuda/stages/norm_heads.cuh"
 
 namespace warpfuse::cuda {
 
-// The caller syncs the CTA afterwards.
-__device__ __forceinline__ DecodeShared& set_up_shared_memory(const DecodeArguments& arguments) {
-  extern __shared__ DecodeShared shared_memory[];
-  DecodeShared& shared = shared_memory[0];
-  initialise_ring(shared);
+__device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& arguments) {
+  DecodeShared& shared = decode_shared();
+  if (threadIdx.x < kMaxRingSlots) {
+    ptx::mbarrier_init(ptx::shared_address(shared.filled + threadIdx.x), ptx::kBulkCopyArrivals);
+    ptx::mbarrier_init(ptx::shared_address(shared.emptied + threadIdx.x), kWorkerWarps);
+  }
   if (threadIdx.x < arguments.row_count) shared.rows[threadIdx.x] = arguments.rows[threadIdx.x];
-  return shared;
+  if (threadIdx.x == 0) {
+    ptx::mbarrier_init(ptx::shared_address(&shared.finished), kWatchdogWarp);
+    shared.past_deadline = 0;
+    shared.courier_dismissed = false;
+  }
+  __syncthreads();
 }
 
 template <class T, class Worker>
 __device__ __forceinline__ void run_embed(Worker& worker, const EmbedOp& op) {
   for (int row = worker.turn.rank; row < worker.row_count; row += worker.turn.ctas) {
-    embed_row<T, kWorkerThreads>(op, worker.space, worker.shared.rows[row], worker.handoff);
+    embed_row<T, kWorkerThreads>(op, worker.space, decode_shared().rows[row], worker.handoff);
   }
 }
 
@@ -30,7 +37,7 @@ __device__ __forceinline__ void run_norm_heads(Worker& worker, const NormHeadsOp
   for (unsigned item = warp_index() * worker.turn.ctas + worker.turn.rank;
        item < worker.row_count * heads; item += kWorkerWarps * worker.turn.ctas) {
     const int row = item / heads;
-    norm_head<T>(op, worker.space, row, worker.shared.rows[row], item % heads, worker.handoff);
+    norm_head<T>(op, worker.space, row, decode_shared().rows[row], item % heads, worker.handoff);
   }
 }
 
@@ -39,7 +46,7 @@ template <class T, int kSlabs, class Worker>
 __device__ __forceinline__ void walk(Worker& worker, const Op* ops, int op_count) {
   const auto request = [&](int index) {
     if (threadIdx.x < sizeof(Op) / 16 && index < op_count) {
-      ptx::copy_16(ptx::shared_address(worker.shared.ops + index % 2) + threadIdx.x * 16,
+      ptx::copy_16(ptx::shared_address(decode_shared().ops + index % 2) + threadIdx.x * 16,
                    reinterpret_cast<const uint4*>(ops + index) + threadIdx.x);
     }
     ptx::commit_copies();
@@ -58,7 +65,7 @@ __device__ __forceinline__ void walk(Worker& worker, const Op* ops, int op_count
 #endif
     STAMP(worker, 0);
     request(index + 1);
-    const Op& op = worker.shared.ops[index % 2];
+    const Op& op = decode_shared().ops[index % 2];
     worker.turn = Turn::of(blockIdx.x, gridDim.x, op.first_cta);
     if (op.kind == OpKind::kLinear) {
       run_linear<T>(worker, op.linear);

@@ -5,6 +5,7 @@
 
 #ifndef STAMP
 #define STAMP(worker, point)
+#define STAMP_F(index, point)
 #define STAMP_EDGE(i)
 #endif
 
@@ -13,17 +14,11 @@ namespace warpfuse::cuda {
 using WorkerBarrier = ptx::NamedBarrier<1, kWorkerThreads>;
 
 struct WorkerBase {
-  __device__ WorkerBase(const DecodeArguments& arguments, DecodeShared& shared, int row_count)
-      : space(arguments.space),
-        shared(shared),
-        row_count(row_count),
-        watchdog(arguments.spin_limit),
-        ring(shared, arguments.ring, watchdog) {}
+  __device__ WorkerBase(const DecodeArguments& arguments, int row_count)
+      : space(arguments.space), row_count(row_count), ring(arguments.ring) {}
 
   const Workspace& space;
-  DecodeShared& shared;
   const int row_count;
-  Watchdog watchdog;
   RingReader ring;
   Turn turn;  // in the current op
 #ifdef TIMELINE

@@ -27,7 +27,7 @@ __global__ void fp32_attention(const __grid_constant__ AttentionOp op,
   const float* query = static_cast<const float*>(op.input) + index * space.heads_pitch + head * elements;
   const auto cached = [&](int position, KeyOrValue part) {
     const int page = space.pages_of(row.slot)[position / kPageTokens];
-    const int kv_head = head / (space.heads / space.cache.kv_heads);
+    const int kv_head = head / space.group_heads;
     return static_cast<const float*>(op.cache) + space.cache.head_start(page, kv_head, part);
   };
 

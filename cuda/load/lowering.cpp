@@ -43,6 +43,7 @@ class Lowering {
   }
 
   void add(const Linear& stage) {
+    if (std::holds_alternative<AppendToCache>(stage.epilogue)) next_cta_ = 0;
     const std::vector<RowOrder> orders = row_orders(stage);
     LinearOp op{
         .matrix = place_weights(stage, orders),
@@ -80,6 +81,7 @@ class Lowering {
   void add(const Sample& /*stage*/) {}
 
   // Each op starts with the CTA after the last one's final piece, which evens out the streams.
+  // Each layer starts afresh, so that a CTA repeats its duties and has their code in its cache.
   Op& append(OpKind kind, int pieces) {
     Op& op = ops_.emplace_back(Op{.kind = kind, .first_cta = next_cta_});
     next_cta_ = (next_cta_ + pieces) % target_.ctas;

@@ -19,6 +19,7 @@ std::byte* place_bytes(Arena& arena, size_t count) {
 Workspace place_workspace(const Dimensions& d, const BackendConfig& config, Arena& arena) {
   const int hidden_pitch = round_up(d.hidden_size, kBlockColumns);
   const int pages_per_slot = ceil_div(config.max_context, kPageTokens);
+  const int group_items = ceil_div(d.heads / d.kv_heads, kItemHeads);
   return {
       .hidden_size = d.hidden_size,
       .heads = d.heads,
@@ -29,6 +30,9 @@ Workspace place_workspace(const Dimensions& d, const BackendConfig& config, Aren
       .attended_pitch = round_up(d.heads * d.head_size, kBlockColumns),
       .pages_per_slot = pages_per_slot,
       .splits_per_row = ceil_div(config.max_context, kSplitTokens),
+      .group_heads = d.heads / d.kv_heads,
+      .group_items = Divisor::of(group_items),
+      .split_items = Divisor::of(group_items * d.kv_heads),
       .normed = place_bytes(arena, size_of(config.precision) * config.max_rows * hidden_pitch),
       .page_tables = arena.allocate<int32_t>(static_cast<size_t>(config.slots) * pages_per_slot),
       .sampled_tokens = arena.allocate<int32_t>(config.slots),

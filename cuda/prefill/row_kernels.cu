@@ -25,7 +25,7 @@ __global__ void normalise(const __grid_constant__ LinearOp op,
   Settled handoff;
   with_norm_width(space.hidden_pitch, [&]<int kQuads>() {
     RowNorm<kQuads>(op, space)
-        .template apply<ptx::NamedBarrier<0, kThreads>>(rows[blockIdx.x], normed, warp_sums, handoff);
+        .template apply<ptx::NamedBarrier<0, kThreads>>(rows[blockIdx.x].residual, normed, warp_sums, handoff);
   });
 }
 

@@ -14,17 +14,22 @@ struct alignas(4 * kCount) Words {
 template <class Value>
 using WordsOf = Words<sizeof(Value) / 4>;
 
+// Leaves `value` as it is unless `wanted`.
 template <int kCount>
-__device__ __forceinline__ void load_relaxed(Words<kCount>& value, const void* from) {
+__device__ __forceinline__ void load_relaxed(Words<kCount>& value, const void* from, bool wanted) {
   auto& w = value.word;
+  const uint32_t flag = wanted;
   if constexpr (kCount == 1) {
-    asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.gpu.global.b32 %0, [%1]; }"
+                 : "+r"(w[0]) : "l"(from), "r"(flag));
   } else if constexpr (kCount == 2) {
-    asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;"
+                 "@p ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2]; }" : "+r"(w[0]), "+r"(w[1]) : "l"(from), "r"(flag));
   } else {
-    asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                 : "l"(from));
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+                 "@p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+                 : "l"(from), "r"(flag));
   }
 }
 

@@ -52,4 +52,20 @@ __device__ __forceinline__ bool mbarrier_passed(uint32_t barrier, uint32_t parit
   return passed != 0;
 }
 
+// The same, for a warp that should take no time from the others.
+__device__ __forceinline__ bool mbarrier_passed_after_sleep(uint32_t barrier, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+  uint32_t passed;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 1000000; selp.u32 %0, 1, 0, p; }"
+      : "=r"(passed)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return passed != 0;
+#else
+  __nanosleep(500);
+  return mbarrier_passed(barrier, parity);
+#endif
+}
+
 }  // namespace warpfuse::cuda::ptx

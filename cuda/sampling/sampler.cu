@@ -3,7 +3,6 @@
 #include "cuda/sampling/sampler.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "cuda/handles.h"
 #include "cuda/sampling/threshold.cuh"
@@ -179,7 +178,7 @@ void launch_sampler(SampleArguments& arguments, int multiprocessors, cudaStream_
   const dim3 grid(team, arguments.draw_count);
   const auto* kernel = reinterpret_cast<const void*>(sample);
   void* parameters[] = {&arguments};
-  check(team > 1 && !getenv("X_PLAIN") ? cudaLaunchCooperativeKernel(kernel, grid, kTeamThreads, parameters, 0, stream)
+  check(team > 1 ? cudaLaunchCooperativeKernel(kernel, grid, kTeamThreads, parameters, 0, stream)
                  : cudaLaunchKernel(kernel, grid, kTeamThreads, parameters, 0, stream),
         "launching the sampler");
 }

@@ -2,9 +2,9 @@
 // depend on how many they are.
 #pragma once
 
+#include "cuda/ptx/global.cuh"
 #include "cuda/sampling/sampler.h"
 #include "cuda/stages/element.cuh"
-#include "cuda/stages/watchdog.cuh"
 
 namespace warpfuse::cuda {
 
@@ -37,7 +37,7 @@ __device__ __forceinline__ void atomic_add(uint64_t& total, uint64_t value) {
 
 class Team {
  public:
-  __device__ Team(DrawScratch& scratch, const SpinLimit& limit) : scratch_(scratch), watchdog_(limit) {}
+  __device__ Team(DrawScratch& scratch, const SpinLimit& limit) : scratch_(scratch), limit_(limit) {}
 
   // Each thread brings a value. The total can be read after sync(), or by the last CTA to leave.
   __device__ void raise(uint64_t& maximum, uint64_t value) const {
@@ -55,7 +55,11 @@ class Team {
     __syncthreads();
     if (threadIdx.x == 0) {
       ptx::increment_release(&scratch_.arrivals);
-      watchdog_.spin_until([&] { return ptx::load_acquire(&scratch_.arrivals) >= goal_; });
+      while (ptx::load_acquire(&scratch_.arrivals) < goal_) {
+        if (ptx::nanoseconds() - start_ < limit_.nanoseconds) continue;
+        *limit_.expired = 1;
+        break;
+      }
     }
     __syncthreads();
   }
@@ -80,7 +84,8 @@ class Team {
   }
 
   DrawScratch& scratch_;
-  Watchdog watchdog_;
+  const SpinLimit& limit_;
+  uint64_t start_ = ptx::nanoseconds();
   uint64_t goal_ = 0;
 };
 

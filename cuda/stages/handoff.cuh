@@ -12,7 +12,7 @@ struct Source {
 
 // An earlier launch wrote the inputs.
 struct Settled {
-  // Gets `values[i]` of the last op's results from `source(i)`, where many CTAs read the same.
+  // Gets `values[i]` of the last op's results from `source(i)`. A whole warp calls it.
   template <class Value, int kCount, class SourceOf>
   __device__ __forceinline__ void receive(Value (&values)[kCount], SourceOf source) const {
 #pragma unroll
@@ -21,12 +21,6 @@ struct Settled {
       __builtin_assume(__isGlobal(address));
       values[i] = wanted ? *static_cast<const Value*>(address) : Value{};
     }
-  }
-
-  // The same, where few do.
-  template <class Value, int kCount, class SourceOf>
-  __device__ __forceinline__ void gather(Value (&values)[kCount], SourceOf source) const {
-    receive(values, source);
   }
 
   // Starts reading an older op's result without waiting. Use it only after confirm().

@@ -36,9 +36,9 @@ class RowNorm {
 
   // `warp_sums` is shared memory for kNormWarps entries. The caller syncs before it is used again.
   template <class Barrier, class T, class Handoff>
-  __device__ __forceinline__ void apply(const Row& row, T* normed, float2* warp_sums, Handoff& handoff) const {
+  __device__ __forceinline__ void apply(int line, T* normed, float2* warp_sums, Handoff& handoff) const {
     const float* residual =
-        static_cast<const float*>(op_.input) + static_cast<size_t>(row.residual) * space_.hidden_pitch;
+        static_cast<const float*>(op_.input) + static_cast<size_t>(line) * space_.hidden_pitch;
     float4 x[kQuads];
     handoff.receive(x, [&](int i) { return Source{residual + column(i), exists(i)}; });
 

@@ -16,7 +16,7 @@ class StreamedActivations {
       : rows_(worker.space.operand<T>(op)),
         row_count_(worker.row_count),
         columns_(op.matrix.padded_inputs()),
-        queue_(ptx::shared_address(worker.shared.batch.queues) +
+        queue_(ptx::shared_address(decode_shared().batch.queues) +
                warp_index() * kQueueBytes) {}
 
   __device__ __forceinline__ void start() const {

@@ -26,9 +26,9 @@ class GridBarrier : public Settled {
     pending_ = false;
   }
 
-  __device__ __forceinline__ void dismiss_courier(DecodeShared& shared) {
+  __device__ __forceinline__ void dismiss_courier() {
     wait();
-    if (threadIdx.x == 0) shared.finished = true;
+    if (threadIdx.x == 0) decode_shared().courier_dismissed = true;
     CtaDone::sync();
   }
 
@@ -36,18 +36,16 @@ class GridBarrier : public Settled {
   bool pending_ = false;
 };
 
-__device__ __forceinline__ void run_courier(const DecodeArguments& arguments,
-                                            const DecodeShared& shared) {
-  Watchdog watchdog(arguments.spin_limit);
+__device__ __forceinline__ void run_courier(uint64_t* arrivals) {
   // Others may have arrived at the first barrier already, but this CTA has not.
-  uint64_t goal = ptx::load_acquire(arguments.arrivals) / gridDim.x * gridDim.x;
+  uint64_t goal = ptx::load_acquire(arrivals) / gridDim.x * gridDim.x;
   while (true) {
     CtaDone::sync();
-    if (shared.finished) return;
+    if (decode_shared().courier_dismissed) return;
     goal += gridDim.x;
     if (lane_index() == 0) {
-      ptx::increment_release(arguments.arrivals);
-      watchdog.spin_until([&] { return ptx::load_acquire(arguments.arrivals) >= goal; });
+      ptx::increment_release(arrivals);
+      spin_until([&] { return ptx::load_acquire(arrivals) >= goal; });
     }
     __syncwarp();
     GridDone::arrive();
@@ -58,8 +56,8 @@ template <int kBands>
 struct BatchWorker : WorkerBase {
   static constexpr bool kSolo = false;
 
-  __device__ BatchWorker(const DecodeArguments& arguments, DecodeShared& shared)
-      : WorkerBase(arguments, shared, arguments.row_count) {}
+  __device__ explicit BatchWorker(const DecodeArguments& arguments)
+      : WorkerBase(arguments, arguments.row_count) {}
 
   GridBarrier handoff;
 };

@@ -1,5 +1,5 @@
-// Decode for any range of ops and up to kPassRows rows: a CTA per multiprocessor, each of 8 worker
-// warps, a loader warp and a courier warp.
+// Decode for any range of ops and up to kPassRows rows: a CTA per multiprocessor, with the courier
+// as its helper.
 #include "cuda/decode/batch/linear.cuh"
 #include "cuda/decode/kernels.h"
 #include "cuda/decode/loader.cuh"
@@ -9,17 +9,20 @@ namespace warpfuse::cuda {
 namespace {
 
 template <class T, int kSlabs, int kBands>
-__global__ void __launch_bounds__(kBatchThreads, 1)
+__global__ void __launch_bounds__(kDecodeThreads, 1)
     decode_batch(const __grid_constant__ DecodeArguments arguments) {
-  DecodeShared& shared = set_up_shared_memory(arguments);
-  if (threadIdx.x == 0) shared.finished = false;
-  __syncthreads();
-  if (warp_index() == kWorkerWarps) return run_loader<kBatchGroupTiles>(arguments, shared);
-  if (warp_index() == kWorkerWarps + 1) return run_courier(arguments, shared);
-
-  BatchWorker<kBands> worker(arguments, shared);
-  walk<T, kSlabs>(worker, arguments.ops, arguments.op_count);
-  worker.handoff.dismiss_courier(shared);
+  set_up_shared_memory(arguments);
+  if (warp_index() == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
+  if (warp_index() == kLoaderWarp) {
+    run_loader<kGroupTiles>(arguments);
+  } else if (warp_index() == kHelperWarp) {
+    run_courier(arguments.arrivals);
+  } else {
+    BatchWorker<kBands> worker(arguments);
+    walk<T, kSlabs>(worker, arguments.ops, arguments.op_count);
+    worker.handoff.dismiss_courier();
+  }
+  dismiss_watchdog();
 }
 
 template <class T, int kSlabs>

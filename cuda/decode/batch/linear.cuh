@@ -41,7 +41,7 @@ class GroupProduct {
   }
 
  private:
-  static constexpr int kTiles = kBatchGroupTiles;
+  static constexpr int kTiles = kGroupTiles;
   static_assert(kTiles * kTilePairs == 32 && kBandRows == kWorkerWarps);
 
   __device__ __forceinline__ void finish() const {
@@ -52,10 +52,10 @@ class GroupProduct {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       const int row = min(band * kBandRows + warp_index(), worker_.row_count - 1);
-      targets[band] = epilogue.prepare(row, worker_.shared.rows[row], worker_.handoff);
+      targets[band] = epilogue.prepare(row, decode_shared().rows[row], worker_.handoff);
     }
 
-    auto& shared = worker_.shared.batch.sums;
+    auto& shared = decode_shared().batch.sums;
     const auto part = [&](int warp) { return shared[warp][warp_index()][lane_index()]; };
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
@@ -89,9 +89,9 @@ __device__ __forceinline__ void normalise_rows(BatchWorker<kBands>& worker, cons
       const RowNorm<kQuads> norm(op, space);
       worker.handoff.wait();
       if (row != worker.turn.rank) WorkerBarrier::sync();
-      norm.template apply<WorkerBarrier>(worker.shared.rows[row],
+      norm.template apply<WorkerBarrier>(decode_shared().rows[row].residual,
                                          static_cast<T*>(space.normed) + row * space.hidden_pitch,
-                                         worker.shared.norm_sums, worker.handoff);
+                                         decode_shared().norm_sums, worker.handoff);
     });
   }
   worker.handoff.arrive();
@@ -102,7 +102,7 @@ __device__ __forceinline__ void run_linear(BatchWorker<kBands>& worker, const Li
   if (op.has_norm()) normalise_rows<T>(worker, op);
   worker.handoff.wait();
   STAMP(worker, 2);
-  for (int first = worker.turn.rank; first < op.matrix.tiles; first += kBatchGroupTiles * worker.turn.ctas) {
+  for (int first = worker.turn.rank; first < op.matrix.tiles; first += kGroupTiles * worker.turn.ctas) {
     GroupProduct<T, kBands>(worker, op, first).run();
   }
 }

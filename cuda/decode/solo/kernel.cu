@@ -1,4 +1,4 @@
-// Decode for one row: a CTA per multiprocessor, each of 8 worker warps and a loader warp.
+// Decode for one row: a CTA per multiprocessor, with the finisher as its helper.
 #include "cuda/decode/kernels.h"
 #include "cuda/decode/loader.cuh"
 #include "cuda/decode/solo/linear.cuh"
@@ -7,30 +7,52 @@
 namespace warpfuse::cuda {
 namespace {
 
-// Returns the ops of this launch's set, and empties the other set for the next.
-__device__ __forceinline__ const Op* claim_mailboxes(const Mailboxes& mailboxes, DecodeShared& shared) {
+// Which set this launch uses. The workers and the finisher call it together.
+__device__ __forceinline__ int claim_mailboxes(const Mailboxes& mailboxes) {
   if (threadIdx.x == 0) {
     const uint64_t starts = atomicAdd(reinterpret_cast<unsigned long long*>(mailboxes.starts), 1);
-    shared.mailbox_set = starts / gridDim.x % 2;
+    decode_shared().mailbox_set = starts / gridDim.x % 2;
   }
-  WorkerBarrier::sync();
-  auto* other = static_cast<uint4*>(mailboxes.sets[1 - shared.mailbox_set].words);
-  for (size_t i = blockIdx.x * kWorkerThreads + threadIdx.x; i < mailboxes.set_bytes / sizeof *other;
-       i += gridDim.x * kWorkerThreads) {
-    Mailbox::discard(other + i);
+  SumsReady::sync();
+  return decode_shared().mailbox_set;
+}
+
+__device__ __forceinline__ void empty_mailboxes(void* words, size_t bytes) {
+  for (size_t i = blockIdx.x * kWorkerThreads + threadIdx.x; i < bytes / sizeof(uint4); i += gridDim.x * kWorkerThreads) {
+    Mailbox::discard(static_cast<uint4*>(words) + i);
   }
-  return mailboxes.sets[shared.mailbox_set].ops;
 }
 
 template <class T, int kSlabs>
-__global__ void __launch_bounds__(kSoloThreads, 1)
+__global__ void __launch_bounds__(kDecodeThreads, 1)
     decode_solo(const __grid_constant__ DecodeArguments arguments) {
-  DecodeShared& shared = set_up_shared_memory(arguments);
-  __syncthreads();
-  if (warp_index() == kWorkerWarps) return run_loader<1>(arguments, shared);
+  set_up_shared_memory(arguments);
+  if (warp_index() == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
+  if (warp_index() == kLoaderWarp) {
+    run_loader<1>(arguments);
+    return dismiss_watchdog();
+  }
 
-  SoloWorker worker(arguments, shared);
-  walk<T, kSlabs>(worker, claim_mailboxes(arguments.mailboxes, shared), arguments.op_count);
+  const Mailboxes& mailboxes = arguments.mailboxes;
+  const int set = claim_mailboxes(mailboxes);
+  const Op* ops = mailboxes.sets[set].ops;
+  if (warp_index() == kHelperWarp) {
+#ifdef TIMELINE
+    int index = 0;
+#endif
+    for_each_op(ops, arguments.op_count, [&](const Op& op, Turn turn) {
+      if (op.kind == OpKind::kLinear) finish_linear<T>(op.linear, arguments.space, turn);
+#ifdef TIMELINE
+      if (op.kind == OpKind::kLinear && turn.rank < op.linear.matrix.tiles) STAMP_F(index, 7);
+      ++index;
+#endif
+    });
+  } else {
+    empty_mailboxes(mailboxes.sets[1 - set].words, mailboxes.set_bytes);
+    SoloWorker worker(arguments);
+    walk<T, kSlabs>(worker, ops, arguments.op_count);
+  }
+  dismiss_watchdog();
 }
 
 }  // namespace

@@ -6,40 +6,45 @@
 #include "cuda/decode/worker.cuh"
 #include "cuda/stages/handoff.cuh"
 
-#ifndef SCOUT
-#define SCOUT 1
-#endif
 namespace warpfuse::cuda {
 
 // Has the interface of Settled, and of GridBarrier.
 class Mailbox {
  public:
-  __device__ explicit Mailbox(Watchdog& watchdog) : watchdog_(watchdog) {}
-
   __device__ __forceinline__ static void arrive() { WorkerBarrier::sync(); }
   __device__ __forceinline__ static void wait() {}
 
-  // Polls only the first value until it is there: a whole grid that polled whole vectors would
-  // slow down the stores that it waits for.
   template <class Value, int kCount, class SourceOf>
-  __device__ __forceinline__ void receive(Value (&values)[kCount], SourceOf source) const {
-    poll<(kCount > SCOUT ? 1 : 0)>(values, source);
-  }
-
-  template <class Value, int kCount, class SourceOf>
-  __device__ __forceinline__ void gather(Value (&values)[kCount], SourceOf source) const {
-    poll<0>(values, source);
+  __device__ __forceinline__ static void receive(Value (&values)[kCount], SourceOf source) {
+    ptx::WordsOf<Value> words[kCount];
+#pragma unroll
+    for (auto& unwanted : words) unwanted = filled_with<Value>(0);
+    spin_until([&] {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        ptx::load_relaxed(words[i], source(i).address, source(i).wanted);
+      }
+      uint32_t all = 0;
+#pragma unroll
+      for (const auto& value : words) all = max(all, highest(value));
+      return __all_sync(kAllLanes, all != kEmptyMailbox);
+    });
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = as<Value>(words[i]);
   }
 
   __device__ __forceinline__ static float2 peek(const float2* from) {
-    ptx::WordsOf<float2> words;
-    ptx::load_relaxed(words, from);
+    ptx::WordsOf<float2> words = filled_with<float2>(0);
+    ptx::load_relaxed(words, from, true);
     return as<float2>(words);
   }
 
-  __device__ __forceinline__ void confirm(float2& value, const float2* from) const {
-    if (__builtin_expect(!empty(as<ptx::WordsOf<float2>>(value)), true)) return;
-    watchdog_.spin_until([&] { return !empty(as<ptx::WordsOf<float2>>(value = peek(from))); });
+  __device__ __forceinline__ static void confirm(float2& value, const float2* from) {
+    spin_until([&] {
+      if (highest(as<ptx::WordsOf<float2>>(value)) != kEmptyMailbox) return true;
+      value = peek(from);
+      return false;
+    });
   }
 
   template <class Value>
@@ -75,46 +80,20 @@ class Mailbox {
     return words;
   }
 
+  // kEmptyMailbox if any word is.
   template <int kCount>
-  __device__ __forceinline__ static bool empty(const ptx::Words<kCount>& words) {
-    bool any = false;
+  __device__ __forceinline__ static uint32_t highest(const ptx::Words<kCount>& words) {
+    uint32_t result = 0;
 #pragma unroll
-    for (const uint32_t word : words.word) any |= word == kEmptyMailbox;
-    return any;
+    for (const uint32_t word : words.word) result = max(result, word);
+    return result;
   }
-
-  // Waits for the first kScouts values, then for the rest. Asks again only for what is missing.
-  template <int kScouts, class Value, int kCount, class SourceOf>
-  __device__ __forceinline__ void poll(Value (&values)[kCount], SourceOf source) const {
-    ptx::WordsOf<Value> words[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) words[i] = filled_with<Value>(source(i).wanted ? kEmptyMailbox : 0);
-    const auto wait_for = [&](int begin, int end) {
-      watchdog_.spin_until([&] {
-#pragma unroll
-        for (int i = begin; i < end; ++i) {
-          if (empty(words[i])) ptx::load_relaxed(words[i], source(i).address);
-        }
-        bool missing = false;
-#pragma unroll
-        for (int i = begin; i < end; ++i) missing |= empty(words[i]);
-        return !missing;
-      });
-    };
-    if constexpr (kScouts > 0) wait_for(0, kScouts);
-    wait_for(kScouts, kCount);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = as<Value>(words[i]);
-  }
-
-  Watchdog& watchdog_;
 };
 
 struct SoloWorker : WorkerBase {
   static constexpr bool kSolo = true;
 
-  __device__ SoloWorker(const DecodeArguments& arguments, DecodeShared& shared)
-      : WorkerBase(arguments, shared, 1), handoff(watchdog) {}
+  __device__ explicit SoloWorker(const DecodeArguments& arguments) : WorkerBase(arguments, 1) {}
 
   Mailbox handoff;
 };

@@ -10,8 +10,10 @@ inline constexpr int kMaxRingSlots = 12;
 // Rows in the B operand of one MMA.
 inline constexpr int kBandRows = 8;
 
-// In a batch: the tiles that share each load of the activations, and a warp's queue of those.
-inline constexpr int kBatchGroupTiles = 4;
+// Tiles that are finished together, a pair to a lane. In a batch they also share the activations.
+inline constexpr int kGroupTiles = 32 / kTilePairs;
+
+// A warp's queue of activations in a batch.
 inline constexpr int kQueueBytes = kPassRows * kLineBytes;
 
 // A pass's rows of one sequence touch at most this many blocks of the cache.
@@ -23,26 +25,31 @@ struct DecodeShared {
   float2 norm_sums[kWorkerWarps];
   uint64_t filled[kMaxRingSlots];  // mbarriers
   uint64_t emptied[kMaxRingSlots];
+  uint64_t finished;
+  int past_deadline;
   int mailbox_set;
-  bool finished;
+  bool courier_dismissed;
 
-  struct alignas(kLineBytes) Solo {
-    float2 sums[kWorkerWarps][kWorkerThreads];
-    std::byte input[kLineBytes];  // goes on for as long as the model's widest
-  };
-  struct Batch {
+  struct alignas(kLineBytes) Batch {
     std::byte queues[kWorkerWarps][kQueueBytes];
-    float2 sums[kWorkerWarps][kBandRows][kBatchGroupTiles * kTilePairs + 2];  // padded across banks
+    float2 sums[kWorkerWarps][kBandRows][kGroupTiles * kTilePairs + 2];  // padded across banks
   };
   struct Attention {
     float outputs[kWorkerWarps][kItemHeads][kMaxHeadSize + 8];  // padded across banks
     float2 sums[kItemHeads][kWorkerWarps];
   };
+  struct Work {
+    // The finisher may still be reading these when the workers start on the next op.
+    float2 solo_sums[kWorkerWarps][kGroupTiles * kTilePairs];
+    union {
+      Attention attention;
+      std::byte fresh_blocks[kMaxFreshBlocks][2 * kMaxHeadSize / kBlockColumns][kBlockBytes];
+      std::byte solo_input[kLineBytes];  // goes on for as long as the model's widest
+    };
+  };
   union {
-    Solo solo;
-    Batch batch;
-    Attention attention;
-    std::byte fresh_blocks[kMaxFreshBlocks][2 * kMaxHeadSize / kBlockColumns][kBlockBytes];
+    Batch batch;  // of a Linear
+    Work work;    // of everything else
   };
 };
 

@@ -1,0 +1,40 @@
+// Bounding the decode kernel's waits. One warp watches the clock, so that the many spins need only
+// look at a flag. Once that is raised every wait ends, and the kernel runs out on wrong data for the
+// host to discard. A trap would instead poison the whole process's CUDA context.
+#pragma once
+
+#include "cuda/decode/shared_memory.cuh"
+#include "cuda/ptx/global.cuh"
+#include "cuda/ptx/shared.cuh"
+
+namespace warpfuse::cuda {
+
+__device__ __forceinline__ bool past_deadline() {
+  return *static_cast<volatile int*>(&decode_shared().past_deadline) != 0;
+}
+
+template <class Ready>
+__device__ __forceinline__ void spin_until(Ready ready) {
+#pragma unroll 1
+  while (__builtin_expect(!ready(), false) && !past_deadline()) {
+  }
+}
+
+// Each of the CTA's other warps calls this last.
+__device__ __forceinline__ void dismiss_watchdog() {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) ptx::mbarrier_arrive(ptx::shared_address(&decode_shared().finished));
+}
+
+__device__ __forceinline__ void run_watchdog(const SpinLimit& limit) {
+  if (threadIdx.x % 32 != 0) return;
+  const uint64_t deadline = ptx::nanoseconds() + limit.nanoseconds;
+  while (!ptx::mbarrier_passed_after_sleep(ptx::shared_address(&decode_shared().finished), 0)) {
+    if (ptx::nanoseconds() < deadline) continue;
+    *limit.expired = 1;
+    atomicExch(&decode_shared().past_deadline, 1);
+    return;
+  }
+}
+
+}  // namespace warpfuse::cuda
