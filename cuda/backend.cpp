@@ -126,13 +126,8 @@ class CudaBackend final : public Backend {
     const Step& step = steps_[collected_++ % steps_.size()];
     check(cudaEventSynchronize(step.done.get()), "running a step");
     if (expired() != 0) {
-      // Steps behind this one gave up too, or ran on what it left.
-      if (collected_ == submitted_) {
-        model_.empty_mailboxes(stream_.get());
-        expired() = 0;
-      }
-      fail<DeviceError>("a GPU kernel gave up after waiting ", options_.spin_seconds,
-                        " s for its other parts. Under a debugger or a sanitizer, raise "
+      fail<DeviceError>("a GPU kernel gave up after ", options_.spin_seconds,
+                        " s. Load the model again. Under a debugger or a sanitizer, raise "
                         "WARPFUSE_SPIN_SECONDS");
     }
     return {step.results, step.result_count};

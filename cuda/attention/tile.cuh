@@ -59,7 +59,7 @@ class AttentionTile {
   __device__ __forceinline__ void score(Scores& scores, int slab, uint32_t keys) const {
     ptx::Fragment key[4];
 #pragma unroll
-    for (int step = 0; step < 4; ++step) key[step] = ptx::load_fragment(keys, step);
+    for (int step = 0; step < 4; ++step) key[step] = ptx::load_b_fragment(keys, step);
 #pragma unroll
     for (int step = 0; step < 4; ++step) ptx::mma<T>(scores, query_[slab * 4 + step], key[step]);
   }
@@ -101,7 +101,7 @@ class AttentionTile {
     }
     ptx::Fragment value[4];
 #pragma unroll
-    for (int step = 0; step < 4; ++step) value[step] = ptx::load_fragment_transposed(values, step);
+    for (int step = 0; step < 4; ++step) value[step] = ptx::load_b_fragment_transposed(values, step);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       const auto& quarter = value[step].quarter;

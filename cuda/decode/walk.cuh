@@ -8,6 +8,9 @@
 
 namespace warpfuse::cuda {
 
+// The warp's index, in a form that shows the compiler that a branch on it keeps warps whole.
+__device__ __forceinline__ int warp_role() { return __shfl_sync(kAllLanes, warp_index(), 0); }
+
 __device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& arguments) {
   DecodeShared& shared = decode_shared();
   if (threadIdx.x < kMaxRingSlots) {

@@ -32,16 +32,11 @@ ResidentModel ResidentModel::load(const Plan& plan, const BackendConfig& config,
   };
   upload(model.scratch.program);
   for (const Program& program : model.scratch.solo_programs) upload(program);
-  model.empty_mailboxes(stream);
+  if (const std::span<std::byte> mailboxes = model.scratch.mailbox_memory; !mailboxes.empty()) {
+    check(cudaMemsetAsync(mailboxes.data(), kEmptyMailbox & 0xff, mailboxes.size(), stream), "clearing GPU memory");
+  }
   check(cudaStreamSynchronize(stream), "loading the weights");
   return model;
-}
-
-void ResidentModel::empty_mailboxes(cudaStream_t stream) const {
-  const std::span<std::byte> memory = scratch.mailbox_memory;
-  if (memory.empty()) return;
-  check(cudaMemsetAsync(memory.data(), kEmptyMailbox & 0xff, memory.size(), stream),
-        "clearing GPU memory");
 }
 
 }  // namespace warpfuse::cuda

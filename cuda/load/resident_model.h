@@ -13,8 +13,6 @@ struct ResidentModel {
   static MemoryUse measure(const Plan& plan, const BackendConfig& config);
   static ResidentModel load(const Plan& plan, const BackendConfig& config, int ctas,
                             cudaStream_t stream);
-
-  void empty_mailboxes(cudaStream_t stream) const;
 };
 
 }  // namespace warpfuse::cuda

@@ -87,7 +87,7 @@ class Gemm {
       for (int i = 0; i < S::kWarpBlocks; ++i) {
         rows[i] = ptx::load_fragment(stage + (warp_row() + i) * kBlockBytes, step);
         weights[i] =
-            ptx::load_fragment(stage + S::kOperandBytes + (warp_column() + i) * kBlockBytes, step);
+            ptx::load_b_fragment(stage + S::kOperandBytes + (warp_column() + i) * kBlockBytes, step);
       }
 #pragma unroll
       for (int i = 0; i < S::kWarpBlocks; ++i) {

@@ -39,8 +39,15 @@ __device__ __forceinline__ Fragment load_fragment(uint32_t block, int step) {
   return load_matrices(fragment_row(block, step));
 }
 
-// The same, with each quarter transposed where it stands.
-__device__ __forceinline__ Fragment load_fragment_transposed(uint32_t block, int step) {
+// The same elements as two B operands, each in neighbouring registers: top left, top right, bottom
+// left, bottom right.
+__device__ __forceinline__ Fragment load_b_fragment(uint32_t block, int step) {
+  const int lane = threadIdx.x % 32;
+  return load_matrices(block + 2 * index_in_block(lane / 16 * 8 + lane % 8, step * 16 + lane / 8 % 2 * 8));
+}
+
+// The same for the transpose of those elements.
+__device__ __forceinline__ Fragment load_b_fragment_transposed(uint32_t block, int step) {
   Fragment f;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(f.quarter[0]), "=r"(f.quarter[1]), "=r"(f.quarter[2]), "=r"(f.quarter[3])
@@ -69,11 +76,11 @@ __device__ __forceinline__ void mma(float (&sums)[4], const Fragment& a, uint32_
   }
 }
 
-// The same for 16 rows of b: sums[0] is for its top half.
+// The same for a B fragment: sums[0] is for its top half.
 template <class T>
 __device__ __forceinline__ void mma(float (&sums)[2][4], const Fragment& a, const Fragment& b) {
-  mma<T>(sums[0], a, b.quarter[0], b.quarter[2]);
-  mma<T>(sums[1], a, b.quarter[1], b.quarter[3]);
+  mma<T>(sums[0], a, b.quarter[0], b.quarter[1]);
+  mma<T>(sums[1], a, b.quarter[2], b.quarter[3]);
 }
 
 }  // namespace warpfuse::cuda::ptx

@@ -12,10 +12,11 @@ template <class T, int kSlabs, int kBands>
 __global__ void __launch_bounds__(kDecodeThreads, 1)
     decode_batch(const __grid_constant__ DecodeArguments arguments) {
   set_up_shared_memory(arguments);
-  if (warp_index() == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
-  if (warp_index() == kLoaderWarp) {
+  const int role = warp_role();
+  if (role == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
+  if (role == kLoaderWarp) {
     run_loader<kGroupTiles>(arguments);
-  } else if (warp_index() == kHelperWarp) {
+  } else if (role == kHelperWarp) {
     run_courier(arguments.arrivals);
   } else {
     BatchWorker<kBands> worker(arguments);

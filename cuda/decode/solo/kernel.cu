@@ -27,8 +27,9 @@ template <class T, int kSlabs>
 __global__ void __launch_bounds__(kDecodeThreads, 1)
     decode_solo(const __grid_constant__ DecodeArguments arguments) {
   set_up_shared_memory(arguments);
-  if (warp_index() == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
-  if (warp_index() == kLoaderWarp) {
+  const int role = warp_role();
+  if (role == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
+  if (role == kLoaderWarp) {
     run_loader<1>(arguments);
     return dismiss_watchdog();
   }
@@ -36,7 +37,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 1)
   const Mailboxes& mailboxes = arguments.mailboxes;
   const int set = claim_mailboxes(mailboxes);
   const Op* ops = mailboxes.sets[set].ops;
-  if (warp_index() == kHelperWarp) {
+  if (role == kHelperWarp) {
 #ifdef TIMELINE
     int index = 0;
 #endif
