@@ -4,7 +4,7 @@ if(NOT WARPFUSE_HAS_CUDA)
 endif()
 
 # A product is fused with a sum only where the source says fmaf, so every instantiation of a device
-# function rounds alike. Registers that spill are a bug.
+# function rounds alike.
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-Xptxas=--warn-on-spills>")
 
 warpfuse_layer(cuda

@@ -78,7 +78,8 @@ class CudaBackend final : public Backend {
       decode_kernel_.emplace(DecodeConfig{
           .precision = config.precision,
           .slabs = space().cache.slabs,
-          .widest_input = std::max({space().hidden_pitch, space().attended_pitch, round_up(plan.dimensions.mlp_size, kBlockColumns)}),
+          .widest_input = std::max({space().hidden_pitch, space().attended_pitch,
+                                    round_up(plan.dimensions.mlp_size, kBlockColumns)}),
           .ctas = options.multiprocessors,
           .shared_bytes = options.shared_bytes,
       });
@@ -86,7 +87,10 @@ class CudaBackend final : public Backend {
     expired() = 0;
     const SpinLimit limit{static_cast<uint64_t>(options.spin_seconds * 1e9), &expired()};
     const Scratch& scratch = model_.scratch;
-    decode_ = {.mailboxes = scratch.mailboxes, .arrivals = scratch.arrivals, .spin_limit = limit, .space = space()};
+    decode_ = {.mailboxes = scratch.mailboxes,
+               .arrivals = scratch.arrivals,
+               .spin_limit = limit,
+               .space = space()};
     sample_ = {
         .logits = scratch.logits(),
         .biases = scratch.biases,
@@ -165,13 +169,15 @@ class CudaBackend final : public Backend {
     const RowLists& lists = model_.scratch.lists;
     Pass pass{.rows = lists.rows, .tiles = lists.tiles};
     int head_rows = 0;
-    for_each_row(batch, prefills, [&](const Segment& segment, int offset, std::optional<int> output) {
-      if (offset % kQueryTileRows == 0) staged.tiles[pass.tile_count++] = {pass.row_count, 0};
-      ++staged.tiles[pass.tile_count - 1].rows;
-      staged.rows[pass.row_count] = make_row(segment, offset, 0, pass.row_count);
-      if (output) staged.head_rows[head_rows++] = staged.rows[pass.row_count];
-      ++pass.row_count;
-    });
+    for_each_row(batch, prefills,
+                 [&](const Segment& segment, int offset, std::optional<int> output) {
+                   if (offset % kQueryTileRows == 0)
+                     staged.tiles[pass.tile_count++] = {pass.row_count, 0};
+                   ++staged.tiles[pass.tile_count - 1].rows;
+                   staged.rows[pass.row_count] = make_row(segment, offset, 0, pass.row_count);
+                   if (output) staged.head_rows[head_rows++] = staged.rows[pass.row_count];
+                   ++pass.row_count;
+                 });
     if (pass.row_count == 0) return;
     send(lists.rows, staged.rows, pass.row_count);
     if (decode_kernel_) {

@@ -21,7 +21,8 @@ int count_gpus() {
   cudaDriverGetVersion(&driver);
   const std::string needed = concat("a driver for CUDA ", CUDART_VERSION / 1000, ".0 or later");
   if (driver == 0) {
-    fail<DeviceError>("no NVIDIA driver was found. Install ", needed, ", or use the device \"cpu\"");
+    fail<DeviceError>("no NVIDIA driver was found. Install ", needed,
+                      ", or use the device \"cpu\"");
   }
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
@@ -47,8 +48,8 @@ class CudaDevice final : public Device {
  public:
   CudaDevice(int index, const CudaOptions& options) : index_(index), options_(options) {
     if (const int count = count_gpus(); index < 0 || index >= count) {
-      fail<DeviceError>("there is no device \"cuda:", index, "\". Choose from \"cuda:0\" to \"cuda:",
-                        count - 1, '"');
+      fail<DeviceError>("there is no device \"cuda:", index,
+                        "\". Choose from \"cuda:0\" to \"cuda:", count - 1, '"');
     }
     check(cudaGetDeviceProperties(&gpu_, index), "reading the GPU's properties");
     if (gpu_.major < kOldestCapability || gpu_.cooperativeLaunch == 0) {
@@ -64,7 +65,9 @@ class CudaDevice final : public Device {
     }
     check(status, "starting the GPU");
 
-    const auto at_most = [](auto wish, auto limit) { return wish > 0 ? std::min(wish, limit) : limit; };
+    const auto at_most = [](auto wish, auto limit) {
+      return wish > 0 ? std::min(wish, limit) : limit;
+    };
     options_.multiprocessors = at_most(options.multiprocessors, gpu_.multiProcessorCount);
     options_.shared_bytes = at_most(options.shared_bytes, gpu_.sharedMemPerBlockOptin);
   }
@@ -89,7 +92,8 @@ class CudaDevice final : public Device {
 
   double measure_bandwidth() const override {
     const DeviceScope scope(index_);
-    return measure_read_bandwidth(std::min(size_t{4} << 30, free_bytes()), gpu_.multiProcessorCount);
+    return measure_read_bandwidth(std::min(size_t{4} << 30, free_bytes()),
+                                  gpu_.multiProcessorCount);
   }
 
   MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const override {

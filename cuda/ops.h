@@ -140,9 +140,9 @@ struct Workspace {
   int hidden_pitch, heads_pitch, attended_pitch;
   int pages_per_slot;
   int splits_per_row;
-  int group_heads;         // query heads of one KV head
-  Divisor group_items;     // decode attention's items for one KV head of one split
-  Divisor split_items;     // and for all KV heads
+  int group_heads;      // query heads of one KV head
+  Divisor group_items;  // decode attention's items for one KV head of one split
+  Divisor split_items;  // and for all KV heads
 
   void* normed;             // [row][hidden_pitch]
   int32_t* page_tables;     // [slot][pages_per_slot]

@@ -36,13 +36,15 @@ __global__ void __launch_bounds__(kThreads)
   const int offset = warp_offset + threadIdx.x % 32 / 4;
   Tile tile([&](int half, int index) -> uint32_t {
     const size_t row = rows.first_row + min(offset + 8 * half, rows.rows - 1);
-    const T* query = static_cast<const T*>(op.input) + row * space.heads_pitch + head * space.head_size;
+    const T* query =
+        static_cast<const T*>(op.input) + row * space.heads_pitch + head * space.head_size;
     const int element = Tile::query_element(index);
     return element < space.head_size ? *reinterpret_cast<const uint32_t*>(query + element) : 0;
   });
 
   const auto piece = [&](int start, int slab) {
-    return ptx::shared_address(shared) + (start / kChunkTokens % 2 * 2 * kSlabs + slab) * kPieceBytes;
+    return ptx::shared_address(shared) +
+           (start / kChunkTokens % 2 * 2 * kSlabs + slab) * kPieceBytes;
   };
   const auto request = [&](int start) {
     const int page = space.pages_of(first_row.slot)[start / kPageTokens];
@@ -114,9 +116,11 @@ void prepare_flash_attention(const PrefillContext& context) {
                       shared_bytes(context.space.cache.slabs));
 }
 
-void launch_flash_attention(const PrefillContext& context, const AttentionOp& op, const Pass& pass) {
+void launch_flash_attention(const PrefillContext& context, const AttentionOp& op,
+                            const Pass& pass) {
   const dim3 grid(context.space.heads, pass.tile_count);
-  choose_kernel(context)<<<grid, kThreads, shared_bytes(context.space.cache.slabs), context.stream>>>(
+  choose_kernel(
+      context)<<<grid, kThreads, shared_bytes(context.space.cache.slabs), context.stream>>>(
       op, context.space, pass);
 }
 

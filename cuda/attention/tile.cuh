@@ -51,7 +51,8 @@ class AttentionTile {
     for (int half = 0; half < kHalves; ++half) {
       maximum_[half] = kNoScore;
 #pragma unroll
-      for (int i = 0; i < kQueryPairs; ++i) query_[i / 2].quarter[i % 2 * 2 + half] = query(half, i);
+      for (int i = 0; i < kQueryPairs; ++i)
+        query_[i / 2].quarter[i % 2 * 2 + half] = query(half, i);
     }
   }
 
@@ -73,7 +74,8 @@ class AttentionTile {
       const auto for_each_score = [&](auto visit) {
 #pragma unroll
         for (int i = 0; i < kBlocks * 4; ++i) {
-          visit(scores[i / 4][i / 2 % 2][2 * half + i % 2], i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2);
+          visit(scores[i / 4][i / 2 % 2][2 * half + i % 2],
+                i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2);
         }
       };
       float maximum = maximum_[half];
@@ -101,7 +103,8 @@ class AttentionTile {
     }
     ptx::Fragment value[4];
 #pragma unroll
-    for (int step = 0; step < 4; ++step) value[step] = ptx::load_b_fragment_transposed(values, step);
+    for (int step = 0; step < 4; ++step)
+      value[step] = ptx::load_b_fragment_transposed(values, step);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       const auto& quarter = value[step].quarter;

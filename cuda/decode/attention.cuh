@@ -20,11 +20,8 @@ class DecodeAttention {
 
   __device__ __forceinline__ void run() {
     Tile tile = receive_inputs();
-    STAMP(worker_, 2);
     attend(tile);
-    STAMP(worker_, 3);
     join_warps(tile);
-    STAMP(worker_, 5);
   }
 
  private:
@@ -49,7 +46,8 @@ class DecodeAttention {
                          ? row_.page
                          : __ldg(space_.pages_of(row_.slot) + page_index);
     return {position,
-            static_cast<const T*>(op_.cache) + space_.cache.head_start(page, item_.kv_head, KeyOrValue::kKey),
+            static_cast<const T*>(op_.cache) +
+                space_.cache.head_start(page, item_.kv_head, KeyOrValue::kKey),
             ptx::shared_address(decode_shared().work.fresh_blocks[index])};
   }
 
@@ -57,8 +55,9 @@ class DecodeAttention {
     if (fresh_.position < 0) return;
 #pragma unroll
     for (int slab = 0; slab < 2 * kSlabs; ++slab) {
-      copy_tokens<kBlockRows, 32>(fresh_.copy + slab * kBlockBytes, fresh_.head + slab * kSlabElements,
-                                  fresh_.position, last_position);
+      copy_tokens<kBlockRows, 32>(fresh_.copy + slab * kBlockBytes,
+                                  fresh_.head + slab * kSlabElements, fresh_.position,
+                                  last_position);
     }
     ptx::commit_copies();
   }
@@ -75,7 +74,6 @@ class DecodeAttention {
     const T* query = heads + (item_.first_head + lane_index() / 4) * head_size;
     const T* key = heads + (space_.heads + item_.kv_head) * head_size;
     uint32_t pairs[Tile::kQueryPairs + kNewestPairs];
-    STAMP(worker_, 1);
     worker_.handoff.receive(pairs, [&](int i) {
       if (const int element = Tile::query_element(i); i < Tile::kQueryPairs) {
         return Source{query + element, lane_index() / 4 < item_.heads && element < head_size};
@@ -89,7 +87,8 @@ class DecodeAttention {
     if (fresh_.position >= 0) {
       ptx::wait_copies<0>();
       __syncwarp();
-      const uint32_t newest = fresh_.copy + 2 * index_in_block(row_.position % kBlockRows, 2 * lane_index());
+      const uint32_t newest =
+          fresh_.copy + 2 * index_in_block(row_.position % kBlockRows, 2 * lane_index());
 #pragma unroll
       for (int slab = 0; slab < kNewestPairs; ++slab) {
         ptx::store_shared(newest + slab * kBlockBytes, pairs[Tile::kQueryPairs + slab]);
@@ -113,14 +112,16 @@ class DecodeAttention {
           const int offset = page * kPageTokens;
           const uint32_t streamed = worker_.ring.acquire();
           const uint32_t copied = fresh_.copy + (first_slab + slab) * kBlockBytes;
-          if (offset <= last) use(page, slab, start + offset == fresh_.position ? copied : streamed);
+          if (offset <= last)
+            use(page, slab, start + offset == fresh_.position ? copied : streamed);
           worker_.ring.release();
         }
       }
     };
 
     typename Tile::Scores scores[kSplitPages] = {};
-    for_each_block(0, [&](int page, int slab, uint32_t keys) { tile.score(scores[page], slab, keys); });
+    for_each_block(
+        0, [&](int page, int slab, uint32_t keys) { tile.score(scores[page], slab, keys); });
     tile.softmax(scores, op_.scale_log2, [&](int, int token) {
       const int offset = token / kBlockRows * kPageTokens + token % kBlockRows;
       return offset >= first && offset <= last;
@@ -146,14 +147,16 @@ class DecodeAttention {
     constexpr int kHeadThreads = kSlabs * kBlockColumns / 2;
     const int element = threadIdx.x % kHeadThreads * 2;
     if (element >= space_.head_size) return;
-    for (int head = threadIdx.x / kHeadThreads; head < item_.heads; head += kWorkerThreads / kHeadThreads) {
+    for (int head = threadIdx.x / kHeadThreads; head < item_.heads;
+         head += kWorkerThreads / kHeadThreads) {
       SplitPair parts[kWorkerWarps];
 #pragma unroll
       for (int warp = 0; warp < kWorkerWarps; ++warp) {
         const auto output = reinterpret_cast<const float2&>(shared.outputs[warp][head][element]);
         parts[warp] = {output.x, output.y, shared.sums[head][warp].x, shared.sums[head][warp].y};
       }
-      worker_.handoff.send(to + ((item_.first_head + head) * space_.head_size + element) / 2, join(parts));
+      worker_.handoff.send(to + ((item_.first_head + head) * space_.head_size + element) / 2,
+                           join(parts));
     }
   }
 

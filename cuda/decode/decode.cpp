@@ -1,8 +1,8 @@
 #include "cuda/decode/decode.h"
 
 #include <algorithm>
-#include <cstdlib>
 
+#include "core/error.h"
 #include "cuda/decode/kernels.h"
 #include "cuda/decode/shared_layout.h"
 #include "cuda/handles.h"
@@ -10,31 +10,29 @@
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kFewestSlots = 2;
-
 // The ring takes the shared memory that is left after `used` bytes.
 RingShape fit_ring(size_t used, size_t available) {
   const int offset = round_up(static_cast<int>(used), kLineBytes);
   const int slots = std::min(kMaxRingSlots, (static_cast<int>(available) - offset) / kSlotBytes);
-  return {
-      .offset = offset,
-      .slots = slots,
-      .shallow_slots = slots,
-      .shallow_depth = std::min(slots, 2),
-      .full_depth = std::min(slots, 3),
-  };
+  return {offset, slots};
 }
 
 }  // namespace
 
 DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
   const RingShape ring = fit_ring(sizeof(DecodeShared), config.shared_bytes);
-  const size_t solo_bytes = offsetof(DecodeShared, work.solo_input) + size_t{2} * round_up(config.widest_input, kWorkerWarps * kBlockColumns);
+  if (ring.slots < kFewestRingSlots) {
+    fail<DeviceError>("the GPU gives a kernel ", config.shared_bytes,
+                      " bytes of shared memory, and decode needs ",
+                      ring.offset + kFewestRingSlots * kSlotBytes, ". Use the device \"cpu\"");
+  }
+  const size_t solo_bytes = offsetof(DecodeShared, work.solo_input) +
+                            size_t{2} * round_up(config.widest_input, kWorkerWarps * kBlockColumns);
   solo_ = {solo_kernel(config.precision, config.slabs),
            fit_ring(std::max(sizeof(DecodeShared), solo_bytes), config.shared_bytes)};
   one_band_ = {batch_kernel(config.precision, config.slabs, kBandRows), ring};
   all_bands_ = {batch_kernel(config.precision, config.slabs, kPassRows), ring};
-  if (solo_.ring.slots < kFewestSlots) solo_ = one_band_;
+  if (solo_.ring.slots < kFewestRingSlots) solo_ = one_band_;
   for (const Form& form : {solo_, one_band_, all_bands_}) {
     allow_shared_memory(form.kernel, config.shared_bytes);
   }
@@ -42,11 +40,8 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
 
 void DecodeKernel::launch(DecodeArguments& arguments, bool whole_model, cudaStream_t stream) const {
   const Form& batch = arguments.row_count <= kBandRows ? one_band_ : all_bands_;
-  const Form& form = arguments.row_count == 1 && whole_model && !getenv("X_BATCH") ? solo_ : batch;
+  const Form& form = arguments.row_count == 1 && whole_model ? solo_ : batch;
   arguments.ring = form.ring;
-  if (const char* v = getenv("S")) arguments.ring.shallow_depth = atoi(v);
-  if (const char* v = getenv("F")) arguments.ring.full_depth = atoi(v);
-  if (const char* v = getenv("N")) arguments.ring.shallow_slots = atoi(v);
   void* parameters[] = {&arguments};
   check(cudaLaunchCooperativeKernel(form.kernel, ctas_, kDecodeThreads, parameters,
                                     form.ring.offset + form.ring.slots * kSlotBytes, stream),

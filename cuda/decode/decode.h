@@ -14,9 +14,6 @@ namespace warpfuse::cuda {
 struct RingShape {
   int offset;  // in shared memory
   int slots;
-  int shallow_slots;  // at the start of an op, for which the shallow depth holds
-  int shallow_depth;  // slots in flight
-  int full_depth;
 };
 
 // No arithmetic gives this word: it is a NaN in every type, but not the NaN that a GPU produces.

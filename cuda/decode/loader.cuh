@@ -40,7 +40,8 @@ __device__ __forceinline__ void load_cache(RingWriter& ring, const void* cache, 
   const Workspace& space = arguments.space;
   const auto load_item = [&](const AttentionItem& item) {
     const Row& row = rows[item.row];
-    const int lanes_index = min(item.first_page + static_cast<int>(threadIdx.x % 32), item.last_page);
+    const int lanes_index =
+        min(item.first_page + static_cast<int>(threadIdx.x % 32), item.last_page);
     const int lanes_page = __ldg(space.pages_of(row.slot) + lanes_index);
 #pragma unroll 1
     for (int slab = 0; slab < 2 * space.cache.slabs; ++slab) {
@@ -49,7 +50,8 @@ __device__ __forceinline__ void load_cache(RingWriter& ring, const void* cache, 
         const int page = __shfl_sync(kAllLanes, lanes_page, index - item.first_page);
         const int tokens = min(max(first_fresh_block(row) - index * kPageTokens, 0), kPageTokens);
         const size_t head = space.cache.head_start(page, item.kv_head, KeyOrValue::kKey);
-        ring.push(static_cast<const uint16_t*>(cache) + head + slab * kSlabElements, tokens * kLineBytes);
+        ring.push(static_cast<const uint16_t*>(cache) + head + slab * kSlabElements,
+                  tokens * kLineBytes);
       }
     }
   };
@@ -64,11 +66,11 @@ __device__ __forceinline__ void run_loader(const DecodeArguments& arguments) {
     if (op.kind == OpKind::kLinear) {
       load_matrix<kTilesAtOnce>(ring, op.linear.matrix, turn);
     } else if (op.kind == OpKind::kAttention) {
-      load_cache(ring, op.attention.cache, op.attention.window, arguments, decode_shared().rows, turn);
+      load_cache(ring, op.attention.cache, op.attention.window, arguments, decode_shared().rows,
+                 turn);
     }
   });
-  ptx::commit_copies();
-  ptx::wait_copies<0>();
+  ring.wait_until_in_flight(0);
 }
 
 }  // namespace warpfuse::cuda

@@ -9,7 +9,8 @@ namespace warpfuse::cuda {
 
 __device__ __forceinline__ SplitPair* split_pairs(const AttentionOp& op, const Workspace& space,
                                                   int row, int split) {
-  return op.splits + static_cast<size_t>(row * space.splits_per_row + split) * (space.attended_pitch / 2);
+  return op.splits +
+         static_cast<size_t>(row * space.splits_per_row + split) * (space.attended_pitch / 2);
 }
 
 // Softmax over the union of the parts' keys. A part without keys has the maximum kNoScore.
@@ -29,7 +30,8 @@ __device__ __forceinline__ SplitPair join(const SplitPair (&parts)[kParts]) {
 }
 
 template <class T, class Worker>
-__device__ __forceinline__ void merge_pair(Worker& worker, const AttentionOp& op, int row, int pair) {
+__device__ __forceinline__ void merge_pair(Worker& worker, const AttentionOp& op, int row,
+                                           int pair) {
   constexpr int kSplitsAtOnce = 7;
   const Workspace& space = worker.space;
   const SplitRange splits = SplitRange::of(decode_shared().rows[row], op.window);
@@ -44,7 +46,6 @@ __device__ __forceinline__ void merge_pair(Worker& worker, const AttentionOp& op
     const int count = padding ? 0 : splits.last + 1 - start;
     SplitPair received[kSplitsAtOnce];
     worker.handoff.receive(received, [&](int i) { return Source{from + i * pitch, i < count}; });
-    STAMP(worker, 6);
     SplitPair parts[1 + kSplitsAtOnce] = {total};
 #pragma unroll
     for (int i = 0; i < kSplitsAtOnce; ++i) {

@@ -10,8 +10,8 @@ struct BlockWeights {
   ptx::Fragment step[kBlockColumns / 16];
 
   __device__ __forceinline__ static BlockWeights load(uint32_t block) {
-    return {ptx::load_fragment(block, 0), ptx::load_fragment(block, 1), ptx::load_fragment(block, 2),
-            ptx::load_fragment(block, 3)};
+    return {ptx::load_fragment(block, 0), ptx::load_fragment(block, 1),
+            ptx::load_fragment(block, 2), ptx::load_fragment(block, 3)};
   }
 };
 
@@ -49,7 +49,8 @@ template <int kWarps, class Part>
 __device__ __forceinline__ float2 add_warps(Part part) {
   float2 total = part(0);
 #pragma unroll
-  for (int warp = 1; warp < kWarps; ++warp) total = {total.x + part(warp).x, total.y + part(warp).y};
+  for (int warp = 1; warp < kWarps; ++warp)
+    total = {total.x + part(warp).x, total.y + part(warp).y};
   return total;
 }
 

@@ -11,20 +11,22 @@ namespace warpfuse::cuda {
 // A place in the endless sequence of slots.
 class RingCursor {
  public:
-  __device__ explicit RingCursor(const RingShape& shape) : offset_(shape.offset), slots_(shape.slots) {}
+  __device__ explicit RingCursor(const RingShape& shape)
+      : offset_(shape.offset), slots_(shape.slots) {}
 
-  __device__ uint32_t data() const { return ptx::shared_address(&decode_shared()) + offset_ + slot_ * kSlotBytes; }
-  __device__ uint32_t filled() const { return ptx::shared_address(decode_shared().filled) + slot_ * 8; }
-  __device__ uint32_t emptied() const { return ptx::shared_address(decode_shared().emptied) + slot_ * 8; }
-
-  __device__ __forceinline__ void wait_until_filled() const {
-    spin_until([&] { return ptx::mbarrier_passed(filled(), lap_); });
+  __device__ uint32_t data() const {
+    return ptx::shared_address(&decode_shared()) + offset_ + slot_ * kSlotBytes;
+  }
+  __device__ uint32_t filled() const {
+    return ptx::shared_address(decode_shared().filled) + slot_ * 8;
+  }
+  __device__ uint32_t emptied() const {
+    return ptx::shared_address(decode_shared().emptied) + slot_ * 8;
   }
 
-  // Passes at once on the first lap.
-  __device__ __forceinline__ void wait_until_emptied() const {
-    spin_until([&] { return ptx::mbarrier_passed(emptied(), lap_ ^ 1); });
-  }
+  __device__ bool is_filled() const { return ptx::mbarrier_passed(filled(), lap_); }
+  // True at once on the first lap.
+  __device__ bool is_emptied() const { return ptx::mbarrier_passed(emptied(), lap_ ^ 1); }
 
   __device__ __forceinline__ void advance() {
     if (++slot_ == slots_) slot_ = 0, lap_ ^= 1;
@@ -40,29 +42,40 @@ class RingCursor {
 // The loader warp's end.
 class RingWriter {
  public:
-  __device__ explicit RingWriter(const RingShape& shape) : shape_(shape), next_(shape), oldest_(shape) {}
+  __device__ explicit RingWriter(const RingShape& shape)
+      : slots_(shape.slots), next_(shape), oldest_(shape) {}
 
   __device__ __forceinline__ void start_op() { pushed_ = 0; }
 
-  // Memory streams fastest with many requests queued, but a handoff between ops then waits in the
-  // same queues. So the loader holds back until it is far enough into an op to know that the
-  // workers have started on it.
   __device__ __forceinline__ void push(const void* from, int bytes) {
-    const int depth = pushed_++ < shape_.shallow_slots ? shape_.shallow_depth : shape_.full_depth;
-#pragma unroll 1
-    for (; in_flight_ >= depth; --in_flight_) {
-      oldest_.wait_until_filled();
-      oldest_.advance();
-    }
-    next_.wait_until_emptied();
+    const int depth = pushed_++ < slots_ ? kHandoffDepth : min(kStreamingDepth, slots_);
+    wait_until_in_flight(depth - 1);
+    spin_until([&] { return next_.is_emptied(); });
     if (__any_sync(kAllLanes, past_deadline())) return;
     ptx::bulk_copy(next_.data(), from, bytes, next_.filled(), policy_);
     next_.advance();
     ++in_flight_;
   }
 
+  // Needs no deadline, since a copy always lands. The CTA must not end before it has.
+  __device__ __forceinline__ void wait_until_in_flight(int most) {
+#pragma unroll 1
+    for (; in_flight_ > most; --in_flight_) {
+      while (!oldest_.is_filled()) {
+      }
+      oldest_.advance();
+    }
+  }
+
  private:
-  const RingShape shape_;
+  // Slots in flight. Memory streams fastest with many requests queued, but a handoff between ops
+  // then waits in the same queues. So the loader holds back for an op's first lap of the ring,
+  // after which it knows that the workers have started on that op.
+  static constexpr int kHandoffDepth = 2;
+  static constexpr int kStreamingDepth = 4;
+  static_assert(kHandoffDepth <= kFewestRingSlots);
+
+  const int slots_;
   RingCursor next_;
   RingCursor oldest_;  // of those in flight
   int in_flight_ = 0;
@@ -77,7 +90,7 @@ class RingReader {
 
   // The shared address of this warp's block.
   __device__ __forceinline__ uint32_t acquire() {
-    cursor_.wait_until_filled();
+    spin_until([&] { return cursor_.is_filled(); });
     __syncwarp();
     return cursor_.data() + warp_index() * kBlockBytes;
   }

@@ -1,4 +1,5 @@
-// Which CTA does what in a decode op, and in which order. The loader and the workers both follow it.
+// Which CTA does what in a decode op, and in which order. The loader and the workers both follow
+// it.
 //
 // The order of every sum is fixed here, by a matrix's shape or a row's own position. Neither the
 // other rows nor the size of the grid have a say, which makes a row's result repeatable.
@@ -40,10 +41,7 @@ WARPFUSE_HOST_DEVICE int group_size(int first, const PackedMatrix& matrix, Turn 
 }
 
 // Attention cuts a sequence at fixed positions.
-#ifndef SPLIT_PAGES
-#define SPLIT_PAGES 2
-#endif
-inline constexpr int kSplitPages = SPLIT_PAGES;
+inline constexpr int kSplitPages = 2;
 inline constexpr int kSplitTokens = kSplitPages * kPageTokens;
 
 // Query heads that read a KV head together.

@@ -5,6 +5,7 @@
 
 namespace warpfuse::cuda {
 
+inline constexpr int kFewestRingSlots = 2;
 inline constexpr int kMaxRingSlots = 12;
 
 // Rows in the B operand of one MMA.

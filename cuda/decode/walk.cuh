@@ -54,7 +54,6 @@ __device__ __forceinline__ void walk(Worker& worker, const Op* ops, int op_count
     }
     ptx::commit_copies();
   };
-  STAMP_EDGE(0);
   request(0);
   for (int index = 0; index < op_count; ++index) {
     ptx::wait_copies<0>();
@@ -63,10 +62,6 @@ __device__ __forceinline__ void walk(Worker& worker, const Op* ops, int op_count
     } else {
       worker.handoff.arrive();
     }
-#ifdef TIMELINE
-    worker.op_index = index;
-#endif
-    STAMP(worker, 0);
     request(index + 1);
     const Op& op = decode_shared().ops[index % 2];
     worker.turn = Turn::of(blockIdx.x, gridDim.x, op.first_cta);
@@ -79,9 +74,7 @@ __device__ __forceinline__ void walk(Worker& worker, const Op* ops, int op_count
     } else {
       run_embed<T>(worker, op.embed);
     }
-    STAMP(worker, 4);
   }
-  STAMP_EDGE(1);
 }
 
 }  // namespace warpfuse::cuda

@@ -3,12 +3,6 @@
 
 #include "cuda/decode/ring.cuh"
 
-#ifndef STAMP
-#define STAMP(worker, point)
-#define STAMP_F(index, point)
-#define STAMP_EDGE(i)
-#endif
-
 namespace warpfuse::cuda {
 
 using WorkerBarrier = ptx::NamedBarrier<1, kWorkerThreads>;
@@ -21,9 +15,6 @@ struct WorkerBase {
   const int row_count;
   RingReader ring;
   Turn turn;  // in the current op
-#ifdef TIMELINE
-  int op_index;
-#endif
 };
 
 }  // namespace warpfuse::cuda

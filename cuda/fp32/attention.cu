@@ -11,7 +11,8 @@ __device__ float dot(const float* query, const float* keys, int position, int el
   float2 sums = {0, 0};
   for (int element = 0; element < elements; element += 2) {
     const auto q = reinterpret_cast<const float2&>(query[element]);
-    const auto k = reinterpret_cast<const float2&>(keys[CacheLayout::index_in_head(position, element)]);
+    const auto k =
+        reinterpret_cast<const float2&>(keys[CacheLayout::index_in_head(position, element)]);
     sums = {fmaf(q.x, k.x, sums.x), fmaf(q.y, k.y, sums.y)};
   }
   return sums.x + sums.y;
@@ -24,7 +25,8 @@ __global__ void fp32_attention(const __grid_constant__ AttentionOp op,
   const int head = blockIdx.y;
   const int lane = threadIdx.x;
   const int elements = space.head_size;
-  const float* query = static_cast<const float*>(op.input) + index * space.heads_pitch + head * elements;
+  const float* query =
+      static_cast<const float*>(op.input) + index * space.heads_pitch + head * elements;
   const auto cached = [&](int position, KeyOrValue part) {
     const int page = space.pages_of(row.slot)[position / kPageTokens];
     const int kv_head = head / space.group_heads;
@@ -37,7 +39,8 @@ __global__ void fp32_attention(const __grid_constant__ AttentionOp op,
   for (int start = first_visible(row.position, op.window); start <= row.position; start += 32) {
     const int tokens = min(32, row.position + 1 - start);
     float score = -INFINITY;
-    if (lane < tokens) score = dot(query, cached(start + lane, KeyOrValue::kKey), start + lane, elements);
+    if (lane < tokens)
+      score = dot(query, cached(start + lane, KeyOrValue::kKey), start + lane, elements);
 
     const float new_maximum = fmaxf(maximum, max_lanes(score));
     const float decay = exp2f((maximum - new_maximum) * op.scale_log2);
@@ -60,7 +63,8 @@ __global__ void fp32_attention(const __grid_constant__ AttentionOp op,
     for (int i = 0; i < kLaneElements; ++i) output[i] = fmaf(output[i], decay, part[i]);
   }
 
-  float* to = static_cast<float*>(op.output) + index * space.attended_pitch + head * space.head_size;
+  float* to =
+      static_cast<float*>(op.output) + index * space.attended_pitch + head * space.head_size;
 #pragma unroll
   for (int i = 0; i < kLaneElements; ++i) {
     if (i * 32 + lane < space.head_size) to[i * 32 + lane] = output[i] / sum;

@@ -49,7 +49,8 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
 #pragma unroll
-    for (int i = 0; i < kWarpRows; ++i) totals[i] = {totals[i].x + sums[i].x, totals[i].y + sums[i].y};
+    for (int i = 0; i < kWarpRows; ++i)
+      totals[i] = {totals[i].x + sums[i].x, totals[i].y + sums[i].y};
   }
 
   Settled handoff;

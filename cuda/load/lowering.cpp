@@ -28,8 +28,8 @@ class Lowering {
     for (const Rope& rope : plan_.ropes) ropes_.push_back(place_rope(rope));
     for (int layer = 0; layer < plan_.dimensions.layers; ++layer) {
       const size_t elements = cache_layout(plan_.dimensions).elements(config_.pages);
-      caches_.push_back(
-          target_.cache.allocate<std::byte>(elements * size_of(config_.precision), kMatrixAlignment));
+      caches_.push_back(target_.cache.allocate<std::byte>(elements * size_of(config_.precision),
+                                                          kMatrixAlignment));
     }
     for (const Stage& stage : plan_.stages) std::visit([&](const auto& s) { add(s); }, stage);
     return std::move(ops_);
@@ -37,7 +37,8 @@ class Lowering {
 
  private:
   void add(const Embed& stage) {
-    embedding_ = place_matrix(round_up(plan_.dimensions.vocab_size, kBlockColumns), plan_.dimensions.hidden_size);
+    embedding_ = place_matrix(round_up(plan_.dimensions.vocab_size, kBlockColumns),
+                              plan_.dimensions.hidden_size);
     if (target_.uploader != nullptr) target_.uploader->pack(stage.tokens, {}, embedding_);
     append(OpKind::kEmbed, 0).embed = {embedding_, place_positions(stage.positions)};
   }
@@ -53,7 +54,8 @@ class Lowering {
     std::optional<NormHeadsOp> norm_heads;
     std::visit(Overloaded{
                    [&](const AppendToCache& append) {
-                     op.sink = {caches_[append.layer], append.rope ? ropes_[*append.rope] : nullptr};
+                     op.sink = {caches_[append.layer],
+                                append.rope ? ropes_[*append.rope] : nullptr};
                      op.finish = Finish::kAppendHeads;
                      if (append.query_norm.kind == NormKind::kNone) return;
                      op.finish = Finish::kStore;
@@ -184,8 +186,8 @@ CacheLayout cache_layout(const Dimensions& dimensions) {
 
 std::vector<Op> lower(const Plan& plan, const BackendConfig& config, const LoweringTarget& target) {
   if (plan.dimensions.hidden_size > kMaxHiddenSize) {
-    fail<ModelError>("hidden_size is ", plan.dimensions.hidden_size, ", and the GPU kernels go up to ",
-                     kMaxHiddenSize, ". Use the device \"cpu\"");
+    fail<ModelError>("hidden_size is ", plan.dimensions.hidden_size,
+                     ", and the GPU kernels go up to ", kMaxHiddenSize, ". Use the device \"cpu\"");
   }
   return Lowering(plan, config, target).run();
 }

@@ -33,7 +33,8 @@ ResidentModel ResidentModel::load(const Plan& plan, const BackendConfig& config,
   upload(model.scratch.program);
   for (const Program& program : model.scratch.solo_programs) upload(program);
   if (const std::span<std::byte> mailboxes = model.scratch.mailbox_memory; !mailboxes.empty()) {
-    check(cudaMemsetAsync(mailboxes.data(), kEmptyMailbox & 0xff, mailboxes.size(), stream), "clearing GPU memory");
+    check(cudaMemsetAsync(mailboxes.data(), kEmptyMailbox & 0xff, mailboxes.size(), stream),
+          "clearing GPU memory");
   }
   check(cudaStreamSynchronize(stream), "loading the weights");
   return model;

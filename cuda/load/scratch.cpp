@@ -57,7 +57,8 @@ void wire_shared_buffers(Scratch& scratch, const BackendConfig& config, Arena& a
 // A split has one reader, which empties it at once. So both sets use the same splits, and however
 // many there are for the longest context, a launch pays only for those that it uses.
 void wire_mailboxes(Scratch& scratch, DType precision, Arena& arena) {
-  scratch.solo_programs = {place_program(scratch.program.ops, arena), place_program(scratch.program.ops, arena)};
+  scratch.solo_programs = {place_program(scratch.program.ops, arena),
+                           place_program(scratch.program.ops, arena)};
   scratch.mailboxes.starts = arena.allocate<uint64_t>(1, kCacheLine);
   std::byte* const memory = place_bytes(arena, 0);
   const size_t start = arena.used();

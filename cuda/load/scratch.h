@@ -29,8 +29,8 @@ struct Program {
 
 struct Scratch {
   Workspace space;
-  Program program;                       // over buffers that all layers share
-  std::vector<Program> solo_programs;    // one for each set of mailboxes; none in FP32
+  Program program;                     // over buffers that all layers share
+  std::vector<Program> solo_programs;  // one for each set of mailboxes; none in FP32
   Mailboxes mailboxes;
   std::span<std::byte> mailbox_memory;  // all that must start out empty
   RowLists lists;

@@ -24,14 +24,16 @@ void wire(std::span<Op> ops, const Workspace& space, DType precision, const Buff
   for (Op& op : ops) {
     switch (op.kind) {
       case OpKind::kEmbed:
-        op.embed.output = static_cast<float*>(next(Buffer::kResidual, space.hidden_pitch * sizeof(float)));
+        op.embed.output =
+            static_cast<float*>(next(Buffer::kResidual, space.hidden_pitch * sizeof(float)));
         break;
       case OpKind::kLinear: {
         LinearOp& linear = op.linear;
         const size_t bytes_per_pair = linear.bytes_per_pair(static_cast<int>(element));
         linear.input = latest;
         linear.residual = residual;
-        linear.output = next(output_kind(linear, &op == &ops.back()), linear.pairs() * bytes_per_pair);
+        linear.output =
+            next(output_kind(linear, &op == &ops.back()), linear.pairs() * bytes_per_pair);
         break;
       }
       case OpKind::kNormHeads:
@@ -40,8 +42,8 @@ void wire(std::span<Op> ops, const Workspace& space, DType precision, const Buff
         break;
       case OpKind::kAttention:
         op.attention.input = latest;
-        op.attention.splits = static_cast<SplitPair*>(
-            source(Buffer::kSplits, sizeof(SplitPair) * space.splits_per_row * space.attended_pitch / 2));
+        op.attention.splits = static_cast<SplitPair*>(source(
+            Buffer::kSplits, sizeof(SplitPair) * space.splits_per_row * space.attended_pitch / 2));
         op.attention.output = next(Buffer::kAttended, space.attended_pitch * element);
         break;
     }

@@ -86,8 +86,8 @@ class Gemm {
 #pragma unroll
       for (int i = 0; i < S::kWarpBlocks; ++i) {
         rows[i] = ptx::load_fragment(stage + (warp_row() + i) * kBlockBytes, step);
-        weights[i] =
-            ptx::load_b_fragment(stage + S::kOperandBytes + (warp_column() + i) * kBlockBytes, step);
+        weights[i] = ptx::load_b_fragment(
+            stage + S::kOperandBytes + (warp_column() + i) * kBlockBytes, step);
       }
 #pragma unroll
       for (int i = 0; i < S::kWarpBlocks; ++i) {

@@ -24,8 +24,8 @@ __global__ void normalise(const __grid_constant__ LinearOp op,
   T* normed = static_cast<T*>(space.normed) + static_cast<size_t>(blockIdx.x) * space.hidden_pitch;
   Settled handoff;
   with_norm_width(space.hidden_pitch, [&]<int kQuads>() {
-    RowNorm<kQuads>(op, space)
-        .template apply<ptx::NamedBarrier<0, kThreads>>(rows[blockIdx.x].residual, normed, warp_sums, handoff);
+    RowNorm<kQuads>(op, space).template apply<ptx::NamedBarrier<0, kThreads>>(
+        rows[blockIdx.x].residual, normed, warp_sums, handoff);
   });
 }
 
@@ -34,7 +34,8 @@ __global__ void norm_heads(const __grid_constant__ NormHeadsOp op,
                            const __grid_constant__ Workspace space, const Row* rows) {
   const int head = (blockIdx.y * kThreads + threadIdx.x) / 32;
   Settled handoff;
-  if (head < space.all_heads()) norm_head<T>(op, space, blockIdx.x, rows[blockIdx.x], head, handoff);
+  if (head < space.all_heads())
+    norm_head<T>(op, space, blockIdx.x, rows[blockIdx.x], head, handoff);
 }
 
 }  // namespace

@@ -21,15 +21,20 @@ __device__ __forceinline__ void load_relaxed(Words<kCount>& value, const void* f
   const uint32_t flag = wanted;
   if constexpr (kCount == 1) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.relaxed.gpu.global.b32 %0, [%1]; }"
-                 : "+r"(w[0]) : "l"(from), "r"(flag));
-  } else if constexpr (kCount == 2) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0;"
-                 "@p ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2]; }" : "+r"(w[0]), "+r"(w[1]) : "l"(from), "r"(flag));
-  } else {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
-                 "@p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-                 : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+                 : "+r"(w[0])
                  : "l"(from), "r"(flag));
+  } else if constexpr (kCount == 2) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %3, 0;"
+        "@p ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2]; }"
+        : "+r"(w[0]), "+r"(w[1])
+        : "l"(from), "r"(flag));
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+        "@p ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+        : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+        : "l"(from), "r"(flag));
   }
 }
 
@@ -53,7 +58,10 @@ __device__ __forceinline__ void increment_release(uint64_t* counter) {
 // Returns the old value.
 __device__ __forceinline__ uint64_t increment_acquire_release(uint64_t* counter) {
   uint64_t old;
-  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(old) : "l"(counter) : "memory");
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;"
+               : "=l"(old)
+               : "l"(counter)
+               : "memory");
   return old;
 }
 

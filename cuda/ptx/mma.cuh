@@ -43,7 +43,8 @@ __device__ __forceinline__ Fragment load_fragment(uint32_t block, int step) {
 // left, bottom right.
 __device__ __forceinline__ Fragment load_b_fragment(uint32_t block, int step) {
   const int lane = threadIdx.x % 32;
-  return load_matrices(block + 2 * index_in_block(lane / 16 * 8 + lane % 8, step * 16 + lane / 8 % 2 * 8));
+  return load_matrices(block +
+                       2 * index_in_block(lane / 16 * 8 + lane % 8, step * 16 + lane / 8 % 2 * 8));
 }
 
 // The same for the transpose of those elements.

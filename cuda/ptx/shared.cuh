@@ -57,7 +57,8 @@ __device__ __forceinline__ bool mbarrier_passed_after_sleep(uint32_t barrier, ui
 #if __CUDA_ARCH__ >= 900
   uint32_t passed;
   asm volatile(
-      "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 1000000; selp.u32 %0, 1, 0, p; }"
+      "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 1000000; selp.u32 %0, 1, "
+      "0, p; }"
       : "=r"(passed)
       : "r"(barrier), "r"(parity)
       : "memory");

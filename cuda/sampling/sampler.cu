@@ -37,7 +37,9 @@ class Sampler {
   __device__ bool random() const { return settings_.temperature > 0; }
   __device__ bool reports_logprobs() const { return settings_.logprobs >= 0; }
   __device__ int alternatives() const { return min(settings_.logprobs, arguments_.vocab_size); }
-  __device__ size_t slot_offset() const { return static_cast<size_t>(draw_.slot) * arguments_.pitch; }
+  __device__ size_t slot_offset() const {
+    return static_cast<size_t>(draw_.slot) * arguments_.pitch;
+  }
 
   // Calls `visit(token, logit, score)` for this CTA's tokens.
   template <class Visitor>
@@ -84,7 +86,8 @@ class Sampler {
       const uint64_t ceiling = scratch_.best_logits[rank - 1];
       uint64_t next = 0;
       for_each_token([&](int token, float logit, float) {
-        if (const uint64_t bits = Ranked::of(logit, token).bits; bits < ceiling) next = max(next, bits);
+        if (const uint64_t bits = Ranked::of(logit, token).bits; bits < ceiling)
+          next = max(next, bits);
       });
       team_.raise(scratch_.best_logits[rank], next);
       team_.sync();

@@ -37,7 +37,8 @@ __device__ __forceinline__ void atomic_add(uint64_t& total, uint64_t value) {
 
 class Team {
  public:
-  __device__ Team(DrawScratch& scratch, const SpinLimit& limit) : scratch_(scratch), limit_(limit) {}
+  __device__ Team(DrawScratch& scratch, const SpinLimit& limit)
+      : scratch_(scratch), limit_(limit) {}
 
   // Each thread brings a value. The total can be read after sync(), or by the last CTA to leave.
   __device__ void raise(uint64_t& maximum, uint64_t value) const {

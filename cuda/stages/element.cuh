@@ -63,7 +63,8 @@ __device__ __forceinline__ void store_quad(T* to, float4 values) {
   struct alignas(4 * sizeof(T)) Quad {
     Pair<T> low, high;
   };
-  *reinterpret_cast<Quad*>(to) = {make_pair<T>(values.x, values.y), make_pair<T>(values.z, values.w)};
+  *reinterpret_cast<Quad*>(to) = {make_pair<T>(values.x, values.y),
+                                  make_pair<T>(values.z, values.w)};
 }
 
 // Every lane of each group of kLanes gets the same bits.

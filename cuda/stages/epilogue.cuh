@@ -17,24 +17,29 @@ struct PairTarget {
 // `head` counts through the query, key and value heads, and on into the padding.
 template <class T>
 __device__ __forceinline__ PairTarget head_target(const HeadSink& sink, const Workspace& space,
-                                                  const Row& row, int head, int pair, void* output) {
+                                                  const Row& row, int head, int pair,
+                                                  void* output) {
   const CacheLayout& cache = space.cache;
   const int key_head = head - space.heads;
   const bool rotates = key_head < cache.kv_heads;
   PairTarget target{output, nullptr, {1, 0}};
   if (sink.rope != nullptr && rotates) {
-    target.operand = __ldg(sink.rope + static_cast<size_t>(row.position) * (space.head_size / 2) + pair);
+    target.operand =
+        __ldg(sink.rope + static_cast<size_t>(row.position) * (space.head_size / 2) + pair);
   }
   if (key_head >= 0 && head < space.all_heads()) {
-    const size_t start = rotates ? cache.head_start(row.page, key_head, KeyOrValue::kKey)
-                                 : cache.head_start(row.page, key_head - cache.kv_heads, KeyOrValue::kValue);
-    target.other = static_cast<T*>(sink.cache) + start + CacheLayout::index_in_head(row.position, 2 * pair);
+    const size_t start =
+        rotates ? cache.head_start(row.page, key_head, KeyOrValue::kKey)
+                : cache.head_start(row.page, key_head - cache.kv_heads, KeyOrValue::kValue);
+    target.other =
+        static_cast<T*>(sink.cache) + start + CacheLayout::index_in_head(row.position, 2 * pair);
   }
   return target;
 }
 
 template <class T, class Handoff>
-__device__ __forceinline__ void rotate_and_append(const PairTarget& target, float2 x, Handoff& handoff) {
+__device__ __forceinline__ void rotate_and_append(const PairTarget& target, float2 x,
+                                                  Handoff& handoff) {
   const auto [cos, sin] = target.operand;
   const Pair<T> rotated = make_pair<T>(fmaf(x.x, cos, -x.y * sin), fmaf(x.y, cos, x.x * sin));
   handoff.send(target.output, rotated);
@@ -88,7 +93,8 @@ class PairEpilogue {
     } else if (finish_ == Finish::kActivateGated) {
       handoff.send(target.output, static_cast<T>(activate<T>(activation_, y.x) * y.y));
     } else {
-      handoff.send(target.output, make_pair<T>(activate<T>(activation_, y.x), activate<T>(activation_, y.y)));
+      handoff.send(target.output,
+                   make_pair<T>(activate<T>(activation_, y.x), activate<T>(activation_, y.y)));
     }
   }
 

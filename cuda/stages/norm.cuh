@@ -36,7 +36,8 @@ class RowNorm {
 
   // `warp_sums` is shared memory for kNormWarps entries. The caller syncs before it is used again.
   template <class Barrier, class T, class Handoff>
-  __device__ __forceinline__ void apply(int line, T* normed, float2* warp_sums, Handoff& handoff) const {
+  __device__ __forceinline__ void apply(int line, T* normed, float2* warp_sums,
+                                        Handoff& handoff) const {
     const float* residual =
         static_cast<const float*>(op_.input) + static_cast<size_t>(line) * space_.hidden_pitch;
     float4 x[kQuads];
@@ -70,10 +71,9 @@ class RowNorm {
     for (int i = 0; i < kQuads; ++i) {
       if (!exists(i)) break;
       const auto [gain, bias] = kLoadsEarly ? weights_[i] : load_weights(i);
-      store_quad(normed + column(i), {normalise(x[i].x, gain.x, bias.x),
-                                      normalise(x[i].y, gain.y, bias.y),
-                                      normalise(x[i].z, gain.z, bias.z),
-                                      normalise(x[i].w, gain.w, bias.w)});
+      store_quad(normed + column(i),
+                 {normalise(x[i].x, gain.x, bias.x), normalise(x[i].y, gain.y, bias.y),
+                  normalise(x[i].z, gain.z, bias.z), normalise(x[i].w, gain.w, bias.w)});
     }
   }
 

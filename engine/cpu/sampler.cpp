@@ -163,8 +163,7 @@ float Sampler::lowest_kept(std::span<const float> scores, float best,
     const std::span<Candidate> candidates = gather(scores, lowest, mass, room);
     uint64_t total = 0;
     for (const Candidate& candidate : candidates) total += candidate.weight;
-    const double limit = std::ceil(settings.top_p * static_cast<double>(total));
-    lowest = kernels_.cutoff(candidates, static_cast<uint64_t>(std::max(limit, 1.0)));
+    lowest = kernels_.cutoff(candidates, top_p_limit(settings.top_p, total));
   }
   return lowest;
 }

@@ -33,8 +33,8 @@ struct MemoryUse {
 };
 
 // A plan loaded on a device. Calls come from one thread at a time, take effect in their order, keep
-// no pointer to their arguments but Output::logits, and allocate nothing. After a DeviceError from any
-// of them, the back end is fit only to be destroyed.
+// no pointer to their arguments but Output::logits, and allocate nothing. After a DeviceError from
+// any of them, the back end is fit only to be destroyed.
 class Backend {
  public:
   virtual ~Backend() = default;

@@ -16,8 +16,7 @@ class StreamedActivations {
       : rows_(worker.space.operand<T>(op)),
         row_count_(worker.row_count),
         columns_(op.matrix.padded_inputs()),
-        queue_(ptx::shared_address(decode_shared().batch.queues) +
-               warp_index() * kQueueBytes) {}
+        queue_(ptx::shared_address(decode_shared().batch.queues) + warp_index() * kQueueBytes) {}
 
   __device__ __forceinline__ void start() const {
 #pragma unroll
@@ -31,8 +30,8 @@ class StreamedActivations {
     for (int band = 0; band < kBands; ++band) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        bands[band].half[half] = ptx::load_matrices(address(
-            round, band * kBandRows + lane_index() % 8, half * 32 + lane_index() / 8 * 8));
+        bands[band].half[half] = ptx::load_matrices(
+            address(round, band * kBandRows + lane_index() % 8, half * 32 + lane_index() / 8 * 8));
       }
     }
     __syncwarp();

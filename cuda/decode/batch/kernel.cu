@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(kDecodeThreads, 1)
 
 template <class T, int kSlabs>
 auto kernel_for(int rows) {
-  return rows <= kBandRows ? decode_batch<T, kSlabs, 1> : decode_batch<T, kSlabs, kPassRows / kBandRows>;
+  return rows <= kBandRows ? decode_batch<T, kSlabs, 1>
+                           : decode_batch<T, kSlabs, kPassRows / kBandRows>;
 }
 
 }  // namespace

@@ -13,8 +13,12 @@ namespace warpfuse::cuda {
 template <class T, int kBands>
 class GroupProduct {
  public:
-  __device__ __forceinline__ GroupProduct(BatchWorker<kBands>& worker, const LinearOp& op, int first)
-      : worker_(worker), op_(op), first_(first), tiles_(group_size<kTiles>(first, op.matrix, worker.turn)) {}
+  __device__ __forceinline__ GroupProduct(BatchWorker<kBands>& worker, const LinearOp& op,
+                                          int first)
+      : worker_(worker),
+        op_(op),
+        first_(first),
+        tiles_(group_size<kTiles>(first, op.matrix, worker.turn)) {}
 
   __device__ __forceinline__ void run() {
     const StreamedActivations<T, kBands> activations(worker_, op_);
@@ -31,12 +35,12 @@ class GroupProduct {
         if (has_block) {
           const BlockWeights weights = BlockWeights::load(block);
 #pragma unroll
-          for (int band = 0; band < kBands; ++band) sums_[band][tile] += multiply<T>(weights, bands[band]);
+          for (int band = 0; band < kBands; ++band)
+            sums_[band][tile] += multiply<T>(weights, bands[band]);
         }
         worker_.ring.release();
       }
     }
-    STAMP(worker_, 3);
     finish();
   }
 
@@ -46,20 +50,22 @@ class GroupProduct {
 
   __device__ __forceinline__ void finish() const {
     const int tile = lane_index() / kTilePairs;
-    const int pair = (first_ + min(tile, tiles_ - 1) * worker_.turn.ctas) * kTilePairs + lane_index() % kTilePairs;
+    const int pair = (first_ + min(tile, tiles_ - 1) * worker_.turn.ctas) * kTilePairs +
+                     lane_index() % kTilePairs;
     const PairEpilogue<T> epilogue(op_, worker_.space, pair);
-    PairTarget targets[kBands];
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
+    const auto prepare = [&](int band) {
       const int row = min(band * kBandRows + warp_index(), worker_.row_count - 1);
-      targets[band] = epilogue.prepare(row, decode_shared().rows[row], worker_.handoff);
-    }
+      return epilogue.prepare(row, decode_shared().rows[row], worker_.handoff);
+    };
+    PairTarget next = prepare(0);
 
     auto& shared = decode_shared().batch.sums;
     const auto part = [&](int warp) { return shared[warp][warp_index()][lane_index()]; };
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       if (band * kBandRows >= worker_.row_count) break;
+      const PairTarget target = next;
+      if (band + 1 < kBands) next = prepare(band + 1);
       WorkerBarrier::sync();
 #pragma unroll
       for (int i = 0; i < 2 * kTiles; ++i) {
@@ -68,7 +74,7 @@ class GroupProduct {
       }
       WorkerBarrier::sync();
       if (tile < tiles_ && band * kBandRows + warp_index() < worker_.row_count) {
-        epilogue.finish(targets[band], add_warps<kWorkerWarps>(part), worker_.handoff);
+        epilogue.finish(target, add_warps<kWorkerWarps>(part), worker_.handoff);
       }
     }
   }
@@ -101,8 +107,8 @@ template <class T, int kBands>
 __device__ __forceinline__ void run_linear(BatchWorker<kBands>& worker, const LinearOp& op) {
   if (op.has_norm()) normalise_rows<T>(worker, op);
   worker.handoff.wait();
-  STAMP(worker, 2);
-  for (int first = worker.turn.rank; first < op.matrix.tiles; first += kGroupTiles * worker.turn.ctas) {
+  for (int first = worker.turn.rank; first < op.matrix.tiles;
+       first += kGroupTiles * worker.turn.ctas) {
     GroupProduct<T, kBands>(worker, op, first).run();
   }
 }

@@ -13,17 +13,21 @@ using SumsFree = ptx::NamedBarrier<2, kWorkerThreads + 32>;
 using SumsReady = ptx::NamedBarrier<3, kWorkerThreads + 32>;
 
 template <class T>
-__device__ __forceinline__ void finish_linear(const LinearOp& op, const Workspace& space, Turn turn) {
+__device__ __forceinline__ void finish_linear(const LinearOp& op, const Workspace& space,
+                                              Turn turn) {
   const DecodeShared& shared = decode_shared();
   Mailbox handoff;
   for (int first = turn.rank; first < op.matrix.tiles; first += kGroupTiles * turn.ctas) {
     SumsFree::arrive();
     // Spare lanes repeat the last tile, so that the warp sends as a whole.
-    const int tile = min(lane_index() / kTilePairs, group_size<kGroupTiles>(first, op.matrix, turn) - 1);
+    const int tile =
+        min(lane_index() / kTilePairs, group_size<kGroupTiles>(first, op.matrix, turn) - 1);
     const int pair = lane_index() % kTilePairs;
     const PairEpilogue<T> epilogue(op, space, (first + tile * turn.ctas) * kTilePairs + pair);
     const PairTarget target = epilogue.prepare(0, shared.rows[0], handoff);
-    const auto part = [&](int warp) { return shared.work.solo_sums[warp][tile * kTilePairs + pair]; };
+    const auto part = [&](int warp) {
+      return shared.work.solo_sums[warp][tile * kTilePairs + pair];
+    };
     SumsReady::sync();
     epilogue.finish(target, add_warps<kWorkerWarps>(part), handoff);
   }

@@ -18,7 +18,8 @@ __device__ __forceinline__ int claim_mailboxes(const Mailboxes& mailboxes) {
 }
 
 __device__ __forceinline__ void empty_mailboxes(void* words, size_t bytes) {
-  for (size_t i = blockIdx.x * kWorkerThreads + threadIdx.x; i < bytes / sizeof(uint4); i += gridDim.x * kWorkerThreads) {
+  for (size_t i = blockIdx.x * kWorkerThreads + threadIdx.x; i < bytes / sizeof(uint4);
+       i += gridDim.x * kWorkerThreads) {
     Mailbox::discard(static_cast<uint4*>(words) + i);
   }
 }
@@ -38,15 +39,8 @@ __global__ void __launch_bounds__(kDecodeThreads, 1)
   const int set = claim_mailboxes(mailboxes);
   const Op* ops = mailboxes.sets[set].ops;
   if (role == kHelperWarp) {
-#ifdef TIMELINE
-    int index = 0;
-#endif
     for_each_op(ops, arguments.op_count, [&](const Op& op, Turn turn) {
       if (op.kind == OpKind::kLinear) finish_linear<T>(op.linear, arguments.space, turn);
-#ifdef TIMELINE
-      if (op.kind == OpKind::kLinear && turn.rank < op.linear.matrix.tiles) STAMP_F(index, 7);
-      ++index;
-#endif
     });
   } else {
     empty_mailboxes(mailboxes.sets[1 - set].words, mailboxes.set_bytes);
@@ -60,9 +54,8 @@ __global__ void __launch_bounds__(kDecodeThreads, 1)
 
 const void* solo_kernel(DType precision, int slabs) {
   void (*kernel)(DecodeArguments) = nullptr;
-  with_16_bit_type(precision, [&]<class T>() {
-    kernel = slabs == 1 ? decode_solo<T, 1> : decode_solo<T, 2>;
-  });
+  with_16_bit_type(precision,
+                   [&]<class T>() { kernel = slabs == 1 ? decode_solo<T, 1> : decode_solo<T, 2>; });
   return reinterpret_cast<const void*>(kernel);
 }
 

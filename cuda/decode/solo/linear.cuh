@@ -1,13 +1,11 @@
 // The workers' part of a Linear for one row. Every CTA makes the whole input for itself in shared
-// memory, each warp the blocks that it multiplies. All that can be done before the input arrives is.
+// memory, each warp the blocks that it multiplies. All that can be done before the input arrives
+// is.
 #pragma once
 
 #include "cuda/decode/solo/finisher.cuh"
 #include "cuda/stages/norm.cuh"
 
-#ifndef EARLY
-#define EARLY 4
-#endif
 namespace warpfuse::cuda {
 
 template <class T>
@@ -32,12 +30,11 @@ class SoloLinear {
         add(multiply<T>(take_weights(), input));
       }
       SumsReady::arrive();
-      STAMP(worker_, 3);
     }
   }
 
  private:
-  static constexpr int kEarlySlots = EARLY;  // wait for the input in registers
+  static constexpr int kEarlySlots = 3;  // wait for the input in registers
   static constexpr int kRoundBytes = kWorkerWarps * kLineBytes;
   static_assert(kNormThreads == kWorkerThreads);
 
@@ -49,14 +46,12 @@ class SoloLinear {
       if (i < slots_left_) weights[i] = take_weights();
     }
     SumsFree::sync();
-    STAMP(worker_, 1);
     if (op_.has_norm()) {
       normalise_input();
     } else {
       copy_input();
     }
     __syncwarp();
-    STAMP(worker_, 2);
 
     BandSums products[kEarlySlots];
     int round = 0;
@@ -73,7 +68,8 @@ class SoloLinear {
     DecodeShared& shared = decode_shared();
     with_norm_width(worker_.space.hidden_pitch, [&]<int kQuads>() {
       RowNorm<kQuads>(op_, worker_.space)
-          .template apply<WorkerBarrier>(0, reinterpret_cast<T*>(shared.work.solo_input), shared.norm_sums, worker_.handoff);
+          .template apply<WorkerBarrier>(0, reinterpret_cast<T*>(shared.work.solo_input),
+                                         shared.norm_sums, worker_.handoff);
     });
   }
 
@@ -81,14 +77,18 @@ class SoloLinear {
     constexpr int kSweepBytes = kWorkerThreads * 16;
     const int bytes = blocks_ * kLineBytes;
     const auto copy = [&]<int kSweeps>(int start) {
-      const int offset = start + lane_index() / 8 * kRoundBytes + warp_index() * kLineBytes + lane_index() % 8 * 16;
+      const int offset = start + lane_index() / 8 * kRoundBytes + warp_index() * kLineBytes +
+                         lane_index() % 8 * 16;
       const auto* from = static_cast<const std::byte*>(op_.input) + offset;
       const auto exists = [&](int i) { return offset + i * kSweepBytes < bytes; };
       uint4 pieces[kSweeps];
-      worker_.handoff.receive(pieces, [&](int i) { return Source{from + i * kSweepBytes, exists(i)}; });
+      worker_.handoff.receive(pieces,
+                              [&](int i) { return Source{from + i * kSweepBytes, exists(i)}; });
 #pragma unroll
       for (int i = 0; i < kSweeps; ++i) {
-        if (exists(i)) reinterpret_cast<uint4&>(decode_shared().work.solo_input[offset + i * kSweepBytes]) = pieces[i];
+        if (exists(i))
+          reinterpret_cast<uint4&>(decode_shared().work.solo_input[offset + i * kSweepBytes]) =
+              pieces[i];
       }
     };
     if (bytes <= 2 * kSweepBytes) return copy.template operator()<2>(0);
@@ -106,8 +106,9 @@ class SoloLinear {
 
   // All 8 rows of the band are the one row.
   __device__ __forceinline__ BandOperand load_input(int round) const {
-    const uint32_t address = ptx::shared_address(decode_shared().work.solo_input) + round * kRoundBytes +
-                             warp_index() * kLineBytes + lane_index() / 8 * 16;
+    const uint32_t address = ptx::shared_address(decode_shared().work.solo_input) +
+                             round * kRoundBytes + warp_index() * kLineBytes +
+                             lane_index() / 8 * 16;
     return {ptx::load_matrices(address), ptx::load_matrices(address + kLineBytes / 2)};
   }
 
