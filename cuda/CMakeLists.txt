@@ -5,7 +5,10 @@ endif()
 
 # A product is fused with a sum only where the source says fmaf, so every instantiation of a device
 # function rounds alike.
-add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-Xptxas=--warn-on-spills>")
+add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>)
+
+# A few spilled registers cost this kernel a tenth of its speed on small models.
+set_source_files_properties(decode/solo/kernel.cu PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 
 warpfuse_layer(cuda
   SOURCES

@@ -59,8 +59,6 @@ struct CacheLayout {
   int kv_heads = 0;
   int slabs = 0;  // per head: 1 or 2
 
-  WARPFUSE_HOST_DEVICE constexpr int padded_head_size() const { return slabs * kBlockColumns; }
-
   WARPFUSE_HOST_DEVICE constexpr size_t head_start(int page, int head, KeyOrValue part) const {
     const size_t keys = (static_cast<size_t>(page) * kv_heads + head) * 2;
     return (keys + static_cast<int>(part)) * slabs * kSlabElements;

@@ -53,19 +53,18 @@ class GroupProduct {
     const int pair = (first_ + min(tile, tiles_ - 1) * worker_.turn.ctas) * kTilePairs +
                      lane_index() % kTilePairs;
     const PairEpilogue<T> epilogue(op_, worker_.space, pair);
-    const auto prepare = [&](int band) {
+    PairTarget targets[kBands];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
       const int row = min(band * kBandRows + warp_index(), worker_.row_count - 1);
-      return epilogue.prepare(row, decode_shared().rows[row], worker_.handoff);
-    };
-    PairTarget next = prepare(0);
+      targets[band] = epilogue.prepare(row, decode_shared().rows[row], worker_.handoff);
+    }
 
     auto& shared = decode_shared().batch.sums;
     const auto part = [&](int warp) { return shared[warp][warp_index()][lane_index()]; };
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
       if (band * kBandRows >= worker_.row_count) break;
-      const PairTarget target = next;
-      if (band + 1 < kBands) next = prepare(band + 1);
       WorkerBarrier::sync();
 #pragma unroll
       for (int i = 0; i < 2 * kTiles; ++i) {
@@ -74,7 +73,7 @@ class GroupProduct {
       }
       WorkerBarrier::sync();
       if (tile < tiles_ && band * kBandRows + warp_index() < worker_.row_count) {
-        epilogue.finish(target, add_warps<kWorkerWarps>(part), worker_.handoff);
+        epilogue.finish(targets[band], add_warps<kWorkerWarps>(part), worker_.handoff);
       }
     }
   }

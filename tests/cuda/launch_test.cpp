@@ -1,0 +1,90 @@
+// How decode is launched changes no result, and a kernel that cannot finish does no harm.
+#include <gmock/gmock.h>
+
+#include <bit>
+#include <future>
+
+#include "fixture.h"
+
+namespace warpfuse::test {
+namespace {
+
+class CudaLaunch : public CudaTest {
+ protected:
+  static std::vector<float> logits_with(const ModelSpec& spec, const CudaOptions& options) {
+    Driver driver(*open_cuda_device(0, options), spec, config());
+    return exercise(driver);
+  }
+
+  static void expect_usual_logits(CudaOptions options) {
+    const CudaOptions usual = CudaOptions::from_environment();
+    options.spin_seconds = usual.spin_seconds;
+    for (const Recipe& recipe : {gpt2_like(dimensions(64)), qwen3_like(dimensions(128))}) {
+      const ModelSpec spec = random_model(recipe);
+      EXPECT_TRUE(logits_with(spec, options) == logits_with(spec, usual))
+          << "with heads of " << recipe.dimensions.head_size;
+    }
+  }
+};
+
+TEST_F(CudaLaunch, FitsInTheSharedMemoryOfSmallGpus) {
+  expect_usual_logits({.shared_bytes = 99 * 1024});
+}
+
+TEST_F(CudaLaunch, GivesTheSameBitsOnAnyGrid) {
+  for (const int multiprocessors : {1, 7})
+    expect_usual_logits({.multiprocessors = multiprocessors});
+}
+
+TEST_F(CudaLaunch, GivesTheSameBitsWithALaunchPerStage) {
+  expect_usual_logits({.launch_per_stage = true});
+}
+
+TEST_F(CudaLaunch, RefusesTooLittleSharedMemory) {
+  const ModelSpec spec = random_model({});
+  EXPECT_THAT([&] { logits_with(spec, {.shared_bytes = 64 * 1024}); },
+              testing::ThrowsMessage<DeviceError>(testing::HasSubstr("shared memory")));
+}
+
+TEST_F(CudaLaunch, TwoModelsShareTheGpu) {
+  const ModelSpec spec = random_model(llama_like(dimensions(64)));
+  const std::vector<float> alone = logits_with(spec, {});
+  const auto repeats = [&] {
+    Driver driver(*open_cuda_device(0), spec, config());
+    int same = 0;
+    for (int run = 0; run < 20; ++run) same += exercise(driver) == alone ? 1 : 0;
+    return same;
+  };
+  auto other = std::async(std::launch::async, repeats);
+  EXPECT_EQ(repeats(), 20);
+  EXPECT_EQ(other.get(), 20);
+}
+
+TEST_F(CudaLaunch, MissedDeadlineIsAnErrorThatLeavesTheGpuUsable) {
+  const ModelSpec spec = random_model(llama_like(dimensions(64)));
+  const std::vector<float> before = logits_with(spec, {});
+  for (const size_t rows : {1, 5, 20}) {
+    Driver driver(*open_cuda_device(0, {.spin_seconds = 1e-9}), spec, config());
+    driver.open(0);
+    const Feed feed{0, RowKind::kGenerated, std::vector<int32_t>(rows, 1), Ask::kDraw};
+    EXPECT_THAT([&] { driver.step({feed}); },
+                testing::ThrowsMessage<DeviceError>(testing::HasSubstr("WARPFUSE_SPIN_SECONDS")));
+  }
+  EXPECT_TRUE(logits_with(spec, {}) == before);
+}
+
+TEST_F(CudaLaunch, NanThatLooksLikeAnEmptyMailboxIsStillDelivered) {
+  const ModelSpec spec = random_model(gpt2_like(dimensions(64)));
+  set_element(spec.position_embedding, 0, 3, std::bit_cast<float>(0xffffffffU));
+  Driver driver(*open_cuda_device(0), spec, config());
+  driver.open(0);
+  EXPECT_FALSE(driver.step({{0, RowKind::kGenerated, {1}, Ask::kDraw}}).front().result.finite);
+}
+
+TEST_F(CudaLaunch, NamesAGpuThatIsNotThere) {
+  EXPECT_THAT([] { open_cuda_device(4096); },
+              testing::ThrowsMessage<DeviceError>(testing::HasSubstr("cuda:4096")));
+}
+
+}  // namespace
+}  // namespace warpfuse::test

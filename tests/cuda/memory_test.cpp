@@ -1,0 +1,89 @@
+// Device and pinned memory, counted where the linker sends the CUDA runtime's calls.
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+
+#include "fixture.h"
+
+namespace {
+
+std::atomic<int> allocations = 0;
+std::atomic<int> releases = 0;
+std::atomic<size_t> largest = 0;
+
+cudaError_t counted(std::atomic<int>& counter, cudaError_t status) {
+  if (status == cudaSuccess) ++counter;
+  return status;
+}
+
+}  // namespace
+
+extern "C" {
+cudaError_t __real_cudaMalloc(void**, size_t);
+cudaError_t __real_cudaHostAlloc(void**, size_t, unsigned);
+cudaError_t __real_cudaFree(void*);
+cudaError_t __real_cudaFreeHost(void*);
+
+cudaError_t __wrap_cudaMalloc(void** memory, size_t bytes) {
+  largest = std::max(largest.load(), bytes);
+  return counted(allocations, __real_cudaMalloc(memory, bytes));
+}
+cudaError_t __wrap_cudaHostAlloc(void** memory, size_t bytes, unsigned flags) {
+  return counted(allocations, __real_cudaHostAlloc(memory, bytes, flags));
+}
+cudaError_t __wrap_cudaFree(void* memory) { return counted(releases, __real_cudaFree(memory)); }
+cudaError_t __wrap_cudaFreeHost(void* memory) {
+  return counted(releases, __real_cudaFreeHost(memory));
+}
+}
+
+namespace warpfuse::test {
+namespace {
+
+class CudaMemory : public CudaTest {
+ protected:
+  CudaMemory() { allocations = releases = 0; }
+
+  ModelSpec spec_ = random_model(qwen3_like(dimensions(64)));
+};
+
+TEST_F(CudaMemory, StepsAllocateNothing) {
+  for (const DType precision : {DType::kF32, DType::kF16, DType::kBF16}) {
+    Driver driver(*open_cuda_device(0), spec_, config(precision));
+    const int after_load = allocations;
+    ASSERT_GT(after_load, 0);
+    exercise(driver);
+    EXPECT_EQ(allocations, after_load) << name_of(precision);
+    EXPECT_EQ(driver.allocations(), 0U) << name_of(precision);
+  }
+}
+
+TEST_F(CudaMemory, LoadTakesWhatItAnnouncedAndReturnsIt) {
+  const auto device = open_cuda_device(0);
+  BackendConfig large = config();
+  large.pages = 1024;
+  largest = 0;
+  device->load(make_plan(spec_), large);
+  EXPECT_EQ(largest, device->memory_for(make_plan(spec_), large).total());
+  EXPECT_EQ(releases, allocations);
+}
+
+TEST_F(CudaMemory, FailedLoadReturnsEverything) {
+  const auto device = open_cuda_device(0);
+  BackendConfig abandoned = config();
+  abandoned.poll = [polls = 0]() mutable {
+    if (++polls == 5) throw std::runtime_error("interrupted");
+  };
+  EXPECT_THROW(device->load(make_plan(spec_), abandoned), std::runtime_error);
+  BackendConfig too_large = config();
+  too_large.pages = 1 << 24;
+  EXPECT_THROW(device->load(make_plan(spec_), too_large), DeviceError);
+  EXPECT_GT(allocations, 0);
+  EXPECT_EQ(releases, allocations);
+
+  Driver driver(*device, spec_, config());
+  EXPECT_FALSE(exercise(driver).empty());
+}
+
+}  // namespace
+}  // namespace warpfuse::test
