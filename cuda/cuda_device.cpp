@@ -57,7 +57,7 @@ class CudaDevice final : public Device {
                         "0 (Ampere) or later with cooperative launch. Use the device \"cpu\"");
     }
     const DeviceScope scope(index_);
-    const cudaError_t status = load_probe();
+    const cudaError_t status = load_probe(target_);
     if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
       cudaGetLastError();
       fail<DeviceError>("this warpfuse has no code that the driver can run on ", hardware(),
@@ -75,7 +75,8 @@ class CudaDevice final : public Device {
   std::string name() const override { return concat("cuda:", index_); }
 
   std::string description() const override {
-    return concat(hardware(), ", ", gpu_.multiProcessorCount, " multiprocessors");
+    return concat(hardware(), ", ", gpu_.multiProcessorCount, " multiprocessors, kernels for sm_",
+                  target_);
   }
 
   size_t free_bytes() const override {
@@ -111,6 +112,7 @@ class CudaDevice final : public Device {
   int index_;
   CudaOptions options_;
   cudaDeviceProp gpu_{};
+  int target_ = 0;
 };
 
 }  // namespace

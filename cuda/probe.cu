@@ -31,9 +31,11 @@ __global__ void read_all(ulonglong2* words, size_t count) {
 
 }  // namespace
 
-cudaError_t load_probe() {
+cudaError_t load_probe(int& target) {
   cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, read_all);
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, read_all);
+  target = attributes.ptxVersion;
+  return status;
 }
 
 double measure_read_bandwidth(size_t bytes, int multiprocessors) {

@@ -7,8 +7,9 @@
 
 namespace warpfuse::cuda {
 
-// Fails if this build holds no code that the GPU runs.
-cudaError_t load_probe();
+// Fails if this build holds no code that the GPU runs. Sets `target` to the one that the code was
+// written for, such as 80 or 90.
+cudaError_t load_probe(int& target);
 
 // Bytes per second in reading a buffer of this size.
 double measure_read_bandwidth(size_t bytes, int multiprocessors);

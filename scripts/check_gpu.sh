@@ -1,0 +1,80 @@
+#!/usr/bin/env bash
+# Checks the CUDA back end on this machine's GPU, then benchmarks it.
+#
+#   scripts/check_gpu.sh [--build FOLDER] [tests] [portable] [parity] [sanitizers] [benchmark]
+#
+# Without steps it runs them all. It builds and installs what it needs, unless --build names a CMake
+# build made with -DWARPFUSE_PYTHON=ON -DWARPFUSE_TESTS=ON and 80-virtual among its architectures.
+# $PYTHON must then have the packages of the "test" extra.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+# run_gtest PROGRAM FILTER [LAUNCHER ...]
+run_gtest() {
+  "${@:3}" "$build/tests/$1" --gtest_brief=1 --gtest_filter="$2"
+}
+
+check_tests() {
+  run_gtest test_cuda '*'
+  run_gtest test_backend '*cuda*'
+  run_gtest test_runtime '*cuda*'
+}
+
+# The driver compiles the sm_80 PTX, so a newer GPU runs the code that is meant for older ones.
+check_portable() (
+  export CUDA_FORCE_PTX_JIT=1
+  warpfuse info | grep 'kernels for sm_80'
+  check_tests
+)
+
+check_parity() {
+  "$python" -m pytest -q -m gpu
+}
+
+check_sanitizers() (
+  export WARPFUSE_SPIN_SECONDS=600
+  local tool sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no)
+  for tool in memcheck initcheck synccheck racecheck; do
+    run_gtest test_cuda 'CudaMemory.StepsAllocateNothing:CudaLaunch.Fits*' "${sanitizer[@]}" --tool $tool
+  done
+  run_gtest test_backend '*/cuda_*_oddwidths:*/cuda_*_head80' "${sanitizer[@]}" --tool memcheck
+)
+
+check_benchmark() {
+  local shape
+  for shape in gpt2 llama-3.2-1b llama-3.1-8b; do
+    warpfuse bench --shape $shape --device cuda
+    warpfuse bench --shape $shape --device cuda --temperature 0.8 --top-p 0.95
+  done
+}
+
+warpfuse() {
+  "$python" -m warpfuse "$@"
+}
+
+if [[ ${1:-} == --build ]]; then
+  build=$(cd "${2:?--build needs a folder}" && pwd)
+  export PYTHONPATH=$build/python
+  shift 2
+else
+  require_headers gtest/gtest.h:libgtest-dev gmock/gmock.h:libgmock-dev
+  build_and_install "[test]" WARPFUSE_TESTS=ON "CMAKE_CUDA_ARCHITECTURES=80-real;90a-real;80-virtual"
+  python=$venv/bin/python
+fi
+cd "$root"
+
+(($# > 0)) || set -- tests portable parity sanitizers benchmark
+for step; do
+  declare -F "check_$step" >/dev/null || {
+    echo "There is no step \"$step\". The steps are tests, portable, parity, sanitizers and benchmark." >&2
+    exit 2
+  }
+done
+
+# Without a GPU the tests would skip and pass. This fails, and says why.
+warpfuse bench --shape gpt2 --device cuda --runs 1 --steps 1 >/dev/null
+for step; do
+  printf '\n== %s (at %d s)\n' "$step" "$SECONDS"
+  "check_$step"
+done
+printf '\n== Passed (at %d s)\n' "$SECONDS"
