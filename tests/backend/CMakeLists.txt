@@ -1,5 +1,5 @@
 add_executable(test_backend
-  fixture.cpp sampling_oracle.cpp test_sampler.cpp test_stages.cpp test_steps.cpp)
+  fixture.cpp sampling_oracle.cpp sampler_test.cpp stages_test.cpp steps_test.cpp)
 target_link_libraries(test_backend PRIVATE
   warpfuse_cpu warpfuse_cuda warpfuse_test_support GTest::gmock GTest::gtest_main)
 target_compile_options(test_backend PRIVATE -O1)

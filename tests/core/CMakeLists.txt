@@ -1,1 +1,1 @@
-warpfuse_test(core SOURCES test_dtype.cpp test_memory.cpp test_threads.cpp USES core test_support)
+warpfuse_test(core SOURCES dtype_test.cpp memory_test.cpp threads_test.cpp USES core test_support)

@@ -1,1 +1,1 @@
-warpfuse_test(cpu SOURCES float64_model.cpp test_device.cpp test_kernels.cpp USES cpu test_support)
+warpfuse_test(cpu SOURCES float64_model.cpp device_test.cpp kernels_test.cpp USES cpu test_support)
