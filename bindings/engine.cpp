@@ -1,6 +1,5 @@
 // Binds include/warpfuse/engine.h, name for name.
 #include <pybind11/chrono.h>
-#include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 #include <warpfuse/engine.h>
@@ -93,12 +92,16 @@ py::dict to_python(const EngineInfo& info) {
   return fields;
 }
 
-// The array takes over the values, since logits can fill gigabytes.
-py::array_t<float> to_python(std::vector<float> values) {
-  using Values = std::vector<float>;
-  auto* kept = new Values(std::move(values));
-  const py::capsule owner(kept, [](void* pointer) { delete static_cast<Values*>(pointer); });
-  return py::array_t<float>(static_cast<py::ssize_t>(kept->size()), kept->data(), owner);
+// A buffer that NumPy wraps without a copy, since logits can fill gigabytes. It is no py::array,
+// whose first use drops the GIL through the guard that WithoutGil replaces.
+struct Floats {
+  std::vector<float> values;
+};
+
+void bind_floats(py::module_& module) {
+  py::class_<Floats>(module, "Floats", py::buffer_protocol()).def_buffer([](Floats& floats) {
+    return py::buffer_info(floats.values.data(), std::ssize(floats.values));
+  });
 }
 
 template <class Call>
@@ -137,20 +140,17 @@ auto load(const std::filesystem::path& model, EngineOptions options) {
 }
 
 template <auto kMethod>
-py::array_t<float> evaluate(Engine& engine, const Prompt& prompt, bool decode_path) {
-  std::vector<float> values;
-  {
-    WithoutGil released;
-    values = (engine.*kMethod)(
-        prompt, {.decode_path = decode_path, .poll = [&] { released.check_signals(); }});
-  }
-  return to_python(std::move(values));
+Floats evaluate(Engine& engine, const Prompt& prompt, bool decode_path) {
+  WithoutGil released;
+  const auto poll = [&] { released.check_signals(); };
+  return {(engine.*kMethod)(prompt, {.decode_path = decode_path, .poll = poll})};
 }
 
 }  // namespace
 
 void bind_engine(py::module_& module) {
   bind_options(module);
+  bind_floats(module);
   bind_stream(module);
   py::class_<Engine, Owned<Engine>>(module, "Engine")
       .def(

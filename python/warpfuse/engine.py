@@ -174,13 +174,13 @@ class InferenceEngine:
     ) -> NDArray[np.float32]:
         """[tokens, vocabulary]: the logits after each token, through the kernels of `path`."""
         values = self._engine.logits(as_prompt("prompt", prompt), _is_decode(path))
-        return values.reshape(-1, self._info.vocab_size)
+        return _as_array(values).reshape(-1, self._info.vocab_size)
 
     def score(
         self, prompt: Prompt, *, path: Literal["prefill", "decode"] = "prefill"
     ) -> NDArray[np.float32]:
         """[tokens - 1]: the log-probability of each token given those before it."""
-        return self._engine.score(as_prompt("prompt", prompt), _is_decode(path))
+        return _as_array(self._engine.score(as_prompt("prompt", prompt), _is_decode(path)))
 
     def close(self) -> None:
         """Cancels what is running and returns all memory. Only `info` works afterwards."""
@@ -201,6 +201,12 @@ class InferenceEngine:
     ) -> list[Stream]:
         requests = self._engine.stream_all(prompts, native_params(params, sampling, len(prompts)))
         return [Stream(request, self._engine) for request in requests]
+
+
+def _as_array(values: _native.Floats) -> NDArray[np.float32]:
+    import numpy  # late, since it takes several times as long to import as warpfuse
+
+    return numpy.asarray(values, dtype=numpy.float32)
 
 
 def _is_decode(path: str) -> bool:

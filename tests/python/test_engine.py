@@ -102,6 +102,7 @@ def test_logits_scores_and_logprobs_agree(engine, path):
     logits, scores = engine.logits(ids, path=path), engine.score(ids, path=path)
     assert (logits.shape, logits.dtype) == ((13, 50257), np.float32)
     assert (scores.shape, scores.dtype) == ((12,), np.float32)
+    assert logits.flags.writeable
 
     expected = log_softmax(logits)
     np.testing.assert_allclose(scores, expected[np.arange(12), ids[1:]], atol=1e-3)
