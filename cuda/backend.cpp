@@ -103,7 +103,10 @@ class CudaBackend final : public Backend {
     };
   }
 
-  ~CudaBackend() override { cudaStreamSynchronize(stream_.get()); }
+  ~CudaBackend() override {
+    closing_scope_.emplace(index_);
+    cudaStreamSynchronize(stream_.get());
+  }
 
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
             std::span<const int32_t> prompt) override {
@@ -127,6 +130,7 @@ class CudaBackend final : public Backend {
   }
 
   std::span<const RowResult> collect() override {
+    const DeviceScope scope(index_);
     const Step& step = steps_[collected_++ % steps_.size()];
     check(cudaEventSynchronize(step.done.get()), "running a step");
     if (expired() != 0) {
@@ -213,7 +217,7 @@ class CudaBackend final : public Backend {
     decode_.op_count = options_.launch_per_stage ? 1 : end_op - first_op;
     for (int op = first_op; op < end_op; op += decode_.op_count) {
       decode_.ops = model_.scratch.program.on_device + op;
-      decode_kernel_->launch(decode_, decode_.op_count >= head_index(), stream_.get());
+      decode_kernel_->launch(decode_, op == 0 && decode_.op_count >= head_index(), stream_.get());
     }
     decode_.row_count = 0;
   }
@@ -243,6 +247,7 @@ class CudaBackend final : public Backend {
           "sending a batch");
   }
 
+  std::optional<DeviceScope> closing_scope_;  // first, so that it outlasts the other members
   int index_;
   CudaOptions options_;
   Stream stream_ = make_stream();

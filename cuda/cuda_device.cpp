@@ -57,6 +57,7 @@ class CudaDevice final : public Device {
                         "0 (Ampere) or later with cooperative launch. Use the device \"cpu\"");
     }
     const DeviceScope scope(index_);
+    check(scope.status(), "starting the GPU");
     const cudaError_t status = load_probe(target_);
     if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
       cudaGetLastError();

@@ -8,7 +8,7 @@
 
 namespace warpfuse {
 
-// How decode is launched. None of it changes a result.
+// How kernels are launched. None of it changes a result.
 struct CudaOptions {
   int multiprocessors = 0;  // use no more than these; 0 is all
   size_t shared_bytes = 0;  // of one CTA; 0 is all that the GPU offers

@@ -1,8 +1,19 @@
 #include "cuda/handles.h"
 
+#include <dlfcn.h>
+
 #include "core/error.h"
 
 namespace warpfuse::cuda {
+namespace {
+
+// The runtime has loaded the driver by now. Linking to it would make it a need of every import.
+template <class Function>
+Function* driver_function(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), name));
+}
+
+}  // namespace
 
 void check(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
@@ -52,13 +63,15 @@ void allow_shared_memory(const void* kernel, size_t bytes) {
         "giving a kernel its shared memory");
 }
 
-DeviceScope::DeviceScope(int index) : index_(index) {
-  check(cudaGetDevice(&previous_), "selecting the GPU");
-  if (previous_ != index_) check(cudaSetDevice(index_), "selecting the GPU");
+DeviceScope::DeviceScope(int index) noexcept {
+  static const auto get_context = driver_function<int(void**)>("cuCtxGetCurrent");
+  get_context(&previous_context_);
+  status_ = cudaSetDevice(index);
 }
 
 DeviceScope::~DeviceScope() {
-  if (previous_ != index_) cudaSetDevice(previous_);
+  static const auto set_context = driver_function<int(void*)>("cuCtxSetCurrent");
+  set_context(previous_context_);
 }
 
 }  // namespace warpfuse::cuda

@@ -34,17 +34,21 @@ Event make_event(unsigned flags = cudaEventDisableTiming);
 // Never lowers the limit, which other engines in the process share.
 void allow_shared_memory(const void* kernel, size_t bytes);
 
-// Selects a GPU for this thread, then gives the caller's choice back.
+// Selects a GPU for this thread, then gives the thread back the context that it had, or none.
+// cudaSetDevice could not do that: it would start a context on GPU 0, which may be someone else's.
 class DeviceScope {
  public:
-  explicit DeviceScope(int index);
+  explicit DeviceScope(int index) noexcept;
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
   ~DeviceScope();
 
+  // Can be a failure only the first time, or once the GPU fails every call.
+  cudaError_t status() const { return status_; }
+
  private:
-  int index_;
-  int previous_ = 0;
+  void* previous_context_ = nullptr;
+  cudaError_t status_;
 };
 
 }  // namespace warpfuse::cuda

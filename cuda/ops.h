@@ -51,15 +51,20 @@ enum class Finish : uint8_t {
   kAppendHeads,
   kActivate,
   kActivateGated,
-  kAddToResidual,  // this one and the next write FP32
+  kAddToResidual,
   kStore,
 };
+
+WARPFUSE_HOST_DEVICE constexpr bool writes_fp32(Finish finish) {
+  return finish == Finish::kAddToResidual || finish == Finish::kStore;
+}
 
 struct LinearOp {
   PackedMatrix matrix;  // has zero rows up to its output's whole blocks
   const float2* bias;   // [pair]; may be null
   NormWeights norm;     // without a gain there is none
   HeadSink sink;        // of Finish::kAppendHeads
+  Input source;
   Finish finish;
   Activation activation;
   const void* input;  // FP32 before a norm
@@ -70,7 +75,7 @@ struct LinearOp {
   WARPFUSE_HOST_DEVICE int pairs() const { return matrix.tiles * kTilePairs; }
 
   WARPFUSE_HOST_DEVICE int bytes_per_pair(int element_bytes) const {
-    if (finish >= Finish::kAddToResidual) return sizeof(float2);
+    if (writes_fp32(finish)) return sizeof(float2);
     return finish == Finish::kActivateGated ? element_bytes : 2 * element_bytes;
   }
 };

@@ -29,7 +29,7 @@ void Slots::open(int slot, const SamplerSettings& settings, std::span<const Toke
   sampling_[slot] = {settings, !biases.empty()};
   if (!biases.empty()) {
     send_row(scratch_.biases, slot, [&](std::span<float> row) {
-      for (const auto& [token, bias] : biases) row[token] += bias;
+      for (const auto& [token, bias] : biases) row[token] = bias;
     });
   }
   if (settings.penalises()) {

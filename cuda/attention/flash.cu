@@ -119,9 +119,9 @@ void prepare_flash_attention(const PrefillContext& context) {
 void launch_flash_attention(const PrefillContext& context, const AttentionOp& op,
                             const Pass& pass) {
   const dim3 grid(context.space.heads, pass.tile_count);
-  choose_kernel(
-      context)<<<grid, kThreads, shared_bytes(context.space.cache.slabs), context.stream>>>(
-      op, context.space, pass);
+  const auto kernel = choose_kernel(context);
+  const int bytes = shared_bytes(context.space.cache.slabs);
+  kernel<<<grid, kThreads, bytes, context.stream>>>(op, context.space, pass);
 }
 
 }  // namespace warpfuse::cuda

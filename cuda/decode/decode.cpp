@@ -26,8 +26,8 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
                       " bytes of shared memory, and decode needs ",
                       ring.offset + kFewestRingSlots * kSlotBytes, ". Use the device \"cpu\"");
   }
-  const size_t solo_bytes = offsetof(DecodeShared, work.solo_input) +
-                            size_t{2} * round_up(config.widest_input, kWorkerWarps * kBlockColumns);
+  const size_t solo_bytes =
+      kSoloInputOffset + size_t{2} * round_up(config.widest_input, kWorkerWarps * kBlockColumns);
   solo_ = {solo_kernel(config.precision, config.slabs),
            fit_ring(std::max(sizeof(DecodeShared), solo_bytes), config.shared_bytes)};
   one_band_ = {batch_kernel(config.precision, config.slabs, kBandRows), ring};

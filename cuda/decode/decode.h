@@ -56,7 +56,7 @@ class DecodeKernel {
  public:
   explicit DecodeKernel(const DecodeConfig& config);
 
-  // `whole_model` says that the ops start with the first and reach at least to the head.
+  // `whole_model` says that the ops are all of them, or all but the head.
   void launch(DecodeArguments& arguments, bool whole_model, cudaStream_t stream) const;
 
  private:

@@ -32,7 +32,6 @@ __device__ __forceinline__ SplitPair join(const SplitPair (&parts)[kParts]) {
 template <class T, class Worker>
 __device__ __forceinline__ void merge_pair(Worker& worker, const AttentionOp& op, int row,
                                            int pair) {
-  constexpr int kSplitsAtOnce = 7;
   const Workspace& space = worker.space;
   const SplitRange splits = SplitRange::of(decode_shared().rows[row], op.window);
   const int pitch = space.attended_pitch / 2;
@@ -41,24 +40,24 @@ __device__ __forceinline__ void merge_pair(Worker& worker, const AttentionOp& op
 
   SplitPair total = {0, 0, kNoScore, 0};
 #pragma unroll 1
-  for (int start = splits.first; start <= splits.last; start += kSplitsAtOnce) {
+  for (int start = splits.first; start <= splits.last; start += kJoinedSplits) {
     SplitPair* from = split_pairs(op, space, row, start) + pair;
     const int count = padding ? 0 : splits.last + 1 - start;
-    SplitPair received[kSplitsAtOnce];
+    SplitPair received[kJoinedSplits];
     worker.handoff.receive(received, [&](int i) { return Source{from + i * pitch, i < count}; });
-    SplitPair parts[1 + kSplitsAtOnce] = {total};
+    SplitPair parts[1 + kJoinedSplits] = {total};
 #pragma unroll
-    for (int i = 0; i < kSplitsAtOnce; ++i) {
+    for (int i = 0; i < kJoinedSplits; ++i) {
       parts[1 + i] = received[i];
       if (i >= count) parts[1 + i].maximum = kNoScore;
     }
     total = join(parts);
-    if (start + kSplitsAtOnce > splits.last) {
+    if (start + kJoinedSplits > splits.last) {
       const float scale = padding ? 0 : __fdividef(1, total.sum);
       worker.handoff.send(output, pack_pair<T>(total.first * scale, total.second * scale));
     }
 #pragma unroll
-    for (int i = 0; i < kSplitsAtOnce; ++i) {
+    for (int i = 0; i < kJoinedSplits; ++i) {
       if (i < count) worker.handoff.discard(from + i * pitch);
     }
   }

@@ -44,6 +44,9 @@ WARPFUSE_HOST_DEVICE int group_size(int first, const PackedMatrix& matrix, Turn 
 inline constexpr int kSplitPages = 2;
 inline constexpr int kSplitTokens = kSplitPages * kPageTokens;
 
+// Splits are merged this many at a time, onto the total of those before.
+inline constexpr int kJoinedSplits = 7;
+
 // Query heads that read a KV head together.
 inline constexpr int kItemHeads = 8;
 

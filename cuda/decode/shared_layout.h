@@ -45,7 +45,6 @@ struct DecodeShared {
     union {
       Attention attention;
       std::byte fresh_blocks[kMaxFreshBlocks][2 * kMaxHeadSize / kBlockColumns][kBlockBytes];
-      std::byte solo_input[kLineBytes];  // goes on for as long as the model's widest
     };
   };
   union {
@@ -53,6 +52,9 @@ struct DecodeShared {
     Work work;    // of everything else
   };
 };
+
+// One row's input shares attention's memory, and may go on past the struct's end.
+inline constexpr size_t kSoloInputOffset = offsetof(DecodeShared, work.attention);
 
 static_assert(sizeof(DecodeShared) + 3 * kSlotBytes <= 99 * 1024, "the smallest GPUs get 3 slots");
 

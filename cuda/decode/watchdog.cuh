@@ -6,6 +6,7 @@
 #include "cuda/decode/shared_memory.cuh"
 #include "cuda/ptx/global.cuh"
 #include "cuda/ptx/shared.cuh"
+#include "cuda/stages/element.cuh"
 
 namespace warpfuse::cuda {
 
@@ -20,6 +21,14 @@ __device__ __forceinline__ void spin_until(Ready ready) {
   }
 }
 
+// The same for a whole warp, until all its lanes are ready.
+template <class Ready>
+__device__ __forceinline__ void spin_until_all(Ready ready) {
+#pragma unroll 1
+  while (!__all_sync(kAllLanes, ready()) && !__any_sync(kAllLanes, past_deadline())) {
+  }
+}
+
 // Each of the CTA's other warps calls this last.
 __device__ __forceinline__ void dismiss_watchdog() {
   __syncwarp();
@@ -29,12 +38,11 @@ __device__ __forceinline__ void dismiss_watchdog() {
 __device__ __forceinline__ void run_watchdog(const SpinLimit& limit) {
   if (threadIdx.x % 32 != 0) return;
   const uint64_t deadline = ptx::nanoseconds() + limit.nanoseconds;
-  while (!ptx::mbarrier_passed_after_sleep(ptx::shared_address(&decode_shared().finished), 0)) {
-    if (ptx::nanoseconds() < deadline) continue;
-    *limit.expired = 1;
-    atomicExch(&decode_shared().past_deadline, 1);
-    return;
+  while (ptx::nanoseconds() < deadline) {
+    if (ptx::mbarrier_passed_after_sleep(ptx::shared_address(&decode_shared().finished), 0)) return;
   }
+  *limit.expired = 1;
+  atomicExch(&decode_shared().past_deadline, 1);
 }
 
 }  // namespace warpfuse::cuda

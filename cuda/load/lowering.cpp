@@ -10,7 +10,7 @@
 namespace warpfuse::cuda {
 namespace {
 
-constexpr size_t kMatrixAlignment = 1024;  // the swizzle's period
+constexpr size_t kMatrixAlignment = 1024;
 
 bool gated(const Linear& stage) { return stage.parts.size() == 2; }
 
@@ -50,6 +50,7 @@ class Lowering {
         .matrix = place_weights(stage, orders),
         .bias = place_bias(stage, orders),
         .norm = place_norm(stage.prologue, {}),
+        .source = stage.input,
     };
     std::optional<NormHeadsOp> norm_heads;
     std::visit(Overloaded{
@@ -75,7 +76,7 @@ class Lowering {
   }
 
   void add(const Attention& stage) {
-    constexpr int kUsualSplits = 3;
+    constexpr int kUsualSplits = 3;  // a guess, which only steers where the next op starts
     append(OpKind::kAttention, kUsualSplits * plan_.dimensions.kv_heads).attention = {
         caches_[stage.layer], stage.scale * std::numbers::log2e_v<float>, stage.window};
   }

@@ -63,6 +63,7 @@ void wire_mailboxes(Scratch& scratch, DType precision, Arena& arena) {
   std::byte* const memory = place_bytes(arena, 0);
   const size_t start = arena.used();
 
+  // A first wiring only places the splits, ahead of the sets.
   std::vector<void*> splits;
   wire(scratch.solo_programs[0].ops, scratch.space, precision, [&](Buffer kind, size_t bytes) {
     return kind == Buffer::kSplits ? splits.emplace_back(place_bytes(arena, bytes)) : nullptr;

@@ -1,7 +1,14 @@
 #include "cuda/load/wiring.h"
 
+#include <map>
+
 namespace warpfuse::cuda {
 namespace {
+
+Buffer input_kind(Input input) {
+  if (input == Input::kResidual) return Buffer::kResidual;
+  return input == Input::kAttention ? Buffer::kAttended : Buffer::kHidden;
+}
 
 Buffer output_kind(const LinearOp& op, bool is_head) {
   if (op.finish == Finish::kStore) return is_head ? Buffer::kLogits : Buffer::kRawHeads;
@@ -13,12 +20,9 @@ Buffer output_kind(const LinearOp& op, bool is_head) {
 
 void wire(std::span<Op> ops, const Workspace& space, DType precision, const BufferSource& source) {
   const size_t element = size_of(precision);
-  void* latest = nullptr;
-  float* residual = nullptr;
+  std::map<Buffer, void*> latest;
   const auto next = [&](Buffer kind, size_t bytes_per_row) {
-    latest = source(kind, bytes_per_row);
-    if (kind == Buffer::kResidual) residual = static_cast<float*>(latest);
-    return latest;
+    return latest[kind] = source(kind, bytes_per_row);
   };
 
   for (Op& op : ops) {
@@ -30,18 +34,18 @@ void wire(std::span<Op> ops, const Workspace& space, DType precision, const Buff
       case OpKind::kLinear: {
         LinearOp& linear = op.linear;
         const size_t bytes_per_pair = linear.bytes_per_pair(static_cast<int>(element));
-        linear.input = latest;
-        linear.residual = residual;
+        linear.input = latest[input_kind(linear.source)];
+        linear.residual = static_cast<float*>(latest[Buffer::kResidual]);
         linear.output =
             next(output_kind(linear, &op == &ops.back()), linear.pairs() * bytes_per_pair);
         break;
       }
       case OpKind::kNormHeads:
-        op.norm_heads.input = static_cast<const float*>(latest);
+        op.norm_heads.input = static_cast<const float*>(latest[Buffer::kRawHeads]);
         op.norm_heads.output = next(Buffer::kHeads, space.heads_pitch * element);
         break;
       case OpKind::kAttention:
-        op.attention.input = latest;
+        op.attention.input = latest[Buffer::kHeads];
         op.attention.splits = static_cast<SplitPair*>(source(
             Buffer::kSplits, sizeof(SplitPair) * space.splits_per_row * space.attended_pitch / 2));
         op.attention.output = next(Buffer::kAttended, space.attended_pitch * element);

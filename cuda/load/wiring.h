@@ -1,4 +1,4 @@
-// Connecting each op's output to the next op's input.
+// Connecting each op to the buffers that it reads and writes.
 #pragma once
 
 #include <functional>

@@ -44,7 +44,12 @@ __device__ __forceinline__ void bulk_copy(uint32_t to, const void* from, int byt
                : "memory");
   if (bytes == 0) return;
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+#if __CUDA_ARCH__ >= 1000  // on sm_120 the older form becomes a call into the driver
+      "cp.async.bulk.shared::cta"
+#else
+      "cp.async.bulk.shared::cluster"
+#endif
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4;" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");

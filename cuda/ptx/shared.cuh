@@ -13,13 +13,14 @@ __device__ __forceinline__ void store_shared(uint32_t address, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
+// Not the `.aligned` form, which would need all warps to meet at the same instruction.
 template <int kId, int kThreads>
 struct NamedBarrier {
   __device__ __forceinline__ static void sync() {
-    asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+    asm volatile("barrier.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
   }
   __device__ __forceinline__ static void arrive() {
-    asm volatile("bar.arrive %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+    asm volatile("barrier.arrive %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
   }
 };
 

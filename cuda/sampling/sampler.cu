@@ -1,5 +1,5 @@
-// A team of CTAs makes each draw, over the whole vocabulary. A greedy draw never waits: the last
-// CTA to finish reports the result.
+// A team of CTAs makes each draw, over the whole vocabulary. The last CTA to finish reports the
+// result, so a greedy draw without log-probabilities needs no barrier.
 #include "cuda/sampling/sampler.h"
 
 #include <algorithm>
@@ -97,6 +97,7 @@ class Sampler {
   __device__ __forceinline__ void draw_token() {
     __shared__ SharedHistogram histogram;
     const Ranked best{scratch_.best_score};
+    if (!isfinite(best.value())) return team_.raise(scratch_.winner, best.bits);
     const auto tempered = [&](float score) {
       return temper(score, best.value(), settings_.temperature);
     };
@@ -121,9 +122,9 @@ class Sampler {
 
     const float lowest = logf(settings_.min_p);
     const uint64_t key = draw_key(settings_.seed, draw_.position);
-    uint64_t winner = Ranked::of(-INFINITY, best.token()).bits;  // should all tokens be banned
+    uint64_t winner = 0;
     for_each_kept([&](int token, float score) {
-      if (!(tempered(score) >= lowest)) return;
+      if (tempered(score) < lowest) return;
       winner = max(winner, Ranked::of(tempered(score) + gumbel_noise(key, token), token).bits);
     });
     team_.raise(scratch_.winner, winner);

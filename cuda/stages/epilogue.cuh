@@ -8,6 +8,7 @@
 namespace warpfuse::cuda {
 
 // All that a pair needs from memory, so that it can be fetched long before the sums are ready.
+// Initialise every member by name or place: nvcc 13.0 leaves an omitted float2 undefined.
 struct PairTarget {
   void* output;
   void* other;     // its place in the cache, if any, or in the old residual
@@ -85,7 +86,7 @@ class PairEpilogue {
   template <class Handoff>
   __device__ __forceinline__ void finish(PairTarget target, float2 sums, Handoff& handoff) const {
     const float2 y = {sums.x + bias_.x, sums.y + bias_.y};
-    if (finish_ >= Finish::kAddToResidual) {
+    if (writes_fp32(finish_)) {
       handoff.confirm(target.operand, static_cast<const float2*>(target.other));
       handoff.send(target.output, float2{target.operand.x + y.x, target.operand.y + y.y});
     } else if (finish_ == Finish::kAppendHeads) {

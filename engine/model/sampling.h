@@ -1,6 +1,7 @@
 // The arithmetic of the Sample stage, which every back end shares.
 //
-//   1. score = penalise(logit + bias). A temperature of 0 takes the best score and ends here.
+//   1. score = penalise(logit + bias). If the temperature is 0 or the best score is not
+//      finite, that score wins at once.
 //   2. Top-k keeps a token if fewer than k scores are strictly higher, so ties stay together.
 //   3. Top-p keeps a token if the strictly higher scores hold less than p of the mass that top-k
 //      left. The best score always stays. Masses are integers, so sums have no order.

@@ -47,6 +47,7 @@ const std::map<std::string, Recipe>& recipes() {
         .other_biases = true,
         .windows = {7, 0, 128}}},
       {"mlp16424", llama_like(sized(131, 24, 16424, {1, 1, 32}, 1))},
+      {"hidden4200", llama_like(sized(67, 4200, 24, {1, 1, 32}, 1))},
       {"oddwidths",
        {.dimensions = sized(67, 75, 101, {3, 3, 42}),
         .norm = NormKind::kLayer,

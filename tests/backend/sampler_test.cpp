@@ -280,6 +280,8 @@ TEST_P(Sampler, BannedTokensAreNeverDrawn) {
 TEST_P(Sampler, ScoresOutOfRangeStillGiveAToken) {
   const SamplerSettings settings{.temperature = 1, .top_p = 0.9F, .repetition_penalty = 1e-30F};
   EXPECT_THAT(generate({1, 1e20F, 3}, 3, settings, {}, {1}), Each(1));
+  EXPECT_THAT(generate({1, 1e20F, 3}, 3, {.temperature = 1, .repetition_penalty = 1e-30F}, {}, {1}),
+              Each(1));
   EXPECT_THAT(generate({1, 2}, 3, settings, {{0, -kInfinity}, {1, -kInfinity}}),
               Each(testing::AnyOf(0, 1)));
 }

@@ -31,6 +31,18 @@ TEST_F(CudaLaunch, FitsInTheSharedMemoryOfSmallGpus) {
   expect_usual_logits({.shared_bytes = 99 * 1024});
 }
 
+// One row's input leaves room for a ring of two slots, and then for none.
+TEST_F(CudaLaunch, FitsWideInputsThere) {
+  for (const int mlp_size : {28672, 33000}) {
+    Dimensions wide = dimensions(64);
+    wide.hidden_size = 64;
+    wide.mlp_size = mlp_size;
+    const ModelSpec spec = random_model(llama_like(wide));
+    EXPECT_TRUE(logits_with(spec, {.shared_bytes = 99 * 1024}) == logits_with(spec, {}))
+        << mlp_size;
+  }
+}
+
 TEST_F(CudaLaunch, GivesTheSameBitsOnAnyGrid) {
   for (const int multiprocessors : {1, 7})
     expect_usual_logits({.multiprocessors = multiprocessors});
@@ -64,7 +76,7 @@ TEST_F(CudaLaunch, MissedDeadlineIsAnErrorThatLeavesTheGpuUsable) {
   const ModelSpec spec = random_model(llama_like(dimensions(64)));
   const std::vector<float> before = logits_with(spec, {});
   for (const size_t rows : {1, 5, 20}) {
-    Driver driver(*open_cuda_device(0, {.spin_seconds = 1e-9}), spec, config());
+    Driver driver(*open_cuda_device(0, {.spin_seconds = 0}), spec, config());
     driver.open(0);
     const Feed feed{0, RowKind::kGenerated, std::vector<int32_t>(rows, 1), Ask::kDraw};
     EXPECT_THAT([&] { driver.step({feed}); },

@@ -7,8 +7,8 @@
 
 namespace warpfuse::cuda {
 
-using CtaDone = ptx::NamedBarrier<2, kWorkerThreads + 32>;
-using GridDone = ptx::NamedBarrier<3, kWorkerThreads + 32>;
+using CtaDone = ToHelper;
+using GridDone = FromHelper;
 
 // The workers' side. After wait(), the last op's results are settled.
 class GridBarrier : public Settled {

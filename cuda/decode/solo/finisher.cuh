@@ -9,8 +9,8 @@
 namespace warpfuse::cuda {
 
 // Once for each group of tiles, in this order.
-using SumsFree = ptx::NamedBarrier<2, kWorkerThreads + 32>;
-using SumsReady = ptx::NamedBarrier<3, kWorkerThreads + 32>;
+using SumsFree = FromHelper;
+using SumsReady = ToHelper;
 
 template <class T>
 __device__ __forceinline__ void finish_linear(const LinearOp& op, const Workspace& space,

@@ -26,8 +26,8 @@ class SoloLinear {
       }
 #pragma unroll 1
       while (slots_left_ > 0) {
-        const BandOperand input = load_input(round_);
-        add(multiply<T>(take_weights(), input));
+        const BandOperand band = load_input(round_);
+        add(multiply<T>(take_weights(), band));
       }
       SumsReady::arrive();
     }
@@ -37,6 +37,10 @@ class SoloLinear {
   static constexpr int kEarlySlots = 3;  // wait for the input in registers
   static constexpr int kRoundBytes = kWorkerWarps * kLineBytes;
   static_assert(kNormThreads == kWorkerThreads);
+
+  __device__ __forceinline__ static std::byte* input() {
+    return reinterpret_cast<std::byte*>(&decode_shared()) + kSoloInputOffset;
+  }
 
   __device__ __forceinline__ void start() {
     BlockWeights weights[kEarlySlots];
@@ -68,13 +72,15 @@ class SoloLinear {
     DecodeShared& shared = decode_shared();
     with_norm_width(worker_.space.hidden_pitch, [&]<int kQuads>() {
       RowNorm<kQuads>(op_, worker_.space)
-          .template apply<WorkerBarrier>(0, reinterpret_cast<T*>(shared.work.solo_input),
-                                         shared.norm_sums, worker_.handoff);
+          .template apply<WorkerBarrier>(0, reinterpret_cast<T*>(input()), shared.norm_sums,
+                                         worker_.handoff);
     });
   }
 
   __device__ __forceinline__ void copy_input() const {
     constexpr int kSweepBytes = kWorkerThreads * 16;
+    constexpr int kFewSweeps = 2;   // spares small models the instructions of empty sweeps
+    constexpr int kManySweeps = 7;  // polls 14,336 inputs at once
     const int bytes = blocks_ * kLineBytes;
     const auto copy = [&]<int kSweeps>(int start) {
       const int offset = start + lane_index() / 8 * kRoundBytes + warp_index() * kLineBytes +
@@ -86,14 +92,14 @@ class SoloLinear {
                               [&](int i) { return Source{from + i * kSweepBytes, exists(i)}; });
 #pragma unroll
       for (int i = 0; i < kSweeps; ++i) {
-        if (exists(i))
-          reinterpret_cast<uint4&>(decode_shared().work.solo_input[offset + i * kSweepBytes]) =
-              pieces[i];
+        if (exists(i)) reinterpret_cast<uint4&>(input()[offset + i * kSweepBytes]) = pieces[i];
       }
     };
-    if (bytes <= 2 * kSweepBytes) return copy.template operator()<2>(0);
+    if (bytes <= kFewSweeps * kSweepBytes) return copy.template operator()<kFewSweeps>(0);
 #pragma unroll 1
-    for (int start = 0; start < bytes; start += 7 * kSweepBytes) copy.template operator()<7>(start);
+    for (int start = 0; start < bytes; start += kManySweeps * kSweepBytes) {
+      copy.template operator()<kManySweeps>(start);
+    }
   }
 
   // A matrix's last round may have no block for this warp. It multiplies stale memory all the same,
@@ -106,9 +112,8 @@ class SoloLinear {
 
   // All 8 rows of the band are the one row.
   __device__ __forceinline__ BandOperand load_input(int round) const {
-    const uint32_t address = ptx::shared_address(decode_shared().work.solo_input) +
-                             round * kRoundBytes + warp_index() * kLineBytes +
-                             lane_index() / 8 * 16;
+    const uint32_t address = ptx::shared_address(input()) + round * kRoundBytes +
+                             warp_index() * kLineBytes + lane_index() / 8 * 16;
     return {ptx::load_matrices(address), ptx::load_matrices(address + kLineBytes / 2)};
   }
 

@@ -19,7 +19,7 @@ class Mailbox {
     ptx::WordsOf<Value> words[kCount];
 #pragma unroll
     for (auto& unwanted : words) unwanted = filled_with<Value>(0);
-    spin_until([&] {
+    spin_until_all([&] {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         ptx::load_relaxed(words[i], source(i).address, source(i).wanted);
@@ -27,7 +27,7 @@ class Mailbox {
       uint32_t all = 0;
 #pragma unroll
       for (const auto& value : words) all = max(all, highest(value));
-      return __all_sync(kAllLanes, all != kEmptyMailbox);
+      return all != kEmptyMailbox;
     });
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = as<Value>(words[i]);
@@ -40,7 +40,7 @@ class Mailbox {
   }
 
   __device__ __forceinline__ static void confirm(float2& value, const float2* from) {
-    spin_until([&] {
+    spin_until_all([&] {
       if (highest(as<ptx::WordsOf<float2>>(value)) != kEmptyMailbox) return true;
       value = peek(from);
       return false;
