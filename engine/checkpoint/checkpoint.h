@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,13 +13,28 @@
 
 namespace warpfuse {
 
-// What generation_config.json sets, or config.json where that file is absent.
+// As much of a request as decides whether a setting would change its output.
+struct Decoding {
+  bool samples = false;
+  bool stops_at_eos = false;
+  int prompt_size = 0;
+};
+
+// A way of decoding that the file asks for and warpfuse lacks.
+struct UnsupportedSetting {
+  std::function<bool(const Decoding&)> changes;
+  std::string refusal;
+};
+
+// What generation_config.json sets, or config.json where that file is absent. A value is judged
+// only when a request would use it, so none keeps a model from loading.
 struct GenerationDefaults {
   std::vector<int32_t> eos_tokens;
   std::optional<int32_t> bos_token;
   bool do_sample = false;
   std::optional<float> temperature, top_p, min_p, repetition_penalty;
   std::optional<int> top_k;
+  std::vector<UnsupportedSetting> unsupported;
 };
 
 struct Checkpoint {

@@ -1,44 +1,71 @@
 #include "checkpoint/generation_config.h"
 
 #include <algorithm>
-#include <array>
-#include <limits>
 #include <system_error>
-#include <utility>
 
 namespace warpfuse {
 namespace {
 
-// Ways of decoding that transformers has and warpfuse lacks. Old files spell out every one, so
-// the value that turns it off is allowed.
-constexpr std::array<std::pair<std::string_view, double>, 10> kNumbersThatMustBeOff = {{
-    {"num_beams", 1},
-    {"penalty_alpha", 0},
-    {"typical_p", 1},
-    {"epsilon_cutoff", 0},
-    {"eta_cutoff", 0},
-    {"no_repeat_ngram_size", 0},
-    {"encoder_repetition_penalty", 1},
-    {"guidance_scale", 1},
-    {"min_length", 0},
-    {"min_new_tokens", 0},
-}};
-constexpr std::array<std::string_view, 10> kKeysThatMustBeEmpty = {
-    "bad_words_ids", "suppress_tokens",     "begin_suppress_tokens",
-    "sequence_bias", "forced_bos_token_id", "forced_eos_token_id",
-    "stop_strings",  "watermarking_config", "exponential_decay_length_penalty",
-    "top_h",
+struct OtherDecoding {
+  std::string_view key;
+  bool (*changes)(const Decoding&);
+  std::optional<double> off;  // of a number; anything else is off while null or an empty list
 };
 
-void refuse_other_decoding(const Json& settings) {
-  constexpr std::string_view kRefusal = "which is not supported; remove it to generate without it";
-  for (const auto& [key, off] : kNumbersThatMustBeOff) {
-    if (settings[key].value_or(off) != off) settings[key].reject(kRefusal);
+bool always(const Decoding& /*decoding*/) { return true; }
+bool if_sampling(const Decoding& decoding) { return decoding.samples; }
+bool if_greedy(const Decoding& decoding) { return !decoding.samples; }
+bool if_eos_stops(const Decoding& decoding) { return decoding.stops_at_eos; }
+bool if_one_prompt_token(const Decoding& decoding) { return decoding.prompt_size == 1; }
+
+// What transformers has and warpfuse lacks. Old files spell out every one, as off.
+constexpr OtherDecoding kOtherDecodings[] = {
+    {"num_beams", always, 1},
+    {"no_repeat_ngram_size", always, 0},
+    {"encoder_no_repeat_ngram_size", always, 0},
+    {"encoder_repetition_penalty", always, 1},
+    {"guidance_scale", always, 1},
+    {"bad_words_ids", always},
+    {"force_words_ids", always},
+    {"suppress_tokens", always},
+    {"begin_suppress_tokens", always},
+    {"sequence_bias", always},
+    {"forced_eos_token_id", always},
+    {"stop_strings", always},
+    {"watermarking_config", always},
+    {"dola_layers", always},
+    {"typical_p", if_sampling, 1},
+    {"epsilon_cutoff", if_sampling, 0},
+    {"eta_cutoff", if_sampling, 0},
+    {"top_h", if_sampling},
+    {"penalty_alpha", if_greedy, 0},
+    {"min_new_tokens", if_eos_stops, 0},
+    {"exponential_decay_length_penalty", if_eos_stops},
+    {"forced_bos_token_id", if_one_prompt_token},
+};
+
+bool is_on(const Json& value, std::optional<double> off) {
+  if (off) return value.value_or(*off) != *off;
+  return value && !(value.is_array() && value.items().empty());
+}
+
+std::string refusal_of(const Json& value) {
+  return value.describe() + ", which is not supported; remove it to generate without it";
+}
+
+std::vector<UnsupportedSetting> find_unsupported(const Json& settings) {
+  std::vector<UnsupportedSetting> found;
+  for (const auto& [key, changes, off] : kOtherDecodings) {
+    if (is_on(settings[key], off)) found.push_back({changes, refusal_of(settings[key])});
   }
-  for (const std::string_view key : kKeysThatMustBeEmpty) {
-    const Json value = settings[key];
-    if (value && !(value.is_array() && value.items().empty())) value.reject(kRefusal);
+  // This length counts the prompt, which is never empty.
+  if (const int length = settings["min_length"].value_or(0); length > 1) {
+    const auto changes = [length](const Decoding& decoding) {
+      return decoding.stops_at_eos && decoding.prompt_size < length;
+    };
+    found.push_back({changes, refusal_of(settings["min_length"])});
   }
+  return found;
 }
 
 // An id or a list of them. An id outside the vocabulary can never come up, and is left out.
@@ -52,15 +79,6 @@ std::vector<int32_t> read_tokens(const Json& ids, int vocab_size) {
   return tokens;
 }
 
-std::optional<float> read_number(const Json& value, float lowest, float highest,
-                                 std::string_view range) {
-  if (!value) return std::nullopt;
-  const auto number = value.as<double>();
-  const bool in_range = number >= lowest && number <= highest;
-  if (!in_range) value.reject("but must be ", range, "; correct the file");
-  return static_cast<float>(number);
-}
-
 }  // namespace
 
 GenerationDefaults read_generation_defaults(const std::filesystem::path& folder, const Json& config,
@@ -69,21 +87,18 @@ GenerationDefaults read_generation_defaults(const std::filesystem::path& folder,
   std::error_code ignored;
   const bool has_file = std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
   const Json settings = has_file ? Json::read(path) : config;
-  refuse_other_decoding(settings);
 
   const auto tokens = [&](std::string_view key) {
     return read_tokens(settings[key] ? settings[key] : config[key], vocab_size);
   };
-  constexpr float kSmallest = std::numeric_limits<float>::min();
-  constexpr float kLargest = std::numeric_limits<float>::max();
   GenerationDefaults defaults{
       .eos_tokens = tokens("eos_token_id"),
       .do_sample = settings["do_sample"].value_or(false),
-      .temperature = read_number(settings["temperature"], 0, kLargest, "finite and at least 0"),
-      .top_p = read_number(settings["top_p"], 0, 1, "from 0 to 1"),
-      .min_p = read_number(settings["min_p"], 0, 1, "from 0 to 1"),
-      .repetition_penalty =
-          read_number(settings["repetition_penalty"], kSmallest, kLargest, "finite and above 0"),
+      .temperature = settings["temperature"].optional<double>(),
+      .top_p = settings["top_p"].optional<double>(),
+      .min_p = settings["min_p"].optional<double>(),
+      .repetition_penalty = settings["repetition_penalty"].optional<double>(),
+      .unsupported = find_unsupported(settings),
   };
   if (const auto bos = tokens("bos_token_id"); !bos.empty()) defaults.bos_token = bos.front();
   // Files written for other engines turn top-k off with -1.

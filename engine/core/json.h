@@ -70,7 +70,10 @@ class Json {
   // The file's path, or what `parse` was given.
   const std::string& source() const;
 
-  // Throws `config.json: "rope_scaling.type" is "dynamic", ` followed by `parts`.
+  // Such as `config.json: "rope_scaling.type" is "dynamic"`.
+  std::string describe() const;
+
+  // Throws that description, a comma and `parts`.
   template <class... Parts>
   [[noreturn]] void reject(const Parts&... parts) const {
     fail<ModelError>(describe(), ", ", parts...);
@@ -82,7 +85,6 @@ class Json {
   Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string key)
       : document_(std::move(document)), value_(value), key_(std::move(key)) {}
 
-  std::string describe() const;
   void require(bool holds, std::string_view kind) const;
 
   std::shared_ptr<const Document> document_;

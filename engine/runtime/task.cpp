@@ -25,24 +25,35 @@ struct Range {
   Number low;
   Number high = std::numeric_limits<Number>::max();
 
+  template <class Exception = invalid_argument>
   Number check(Number value, std::string_view origin = "") const {
     if (value >= low && value <= high) return value;
     if (high == std::numeric_limits<Number>::max()) {
-      fail<invalid_argument>(option, " must be ", std::isfinite(value) ? "" : "finite and ", low,
-                             " or more, but is ", value, origin);
+      fail<Exception>(option, " must be ", std::isfinite(value) ? "" : "finite and ", low,
+                      " or more, but is ", value, origin);
     }
-    fail<invalid_argument>(option, " must be from ", low, " to ", high, ", but is ", value, origin);
+    fail<Exception>(option, " must be from ", low, " to ", high, ", but is ", value, origin);
   }
 
   Number choose(std::optional<Number> given, std::optional<Number> stored, Number off) const {
     if (given) return check(*given);
-    return check(stored.value_or(off), " in generation_config.json; pass a value to override it");
+    return check<ModelError>(stored.value_or(off),
+                             " in generation_config.json; pass a value to override it");
   }
 };
 
 uint64_t fresh_seed() {
   std::random_device entropy;
   return std::uniform_int_distribution<uint64_t>()(entropy);
+}
+
+void refuse_unsupported(std::span<const UnsupportedSetting> settings, const Task& task) {
+  const Decoding decoding{.samples = task.sampler.temperature > 0,
+                          .stops_at_eos = !task.eos_tokens.empty(),
+                          .prompt_size = task.prompt_size()};
+  for (const UnsupportedSetting& setting : settings) {
+    if (setting.changes(decoding)) throw ModelError(setting.refusal);
+  }
 }
 
 }  // namespace
@@ -70,6 +81,7 @@ Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params)
     task.prompt = {bos};
   }
   task.results = output_limit(task.prompt_size(), params.max_tokens);
+  if (task.results > 0) refuse_unsupported(defaults.unsupported, task);
   return task;
 }
 

@@ -144,8 +144,7 @@ TEST_F(Config, ImpossibleValuesAreRefusedByName) {
 TEST_F(Config, SettingsThatChangeNothingAreAllowed) {
   configure(R"("architectures": ["LLaMAForCausalLM"], "quantization_config": null,
       "partial_rotary_factor": 1.0, "rope_interleaved": false, "pretraining_tp": 2,
-      "attention_dropout": 0.1, "time_step_limit": [0.0, Infinity], "torch_dtype": "float16",
-      "num_beams": 1, "typical_p": 1.0, "bad_words_ids": null, "suppress_tokens": [])");
+      "attention_dropout": 0.1, "time_step_limit": [0.0, Infinity], "torch_dtype": "float16")");
   EXPECT_EQ(open_error(), "no error");
 }
 
@@ -177,17 +176,30 @@ TEST_F(Config, TokensOutsideTheVocabularyAreLeftOut) {
   EXPECT_EQ(defaults.top_k, 0);
 }
 
-TEST_F(Config, OtherWaysOfDecodingAreRefusedByName) {
-  for (const auto& [settings, message] : Refusals{
-           {R"({"num_beams": 4})", R"("num_beams" is 4, which is not supported; remove it)"},
-           {R"({"suppress_tokens": [1]})", R"("suppress_tokens" is [1])"},
-           {R"({"temperature": -1})", R"("temperature" is -1)"},
-           {R"({"top_p": 95})", R"("top_p" is 95, but must be from 0 to 1)"},
-           {R"({"eos_token_id": "</s>"})", R"("eos_token_id" is "</s>")"},
-       }) {
-    write("generation_config.json", settings);
-    EXPECT_THAT(open_error(), HasSubstr("generation_config.json: " + message));
-  }
+TEST_F(Config, OtherWaysOfDecodingCountOnlyWhereTheyChangeTheOutput) {
+  const auto changes = [&](std::string_view setting, const Decoding& decoding) {
+    write("generation_config.json", concat('{', setting, '}'));
+    const auto unsupported = open_checkpoint(folder_).generation.unsupported;
+    return !unsupported.empty() && unsupported.front().changes(decoding);
+  };
+  EXPECT_TRUE(changes(R"("num_beams": 4)", {}));
+  EXPECT_FALSE(changes(R"("num_beams": 1)", {}));
+  EXPECT_TRUE(changes(R"("suppress_tokens": [1])", {}));
+  EXPECT_FALSE(changes(R"("suppress_tokens": [], "bad_words_ids": null)", {}));
+  EXPECT_TRUE(changes(R"("typical_p": 0.9)", {.samples = true}));
+  EXPECT_FALSE(changes(R"("typical_p": 0.9)", {.samples = false}));
+  EXPECT_TRUE(changes(R"("penalty_alpha": 0.6)", {.samples = false}));
+  EXPECT_FALSE(changes(R"("penalty_alpha": 0.6)", {.samples = true}));
+  EXPECT_TRUE(changes(R"("forced_bos_token_id": 0)", {.prompt_size = 1}));
+  EXPECT_FALSE(changes(R"("forced_bos_token_id": 0)", {.prompt_size = 2}));
+  EXPECT_TRUE(changes(R"("min_length": 5)", {.stops_at_eos = true, .prompt_size = 4}));
+  EXPECT_FALSE(changes(R"("min_length": 5)", {.stops_at_eos = true, .prompt_size = 5}));
+  EXPECT_FALSE(changes(R"("min_length": 5)", {.stops_at_eos = false, .prompt_size = 4}));
+}
+
+TEST_F(Config, AGenerationSettingOfTheWrongTypeIsNamed) {
+  write("generation_config.json", R"({"eos_token_id": "</s>"})");
+  EXPECT_THAT(open_error(), HasSubstr(R"(generation_config.json: "eos_token_id" is "</s>")"));
 }
 
 }  // namespace

@@ -162,6 +162,21 @@ def test_every_end_token_of_the_generation_config_ends_the_turn(tmp_path):
     assert completion.token_ids == greedy[: greedy.index(later[1]) + 1]
 
 
+def test_an_unsupported_generation_default_refuses_only_what_it_would_change(tmp_path):
+    expected = logits_of(saved_model(tmp_path))
+    settings = {"typical_p": 0.9, "min_length": len(TOKENS), "eos_token_id": 3}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+
+    with open_engine(tmp_path) as engine:
+        with pytest.raises(ModelError, match=r'generation_config\.json: "typical_p" is 0\.9, '):
+            engine.generate(TOKENS, temperature=1)
+        with pytest.raises(ModelError, match=r'"min_length" is 20, .*remove it'):
+            engine.generate(TOKENS[:-1])
+        assert len(engine.complete(TOKENS[:-1], max_tokens=2, ignore_eos=True).token_ids) == 2
+        assert engine.complete(TOKENS, max_tokens=1).token_ids == [expected[-1].argmax()]
+        np.testing.assert_array_equal(engine.logits(TOKENS), expected)
+
+
 def scale_tensors(folder, factors):
     def factor(name):
         return factors.get(name.split(".")[-2], 1)

@@ -172,7 +172,7 @@ TEST(Sampling, ASeedIsKeptAndNoSeedIsFresh) {
 TEST(Sampling, BadValuesAreRefusedByNameAndTheEngineCarriesOn) {
   FakeModel model{.generation = {.top_p = 7.F}};
   Engine engine = model.engine();
-  expect_error([&] { engine.stream(kPrompt); }, {"top_p", "generation_config.json"});
+  expect_error<ModelError>([&] { engine.stream(kPrompt); }, {"top_p", "generation_config.json"});
   const auto refused = [&](SamplingParams params, std::initializer_list<const char*> words) {
     params.top_p = params.top_p.value_or(1);
     expect_error([&] { engine.stream(kPrompt, params); }, words);
