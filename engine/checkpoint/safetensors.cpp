@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/join.h"
 #include "core/json.h"
 
 namespace warpfuse {
@@ -78,11 +79,7 @@ std::optional<DType> float_type(std::string_view name) {
   return std::nullopt;
 }
 
-std::string spell(const std::vector<int64_t>& shape) {
-  std::string text;
-  for (const int64_t size : shape) text += concat(text.empty() ? "" : ", ", size);
-  return concat('[', text, ']');
-}
+std::string spell(const std::vector<int64_t>& shape) { return concat('[', join(shape, ", "), ']'); }
 
 }  // namespace
 

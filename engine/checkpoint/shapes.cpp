@@ -6,6 +6,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/families/family.h"
 #include "checkpoint/random_tensors.h"
+#include "core/join.h"
 
 namespace warpfuse {
 namespace {
@@ -63,7 +64,6 @@ std::vector<std::string_view> shape_names() {
 }
 
 Checkpoint random_checkpoint(std::string_view shape) {
-  std::string known;
   for (const auto& [name, dtype, config_text] : kShapes) {
     if (name == shape) {
       const Json config = Json::parse(config_text, std::string(name));
@@ -71,9 +71,9 @@ Checkpoint random_checkpoint(std::string_view shape) {
       return {.family = std::string(family.model_type),
               .spec = read_spec(family, config, std::make_shared<RandomTensors>(dtype))};
     }
-    known += concat(known.empty() ? "" : ", ", name);
   }
-  fail<std::invalid_argument>("shape \"", shape, "\" is not known; choose one of ", known);
+  fail<std::invalid_argument>("shape \"", shape, "\" is not known; choose one of ",
+                              join(shape_names(), ", "));
 }
 
 }  // namespace warpfuse

@@ -6,6 +6,7 @@
 #include "cli/console.h"
 #include "cli/json_writer.h"
 #include "core/error.h"
+#include "core/join.h"
 #include "text/tokenizer.h"
 
 namespace warpfuse::cli {
@@ -32,15 +33,6 @@ Prompt prompt_of(const Arguments& arguments) {
   }
   expect_operands(arguments, {"MODEL"});
   return *arguments.prompt_ids;
-}
-
-std::string with_spaces(const TokenIds& ids) {
-  std::string text;
-  for (const int32_t id : ids) {
-    if (!text.empty()) text += ' ';
-    text += std::to_string(id);
-  }
-  return text;
 }
 
 JsonObject describe(const Completion& completion, bool with_logprobs) {
@@ -93,7 +85,7 @@ void run_generate(const Arguments& arguments) {
     while (const auto event = stream.next()) print(event->text);
     print("\n");
   } else {
-    print(with_spaces(stream.completion().token_ids) + '\n');
+    print(join(stream.completion().token_ids, " ") + '\n');
   }
   note_timings(stream.completion());
 }
@@ -103,7 +95,7 @@ void run_tokenize(const Arguments& arguments) {
   const Tokenizer tokenizer(model_folder(arguments.operands[0]) / "tokenizer.json");
   const TokenIds ids = tokenizer.encode(text);
   if (arguments.json) return print_json(JsonObject().add("token_ids", ids));
-  print(with_spaces(ids) + '\n');
+  print(join(ids, " ") + '\n');
 }
 
 }  // namespace warpfuse::cli

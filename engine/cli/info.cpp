@@ -5,6 +5,7 @@
 #include "cli/console.h"
 #include "cli/json_writer.h"
 #include "core/error.h"
+#include "core/join.h"
 #include "cpu/cpu_device.h"
 #include "cuda/cuda_device.h"
 #include "runtime/deployment.h"
@@ -49,9 +50,7 @@ void add_machine(Facts& facts, const EngineOptions& options) {
     if (gpu_index(options.device)) throw;
     facts.add("gpu_problem", std::string_view(error.what()));
   }
-  std::string names;
-  for (const std::string_view name : shape_names()) names += concat(names.empty() ? "" : " ", name);
-  facts.add("shapes", shape_names(), names);
+  facts.add("shapes", shape_names(), join(shape_names(), " "));
 }
 
 void add_model(Facts& facts, const Deployment& deployment) {

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <type_traits>
 
+#include "core/join.h"
+
 namespace warpfuse::cli {
 
 class JsonObject;
@@ -33,12 +35,7 @@ std::string to_json(Number number) {
 template <std::ranges::range Items>
   requires(!std::convertible_to<Items, std::string_view>)
 std::string to_json(const Items& items) {
-  std::string text;
-  for (const auto& item : items) {
-    if (!text.empty()) text += ", ";
-    text += to_json(item);
-  }
-  return '[' + text + ']';
+  return '[' + join(items, ", ", [](const auto& item) { return to_json(item); }) + ']';
 }
 
 class JsonObject {

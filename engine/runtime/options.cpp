@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "core/error.h"
+#include "core/join.h"
 #include "cpu/cpu_device.h"
 #include "cuda/cuda_device.h"
 
@@ -24,13 +25,9 @@ constexpr int kMaxThreads = 1024;
 void check_choice(std::string_view option, std::string_view value, Names choices,
                   Names unimplemented = {}) {
   if (std::ranges::count(choices, value) > 0) return;
-  std::string list;
-  for (const std::string_view choice : choices) {
-    list += concat(list.empty() ? "\"" : " or \"", choice, '"');
-  }
   const bool known = std::ranges::count(unimplemented, value) > 0;
   fail<invalid_argument>(option, " \"", value, "\" is ", known ? "not implemented" : "unknown",
-                         "; use ", list);
+                         "; use \"", join(choices, "\" or \""), '"');
 }
 
 void check_count(std::string_view option, std::optional<int64_t> value,

@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/join.h"
+
 namespace warpfuse {
 namespace {
 
@@ -70,15 +72,14 @@ DType stored_dtype(const std::vector<LayerSpec>& layers) {
 
 const Family& find_family(const Json& config) {
   const Json model_type = config["model_type"];
-  std::string known;
   for (const Family& family : kFamilies) {
     if (family.model_type == model_type.as<std::string>()) {
       refuse_unsupported_settings(config);
       return family;
     }
-    known += concat(known.empty() ? "" : ", ", family.model_type);
   }
-  model_type.reject("which is not supported; use a model of one of these types: ", known);
+  model_type.reject("which is not supported; use a model of one of these types: ",
+                    join(kFamilies, ", ", &Family::model_type));
 }
 
 ModelSpec read_spec(const Family& family, const Json& config,
