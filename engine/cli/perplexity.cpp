@@ -77,17 +77,19 @@ Totals score_window(Engine& engine, const TokenIds& window, const EvaluateOption
 
 // Whole windows only, unless the text is shorter than one.
 std::vector<TokenIds> cut_windows(const TokenIds& ids, const Arguments& arguments,
-                                  int max_context) {
+                                  const EngineInfo& info) {
   if (ids.size() < 2) {
     fail<Error>(arguments.operands[1], " has ", ids.size(), " tokens, and perplexity needs at ",
                 "least 2; give a longer text");
   }
-  if (arguments.window > max_context) {
-    fail<std::invalid_argument>("--window is ", *arguments.window, ", but max_context is ",
-                                max_context, "; lower it");
+  const int64_t room = std::min<int64_t>(info.max_context, info.kv_cache_tokens);
+  const int64_t wanted = arguments.window.value_or(std::clamp<int64_t>(room, 2, kDefaultWindow));
+  if (wanted > room) {
+    fail<std::invalid_argument>("a window has ", wanted, " tokens, but ",
+                                room == info.max_context ? "max_context" : "kv_cache_tokens",
+                                " is ", room, "; raise that, or lower --window");
   }
-  const auto size = std::min<int64_t>(
-      arguments.window.value_or(std::min(kDefaultWindow, max_context)), std::ssize(ids));
+  const int64_t size = std::min(wanted, std::ssize(ids));
   std::vector<TokenIds> windows;
   for (auto first = ids.begin(); ids.end() - first >= size; first += size) {
     windows.emplace_back(first, first + size);
@@ -137,7 +139,7 @@ void run_perplexity(const Arguments& arguments) {
   Engine engine(arguments.operands[0], options);
   note_engine(engine.info());
   const std::vector<TokenIds> windows =
-      cut_windows(engine.tokenize(text), arguments, engine.info().max_context);
+      cut_windows(engine.tokenize(text), arguments, engine.info());
 
   std::optional<Engine> reference;
   if (arguments.against) {

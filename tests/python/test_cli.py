@@ -178,6 +178,12 @@ def test_a_short_text_is_one_window_and_one_token_is_too_few(run, run_json, mode
     assert "at least 2" in run("perplexity", model, "-", stdin=b"a", status=1).stderr
 
 
+def test_the_default_window_fits_the_context_and_the_cache(run_json, model):
+    for flag, size in [("--max-context", 100), ("--kv-cache-tokens", 128)]:
+        result = run_json("perplexity", model, "-", flag, size, stdin=2 * TEXT.encode())
+        assert result["window"] == size
+
+
 def test_bench_counts_the_bytes_that_a_step_reads(run_json, model, device):
     flags = ("--batch", "1,3", "--prompt", 140, "--steps", 3, "--runs", 2, "--precision", "fp16")
     report = run_json("bench", model, *flags, "--device", device)
@@ -243,6 +249,8 @@ def test_help_agrees_with_the_python_command_and_the_manual(run):
         ("generate MODEL --prompt-ids 50257", 2, "out of range"),
         ("perplexity MODEL - --path fast", 2, "prefill or decode"),
         ("perplexity MODEL - --window 257", 2, "max_context is 256"),
+        ("perplexity MODEL - --max-context 1", 2, "max_context is 1"),
+        ("perplexity MODEL - --window 129 --kv-cache-tokens 128", 2, "kv_cache_tokens is 128"),
         ("perplexity MODEL - --against half", 2, '"half"'),
         ("bench", 2, "--shape"),
         ("bench MODEL --shape gpt2", 2, "give one"),
