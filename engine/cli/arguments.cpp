@@ -27,7 +27,8 @@ struct Value {
   Number as() const {
     Number number{};
     const char* last = text.data() + text.size();
-    const auto [end, error] = std::from_chars(text.data(), last, number);
+    const bool has_plus = text.starts_with('+') && !text.starts_with("+-");
+    const auto [end, error] = std::from_chars(text.data() + (has_plus ? 1 : 0), last, number);
     if (error == std::errc::result_out_of_range) refuse("a number within range");
     if (error == std::errc() && end == last) return number;
     if (std::is_floating_point_v<Number>) refuse("a number such as 0.8");
@@ -40,12 +41,13 @@ struct Value {
     return number;
   }
 
+  // Spaces separate too, since that is how ids are printed.
   std::vector<int> list(int least) const {
     std::vector<int> numbers;
     for (size_t start = 0; start <= text.size();) {
-      const size_t end = std::min(text.find(',', start), text.size());
+      const size_t end = std::min(text.find_first_of(", ", start), text.size());
       numbers.push_back(Value{flag, text.substr(start, end - start)}.at_least(least));
-      start = end + 1;
+      start = std::max(end + 1, std::min(text.find_first_not_of(' ', end + 1), text.size()));
     }
     return numbers;
   }

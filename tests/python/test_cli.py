@@ -73,7 +73,7 @@ def test_every_sampling_flag_means_what_it_does_in_python(run_json, model):
         "logprobs": 2,
     }
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in sampling.items()]
-    flags += ["--logit-bias", "11=9", "--logit-bias", "13=-inf", "--ignore-eos"]
+    flags += ["--logit-bias", "11=+9", "--logit-bias", "13=-inf", "--ignore-eos"]
     result = run_json("generate", model, PROMPT, *flags)
     with warpfuse.InferenceEngine(model) as engine:
         bias = {11: 9, 13: -math.inf}
@@ -109,6 +109,14 @@ def test_a_model_without_a_tokenizer_takes_and_prints_ids(run, tmp_path):
     assert len(ids) == 8
     assert ids == reference_choices(reference, [5, 6, 7], ids)
     assert "tokenizer.json" in run("generate", tmp_path, "text", status=1).stderr
+
+
+def test_printed_ids_can_be_given_back_as_a_prompt(run, model):
+    expected = run("generate", model, PROMPT, "--max-tokens", 4).stdout
+    ids = run("tokenize", model, PROMPT).stdout.strip()
+    for spelling in (ids, ids.replace(" ", ", ")):
+        result = run("generate", model, "--prompt-ids", spelling, "--max-tokens", 4)
+        assert result.stdout == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
