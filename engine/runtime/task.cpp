@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "core/error.h"
+#include "core/host_limits.h"
 
 namespace warpfuse {
 namespace {
@@ -56,6 +57,16 @@ void refuse_unsupported(std::span<const UnsupportedSetting> settings, const Task
   }
 }
 
+// The system would grant the memory, and then kill the process for writing to it.
+void check_room_for_logits(const Task& task) {
+  const size_t needed = task.prompt.size() * task.vocab_size * sizeof(float);
+  if (const size_t free = available_host_bytes(); needed > free) {
+    fail<DeviceError>("the logits of ", task.prompt.size(), " tokens need ", needed,
+                      " bytes of host memory, and ", free, " are free; shorten the prompt, or use ",
+                      "score, which keeps one number per token");
+  }
+}
+
 }  // namespace
 
 Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params) const {
@@ -90,6 +101,7 @@ Task TaskFactory::evaluation(const Prompt& prompt, Goal goal, RowKind kind) cons
       .goal = goal, .prompt = tokens_of(prompt), .prompt_kind = kind, .vocab_size = vocab_size};
   if (task.prompt.empty()) fail<invalid_argument>("the prompt is empty; give at least one token");
   task.results = task.prompt_size() - (goal == Goal::kScore ? 1 : 0);
+  if (goal == Goal::kLogits) check_room_for_logits(task);
   return task;
 }
 

@@ -8,6 +8,7 @@
 #include "cuda/cuda_device.h"
 #include "expectations.h"
 #include "fake_device.h"
+#include "runtime/task.h"
 
 namespace warpfuse {
 namespace {
@@ -226,6 +227,14 @@ TEST(Context, ARequestLargerThanThePoolIsRefusedAtOnce) {
   expect_error([&] { engine.stream(some_tokens(256)); }, {"kv_cache_tokens"});
   expect_error([&] { engine.score(some_tokens(257)); }, {"kv_cache_tokens"});
   EXPECT_EQ(engine.complete(kPrompt).token_ids.size(), 253);
+}
+
+TEST(Logits, MoreThanTheHostCanHoldAreRefusedWithTheBytes) {
+  const TaskFactory tasks{.vocab_size = 1 << 30, .max_context = 65536, .kv_cache_tokens = 65536};
+  const TokenIds prompt(65536);
+  expect_error<DeviceError>([&] { tasks.evaluation(prompt, Goal::kLogits, RowKind::kPrompt); },
+                            {"281474976710656 bytes", "use score"});
+  EXPECT_EQ(tasks.evaluation(prompt, Goal::kScore, RowKind::kPrompt).results, 65535);
 }
 
 TEST(Context, AnEmptyPromptStartsFromBosOrIsRefused) {
