@@ -1,6 +1,7 @@
 add_executable(warpfuse-cli
   arguments.cpp
   bench.cpp
+  bench_run.cpp
   console.cpp
   generate.cpp
   info.cpp

@@ -3,48 +3,26 @@
 #include <iomanip>
 #include <stdexcept>
 
+#include "cli/bench_run.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/json_writer.h"
 #include "core/error.h"
 #include "runtime/deployment.h"
-#include "runtime/options.h"
 
 namespace warpfuse::cli {
 namespace {
 
-// Prompts are prefilled in turn, so the first request of a batch starts decoding at most this many
-// steps before the last, when a step takes `rows` rows of them.
-int64_t head_start(const Arguments& arguments, int batch, int rows) {
-  return ceil_div<int64_t>(int64_t{batch - 1} * arguments.prompt_tokens, rows);
+BenchRun run_of(const Arguments& arguments, int batch) {
+  return {batch, arguments.prompt_tokens, arguments.steps, arguments.sampling};
 }
 
-// Of a request: its prompt, the token that prefill draws, and a token per step.
-int64_t context_needed(const Arguments& arguments, int batch, int rows) {
-  return head_start(arguments, batch, rows) + arguments.prompt_tokens + 1 + arguments.steps;
-}
-
-int prompt_rows(const Deployment& deployment, int batch) {
-  return deployment.config.max_rows - batch;
-}
-
-// With room for the largest batch, so that no request waits or ends early.
 Deployment deploy_for_bench(const Arguments& arguments) {
-  const int batch = std::ranges::max(arguments.batches);
-  EngineOptions options = arguments.engine;
-  options.max_batch = std::max(options.max_batch, batch);
-  check_options(options);
-  const int64_t pool =
-      batch * round_up<int64_t>(context_needed(arguments, batch, kMinPromptRows), kPageTokens);
-  options.kv_cache_tokens = std::max(options.kv_cache_tokens.value_or(0), pool);
+  const BenchRun largest = run_of(arguments, std::ranges::max(arguments.batches));
+  const EngineOptions options = largest.make_room(arguments.engine);
   Deployment deployment = arguments.shape ? deploy(RandomShape{*arguments.shape}, options)
                                           : deploy(arguments.operands[0], options);
-  const int64_t context = context_needed(arguments, batch, prompt_rows(deployment, batch));
-  if (context > deployment.info.max_context) {
-    fail<std::invalid_argument>("a run takes ", context, " tokens of context, but max_context is ",
-                                deployment.info.max_context, "; lower --prompt, --steps or ",
-                                "--batch, or raise --max-context if the model allows");
-  }
+  largest.check_context(deployment);
   return deployment;
 }
 
@@ -66,38 +44,6 @@ double bytes_per_step(const Deployment& deployment, const Arguments& arguments, 
   return elements * static_cast<double>(size_of(deployment.config.precision));
 }
 
-struct Timing {
-  double first_token;  // seconds until every request has one
-  double step;         // seconds
-};
-
-// Times the last request. Its first token ends all prefill, and the others are given enough tokens
-// to outlast it, so each of its steps decodes the whole batch and nothing else.
-Timing time_run(Engine& engine, const Arguments& arguments, int batch, int extra_tokens, int run) {
-  std::vector<Prompt> prompts;
-  uint64_t random = mix_bits(run);
-  for (int index = 0; index < batch; ++index) {
-    TokenIds ids(arguments.prompt_tokens);
-    for (int32_t& id : ids) {
-      random = mix_bits(random);
-      id = static_cast<int32_t>(random % engine.info().vocab_size);
-    }
-    prompts.emplace_back(std::move(ids));
-  }
-  SamplingParams sampling = arguments.sampling;
-  sampling.ignore_eos = true;
-  sampling.temperature = sampling.temperature.value_or(0);
-  sampling.repetition_penalty = sampling.repetition_penalty.value_or(1);
-  sampling.max_tokens = 1 + arguments.steps + extra_tokens;
-  std::vector params(batch, sampling);
-  params.back().max_tokens = 1 + arguments.steps;
-
-  std::vector<Stream> streams = engine.stream_all(prompts, params);
-  const Completion last = streams.back().completion();
-  for (Stream& stream : streams) stream.completion();  // leaves the device idle for the next run
-  return {last.time_to_first_token, (last.total_time - last.time_to_first_token) / arguments.steps};
-}
-
 double median(std::vector<double> values) {
   std::ranges::sort(values);
   return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
@@ -115,15 +61,14 @@ struct Result {
 
 Result measure(Engine& engine, const Deployment& deployment, const Arguments& arguments, int batch,
                double bandwidth) {
-  const auto extra_tokens =
-      static_cast<int>(head_start(arguments, batch, prompt_rows(deployment, batch)));
+  const BenchRun bench = run_of(arguments, batch);
   const double bytes = bytes_per_step(deployment, arguments, batch);
-  time_run(engine, arguments, batch, extra_tokens, 0);
+  bench.run(engine, deployment.config, /*seed=*/0);  // to warm up
   std::vector<double> first_tokens, steps;
   for (int run = 1; run <= arguments.runs; ++run) {
-    const Timing timing = time_run(engine, arguments, batch, extra_tokens, run);
-    first_tokens.push_back(timing.first_token * 1e3);
-    steps.push_back(timing.step * 1e3);
+    const Completion timed = bench.run(engine, deployment.config, run);
+    first_tokens.push_back(timed.time_to_first_token * 1e3);
+    steps.push_back((timed.total_time - timed.time_to_first_token) / arguments.steps * 1e3);
   }
   return {
       .batch = batch,

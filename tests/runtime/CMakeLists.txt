@@ -1,5 +1,7 @@
 warpfuse_test(runtime
   SOURCES
+    ${PROJECT_SOURCE_DIR}/engine/cli/bench_run.cpp
+    bench_run_test.cpp
     device_test.cpp
     fake_device.cpp
     loop_test.cpp

@@ -21,31 +21,34 @@ class FakeBackend : public Backend {
   ~FakeBackend() override { model_.loaded = false; }
 
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
-            std::span<const int32_t> /*prompt*/) override {
+            std::span<const int32_t> prompt) override {
     for (const Step& step : steps_) EXPECT_EQ(std::ranges::count(step.rows, slot, &Rows::slot), 0);
     const std::lock_guard lock(model_.mutex);
+    model_.last_prompt.assign(prompt.begin(), prompt.end());
     model_.last_sampler = settings;
     model_.last_biases.assign(biases.begin(), biases.end());
   }
 
   void submit(const Batch& batch) override {
     Step step{.outputs = {batch.outputs.begin(), batch.outputs.end()}};
-    int rows = 0;
+    FakeModel::StepRows rows;
     for (const Segment& segment : batch.segments) {
       step.rows.push_back({segment.slot,
                            segment.position,
                            {segment.tokens.begin(), segment.tokens.end()},
                            {segment.pages.begin(), segment.pages.end()}});
-      rows += static_cast<int>(segment.tokens.size());
+      (segment.kind == RowKind::kPrompt ? rows.prompt : rows.generated) +=
+          static_cast<int>(segment.tokens.size());
       EXPECT_LE(segment.position + std::ssize(segment.tokens), config_.max_context);
     }
-    EXPECT_LE(rows, config_.max_rows);
+    EXPECT_LE(rows.prompt + rows.generated, config_.max_rows);
     steps_.push_back(std::move(step));
     EXPECT_LE(steps_.size(), kMaxStepsInFlight);
     expect_one_owner_per_page();
 
     const std::lock_guard lock(model_.mutex);
     ++model_.submitted_steps;
+    model_.step_rows.push_back(rows);
     model_.most_in_flight = std::max(model_.most_in_flight, static_cast<int>(steps_.size()));
     model_.most_segments = std::max(model_.most_segments, static_cast<int>(batch.segments.size()));
   }

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "runtime/deployment.h"
 
@@ -25,6 +26,11 @@ struct FakeModel {
   static constexpr size_t kPageBytes = 10'000;
   static constexpr int32_t kOverflow = -1;  // from `next_token`: the logits are not finite
   static constexpr int kUnlimited = std::numeric_limits<int>::max();
+
+  struct StepRows {
+    int prompt = 0;
+    int generated = 0;
+  };
 
   static int32_t hash_of(std::span<const int32_t> sequence);
   // What a sequence is continued with when `next_token` is left as it is.
@@ -57,6 +63,8 @@ struct FakeModel {
   int collected_steps = 0;
   int most_in_flight = 0;
   int most_segments = 0;
+  std::vector<StepRows> step_rows;
+  TokenIds last_prompt;
   SamplerSettings last_sampler;
   std::vector<TokenBias> last_biases;
 };

@@ -1,0 +1,73 @@
+#include "cli/bench_run.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <vector>
+
+#include "core/error.h"
+#include "runtime/options.h"
+
+namespace warpfuse::cli {
+namespace {
+
+std::vector<Prompt> random_prompts(int count, int tokens, int vocab_size, uint64_t seed) {
+  std::vector<Prompt> prompts;
+  uint64_t random = mix_bits(seed);
+  for (int index = 0; index < count; ++index) {
+    TokenIds ids(tokens);
+    for (int32_t& id : ids) {
+      random = mix_bits(random);
+      id = static_cast<int32_t>(random % vocab_size);
+    }
+    prompts.emplace_back(std::move(ids));
+  }
+  return prompts;
+}
+
+}  // namespace
+
+EngineOptions BenchRun::make_room(EngineOptions options) const {
+  options.max_batch = std::max(options.max_batch, batch);
+  check_options(options);  // bounds the batch, so that the product below cannot overflow
+  const int64_t pool = batch * round_up<int64_t>(context_needed(kMinPromptRows), kPageTokens);
+  options.kv_cache_tokens = std::max(options.kv_cache_tokens.value_or(0), pool);
+  return options;
+}
+
+void BenchRun::check_context(const Deployment& deployment) const {
+  const int64_t context = context_needed(deployment.config.max_rows - batch);
+  if (context > deployment.info.max_context) {
+    fail<std::invalid_argument>("a run takes ", context, " tokens of context, but max_context is ",
+                                deployment.info.max_context, "; lower --prompt, --steps or ",
+                                "--batch, or raise --max-context if the model allows");
+  }
+}
+
+Completion BenchRun::run(Engine& engine, const BackendConfig& config, uint64_t seed) const {
+  SamplingParams each = sampling;
+  each.ignore_eos = true;
+  each.temperature = each.temperature.value_or(0);
+  each.repetition_penalty = each.repetition_penalty.value_or(1);
+  each.max_tokens = 1 + steps + head_start(config.max_rows - batch);
+  std::vector params(batch, each);
+  params.back().max_tokens = 1 + steps;
+
+  std::vector<Stream> streams = engine.stream_all(
+      random_prompts(batch, prompt_tokens, engine.info().vocab_size, seed), params);
+  Completion last = streams.back().completion();
+  for (Stream& stream : streams) stream.completion();  // leaves the device idle for the next run
+  return last;
+}
+
+// The first request starts decoding at most this many steps before the last, when a step has at
+// least `prompt_rows` rows for prompts.
+int64_t BenchRun::head_start(int prompt_rows) const {
+  return ceil_div<int64_t>(int64_t{batch - 1} * prompt_tokens, prompt_rows);
+}
+
+// Of a request: its prompt, the token that prefill draws, and a token per step.
+int64_t BenchRun::context_needed(int prompt_rows) const {
+  return head_start(prompt_rows) + prompt_tokens + 1 + steps;
+}
+
+}  // namespace warpfuse::cli
