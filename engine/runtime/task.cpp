@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/host_limits.h"
+#include "core/utf8.h"
 
 namespace warpfuse {
 namespace {
@@ -57,6 +58,16 @@ void refuse_unsupported(std::span<const UnsupportedSetting> settings, const Task
   }
 }
 
+// A special token gives no text, so a stop string that spells one must be met as a token.
+std::optional<int32_t> special_token_spelled(const std::string& text, const Tokenizer& tokenizer) {
+  if (utf8::valid_size(text) != text.size()) return std::nullopt;
+  const TokenIds ids = tokenizer.encode(text, {.add_special_tokens = false});
+  const bool is_special = ids.size() == 1 &&
+                          tokenizer.decode(ids, /*skip_special_tokens=*/true).empty() &&
+                          tokenizer.decode(ids, /*skip_special_tokens=*/false) == text;
+  return is_special ? std::optional(ids.front()) : std::nullopt;
+}
+
 // The system would grant the memory, and then kill the process for writing to it.
 void check_room_for_logits(const Task& task) {
   const size_t needed = task.prompt.size() * task.vocab_size * sizeof(float);
@@ -93,6 +104,9 @@ Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params)
   }
   task.results = output_limit(task.prompt_size(), params.max_tokens);
   if (task.results > 0) refuse_unsupported(defaults.unsupported, task);
+  for (const std::string& stop : task.stop) {
+    if (const auto id = special_token_spelled(stop, *tokenizer)) task.eos_tokens.push_back(*id);
+  }
   return task;
 }
 

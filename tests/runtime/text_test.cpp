@@ -106,6 +106,14 @@ TEST_F(Text, IgnoreEosCarriesOn) {
   EXPECT_EQ(completion_.finish_reason, FinishReason::kLength);
 }
 
+TEST_F(Text, AStopStringThatSpellsASpecialTokenStopsAtThatToken) {
+  const std::string spelling = model_.tokenizer->decode(TokenIds{kEos}, false);
+  model_.generation.eos_tokens = {};
+  EXPECT_THAT(pieces(start({kWorld, kEos, kHello}, {.stop = {spelling}})),
+              ElementsAre(" world", ""));
+  EXPECT_EQ(completion_.finish_reason, FinishReason::kStop);
+}
+
 TEST_F(Text, APaddingIdGivesNoText) {
   EXPECT_THAT(pieces(start({FakeModel::kVocabSize - 1, kWorld})), ElementsAre("", " world"));
 }
