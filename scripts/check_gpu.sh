@@ -34,9 +34,10 @@ check_parity() {
 check_sanitizers() (
   export WARPFUSE_SPIN_SECONDS=600
   local tool sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no)
-  for tool in memcheck initcheck synccheck racecheck; do
-    run_gtest test_cuda 'CudaMemory.StepsAllocateNothing:CudaLaunch.FitsIn*' "${sanitizer[@]}" --tool $tool
+  for tool in memcheck initcheck synccheck; do
+    run_gtest test_cuda '*StepsAllocateNothing:*FitsIn*' "${sanitizer[@]}" --tool $tool
   done
+  run_gtest test_cuda '*TinyGpu' "${sanitizer[@]}" --tool racecheck
   run_gtest test_backend '*/cuda_*_oddwidths:*/cuda_*_head80' "${sanitizer[@]}" --tool memcheck
 )
 

@@ -5,9 +5,9 @@
 
 namespace warpfuse::cuda {
 
-// After the workers come the loader, a helper that depends on the form, and the watchdog.
-inline constexpr int kLoaderWarp = kWorkerWarps;
-inline constexpr int kHelperWarp = kWorkerWarps + 1;
+// After the workers come a helper that depends on the form, the loader and the watchdog.
+inline constexpr int kHelperWarp = kWorkerWarps;
+inline constexpr int kLoaderWarp = kWorkerWarps + 1;
 inline constexpr int kWatchdogWarp = kWorkerWarps + 2;
 inline constexpr int kDecodeThreads = (kWatchdogWarp + 1) * 32;
 

@@ -96,8 +96,7 @@ class RingReader {
   }
 
   __device__ __forceinline__ void release() {
-    __syncwarp();
-    if (lane_index() == 0) ptx::mbarrier_arrive(cursor_.emptied());
+    ptx::mbarrier_arrive(cursor_.emptied());
     cursor_.advance();
   }
 

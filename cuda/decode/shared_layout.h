@@ -41,7 +41,7 @@ struct DecodeShared {
   };
   struct Work {
     // The finisher may still be reading these when the workers start on the next op.
-    float2 solo_sums[kWorkerWarps][kGroupTiles * kTilePairs];
+    float2 solo_sums[2][kWorkerWarps][kGroupTiles * kTilePairs];
     union {
       Attention attention;
       std::byte fresh_blocks[kMaxFreshBlocks][2 * kMaxHeadSize / kBlockColumns][kBlockBytes];

@@ -7,9 +7,7 @@ namespace warpfuse::cuda {
 
 using WorkerBarrier = ptx::NamedBarrier<1, kWorkerThreads>;
 
-// The workers meet the helper warp at these two, which each form names for its own use.
-using ToHelper = ptx::NamedBarrier<2, kWorkerThreads + 32>;
-using FromHelper = ptx::NamedBarrier<3, kWorkerThreads + 32>;
+using WorkersAndHelper = ptx::NamedBarrier<2, kWorkerThreads + 32>;
 
 struct WorkerBase {
   __device__ WorkerBase(const DecodeArguments& arguments, int row_count)

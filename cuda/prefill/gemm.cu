@@ -31,16 +31,41 @@ class Gemm {
  public:
   __device__ __forceinline__ Gemm(const LinearOp& op, const Workspace& space, const Pass& pass,
                                   void* shared)
-      : op_(op), space_(space), pass_(pass), shared_(shared) {}
+      : op_(op), space_(space), pass_(pass), shared_(shared) {
+    // Rows and tiles past the end repeat the last one, and their results are dropped.
+    const PackedMatrix& matrix = op.matrix;
+#pragma unroll
+    for (int sweep = 0; sweep < kSweeps; ++sweep) {
+      const size_t row =
+          min(blockIdx.x * S::kSize + sweep * kBlockRows + threadIdx.x / 8, pass.row_count - 1);
+      const size_t tile = min(blockIdx.y * kSweeps + sweep, matrix.tiles - 1);
+      inputs_[sweep] = space.operand<T>(op) + row * matrix.padded_inputs() + threadIdx.x % 8 * 8;
+      weights_[sweep] = static_cast<const T*>(matrix.data) + tile * matrix.blocks * kBlockElements;
+    }
+  }
 
+  // Each step's operands are loaded during the step before, across the barrier too.
   __device__ __forceinline__ void run() {
 #pragma unroll
-    for (int block = 0; block < S::kStages - 1; ++block) request(block);
+    for (int block = 0; block < S::kStages - 1; ++block) {
+      request(block, 0, kSweeps);
+      ptx::commit_copies();
+    }
+    wait_for_block();
+    Operands operands[2];
+    operands[0] = load(0, 0);
+#pragma unroll 1
     for (int block = 0; block < op_.matrix.blocks; ++block) {
-      ptx::wait_copies<S::kStages - 2>();
-      __syncthreads();
-      request(block + S::kStages - 1);
-      multiply(stage(block));
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        if (step == kSteps - 1) {
+          ptx::commit_copies();
+          wait_for_block();
+        }
+        operands[(step + 1) % 2] = load(block + (step + 1) / kSteps, (step + 1) % kSteps);
+        if (step < 2) request(block + S::kStages - 1, step * kSweeps / 2, kSweeps / 2);
+        multiply(operands[step % 2]);
+      }
     }
     __syncthreads();
     publish();
@@ -49,51 +74,56 @@ class Gemm {
   }
 
  private:
-  __device__ static int warp_row() { return threadIdx.x / 32 / 2 * S::kWarpBlocks; }
-  __device__ static int warp_column() { return threadIdx.x / 32 % 2 * S::kWarpBlocks; }
+  static constexpr int kSweeps = S::kSize / kBlockRows;  // in which the CTA copies an operand
+  static constexpr int kSteps = kBlockColumns / 16;
+
+  struct Operands {
+    ptx::Fragment rows[S::kWarpBlocks];
+    ptx::Fragment weights[S::kWarpBlocks];
+  };
+
+  __device__ static int warp_row() { return warp_index() / 2 * S::kWarpBlocks; }
+  __device__ static int warp_column() { return warp_index() % 2 * S::kWarpBlocks; }
 
   // A stage holds 64 inputs of the rows, then of the weights.
-  __device__ __forceinline__ uint32_t stage(int block) const {
+  __device__ __forceinline__ uint32_t stage(unsigned block) const {
     return ptx::shared_address(shared_) + block % S::kStages * 2 * S::kOperandBytes;
   }
 
-  // Rows and tiles past the end repeat the last one, and their results are dropped.
-  __device__ __forceinline__ void request(int block) const {
-    const PackedMatrix& matrix = op_.matrix;
-    if (block < matrix.blocks) {
-      const T* inputs = space_.operand<T>(op_) + block * kBlockColumns;
-      const T* weights = static_cast<const T*>(matrix.data) + block * kBlockElements;
-      const int column = threadIdx.x % 8 * 8;
+  __device__ __forceinline__ void request(int block, int first_sweep, int sweeps) const {
+    if (block >= op_.matrix.blocks) return;
+    const uint32_t inputs = stage(block) + 2 * index_in_block(threadIdx.x / 8, threadIdx.x % 8 * 8);
+    const uint32_t weights = stage(block) + S::kOperandBytes + threadIdx.x * 16;
 #pragma unroll
-      for (int sweep = 0; sweep < S::kSize / kBlockRows; ++sweep) {
-        const int line = sweep * kBlockRows + threadIdx.x / 8;
-        const size_t row = min(blockIdx.x * S::kSize + line, pass_.row_count - 1);
-        const size_t tile = min(blockIdx.y * (S::kSize / kBlockRows) + sweep, matrix.tiles - 1);
-        ptx::copy_16(stage(block) + 2 * index_in_block(line, column),
-                     inputs + row * matrix.padded_inputs() + column);
-        ptx::copy_16(stage(block) + S::kOperandBytes + sweep * kBlockBytes + threadIdx.x * 16,
-                     weights + tile * matrix.blocks * kBlockElements + threadIdx.x * 8);
-      }
+    for (int sweep = first_sweep; sweep < first_sweep + sweeps; ++sweep) {
+      ptx::copy_16(inputs + sweep * kBlockBytes, inputs_[sweep] + block * kBlockColumns);
+      ptx::copy_16(weights + sweep * kBlockBytes,
+                   weights_[sweep] + (block * kBlockElements + threadIdx.x * 8));
     }
-    ptx::commit_copies();
   }
 
-  __device__ __forceinline__ void multiply(uint32_t stage) {
+  __device__ __forceinline__ static void wait_for_block() {
+    ptx::wait_copies<S::kStages - 2>();
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ Operands load(int block, int step) const {
+    Operands operands;
 #pragma unroll
-    for (int step = 0; step < kBlockColumns / 16; ++step) {
-      ptx::Fragment rows[S::kWarpBlocks];
-      ptx::Fragment weights[S::kWarpBlocks];
+    for (int i = 0; i < S::kWarpBlocks; ++i) {
+      operands.rows[i] = ptx::load_fragment(stage(block) + (warp_row() + i) * kBlockBytes, step);
+      operands.weights[i] = ptx::load_b_fragment(
+          stage(block) + S::kOperandBytes + (warp_column() + i) * kBlockBytes, step);
+    }
+    return operands;
+  }
+
+  __device__ __forceinline__ void multiply(const Operands& operands) {
 #pragma unroll
-      for (int i = 0; i < S::kWarpBlocks; ++i) {
-        rows[i] = ptx::load_fragment(stage + (warp_row() + i) * kBlockBytes, step);
-        weights[i] = ptx::load_b_fragment(
-            stage + S::kOperandBytes + (warp_column() + i) * kBlockBytes, step);
-      }
+    for (int i = 0; i < S::kWarpBlocks; ++i) {
 #pragma unroll
-      for (int i = 0; i < S::kWarpBlocks; ++i) {
-#pragma unroll
-        for (int j = 0; j < S::kWarpBlocks; ++j) ptx::mma<T>(sums_[i][j], rows[i], weights[j]);
-      }
+      for (int j = 0; j < S::kWarpBlocks; ++j)
+        ptx::mma<T>(sums_[i][j], operands.rows[i], operands.weights[j]);
     }
   }
 
@@ -146,6 +176,8 @@ class Gemm {
   const Workspace& space_;
   const Pass& pass_;
   void* shared_;
+  const T* inputs_[kSweeps];
+  const T* weights_[kSweeps];
   float sums_[S::kWarpBlocks][S::kWarpBlocks][2][4] = {};
 };
 

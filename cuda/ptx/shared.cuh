@@ -19,9 +19,6 @@ struct NamedBarrier {
   __device__ __forceinline__ static void sync() {
     asm volatile("barrier.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
   }
-  __device__ __forceinline__ static void arrive() {
-    asm volatile("barrier.arrive %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
-  }
 };
 
 __device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {

@@ -34,11 +34,12 @@ class CudaTest : public testing::Test {
 
   static BackendConfig config(DType precision = DType::kF16) {
     return {
-        .precision = precision, .max_context = 512, .slots = kSlots, .pages = 24, .max_rows = 320};
+        .precision = precision, .max_context = 512, .slots = kSlots, .pages = 24, .max_rows = 384};
   }
 
   // A prompt of two splits, then steps of 1, 3 and kSlots rows. Gives the generated rows' logits.
   static std::vector<float> exercise(Driver& driver) {
+    std::vector<Feed> prompts;
     for (int slot = 0; slot < kSlots; ++slot) {
       driver.open(slot,
                   {.temperature = 0.8F,
@@ -48,10 +49,11 @@ class CudaTest : public testing::Test {
                    .logprobs = 2},
                   {{7, 0.5F}});
       const auto prompt = random_tokens(slot == 0 ? 270 : 1 + slot, driver.vocab_size(), slot);
-      driver.step({{slot, RowKind::kPrompt, prompt, Ask::kDraw}});
+      prompts.push_back({slot, RowKind::kPrompt, prompt, Ask::kDraw});
     }
+    driver.step(prompts);
     std::vector<float> logits;
-    for (const int rows : {1, 1, 3, 1, kSlots, 1}) {
+    for (const int rows : {1, 3, 1, kSlots, 1}) {
       std::vector<Feed> feeds;
       for (int slot = 0; slot < rows; ++slot) {
         feeds.push_back({slot, RowKind::kGenerated, {kSampledToken}, Ask::kDrawLogits});

@@ -48,6 +48,20 @@ TEST_F(CudaLaunch, GivesTheSameBitsOnAnyGrid) {
     expect_usual_logits({.multiprocessors = multiprocessors});
 }
 
+// Small enough for compute-sanitizer's race checker, and each ring goes round many times.
+TEST_F(CudaLaunch, RepeatsItselfOnATinyGpu) {
+  CudaOptions tiny = CudaOptions::from_environment();
+  tiny.multiprocessors = 3;
+  tiny.shared_bytes = 99 * 1024;
+  for (Recipe recipe : {gpt2_like(dimensions(64)), qwen3_like(dimensions(128))}) {
+    recipe.dimensions.vocab_size = 300;
+    recipe.dimensions.hidden_size = 96;
+    recipe.dimensions.mlp_size = 600;
+    Driver driver(*open_cuda_device(0, tiny), random_model(recipe), config());
+    EXPECT_TRUE(exercise(driver) == exercise(driver));
+  }
+}
+
 TEST_F(CudaLaunch, GivesTheSameBitsWithALaunchPerStage) {
   expect_usual_logits({.launch_per_stage = true});
 }

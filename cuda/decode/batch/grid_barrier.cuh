@@ -7,8 +7,9 @@
 
 namespace warpfuse::cuda {
 
-using CtaDone = ToHelper;
-using GridDone = FromHelper;
+// The workers and the courier meet at these in turn.
+using CtaDone = WorkersAndHelper;
+using GridDone = WorkersAndHelper;
 
 // The workers' side. After wait(), the last op's results are settled.
 class GridBarrier : public Settled {
@@ -48,7 +49,7 @@ __device__ __forceinline__ void run_courier(uint64_t* arrivals) {
       spin_until([&] { return ptx::load_acquire(arrivals) >= goal; });
     }
     __syncwarp();
-    GridDone::arrive();
+    GridDone::sync();
   }
 }
 

@@ -8,17 +8,16 @@
 
 namespace warpfuse::cuda {
 
-// Once for each group of tiles, in this order.
-using SumsFree = FromHelper;
-using SumsReady = ToHelper;
+// The workers and the finisher meet once for each group of tiles. The groups' sums use two buffers
+// in turn, so the workers never wait for an epilogue.
+using SumsReady = WorkersAndHelper;
 
 template <class T>
-__device__ __forceinline__ void finish_linear(const LinearOp& op, const Workspace& space,
-                                              Turn turn) {
+__device__ __forceinline__ void finish_linear(const LinearOp& op, const Workspace& space, Turn turn,
+                                              int& buffer) {
   const DecodeShared& shared = decode_shared();
   Mailbox handoff;
   for (int first = turn.rank; first < op.matrix.tiles; first += kGroupTiles * turn.ctas) {
-    SumsFree::arrive();
     // Spare lanes repeat the last tile, so that the warp sends as a whole.
     const int tile =
         min(lane_index() / kTilePairs, group_size<kGroupTiles>(first, op.matrix, turn) - 1);
@@ -26,10 +25,11 @@ __device__ __forceinline__ void finish_linear(const LinearOp& op, const Workspac
     const PairEpilogue<T> epilogue(op, space, (first + tile * turn.ctas) * kTilePairs + pair);
     const PairTarget target = epilogue.prepare(0, shared.rows[0], handoff);
     const auto part = [&](int warp) {
-      return shared.work.solo_sums[warp][tile * kTilePairs + pair];
+      return shared.work.solo_sums[buffer][warp][tile * kTilePairs + pair];
     };
     SumsReady::sync();
     epilogue.finish(target, add_warps<kWorkerWarps>(part), handoff);
+    buffer ^= 1;
   }
 }
 

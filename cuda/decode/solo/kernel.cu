@@ -13,7 +13,7 @@ __device__ __forceinline__ int claim_mailboxes(const Mailboxes& mailboxes) {
     const uint64_t starts = atomicAdd(reinterpret_cast<unsigned long long*>(mailboxes.starts), 1);
     decode_shared().mailbox_set = starts / gridDim.x % 2;
   }
-  SumsReady::sync();
+  WorkersAndHelper::sync();
   return decode_shared().mailbox_set;
 }
 
@@ -39,8 +39,10 @@ __global__ void __launch_bounds__(kDecodeThreads, 1)
   const int set = claim_mailboxes(mailboxes);
   const Op* ops = mailboxes.sets[set].ops;
   if (role == kHelperWarp) {
+    int sums_buffer = 0;
     for_each_op(ops, arguments.op_count, [&](const Op& op, Turn turn) {
-      if (op.kind == OpKind::kLinear) finish_linear<T>(op.linear, arguments.space, turn);
+      if (op.kind == OpKind::kLinear)
+        finish_linear<T>(op.linear, arguments.space, turn, sums_buffer);
     });
   } else {
     empty_mailboxes(mailboxes.sets[1 - set].words, mailboxes.set_bytes);

@@ -18,18 +18,16 @@ class SoloLinear {
     const Turn turn = worker_.turn;
     for (int first = turn.rank; first < op_.matrix.tiles; first += kGroupTiles * turn.ctas) {
       slots_left_ = group_size<kGroupTiles>(first, op_.matrix, turn) * rounds_;
-      next_sums_ = &decode_shared().work.solo_sums[warp_index()][lane_index() / 4];
-      if (first == turn.rank) {
-        start();
-      } else {
-        SumsFree::sync();
-      }
+      next_sums_ =
+          &decode_shared().work.solo_sums[worker_.sums_buffer][warp_index()][lane_index() / 4];
+      if (first == turn.rank) start();
 #pragma unroll 1
       while (slots_left_ > 0) {
         const BandOperand band = load_input(round_);
         add(multiply<T>(take_weights(), band));
       }
-      SumsReady::arrive();
+      SumsReady::sync();
+      worker_.sums_buffer ^= 1;
     }
   }
 
@@ -49,7 +47,6 @@ class SoloLinear {
       weights[i] = {};
       if (i < slots_left_) weights[i] = take_weights();
     }
-    SumsFree::sync();
     if (op_.has_norm()) {
       normalise_input();
     } else {

@@ -96,6 +96,7 @@ struct SoloWorker : WorkerBase {
   __device__ explicit SoloWorker(const DecodeArguments& arguments) : WorkerBase(arguments, 1) {}
 
   Mailbox handoff;
+  int sums_buffer = 0;
 };
 
 }  // namespace warpfuse::cuda
