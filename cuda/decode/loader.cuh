@@ -3,21 +3,10 @@
 #pragma once
 
 #include "cuda/decode/decode.h"
+#include "cuda/decode/for_each_op.cuh"
 #include "cuda/decode/ring.cuh"
 
 namespace warpfuse::cuda {
-
-// Calls `visit(op, turn)`, with the next op already on its way into registers.
-template <class Visitor>
-__device__ __forceinline__ void for_each_op(const Op* ops, int count, Visitor visit) {
-  Op next = ops[0];
-#pragma unroll 1
-  for (int index = 0; index < count; ++index) {
-    const Op op = next;
-    next = ops[min(index + 1, count - 1)];
-    visit(op, Turn::of(blockIdx.x, gridDim.x, op.first_cta));
-  }
-}
 
 template <int kTilesAtOnce>
 __device__ __forceinline__ void load_matrix(RingWriter& ring, const PackedMatrix& matrix,
@@ -40,8 +29,8 @@ __device__ __forceinline__ void load_cache(RingWriter& ring, const void* cache, 
   const Workspace& space = arguments.space;
   const auto load_item = [&](const AttentionItem& item) {
     const Row& row = rows[item.row];
-    const int lanes_index =
-        min(item.first_page + static_cast<int>(threadIdx.x % 32), item.last_page);
+    // Each lane looks up one page, so that the lookups overlap.
+    const int lanes_index = min(item.first_page + lane_index(), item.last_page);
     const int lanes_page = __ldg(space.pages_of(row.slot) + lanes_index);
 #pragma unroll 1
     for (int slab = 0; slab < 2 * space.cache.slabs; ++slab) {

@@ -83,7 +83,7 @@ class RingWriter {
   uint64_t policy_ = ptx::evict_first_policy();
 };
 
-// A worker warp's end. Every warp acquires and releases every slot.
+// A worker warp's end. Every thread acquires and releases every slot.
 class RingReader {
  public:
   __device__ explicit RingReader(const RingShape& shape) : cursor_(shape) {}

@@ -66,6 +66,35 @@ TEST_F(CudaLaunch, GivesTheSameBitsWithALaunchPerStage) {
   expect_usual_logits({.launch_per_stage = true});
 }
 
+// Beyond kJoinedSplits splits the merge takes several turns.
+TEST_F(CudaLaunch, LongContextAgreesWithFp32AloneAndInABatch) {
+  constexpr int kPrompt = 3900;
+  Dimensions sizes = dimensions(128);
+  sizes.max_positions = 4096;
+  const ModelSpec spec = random_model(qwen2_like(sizes, {0, 2000}));
+  const auto last_logits = [&](DType precision, int rows) {
+    Driver driver(*open_cuda_device(0), spec,
+                  {.precision = precision,
+                   .max_context = 4096,
+                   .slots = 1,
+                   .pages = 32,
+                   .max_rows = kPrompt});
+    driver.open(0);
+    driver.step(
+        {{0, RowKind::kPrompt, random_tokens(kPrompt, sizes.vocab_size, 1), Ask::kNothing}});
+    Answers answers;
+    for (int done = 0; done < 4; done += rows) {
+      answers = driver.step({{0, RowKind::kGenerated, std::vector<int32_t>(rows, 5)}});
+    }
+    return answers.back().logits;
+  };
+  const std::vector<float> alone = last_logits(DType::kF16, 1);
+  EXPECT_TRUE(alone == last_logits(DType::kF16, 4));
+  // Logits are of size 1, and this is the back-end suite's bound of 32 roundings.
+  EXPECT_THAT(alone,
+              testing::Pointwise(testing::FloatNear(32 * 0x1p-11F), last_logits(DType::kF32, 4)));
+}
+
 TEST_F(CudaLaunch, RefusesTooLittleSharedMemory) {
   const ModelSpec spec = random_model({});
   EXPECT_THAT([&] { logits_with(spec, {.shared_bytes = 64 * 1024}); },

@@ -232,3 +232,23 @@ def test_closing_dropping_and_failing_all_return_the_memory(gpt2_folder, device,
     with interrupted("__init__"):
         InferenceEngine(gpt2_folder, device=device)
     assert in_use() - before < closed.info.weight_bytes / 4
+
+
+@pytest.mark.gpu
+def test_another_process_on_the_gpu_counts_only_as_less_free_memory(gpt2_folder):
+    with InferenceEngine(gpt2_folder, device="cuda", max_batch=2) as alone:
+        expected = (alone.info.kv_cache_bytes, alone.generate("Hello", max_tokens=8))
+    free_alone = free_gpu_bytes(gpt2_folder)
+
+    hold = (
+        "import sys, warpfuse;"
+        "engine = warpfuse.InferenceEngine(sys.argv[1], device='cuda');"
+        "print(engine.info.kv_cache_bytes, flush=True);"
+        "sys.stdin.read()"
+    )
+    command = [sys.executable, "-c", hold, gpt2_folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        held = int(other.stdout.readline())
+        assert free_gpu_bytes(gpt2_folder) < free_alone - held
+        with InferenceEngine(gpt2_folder, device="cuda", max_batch=2) as beside:
+            assert (beside.info.kv_cache_bytes, beside.generate("Hello", max_tokens=8)) == expected

@@ -2,6 +2,7 @@
 // lane, while the workers already prepare the next op.
 #pragma once
 
+#include "cuda/decode/for_each_op.cuh"
 #include "cuda/decode/product.cuh"
 #include "cuda/decode/solo/mailbox.cuh"
 #include "cuda/stages/epilogue.cuh"
@@ -31,6 +32,14 @@ __device__ __forceinline__ void finish_linear(const LinearOp& op, const Workspac
     epilogue.finish(target, add_warps<kWorkerWarps>(part), handoff);
     buffer ^= 1;
   }
+}
+
+template <class T>
+__device__ __forceinline__ void run_finisher(const DecodeArguments& arguments, const Op* ops) {
+  int buffer = 0;
+  for_each_op(ops, arguments.op_count, [&](const Op& op, Turn turn) {
+    if (op.kind == OpKind::kLinear) finish_linear<T>(op.linear, arguments.space, turn, buffer);
+  });
 }
 
 }  // namespace warpfuse::cuda

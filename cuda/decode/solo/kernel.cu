@@ -39,11 +39,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 1)
   const int set = claim_mailboxes(mailboxes);
   const Op* ops = mailboxes.sets[set].ops;
   if (role == kHelperWarp) {
-    int sums_buffer = 0;
-    for_each_op(ops, arguments.op_count, [&](const Op& op, Turn turn) {
-      if (op.kind == OpKind::kLinear)
-        finish_linear<T>(op.linear, arguments.space, turn, sums_buffer);
-    });
+    run_finisher<T>(arguments, ops);
   } else {
     empty_mailboxes(mailboxes.sets[1 - set].words, mailboxes.set_bytes);
     SoloWorker worker(arguments);
