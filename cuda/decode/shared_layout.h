@@ -26,6 +26,7 @@ struct DecodeShared {
   float2 norm_sums[kWorkerWarps];
   uint64_t filled[kMaxRingSlots];  // mbarriers
   uint64_t emptied[kMaxRingSlots];
+  uint64_t meeting;
   uint64_t finished;
   int past_deadline;
   int mailbox_set;

@@ -20,6 +20,7 @@ __device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& argu
   if (threadIdx.x < arguments.row_count) shared.rows[threadIdx.x] = arguments.rows[threadIdx.x];
   if (threadIdx.x == 0) {
     ptx::mbarrier_init(ptx::shared_address(&shared.finished), kWatchdogWarp);
+    ptx::mbarrier_init(ptx::shared_address(&shared.meeting), kMeetingThreads);
     shared.past_deadline = 0;
     shared.courier_dismissed = false;
   }

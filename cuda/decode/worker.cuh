@@ -7,7 +7,17 @@ namespace warpfuse::cuda {
 
 using WorkerBarrier = ptx::NamedBarrier<1, kWorkerThreads>;
 
-using WorkersAndHelper = ptx::NamedBarrier<2, kWorkerThreads + 32>;
+// The workers and the helper warp meet here, with `parity` 0 and 1 in turn. A second named barrier
+// would do, but compute-sanitizer's race checker cannot follow it beside the first.
+inline constexpr int kMeetingThreads = kWorkerThreads + 32;
+
+__device__ __forceinline__ void meet(int parity) {
+  const uint32_t barrier = ptx::shared_address(&decode_shared().meeting);
+  ptx::mbarrier_arrive(barrier);
+  while (!ptx::mbarrier_passed(barrier, parity)) {
+  }
+  __syncwarp();
+}
 
 struct WorkerBase {
   __device__ WorkerBase(const DecodeArguments& arguments, int row_count)

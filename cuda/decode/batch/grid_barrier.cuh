@@ -7,9 +7,9 @@
 
 namespace warpfuse::cuda {
 
-// The workers and the courier meet at these in turn.
-using CtaDone = WorkersAndHelper;
-using GridDone = WorkersAndHelper;
+// The workers and the courier meet twice for each barrier.
+inline constexpr int kCtaDone = 0;
+inline constexpr int kGridDone = 1;
 
 // The workers' side. After wait(), the last op's results are settled.
 class GridBarrier : public Settled {
@@ -17,20 +17,20 @@ class GridBarrier : public Settled {
   // Syncs the CTA's workers too.
   __device__ __forceinline__ void arrive() {
     wait();
-    CtaDone::sync();
+    meet(kCtaDone);
     pending_ = true;
   }
 
   // Returns once all CTAs have arrived, and at once if that is already known.
   __device__ __forceinline__ void wait() {
-    if (pending_) GridDone::sync();
+    if (pending_) meet(kGridDone);
     pending_ = false;
   }
 
   __device__ __forceinline__ void dismiss_courier() {
     wait();
     if (threadIdx.x == 0) decode_shared().courier_dismissed = true;
-    CtaDone::sync();
+    meet(kCtaDone);
   }
 
  private:
@@ -41,7 +41,7 @@ __device__ __forceinline__ void run_courier(uint64_t* arrivals) {
   // Others may have arrived at the first barrier already, but this CTA has not.
   uint64_t goal = ptx::load_acquire(arrivals) / gridDim.x * gridDim.x;
   while (true) {
-    CtaDone::sync();
+    meet(kCtaDone);
     if (decode_shared().courier_dismissed) return;
     goal += gridDim.x;
     if (lane_index() == 0) {
@@ -49,7 +49,7 @@ __device__ __forceinline__ void run_courier(uint64_t* arrivals) {
       spin_until([&] { return ptx::load_acquire(arrivals) >= goal; });
     }
     __syncwarp();
-    GridDone::sync();
+    meet(kGridDone);
   }
 }
 

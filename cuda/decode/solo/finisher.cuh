@@ -9,10 +9,8 @@
 
 namespace warpfuse::cuda {
 
-// The workers and the finisher meet once for each group of tiles. The groups' sums use two buffers
-// in turn, so the workers never wait for an epilogue.
-using SumsReady = WorkersAndHelper;
-
+// The workers and the finisher meet once to claim the mailboxes, then once for each group of tiles.
+// A meeting's parity picks the buffer of sums, so the workers never wait for an epilogue.
 template <class T>
 __device__ __forceinline__ void finish_linear(const LinearOp& op, const Workspace& space, Turn turn,
                                               int& buffer) {
@@ -28,7 +26,7 @@ __device__ __forceinline__ void finish_linear(const LinearOp& op, const Workspac
     const auto part = [&](int warp) {
       return shared.work.solo_sums[buffer][warp][tile * kTilePairs + pair];
     };
-    SumsReady::sync();
+    meet(buffer);
     epilogue.finish(target, add_warps<kWorkerWarps>(part), handoff);
     buffer ^= 1;
   }
@@ -36,7 +34,7 @@ __device__ __forceinline__ void finish_linear(const LinearOp& op, const Workspac
 
 template <class T>
 __device__ __forceinline__ void run_finisher(const DecodeArguments& arguments, const Op* ops) {
-  int buffer = 0;
+  int buffer = kFirstSumsBuffer;
   for_each_op(ops, arguments.op_count, [&](const Op& op, Turn turn) {
     if (op.kind == OpKind::kLinear) finish_linear<T>(op.linear, arguments.space, turn, buffer);
   });

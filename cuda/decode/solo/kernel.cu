@@ -13,7 +13,7 @@ __device__ __forceinline__ int claim_mailboxes(const Mailboxes& mailboxes) {
     const uint64_t starts = atomicAdd(reinterpret_cast<unsigned long long*>(mailboxes.starts), 1);
     decode_shared().mailbox_set = starts / gridDim.x % 2;
   }
-  WorkersAndHelper::sync();
+  meet(0);
   return decode_shared().mailbox_set;
 }
 

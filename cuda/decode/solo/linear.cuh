@@ -26,7 +26,7 @@ class SoloLinear {
         const BandOperand band = load_input(round_);
         add(multiply<T>(take_weights(), band));
       }
-      SumsReady::sync();
+      meet(worker_.sums_buffer);
       worker_.sums_buffer ^= 1;
     }
   }

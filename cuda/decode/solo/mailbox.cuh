@@ -90,13 +90,16 @@ class Mailbox {
   }
 };
 
+// The parity of the second meeting.
+inline constexpr int kFirstSumsBuffer = 1;
+
 struct SoloWorker : WorkerBase {
   static constexpr bool kSolo = true;
 
   __device__ explicit SoloWorker(const DecodeArguments& arguments) : WorkerBase(arguments, 1) {}
 
   Mailbox handoff;
-  int sums_buffer = 0;
+  int sums_buffer = kFirstSumsBuffer;
 };
 
 }  // namespace warpfuse::cuda
