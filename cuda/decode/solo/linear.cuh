@@ -32,7 +32,12 @@ class SoloLinear {
   }
 
  private:
-  static constexpr int kEarlySlots = 3;  // wait for the input in registers
+  // Slots that wait for the input in registers: as many as fit without a spill.
+#if __CUDA_ARCH__ >= 900
+  static constexpr int kEarlySlots = 3;
+#else
+  static constexpr int kEarlySlots = 2;
+#endif
   static constexpr int kRoundBytes = kWorkerWarps * kLineBytes;
   static_assert(kNormThreads == kWorkerThreads);
 
