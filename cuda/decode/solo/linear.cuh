@@ -33,7 +33,7 @@ class SoloLinear {
 
  private:
   // Slots that wait for the input in registers: as many as fit without a spill.
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ == 900
   static constexpr int kEarlySlots = 3;
 #else
   static constexpr int kEarlySlots = 2;
