@@ -1,10 +1,12 @@
 // The module warpfuse._native. It is private: python/warpfuse/ is the public face.
+#include <pybind11/stl/filesystem.h>
 #include <warpfuse/engine.h>
 
 #include <cstring>
 #include <stdexcept>
 
 #include "bindings/bindings.h"
+#include "checkpoint/checkpoint.h"
 #include "cuda/cuda_device.h"
 
 namespace py = pybind11;
@@ -41,6 +43,7 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(warpfuse::translate);
   module.def("version", &warpfuse::version);
   module.def("nvidia_gpu_present", &warpfuse::nvidia_gpu_present);
+  module.def("check_config", &warpfuse::check_config);
   warpfuse::bind_engine(module);
   warpfuse::bind_tokenizer(module);
 }

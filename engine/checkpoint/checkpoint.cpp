@@ -18,6 +18,10 @@ std::filesystem::path model_folder(const std::filesystem::path& model) {
   return model.has_parent_path() ? model.parent_path() : ".";
 }
 
+void check_config(const std::filesystem::path& config_json) {
+  find_family(Json::read(config_json));
+}
+
 Checkpoint open_checkpoint(const std::filesystem::path& model) {
   const std::filesystem::path weights = find_weights(model);
   const std::filesystem::path folder = model_folder(model);

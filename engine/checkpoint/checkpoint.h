@@ -46,6 +46,10 @@ struct Checkpoint {
 // The folder that `model` means: itself, or the parent of a .safetensors file.
 std::filesystem::path model_folder(const std::filesystem::path& model);
 
+// Throws ModelError if config.json alone shows that its model cannot run, as when it is of another
+// family or quantised.
+void check_config(const std::filesystem::path& config_json);
+
 // Maps the weights without reading them. Throws ModelError.
 Checkpoint open_checkpoint(const std::filesystem::path& model);
 

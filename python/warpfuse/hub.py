@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
+from warpfuse import _native
 from warpfuse._arguments import as_bool, as_text, wrong_type
 from warpfuse.errors import ModelError
 
@@ -95,6 +96,7 @@ def _from_hub(model: str, revision: str | None, target: Path | None) -> Path:
     # The others are asked for by that commit, so that they all belong together.
     config = Path(huggingface_hub.hf_hub_download(model, _CONFIG, revision=revision))
     commit = config.parent.name
+    _native.check_config(config)  # before gigabytes of weights
     _check_target(target, config)
 
     def fetch(name: str) -> Path:

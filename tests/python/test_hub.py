@@ -115,6 +115,20 @@ def test_only_the_needed_files_are_fetched_and_only_once(fake_hub, needed, to):
     assert fake_hub.downloads() == sorted(needed)
 
 
+@pytest.mark.parametrize(
+    ("config", "culprit"),
+    [
+        ({"model_type": "gemma3"}, "gemma3"),
+        ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantization_config"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(fake_hub, config, culprit):
+    fake_hub.publish("acme/other", {**SINGLE, "config.json": json.dumps(config).encode()})
+    with pytest.raises(ModelError, match=culprit):
+        InferenceEngine("acme/other")
+    assert fake_hub.downloads() == ["config.json"]
+
+
 def test_a_revision_is_honoured_online_and_offline(fake_hub):
     older = {**SINGLE, "model.safetensors": b"older weights"}
     fake_hub.publish("acme/tiny", SINGLE)
