@@ -113,7 +113,7 @@ class Lowering {
     if (&stage == &plan_.head() && plan_.tied()) return embedding_;
     const PackedMatrix matrix = place_matrix(padded_outputs(stage), stage.inputs());
     for (size_t part = 0; part < orders.size() && target_.uploader != nullptr; ++part) {
-      target_.uploader->pack(stage.parts[part].weight, orders[part], matrix);
+      target_.uploader->pack(stage.parts[part].weight.floats(), orders[part], matrix);
     }
     return matrix;
   }

@@ -57,7 +57,7 @@ void read_embedding_and_head(ModelSpec& spec, const Module& embedding, const Mod
   spec.head.weight = tied && !head.exists() ? spec.token_embedding : read(head);
   // As in transformers, a stored head that differs from the embedding outranks the config.
   if (tied && embedding.exists() && head.exists() &&
-      same_contents(spec.token_embedding, spec.head.weight)) {
+      same_contents(spec.token_embedding, spec.head.weight.floats())) {
     spec.head.weight = spec.token_embedding;
   }
 }

@@ -75,9 +75,11 @@ Decoder::Decoder(const ResidentPlan& plan, const KvPool& cache, const Activation
 void Decoder::run_layers(std::span<const Row> rows) {
   pool_.parallel_for(static_cast<int>(rows.size()),
                      [&](int index) { embed(rows[index], activations_.residual[index]); });
-  for (const auto& stage : plan_.layers) {
-    std::visit([&](const auto& each) { run(each, rows); }, stage);
-  }
+  for (const ResidentStage& stage : plan_.layers) run_stage(stage, rows);
+}
+
+void Decoder::run_stage(const ResidentStage& stage, std::span<const Row> rows) {
+  std::visit([&](const auto& each) { run(each, rows); }, stage);
 }
 
 Rows Decoder::run_head(std::span<const int> indices) {
@@ -113,6 +115,7 @@ void Decoder::run(const PackedLinear& stage, std::span<const Row> rows) {
               .from(first);
     }
 
+    if (observer_) observer_(stage, x, count);
     project(stage, x, activations_.products, count);
 
     pool_.parallel_for(count, [&](int row) {

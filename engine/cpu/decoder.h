@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
+#include <utility>
 
 #include "core/arena.h"
 #include "core/thread_pool.h"
@@ -42,11 +44,18 @@ class Decoder {
 
   void run_layers(std::span<const Row> rows);
 
+  // The parts of run_layers(), for a caller that keeps the residual stream itself.
+  void embed(const Row& row, float* residual) const;
+  void run_stage(const ResidentStage& stage, std::span<const Row> rows);
+
+  // Sees the rows that each Linear of a layer is about to multiply, after their norm.
+  using Observer = std::function<void(const PackedLinear& stage, Rows inputs, int count)>;
+  void observe(Observer observer) { observer_ = std::move(observer); }
+
   // The logits of at most kMaxHeadRows of the latest rows, given by their indices.
   Rows run_head(std::span<const int> indices);
 
  private:
-  void embed(const Row& row, float* residual) const;
   void run(const PackedLinear& stage, std::span<const Row> rows);
   void run(const Attention& stage, std::span<const Row> rows);
   void project(const PackedLinear& stage, Rows x, Rows y, int rows);
@@ -61,6 +70,7 @@ class Decoder {
   const Activations& activations_;
   const Kernels& kernels_;
   ThreadPool& pool_;
+  Observer observer_;
 };
 
 }  // namespace warpfuse::cpu

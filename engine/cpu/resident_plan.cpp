@@ -35,7 +35,7 @@ class Loader {
   PackedLinear linear(const Linear& stage) {
     std::vector<TensorView> weights;
     weights.reserve(stage.parts.size());
-    for (const Projection& part : stage.parts) weights.push_back(part.weight);
+    for (const Projection& part : stage.parts) weights.push_back(part.weight.floats());
     PackedLinear packed{stage.input, norm(stage.prologue), matrix(weights), bias(stage),
                         stage.epilogue};
     if (auto* append = std::get_if<AppendToCache>(&packed.epilogue)) {
@@ -64,7 +64,7 @@ class Loader {
     int64_t first = 0;
     for (const Projection& part : stage.parts) {
       if (copies() && part.bias) widen(part.bias, values + first);
-      first += part.weight.rows;
+      first += part.weight.rows();
     }
     return values;
   }

@@ -25,11 +25,13 @@ struct PackedLinear {
   Epilogue epilogue;
 };
 
+using ResidentStage = std::variant<PackedLinear, Attention>;
+
 struct ResidentPlan {
   Dimensions dimensions;
   std::vector<const float*> ropes;  // as model/rope_table.h fills them
   PackedEmbed embed;
-  std::vector<std::variant<PackedLinear, Attention>> layers;  // the stages of all of them
+  std::vector<ResidentStage> layers;  // the stages of all of them
   PackedLinear head;
 };
 

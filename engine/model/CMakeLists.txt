@@ -1,1 +1,1 @@
-warpfuse_layer(model SOURCES plan.cpp USES core)
+warpfuse_layer(model SOURCES plan.cpp recipe.cpp USES core quant)

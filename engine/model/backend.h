@@ -15,7 +15,7 @@ namespace warpfuse {
 inline constexpr int kMaxStepsInFlight = 2;
 
 struct BackendConfig {
-  DType precision = DType::kF32;  // of the matrices and the cache
+  DType precision = DType::kF32;  // of the cache, of operands and of unquantised matrices
   int max_context = 0;            // positions of one sequence
   int slots = 0;                  // sequences open at once
   int pages = 0;                  // in the KV pool

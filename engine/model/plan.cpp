@@ -2,12 +2,12 @@
 
 namespace warpfuse {
 
-int Linear::inputs() const { return static_cast<int>(parts.front().weight.columns); }
+int Linear::inputs() const { return parts.front().weight.columns(); }
 
 int Linear::outputs() const {
-  int64_t rows = 0;
-  for (const Projection& part : parts) rows += part.weight.rows;
-  return static_cast<int>(rows);
+  int rows = 0;
+  for (const Projection& part : parts) rows += part.weight.rows();
+  return rows;
 }
 
 Plan make_plan(const ModelSpec& spec) {

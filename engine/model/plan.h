@@ -1,11 +1,13 @@
 // The decoder as a flat list of fused stages: all that a back end knows of a model.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <variant>
 #include <vector>
 
 #include "model/spec.h"
+#include "quant/encoding.h"
 
 namespace warpfuse {
 
@@ -13,6 +15,7 @@ namespace warpfuse {
 struct Embed {
   TensorView tokens;
   TensorView positions;  // optional
+  Encoding encoding;     // of `tokens`, whose column scales a lookup divides out again
 };
 
 // The epilogues of a Linear.
@@ -45,6 +48,7 @@ struct Linear {
   Norm prologue;
   std::vector<Projection> parts;
   Epilogue epilogue;
+  Encoding encoding;
 
   int inputs() const;
   int outputs() const;  // of all parts together
@@ -68,12 +72,14 @@ struct Plan {
   Dimensions dimensions;
   std::vector<Rope> ropes;
   std::vector<Stage> stages;
+  std::vector<std::shared_ptr<const void>> storage;  // of tensors that are not the spec's
 
   const Embed& embed() const { return std::get<Embed>(stages.front()); }
   const Linear& head() const { return std::get<Linear>(stages[stages.size() - 2]); }
-  bool tied() const { return embed().tokens.data == head().parts.front().weight.data; }
+  bool tied() const { return embed().tokens.data == head().parts.front().weight.floats().data; }
 };
 
+// Every matrix is to be held in floating point, until model/recipe.h says otherwise.
 Plan make_plan(const ModelSpec& spec);
 
 // Joins lambdas into one visitor for a Stage or an Epilogue.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/tensor.h"
+#include "quant/matrix.h"
 
 namespace warpfuse {
 
@@ -34,8 +35,8 @@ struct Norm {
 
 // y = x Wᵀ + b
 struct Projection {
-  TensorView weight;  // [outputs, inputs]
-  TensorView bias;    // optional
+  Matrix weight;
+  TensorView bias;  // optional
 };
 
 // Rotates elements i and i + head_size / 2 of a head by position × inverse_frequencies[i].
@@ -60,7 +61,7 @@ struct LayerSpec {
 
 struct ModelSpec {
   Dimensions dimensions;
-  DType stored_dtype = DType::kF32;  // of the layers' matrices
+  DType stored_dtype = DType::kF32;  // of the layers' matrices, unless they are quantised
   TensorView token_embedding;        // [vocab_size, hidden_size]
   TensorView position_embedding;     // optional, [max_positions, hidden_size]
   std::vector<Rope> ropes;

@@ -107,10 +107,10 @@ TEST_P(Steps, AttentionScoresMayExceedFp16) {
   ModelSpec spec = random_model(recipe);
   // Every dot product is then exactly 32 × 64 × 64, and attention takes the mean of the values.
   for (const Projection* part : {&spec.layers[0].query, &spec.layers[0].key}) {
-    for (int row = 0; row < part->weight.rows; ++row) {
+    for (int row = 0; row < part->weight.rows(); ++row) {
       set_element(part->bias, 0, row, 64);
-      for (int column = 0; column < part->weight.columns; ++column) {
-        set_element(part->weight, row, column, 0);
+      for (int column = 0; column < part->weight.columns(); ++column) {
+        set_element(part->weight.floats(), row, column, 0);
       }
     }
   }
@@ -309,7 +309,7 @@ TEST_P(Steps, LoadCanBeAbandonedAndKeepsNoViewOfTheModel) {
 
   Driver reference = load_reference(*spec);
   Driver driver = load(*spec);
-  for (const TensorView& tensor : {spec->final_norm.gain, spec->layers[0].up.weight}) {
+  for (const TensorView& tensor : {spec->final_norm.gain, spec->layers[0].up.weight.floats()}) {
     set_element(tensor, 0, 0, kNan);
   }
   spec.reset();

@@ -119,7 +119,7 @@ TEST_F(Folder, OnlyTheIndexCountsBesideStrayFiles) {
   write_shards();
   write("model.safetensors", "stray");
   write("consolidated.safetensors", "stray");
-  EXPECT_EQ(open_checkpoint(folder_).spec.head.weight.at(10, 7), 87);
+  EXPECT_EQ(open_checkpoint(folder_).spec.head.weight.floats().at(10, 7), 87);
 }
 
 TEST_F(Folder, WhatShardsLackIsNamed) {
@@ -183,7 +183,7 @@ TEST_F(Folder, ATensorThatDisagreesWithTheConfigIsNamed) {
                                       "[5, 8], but config.json calls for [6, 8]"));
   configure(R"("num_hidden_layers": 8000000)");
   EXPECT_THAT(open_error(),
-              HasSubstr(R"(lacks the tensor "model.layers.2.input_layernorm.weight)"));
+              HasSubstr(R"(lacks the tensor "model.layers.2.input_layernorm.weight.floats())"));
 }
 
 TEST_F(Folder, ATiedHeadIsTheEmbeddingUnlessItDiffers) {
@@ -213,7 +213,7 @@ TEST_F(Folder, TheStoredTypeIsThatOfTheMatrices) {
 std::vector<TensorView> tensors_of(const ModelSpec& spec) {
   std::vector<TensorView> views = {spec.token_embedding, spec.position_embedding,
                                    spec.final_norm.gain, spec.final_norm.bias};
-  if (!make_plan(spec).tied()) views.push_back(spec.head.weight);
+  if (!make_plan(spec).tied()) views.push_back(spec.head.weight.floats());
   for (const LayerSpec& layer : spec.layers) {
     for (const Norm& norm :
          {layer.attention_norm, layer.query_norm, layer.key_norm, layer.mlp_norm}) {
@@ -221,7 +221,7 @@ std::vector<TensorView> tensors_of(const ModelSpec& spec) {
     }
     for (const Projection& projection :
          {layer.query, layer.key, layer.value, layer.output, layer.gate, layer.up, layer.down}) {
-      views.insert(views.end(), {projection.weight, projection.bias});
+      views.insert(views.end(), {projection.weight.floats(), projection.bias});
     }
   }
   std::erase_if(views, [](const TensorView& view) { return !view; });
@@ -255,8 +255,8 @@ TEST(RandomCheckpoint, HasAsManyParametersAsTheRealModelAndNoTensorTwice) {
 TEST(RandomCheckpoint, ValuesAreNormalAndRepeat) {
   const ModelSpec spec = random_checkpoint("llama-3.1-8b").spec;
   const ModelSpec again = random_checkpoint("llama-3.1-8b").spec;
-  for (const auto& [view, mean] :
-       {std::pair{spec.layers[3].down.weight, 0.0}, std::pair{spec.final_norm.gain, 1.0}}) {
+  for (const auto& [view, mean] : {std::pair{spec.layers[3].down.weight.floats(), 0.0},
+                                   std::pair{spec.final_norm.gain, 1.0}}) {
     double sum = 0;
     double squares = 0;
     for (int64_t column = 0; column < view.columns; ++column) {
@@ -267,8 +267,9 @@ TEST(RandomCheckpoint, ValuesAreNormalAndRepeat) {
     EXPECT_NEAR(sum / view.columns, 0, 0.002);
     EXPECT_NEAR(std::sqrt(squares / view.columns), 0.02, 0.002);
   }
-  EXPECT_EQ(spec.layers[3].up.weight.at(5, 6), again.layers[3].up.weight.at(5, 6));
-  EXPECT_NE(spec.layers[3].up.weight.at(5, 6), spec.layers[4].up.weight.at(5, 6));
+  EXPECT_EQ(spec.layers[3].up.weight.floats().at(5, 6),
+            again.layers[3].up.weight.floats().at(5, 6));
+  EXPECT_NE(spec.layers[3].up.weight.floats().at(5, 6), spec.layers[4].up.weight.floats().at(5, 6));
 }
 
 TEST(RandomCheckpoint, AnUnknownShapeListsTheKnownOnes) {

@@ -38,8 +38,9 @@ Vector normed(const Norm& norm, Vector x) {
 }
 
 Vector projected(const Projection& projection, const Vector& x) {
-  Vector y(projection.weight.rows);
-  for (int row = 0; row < std::ssize(y); ++row) y[row] = dot(row_of(projection.weight, row), x);
+  Vector y(projection.weight.rows());
+  for (int row = 0; row < std::ssize(y); ++row)
+    y[row] = dot(row_of(projection.weight.floats(), row), x);
   if (projection.bias) add(y, row_of(projection.bias, 0));
   return y;
 }

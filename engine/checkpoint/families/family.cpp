@@ -58,11 +58,11 @@ void refuse_unsupported_settings(const Json& config) {
 
 // FP32 where the matrices disagree, since it alone holds them all exactly.
 DType stored_dtype(const std::vector<LayerSpec>& layers) {
-  const DType first = layers.front().query.weight.dtype;
+  const DType first = layers.front().query.weight.floats().dtype;
   for (const LayerSpec& layer : layers) {
     for (const Projection* projection : {&layer.query, &layer.key, &layer.value, &layer.output,
                                          &layer.gate, &layer.up, &layer.down}) {
-      if (projection->weight && projection->weight.dtype != first) return DType::kF32;
+      if (projection->weight && projection->weight.floats().dtype != first) return DType::kF32;
     }
   }
   return first;

@@ -1,0 +1,29 @@
+// Which format each matrix of a plan gets.
+#pragma once
+
+#include <optional>
+
+#include "model/plan.h"
+
+namespace warpfuse {
+
+struct WeightRecipe {
+  // Of the layers. Where the checkpoint has these codes, its layers stay as they are stored. The
+  // head and the embedding become INT8, unless this is kNone, which widens every matrix.
+  // Unset, every matrix stays as it is stored.
+  std::optional<Codes> codes;
+  std::optional<int> group_size;  // of layers that are quantised here: 32, 64 or 128
+};
+
+// Sets the encodings of a plan that make_plan() gave, and divides norms by their column scales.
+void apply_recipe(const WeightRecipe& recipe, Plan& plan);
+
+// That of most quantised weights in the layers: as stored, or once the recipe is applied.
+WeightFormat stored_layer_format(const Plan& plan);
+WeightFormat layer_format(const Plan& plan);
+
+// Codes and scales included. `float_bits` is the width of matrices that are not quantised.
+double bits_per_weight(WeightFormat format, int columns, int float_bits);
+double bits_per_layer_weight(const Plan& plan, int float_bits);
+
+}  // namespace warpfuse

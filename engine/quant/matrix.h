@@ -1,0 +1,66 @@
+// A matrix as a checkpoint stores it: floating-point numbers, or codes in a published layout.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "core/tensor.h"
+#include "quant/format.h"
+
+namespace warpfuse {
+
+// Converts one published layout. Any number of threads may read at once.
+class StoredCodes {
+ public:
+  struct Header {
+    int rows = 0;
+    int columns = 0;
+    WeightFormat format;
+    // Where groups are scattered over the inputs, column j of what read() gives is input
+    // input_order[j]. Otherwise it is empty.
+    std::vector<int32_t> input_order;
+  };
+
+  explicit StoredCodes(Header header) : header_(std::move(header)) {}
+  virtual ~StoredCodes() = default;
+
+  const Header& header() const { return header_; }
+
+  // Quickest for many rows at once. Throws ModelError for a code or a scale that is not finite.
+  virtual void read(int first_row, int count, CodedRows to) const = 0;
+
+ private:
+  Header header_;
+};
+
+// A view of [outputs, inputs].
+class Matrix {
+ public:
+  Matrix() = default;
+  Matrix(const TensorView& floats);  // NOLINT(google-explicit-constructor): it is one
+  explicit Matrix(std::shared_ptr<const StoredCodes> codes);
+
+  explicit operator bool() const { return floats_ || codes_; }
+  int rows() const { return rows_; }
+  int columns() const;
+  Matrix slice_rows(int first, int count) const;
+
+  const TensorView& floats() const { return floats_; }  // empty if it holds codes
+  WeightFormat format() const;
+  std::span<const int32_t> input_order() const;
+
+  // Only if format() is quantised.
+  void read_codes(CodedRows to) const;
+  // Gives [row][input] of either kind of matrix, with the inputs in their own order.
+  void read_floats(float* to) const;
+
+ private:
+  TensorView floats_;
+  std::shared_ptr<const StoredCodes> codes_;
+  int first_row_ = 0;  // within `codes_`
+  int rows_ = 0;
+};
+
+}  // namespace warpfuse
