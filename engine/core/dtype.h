@@ -10,6 +10,7 @@ namespace warpfuse {
 enum class DType : uint8_t { kF32, kF16, kBF16 };
 
 constexpr size_t size_of(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
+constexpr int bits_of(DType dtype) { return 8 * static_cast<int>(size_of(dtype)); }
 
 // "fp32", "fp16" or "bf16", as the options spell them.
 std::string_view name_of(DType dtype);

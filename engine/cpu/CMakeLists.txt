@@ -1,6 +1,7 @@
 warpfuse_layer(cpu
   SOURCES
     avx2_kernels.cpp
+    avx2_product.cpp
     cpu_backend.cpp
     cpu_device.cpp
     cutoff.cpp

@@ -3,39 +3,20 @@
 #ifdef __x86_64__
 
 #include <cpuid.h>
-#include <immintrin.h>
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numbers>
 
-// Marks functions one by one. Under -mavx2 the linker could pick this file's copy of a shared
-// inline function for the whole program, which would then need AVX2.
-#define WARPFUSE_AVX2 __attribute__((target("avx2,fma,f16c")))
+#include "cpu/avx2.h"
 
 namespace warpfuse::cpu {
 namespace {
 
-// Vectors.
+using namespace avx2;
 
-constexpr int kLanes = 8;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-WARPFUSE_AVX2 inline __m256 splat(float value) { return _mm256_set1_ps(value); }
-
-WARPFUSE_AVX2 inline __m256 load(const float* source) { return _mm256_loadu_ps(source); }
-
-WARPFUSE_AVX2 inline __m256 load(const Half* source) {
-  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
-}
-
-WARPFUSE_AVX2 inline __m256 load(const BFloat16* source) {
-  const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
-  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
-}
-
-WARPFUSE_AVX2 inline void store(__m256 values, float* target) { _mm256_storeu_ps(target, values); }
 
 // 0 below -87 and e^88 above 88, the ends of the normal floats. NaN stays NaN.
 WARPFUSE_AVX2 inline __m256 exponential(__m256 x) {
@@ -53,87 +34,6 @@ WARPFUSE_AVX2 inline __m256 exponential(__m256 x) {
   const __m256i power = _mm256_slli_epi32(_mm256_cvtps_epi32(twos + splat(127)), 23);
   return _mm256_andnot_ps(_mm256_cmp_ps(x, splat(-87), _CMP_LT_OQ),
                           series * _mm256_castsi256_ps(power));
-}
-
-// Products.
-
-// Inputs summed from zero before they join the total. One long chain would round several times
-// worse. Every tile shape cuts at the same inputs, which is why all give a row the same bits.
-constexpr int kSumBlock = 64;
-
-// Inputs whose weights stay in the L2 cache while every row passes over them.
-constexpr int kCacheBlock = 8 * kSumBlock;
-
-// With two vectors a panel, 12 sums, 2 weights and an input fill 15 of the 16 registers.
-constexpr int kTileRows = 6;
-
-// How far ahead a tile of few rows, which waits on memory, asks for its weights.
-constexpr int kPrefetchBytes = 1024;
-
-template <class Element, int kRows, int kPanels>
-WARPFUSE_AVX2 void multiply_tile(const Product& product, int first_row, int first_output) {
-  constexpr int kVectors = kPanels * kPanelRows / kLanes;
-  const Rows x = product.x.from(first_row);
-  const Rows y = product.y.from(first_row, first_output);
-  const Range inputs = product.inputs;
-  const size_t panel_stride = size_t{kPanelRows} * product.matrix.columns;
-  const Element* column = product.matrix.address<Element>(first_output, inputs.begin);
-
-  for (int block = inputs.begin; block < inputs.end; block += kSumBlock) {
-    const int end = std::min(block + kSumBlock, inputs.end);
-    __m256 sums[kRows][kVectors] = {};
-    for (int input = block; input < end; ++input, column += kPanelRows) {
-#pragma GCC unroll 8
-      for (int vector = 0; vector < kVectors; vector += 2) {
-        const Element* panel = column + vector / 2 * panel_stride;
-        if (kPanels > 1) __builtin_prefetch(panel + kPrefetchBytes / sizeof(Element));
-        const __m256 low = load(panel);
-        const __m256 high = load(panel + kLanes);
-#pragma GCC unroll 8
-        for (int row = 0; row < kRows; ++row) {
-          const __m256 factor = splat(x[row][input]);
-          sums[row][vector] = _mm256_fmadd_ps(factor, low, sums[row][vector]);
-          sums[row][vector + 1] = _mm256_fmadd_ps(factor, high, sums[row][vector + 1]);
-        }
-      }
-    }
-#pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 8
-      for (int vector = 0; vector < kVectors; ++vector) {
-        float* total = y[row] + vector * kLanes;
-        store(load(total) + sums[row][vector], total);
-      }
-    }
-  }
-}
-
-// Few rows take several panels at once, to keep enough sums and enough loads in flight.
-template <class Element, int kRows = kTileRows>
-void multiply_rows(const Product& product, int first_row) {
-  if constexpr (kRows > 1) {
-    if (product.rows - first_row < kRows) {
-      return multiply_rows<Element, kRows - 1>(product, first_row);
-    }
-  }
-  constexpr int kPanels = std::max(4 / kRows, 1);
-  int output = product.outputs.begin;
-  for (; output + kPanels * kPanelRows <= product.outputs.end; output += kPanels * kPanelRows) {
-    multiply_tile<Element, kRows, kPanels>(product, first_row, output);
-  }
-  for (; output < product.outputs.end; output += kPanelRows) {
-    multiply_tile<Element, kRows, 1>(product, first_row, output);
-  }
-}
-
-void multiply(const Product& product) {
-  with_element_type(product.matrix.dtype, [&]<class Element>() {
-    Product block = product;
-    for (int input = product.inputs.begin; input < product.inputs.end; input += kCacheBlock) {
-      block.inputs = {input, std::min(input + kCacheBlock, product.inputs.end)};
-      for (int row = 0; row < product.rows; row += kTileRows) multiply_rows<Element>(block, row);
-    }
-  });
 }
 
 // Attention.

@@ -15,15 +15,20 @@ Rows allocate_rows(Arena& arena, int rows, int width) {
   return {arena.allocate<float>(rows * stride), stride};
 }
 
-int widest_product(const ResidentPlan& plan) {
+// The largest width_of(stage) among the layers' Linears.
+template <class WidthOf>
+int widest(const ResidentPlan& plan, WidthOf width_of) {
   int width = 0;
   for (const auto& stage : plan.layers) {
     if (const auto* linear = std::get_if<PackedLinear>(&stage)) {
-      width = std::max(width, linear->matrix.rows);
+      width = std::max(width, width_of(*linear));
     }
   }
   return width;
 }
+
+int outputs_of(const PackedLinear& stage) { return stage.matrix.rows; }
+int gathered_by(const PackedLinear& stage) { return static_cast<int>(stage.input_order.size()); }
 
 // `y` may be `x`.
 void normalize(const Norm& norm, const float* x, float* y, int size) {
@@ -64,7 +69,9 @@ Activations::Activations(const ResidentPlan& plan, int max_rows, Arena& arena) {
   attention = allocate_rows(arena, max_rows, size.heads * size.head_size);
   hidden = allocate_rows(arena, max_rows, size.mlp_size);
   normed = allocate_rows(arena, pass_rows, size.hidden_size);
-  products = allocate_rows(arena, pass_rows, widest_product(plan));
+  gathered =
+      allocate_rows(arena, pass_rows, std::max(widest(plan, gathered_by), gathered_by(plan.head)));
+  products = allocate_rows(arena, pass_rows, widest(plan, outputs_of));
   logits = allocate_rows(arena, std::min(max_rows, kMaxHeadRows), size.vocab_size);
 }
 
@@ -93,8 +100,11 @@ Rows Decoder::run_head(std::span<const int> indices) {
 }
 
 void Decoder::embed(const Row& row, float* residual) const {
-  plan_.embed.tokens.read_row(row.token, residual);
-  const PackedMatrix& positions = plan_.embed.positions;
+  const auto& [tokens, positions, column_scales] = plan_.embed;
+  for (int column = 0; column < tokens.columns; ++column) {
+    residual[column] = tokens.at(row.token, column);
+    if (column_scales != nullptr) residual[column] /= column_scales[column];
+  }
   for (int column = 0; column < positions.columns; ++column) {
     residual[column] += positions.at(row.position, column);
   }
@@ -132,8 +142,17 @@ void Decoder::run(const PackedLinear& stage, std::span<const Row> rows) {
   }
 }
 
+Rows Decoder::gather(std::span<const int32_t> order, Rows x, int rows) {
+  const Rows gathered = activations_.gathered;
+  pool_.parallel_for(rows, [&](int row) {
+    std::ranges::transform(order, gathered[row], [&](int32_t input) { return x[row][input]; });
+  });
+  return gathered;
+}
+
 // y = x Wᵀ + b
 void Decoder::project(const PackedLinear& stage, Rows x, Rows y, int rows) {
+  if (!stage.input_order.empty()) x = gather(stage.input_order, x, rows);
   const PackedMatrix& matrix = stage.matrix;
   pool_.parallel_for(ceil_div(matrix.rows, kTaskOutputs), [&](int task) {
     const int begin = task * kTaskOutputs;

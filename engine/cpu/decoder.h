@@ -33,6 +33,7 @@ struct Activations {
 
   // Of the rows in one pass over a matrix.
   Rows normed;
+  Rows gathered;  // the inputs of a Linear that takes them in an order of its own
   Rows products;
   Rows logits;
 };
@@ -58,6 +59,7 @@ class Decoder {
  private:
   void run(const PackedLinear& stage, std::span<const Row> rows);
   void run(const Attention& stage, std::span<const Row> rows);
+  Rows gather(std::span<const int32_t> order, Rows x, int rows);
   void project(const PackedLinear& stage, Rows x, Rows y, int rows);
 
   // The epilogues, on the products of the batch's row `index`.

@@ -34,7 +34,7 @@ struct Product {
   int rows = 0;
   PackedMatrix matrix;
   Range outputs;  // whole panels
-  Range inputs;
+  Range inputs;   // of a quantised matrix, they begin at 0
 };
 
 inline constexpr int kMaxQueryHeads = 6;

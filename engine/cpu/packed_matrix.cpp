@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <type_traits>
+#include <vector>
 
 namespace warpfuse::cpu {
 namespace {
@@ -32,9 +33,67 @@ void interleave(const TensorView source, Target* target) {
   }
 }
 
+// Calls visit(slice, row) for what each part has in a panel. `row` counts from the panel's first.
+template <class Visitor>
+void for_each_slice(int panel, std::span<const Matrix> parts, const Visitor& visit) {
+  int start = -panel * kPanelRows;
+  for (const Matrix& part : parts) {
+    const int begin = std::max(start, 0);
+    const int end = std::min(start + part.rows(), kPanelRows);
+    if (begin < end) visit(part.slice_rows(begin - start, end - begin), begin);
+    start += part.rows();
+  }
+}
+
+void pack_floats(const Matrix& slice, const PackedMatrix& matrix, int first_row) {
+  TensorView source = slice.floats();
+  std::vector<float> widened;
+  if (!source) {
+    widened.resize(static_cast<size_t>(slice.rows()) * matrix.columns);
+    slice.read_floats(widened.data());
+    source = {DType::kF32, reinterpret_cast<std::byte*>(widened.data()), slice.rows(),
+              matrix.columns, matrix.columns};
+  }
+  with_element_type(source.dtype, [&]<class Source>() {
+    with_element_type(matrix.dtype, [&]<class Target>() {
+      interleave<Source>(source, matrix.address<Target>(first_row, 0));
+    });
+  });
+}
+
+// `source` has a whole panel's rows.
+void pack_codes(const CodedRows source, const PackedMatrix& matrix, int panel) {
+  const size_t columns = matrix.columns;
+  const size_t bytes = column_bytes(matrix.format.codes);
+  uint8_t* codes = matrix.codes_at(panel, 0);
+  for (size_t column = 0; column < columns; ++column) {
+    for (size_t row = 0; row < bytes; ++row) {
+      const uint8_t* code = source.codes + row * columns + column;
+      *codes++ = bytes == kPanelRows ? *code : *code | code[bytes * columns] << 4;
+    }
+  }
+  const size_t groups = matrix.format.groups(matrix.columns);
+  GroupScale* scales = matrix.scales_at(panel, 0);
+  for (size_t group = 0; group < groups; ++group) {
+    for (size_t row = 0; row < kPanelRows; ++row) *scales++ = source.scales[row * groups + group];
+  }
+}
+
+// `row` is within the panel whose column `codes` is.
+uint8_t code_of(Codes kind, const uint8_t* codes, int row) {
+  constexpr int kHalf = kPanelRows / 2;
+  if (kind != Codes::kInt4) return codes[row];
+  return row < kHalf ? codes[row] & 0xf : codes[row - kHalf] >> 4;
+}
+
 }  // namespace
 
 float PackedMatrix::at(int row, int column) const {
+  if (format.quantized()) {
+    const int panel = row / kPanelRows;
+    const uint8_t code = code_of(format.codes, codes_at(panel, column), row % kPanelRows);
+    return weight_of(format.codes, code, scales_at(panel, column)[row % kPanelRows]);
+  }
   return with_element_type(dtype,
                            [&]<class Element>() { return widen(*address<Element>(row, column)); });
 }
@@ -67,21 +126,21 @@ void PackedMatrix::write_column(int column, const float* values) const {
   });
 }
 
-void PackedMatrix::pack_panel(int panel, std::span<const TensorView> parts) const {
-  int part_begin = 0;
-  for (const TensorView& part : parts) {
-    const int part_end = part_begin + static_cast<int>(part.rows);
-    const int begin = std::max(part_begin, panel * kPanelRows);
-    const int end = std::min(part_end, (panel + 1) * kPanelRows);
-    if (begin < end) {
-      const TensorView source = part.slice_rows(begin - part_begin, end - begin);
-      with_element_type(source.dtype, [&]<class Source>() {
-        with_element_type(
-            dtype, [&]<class Target>() { interleave<Source>(source, address<Target>(begin, 0)); });
-      });
-    }
-    part_begin = part_end;
+void PackedMatrix::pack_panel(int panel, std::span<const Matrix> parts,
+                              const Encoding& encoding) const {
+  if (!format.quantized()) {
+    return for_each_slice(panel, parts, [&](const Matrix& slice, int row) {
+      pack_floats(slice, *this, panel * kPanelRows + row);
+    });
   }
+  // Rows that only pad the panel keep a scale of zero.
+  const size_t groups = format.groups(columns);
+  std::vector<uint8_t> row_codes(size_t{kPanelRows} * columns);
+  std::vector<GroupScale> row_scales(kPanelRows * groups);
+  for_each_slice(panel, parts, [&](const Matrix& slice, size_t row) {
+    encode(slice, encoding, {&row_codes[row * columns], &row_scales[row * groups]});
+  });
+  pack_codes({row_codes.data(), row_scales.data()}, *this, panel);
 }
 
 }  // namespace warpfuse::cpu

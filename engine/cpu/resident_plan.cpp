@@ -16,10 +16,12 @@ class Loader {
   Loader(const BackendConfig& config, Arena& arena, ThreadPool* pool)
       : config_(config), arena_(arena), pool_(pool) {}
 
-  PackedMatrix matrix(const std::vector<TensorView>& parts) {
-    PackedMatrix packed{config_.precision, 0, static_cast<int>(parts.front().columns)};
-    for (const TensorView& part : parts) packed.rows += static_cast<int>(part.rows);
+  PackedMatrix matrix(const std::vector<Matrix>& parts, const Encoding& encoding = {}) {
+    PackedMatrix packed{
+        .dtype = config_.precision, .columns = parts.front().columns(), .format = encoding.format};
+    for (const Matrix& part : parts) packed.rows += part.rows();
     packed.data = arena_.allocate<std::byte>(packed.bytes());
+    packed.scales = arena_.allocate<GroupScale>(packed.scale_count());
     if (!copies()) return packed;
 
     const int panels = packed.padded_rows() / kPanelRows;
@@ -27,17 +29,18 @@ class Loader {
     for (int first = 0; first < panels; first += step) {
       if (config_.poll) config_.poll();
       pool_->parallel_for(std::min(step, panels - first),
-                          [&](int panel) { packed.pack_panel(first + panel, parts); });
+                          [&](int panel) { packed.pack_panel(first + panel, parts, encoding); });
     }
     return packed;
   }
 
   PackedLinear linear(const Linear& stage) {
-    std::vector<TensorView> weights;
+    std::vector<Matrix> weights;
     weights.reserve(stage.parts.size());
-    for (const Projection& part : stage.parts) weights.push_back(part.weight.floats());
-    PackedLinear packed{stage.input, norm(stage.prologue), matrix(weights), bias(stage),
-                        stage.epilogue};
+    for (const Projection& part : stage.parts) weights.push_back(part.weight);
+    const std::vector<int32_t>& order = stage.encoding.input_order;
+    PackedLinear packed{stage.input, norm(stage.prologue), matrix(weights, stage.encoding),
+                        bias(stage), stage.epilogue,       {copy(order), order.size()}};
     if (auto* append = std::get_if<AppendToCache>(&packed.epilogue)) {
       append->query_norm = norm(append->query_norm);
       append->key_norm = norm(append->key_norm);
@@ -50,6 +53,15 @@ class Loader {
     auto* table = arena_.allocate<float>(size);
     if (copies()) fill_rope_table(rope, {table, size});
     return table;
+  }
+
+  // Null for an empty vector.
+  template <class Element>
+  const Element* copy(const std::vector<Element>& source) {
+    if (source.empty()) return nullptr;
+    auto* target = arena_.allocate<Element>(source.size());
+    if (copies()) std::ranges::copy(source, target);
+    return target;
   }
 
  private:
@@ -103,7 +115,9 @@ ResidentPlan make_resident(const Plan& plan, const BackendConfig& config, Arena&
   resident.head = loader.linear(plan.head());
 
   const Embed& embed = plan.embed();
-  resident.embed.tokens = plan.tied() ? resident.head.matrix : loader.matrix({embed.tokens});
+  resident.embed.tokens =
+      plan.tied() ? resident.head.matrix : loader.matrix({embed.tokens}, embed.encoding);
+  resident.embed.column_scales = loader.copy(embed.encoding.column_scales);
   if (embed.positions) resident.embed.positions = loader.matrix({embed.positions});
   return resident;
 }

@@ -12,8 +12,9 @@
 namespace warpfuse::cpu {
 
 struct PackedEmbed {
-  PackedMatrix tokens;     // the head's matrix when the two are tied
-  PackedMatrix positions;  // no rows if the model has none
+  PackedMatrix tokens;                   // the head's matrix when the two are tied
+  PackedMatrix positions;                // no rows if the model has none
+  const float* column_scales = nullptr;  // of `tokens`, as in Encoding; null if it has none
 };
 
 // Its norms, those of the epilogue too, view aligned FP32 vectors.
@@ -23,6 +24,7 @@ struct PackedLinear {
   PackedMatrix matrix;          // the parts, stacked
   const float* bias = nullptr;  // [matrix.padded_rows()], with zeros for a part that has none
   Epilogue epilogue;
+  std::span<const int32_t> input_order;  // as in Encoding
 };
 
 using ResidentStage = std::variant<PackedLinear, Attention>;

@@ -26,10 +26,10 @@ TensorView view_of(const std::vector<float>& values, int columns) {
 }
 
 struct OwnedMatrix {
-  OwnedMatrix(DType dtype, int rows, const std::vector<TensorView>& parts)
-      : matrix{dtype, rows, static_cast<int>(parts[0].columns)}, memory(matrix.bytes()) {
+  OwnedMatrix(DType dtype, int rows, const std::vector<Matrix>& parts)
+      : matrix{dtype, rows, parts[0].columns()}, memory(matrix.bytes()) {
     matrix.data = memory.data();
-    for (int panel = 0; panel * kPanelRows < rows; ++panel) matrix.pack_panel(panel, parts);
+    for (int panel = 0; panel * kPanelRows < rows; ++panel) matrix.pack_panel(panel, parts, {});
   }
 
   PackedMatrix matrix;
@@ -39,7 +39,7 @@ struct OwnedMatrix {
 TEST(PackedMatrix, StacksPartsAndRoundsToNearest) {
   const std::vector<float> values = normal_values(21 * 21);
   const TensorView square = view_of(values, 21);
-  const std::vector<TensorView> parts = {square.slice_rows(2, 3), square.transposed()};
+  const std::vector<Matrix> parts = {square.slice_rows(2, 3), square.transposed()};
   const OwnedMatrix fp32(DType::kF32, 24, parts);
   const OwnedMatrix fp16(DType::kF16, 24, parts);
   const OwnedMatrix bf16(DType::kBF16, 24, parts);
