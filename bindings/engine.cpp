@@ -20,6 +20,7 @@ void bind_options(py::module_& module) {
       .def_readwrite("device", &EngineOptions::device)
       .def_readwrite("precision", &EngineOptions::precision)
       .def_readwrite("dtype", &EngineOptions::dtype)
+      .def_readwrite("group_size", &EngineOptions::group_size)
       .def_readwrite("prefill", &EngineOptions::prefill)
       .def_readwrite("kv_cache_dtype", &EngineOptions::kv_cache_dtype)
       .def_readwrite("max_context", &EngineOptions::max_context)
@@ -81,6 +82,9 @@ py::dict to_python(const EngineInfo& info) {
   fields["device_description"] = info.device_description;
   fields["family"] = info.family;
   fields["precision"] = info.precision;
+  fields["dtype"] = info.dtype;
+  fields["group_size"] = info.group_size;
+  fields["bits_per_weight"] = info.bits_per_weight;
   fields["weight_bytes"] = info.weight_bytes;
   fields["kv_cache_bytes"] = info.kv_cache_bytes;
   fields["scratch_bytes"] = info.scratch_bytes;

@@ -24,6 +24,7 @@ struct Arguments {
 
   // perplexity
   std::optional<std::string> against;
+  std::optional<std::string> against_model;
   bool decode_path = false;
   std::optional<int> window;
   std::optional<int> windows;

@@ -8,6 +8,7 @@
 #include "cli/console.h"
 #include "cli/json_writer.h"
 #include "core/error.h"
+#include "model/recipe.h"
 #include "runtime/deployment.h"
 
 namespace warpfuse::cli {
@@ -31,17 +32,19 @@ Deployment deploy_for_bench(const Arguments& arguments) {
 double bytes_per_step(const Deployment& deployment, const Arguments& arguments, int batch) {
   const Dimensions& dimensions = deployment.plan.dimensions;
   const double context = arguments.prompt_tokens + (arguments.steps + 1) / 2.0;
-  double elements = 0;
+  const int float_bits = bits_of(deployment.config.precision);
+  double bits = 0;
   for (const Stage& stage : deployment.plan.stages) {
     if (const auto* linear = std::get_if<Linear>(&stage)) {
-      elements += static_cast<double>(linear->inputs()) * linear->outputs();
+      bits += bits_per_weight(linear->encoding.format, linear->inputs(), float_bits) *
+              linear->inputs() * linear->outputs();
     } else if (const auto* attention = std::get_if<Attention>(&stage)) {
       const double seen =
           attention->window > 0 ? std::min<double>(context, attention->window) : context;
-      elements += 2 * seen * batch * dimensions.kv_heads * dimensions.head_size;
+      bits += 2 * seen * batch * dimensions.kv_heads * dimensions.head_size * float_bits;
     }
   }
-  return elements * static_cast<double>(size_of(deployment.config.precision));
+  return bits / 8;
 }
 
 double median(std::vector<double> values) {
@@ -88,6 +91,9 @@ void print_row(const Cells&... cells) {
 
 void print_heading(const EngineInfo& info, const Arguments& arguments, double bandwidth) {
   const auto size = [](size_t bytes) { return megabytes(static_cast<double>(bytes)); };
+  print(concat("Layers: ", info.precision,
+               info.group_size ? concat(" in groups of ", *info.group_size) : "", ", ",
+               fixed(info.bits_per_weight, 2), " bits per weight, ", info.dtype, " activations\n"));
   print(concat("Memory: weights ", size(info.weight_bytes), ", KV cache ",
                size(info.kv_cache_bytes), ", scratch ", size(info.scratch_bytes),
                "\nMeasured read bandwidth: ", fixed(bandwidth / 1e9, 1), " GB/s\nMedians of ",
@@ -121,6 +127,9 @@ JsonObject describe(const EngineInfo& info, const Arguments& arguments, double b
       .add("device", info.device)
       .add("device_description", info.device_description)
       .add("precision", info.precision)
+      .add("dtype", info.dtype)
+      .add("group_size", info.group_size)
+      .add("bits_per_weight", info.bits_per_weight)
       .add("weight_bytes", info.weight_bytes)
       .add("kv_cache_bytes", info.kv_cache_bytes)
       .add("scratch_bytes", info.scratch_bytes)

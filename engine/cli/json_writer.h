@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 #include <concepts>
+#include <optional>
 #include <ranges>
 #include <string>
 #include <string_view>
@@ -30,6 +31,11 @@ std::string to_json(Number number) {
     char digits[32];
     return {digits, std::to_chars(digits, std::end(digits), number).ptr};
   }
+}
+
+template <class Value>
+std::string to_json(const std::optional<Value>& value) {
+  return value ? to_json(*value) : "null";
 }
 
 template <std::ranges::range Items>

@@ -98,6 +98,18 @@ std::vector<TokenIds> cut_windows(const TokenIds& ids, const Arguments& argument
   return windows;
 }
 
+// Throws unless the reference reads the text as the same tokens.
+void check_comparable(const Engine& engine, const Engine& reference, const std::string& text,
+                      std::string_view folder) {
+  const EngineInfo& info = reference.info();
+  if (info.vocab_size == engine.info().vocab_size &&
+      (!info.has_tokenizer || reference.tokenize(text) == engine.tokenize(text))) {
+    return;
+  }
+  fail<std::invalid_argument>("--against-model ", folder, " has another vocabulary than MODEL, so ",
+                              "their predictions cannot be compared; give MODEL's original");
+}
+
 void show(const Totals& totals, const std::vector<TokenIds>& windows, const EngineInfo& info,
           const Engine* reference, const Arguments& arguments) {
   const double perplexity = std::exp(totals.mean(totals.loss));
@@ -108,6 +120,9 @@ void show(const Totals& totals, const std::vector<TokenIds>& windows, const Engi
       .add("window", windows.front().size())
       .add("device", info.device)
       .add("precision", info.precision)
+      .add("dtype", info.dtype)
+      .add("group_size", info.group_size)
+      .add("bits_per_weight", info.bits_per_weight)
       .add("path", arguments.decode_path ? "decode" : "prefill");
   std::string text =
       concat("perplexity ", fixed(perplexity, 4), " in ", info.precision, " (", totals.tokens,
@@ -142,11 +157,14 @@ void run_perplexity(const Arguments& arguments) {
       cut_windows(engine.tokenize(text), arguments, engine.info());
 
   std::optional<Engine> reference;
-  if (arguments.against) {
+  if (arguments.against || arguments.against_model) {
     options.device = engine.info().device;
-    options.precision = *arguments.against;
+    options.precision = arguments.against.value_or("fp32");
     options.dtype = "auto";
-    reference.emplace(arguments.operands[0], options);
+    options.group_size.reset();
+    reference.emplace(arguments.against_model.value_or(arguments.operands[0]), options);
+    if (arguments.against_model)
+      check_comparable(engine, *reference, text, *arguments.against_model);
   }
 
   const EvaluateOptions path{.decode_path = arguments.decode_path};

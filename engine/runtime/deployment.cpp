@@ -20,6 +20,17 @@ constexpr int kCpuRows = 2 * kMinPromptRows;
 
 bool is_gpu(const Device& device) { return device.name().starts_with("cuda"); }
 
+DType precision_for(const Plan& plan, DType stored, bool on_gpu, const EngineOptions& options) {
+  const bool quantized = layer_format(plan).quantized() || plan.head().encoding.format.quantized();
+  return quantized ? choose_quantized_dtype(options, on_gpu)
+                   : choose_precision(options, stored, on_gpu);
+}
+
+std::string_view name_of_weights(const Plan& plan, DType precision) {
+  const WeightFormat format = layer_format(plan);
+  return format.quantized() ? name_of(format.codes) : name_of(precision);
+}
+
 std::string bytes_text(double bytes) {
   return concat(std::fixed, std::setprecision(0), bytes, " bytes (", std::setprecision(2),
                 bytes / 1e9, " GB)");
@@ -90,11 +101,11 @@ class Budget {
       if (options_.max_context) cure = "Lower max_context, or leave it unset";
       if (options_.kv_cache_tokens) cure = "Lower kv_cache_tokens, or leave it unset";
     }
-    fail<DeviceError>("not enough memory on ", device_.name(), ": ", bytes_text(cache + rest),
-                      " are needed and ", bytes_text(static_cast<double>(free_bytes_)),
-                      " are free. The weights take ",
-                      bytes_text(static_cast<double>(memory.weight_bytes)), " in ",
-                      name_of(precision_), " and the KV cache ", bytes_text(cache), ". ", cure);
+    fail<DeviceError>(
+        "not enough memory on ", device_.name(), ": ", bytes_text(cache + rest), " are needed and ",
+        bytes_text(static_cast<double>(free_bytes_)), " are free. The weights take ",
+        bytes_text(static_cast<double>(memory.weight_bytes)), " in ",
+        name_of_weights(plan_, precision_), " and the KV cache ", bytes_text(cache), ". ", cure);
   }
 
   void warn_of_shrinking(const BackendConfig& from, const BackendConfig& to) const {
@@ -144,15 +155,21 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
                                 dimensions.max_positions,
                                 " positions; lower it, or leave it unset");
   }
-  const DType precision = choose_precision(options, checkpoint.spec.stored_dtype, is_gpu(*device));
   Plan plan = make_plan(checkpoint.spec);
+  apply_recipe(choose_recipe(options, stored_layer_format(plan)), plan);
+  const WeightFormat format = layer_format(plan);
+  const DType precision =
+      precision_for(plan, checkpoint.spec.stored_dtype, is_gpu(*device), options);
   BackendConfig config = Budget(*device, plan, precision, options).fit();
   const MemoryUse memory = device->memory_for(plan, config);
   EngineInfo info{
       .device = device->name(),
       .device_description = device->description(),
       .family = checkpoint.family,
-      .precision = std::string(name_of(precision)),
+      .precision = std::string(name_of_weights(plan, precision)),
+      .dtype = std::string(name_of(precision)),
+      .group_size = format.quantized() ? std::optional(format.group_size) : std::nullopt,
+      .bits_per_weight = bits_per_layer_weight(plan, bits_of(precision)),
       .weight_bytes = memory.weight_bytes,
       .kv_cache_bytes = memory.kv_cache_bytes,
       .scratch_bytes = memory.scratch_bytes,

@@ -39,6 +39,26 @@ void check_count(std::string_view option, std::optional<int64_t> value,
   }
 }
 
+std::optional<DType> dtype_named(std::string_view name) {
+  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+    if (name == name_of(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
+void check_group_size(int size, std::string_view precision) {
+  const std::optional<Codes> codes = codes_named(precision);
+  if (!codes) {
+    fail<invalid_argument>(
+        "group_size needs precision \"int8\", \"fp8\" or \"int4\", but that is \"", precision,
+        "\"; set one of those, or leave group_size unset");
+  }
+  const bool takes_32 = codes != Codes::kFp8;
+  if (size == 64 || size == 128 || (size == 32 && takes_32)) return;
+  fail<invalid_argument>("group_size must be ", takes_32 ? "32, " : "", "64 or 128 in ", precision,
+                         ", but is ", size);
+}
+
 }  // namespace
 
 std::optional<int> gpu_index(std::string_view device) {
@@ -57,17 +77,18 @@ void check_options(const EngineOptions& options) {
     fail<invalid_argument>("device \"", options.device, "\" is unknown; use \"auto\", \"cpu\", ",
                            "\"cuda\", or a GPU's number as in \"cuda:0\"");
   }
-  check_choice("precision", options.precision, {"auto", "fp32", "fp16", "bf16"},
-               {"int8", "fp8", "int4"});
+  check_choice("precision", options.precision,
+               {"auto", "fp32", "fp16", "bf16", "int8", "fp8", "int4"});
   check_choice("dtype", options.dtype, {"auto", "fp32", "fp16", "bf16"});
   check_choice("prefill", options.prefill, {"auto", "exact"}, {"fp8", "int8"});
   check_choice("kv_cache_dtype", options.kv_cache_dtype, {"auto"}, {"fp8"});
-  if (options.precision != "auto" && options.dtype != "auto" &&
+  if (dtype_named(options.precision) && options.dtype != "auto" &&
       options.precision != options.dtype) {
     fail<invalid_argument>("dtype \"", options.dtype, "\" conflicts with precision \"",
                            options.precision, "\", since unquantised weights compute in their own ",
                            "type; set only one of the two");
   }
+  if (options.group_size) check_group_size(*options.group_size, options.precision);
   check_count("max_context", options.max_context);
   check_count("max_batch", options.max_batch, kMaxBatch);
   check_count("kv_cache_tokens", options.kv_cache_tokens);
@@ -86,11 +107,29 @@ std::unique_ptr<Device> choose_device(const EngineOptions& options) {
   return open_cpu_device(options.threads.value_or(0));
 }
 
-DType choose_precision(const EngineOptions& options, DType stored, bool on_gpu) {
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
-    if (options.precision == name_of(dtype) || options.dtype == name_of(dtype)) return dtype;
+WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored) {
+  if (options.precision == "auto") return {};
+  const Codes codes = codes_named(options.precision).value_or(Codes::kNone);
+  if (codes == stored.codes && options.group_size && options.group_size != stored.group_size) {
+    fail<invalid_argument>("group_size is ", *options.group_size, ", but the model's layers are ",
+                           "already ", name_of(codes), " in groups of ", stored.group_size,
+                           "; leave it unset, or load the unquantised model");
   }
-  return on_gpu && stored == DType::kF32 ? DType::kF16 : stored;
+  return {codes, options.group_size};
+}
+
+DType choose_precision(const EngineOptions& options, DType stored, bool on_gpu) {
+  const DType usual = on_gpu && stored == DType::kF32 ? DType::kF16 : stored;
+  return dtype_named(options.precision).value_or(dtype_named(options.dtype).value_or(usual));
+}
+
+DType choose_quantized_dtype(const EngineOptions& options, bool on_gpu) {
+  const DType dtype = dtype_named(options.dtype).value_or(DType::kF16);
+  if (on_gpu && dtype == DType::kF32) {
+    fail<invalid_argument>("dtype \"fp32\" with quantised weights runs only on the CPU; use dtype ",
+                           "\"fp16\" or \"bf16\", device \"cpu\", or precision \"fp32\"");
+  }
+  return dtype;
 }
 
 void warn(const EngineOptions& options, const std::string& text) {

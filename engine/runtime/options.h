@@ -10,6 +10,7 @@
 
 #include "core/dtype.h"
 #include "model/backend.h"
+#include "model/recipe.h"
 
 namespace warpfuse {
 
@@ -21,7 +22,12 @@ void check_options(const EngineOptions& options);
 
 std::unique_ptr<Device> choose_device(const EngineOptions& options);
 
+// `stored` is the format of the checkpoint's layers.
+WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored);
+
+// BackendConfig::precision, where no weight is quantised and where some are.
 DType choose_precision(const EngineOptions& options, DType stored, bool on_gpu);
+DType choose_quantized_dtype(const EngineOptions& options, bool on_gpu);
 
 void warn(const EngineOptions& options, const std::string& text);
 

@@ -24,10 +24,11 @@ std::string_view version();
 
 struct EngineOptions {
   std::string device = "auto";          // "cpu", "cuda" or "cuda:N"
-  std::string precision = "auto";       // "fp32", "fp16" or "bf16"
-  std::string dtype = "auto";           // unquantised weights compute in their own type
+  std::string precision = "auto";       // "fp32", "fp16", "bf16", "int8", "fp8" or "int4"
+  std::string dtype = "auto";           // of the activations, which unquantised weights share
+  std::optional<int> group_size;        // quantised weights per scale: 32, 64 or 128
   std::string prefill = "auto";         // "exact"
-  std::string kv_cache_dtype = "auto";  // follows `precision`
+  std::string kv_cache_dtype = "auto";  // follows the activations
   std::optional<int> max_context;       // prompt plus output tokens of one request
   int max_batch = 32;                   // requests decoded together; the rest queue
   std::optional<int64_t> kv_cache_tokens;
@@ -88,7 +89,10 @@ struct EngineInfo {
   std::string device;
   std::string device_description;
   std::string family;
-  std::string precision;
+  std::string precision;          // of the layers' weights
+  std::string dtype;              // of the activations and the cache
+  std::optional<int> group_size;  // unset for unquantised weights
+  double bits_per_weight = 0;     // in the layers, scales included
   size_t weight_bytes = 0;
   size_t kv_cache_bytes = 0;
   size_t scratch_bytes = 0;

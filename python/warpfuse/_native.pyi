@@ -11,6 +11,7 @@ class EngineOptions:
     device: str
     precision: str
     dtype: str
+    group_size: int | None
     prefill: str
     kv_cache_dtype: str
     max_context: int | None

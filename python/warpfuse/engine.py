@@ -39,11 +39,15 @@ class InferenceEngine:
     Args:
         model: A Hugging Face id, a folder, or a .safetensors file with its config beside it.
         device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is a usable one.
-        precision: The weights' type: "fp32", "fp16" or "bf16". "auto" keeps what is stored, except
-            that FP32 becomes FP16 on a GPU.
-        dtype: The activations' type, which is that of the weights.
+        precision: The weights' type: "fp32", "fp16" or "bf16", or "int8", "fp8" or "int4" to
+            quantise them while they load. "auto" keeps what is stored, except that FP32 becomes
+            FP16 on a GPU.
+        dtype: The activations' type. With quantised weights it is "fp16" by default, or "bf16", or
+            on the CPU "fp32". Unquantised weights compute in their own type.
+        group_size: How many quantised weights share a scale: 32 (not in FP8), 64 or 128. By
+            default it follows the model's width.
         prefill: How prompts are multiplied: "exact".
-        kv_cache_dtype: The cache's type, which follows `precision`.
+        kv_cache_dtype: The cache's type, which follows the activations.
         revision: A branch, tag or commit of a Hugging Face id.
         local_files_only: Take a Hugging Face id from the cache, without asking the hub.
         max_context: The most prompt plus output tokens of one request.
@@ -59,6 +63,7 @@ class InferenceEngine:
         device: str = "auto",
         precision: str = "auto",
         dtype: str = "auto",
+        group_size: int | None = None,
         prefill: str = "auto",
         kv_cache_dtype: str = "auto",
         revision: str | None = None,
@@ -75,6 +80,8 @@ class InferenceEngine:
         options.prefill = as_text("prefill", prefill)
         options.kv_cache_dtype = as_text("kv_cache_dtype", kv_cache_dtype)
         options.max_batch = as_int("max_batch", max_batch)
+        if group_size is not None:
+            options.group_size = as_int("group_size", group_size)
         if max_context is not None:
             options.max_context = as_int("max_context", max_context)
         if kv_cache_tokens is not None:

@@ -39,7 +39,10 @@ class EngineInfo:
     device: str
     device_description: str
     family: str
-    precision: str
+    precision: str  # of the layers' weights
+    dtype: str  # of the activations and the cache
+    group_size: int | None  # None for unquantised weights
+    bits_per_weight: float  # in the layers, scales included
     weight_bytes: int
     kv_cache_bytes: int
     scratch_bytes: int

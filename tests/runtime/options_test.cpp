@@ -26,7 +26,13 @@ TEST(EngineOptions, BadValuesAreRefusedByNameBeforeTheModelIsOpened) {
   for (const char* device : {"gpu", "cuda:", "cuda:-1", "cuda:0x", "CPU", ""}) {
     refused({.device = device}, {"device", "cuda:0"});
   }
-  refused({.precision = "int4"}, {"precision \"int4\" is not implemented", "\"fp16\""});
+  refused({.precision = "int2"}, {"precision \"int2\" is unknown", "\"int4\""});
+  refused({.group_size = 64}, {"group_size needs precision", "\"auto\""});
+  refused({.precision = "fp16", .group_size = 64}, {"group_size needs precision", "\"fp16\""});
+  refused({.precision = "fp8", .group_size = 32}, {"group_size must be 64 or 128", "is 32"});
+  for (const int size : {0, -64, 16, 96, 256}) {
+    refused({.precision = "int4", .group_size = size}, {"group_size must be 32, 64 or 128"});
+  }
   refused({.precision = "half"}, {"precision \"half\" is unknown"});
   refused({.dtype = "int8"}, {"dtype \"int8\""});
   refused({.precision = "fp16", .dtype = "bf16"}, {"dtype", "conflicts", "precision"});
