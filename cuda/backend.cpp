@@ -78,8 +78,7 @@ class CudaBackend final : public Backend {
       decode_kernel_.emplace(DecodeConfig{
           .precision = config.precision,
           .slabs = space().cache.slabs,
-          .widest_input = std::max({space().hidden_pitch, space().attended_pitch,
-                                    round_up(plan.dimensions.mlp_size, kBlockColumns)}),
+          .ops = ops(),
           .ctas = options.multiprocessors,
           .shared_bytes = options.shared_bytes,
       });

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "cuda/layout.h"
+#include "cuda/packed_matrix.h"
 #include "model/plan.h"
 
 namespace warpfuse::cuda {
@@ -15,14 +15,6 @@ inline constexpr int kPassRows = 32;
 
 // A norm holds its row in registers.
 inline constexpr int kMaxHiddenSize = 8192;
-
-struct PackedMatrix {
-  void* data;
-  int tiles;
-  int blocks;  // per tile
-
-  WARPFUSE_HOST_DEVICE int padded_inputs() const { return blocks * kBlockColumns; }
-};
 
 // Vectors are FP32, padded with zeros to whole blocks.
 struct NormWeights {
@@ -43,8 +35,19 @@ struct HeadSink {
 
 struct EmbedOp {
   PackedMatrix tokens;
-  const float* positions;  // [position][padded hidden size]; may be null
+  const float* column_factors;  // undo the column scales of quantised tokens
+  const float* positions;       // [position][padded hidden size]; may be null
   float* output;
+};
+
+// Puts a Linear's input in the order of its matrix's columns. It moves halves of words, and so
+// needs no type.
+struct GatherOp {
+  const int2* sources;  // [word]: the halves of the input line that make it up
+  int words;
+  Input source;
+  const uint32_t* input;
+  uint32_t* output;
 };
 
 enum class Finish : uint8_t {
@@ -104,13 +107,14 @@ struct AttentionOp {
   void* output;
 };
 
-enum class OpKind : uint8_t { kEmbed, kLinear, kNormHeads, kAttention };
+enum class OpKind : uint8_t { kEmbed, kGather, kLinear, kNormHeads, kAttention };
 
 struct alignas(16) Op {
   OpKind kind;
   int first_cta;  // takes the op's first piece of work in decode
   union {
     EmbedOp embed;
+    GatherOp gather;
     LinearOp linear;
     NormHeadsOp norm_heads;
     AttentionOp attention;

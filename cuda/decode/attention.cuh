@@ -110,7 +110,7 @@ class DecodeAttention {
         for (int page = 0; page < kSplitPages; ++page) {
           if (item_.first_page + page > item_.last_page) break;
           const int offset = page * kPageTokens;
-          const uint32_t streamed = worker_.ring.acquire();
+          const uint32_t streamed = worker_.ring.acquire_block();
           const uint32_t copied = fresh_.copy + (first_slab + slab) * kBlockBytes;
           if (offset <= last)
             use(page, slab, start + offset == fresh_.position ? copied : streamed);

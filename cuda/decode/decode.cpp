@@ -11,25 +11,31 @@ namespace warpfuse::cuda {
 namespace {
 
 // The ring takes the shared memory that is left after `used` bytes.
-RingShape fit_ring(size_t used, size_t available) {
+RingShape fit_ring(size_t used, int slot_bytes, size_t available) {
   const int offset = round_up(static_cast<int>(used), kLineBytes);
-  const int slots = std::min(kMaxRingSlots, (static_cast<int>(available) - offset) / kSlotBytes);
-  return {offset, slots};
+  const int slots = std::min(kMaxRingSlots, (static_cast<int>(available) - offset) / slot_bytes);
+  return {offset, slots, slot_bytes};
 }
 
 }  // namespace
 
 DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
-  const RingShape ring = fit_ring(sizeof(DecodeShared), config.shared_bytes);
+  int slot_bytes = kSlotBytes;
+  int most_rounds = 0;
+  for (const Op& op : config.ops) {
+    if (op.kind != OpKind::kLinear) continue;
+    slot_bytes = std::max(slot_bytes, slot_bytes_for(op.linear.matrix.layout));
+    most_rounds = std::max(most_rounds, rounds_of(op.linear.matrix));
+  }
+  const RingShape ring = fit_ring(sizeof(DecodeShared), slot_bytes, config.shared_bytes);
   if (ring.slots < kFewestRingSlots) {
     fail<DeviceError>("the GPU gives a kernel ", config.shared_bytes,
                       " bytes of shared memory, and decode needs ",
-                      ring.offset + kFewestRingSlots * kSlotBytes, ". Use the device \"cpu\"");
+                      ring.offset + kFewestRingSlots * slot_bytes, ". Use the device \"cpu\"");
   }
-  const size_t solo_bytes =
-      kSoloInputOffset + size_t{2} * round_up(config.widest_input, kWorkerWarps * kBlockColumns);
+  const size_t solo_bytes = kSoloInputOffset + size_t{kWorkerWarps} * kLineBytes * most_rounds;
   solo_ = {solo_kernel(config.precision, config.slabs),
-           fit_ring(std::max(sizeof(DecodeShared), solo_bytes), config.shared_bytes)};
+           fit_ring(std::max(sizeof(DecodeShared), solo_bytes), slot_bytes, config.shared_bytes)};
   one_band_ = {batch_kernel(config.precision, config.slabs, kBandRows), ring};
   all_bands_ = {batch_kernel(config.precision, config.slabs, kPassRows), ring};
   if (solo_.ring.slots < kFewestRingSlots) solo_ = one_band_;
@@ -44,7 +50,8 @@ void DecodeKernel::launch(DecodeArguments& arguments, bool whole_model, cudaStre
   arguments.ring = form.ring;
   void* parameters[] = {&arguments};
   check(cudaLaunchCooperativeKernel(form.kernel, ctas_, kDecodeThreads, parameters,
-                                    form.ring.offset + form.ring.slots * kSlotBytes, stream),
+                                    form.ring.offset + form.ring.slots * form.ring.slot_bytes,
+                                    stream),
         "launching the decode kernel");
 }
 

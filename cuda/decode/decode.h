@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "cuda/ops.h"
 
@@ -14,6 +15,7 @@ namespace warpfuse::cuda {
 struct RingShape {
   int offset;  // in shared memory
   int slots;
+  int slot_bytes;
 };
 
 // No arithmetic gives this word: it is a NaN in every type, but not the NaN that a GPU produces.
@@ -46,8 +48,8 @@ struct DecodeArguments {
 
 struct DecodeConfig {
   DType precision;
-  int slabs;         // of a head
-  int widest_input;  // of any Linear, padded
+  int slabs;  // of a head
+  std::span<const Op> ops;
   int ctas;
   size_t shared_bytes;  // that a CTA may use
 };

@@ -8,17 +8,36 @@
 
 namespace warpfuse::cuda {
 
-template <int kTilesAtOnce>
-__device__ __forceinline__ void load_matrix(RingWriter& ring, const PackedMatrix& matrix,
-                                            Turn turn) {
-  const size_t tile_bytes = static_cast<size_t>(matrix.blocks) * kBlockBytes;
-  for (int first = turn.rank; first < matrix.tiles; first += kTilesAtOnce * turn.ctas) {
-    const int tiles = group_size<kTilesAtOnce>(first, matrix, turn);
-    for (int block = 0; block < matrix.blocks; block += kWorkerWarps) {
-      const int bytes = min(kWorkerWarps, matrix.blocks - block) * kBlockBytes;
-      const auto* from = static_cast<const std::byte*>(matrix.data) + block * kBlockBytes;
+// For one row: a tile at a time.
+__device__ __forceinline__ void load_tiles(RingWriter& ring, const PackedMatrix& matrix,
+                                           Turn turn) {
+  const int tile_bytes = matrix.tile_bytes();
+  const int slot_bytes = slot_bytes_for(matrix.layout);
+  for (int tile = turn.rank; tile < matrix.tiles; tile += turn.ctas) {
 #pragma unroll 1
-      for (int i = 0; i < tiles; ++i) ring.push(from + (first + i * turn.ctas) * tile_bytes, bytes);
+    for (int done = 0; done < tile_bytes; done += slot_bytes) {
+      ring.push({matrix.tile(tile) + done, min(slot_bytes, tile_bytes - done)});
+    }
+  }
+}
+
+// For a batch: a group of tiles at a time, round by round.
+__device__ __forceinline__ void load_groups(RingWriter& ring, const PackedMatrix& matrix,
+                                            Turn turn) {
+  const int tile_bytes = matrix.tile_bytes();
+  const int round_bytes = matrix.layout.bytes(kWorkerWarps);
+  const int per_slot = rounds_per_slot(matrix.layout.codes);
+  for (int first = turn.rank; first < matrix.tiles; first += kGroupTiles * turn.ctas) {
+    const int tiles = group_size<kGroupTiles>(first, matrix, turn);
+    for (int done = 0; done < tile_bytes; done += round_bytes) {
+#pragma unroll 1
+      for (int i = 0; i < tiles; i += per_slot) {
+        ring.push({.from = matrix.tile(first + i * turn.ctas) + done,
+                   .bytes = min(round_bytes, tile_bytes - done),
+                   .count = min(per_slot, tiles - i),
+                   .from_stride = turn.ctas * matrix.tile_bytes(),
+                   .to_stride = round_bytes});
+      }
     }
   }
 }
@@ -39,21 +58,21 @@ __device__ __forceinline__ void load_cache(RingWriter& ring, const void* cache, 
         const int page = __shfl_sync(kAllLanes, lanes_page, index - item.first_page);
         const int tokens = min(max(first_fresh_block(row) - index * kPageTokens, 0), kPageTokens);
         const size_t head = space.cache.head_start(page, item.kv_head, KeyOrValue::kKey);
-        ring.push(static_cast<const uint16_t*>(cache) + head + slab * kSlabElements,
-                  tokens * kLineBytes);
+        ring.push({static_cast<const uint16_t*>(cache) + head + slab * kSlabElements,
+                   tokens * kLineBytes});
       }
     }
   };
   for_each_attention_item(space, rows, arguments.row_count, window, turn, load_item);
 }
 
-template <int kTilesAtOnce>
+template <bool kSolo>
 __device__ __forceinline__ void run_loader(const DecodeArguments& arguments) {
   RingWriter ring(arguments.ring);
   for_each_op(arguments.ops, arguments.op_count, [&](const Op& op, Turn turn) {
     ring.start_op();
     if (op.kind == OpKind::kLinear) {
-      load_matrix<kTilesAtOnce>(ring, op.linear.matrix, turn);
+      (kSolo ? load_tiles : load_groups)(ring, op.linear.matrix, turn);
     } else if (op.kind == OpKind::kAttention) {
       load_cache(ring, op.attention.cache, op.attention.window, arguments, decode_shared().rows,
                  turn);

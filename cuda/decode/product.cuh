@@ -6,14 +6,7 @@
 
 namespace warpfuse::cuda {
 
-struct BlockWeights {
-  ptx::Fragment step[kBlockColumns / 16];
-
-  __device__ __forceinline__ static BlockWeights load(uint32_t block) {
-    return {ptx::load_fragment(block, 0), ptx::load_fragment(block, 1),
-            ptx::load_fragment(block, 2), ptx::load_fragment(block, 3)};
-  }
-};
+inline constexpr int kBlockSteps = kBlockColumns / 16;
 
 // 8 rows by 64 columns. Quarter q of half h has the 8 columns from 32h + 8q on.
 struct BandOperand {
@@ -30,16 +23,29 @@ struct BandSums {
 #pragma unroll
     for (int i = 0; i < 4; ++i) value[i] += other.value[i];
   }
+
+  __device__ __forceinline__ void add_scaled(const BandSums& other, float2 scales) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      value[i] = fmaf(other.value[i], i < 2 ? scales.x : scales.y, value[i]);
+  }
+
+  __device__ __forceinline__ void operator*=(float factor) {
+#pragma unroll
+    for (float& sum : value) sum *= factor;
+  }
 };
 
-// Starts from zero, so that the MMAs of several blocks can overlap.
-template <class T>
-__device__ __forceinline__ BandSums multiply(const BlockWeights& weights, const BandOperand& band) {
+// Steps kFirst to kEnd of a block. It starts from zero, so that the MMAs of several blocks can
+// overlap, and so that each group can have its scale.
+template <class T, int kFirst = 0, int kEnd = kBlockSteps>
+__device__ __forceinline__ BandSums multiply(const ptx::Fragment (&weights)[kBlockSteps],
+                                             const BandOperand& band) {
   BandSums sums = {{0, 0, 0, 0}};
 #pragma unroll
-  for (int step = 0; step < 4; ++step) {
+  for (int step = kFirst; step < kEnd; ++step) {
     const auto& quarter = band.half[step / 2].quarter;
-    ptx::mma<T>(sums.value, weights.step[step], quarter[step % 2 * 2], quarter[step % 2 * 2 + 1]);
+    ptx::mma<T>(sums.value, weights[step], quarter[step % 2 * 2], quarter[step % 2 * 2 + 1]);
   }
   return sums;
 }

@@ -12,10 +12,10 @@ namespace warpfuse::cuda {
 class RingCursor {
  public:
   __device__ explicit RingCursor(const RingShape& shape)
-      : offset_(shape.offset), slots_(shape.slots) {}
+      : offset_(shape.offset), slots_(shape.slots), slot_bytes_(shape.slot_bytes) {}
 
   __device__ uint32_t data() const {
-    return ptx::shared_address(&decode_shared()) + offset_ + slot_ * kSlotBytes;
+    return ptx::shared_address(&decode_shared()) + offset_ + slot_ * slot_bytes_;
   }
   __device__ uint32_t filled() const {
     return ptx::shared_address(decode_shared().filled) + slot_ * 8;
@@ -35,6 +35,7 @@ class RingCursor {
  private:
   int offset_;
   int slots_;
+  int slot_bytes_;
   int slot_ = 0;
   uint32_t lap_ = 0;  // its parity
 };
@@ -47,12 +48,12 @@ class RingWriter {
 
   __device__ __forceinline__ void start_op() { pushed_ = 0; }
 
-  __device__ __forceinline__ void push(const void* from, int bytes) {
+  __device__ __forceinline__ void push(const ptx::Pieces& pieces) {
     const int depth = pushed_++ < slots_ ? kHandoffDepth : min(kStreamingDepth, slots_);
     wait_until_in_flight(depth - 1);
     spin_until([&] { return next_.is_emptied(); });
     if (__any_sync(kAllLanes, past_deadline())) return;
-    ptx::bulk_copy(next_.data(), from, bytes, next_.filled(), policy_);
+    ptx::bulk_copy(next_.data(), pieces, next_.filled(), policy_);
     next_.advance();
     ++in_flight_;
   }
@@ -88,11 +89,16 @@ class RingReader {
  public:
   __device__ explicit RingReader(const RingShape& shape) : cursor_(shape) {}
 
-  // The shared address of this warp's block.
+  // The slot's shared address.
   __device__ __forceinline__ uint32_t acquire() {
     spin_until([&] { return cursor_.is_filled(); });
     __syncwarp();
-    return cursor_.data() + warp_index() * kBlockBytes;
+    return cursor_.data();
+  }
+
+  // That of this warp's block, in a slot of 16-bit blocks.
+  __device__ __forceinline__ uint32_t acquire_block() {
+    return acquire() + warp_index() * kBlockBytes;
   }
 
   __device__ __forceinline__ void release() {

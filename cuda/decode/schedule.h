@@ -9,11 +9,23 @@
 
 namespace warpfuse::cuda {
 
-// The worker warps. Each takes one block of every slot of the ring.
+// The worker warps. A round is as many consecutive blocks of a tile, one for each.
 inline constexpr int kWorkerWarps = 8;
 inline constexpr int kWorkerThreads = 32 * kWorkerWarps;
+static_assert(kLargestGroup <= kWorkerWarps * kBlockColumns, "a round starts with a cell");
+
+// A slot of the ring holds this much of weights, and their scales besides.
 inline constexpr int kSlotBytes = kWorkerWarps * kBlockBytes;
 static_assert(kSlotBytes == 2 * kSlabElements, "a slab of the cache fills one slot");
+
+// For one row these are consecutive rounds of a tile. For more they are one round of several tiles.
+WARPFUSE_HOST_DEVICE constexpr int rounds_per_slot(Codes codes) {
+  return codes == Codes::kNone ? 1 : 16 / bits_of(codes);
+}
+
+WARPFUSE_HOST_DEVICE int slot_bytes_for(const TileLayout& layout) {
+  return layout.bytes(rounds_per_slot(layout.codes) * kWorkerWarps);
+}
 
 // A CTA's turn among `ctas` that take an op's pieces in rotation.
 struct Turn {
@@ -25,7 +37,7 @@ struct Turn {
   }
 };
 
-// A CTA takes a matrix's tiles `rank`, `rank + ctas` and so on. A round is one slot of a tile. Warp
+// A CTA takes a matrix's tiles `rank`, `rank + ctas` and so on. Warp
 // w multiplies block w of each round and adds that to its sums; then the warps' sums are added in
 // their order.
 WARPFUSE_HOST_DEVICE constexpr int rounds_of(const PackedMatrix& matrix) {

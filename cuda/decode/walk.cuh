@@ -4,6 +4,7 @@
 #include "cuda/decode/attention.cuh"
 #include "cuda/decode/kernels.h"
 #include "cuda/stages/embed.cuh"
+#include "cuda/stages/gather.cuh"
 #include "cuda/stages/norm_heads.cuh"
 
 namespace warpfuse::cuda {
@@ -31,6 +32,17 @@ template <class T, class Worker>
 __device__ __forceinline__ void run_embed(Worker& worker, const EmbedOp& op) {
   for (int row = worker.turn.rank; row < worker.row_count; row += worker.turn.ctas) {
     embed_row<T, kWorkerThreads>(op, worker.space, decode_shared().rows[row], worker.handoff);
+  }
+}
+
+template <class Worker>
+__device__ __forceinline__ void run_gather(Worker& worker, const GatherOp& op) {
+  worker.handoff.wait();
+#pragma unroll 1
+  for (int word = worker.turn.rank * kWorkerThreads + threadIdx.x; word < op.words;
+       word += worker.turn.ctas * kWorkerThreads) {
+#pragma unroll 1
+    for (int row = 0; row < worker.row_count; ++row) gather_word(op, row, word, worker.handoff);
   }
 }
 
@@ -72,6 +84,8 @@ __device__ __forceinline__ void walk(Worker& worker, const Op* ops, int op_count
       run_attention<T, kSlabs>(worker, op.attention);
     } else if (op.kind == OpKind::kNormHeads) {
       run_norm_heads<T>(worker, op.norm_heads);
+    } else if (op.kind == OpKind::kGather) {
+      run_gather(worker, op.gather);
     } else {
       run_embed<T>(worker, op.embed);
     }

@@ -1,7 +1,6 @@
 #include "cuda/load/lowering.h"
 
 #include <algorithm>
-#include <functional>
 #include <numbers>
 #include <optional>
 
@@ -38,18 +37,23 @@ class Lowering {
  private:
   void add(const Embed& stage) {
     embedding_ = place_matrix(round_up(plan_.dimensions.vocab_size, kBlockColumns),
-                              plan_.dimensions.hidden_size);
-    if (target_.uploader != nullptr) target_.uploader->pack(stage.tokens, {}, embedding_);
-    append(OpKind::kEmbed, 0).embed = {embedding_, place_positions(stage.positions)};
+                              plan_.dimensions.hidden_size, stage.encoding.format);
+    if (target_.uploader != nullptr) {
+      target_.uploader->pack(stage.tokens, stage.encoding, {}, embedding_);
+    }
+    append(OpKind::kEmbed, 0).embed = {embedding_, place_column_factors(stage.encoding),
+                                       place_positions(stage.positions)};
   }
 
   void add(const Linear& stage) {
     if (std::holds_alternative<AppendToCache>(stage.epilogue)) next_cta_ = 0;
+    if (!stage.encoding.input_order.empty())
+      append(OpKind::kGather, 0).gather = place_gather(stage);
     const std::vector<RowOrder> orders = row_orders(stage);
     LinearOp op{
         .matrix = place_weights(stage, orders),
         .bias = place_bias(stage, orders),
-        .norm = place_norm(stage.prologue, {}),
+        .norm = place_prologue(stage),
         .source = stage.input,
     };
     std::optional<NormHeadsOp> norm_heads;
@@ -60,8 +64,8 @@ class Lowering {
                      op.finish = Finish::kAppendHeads;
                      if (append.query_norm.kind == NormKind::kNone) return;
                      op.finish = Finish::kStore;
-                     norm_heads = {place_norm(append.query_norm, orders.front()),
-                                   place_norm(append.key_norm, orders.front()), op.sink};
+                     norm_heads = {place_head_norm(append.query_norm, orders.front()),
+                                   place_head_norm(append.key_norm, orders.front()), op.sink};
                    },
                    [&](const Activate& activate) {
                      op.finish = gated(stage) ? Finish::kActivateGated : Finish::kActivate;
@@ -102,31 +106,48 @@ class Lowering {
     return {{}};
   }
 
-  PackedMatrix place_matrix(int outputs, int inputs) {
-    const int tiles = outputs / kBlockRows;
-    const int blocks = ceil_div(inputs, kBlockColumns);
-    const size_t bytes = size_of(config_.precision) * kBlockElements * tiles * blocks;
-    return {target_.weights.allocate<std::byte>(bytes, kMatrixAlignment), tiles, blocks};
+  PackedMatrix place_matrix(int outputs, int inputs, WeightFormat format) {
+    PackedMatrix matrix{nullptr, outputs / kBlockRows, ceil_div(inputs, kBlockColumns),
+                        TileLayout::of(format, size_of(config_.precision))};
+    matrix.data =
+        target_.weights.allocate<std::byte>(matrix.tiles * matrix.tile_bytes(), kMatrixAlignment);
+    return matrix;
   }
 
   PackedMatrix place_weights(const Linear& stage, const std::vector<RowOrder>& orders) {
     if (&stage == &plan_.head() && plan_.tied()) return embedding_;
-    const PackedMatrix matrix = place_matrix(padded_outputs(stage), stage.inputs());
+    const PackedMatrix matrix =
+        place_matrix(padded_outputs(stage), stage.inputs(), stage.encoding.format);
     for (size_t part = 0; part < orders.size() && target_.uploader != nullptr; ++part) {
-      target_.uploader->pack(stage.parts[part].weight.floats(), orders[part], matrix);
+      target_.uploader->pack(stage.parts[part].weight, stage.encoding, orders[part], matrix);
     }
     return matrix;
   }
 
   // `fill` gets zeros.
-  const float* place_floats(size_t count, const std::function<void(std::span<float>)>& fill) {
-    auto* placed = target_.weights.allocate<float>(count);
+  template <class Value, class Fill>
+  const Value* place(size_t count, Fill fill) {
+    auto* placed = target_.weights.allocate<Value>(count);
     if (target_.uploader != nullptr) {
-      std::vector<float> values(count);
-      fill(values);
+      std::vector<Value> values(count);
+      fill(std::span(values));
       target_.uploader->copy(placed, std::as_bytes(std::span(values)));
     }
     return placed;
+  }
+
+  // The padding stays where it is.
+  GatherOp place_gather(const Linear& stage) {
+    const std::vector<int32_t>& order = stage.encoding.input_order;
+    const int width = stage.input == Input::kResidual ? 2 : 1;  // of an element, in halves
+    const int halves = round_up(stage.inputs(), kBlockColumns) * width;
+    const int* sources = place<int>(halves, [&](std::span<int> to) {
+      for (int half = 0; half < halves; ++half) {
+        to[half] =
+            half / width < stage.inputs() ? order[half / width] * width + half % width : half;
+      }
+    });
+    return {reinterpret_cast<const int2*>(sources), halves / 2, stage.input};
   }
 
   static void scatter(const TensorView& vector, RowOrder order, std::span<float> to) {
@@ -137,26 +158,51 @@ class Lowering {
     const auto has_bias = [](const Projection& part) { return static_cast<bool>(part.bias); };
     if (std::ranges::none_of(stage.parts, has_bias)) return nullptr;
     return reinterpret_cast<const float2*>(
-        place_floats(padded_outputs(stage), [&](std::span<float> bias) {
+        place<float>(padded_outputs(stage), [&](std::span<float> bias) {
           for (size_t part = 0; part < orders.size(); ++part) {
             scatter(stage.parts[part].bias, orders[part], bias);
           }
         }));
   }
 
-  NormWeights place_norm(const Norm& norm, RowOrder order) {
-    const auto place = [&](const TensorView& vector) -> const float* {
+  // `fill(vector, to)` orders the gain and the bias.
+  template <class Fill>
+  NormWeights place_norm(const Norm& norm, Fill fill) {
+    const auto place_vector = [&](const TensorView& vector) -> const float* {
       if (!vector) return nullptr;
-      return place_floats(round_up<size_t>(vector.columns, kBlockColumns),
-                          [&](std::span<float> to) { scatter(vector, order, to); });
+      return place<float>(round_up<size_t>(vector.columns, kBlockColumns),
+                          [&](std::span<float> to) { fill(vector, to); });
     };
-    return {place(norm.gain), place(norm.bias), norm.epsilon, norm.kind == NormKind::kLayer};
+    return {place_vector(norm.gain), place_vector(norm.bias), norm.epsilon,
+            norm.kind == NormKind::kLayer};
+  }
+
+  // A GatherOp runs ahead of the norm, so the norm takes its order.
+  NormWeights place_prologue(const Linear& stage) {
+    const std::vector<int32_t>& order = stage.encoding.input_order;
+    return place_norm(stage.prologue, [&](const TensorView& vector, std::span<float> to) {
+      for (int i = 0; i < vector.columns; ++i) to[i] = vector.at(0, order.empty() ? i : order[i]);
+    });
+  }
+
+  NormWeights place_head_norm(const Norm& norm, RowOrder order) {
+    return place_norm(
+        norm, [&](const TensorView& vector, std::span<float> to) { scatter(vector, order, to); });
+  }
+
+  const float* place_column_factors(const Encoding& encoding) {
+    if (!encoding.format.quantized()) return nullptr;
+    return place<float>(embedding_.padded_inputs(), [&](std::span<float> to) {
+      for (int i = 0; i < plan_.dimensions.hidden_size; ++i) {
+        to[i] = encoding.column_scales.empty() ? 1 : 1 / encoding.column_scales[i];
+      }
+    });
   }
 
   const float* place_positions(const TensorView& table) {
     if (!table) return nullptr;
     const size_t pitch = embedding_.padded_inputs();
-    return place_floats(config_.max_context * pitch, [&](std::span<float> to) {
+    return place<float>(config_.max_context * pitch, [&](std::span<float> to) {
       for (int position = 0; position < config_.max_context; ++position) {
         scatter(table.slice_rows(position, 1), {}, to.subspan(position * pitch));
       }
@@ -166,7 +212,7 @@ class Lowering {
   const float2* place_rope(const Rope& rope) {
     const size_t count = static_cast<size_t>(config_.max_context) * plan_.dimensions.head_size;
     return reinterpret_cast<const float2*>(
-        place_floats(count, [&](std::span<float> table) { fill_rope_table(rope, table); }));
+        place<float>(count, [&](std::span<float> table) { fill_rope_table(rope, table); }));
   }
 
   const Plan& plan_;

@@ -2,30 +2,113 @@
 
 #include "cuda/handles.h"
 #include "cuda/stages/element.cuh"
+#include "quant/quantizer.h"
 
 namespace warpfuse::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kQuantizedRows = 64;  // by one CTA, a thread each
+
+template <class From>
+__device__ __forceinline__ float element(const TensorView& rows, int row, int column) {
+  return reinterpret_cast<const From*>(
+      rows.data)[row * rows.row_stride + column * rows.column_stride];
+}
+
+// Writes the four inputs of one output that share a word: `first`, the next, and those 8 further
+// on. The rest of an INT4 word may come from another tensor.
+template <class CodeOf>
+__device__ __forceinline__ void put_codes(const PackedMatrix& matrix, int output, int first,
+                                          CodeOf code_of) {
+  uint32_t bits = 0;
+#pragma unroll
+  for (const int offset : {0, 1, 8, 9}) {
+    bits |= uint32_t{code_of(first + offset)} << matrix.code_of(output, first + offset).shift;
+  }
+  atomicOr(matrix.code_of(output, first).word, bits);
+}
+
+__device__ __forceinline__ int first_of_quad(int quad) { return quad / 4 * 16 + quad % 4 * 2; }
 
 template <class From, class To>
-__global__ void pack(const __grid_constant__ PackJob job) {
-  const From* row = reinterpret_cast<const From*>(job.rows.data) + blockIdx.x * job.rows.row_stride;
-  const int output = job.order.output_of(job.first_row + blockIdx.x);
-  for (int input = threadIdx.x; input < job.rows.columns; input += kThreads) {
-    static_cast<To*>(job.matrix.data)[index_in_matrix(output, input, job.matrix.blocks)] =
-        static_cast<To>(static_cast<float>(row[input * job.rows.column_stride]));
+__global__ void convert(const TensorView rows, const PackTarget target) {
+  const int output = target.output_of(blockIdx.x);
+  for (int input = threadIdx.x; input < rows.columns; input += kThreads) {
+    static_cast<To*>(target.matrix.data)[index_in_matrix(output, input, target.matrix.blocks)] =
+        static_cast<To>(element<From>(rows, blockIdx.x, input));
+  }
+}
+
+// The padding's inputs are zeros, so its codes do not matter.
+__global__ void arrange(const CodedRows rows, const int columns, const PackTarget target) {
+  const int output = target.output_of(blockIdx.x);
+  const uint8_t* codes = rows.codes + static_cast<size_t>(blockIdx.x) * columns;
+  for (int quad = threadIdx.x; first_of_quad(quad) < columns; quad += kThreads) {
+    put_codes(target.matrix, output, first_of_quad(quad),
+              [&](int input) -> uint8_t { return input < columns ? codes[input] : 0; });
+  }
+  const int groups = target.format.groups(columns);
+  for (int group = threadIdx.x; group < groups; group += kThreads) {
+    *target.matrix.scale_of(output, group * target.format.group_size) =
+        rows.scales[blockIdx.x * groups + group];
+  }
+}
+
+// A CTA takes one group of its rows.
+template <class From>
+__global__ void quantize(const TensorView rows, const ColumnWeights weights,
+                         const PackTarget target) {
+  __shared__ float values[kQuantizedRows][kLargestFittedGroup + 1];  // padded across banks
+  const int size = target.format.group_size;
+  const int first_row = blockIdx.x * kQuantizedRows;
+  const int first = blockIdx.y * size;
+  const int row_count = min(kQuantizedRows, static_cast<int>(rows.rows) - first_row);
+  const int count = min(size, static_cast<int>(rows.columns) - first);
+  for (int i = threadIdx.x; i < size; i += kQuantizedRows) {
+    const float scale = weights.scales[first + i];
+#pragma unroll 8
+    for (int row = 0; row < row_count; ++row) {
+      values[row][i] = i < count ? element<From>(rows, first_row + row, first + i) * scale : 0;
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x >= row_count) return;
+
+  const GroupQuantizer group(target.format, values[threadIdx.x], weights.importance + first);
+  const int output = target.output_of(first_row + threadIdx.x);
+  *target.matrix.scale_of(output, first) = group.scale();
+  for (int quad = 0; first_of_quad(quad) < count; ++quad) {
+    put_codes(target.matrix, output, first + first_of_quad(quad),
+              [&](int input) { return group.code(input - first); });
   }
 }
 
 }  // namespace
 
-void launch_pack(DType precision, const PackJob& job, cudaStream_t stream) {
-  with_type(job.rows.dtype, [&]<class From>() {
-    with_type(precision,
-              [&]<class To>() { pack<From, To><<<job.rows.rows, kThreads, 0, stream>>>(job); });
+void pack_floats(const TensorView& rows, DType precision, const PackTarget& target,
+                 cudaStream_t stream) {
+  with_type(rows.dtype, [&]<class From>() {
+    with_type(precision, [&]<class To>() {
+      convert<From, To><<<rows.rows, kThreads, 0, stream>>>(rows, target);
+    });
   });
   check(cudaGetLastError(), "packing the weights");
+}
+
+void pack_codes(CodedRows rows, int count, int columns, const PackTarget& target,
+                cudaStream_t stream) {
+  arrange<<<count, kThreads, 0, stream>>>(rows, columns, target);
+  check(cudaGetLastError(), "packing the weights");
+}
+
+void quantize_and_pack(const TensorView& rows, ColumnWeights weights, const PackTarget& target,
+                       cudaStream_t stream) {
+  const dim3 grid(ceil_div<int>(rows.rows, kQuantizedRows), target.format.groups(rows.columns));
+  with_type(rows.dtype, [&]<class From>() {
+    quantize<From><<<grid, kQuantizedRows, 0, stream>>>(rows, weights, target);
+  });
+  check(cudaGetLastError(), "quantising the weights");
 }
 
 }  // namespace warpfuse::cuda

@@ -1,20 +1,37 @@
-// Converting a checkpoint's rows to the packed layout, on the GPU.
+// Converting a checkpoint's rows to the packed layout, on the GPU. All pointers are the device's.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include "core/tensor.h"
-#include "cuda/ops.h"
+#include "cuda/packed_matrix.h"
 
 namespace warpfuse::cuda {
 
-struct PackJob {
-  TensorView rows;  // in device memory
-  int first_row;    // their place in the whole tensor
+// Where some consecutive rows of a tensor go.
+struct PackTarget {
+  int first_row;  // their place in the whole tensor
   RowOrder order;
-  PackedMatrix matrix;  // its padding is left as it is
+  PackedMatrix matrix;  // starts as zeros
+  WeightFormat format;
+
+  WARPFUSE_HOST_DEVICE int output_of(int row) const { return order.output_of(first_row + row); }
 };
 
-void launch_pack(DType precision, const PackJob& job, cudaStream_t stream);
+// As Encoding::padded() gives them.
+struct ColumnWeights {
+  const float* scales;
+  const float* importance;
+};
+
+void pack_floats(const TensorView& rows, DType precision, const PackTarget& target,
+                 cudaStream_t stream);
+
+void pack_codes(CodedRows rows, int count, int columns, const PackTarget& target,
+                cudaStream_t stream);
+
+// Gives the codes that encode() gives on the host.
+void quantize_and_pack(const TensorView& rows, ColumnWeights weights, const PackTarget& target,
+                       cudaStream_t stream);
 
 }  // namespace warpfuse::cuda

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "core/error.h"
-#include "cuda/load/pack.h"
 
 namespace warpfuse::cuda {
 
@@ -18,16 +17,35 @@ Uploader::Uploader(DType precision, cudaStream_t stream, std::function<void()> p
 
 Uploader::~Uploader() { cudaStreamSynchronize(stream_); }
 
-void Uploader::pack(const TensorView& tensor, RowOrder order, const PackedMatrix& matrix) {
-  const auto rows_at_once =
-      static_cast<int64_t>(kBufferBytes / (tensor.columns * size_of(tensor.dtype)));
-  if (rows_at_once == 0) {
-    fail<ModelError>("a matrix of ", tensor.columns,
+void Uploader::pack(const Matrix& part, const Encoding& encoding, RowOrder order,
+                    const PackedMatrix& matrix) {
+  const int columns = part.columns();
+  if (columns > kMaxColumns) {
+    fail<ModelError>("a matrix of ", columns,
                      " inputs is too wide for the GPU. Use the device \"cpu\"");
   }
-  for (int64_t first = 0; first < tensor.rows; first += rows_at_once) {
-    const TensorView rows = tensor.slice_rows(first, std::min(rows_at_once, tensor.rows - first));
-    launch_pack(precision_, {send_tensor(rows), static_cast<int>(first), order, matrix}, stream_);
+  const bool keeps_codes = encoding.keeps(part);
+  const bool quantizes = encoding.format.quantized() && !keeps_codes;
+  const ColumnWeights weights =
+      quantizes ? send_column_weights(encoding, columns) : ColumnWeights{};
+
+  // Codes and their scales take less than two bytes a weight. Widened, they take four.
+  const size_t element_bytes =
+      keeps_codes ? 2 : size_of(part.floats() ? part.floats().dtype : DType::kF32);
+  const int rows_at_once = static_cast<int>(kBufferBytes / (round_up(columns, 4) * element_bytes));
+  for (int first = 0; first < part.rows(); first += rows_at_once) {
+    const Matrix rows = part.slice_rows(first, std::min(rows_at_once, part.rows() - first));
+    const PackTarget target{first, order, matrix, encoding.format};
+    if (keeps_codes) {
+      pack_codes(send_codes(rows), rows.rows(), columns, target, stream_);
+      continue;
+    }
+    const TensorView floats = rows.floats() ? send_tensor(rows.floats()) : send_widened(rows);
+    if (quantizes) {
+      quantize_and_pack(floats, weights, target, stream_);
+    } else {
+      pack_floats(floats, precision_, target, stream_);
+    }
   }
 }
 
@@ -49,15 +67,19 @@ void Uploader::send(void* to, size_t bytes, const std::function<void(std::byte*)
   check(cudaEventRecord(buffer.sent.get(), stream_), "copying the weights");
 }
 
-TensorView Uploader::send_tensor(const TensorView& tensor) {
-  const bool by_column = tensor.column_stride != 1;
-  const TensorView lines = by_column ? tensor.transposed() : tensor;
+void Uploader::share(int total, const std::function<void(int, int)>& visit) {
+  const int each = ceil_div(total, threads_.threads());
+  threads_.parallel_for(ceil_div(total, each),
+                        [&](int task) { visit(task * each, std::min(each, total - task * each)); });
+}
+
+TensorView Uploader::send_tensor(const TensorView& rows) {
+  const bool by_column = rows.column_stride != 1;
+  const TensorView lines = by_column ? rows.transposed() : rows;
   const size_t line_bytes = lines.columns * size_of(lines.dtype);
   send(landing_.get(), lines.rows * line_bytes, [&](std::byte* buffer) {
-    const int tasks = threads_.threads();
-    threads_.parallel_for(tasks, [&](int task) {
-      const int64_t end = lines.rows * (task + 1) / tasks;
-      for (int64_t line = lines.rows * task / tasks; line < end; ++line) {
+    share(static_cast<int>(lines.rows), [&](int first, int count) {
+      for (int line = first; line < first + count; ++line) {
         std::memcpy(buffer + line * line_bytes, lines.address(line, 0), line_bytes);
       }
     });
@@ -65,6 +87,43 @@ TensorView Uploader::send_tensor(const TensorView& tensor) {
   const TensorView landed{lines.dtype, static_cast<const std::byte*>(landing_.get()), lines.rows,
                           lines.columns, lines.columns};
   return by_column ? landed.transposed() : landed;
+}
+
+TensorView Uploader::send_widened(const Matrix& rows) {
+  const int64_t columns = rows.columns();
+  send(landing_.get(), rows.rows() * columns * sizeof(float), [&](std::byte* buffer) {
+    share(rows.rows(), [&](int first, int count) {
+      rows.slice_rows(first, count).read_floats(reinterpret_cast<float*>(buffer) + first * columns);
+    });
+  });
+  return {DType::kF32, static_cast<const std::byte*>(landing_.get()), rows.rows(), columns,
+          columns};
+}
+
+CodedRows Uploader::send_codes(const Matrix& rows) {
+  const size_t columns = rows.columns();
+  const size_t groups = rows.format().groups(rows.columns());
+  const size_t scale_bytes = rows.rows() * groups * sizeof(GroupScale);
+  const auto view = [&](void* buffer, int first) {
+    return CodedRows{static_cast<uint8_t*>(buffer) + scale_bytes + first * columns,
+                     static_cast<GroupScale*>(buffer) + first * groups};
+  };
+  send(landing_.get(), scale_bytes + rows.rows() * columns, [&](std::byte* buffer) {
+    share(rows.rows(), [&](int first, int count) {
+      rows.slice_rows(first, count).read_codes(view(buffer, first));
+    });
+  });
+  return view(landing_.get(), 0);
+}
+
+ColumnWeights Uploader::send_column_weights(const Encoding& encoding, int columns) {
+  const auto place = [&](const std::vector<float>& values, int at) {
+    float* to = static_cast<float*>(column_weights_.get()) + at;
+    const std::vector<float> padded = encoding.padded(values, columns);
+    copy(to, std::as_bytes(std::span(padded)));
+    return to;
+  };
+  return {place(encoding.column_scales, 0), place(encoding.importance, kMaxColumns)};
 }
 
 }  // namespace warpfuse::cuda

@@ -9,7 +9,8 @@
 #include "core/tensor.h"
 #include "core/thread_pool.h"
 #include "cuda/handles.h"
-#include "cuda/ops.h"
+#include "cuda/load/pack.h"
+#include "quant/encoding.h"
 
 namespace warpfuse::cuda {
 
@@ -20,11 +21,13 @@ class Uploader {
   Uploader& operator=(const Uploader&) = delete;
   ~Uploader();
 
-  void pack(const TensorView& tensor, RowOrder order, const PackedMatrix& matrix);
+  void pack(const Matrix& part, const Encoding& encoding, RowOrder order,
+            const PackedMatrix& matrix);
   void copy(void* to, std::span<const std::byte> bytes);
 
  private:
   static constexpr size_t kBufferBytes = 16 << 20;
+  static constexpr int kMaxColumns = 1 << 18;
   static constexpr int kMaxThreads = 8;  // enough to keep up with the bus
 
   struct Buffer {
@@ -34,8 +37,15 @@ class Uploader {
 
   // Has `fill` write the next pinned buffer, and starts copying that to `to`.
   void send(void* to, size_t bytes, const std::function<void(std::byte*)>& fill);
-  // Sends a tensor to `landing_` without its gaps, and returns the view of it there.
-  TensorView send_tensor(const TensorView& tensor);
+  // Has the threads call `visit(first, count)` on equal shares of `total` lines.
+  void share(int total, const std::function<void(int, int)>& visit);
+
+  // These send rows to `landing_`, without gaps, and return the view of them there.
+  TensorView send_tensor(const TensorView& rows);
+  TensorView send_widened(const Matrix& rows);
+  CodedRows send_codes(const Matrix& rows);
+
+  ColumnWeights send_column_weights(const Encoding& encoding, int columns);
 
   DType precision_;
   cudaStream_t stream_;
@@ -43,6 +53,7 @@ class Uploader {
   ThreadPool threads_;
   std::array<Buffer, 2> buffers_;
   DeviceMemory landing_ = allocate_device(kBufferBytes);
+  DeviceMemory column_weights_ = allocate_device(2 * sizeof(float) * kMaxColumns);
   size_t sends_ = 0;
 };
 

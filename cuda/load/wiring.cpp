@@ -10,6 +10,11 @@ Buffer input_kind(Input input) {
   return input == Input::kAttention ? Buffer::kAttended : Buffer::kHidden;
 }
 
+Buffer gathered_kind(Input input) {
+  if (input == Input::kResidual) return Buffer::kGatheredResidual;
+  return input == Input::kAttention ? Buffer::kGatheredAttended : Buffer::kGatheredHidden;
+}
+
 Buffer output_kind(const LinearOp& op, bool is_head) {
   if (op.finish == Finish::kStore) return is_head ? Buffer::kLogits : Buffer::kRawHeads;
   if (op.finish == Finish::kAddToResidual) return Buffer::kResidual;
@@ -25,16 +30,23 @@ void wire(std::span<Op> ops, const Workspace& space, DType precision, const Buff
     return latest[kind] = source(kind, bytes_per_row);
   };
 
+  void* gathered = nullptr;  // for the next Linear
   for (Op& op : ops) {
     switch (op.kind) {
       case OpKind::kEmbed:
         op.embed.output =
             static_cast<float*>(next(Buffer::kResidual, space.hidden_pitch * sizeof(float)));
         break;
+      case OpKind::kGather:
+        gathered = next(gathered_kind(op.gather.source), op.gather.words * sizeof(uint32_t));
+        op.gather.input = static_cast<const uint32_t*>(latest[input_kind(op.gather.source)]);
+        op.gather.output = static_cast<uint32_t*>(gathered);
+        break;
       case OpKind::kLinear: {
         LinearOp& linear = op.linear;
         const size_t bytes_per_pair = linear.bytes_per_pair(static_cast<int>(element));
-        linear.input = latest[input_kind(linear.source)];
+        linear.input = gathered != nullptr ? gathered : latest[input_kind(linear.source)];
+        gathered = nullptr;
         linear.residual = static_cast<float*>(latest[Buffer::kResidual]);
         linear.output =
             next(output_kind(linear, &op == &ops.back()), linear.pairs() * bytes_per_pair);

@@ -9,7 +9,18 @@
 namespace warpfuse::cuda {
 
 // What a buffer holds. One buffer of each kind is enough where barriers or launches part the ops.
-enum class Buffer : uint8_t { kResidual, kRawHeads, kHeads, kSplits, kAttended, kHidden, kLogits };
+enum class Buffer : uint8_t {
+  kResidual,
+  kRawHeads,
+  kHeads,
+  kSplits,
+  kAttended,
+  kHidden,
+  kLogits,
+  kGatheredResidual,
+  kGatheredAttended,
+  kGatheredHidden
+};
 
 using BufferSource = std::function<void*(Buffer kind, size_t bytes_per_row)>;
 

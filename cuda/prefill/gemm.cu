@@ -2,6 +2,7 @@
 // their order, so it does not depend on the tile size or on the other rows.
 #include "cuda/handles.h"
 #include "cuda/prefill/kernels.h"
+#include "cuda/prefill/staged_weights.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/stages/epilogue.cuh"
@@ -26,7 +27,7 @@ struct Shape {
 using Large = Shape<128, 3>;
 using Small = Shape<64, 6>;
 
-template <class T, class S>
+template <class T, class S, Codes kCodes>
 class Gemm {
  public:
   __device__ __forceinline__ Gemm(const LinearOp& op, const Workspace& space, const Pass& pass,
@@ -38,9 +39,9 @@ class Gemm {
     for (int sweep = 0; sweep < kSweeps; ++sweep) {
       const size_t row =
           min(blockIdx.x * S::kSize + sweep * kBlockRows + threadIdx.x / 8, pass.row_count - 1);
-      const size_t tile = min(blockIdx.y * kSweeps + sweep, matrix.tiles - 1);
+      const int tile = min(blockIdx.y * kSweeps + sweep, matrix.tiles - 1);
       inputs_[sweep] = space.operand<T>(op) + row * matrix.padded_inputs() + threadIdx.x % 8 * 8;
-      weights_[sweep] = static_cast<const T*>(matrix.data) + tile * matrix.blocks * kBlockElements;
+      weights_[sweep] = matrix.tile(tile);
     }
   }
 
@@ -77,6 +78,8 @@ class Gemm {
   static constexpr int kSweeps = S::kSize / kBlockRows;  // in which the CTA copies an operand
   static constexpr int kSteps = kBlockColumns / 16;
 
+  using Weights = StagedWeights<T, kCodes>;
+
   struct Operands {
     ptx::Fragment rows[S::kWarpBlocks];
     ptx::Fragment weights[S::kWarpBlocks];
@@ -94,11 +97,11 @@ class Gemm {
     if (block >= op_.matrix.blocks) return;
     const uint32_t inputs = stage(block) + 2 * index_in_block(threadIdx.x / 8, threadIdx.x % 8 * 8);
     const uint32_t weights = stage(block) + S::kOperandBytes + threadIdx.x * 16;
+    const int source = Weights::source(op_.matrix.layout, block, threadIdx.x * 16);
 #pragma unroll
     for (int sweep = first_sweep; sweep < first_sweep + sweeps; ++sweep) {
       ptx::copy_16(inputs + sweep * kBlockBytes, inputs_[sweep] + block * kBlockColumns);
-      ptx::copy_16(weights + sweep * kBlockBytes,
-                   weights_[sweep] + (block * kBlockElements + threadIdx.x * 8));
+      if (source >= 0) ptx::copy_16(weights + sweep * kBlockBytes, weights_[sweep] + source);
     }
   }
 
@@ -112,8 +115,9 @@ class Gemm {
 #pragma unroll
     for (int i = 0; i < S::kWarpBlocks; ++i) {
       operands.rows[i] = ptx::load_fragment(stage(block) + (warp_row() + i) * kBlockBytes, step);
-      operands.weights[i] = ptx::load_b_fragment(
-          stage(block) + S::kOperandBytes + (warp_column() + i) * kBlockBytes, step);
+      operands.weights[i] =
+          Weights::load(op_.matrix.layout,
+                        stage(block) + S::kOperandBytes + (warp_column() + i) * kBlockBytes, step);
     }
     return operands;
   }
@@ -129,7 +133,7 @@ class Gemm {
 
   // Lays the sums out as [row][pair], so that a warp finishes neighbouring outputs together.
   __device__ __forceinline__ void publish() const {
-    const int lane = threadIdx.x % 32;
+    const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < 2 * S::kWarpBlocks; ++i) {
       const int row = warp_row() * kBlockRows + i * 8 + lane / 4;
@@ -177,16 +181,16 @@ class Gemm {
   const Pass& pass_;
   void* shared_;
   const T* inputs_[kSweeps];
-  const T* weights_[kSweeps];
+  const std::byte* weights_[kSweeps];
   float sums_[S::kWarpBlocks][S::kWarpBlocks][2][4] = {};
 };
 
-template <class T, class S>
+template <class T, class S, Codes kCodes>
 __global__ void __launch_bounds__(kThreads, 2)
     gemm(const __grid_constant__ LinearOp op, const __grid_constant__ Workspace space,
          const __grid_constant__ Pass pass) {
   extern __shared__ __align__(128) std::byte shared[];
-  Gemm<T, S>(op, space, pass, shared).run();
+  Gemm<T, S, kCodes>(op, space, pass, shared).run();
 }
 
 template <class S>
@@ -194,21 +198,43 @@ dim3 grid_for(const LinearOp& op, const Pass& pass) {
   return dim3(ceil_div(pass.row_count, S::kSize), ceil_div(op.pairs(), S::kPairs));
 }
 
+template <class Visitor>
+void with_codes(Codes codes, Visitor visit) {
+  if (codes == Codes::kInt8) return visit.template operator()<Codes::kInt8>();
+  if (codes == Codes::kFp8) return visit.template operator()<Codes::kFp8>();
+  if (codes == Codes::kInt4) return visit.template operator()<Codes::kInt4>();
+  visit.template operator()<Codes::kNone>();
+}
+
+template <class S>
+auto kernel_for(DType precision, Codes codes) {
+  void (*kernel)(LinearOp, Workspace, Pass) = nullptr;
+  with_16_bit_type(precision, [&]<class T>() {
+    with_codes(codes, [&]<Codes kCodes>() { kernel = gemm<T, S, kCodes>; });
+  });
+  return kernel;
+}
+
+template <class S>
+void prepare(DType precision, Codes codes) {
+  allow_shared_memory(reinterpret_cast<const void*>(kernel_for<S>(precision, codes)),
+                      S::kSharedBytes);
+}
+
 template <class S>
 void launch(const PrefillContext& context, const LinearOp& op, const Pass& pass) {
-  with_16_bit_type(context.precision, [&]<class T>() {
-    gemm<T, S><<<grid_for<S>(op, pass), kThreads, S::kSharedBytes, context.stream>>>(
-        op, context.space, pass);
-  });
+  const auto kernel = kernel_for<S>(context.precision, op.matrix.layout.codes);
+  kernel<<<grid_for<S>(op, pass), kThreads, S::kSharedBytes, context.stream>>>(op, context.space,
+                                                                               pass);
 }
 
 }  // namespace
 
 void prepare_gemm(const PrefillContext& context) {
-  with_16_bit_type(context.precision, [&]<class T>() {
-    allow_shared_memory(reinterpret_cast<const void*>(gemm<T, Large>), Large::kSharedBytes);
-    allow_shared_memory(reinterpret_cast<const void*>(gemm<T, Small>), Small::kSharedBytes);
-  });
+  for (const Codes codes : {Codes::kNone, Codes::kInt8, Codes::kFp8, Codes::kInt4}) {
+    prepare<Large>(context.precision, codes);
+    prepare<Small>(context.precision, codes);
+  }
 }
 
 void launch_gemm(const PrefillContext& context, const LinearOp& op, const Pass& pass) {

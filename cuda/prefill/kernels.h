@@ -6,6 +6,7 @@
 namespace warpfuse::cuda {
 
 void launch_embed(const PrefillContext& context, const EmbedOp& op, const Pass& pass);
+void launch_gather(const PrefillContext& context, const GatherOp& op, const Pass& pass);
 void launch_norm(const PrefillContext& context, const LinearOp& op, const Pass& pass);
 void launch_norm_heads(const PrefillContext& context, const NormHeadsOp& op, const Pass& pass);
 

@@ -18,6 +18,9 @@ void run_prefill(const PrefillContext& context, std::span<const Op> ops, const P
       case OpKind::kEmbed:
         launch_embed(context, op.embed, pass);
         break;
+      case OpKind::kGather:
+        launch_gather(context, op.gather, pass);
+        break;
       case OpKind::kLinear:
         if (op.linear.has_norm()) launch_norm(context, op.linear, pass);
         (fp32 ? launch_fp32_linear : launch_gemm)(context, op.linear, pass);

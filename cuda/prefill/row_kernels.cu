@@ -2,6 +2,7 @@
 #include "cuda/prefill/kernels.h"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/stages/embed.cuh"
+#include "cuda/stages/gather.cuh"
 #include "cuda/stages/norm.cuh"
 #include "cuda/stages/norm_heads.cuh"
 
@@ -15,6 +16,13 @@ __global__ void embed(const __grid_constant__ EmbedOp op, const __grid_constant_
                       const Row* rows) {
   Settled handoff;
   embed_row<T, kThreads>(op, space, rows[blockIdx.x], handoff);
+}
+
+__global__ void gather(const __grid_constant__ GatherOp op) {
+  Settled handoff;
+  for (int word = threadIdx.x; word < op.words; word += kThreads) {
+    gather_word(op, blockIdx.x, word, handoff);
+  }
 }
 
 template <class T>
@@ -44,6 +52,10 @@ void launch_embed(const PrefillContext& context, const EmbedOp& op, const Pass& 
   with_type(context.precision, [&]<class T>() {
     embed<T><<<pass.row_count, kThreads, 0, context.stream>>>(op, context.space, pass.rows);
   });
+}
+
+void launch_gather(const PrefillContext& context, const GatherOp& op, const Pass& pass) {
+  gather<<<pass.row_count, kThreads, 0, context.stream>>>(op);
 }
 
 void launch_norm(const PrefillContext& context, const LinearOp& op, const Pass& pass) {

@@ -32,37 +32,58 @@ __device__ __forceinline__ uint64_t evict_first_policy() {
   return policy;
 }
 
-// A whole warp copies `bytes`, a multiple of 16, and completes a phase of an mbarrier that expects
-// kBulkCopyArrivals. Hopper's copy engine does it in one instruction.
+// Runs of `bytes`, a multiple of 16, that lie at equal distances.
+struct Pieces {
+  const void* from;
+  int bytes;
+  int count = 1;
+  size_t from_stride = 0;
+  int to_stride = 0;
+
+  __device__ __forceinline__ const std::byte* source(int index) const {
+    return static_cast<const std::byte*>(from) + index * from_stride;
+  }
+};
+
+// A whole warp copies the pieces, and completes a phase of an mbarrier that expects
+// kBulkCopyArrivals. Hopper's copy engine does each in one instruction.
 #if __CUDA_ARCH__ >= 900
 inline constexpr int kBulkCopyArrivals = 1;
 
-__device__ __forceinline__ void bulk_copy(uint32_t to, const void* from, int bytes,
-                                          uint32_t barrier, uint64_t policy) {
+__device__ __forceinline__ void bulk_copy(uint32_t to, const Pieces& pieces, uint32_t barrier,
+                                          uint64_t policy) {
   if (threadIdx.x % 32 != 0) return;
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
+               "r"(pieces.count * pieces.bytes)
                : "memory");
-  if (bytes == 0) return;
-  asm volatile(
+  if (pieces.bytes == 0) return;
+#pragma unroll 1
+  for (int i = 0; i < pieces.count; ++i) {
+    asm volatile(
 #if __CUDA_ARCH__ >= 1000  // on sm_120 the older form becomes a call into the driver
-      "cp.async.bulk.shared::cta"
+        "cp.async.bulk.shared::cta"
 #else
-      "cp.async.bulk.shared::cluster"
+        "cp.async.bulk.shared::cluster"
 #endif
-      ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
-      : "memory");
+        ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1], %2, [%3], %4;" ::"r"(to + i * pieces.to_stride),
+        "l"(pieces.source(i)), "r"(pieces.bytes), "r"(barrier), "l"(policy)
+        : "memory");
+  }
 }
 #else
 inline constexpr int kBulkCopyArrivals = 32;
 
-__device__ __forceinline__ void bulk_copy(uint32_t to, const void* from, int bytes,
-                                          uint32_t barrier, uint64_t policy) {
-  for (int offset = threadIdx.x % 32 * 16; offset < bytes; offset += 32 * 16) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + offset),
-                 "l"(static_cast<const std::byte*>(from) + offset), "l"(policy)
-                 : "memory");
+__device__ __forceinline__ void bulk_copy(uint32_t to, const Pieces& pieces, uint32_t barrier,
+                                          uint64_t policy) {
+#pragma unroll 1
+  for (int i = 0; i < pieces.count; ++i, to += pieces.to_stride) {
+    for (int offset = threadIdx.x % 32 * 16; offset < pieces.bytes; offset += 32 * 16) {
+      asm volatile(
+          "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + offset),
+          "l"(pieces.source(i) + offset), "l"(policy)
+          : "memory");
+    }
   }
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }

@@ -35,9 +35,9 @@ int default_group_size(Codes codes, int hidden_size) {
   return hidden_size % 128 == 0 ? 128 : 64;
 }
 
-// A norm's gain says how large each of its outputs tends to be. Relative to the median.
+// A norm's gain says how large each of its outputs tends to be. This is relative to the
+// median, and at least 1.
 std::vector<float> input_sizes(const Norm& norm) {
-  constexpr float kSmallest = 1.0F / 16;
   constexpr float kLargest = 256;
   std::vector<float> sizes(norm.gain.columns);
   for (int column = 0; column < std::ssize(sizes); ++column) {
@@ -47,7 +47,7 @@ std::vector<float> input_sizes(const Norm& norm) {
   std::vector<float> sorted = sizes;
   std::ranges::nth_element(sorted, sorted.begin() + std::ssize(sorted) / 2);
   const float median = sorted[sorted.size() / 2];
-  for (float& size : sizes) size = median > 0 ? std::clamp(size / median, kSmallest, kLargest) : 1;
+  for (float& size : sizes) size = median > 0 ? std::clamp(size / median, 1.0F, kLargest) : 1;
   return sizes;
 }
 
@@ -62,18 +62,21 @@ TensorView divided(const TensorView& vector, std::span<const float> divisors, Pl
           vector.columns};
 }
 
-// A few of the head's inputs are huge. Scaling their columns up buys those a finer grid.
+// A few of the head's inputs are huge, by about the square of their gain. Their columns are scaled
+// up, which buys them a finer grid, and the grid is then fitted to them.
 void quantize_head(Plan& plan) {
-  const WeightFormat format{Codes::kInt8,
-                            default_group_size(Codes::kInt8, plan.dimensions.hidden_size)};
+  constexpr WeightFormat kFormat{Codes::kInt8, 64};
   auto& head = std::get<Linear>(plan.stages[plan.stages.size() - 2]);
   if (!head.encoding.format.quantized()) {
-    head.encoding = {.format = format, .column_scales = input_sizes(head.prologue)};
-    for (float& scale : head.encoding.column_scales) scale = std::sqrt(scale);
+    head.encoding = {kFormat};
+    for (const float size : input_sizes(head.prologue)) {
+      head.encoding.column_scales.push_back(std::sqrt(size));
+      head.encoding.importance.push_back(size * size * size);
+    }
     head.prologue.gain = divided(head.prologue.gain, head.encoding.column_scales, plan);
     head.prologue.bias = divided(head.prologue.bias, head.encoding.column_scales, plan);
   }
-  std::get<Embed>(plan.stages.front()).encoding = plan.tied() ? head.encoding : Encoding{format};
+  std::get<Embed>(plan.stages.front()).encoding = plan.tied() ? head.encoding : Encoding{kFormat};
 }
 
 template <class FormatOf>

@@ -6,27 +6,29 @@
 
 namespace warpfuse {
 
+std::vector<float> Encoding::padded(std::vector<float> per_column, int columns) const {
+  per_column.resize(columns, 1);
+  per_column.resize(round_up(columns, format.group_size), 0);
+  return per_column;
+}
+
 void encode(const Matrix& matrix, const Encoding& encoding, CodedRows to) {
   if (encoding.keeps(matrix)) return matrix.read_codes(to);
   const int columns = matrix.columns();
   std::vector<float> values(static_cast<size_t>(matrix.rows()) * columns);
   matrix.read_floats(values.data());
-  const auto or_ones = [&](const std::vector<float>& vector) {
-    return vector.empty() ? std::vector<float>(columns, 1) : vector;
-  };
-  const std::vector<float> column_scales = or_ones(encoding.column_scales);
-  const std::vector<float> importance = or_ones(encoding.importance);
+  const std::vector<float> column_scales = encoding.padded(encoding.column_scales, columns);
+  const std::vector<float> importance = encoding.padded(encoding.importance, columns);
 
-  const WeightFormat format = encoding.format;
+  const int group_size = encoding.format.group_size;
+  std::vector<float> row(importance.size());
   for (size_t start = 0; start < values.size(); start += columns) {
-    for (int first = 0; first < columns; first += format.group_size) {
-      const int count = std::min(format.group_size, columns - first);
-      const GroupQuantizer group(
-          format.codes, count,
-          [&](int i) { return values[start + first + i] * column_scales[first + i]; },
-          [&](int i) { return importance[first + i]; });
+    for (int i = 0; i < columns; ++i) row[i] = values[start + i] * column_scales[i];
+    for (int first = 0; first < columns; first += group_size) {
+      const GroupQuantizer group(encoding.format, &row[first], &importance[first]);
+      const int count = std::min(group_size, columns - first);
+      for (int i = 0; i < count; ++i) to.codes[start + first + i] = group.code(i);
       *to.scales++ = group.scale();
-      for (int i = 0; i < count; ++i) *to.codes++ = group.code(i);
     }
   }
 }

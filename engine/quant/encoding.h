@@ -21,6 +21,9 @@ struct Encoding {
   bool keeps(const Matrix& matrix) const {
     return format.quantized() && matrix.format() == format && column_scales.empty();
   }
+
+  // One of the two vectors above, with ones if it is empty, and zeros up to a whole group.
+  std::vector<float> padded(std::vector<float> per_column, int columns) const;
 };
 
 // Needs a quantised format. It allocates, so pass a slice of some tens of rows.

@@ -20,7 +20,7 @@ enum class Codes : uint8_t {
   kInt4,  // level = code - zero / 16
 };
 
-constexpr int bits_of(Codes codes) { return codes == Codes::kInt4 ? 4 : 8; }
+WARPFUSE_HOST_DEVICE constexpr int bits_of(Codes codes) { return codes == Codes::kInt4 ? 4 : 8; }
 
 // "int8", "fp8" or "int4", as the options spell them.
 std::string_view name_of(Codes codes);

@@ -10,15 +10,15 @@ inline constexpr int kLargestFittedGroup = 128;
 
 class GroupQuantizer {
  public:
-  // `value(i)` is a weight, and `importance(i)` what an error in it costs.
-  template <class Value, class Importance>
-  WARPFUSE_HOST_DEVICE GroupQuantizer(Codes codes, int count, Value value, Importance importance)
-      : codes_(codes), count_(round_up(count, kLanes)) {
-    for (int i = 0; i < count; ++i) values_[i] = value(i), importance_[i] = importance(i);
-    for (int i = count; i < count_; ++i) values_[i] = importance_[i] = 0;
-    scale_ = fit();
-    grid_ = grid_of(scale_);
-  }
+  // `importance` is what an error in each value costs. A short group is padded with zeros in both.
+  WARPFUSE_HOST_DEVICE GroupQuantizer(WeightFormat format, const float* values,
+                                      const float* importance)
+      : codes_(format.codes),
+        count_(format.group_size),
+        values_(values),
+        importance_(importance),
+        scale_(fit()),
+        grid_(grid_of(scale_)) {}
 
   WARPFUSE_HOST_DEVICE GroupScale scale() const { return scale_; }
 
@@ -28,8 +28,7 @@ class GroupQuantizer {
   }
 
  private:
-  static constexpr int kLanes = 8;  // sums are interleaved, so that the host can use vectors
-  static constexpr int kRefinements = 2;
+  static constexpr int kLanes = 8;
 
   // code = value × inverse_scale + zero
   struct Grid {
@@ -68,59 +67,89 @@ class GroupQuantizer {
             static_cast<float>(stored.zero()) / zero_steps()};
   }
 
+  // Folds `step(partial, i)` over the group in interleaved lanes, so that the host can use vectors.
+  template <class Step, class Join>
+  WARPFUSE_HOST_DEVICE float reduce(Step step, Join join) const {
+    float lanes[kLanes] = {};
+    for (int first = 0; first < count_; first += kLanes) {
+      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = step(lanes[lane], first + lane);
+    }
+    for (int lane = 1; lane < kLanes; ++lane) lanes[0] = join(lanes[0], lanes[lane]);
+    return lanes[0];
+  }
+
+  template <class Term>
+  WARPFUSE_HOST_DEVICE float sum(Term term) const {
+    return reduce([&](float total, int i) { return total + term(i); },
+                  [](float a, float b) { return a + b; });
+  }
+
+  // At least zero.
+  template <class Term>
+  WARPFUSE_HOST_DEVICE float largest(Term term) const {
+    const auto larger = [](float a, float b) { return a > b ? a : b; };
+    return reduce([&](float best, int i) { return larger(best, term(i)); }, larger);
+  }
+
   WARPFUSE_HOST_DEVICE GroupScale fit() const {
     constexpr float kSmallestRange = 0x1p-100F;
-    float lowest = 0;
-    float highest = 0;
-    float poison = 0;  // NaN if any value is not finite, which must reach the logits
-    for (int i = 0; i < count_; ++i) {
-      lowest = values_[i] < lowest ? values_[i] : lowest;
-      highest = values_[i] > highest ? values_[i] : highest;
-      poison += values_[i] * 0;
-    }
-    if (poison != 0) return {0x7fc00000U};
-    if (highest - lowest < kSmallestRange) return {};
-    if (codes_ == Codes::kFp8)
-      return store((highest > -lowest ? highest : -lowest) / kLargestE4m3, 0);
+    constexpr uint32_t kNotANumber = 0x7fc00000U;  // which must reach the logits
+    if (sum([&](int i) { return values_[i] * 0; }) != 0) return {kNotANumber};
+    const float above = largest([&](int i) { return values_[i]; });
+    const float below = largest([&](int i) { return -values_[i]; });
+    if (above + below < kSmallestRange) return {};
+    if (codes_ == Codes::kFp8) return store((above > below ? above : below) / kLargestE4m3, 0);
+    const float scale = (above + below) / top_code();
+    if (codes_ == Codes::kInt8) return align_outliers(scale, below);
+    return refine(refine(store(scale, below / scale)));
+  }
 
-    const float scale = (highest - lowest) / top_code();
-    GroupScale fitted = store(scale, -lowest / scale);
-    for (int step = 0; step < kRefinements && codes_ == Codes::kInt4; ++step)
-      fitted = refine(fitted);
-    return fitted;
+  WARPFUSE_HOST_DEVICE float cost(GroupScale candidate) const {
+    const Grid grid = grid_of(candidate);
+    return sum([&](int i) {
+      const float error = (nearest(values_[i], grid) - grid.zero) * candidate.scale() - values_[i];
+      return importance_[i] * error * error;
+    });
+  }
+
+  // Where a few values matter far more than the rest, some slightly wider grid passes through them.
+  WARPFUSE_HOST_DEVICE GroupScale align_outliers(float scale, float below) const {
+    constexpr int kCandidates = 32;
+    const auto importance = [&](int i) { return importance_[i]; };
+    GroupScale best = store(scale, below / scale);
+    if (largest(importance) * static_cast<float>(count_) < 8 * sum(importance)) return best;
+    float lowest_cost = cost(best);
+    for (int step = 1; step < kCandidates; ++step) {
+      const float wider = scale * (1 + static_cast<float>(step) / 256);
+      const GroupScale candidate = store(wider, below / wider);
+      if (const float its_cost = cost(candidate); its_cost < lowest_cost) {
+        best = candidate, lowest_cost = its_cost;
+      }
+    }
+    return best;
   }
 
   // The weighted least-squares line through the values, over the codes that they have now.
   WARPFUSE_HOST_DEVICE GroupScale refine(GroupScale current) const {
     const Grid grid = grid_of(current);
-    float sums[5][kLanes] = {};
-    for (int first = 0; first < count_; first += kLanes) {
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const float value = values_[first + lane];
-        const float weight = importance_[first + lane];
-        const float code = nearest(value, grid);
-        sums[0][lane] += weight;
-        sums[1][lane] += weight * code;
-        sums[2][lane] += weight * value;
-        sums[3][lane] += weight * code * code;
-        sums[4][lane] += weight * code * value;
-      }
-    }
-    for (auto& sum : sums) {
-      for (int lane = 1; lane < kLanes; ++lane) sum[0] += sum[lane];
-    }
-    const float mean_code = sums[1][0] / sums[0][0];
-    const float mean_value = sums[2][0] / sums[0][0];
-    const float spread = sums[3][0] - mean_code * sums[1][0];
-    const float scale = (sums[4][0] - mean_value * sums[1][0]) / spread;
-    if (!(spread > 0.01F * sums[0][0] && scale > 0)) return current;
+    const auto code = [&](int i) { return nearest(values_[i], grid); };
+    const float total = sum([&](int i) { return importance_[i]; });
+    const auto mean = [&](auto term) {
+      return sum([&](int i) { return importance_[i] * term(i); }) / total;
+    };
+    const float mean_code = mean(code);
+    const float mean_value = mean([&](int i) { return values_[i]; });
+    const float variance =
+        mean([&](int i) { return (code(i) - mean_code) * (code(i) - mean_code); });
+    const float scale = mean([&](int i) { return (code(i) - mean_code) * values_[i]; }) / variance;
+    if (!(variance > 0.01F && scale > 0)) return current;
     return store(scale, mean_code - mean_value / scale);
   }
 
   Codes codes_;
-  int count_;  // padded with zeros that cost nothing
-  float values_[kLargestFittedGroup];
-  float importance_[kLargestFittedGroup];
+  int count_;
+  const float* values_;
+  const float* importance_;
   GroupScale scale_;
   Grid grid_;
 };

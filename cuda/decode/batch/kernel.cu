@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 1)
   const int role = warp_role();
   if (role == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
   if (role == kLoaderWarp) {
-    run_loader<kGroupTiles>(arguments);
+    run_loader<BatchWorker<kBands>::kSolo>(arguments);
   } else if (role == kHelperWarp) {
     run_courier(arguments.arrivals);
   } else {

@@ -3,6 +3,7 @@
 
 #include "cuda/decode/batch/activations.cuh"
 #include "cuda/decode/batch/grid_barrier.cuh"
+#include "cuda/decode/blocks.cuh"
 #include "cuda/stages/epilogue.cuh"
 #include "cuda/stages/norm.cuh"
 
@@ -22,24 +23,12 @@ class GroupProduct {
 
   __device__ __forceinline__ void run() {
     const StreamedActivations<T, kBands> activations(worker_, op_);
-    const int blocks = op_.matrix.blocks;
     activations.start();
-    for (int round = 0; round * kWorkerWarps < blocks; ++round) {
-      const bool has_block = round * kWorkerWarps + warp_index() < blocks;
-      BandOperand bands[kBands];
-      if (has_block) activations.take(round, bands);
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        if (tile >= tiles_) break;
-        const uint32_t block = worker_.ring.acquire();
-        if (has_block) {
-          const BlockWeights weights = BlockWeights::load(block);
-#pragma unroll
-          for (int band = 0; band < kBands; ++band)
-            sums_[band][tile] += multiply<T>(weights, bands[band]);
-        }
-        worker_.ring.release();
-      }
+    if (op_.matrix.layout.codes == Codes::kNone) {
+      accumulate<PlainBlock<T>>(activations);
+    } else {
+      with_coded_block<T>(op_.matrix.layout,
+                          [&]<class Block>() { accumulate<Block>(activations); });
     }
     finish();
   }
@@ -47,6 +36,34 @@ class GroupProduct {
  private:
   static constexpr int kTiles = kGroupTiles;
   static_assert(kTiles * kTilePairs == 32 && kBandRows == kWorkerWarps);
+
+  template <class Block>
+  __device__ __forceinline__ void accumulate(const StreamedActivations<T, kBands>& activations) {
+    const BlockOffsets offsets = BlockOffsets::of(op_.matrix.layout);
+    const int blocks = op_.matrix.blocks;
+    for (int round = 0; round * kWorkerWarps < blocks; ++round) {
+      const bool has_block = round * kWorkerWarps + warp_index() < blocks;
+      BandOperand bands[kBands];
+      if (has_block) activations.take(round, bands);
+#pragma unroll
+      for (int first = 0; first < kTiles; first += Block::kPerSlot) {
+        if (first >= tiles_) break;
+        const uint32_t slot = worker_.ring.acquire();
+#pragma unroll
+        for (int i = 0; i < Block::kPerSlot; ++i) {
+          if (!has_block || first + i >= tiles_) break;
+          const Block weights = Block::load(slot + i * offsets.next_round, offsets);
+#pragma unroll
+          for (int band = 0; band < kBands; ++band) {
+            weights.add_product(sums_[band][first + i], bands[band]);
+          }
+        }
+        worker_.ring.release();
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kBands * kTiles; ++i) sums_[i / kTiles][i % kTiles] *= Block::kSumsFactor;
+  }
 
   __device__ __forceinline__ void finish() const {
     const int tile = lane_index() / kTilePairs;

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 1)
   const int role = warp_role();
   if (role == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
   if (role == kLoaderWarp) {
-    run_loader<1>(arguments);
+    run_loader<SoloWorker::kSolo>(arguments);
     return dismiss_watchdog();
   }
 

@@ -1,34 +1,44 @@
-// The workers' part of a Linear for one row. Every CTA makes the whole input for itself in shared
-// memory, each warp the blocks that it multiplies. All that can be done before the input arrives
-// is.
+// The workers' part of a Linear for one row: from the ring to the sums that the finisher adds up.
 #pragma once
 
+#include "cuda/decode/blocks.cuh"
 #include "cuda/decode/solo/finisher.cuh"
-#include "cuda/stages/norm.cuh"
+#include "cuda/decode/solo/input.cuh"
 
 namespace warpfuse::cuda {
 
+// Calls `multiply(is_first, tiles, sums)` for each group of the CTA's tiles, and hands the sums
+// over. They go to `sums[tile * kTilePairs]`, from one lane of each four.
+template <class Multiply>
+__device__ __forceinline__ void for_each_group(SoloWorker& worker, const PackedMatrix& matrix,
+                                               Multiply multiply) {
+  const Turn turn = worker.turn;
+  for (int first = turn.rank; first < matrix.tiles; first += kGroupTiles * turn.ctas) {
+    multiply(first == turn.rank, group_size<kGroupTiles>(first, matrix, turn),
+             &decode_shared().work.solo_sums[worker.sums_buffer][warp_index()][lane_index() / 4]);
+    meet(worker.sums_buffer);
+    worker.sums_buffer ^= 1;
+  }
+}
+
+// In 16 bits. All that can be done before the input arrives is.
 template <class T>
-class SoloLinear {
+class PlainLinear {
  public:
-  __device__ __forceinline__ SoloLinear(SoloWorker& worker, const LinearOp& op)
+  __device__ __forceinline__ PlainLinear(SoloWorker& worker, const LinearOp& op)
       : worker_(worker), op_(op), blocks_(op.matrix.blocks), rounds_(rounds_of(op.matrix)) {}
 
   __device__ __forceinline__ void run() {
-    const Turn turn = worker_.turn;
-    for (int first = turn.rank; first < op_.matrix.tiles; first += kGroupTiles * turn.ctas) {
-      slots_left_ = group_size<kGroupTiles>(first, op_.matrix, turn) * rounds_;
-      next_sums_ =
-          &decode_shared().work.solo_sums[worker_.sums_buffer][warp_index()][lane_index() / 4];
-      if (first == turn.rank) start();
+    for_each_group(worker_, op_.matrix, [&](bool first, int tiles, float2* sums) {
+      slots_left_ = tiles * rounds_;
+      next_sums_ = sums;
+      if (first) start();
 #pragma unroll 1
       while (slots_left_ > 0) {
-        const BandOperand band = load_input(round_);
-        add(multiply<T>(take_weights(), band));
+        const BandOperand band = SoloInput<T>::band(round_);
+        add(multiply<T>(take_weights().steps, band));
       }
-      meet(worker_.sums_buffer);
-      worker_.sums_buffer ^= 1;
-    }
+    });
   }
 
  private:
@@ -38,85 +48,33 @@ class SoloLinear {
 #else
   static constexpr int kEarlySlots = 2;
 #endif
-  static constexpr int kRoundBytes = kWorkerWarps * kLineBytes;
-  static_assert(kNormThreads == kWorkerThreads);
-
-  __device__ __forceinline__ static std::byte* input() {
-    return reinterpret_cast<std::byte*>(&decode_shared()) + kSoloInputOffset;
-  }
 
   __device__ __forceinline__ void start() {
-    BlockWeights weights[kEarlySlots];
+    PlainBlock<T> weights[kEarlySlots];
 #pragma unroll
     for (int i = 0; i < kEarlySlots; ++i) {
       weights[i] = {};
       if (i < slots_left_) weights[i] = take_weights();
     }
-    if (op_.has_norm()) {
-      normalise_input();
-    } else {
-      copy_input();
-    }
-    __syncwarp();
+    SoloInput<T>::receive(worker_, op_);
 
     BandSums products[kEarlySlots];
     int round = 0;
 #pragma unroll
     for (int i = 0; i < kEarlySlots; ++i) {
-      products[i] = multiply<T>(weights[i], load_input(round));
+      products[i] = multiply<T>(weights[i].steps, SoloInput<T>::band(round));
       if (++round == rounds_) round = 0;
     }
 #pragma unroll
     for (const BandSums& product : products) add(product);
   }
 
-  __device__ __forceinline__ void normalise_input() const {
-    DecodeShared& shared = decode_shared();
-    with_norm_width(worker_.space.hidden_pitch, [&]<int kQuads>() {
-      RowNorm<kQuads>(op_, worker_.space)
-          .template apply<WorkerBarrier>(0, reinterpret_cast<T*>(input()), shared.norm_sums,
-                                         worker_.handoff);
-    });
-  }
-
-  __device__ __forceinline__ void copy_input() const {
-    constexpr int kSweepBytes = kWorkerThreads * 16;
-    constexpr int kFewSweeps = 2;   // spares small models the instructions of empty sweeps
-    constexpr int kManySweeps = 7;  // polls 14,336 inputs at once
-    const int bytes = blocks_ * kLineBytes;
-    const auto copy = [&]<int kSweeps>(int start) {
-      const int offset = start + lane_index() / 8 * kRoundBytes + warp_index() * kLineBytes +
-                         lane_index() % 8 * 16;
-      const auto* from = static_cast<const std::byte*>(op_.input) + offset;
-      const auto exists = [&](int i) { return offset + i * kSweepBytes < bytes; };
-      uint4 pieces[kSweeps];
-      worker_.handoff.receive(pieces,
-                              [&](int i) { return Source{from + i * kSweepBytes, exists(i)}; });
-#pragma unroll
-      for (int i = 0; i < kSweeps; ++i) {
-        if (exists(i)) reinterpret_cast<uint4&>(input()[offset + i * kSweepBytes]) = pieces[i];
-      }
-    };
-    if (bytes <= kFewSweeps * kSweepBytes) return copy.template operator()<kFewSweeps>(0);
-#pragma unroll 1
-    for (int start = 0; start < bytes; start += kManySweeps * kSweepBytes) {
-      copy.template operator()<kManySweeps>(start);
-    }
-  }
-
   // A matrix's last round may have no block for this warp. It multiplies stale memory all the same,
   // which costs less than a branch, and add() drops the product.
-  __device__ __forceinline__ BlockWeights take_weights() const {
-    const BlockWeights weights = BlockWeights::load(worker_.ring.acquire());
+  __device__ __forceinline__ PlainBlock<T> take_weights() const {
+    const auto weights = PlainBlock<T>::load(worker_.ring.acquire());
     worker_.ring.release();
     return weights;
-  }
-
-  // All 8 rows of the band are the one row.
-  __device__ __forceinline__ BandOperand load_input(int round) const {
-    const uint32_t address = ptx::shared_address(input()) + round * kRoundBytes +
-                             warp_index() * kLineBytes + lane_index() / 8 * 16;
-    return {ptx::load_matrices(address), ptx::load_matrices(address + kLineBytes / 2)};
   }
 
   // Adds the next slot's product to its tile. Products past the group's end land on unused tiles.
@@ -143,9 +101,53 @@ class SoloLinear {
   float2* next_sums_ = nullptr;
 };
 
+// The warp's sums for one quantised tile. The blocks of a whole slot overlap each other.
+template <class T, class Block>
+__device__ __forceinline__ float2 multiply_tile(RingReader& ring, int blocks,
+                                                BlockOffsets offsets) {
+  BandSums sums = {{0, 0, 0, 0}};
+#pragma unroll 1
+  for (int round = 0; round * kWorkerWarps < blocks; round += Block::kPerSlot) {
+    const uint32_t slot = ring.acquire();
+    const auto exists = [&](int i) { return (round + i) * kWorkerWarps + warp_index() < blocks; };
+    const auto add = [&](int i) {
+      Block::load(slot + i * offsets.next_round, offsets)
+          .add_product(sums, SoloInput<T>::band(round + i));
+    };
+    if (exists(Block::kPerSlot - 1)) {
+#pragma unroll
+      for (int i = 0; i < Block::kPerSlot; ++i) add(i);
+    } else {
+#pragma unroll 1
+      for (int i = 0; exists(i); ++i) add(i);
+    }
+    ring.release();
+  }
+  sums *= Block::kSumsFactor;
+  return sums.pair(0);
+}
+
+template <class T>
+__device__ __forceinline__ void run_coded_linear(SoloWorker& worker, const LinearOp& op) {
+  const PackedMatrix matrix = op.matrix;
+  if (worker.turn.rank >= matrix.tiles) return;
+  const BlockOffsets offsets = BlockOffsets::of(matrix.layout);
+  SoloInput<T>::receive(worker, op);
+  with_coded_block<T>(matrix.layout, [&]<class Block>() {
+    for_each_group(worker, matrix, [&](bool /*first*/, int tiles, float2* sums) {
+#pragma unroll 1
+      for (int tile = 0; tile < tiles; ++tile) {
+        const float2 pair = multiply_tile<T, Block>(worker.ring, matrix.blocks, offsets);
+        if (lane_index() % 4 == 0) sums[tile * kTilePairs] = pair;
+      }
+    });
+  });
+}
+
 template <class T>
 __device__ __forceinline__ void run_linear(SoloWorker& worker, const LinearOp& op) {
-  SoloLinear<T>(worker, op).run();
+  if (op.matrix.layout.codes == Codes::kNone) return PlainLinear<T>(worker, op).run();
+  run_coded_linear<T>(worker, op);
 }
 
 }  // namespace warpfuse::cuda

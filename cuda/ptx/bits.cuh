@@ -1,0 +1,36 @@
+// Arithmetic on the bytes of a word, and on words that hold two 16-bit floats.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace warpfuse::cuda::ptx {
+
+// Each hex digit of the selector picks a byte of the result: 0 to 3 that byte of the word, 4 a
+// zero, and 8 to b the sign of that byte in all its bits.
+__device__ __forceinline__ uint32_t permute(uint32_t word, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(selector));
+  return result;
+}
+
+// Keeps subnormal numbers.
+template <class T>
+__device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return fma_pairs<T>(a, b, 0x80008000U);
+}
+
+}  // namespace warpfuse::cuda::ptx
