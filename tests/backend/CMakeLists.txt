@@ -1,18 +1,24 @@
 add_executable(test_backend
-  fixture.cpp sampling_oracle.cpp sampler_test.cpp stages_test.cpp steps_test.cpp)
+  fixture.cpp models.cpp sampling_oracle.cpp sampler_test.cpp stages_test.cpp steps_test.cpp)
 target_link_libraries(test_backend PRIVATE
   warpfuse_cpu warpfuse_cuda warpfuse_test_support GTest::gmock GTest::gtest_main)
 target_compile_options(test_backend PRIVATE -O1)
 set_target_properties(test_backend PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
-# The reference is many times slower under a sanitizer, so there only the oddest shapes run.
+# On the CPU, a long context does nothing new with quantised weights.
 set(cpu_tests "*/cpu_*")
+set(skipped "Quantized/*LongContext*")
+# The reference is many times slower under a sanitizer, so there only the oddest shapes run.
 if(WARPFUSE_SANITIZE)
-  set(cpu_tests
-    "Steps.*/cpu_fp16:Sampler.*/cpu_*:*/cpu_bf16_oddwidths:*/cpu_fp32_head80-*ChiSquareOnALarge*")
+  string(JOIN : cpu_tests
+    "Steps.*/cpu_fp16" "Sampler.*/cpu_*" "*/cpu_bf16_oddwidths" "*/cpu_fp32_head80"
+    "*/Stages.ManySequences/cpu_fp16_*_oddwidths" "*/Stages.ManySequences/cpu_fp16_mixed_*"
+    "*/Stages.FirstGeneratedRows/cpu_fp16_*")
+  string(APPEND skipped ":*ChiSquareOnALarge*")
 endif()
 
 # One process for each device, so that the precisions share the reference's results.
-add_test(NAME backend.cpu COMMAND test_backend --gtest_brief=1 --gtest_filter=${cpu_tests})
+add_test(NAME backend.cpu
+  COMMAND test_backend --gtest_brief=1 --gtest_filter=${cpu_tests}-${skipped})
 add_test(NAME backend.cuda COMMAND test_backend --gtest_filter=*cuda*)
 set_tests_properties(backend.cuda PROPERTIES SKIP_REGULAR_EXPRESSION "no usable GPU")

@@ -5,7 +5,6 @@
 #include <functional>
 #include <iterator>
 #include <limits>
-#include <map>
 
 #include "core/error.h"
 #include "cpu/cpu_device.h"
@@ -13,8 +12,6 @@
 
 namespace warpfuse::test {
 namespace {
-
-constexpr int kMaxContext = 1200;
 
 bool gpu_has_opened = false;
 
@@ -24,39 +21,6 @@ BackendConfig config_for(DType precision) {
           .slots = kSlots,
           .pages = 64,
           .max_rows = 640};
-}
-
-struct Heads {
-  int query, kv, size;
-};
-
-Dimensions sized(int vocab, int hidden, int mlp, Heads heads, int layers = 2) {
-  return {vocab, hidden, mlp, heads.query, heads.kv, heads.size, layers, kMaxContext};
-}
-
-const std::map<std::string, Recipe>& recipes() {
-  static const std::map<std::string, Recipe> all = {
-      {"gpt2", gpt2_like(sized(1001, 128, 512, {2, 2, 64}))},
-      {"llama", llama_like(sized(512, 256, 320, {4, 1, 64}))},
-      {"hidden576", llama_like(sized(259, 576, 136, {6, 2, 32}))},
-      {"qwen2", qwen2_like(sized(515, 200, 328, {12, 1, 32}), {100, 300})},
-      {"qwen3", qwen3_like(sized(333, 136, 264, {4, 2, 128}))},
-      {"head80",
-       {.dimensions = sized(301, 160, 200, {3, 1, 80}, 3),
-        .ropes = 2,
-        .other_biases = true,
-        .windows = {7, 0, 128}}},
-      {"mlp16424", llama_like(sized(131, 24, 16424, {1, 1, 32}, 1))},
-      {"hidden4200", llama_like(sized(67, 4200, 24, {1, 1, 32}, 1))},
-      {"oddwidths",
-       {.dimensions = sized(67, 75, 101, {3, 3, 42}),
-        .norm = NormKind::kLayer,
-        .activation = Activation::kGeluErf,
-        .gated = false,
-        .qkv_biases = true,
-        .other_biases = true}},
-  };
-  return all;
 }
 
 // Logits have a standard deviation of about 1. In 16 bits a back end may round both operands of
@@ -132,6 +96,15 @@ testing::AssertionResult compare(const Answers& actual, const Answers& expected,
   return failure << ", last " << describe(actual[failed.back()]);
 }
 
+std::vector<Target> with_models(const std::vector<Target>& targets,
+                                const std::vector<std::string>& models) {
+  std::vector<Target> all;
+  for (const Target& target : targets) {
+    for (const std::string& model : models) all.push_back({target.device, target.precision, model});
+  }
+  return all;
+}
+
 }  // namespace
 
 std::ostream& operator<<(std::ostream& stream, const Target& target) {
@@ -149,20 +122,22 @@ std::vector<Target> targets() {
   return all;
 }
 
-std::vector<Target> targets_with_models() {
-  std::vector<Target> all;
-  for (const Target& target : targets()) {
-    for (const auto& [model, recipe] : recipes()) {
-      all.push_back({target.device, target.precision, model});
-    }
-  }
+std::vector<Target> targets_with_models() { return with_models(targets(), model_names()); }
+
+std::vector<Target> quantized_targets() {
+  std::vector<Target> all = targets();
+  std::erase_if(all, [](const Target& target) {
+    return target.device != "cpu" && target.precision == DType::kF32;
+  });
   return all;
 }
 
-Recipe recipe_of(const std::string& model) { return recipes().at(model); }
+std::vector<Target> targets_with_quantized_models() {
+  return with_models(quantized_targets(), quantized_model_names());
+}
 
-Driver load_reference(const ModelSpec& spec) {
-  return {*open_cpu_device(0, CpuKernels::kReference), spec, config_for(DType::kF32)};
+Driver load_reference(const ModelSpec& spec, const WeightRecipe& weights) {
+  return {*open_cpu_device(0, CpuKernels::kReference), spec, config_for(DType::kF32), weights};
 }
 
 void BackendTest::SetUp() {

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "backend/models.h"
 #include "support/driver.h"
-#include "support/random_model.h"
 
 namespace warpfuse::test {
 
@@ -26,11 +26,13 @@ std::ostream& operator<<(std::ostream& stream, const Target& target);
 std::vector<Target> targets();
 std::vector<Target> targets_with_models();
 
-Recipe recipe_of(const std::string& model);
+// The same where weights are quantised, which a GPU does not run in FP32.
+std::vector<Target> quantized_targets();
+std::vector<Target> targets_with_quantized_models();
 
-// The CPU's plain kernels in FP32. Random weights are exact in every precision, so this is the
-// truth for them all.
-Driver load_reference(const ModelSpec& spec);
+// The CPU's plain kernels in FP32. Random weights are exact in every precision, and all back ends
+// make the same codes of them, so this is the truth for them all.
+Driver load_reference(const ModelSpec& spec, const WeightRecipe& weights = {});
 
 inline constexpr int kSlots = 48;
 
@@ -40,7 +42,9 @@ class BackendTest : public testing::TestWithParam<Target> {
 
   const Device& device() const { return *device_; }
   BackendConfig config() const;
-  Driver load(const ModelSpec& spec) const { return {*device_, spec, config()}; }
+  Driver load(const ModelSpec& spec, const WeightRecipe& weights = {}) const {
+    return {*device_, spec, config(), weights};
+  }
 
   // Whether all logits are as near to the reference's as the precision allows.
   testing::AssertionResult near(const Answers& actual, const Answers& reference) const;

@@ -16,6 +16,9 @@ class Stages : public BackendTest {
     return models[name];
   }
 
+  static WeightRecipe weights() { return weights_of(GetParam().model); }
+  Driver load_model() const { return load(model(), weights()); }
+
   // Runs a script here and on the reference, whose answers are kept for the other precisions.
   template <class Script>
   void expect_near_reference(const Script& script) {
@@ -27,8 +30,8 @@ class Stages : public BackendTest {
     };
     static std::map<std::string, Answers> references;  // one for each type of script
     Answers& reference = references[GetParam().model];
-    if (reference.empty()) reference = run(load_reference(model()));
-    EXPECT_TRUE(near(run(load(model())), reference));
+    if (reference.empty()) reference = run(load_reference(model(), weights()));
+    EXPECT_TRUE(near(run(load_model()), reference));
   }
 };
 
@@ -96,7 +99,7 @@ TEST_P(Stages, LongContext) {
 TEST_P(Stages, GeneratedRowHasTheSameBitsInAnyBatch) {
   constexpr int kContext = 300;
   constexpr int kRow = 5;  // the slot under watch
-  Driver driver = load(model());
+  Driver driver = load_model();
   for (int slot = 0; slot < kSlots; ++slot) driver.open(slot);
   const std::vector<int32_t> pages = {9, 2, 40};
   driver.place(kRow, pages);
@@ -132,7 +135,7 @@ class Cuts : public Stages {
 };
 
 TEST_P(Cuts, GeneratedRowsHaveTheSameBitsHoweverTheyAreCut) {
-  Driver driver = load(model());
+  Driver driver = load_model();
   const auto cut = [&](const std::vector<int>& sizes) {
     return in_steps(driver, 2 * kPageTokens - 20, RowKind::kGenerated, sizes);
   };
@@ -142,7 +145,7 @@ TEST_P(Cuts, GeneratedRowsHaveTheSameBitsHoweverTheyAreCut) {
 }
 
 TEST_P(Cuts, PromptHasTheSameBitsHoweverItIsCut) {
-  Driver driver = load(model());
+  Driver driver = load_model();
   const Answers whole = in_steps(driver, 0, RowKind::kPrompt, {330});
   EXPECT_TRUE(identical(in_steps(driver, 0, RowKind::kPrompt, {128, 128, 74}), whole));
   EXPECT_TRUE(
@@ -157,6 +160,10 @@ TEST_P(Cuts, PromptHasTheSameBitsHoweverItIsCut) {
 INSTANTIATE_TEST_SUITE_P(, Stages, testing::ValuesIn(targets_with_models()),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, Cuts, testing::ValuesIn(targets_with_models()),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Quantized, Stages, testing::ValuesIn(targets_with_quantized_models()),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Quantized, Cuts, testing::ValuesIn(targets_with_quantized_models()),
                          testing::PrintToStringParamName());
 
 }  // namespace

@@ -318,7 +318,46 @@ TEST_P(Steps, LoadCanBeAbandonedAndKeepsNoViewOfTheModel) {
   EXPECT_TRUE(near(converse(driver, 0), converse(reference, 0)));
 }
 
+class QuantizedSteps : public BackendTest {};
+
+TEST_P(QuantizedSteps, NonFiniteWeightIsFlagged) {
+  for (const Codes codes : {Codes::kInt8, Codes::kFp8, Codes::kInt4}) {
+    for (const float bad : {kNan, kInfinity}) {
+      const ModelSpec spec = random_model({});
+      set_element(spec.layers[1].down.weight.floats(), 5, 70, bad);
+      Driver driver = load(spec, {codes});
+      driver.open(0);
+      driver.open(1);
+      for (const Answer& answer : driver.step({prompt(driver, 0, 9), generated(driver, 1, 1)})) {
+        EXPECT_FALSE(answer.result.finite) << bad << " in " << name_of(codes);
+      }
+    }
+  }
+}
+
+TEST_P(QuantizedSteps, AllocateNothingOnTheHost) {
+  Driver driver = load(random_model(recipe_of("mixed_qwen2")));
+  driver.open(0);
+  converse(driver, 0);
+  EXPECT_EQ(driver.allocations(), 0);
+}
+
+TEST_P(QuantizedSteps, WeightsTakeTheirBitsAndATiedEmbeddingIsStoredOnce) {
+  const Dimensions size{4096, 1024, 1024, 8, 8, 128, 1, kPageTokens};
+  const ModelSpec spec = random_model(qwen3_like(size));
+  BackendConfig small = config();
+  small.max_context = size.max_positions;
+  for (const Codes codes : {Codes::kInt8, Codes::kFp8, Codes::kInt4}) {
+    // Seven square matrices and the embedding, with 32 bits more for every 128 weights.
+    const double bytes = 1024 * (7 * 1024 * (bits_of(codes) + 0.25) + 4096 * 8.25) / 8;
+    const size_t taken = device().memory_for(plan_for(spec, {codes, 128}), small).weight_bytes;
+    EXPECT_NEAR(taken / bytes, 1.02, 0.02) << name_of(codes);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, Steps, testing::ValuesIn(targets()), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, QuantizedSteps, testing::ValuesIn(quantized_targets()),
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace warpfuse::test

@@ -12,11 +12,18 @@
 
 namespace warpfuse::test {
 
-Driver::Driver(const Device& device, const ModelSpec& spec, const BackendConfig& config)
+Plan plan_for(const ModelSpec& spec, const WeightRecipe& weights) {
+  Plan plan = make_plan(spec);
+  apply_recipe(weights, plan);
+  return plan;
+}
+
+Driver::Driver(const Device& device, const ModelSpec& spec, const BackendConfig& config,
+               const WeightRecipe& weights)
     : vocab_size_(spec.dimensions.vocab_size),
       sequences_(config.slots),
       free_pages_(config.pages),
-      backend_(device.load(make_plan(spec), config)) {
+      backend_(device.load(plan_for(spec, weights), config)) {
   std::iota(free_pages_.begin(), free_pages_.end(), 0);
   std::shuffle(free_pages_.begin(), free_pages_.end(), std::mt19937(1));
 }

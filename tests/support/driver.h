@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "model/backend.h"
+#include "model/recipe.h"
 
 namespace warpfuse::test {
 
@@ -35,9 +36,12 @@ struct Answer {
 };
 using Answers = std::vector<Answer>;
 
+Plan plan_for(const ModelSpec& spec, const WeightRecipe& weights);
+
 class Driver {
  public:
-  Driver(const Device& device, const ModelSpec& spec, const BackendConfig& config);
+  Driver(const Device& device, const ModelSpec& spec, const BackendConfig& config,
+         const WeightRecipe& weights = {});
 
   // Also frees the slot's pages. They are the next to be used; others come in a scattered order.
   void open(int slot, const SamplerSettings& settings = {},

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "core/math.h"
+#include "support/random_codes.h"
 
 namespace warpfuse::test {
 namespace {
@@ -40,16 +41,28 @@ class Builder {
   }
 
   Norm norm(NormKind kind, int size) {
+    order_seed_ = mix_bits(state_);
     // The epsilon is large so that leaving it out shows.
     Norm result{kind, 0.01F, random(1, size, 0.2, 1)};
     if (kind == NormKind::kLayer) result.bias = random(1, size, 0.2);
     return result;
   }
 
-  Projection projection(int outputs, int inputs, bool biased) {
+  Matrix matrix(int outputs, int inputs, const Coding& coding, bool transposed) {
+    if (coding.format.quantized()) {
+      StoredCodes::Header header{outputs, inputs, coding.format};
+      if (coding.order != 0) header.input_order = random_order(inputs, order_seed_ + coding.order);
+      return random_codes(header, state_++);
+    }
     const double deviation = 1 / std::sqrt(inputs);
-    return {recipe_.transposed ? random(inputs, outputs, deviation).transposed()
-                               : random(outputs, inputs, deviation),
+    return transposed ? random(inputs, outputs, deviation).transposed()
+                      : random(outputs, inputs, deviation);
+  }
+
+  Projection projection(int outputs, int inputs, bool biased) {
+    const std::vector<Coding>& codings = recipe_.codings;
+    const Coding coding = codings.empty() ? Coding{} : codings[projections_++ % codings.size()];
+    return {matrix(outputs, inputs, coding, recipe_.transposed),
             biased ? random(1, outputs, 0.3) : TensorView{}};
   }
 
@@ -110,6 +123,8 @@ class Builder {
 
   const Recipe& recipe_;
   uint64_t state_;
+  uint64_t order_seed_ = 0;  // changes at each norm, so that Linears of one width differ
+  size_t projections_ = 0;
   std::shared_ptr<Storage> storage_ = std::make_shared<Storage>();
 };
 
@@ -144,8 +159,8 @@ ModelSpec random_model(const Recipe& recipe) {
   Builder builder(recipe);
   ModelSpec spec = builder.body();
   spec.head.weight = recipe.tied ? spec.token_embedding
-                                 : builder.random(size.vocab_size, size.hidden_size,
-                                                  1 / std::sqrt(size.hidden_size));
+                                 : builder.matrix(size.vocab_size, size.hidden_size,
+                                                  recipe.head_coding, /*transposed=*/false);
   return spec;
 }
 

@@ -9,6 +9,12 @@
 
 namespace warpfuse::test {
 
+// How a matrix is stored. As initialised, in floating point.
+struct Coding {
+  WeightFormat format;
+  int order = 0;  // 0 for none; parts of one Linear with the same number have the same input order
+};
+
 // As initialised, a small Llama.
 struct Recipe {
   Dimensions dimensions{.vocab_size = 257,
@@ -30,6 +36,9 @@ struct Recipe {
   bool tied = false;
   bool transposed = false;   // the layers' matrices lie as [inputs, outputs]
   std::vector<int> windows;  // that the layers take in turn
+  // That the layers' matrices take in turn: query, key, value, output, gate if any, up and down.
+  std::vector<Coding> codings;
+  Coding head_coding;  // unless it is tied
   uint64_t seed = 1;
 };
 
@@ -38,8 +47,8 @@ Recipe llama_like(const Dimensions& dimensions);
 Recipe qwen2_like(const Dimensions& dimensions, const std::vector<int>& windows);
 Recipe qwen3_like(const Dimensions& dimensions);
 
-// Every weight is exact in FP16 and in BF16, so all precisions load the same model. Activations and
-// logits have a standard deviation of about 1. No tensor is aligned.
+// Every floating-point weight is exact in FP16 and in BF16, so all precisions load the same model.
+// Activations and logits have a standard deviation of about 1. No tensor is aligned.
 ModelSpec random_model(const Recipe& recipe);
 
 // Every row of this model has these logits: its head has zero weights and them as its bias.

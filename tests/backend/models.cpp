@@ -1,0 +1,130 @@
+#include "backend/models.h"
+
+#include <map>
+
+namespace warpfuse::test {
+namespace {
+
+using enum Codes;
+
+struct Heads {
+  int query, kv, size;
+};
+
+Dimensions sized(int vocab, int hidden, int mlp, Heads heads, int layers = 2) {
+  return {vocab, hidden, mlp, heads.query, heads.kv, heads.size, layers, kMaxContext};
+}
+
+const std::map<std::string, Recipe>& recipes() {
+  static const std::map<std::string, Recipe> all = {
+      {"gpt2", gpt2_like(sized(1001, 128, 512, {2, 2, 64}))},
+      {"llama", llama_like(sized(512, 256, 320, {4, 1, 64}))},
+      {"hidden576", llama_like(sized(259, 576, 136, {6, 2, 32}))},
+      {"qwen2", qwen2_like(sized(515, 200, 328, {12, 1, 32}), {100, 300})},
+      {"qwen3", qwen3_like(sized(333, 136, 264, {4, 2, 128}))},
+      {"head80",
+       {.dimensions = sized(301, 160, 200, {3, 1, 80}, 3),
+        .ropes = 2,
+        .other_biases = true,
+        .windows = {7, 0, 128}}},
+      {"mlp16424", llama_like(sized(131, 24, 16424, {1, 1, 32}, 1))},
+      {"hidden4200", llama_like(sized(67, 4200, 24, {1, 1, 32}, 1))},
+      {"oddwidths",
+       {.dimensions = sized(67, 75, 101, {3, 3, 42}),
+        .norm = NormKind::kLayer,
+        .activation = Activation::kGeluErf,
+        .gated = false,
+        .qkv_biases = true,
+        .other_biases = true}},
+  };
+  return all;
+}
+
+struct QuantizedModel {
+  Recipe recipe;
+  WeightRecipe weights;
+};
+
+Recipe stored(Recipe recipe, const std::vector<Coding>& codings, Coding head = {}) {
+  recipe.codings = codings;
+  recipe.head_coding = head;
+  return recipe;
+}
+
+// A name ends in the shape. The head of a model that is quantised at load is INT8.
+std::map<std::string, QuantizedModel> make_quantized_models() {
+  const Recipe gpt2 = gpt2_like(sized(203, 128, 256, {2, 2, 64}, 1));
+  const Recipe llama = llama_like(sized(128, 256, 128, {2, 1, 64}, 1));
+  const Recipe qwen2 = qwen2_like(sized(83, 136, 200, {3, 1, 32}), {100, 300});
+  const Recipe qwen3 = qwen3_like(sized(133, 200, 136, {2, 1, 80}, 1));
+  const Recipe odd = recipes().at("oddwidths");
+  const Recipe hidden600 = llama_like(sized(67, 600, 40, {1, 1, 32}, 1));
+  const Recipe hidden4200 = llama_like(sized(19, 4200, 8, {1, 1, 16}, 1));
+  const Recipe mlp4416 = llama_like(sized(67, 24, 4416, {1, 1, 32}, 1));
+  const Coding floats;
+  const Coding int4{{kInt4, 64}};
+  const Coding int8{{kInt8, 128}};
+  const Coding fp8{{kFp8, 64}};
+  const Coding ordered{{kInt4, 32}, 1};
+  const Coding reordered{{kInt4, 32}, 2};
+  return {
+      // Quantised at load.
+      {"int4g32_oddwidths", {odd, {kInt4, 32}}},
+      {"int4g64_gpt2", {gpt2, {kInt4, 64}}},
+      {"int4g64_hidden4200", {hidden4200, {kInt4, 64}}},
+      {"int4g128_llama", {llama, {kInt4, 128}}},
+      {"int4g128_mlp4416", {mlp4416, {kInt4, 128}}},
+      {"int8g32_qwen3", {qwen3, {kInt8, 32}}},
+      {"int8g64_qwen2", {qwen2, {kInt8, 64}}},
+      {"int8g128_gpt2", {gpt2, {kInt8, 128}}},
+      {"fp8g64_qwen3", {qwen3, {kFp8, 64}}},
+      {"fp8g128_mlp4416", {mlp4416, {kFp8, 128}}},
+
+      // Stored codes, which are kept. The first two have stored heads too.
+      {"storedint4g256_hidden600", {stored(hidden600, {{{kInt4, 256}}}, {{kInt4, 512}})}},
+      {"storedfp8g512_hidden600", {stored(hidden600, {{{kFp8, 512}}}, {{kFp8, 256}})}},
+      {"storedint8g512_mlp4416", {stored(mlp4416, {{{kInt8, 512}}})}},
+      {"ordered_oddwidths", {stored(odd, {ordered}), {kInt4}}},
+      {"ordered_mlp4416", {stored(mlp4416, {{{kInt4, 128}, 1}}, ordered)}},
+      {"ordered_qwen3", {stored(qwen3, {{{kInt8, 256}, 1}})}},
+
+      // A line for each layer. The first's Linears with several parts must be widened, and the
+      // second has an unquantised one.
+      {"mixed_qwen2",
+       {stored(qwen2,
+               {int4, int8, floats, fp8, ordered, reordered, int8,  //
+                fp8, fp8, fp8, floats, int4, int4, ordered},
+               int8)}},
+      // Codes that become other codes, or floats.
+      {"requantized_oddwidths", {stored(odd, {ordered}), {kFp8}}},
+      {"widened_oddwidths",
+       {stored(odd, {ordered, ordered, ordered, int8, fp8, int4}, int8), {kNone}}},
+  };
+}
+
+const std::map<std::string, QuantizedModel>& quantized_models() {
+  static const auto all = make_quantized_models();
+  return all;
+}
+
+template <class Model>
+std::vector<std::string> names_in(const std::map<std::string, Model>& models) {
+  std::vector<std::string> names;
+  for (const auto& [name, model] : models) names.push_back(name);
+  return names;
+}
+
+}  // namespace
+
+std::vector<std::string> model_names() { return names_in(recipes()); }
+std::vector<std::string> quantized_model_names() { return names_in(quantized_models()); }
+
+Recipe recipe_of(const std::string& model) {
+  return recipes().contains(model) ? recipes().at(model) : quantized_models().at(model).recipe;
+}
+
+WeightRecipe weights_of(const std::string& model) {
+  return recipes().contains(model) ? WeightRecipe{} : quantized_models().at(model).weights;
+}
+
+}  // namespace warpfuse::test

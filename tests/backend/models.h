@@ -1,0 +1,21 @@
+// The random models that every back end must run, by name.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "model/recipe.h"
+#include "support/random_model.h"
+
+namespace warpfuse::test {
+
+inline constexpr int kMaxContext = 1200;
+
+std::vector<std::string> model_names();
+std::vector<std::string> quantized_model_names();
+
+// Of a model of either kind: what is stored, and what is asked for at load.
+Recipe recipe_of(const std::string& model);
+WeightRecipe weights_of(const std::string& model);
+
+}  // namespace warpfuse::test

@@ -1,0 +1,68 @@
+#include "support/random_codes.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <span>
+
+namespace warpfuse::test {
+namespace {
+
+class RandomCodes final : public StoredCodes {
+ public:
+  RandomCodes(const Header& header, uint64_t seed)
+      : StoredCodes(header),
+        state_(mix_bits(seed)),
+        codes_(static_cast<size_t>(header.rows) * header.columns) {
+    const int size = header.format.group_size;
+    for (size_t start = 0; start < codes_.size(); start += header.columns) {
+      for (int first = 0; first < header.columns; first += size) {
+        const int count = std::min(size, header.columns - first);
+        scales_.push_back(fill_group(std::span(codes_).subspan(start + first, count)));
+      }
+    }
+  }
+
+  void read(int first_row, int count, CodedRows to) const override {
+    const size_t columns = header().columns;
+    const size_t groups = header().format.groups(header().columns);
+    std::copy_n(codes_.data() + first_row * columns, count * columns, to.codes);
+    std::copy_n(scales_.data() + first_row * groups, count * groups, to.scales);
+  }
+
+ private:
+  int below(int limit) { return static_cast<int>(mix_bits(state_++) % limit); }
+
+  GroupScale fill_group(std::span<uint8_t> codes) {
+    const Codes kind = header().format.codes;
+    // Most zeros are near the middle, as real ones are.
+    const int zero = kind == Codes::kFp8 ? 0 : below(8) == 0 ? below(256) : 104 + below(40);
+    float squares = 1;  // not 0, whatever the codes
+    for (uint8_t& code : codes) {
+      code = kind == Codes::kFp8 ? below(0x7f) + 0x80 * below(2) : below(1 << bits_of(kind));
+      squares += level_of(kind, code, zero) * level_of(kind, code, zero);
+    }
+    const float size = static_cast<float>(500 + below(1000)) / 1000;
+    const float scale = size * std::sqrt(codes.size() / squares / header().columns);
+    return GroupScale::of(below(4) == 0 ? -scale : scale, zero);
+  }
+
+  uint64_t state_;
+  std::vector<uint8_t> codes_;
+  std::vector<GroupScale> scales_;
+};
+
+}  // namespace
+
+Matrix random_codes(const StoredCodes::Header& header, uint64_t seed) {
+  return Matrix(std::make_shared<RandomCodes>(header, seed));
+}
+
+std::vector<int32_t> random_order(int count, uint64_t seed) {
+  std::vector<int32_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int32_t index) { return mix_bits(mix_bits(seed) + index); });
+  return order;
+}
+
+}  // namespace warpfuse::test
