@@ -10,6 +10,19 @@ warpfuse_layer(checkpoint
     families/qwen3.cpp
     generation_config.cpp
     module.cpp
+    quantized/awq.cpp
+    quantized/compressed_tensors.cpp
+    quantized/fp8.cpp
+    quantized/gptq.cpp
+    quantized/gptq_style.cpp
+    quantized/grouped_codes.cpp
+    quantized/input_order.cpp
+    quantized/quantized_tensors.cpp
+    quantized/row_major.cpp
+    quantized/scales.cpp
+    quantized/scheme.cpp
+    quantized/stored_module.cpp
+    quantized/words.cpp
     random_tensors.cpp
     rope.cpp
     safetensors.cpp

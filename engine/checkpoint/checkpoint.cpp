@@ -5,7 +5,7 @@
 
 #include "checkpoint/families/family.h"
 #include "checkpoint/generation_config.h"
-#include "checkpoint/stored_tensors.h"
+#include "checkpoint/quantized/quantized_tensors.h"
 
 namespace warpfuse {
 
@@ -19,7 +19,9 @@ std::filesystem::path model_folder(const std::filesystem::path& model) {
 }
 
 void check_config(const std::filesystem::path& config_json) {
-  find_family(Json::read(config_json));
+  const Json config = Json::read(config_json);
+  find_family(config);
+  read_schemes(config, config_json.parent_path());
 }
 
 Checkpoint open_checkpoint(const std::filesystem::path& model) {
@@ -29,7 +31,8 @@ Checkpoint open_checkpoint(const std::filesystem::path& model) {
   const Family& family = find_family(config);
 
   Checkpoint checkpoint{.family = std::string(family.model_type)};
-  checkpoint.spec = read_spec(family, config, std::make_shared<StoredTensors>(weights));
+  checkpoint.spec = read_spec(
+      family, config, std::make_shared<QuantizedTensors>(weights, read_schemes(config, folder)));
   checkpoint.generation =
       read_generation_defaults(folder, config, checkpoint.spec.dimensions.vocab_size);
   return checkpoint;

@@ -46,11 +46,11 @@ struct Checkpoint {
 // The folder that `model` means: itself, or the parent of a .safetensors file.
 std::filesystem::path model_folder(const std::filesystem::path& model);
 
-// Throws ModelError if config.json alone shows that its model cannot run, as when it is of another
-// family or quantised.
+// Throws ModelError if config.json, with any quantize_config.json beside it, shows that its model
+// cannot run, as when it is of another family or in another quantised layout.
 void check_config(const std::filesystem::path& config_json);
 
-// Maps the weights without reading them. Throws ModelError.
+// Maps the weights without reading the matrices. Throws ModelError.
 Checkpoint open_checkpoint(const std::filesystem::path& model);
 
 // "gpt2", "llama-3.2-1b", "llama-3.1-8b" and so on.

@@ -22,13 +22,16 @@ TensorView Module::embedding(int rows, int width) const {
 }
 
 Projection Module::linear(int inputs, int outputs, bool has_bias) const {
-  return {.weight = source_->matrix(name_ + ".weight", outputs, inputs),
+  const Matrix codes = source_->codes(name_, outputs, inputs);
+  return {.weight = codes ? codes : source_->matrix(name_ + ".weight", outputs, inputs),
           .bias = has_bias ? source_->bias(name_ + ".bias", outputs) : TensorView{}};
 }
 
 Projection Module::conv1d(int inputs, int outputs) const {
-  return {.weight = source_->matrix(name_ + ".weight", inputs, outputs).transposed(),
-          .bias = source_->bias(name_ + ".bias", outputs)};
+  const Matrix codes = source_->codes(name_, outputs, inputs);
+  return {
+      .weight = codes ? codes : source_->matrix(name_ + ".weight", inputs, outputs).transposed(),
+      .bias = source_->bias(name_ + ".bias", outputs)};
 }
 
 Norm Module::rms_norm(int width, float epsilon) const {
@@ -50,13 +53,14 @@ Projection slice_outputs(const Projection& fused, int first, int count) {
 
 void read_embedding_and_head(ModelSpec& spec, const Module& embedding, const Module& head,
                              bool tied) {
-  const auto read = [&](const Module& module) {
-    return module.embedding(spec.dimensions.vocab_size, spec.dimensions.hidden_size);
-  };
-  spec.token_embedding = read(tied && head.exists() && !embedding.exists() ? head : embedding);
-  spec.head.weight = tied && !head.exists() ? spec.token_embedding : read(head);
+  const int rows = spec.dimensions.vocab_size;
+  const int width = spec.dimensions.hidden_size;
+  const Module& table = tied && head.exists() && !embedding.exists() ? head : embedding;
+  spec.token_embedding = table.embedding(rows, width);
+  spec.head = tied && !head.exists() ? Projection{spec.token_embedding}
+                                     : head.linear(width, rows, /*has_bias=*/false);
   // As in transformers, a stored head that differs from the embedding outranks the config.
-  if (tied && embedding.exists() && head.exists() &&
+  if (tied && embedding.exists() && head.exists() && spec.head.weight.floats() &&
       same_contents(spec.token_embedding, spec.head.weight.floats())) {
     spec.head.weight = spec.token_embedding;
   }

@@ -22,7 +22,7 @@ class Module {
 
   TensorView embedding(int rows, int width) const;
   Projection linear(int inputs, int outputs, bool has_bias) const;
-  // GPT-2's linear layer, which stores its weight as [inputs, outputs].
+  // GPT-2's linear layer, which stores its weight as [inputs, outputs] unless it is quantised.
   Projection conv1d(int inputs, int outputs) const;
   Norm rms_norm(int width, float epsilon) const;
   Norm layer_norm(int width, float epsilon) const;

@@ -72,16 +72,21 @@ void check_extents(std::vector<Extent> extents, size_t data_start, size_t file_s
   if (data_start + end > file_size) fail_as_cut_off(path, file_size, data_start + end);
 }
 
+size_t element_size(std::string_view type) {
+  if (const std::optional<DType> dtype = float_type(type)) return size_of(*dtype);
+  return type == "I32" ? 4 : 1;
+}
+
+std::string spell(const std::vector<int64_t>& shape) { return concat('[', join(shape, ", "), ']'); }
+
+}  // namespace
+
 std::optional<DType> float_type(std::string_view name) {
   if (name == "F32") return DType::kF32;
   if (name == "F16") return DType::kF16;
   if (name == "BF16") return DType::kBF16;
   return std::nullopt;
 }
-
-std::string spell(const std::vector<int64_t>& shape) { return concat('[', join(shape, ", "), ']'); }
-
-}  // namespace
 
 SafetensorsFile::SafetensorsFile(std::filesystem::path path)
     : path_(std::move(path)), file_(path_) {
@@ -104,35 +109,48 @@ SafetensorsFile::SafetensorsFile(std::filesystem::path path)
   }
 }
 
-TensorView SafetensorsFile::view(const std::string& name, const std::vector<int64_t>& shape) const {
+const SafetensorsFile::Entry& SafetensorsFile::entry(const std::string& name) const {
   const auto found = entries_.find(name);
   if (found == entries_.end()) {
     fail<ModelError>(path_.string(), " lacks the tensor \"", name, "\"; ", kCure);
   }
-  const Entry& entry = found->second;
-  const std::string tensor = concat(path_.string(), ": the tensor \"", name, '"');
+  return found->second;
+}
 
-  const std::optional<DType> dtype = float_type(entry.dtype);
+std::string SafetensorsFile::describe(const std::string& name) const {
+  return concat(path_.string(), ": the tensor \"", name, '"');
+}
+
+TensorView SafetensorsFile::view(const std::string& name, const std::vector<int64_t>& shape) const {
+  const std::string& type = entry(name).dtype;
+  const std::optional<DType> dtype = float_type(type);
   if (!dtype) {
-    fail<ModelError>(tensor, " has the type ", entry.dtype,
+    fail<ModelError>(describe(name), " has the type ", type,
                      ", which is not supported; use a copy of the model in F32, F16 or BF16");
   }
-  if (entry.shape != shape) {
-    fail<ModelError>(tensor, " has the shape ", spell(entry.shape), ", but config.json calls for ",
-                     spell(shape), "; use the config.json that came with these weights");
-  }
-  const int64_t rows = shape.size() == 2 ? shape.front() : 1;
-  const int64_t columns = shape.back();
-  const size_t needed = rows * columns * size_of(*dtype);  // a config's sizes are bounded
-  if (entry.bytes.size() != needed) {
-    fail<ModelError>(tensor, " has ", entry.bytes.size(), " bytes, but its shape needs ", needed,
-                     "; ", kCure);
-  }
   return {.dtype = *dtype,
-          .data = entry.bytes.data(),
-          .rows = rows,
-          .columns = columns,
-          .row_stride = columns};
+          .data = data(name, type, shape),
+          .rows = shape.size() == 2 ? shape.front() : 1,
+          .columns = shape.back(),
+          .row_stride = shape.back()};
+}
+
+const std::byte* SafetensorsFile::data(const std::string& name, std::string_view type,
+                                       const std::vector<int64_t>& shape) const {
+  const Entry& stored = entry(name);
+  const auto disagree = [&](std::string_view what, std::string_view has, std::string_view wanted) {
+    fail<ModelError>(describe(name), " has the ", what, ' ', has, ", but config.json calls for ",
+                     wanted, "; use the config.json that came with these weights");
+  };
+  if (stored.dtype != type) disagree("type", stored.dtype, type);
+  if (stored.shape != shape) disagree("shape", spell(stored.shape), spell(shape));
+  size_t needed = element_size(type);
+  for (const int64_t size : shape) needed *= size;  // a config's sizes are bounded
+  if (stored.bytes.size() != needed) {
+    fail<ModelError>(describe(name), " has ", stored.bytes.size(), " bytes, but its shape needs ",
+                     needed, "; ", kCure);
+  }
+  return stored.bytes.data();
 }
 
 }  // namespace warpfuse

@@ -4,14 +4,19 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/mapped_file.h"
 #include "core/tensor.h"
 
 namespace warpfuse {
+
+// Of "F32", "F16" and "BF16".
+std::optional<DType> float_type(std::string_view name);
 
 // Every error is a ModelError.
 class SafetensorsFile {
@@ -26,9 +31,15 @@ class SafetensorsFile {
   explicit SafetensorsFile(std::filesystem::path path);
 
   const std::map<std::string, Entry>& entries() const { return entries_; }
+  const Entry& entry(const std::string& name) const;
+  // Such as `model.safetensors: the tensor "lm_head.weight"`.
+  std::string describe(const std::string& name) const;
 
   // `shape` is what the config calls for, and has one or two sizes.
   TensorView view(const std::string& name, const std::vector<int64_t>& shape) const;
+  // The same checks for a tensor of any one type, which is a float's, "I32" or of one byte.
+  const std::byte* data(const std::string& name, std::string_view type,
+                        const std::vector<int64_t>& shape) const;
 
  private:
   std::filesystem::path path_;

@@ -127,6 +127,14 @@ TensorView StoredTensors::matrix(const std::string& name, int64_t rows, int64_t 
 }
 
 TensorView StoredTensors::view(const std::string& name, const std::vector<int64_t>& shape) const {
+  return file_of(name).view(name, shape);
+}
+
+const SafetensorsFile::Entry* StoredTensors::find(const std::string& name) const {
+  return file_of_tensor_.contains(name) ? &file_of(name).entry(name) : nullptr;
+}
+
+const SafetensorsFile& StoredTensors::file_of(const std::string& name) const {
   const auto found = file_of_tensor_.find(name);
   if (found == file_of_tensor_.end()) {
     fail<ModelError>(weights_.string(), " lacks the tensor \"", name,
@@ -134,7 +142,7 @@ TensorView StoredTensors::view(const std::string& name, const std::vector<int64_
                      is_shard(weights_) ? "give the folder that holds all the shards"
                                         : "use the config.json that came with these weights");
   }
-  return found->second->view(name, shape);
+  return *found->second;
 }
 
 }  // namespace warpfuse

@@ -15,7 +15,7 @@ namespace warpfuse {
 // there instead.
 std::filesystem::path find_weights(const std::filesystem::path& model);
 
-class StoredTensors final : public TensorSource {
+class StoredTensors : public TensorSource {
  public:
   // Takes what find_weights gives.
   explicit StoredTensors(std::filesystem::path weights);
@@ -24,6 +24,12 @@ class StoredTensors final : public TensorSource {
   TensorView matrix(const std::string& name, int64_t rows, int64_t columns) override;
   TensorView bias(const std::string& name, int64_t size) override { return view(name, {size}); }
   TensorView gain(const std::string& name, int64_t size) override { return view(name, {size}); }
+
+  const std::filesystem::path& path() const { return weights_; }
+  // Null for a tensor that is missing.
+  const SafetensorsFile::Entry* find(const std::string& name) const;
+  // Throws ModelError for a tensor that is missing.
+  const SafetensorsFile& file_of(const std::string& name) const;
 
  private:
   void open_shards();

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/tensor.h"
+#include "quant/matrix.h"
 
 namespace warpfuse {
 
@@ -19,6 +20,11 @@ class TensorSource {
   virtual TensorView matrix(const std::string& name, int64_t rows, int64_t columns) = 0;
   virtual TensorView bias(const std::string& name, int64_t size) = 0;
   virtual TensorView gain(const std::string& name, int64_t size) = 0;
+
+  // The weight of a linear layer that is quantised. Empty for any other.
+  virtual Matrix codes(const std::string& /*module*/, int /*outputs*/, int /*inputs*/) const {
+    return {};
+  }
 };
 
 }  // namespace warpfuse

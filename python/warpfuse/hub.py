@@ -17,7 +17,9 @@ from warpfuse.errors import ModelError
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_QUANTIZE_CONFIG = "quantize_config.json"
 _OPTIONAL = (
+    _QUANTIZE_CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -96,6 +98,8 @@ def _from_hub(model: str, revision: str | None, target: Path | None) -> Path:
     # The others are asked for by that commit, so that they all belong together.
     config = Path(huggingface_hub.hf_hub_download(model, _CONFIG, revision=revision))
     commit = config.parent.name
+    if _QUANTIZE_CONFIG in available:
+        huggingface_hub.hf_hub_download(model, _QUANTIZE_CONFIG, revision=commit)
     _native.check_config(config)  # before gigabytes of weights
     _check_target(target, config)
 

@@ -101,7 +101,7 @@ TEST_F(Config, WhatIsNotImplementedIsRefusedByName) {
       {R"("model_type": "gemma2")", R"("model_type" is "gemma2", which is not supported)"},
       {R"("model_type": "qwen3_moe")", "gpt2, llama, mistral, qwen2, qwen3"},
       {R"("architectures": ["LlamaForSequenceClassification"])", "does not generate text"},
-      {R"("quantization_config": {"quant_method": "gptq"})", R"("quantization_config" is)"},
+      {R"("quantization_config": {"quant_method": "hqq"})", R"(quant_method" is "hqq")"},
       {R"("quantization": {"bits": 4})", R"("quantization" is)"},
       {R"("auto_map": {"AutoModelForCausalLM": "a.B"})", "own code is never run"},
       {R"("is_causal": false)", R"("is_causal" is false)"},

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -32,12 +33,6 @@ void refuse_other_heads(const Json& architectures) {
 
 void refuse_unsupported_settings(const Json& config) {
   refuse_other_heads(config["architectures"]);
-  // MLX writes the second key.
-  for (const std::string_view key : {"quantization_config", "quantization", "compression_config"}) {
-    if (config[key]) {
-      config[key].reject("but quantised checkpoints are not supported; use the unquantised model");
-    }
-  }
   if (const Json code = config["auto_map"]["AutoModelForCausalLM"]) {
     code.reject("but a checkpoint's own code is never run; if the model is a plain ",
                 config["model_type"].as<std::string>(), ", remove \"auto_map\"");
@@ -57,15 +52,18 @@ void refuse_unsupported_settings(const Json& config) {
 }
 
 // FP32 where the matrices disagree, since it alone holds them all exactly.
-DType stored_dtype(const std::vector<LayerSpec>& layers) {
-  const DType first = layers.front().query.weight.floats().dtype;
-  for (const LayerSpec& layer : layers) {
+DType stored_dtype(const ModelSpec& spec) {
+  std::optional<DType> common;
+  for (const LayerSpec& layer : spec.layers) {
     for (const Projection* projection : {&layer.query, &layer.key, &layer.value, &layer.output,
                                          &layer.gate, &layer.up, &layer.down}) {
-      if (projection->weight && projection->weight.floats().dtype != first) return DType::kF32;
+      const TensorView& floats = projection->weight.floats();
+      if (!floats) continue;
+      if (common && floats.dtype != *common) return DType::kF32;
+      common = floats.dtype;
     }
   }
-  return first;
+  return common.value_or(spec.token_embedding.dtype);
 }
 
 }  // namespace
@@ -85,7 +83,7 @@ const Family& find_family(const Json& config) {
 ModelSpec read_spec(const Family& family, const Json& config,
                     std::shared_ptr<TensorSource> tensors) {
   ModelSpec spec = family.read(config, Module(*tensors));
-  spec.stored_dtype = stored_dtype(spec.layers);
+  spec.stored_dtype = stored_dtype(spec);
   spec.storage = std::move(tensors);
   return spec;
 }

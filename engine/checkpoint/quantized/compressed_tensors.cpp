@@ -1,0 +1,96 @@
+// The config of compressed-tensors, which has a scheme in each of its groups.
+#include "checkpoint/quantized/row_major.h"
+
+namespace warpfuse {
+namespace {
+
+void refuse_other_compression(const Json& config) {
+  // In the dense format, sparse weights are stored like any others.
+  const Json sparsity = config["sparsity_config"];
+  if (!sparsity.members().empty() && read_name(sparsity["format"], "") != "dense") {
+    sparsity["format"].reject("which is not supported; use a model that is stored dense");
+  }
+  if (!config["transform_config"].members().empty()) {
+    config["transform_config"].reject("which is not supported; use a model without transforms");
+  }
+}
+
+bool read_is_packed(const Json& format) {
+  const std::string name = read_name(format, "");
+  if (name == "pack-quantized") return true;
+  if (name == "int-quantized" || name == "float-quantized" || name == "naive-quantized") {
+    return false;
+  }
+  format.reject("which is not supported; use a model that is pack-quantized, int-quantized, ",
+                "float-quantized or naive-quantized");
+}
+
+Codes read_codes(const Json& weights, bool packed) {
+  const Json bits = weights["num_bits"];
+  const std::string type = read_name(weights["type"], "int");
+  if (type != "int" && (type != "float" || packed)) {
+    weights["type"].reject("which is not supported; use a model with integer or plain FP8 weights");
+  }
+  if (packed) return bits ? read_integer_codes(bits) : Codes::kInt8;
+  if (bits.value_or(8) != 8) {
+    bits.reject("which is not supported; use a model with 8 bits, or with 4 and pack-quantized");
+  }
+  return type == "int" ? Codes::kInt8 : Codes::kFp8;
+}
+
+void read_strategy(const Json& weights, Scheme& scheme) {
+  const Json group_size = weights["group_size"];
+  const std::string strategy = read_name(weights["strategy"], group_size ? "group" : "tensor");
+  if (strategy == "group") {
+    if (!group_size) group_size.reject("but must be a number; correct the file");
+    scheme.group_size = read_group_size(group_size, kWhole);
+  } else if (strategy == "block") {
+    read_block(weights["block_structure"], scheme);
+  } else if (strategy == "tensor") {
+    scheme.block_rows = kWhole;
+  } else if (strategy != "channel") {
+    weights["strategy"].reject(
+        "which is not supported; use a model with scales by tensor, channel, group or block");
+  }
+}
+
+// "weight" and "static" order the calibration alone, and leave the groups in place.
+bool scatters_groups(const Json& actorder) {
+  if (!actorder.is_string()) return actorder.value_or(false);
+  const std::string name = read_name(actorder, "");
+  return name == "group" || name == "dynamic";
+}
+
+Scheme read_scheme(const Json& weights, const Json& format) {
+  const bool packed = read_is_packed(format);
+  const Codes codes = read_codes(weights, packed);
+  const Layout& unpacked = codes == Codes::kFp8 ? kFp8Bytes : kSignedBytes;
+  Scheme scheme{.layout = packed ? &kPackedIntegers : &unpacked,
+                .codes = codes,
+                .group_setting = weights["group_size"],
+                .has_zeros = !weights["symmetric"].value_or(true),
+                .needs_groups = scatters_groups(weights["actorder"])};
+  read_strategy(weights, scheme);
+  if (scheme.has_zeros && codes == Codes::kFp8) {
+    weights["symmetric"].reject("which is not supported; use a model with symmetric FP8");
+  }
+  if (const Json dynamic = weights["dynamic"]; dynamic.is_string() || dynamic.value_or(false)) {
+    dynamic.reject("which is not supported; use a model that stores its weights' scales");
+  }
+  return scheme;
+}
+
+}  // namespace
+
+std::vector<Scheme> read_compressed_tensors(const Json& config) {
+  refuse_other_compression(config);
+  std::vector<Scheme> schemes;
+  for (const auto& [name, group] : config["config_groups"].members()) {
+    if (!group["weights"]) continue;  // it quantises only activations
+    const Json format = group["format"] ? group["format"] : config["format"];
+    schemes.push_back(read_scheme(group["weights"], format));
+  }
+  return schemes;
+}
+
+}  // namespace warpfuse

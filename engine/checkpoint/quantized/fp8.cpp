@@ -1,0 +1,30 @@
+// The config of quant_method "fp8", as transformers and vLLM read it.
+#include "checkpoint/quantized/row_major.h"
+
+namespace warpfuse {
+
+std::vector<Scheme> read_fp8(const Json& config) {
+  if (read_name(config["fmt"], "e4m3") != "e4m3") {
+    config["fmt"].reject("which is not supported; use a model in E4M3");
+  }
+  // GPTQModel's FP8 has the same names, but its scales divide.
+  if (const Json semantics = config["weight_scale_semantics"]) {
+    semantics.reject("which is not supported; use a model whose FP8 scales multiply");
+  }
+  const Json block = config["weight_block_size"];
+  std::vector<Scheme> schemes;
+  for (const Layout* layout : {&kFp8BytesScaleInv, &kFp8Bytes}) {
+    Scheme scheme{
+        .layout = layout, .codes = Codes::kFp8, .block_rows = kWhole, .group_setting = block};
+    if (block) read_block(block, scheme);
+    schemes.push_back(scheme);
+    // Without the key, vLLM expects a scale for each tensor and transformers one for each block.
+    if (!block.exists()) {
+      scheme.block_rows = scheme.group_size = 128;
+      schemes.push_back(scheme);
+    }
+  }
+  return schemes;
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,98 @@
+#include "checkpoint/quantized/quantized_tensors.h"
+
+#include <algorithm>
+#include <array>
+#include <system_error>
+
+#include "checkpoint/quantized/stored_module.h"
+#include "core/join.h"
+
+namespace warpfuse {
+namespace {
+
+struct Method {
+  std::string_view name;
+  std::vector<Scheme> (*read)(const Json& config);
+};
+
+constexpr std::array kMethods = {
+    Method{"awq", read_awq},
+    Method{"compressed-tensors", read_compressed_tensors},
+    Method{"fp8", read_fp8},
+    Method{"gptq", read_gptq},
+};
+
+std::vector<Scheme> read_method(const Json& settings, std::string_view fallback) {
+  const std::string name = read_name(settings["quant_method"], fallback);
+  for (const Method& method : kMethods) {
+    if (method.name == name) return method.read(settings);
+  }
+  settings["quant_method"].reject("which is not supported; use the unquantised model, or one of ",
+                                  "these methods: ", join(kMethods, ", ", &Method::name));
+}
+
+std::vector<Scheme> find_schemes(const Json& config, const std::filesystem::path& folder) {
+  if (config["quantization"]) {
+    config["quantization"].reject("but MLX's layout is not supported; use the unquantised model");
+  }
+  // Early versions of compressed-tensors wrote the second key.
+  if (const Json settings = setting(config, {"quantization_config", "compression_config"})) {
+    return read_method(settings, "");
+  }
+  const std::filesystem::path auto_gptq = folder / "quantize_config.json";
+  if (std::error_code ignored; !std::filesystem::exists(auto_gptq, ignored)) return {};
+  return read_method(Json::read(auto_gptq), "gptq");
+}
+
+bool same_blocks(const StoredModule& left, const StoredModule& right) {
+  return (left.scheme.block_rows == right.scheme.block_rows || left.blocks() == 1) &&
+         (left.scheme.group_size == right.scheme.group_size || left.groups() == 1);
+}
+
+}  // namespace
+
+std::vector<Scheme> read_schemes(const Json& config, const std::filesystem::path& folder) {
+  std::vector<Scheme> schemes = find_schemes(config, folder);
+  // Most matrices have rows of the model's width, so that shows which groups cannot work.
+  for (const Scheme& scheme : schemes) {
+    scheme.format(setting(config, {"hidden_size", "n_embd"}).value_or(kWhole));
+  }
+  return schemes;
+}
+
+bool QuantizedTensors::is_quantized(const std::string& module) const {
+  return std::ranges::any_of(schemes_, [&](const Scheme& scheme) {
+    const auto* codes = find(concat(module, '.', scheme.layout->codes));
+    return (codes != nullptr && !float_type(codes->dtype)) ||
+           find(concat(module, '.', scheme.layout->scales)) != nullptr;
+  });
+}
+
+// Linear layers ask for their codes first, so a quantised module that gets here is an embedding.
+TensorView QuantizedTensors::matrix(const std::string& name, int64_t rows, int64_t columns) {
+  if (const std::string module = name.substr(0, name.rfind('.')); is_quantized(module)) {
+    fail<ModelError>(path().string(), ": the embedding \"", module, "\" is quantised, which is ",
+                     "not supported; use a model that quantises only linear layers");
+  }
+  return StoredTensors::matrix(name, rows, columns);
+}
+
+Matrix QuantizedTensors::codes(const std::string& module, int outputs, int inputs) const {
+  if (!is_quantized(module)) return {};
+  const auto read_as = [&](const Scheme& scheme) {
+    return StoredModule{*this, module, outputs, inputs, scheme};
+  };
+  const auto fit = [&](const Scheme& scheme) { return read_as(scheme).fit(); };
+  // Where none fits, opening the nearest says what is wrong.
+  const StoredModule best = read_as(*std::ranges::max_element(schemes_, {}, fit));
+  const Matrix matrix(best.layout().open(best));
+  for (const Scheme& other : schemes_) {
+    if (fit(other) == fit(best.scheme) && !same_blocks(best, read_as(other))) {
+      other.group_setting.reject("which gives \"", module, "\" as many scales as another of the ",
+                                 "config's sizes does; use a model with one group size");
+    }
+  }
+  return matrix;
+}
+
+}  // namespace warpfuse

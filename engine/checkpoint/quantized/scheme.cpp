@@ -1,0 +1,48 @@
+#include "checkpoint/quantized/scheme.h"
+
+#include <cctype>
+#include <numeric>
+
+namespace warpfuse {
+
+WeightFormat Scheme::format(int columns) const {
+  const int smallest = codes == Codes::kFp8 ? 2 * kSmallestGroup : kSmallestGroup;
+  if (group_size % smallest == 0) return {codes, std::gcd(group_size, kLargestGroup)};
+  if (group_size >= columns) return {codes, kLargestGroup};
+  group_setting.reject("which is not supported; use a model whose ", name_of(codes),
+                       " groups are whole rows or a multiple of ", smallest, " columns");
+}
+
+Json setting(const Json& config, std::initializer_list<std::string_view> names) {
+  for (const std::string_view name : names) {
+    if (config[name]) return config[name];
+  }
+  return config[*names.begin()];
+}
+
+std::string read_name(const Json& name, std::string_view fallback) {
+  std::string text = name.value_or(std::string(fallback));
+  for (char& letter : text) letter = static_cast<char>(std::tolower(uint8_t(letter)));
+  return text;
+}
+
+Codes read_integer_codes(const Json& bits) {
+  if (bits.as<int>() == 4) return Codes::kInt4;
+  if (bits.as<int>() == 8) return Codes::kInt8;
+  bits.reject("which is not supported; use a model with 4 or 8 bits");
+}
+
+int read_group_size(const Json& size, int fallback) {
+  if (!size) return fallback;
+  return size.as<int>() == -1 ? kWhole : read_size(size);
+}
+
+void read_block(const Json& sizes, Scheme& scheme) {
+  const std::vector<Json> items = sizes.items();
+  if (items.size() != 2) sizes.reject("but must list a block's rows and columns; correct the file");
+  scheme.block_rows = read_size(items[0]);
+  scheme.group_size = read_size(items[1]);
+  scheme.group_setting = sizes;
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,68 @@
+// What a checkpoint's config says of its quantised matrices. A new layout is a file in this folder,
+// and a new quant_method is declared here and listed in quantized_tensors.cpp.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "quant/matrix.h"
+
+namespace warpfuse {
+
+struct StoredModule;
+
+// How a library names and arranges the tensors of one module.
+struct Layout {
+  std::string_view codes, scales, zeros, groups;  // names; `groups` holds the group of each input
+  std::string_view code_type;                     // as safetensors spells it
+  std::vector<int64_t> (*code_shape)(int rows, int columns, int codes_per_word);
+  bool transposed_scales = false;  // [group][row]
+  std::shared_ptr<const StoredCodes> (*open)(const StoredModule& module);
+};
+
+// As a count of rows or columns: all that a matrix has.
+inline constexpr int kWhole = kMaxSize;
+
+// One way in which a checkpoint's matrices may be stored. A scale serves a block of `block_rows` by
+// `group_size` weights, and the last blocks may be short.
+struct Scheme {
+  const Layout* layout;
+  Codes codes;
+  int block_rows = 1;
+  int group_size = kWhole;
+  Json group_setting;  // what gave the group size, for errors
+  bool has_zeros = false;
+  bool needs_groups = false;  // where it is not needed, that tensor is still honoured
+
+  int codes_per_word() const { return 32 / bits_of(codes); }
+  // Throws ModelError where no format has groups that fit within the scheme's.
+  WeightFormat format(int columns) const;
+};
+
+// By quant_method. Each takes the quantization_config and refuses what it cannot read.
+std::vector<Scheme> read_awq(const Json& config);
+std::vector<Scheme> read_compressed_tensors(const Json& config);
+std::vector<Scheme> read_fp8(const Json& config);
+std::vector<Scheme> read_gptq(const Json& config);
+
+// The first of a setting's names that `config` has, or else its first name.
+Json setting(const Json& config, std::initializer_list<std::string_view> names);
+
+// In lower case, as the libraries compare them.
+std::string read_name(const Json& name, std::string_view fallback);
+
+// From a count of bits.
+Codes read_integer_codes(const Json& bits);
+
+// -1 gives kWhole.
+int read_group_size(const Json& size, int fallback);
+
+// Sets the block's sizes from a list of rows and columns.
+void read_block(const Json& sizes, Scheme& scheme);
+
+}  // namespace warpfuse

@@ -1,0 +1,56 @@
+#include "checkpoint/quantized/stored_module.h"
+
+#include <algorithm>
+
+namespace warpfuse {
+
+std::array<bool, 6> StoredModule::fit() const {
+  const auto* codes = tensors.find(full_name(layout().codes));
+  const auto* scales = tensors.find(full_name(layout().scales));
+  return {codes != nullptr,
+          codes != nullptr && codes->dtype == layout().code_type && codes->shape == code_shape(),
+          scales != nullptr,
+          scales != nullptr && scales->shape == per_block_shape(layout().scales),
+          scheme.has_zeros != type_of(layout().zeros).empty(),
+          !scheme.needs_groups || !type_of(layout().groups).empty()};
+}
+
+std::string_view StoredModule::type_of(std::string_view tensor) const {
+  const auto* entry = tensors.find(full_name(tensor));
+  return entry != nullptr ? entry->dtype : std::string_view();
+}
+
+std::string StoredModule::describe(std::string_view tensor) const {
+  return tensors.file_of(full_name(tensor)).describe(full_name(tensor));
+}
+
+const uint8_t* StoredModule::data(std::string_view tensor, std::string_view type,
+                                  const std::vector<int64_t>& shape) const {
+  const std::string full = full_name(tensor);
+  return reinterpret_cast<const uint8_t*>(tensors.file_of(full).data(full, type, shape));
+}
+
+const uint8_t* StoredModule::codes() const {
+  return data(layout().codes, layout().code_type, code_shape());
+}
+
+const uint8_t* StoredModule::per_block(std::string_view tensor, std::string_view type) const {
+  return data(tensor, type, per_block_shape(tensor));
+}
+
+std::vector<int64_t> StoredModule::code_shape() const {
+  return layout().code_shape(rows, columns, scheme.codes_per_word());
+}
+
+std::vector<int64_t> StoredModule::per_block_shape(std::string_view tensor) const {
+  // Libraries store a lone number as [], [1] or [1, 1].
+  const auto* entry = tensors.find(full_name(tensor));
+  if (blocks() == 1 && groups() == 1 && entry != nullptr &&
+      std::ranges::all_of(entry->shape, [](int64_t size) { return size == 1; })) {
+    return entry->shape;
+  }
+  if (layout().transposed_scales) return {groups(), blocks()};
+  return {blocks(), groups()};
+}
+
+}  // namespace warpfuse

@@ -1,0 +1,47 @@
+// The tensors of one quantised linear layer, read as one scheme calls for.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/quantized/scheme.h"
+#include "checkpoint/stored_tensors.h"
+
+namespace warpfuse {
+
+// Tensors go by their names within the module, such as "qweight". Every error is a ModelError.
+struct StoredModule {
+  const StoredTensors& tensors;
+  const std::string& name;
+  int rows;
+  int columns;
+  const Scheme& scheme;
+
+  const Layout& layout() const { return *scheme.layout; }
+  int blocks() const { return ceil_div(rows, scheme.block_rows); }  // down a column
+  int groups() const { return ceil_div(columns, scheme.group_size); }
+
+  // How well the tensors match the scheme: a test each, of which the earlier count for more.
+  std::array<bool, 6> fit() const;
+
+  // Empty where the tensor is missing.
+  std::string_view type_of(std::string_view tensor) const;
+  // The file and the tensor's full name.
+  std::string describe(std::string_view tensor) const;
+
+  const uint8_t* data(std::string_view tensor, std::string_view type,
+                      const std::vector<int64_t>& shape) const;
+  const uint8_t* codes() const;
+  // Of a tensor with an element for each block.
+  const uint8_t* per_block(std::string_view tensor, std::string_view type) const;
+
+ private:
+  std::string full_name(std::string_view tensor) const { return concat(name, '.', tensor); }
+  std::vector<int64_t> code_shape() const;
+  std::vector<int64_t> per_block_shape(std::string_view tensor) const;
+};
+
+}  // namespace warpfuse
