@@ -183,7 +183,7 @@ TEST_F(Folder, ATensorThatDisagreesWithTheConfigIsNamed) {
                                       "[5, 8], but config.json calls for [6, 8]"));
   configure(R"("num_hidden_layers": 8000000)");
   EXPECT_THAT(open_error(),
-              HasSubstr(R"(lacks the tensor "model.layers.2.input_layernorm.weight.floats())"));
+              HasSubstr(R"(lacks the tensor "model.layers.2.input_layernorm.weight)"));
 }
 
 TEST_F(Folder, ATiedHeadIsTheEmbeddingUnlessItDiffers) {

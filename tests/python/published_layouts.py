@@ -1,0 +1,138 @@
+"""Writes quantised checkpoints in the published layouts, with nothing but torch and safetensors."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from safetensors.torch import save_file
+from transformers.pytorch_utils import Conv1D
+
+from tiny_models import edit_json
+
+WHOLE = -1
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+
+
+@dataclass
+class Quantized:
+    """weight = scale × (code − zero), with a scale and a zero for each block."""
+
+    bits: int
+    codes: torch.Tensor  # [outputs, inputs], unsigned integers or FP8
+    scales: torch.Tensor  # [blocks, groups]
+    zeros: torch.Tensor | None  # like the scales; None in FP8
+    groups: torch.Tensor  # [inputs]
+    weight: torch.Tensor  # FP32
+
+
+def quantize(weight, bits=4, group=64, block_rows=1, symmetric=False, fp8=False, scattered=False):
+    """Rounds to the nearest code. The scales have the weight's type."""
+    values = weight.float()
+    rows, columns = values.shape
+    blocks = torch.arange(rows) // (rows if block_rows == WHOLE else block_rows)
+    groups = torch.arange(columns) // (columns if group == WHOLE else group)
+    if scattered:
+        # Projections that share an input share its order, as they do after real calibration.
+        groups = groups[torch.randperm(columns, generator=torch.Generator().manual_seed(columns))]
+    shape = int(blocks.max()) + 1, int(groups.max()) + 1
+    index = blocks[:, None] * shape[1] + groups
+
+    def extreme(kind):
+        zeros = torch.zeros(math.prod(shape))
+        return zeros.scatter_reduce(0, index.flatten(), values.flatten(), kind).view(shape)
+
+    low, high = extreme("amin"), extreme("amax")
+    if symmetric or fp8:
+        high = torch.maximum(high, -low)
+        low = -high
+    top = 2**bits - 1
+    scales = ((high - low) / (2 * 448 if fp8 else top)).to(weight.dtype)
+    steps = scales.float().flatten()[index]
+    if fp8:
+        codes = (values / steps).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return Quantized(8, codes, scales, None, groups, codes.float() * steps)
+    zeros = torch.full(shape, 2 ** (bits - 1)) if symmetric else (-low / scales).round().long()
+    offsets = zeros.flatten()[index]
+    codes = ((values / steps).round().long() + offsets).clamp(0, top)
+    return Quantized(bits, codes, scales, zeros, groups, (codes - offsets) * steps)
+
+
+def pack(codes, bits, order=None):
+    """Packs each row into 32-bit words, lowest bits first."""
+    per_word = 32 // bits
+    words = torch.nn.functional.pad(codes, (0, -codes.shape[1] % per_word))
+    words = words.reshape(len(codes), -1, per_word)[..., order or slice(None)]
+    return (words << torch.arange(0, 32, bits)).sum(-1).int()
+
+
+def gptq_v2(matrix):
+    return {
+        "qweight": pack(matrix.codes, matrix.bits).T,
+        "qzeros": pack(matrix.zeros.T, matrix.bits),
+        "scales": matrix.scales.T,
+        "g_idx": matrix.groups.int(),
+    }
+
+
+def gptq_v1(matrix):
+    tensors = gptq_v2(matrix)
+    return tensors | {"qzeros": tensors["qzeros"] - {4: 0x11111111, 8: 0x01010101}[matrix.bits]}
+
+
+def awq(matrix):
+    return {
+        "qweight": pack(matrix.codes.T, 4, AWQ_ORDER),
+        "qzeros": pack(matrix.zeros.T, 4, AWQ_ORDER),
+        "scales": matrix.scales.T,
+    }
+
+
+def pack_quantized(matrix):
+    tensors = {
+        "weight_packed": pack(matrix.codes, matrix.bits),
+        "weight_scale": matrix.scales,
+        "weight_shape": torch.tensor(matrix.codes.shape),
+    }
+    if (matrix.zeros != 2 ** (matrix.bits - 1)).any():
+        tensors["weight_zero_point"] = pack(matrix.zeros.T, matrix.bits).T
+    if (matrix.groups.diff() < 0).any():
+        tensors["weight_g_idx"] = matrix.groups.int()
+    return tensors
+
+
+def int_quantized(matrix):
+    return {"weight": (matrix.codes - 128).to(torch.int8), "weight_scale": matrix.scales}
+
+
+def float_quantized(matrix):
+    return {"weight": matrix.codes, "weight_scale": matrix.scales}
+
+
+def fp8_by_block(matrix):
+    return {"weight": matrix.codes, "weight_scale_inv": matrix.scales.float()}
+
+
+def fp8_by_tensor(matrix):
+    scale = matrix.scales.float().reshape(())
+    return {"weight": matrix.codes, "weight_scale": scale, "input_scale": torch.tensor(0.1)}
+
+
+def save_quantized(model, folder, config, layout, settings_of):
+    """Quantises each linear layer for whose name `settings_of` gives arguments of `quantize`.
+
+    Returns the model in FP32, with the weights that the codes stand for.
+    """
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    if model.config.tie_word_embeddings and settings_of("lm_head") is None:
+        del tensors["lm_head.weight"]
+    model.config.save_pretrained(folder)
+    edit_json(folder / "config.json", quantization_config=config)
+
+    for name, module in model.float().named_modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and settings_of(name) is not None:
+            turn = torch.t if isinstance(module, Conv1D) else torch.clone
+            matrix = quantize(turn(tensors.pop(f"{name}.weight")), **settings_of(name))
+            module.weight = torch.nn.Parameter(turn(matrix.weight))
+            tensors |= {f"{name}.{key}": value for key, value in layout(matrix).items()}
+    save_file({k: v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors")
+    return model

@@ -1,0 +1,238 @@
+"""Each published quantised layout against transformers, which runs on the dequantised weights."""
+
+import copy
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pytest
+
+import published_layouts as layouts
+from published_layouts import WHOLE
+from tiny_models import (
+    TORCH_DTYPES,
+    edit_json,
+    largest_error,
+    random_model,
+    random_tokens,
+    reference_logits,
+    rms_error,
+)
+from warpfuse import InferenceEngine
+
+PATHS = ("prefill", "decode")
+FP32_TOLERANCE = 2e-4  # as for unquantised models
+TOKENS = 40
+
+
+@dataclass
+class Case:
+    config: dict
+    layout: Callable
+    held_as: tuple  # EngineInfo's precision and group_size
+    settings: dict = field(default_factory=dict)  # of `layouts.quantize`
+    # By the end of a module's name. None leaves the module unquantised.
+    exceptions: dict = field(default_factory=lambda: {"lm_head": None})
+    model_type: str = "llama"
+    sizes: dict = field(default_factory=dict)
+    stored: str = "fp16"
+
+    def settings_of(self, name):
+        special = (settings for end, settings in self.exceptions.items() if name.endswith(end))
+        return next(special, self.settings)
+
+    def save(self, folder):
+        model = random_model(self.model_type, self.stored, **self.sizes)
+        return layouts.save_quantized(model, folder, self.config, self.layout, self.settings_of)
+
+
+def gptq(bits=4, group_size=64, **keys):
+    return {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": False} | keys
+
+
+def awq(group_size):
+    return {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "GEMM"}
+
+
+def compressed(layout, **weights):
+    group = {"targets": ["Linear", "Conv1D"], "weights": weights}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head"],
+    }
+
+
+def packed(bits, group_size, **weights):
+    return compressed(
+        "pack-quantized", num_bits=bits, strategy="group", group_size=group_size, **weights
+    )
+
+
+LONG_ROWS = {"intermediate_size": 1088}  # which repeat a scale that serves a whole row
+ODD_GPT2 = {"n_embd": 108, "n_head": 3, "n_inner": 203}  # splits c_attn inside words
+
+CASES = {
+    "gptq-v1": Case(gptq(), layouts.gptq_v1, ("int4", 64)),
+    "gptq-v1-desc-act-short-group": Case(
+        gptq(group_size=128, desc_act=True),
+        layouts.gptq_v1,
+        ("int4", 128),
+        {"group": 128, "scattered": True},
+        model_type="qwen2",
+        sizes={"hidden_size": 256},
+    ),
+    "gptq-v2-desc-act-head": Case(
+        gptq(group_size=32, desc_act=True, lm_head=True, checkpoint_format="gptq_v2"),
+        layouts.gptq_v2,
+        ("int4", 32),
+        {"group": 32, "scattered": True},
+        exceptions={},
+    ),
+    "gptq-8-bits-whole-rows-tied-head": Case(
+        gptq(8, -1, lm_head=True),
+        layouts.gptq_v1,
+        ("int8", 512),
+        {"bits": 8, "group": WHOLE},
+        exceptions={},
+        sizes=LONG_ROWS | {"tie_word_embeddings": True},
+    ),
+    "gptq-dynamic": Case(
+        gptq(
+            dynamic={
+                r"-:.*\.0\.self_attn\.k_proj": {},
+                r"+:.*down_proj": {"bits": 8, "group_size": 96},
+                r".*o_proj": {"group_size": 32},
+            }
+        ),
+        layouts.gptq_v1,
+        ("int4", 64),
+        exceptions={
+            "lm_head": None,
+            "0.self_attn.k_proj": None,
+            "down_proj": {"bits": 8, "group": 96},
+            "o_proj": {"group": 32},
+        },
+    ),
+    "gptq-gpt2-8-bits-desc-act": Case(
+        gptq(8, desc_act=True),
+        layouts.gptq_v1,
+        ("int8", 64),
+        {"bits": 8, "scattered": True},
+        model_type="gpt2",
+    ),
+    "awq": Case(awq(64), layouts.awq, ("int4", 64), model_type="qwen3"),
+    "awq-gpt2": Case(
+        awq(32), layouts.awq, ("int4", 32), {"group": 32}, model_type="gpt2", sizes=ODD_GPT2
+    ),
+    "w4a16-actorder": Case(
+        packed(4, 64, actorder="group"),
+        layouts.pack_quantized,
+        ("int4", 64),
+        {"symmetric": True, "scattered": True},
+        stored="bf16",
+    ),
+    "w4a16-asymmetric-gpt2": Case(
+        packed(4, 64, symmetric=False),
+        layouts.pack_quantized,
+        ("int4", 64),
+        model_type="gpt2",
+        sizes=ODD_GPT2,
+    ),
+    "w8a16-asymmetric": Case(
+        packed(8, 128, symmetric=False),
+        layouts.pack_quantized,
+        ("int8", 128),
+        {"bits": 8, "group": 128},
+        model_type="mistral",
+    ),
+    "w8a8": Case(
+        compressed("int-quantized", num_bits=8, strategy="channel"),
+        layouts.int_quantized,
+        ("int8", 512),
+        {"bits": 8, "group": WHOLE, "symmetric": True},
+        stored="bf16",
+    ),
+    "float-quantized-by-channel": Case(
+        compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
+        layouts.float_quantized,
+        ("fp8", 512),
+        {"fp8": True, "group": WHOLE},
+        sizes=LONG_ROWS,
+        stored="bf16",
+    ),
+    "fp8-by-block": Case(
+        {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
+        layouts.fp8_by_block,
+        ("fp8", 128),
+        {"fp8": True, "group": 128, "block_rows": 128},
+        model_type="qwen3",
+        stored="bf16",
+    ),
+    "fp8-by-tensor": Case(
+        {"quant_method": "fp8", "activation_scheme": "static"},
+        layouts.fp8_by_tensor,
+        ("fp8", 512),
+        {"fp8": True, "group": WHOLE, "block_rows": WHOLE},
+        stored="bf16",
+    ),
+}
+
+
+class SavedModel:
+    def __init__(self, case, folder):
+        self.case = case
+        self.folder = folder
+        self.reference = case.save(folder)
+        self.tokens = random_tokens(TOKENS, self.reference.config.vocab_size)
+        self.logits = reference_logits(self.reference, self.tokens)
+
+    def engine(self, device, **options):
+        return InferenceEngine(
+            self.folder, device=device, max_context=TOKENS, kv_cache_tokens=TOKENS, **options
+        )
+
+    def check_fp32(self, engine):
+        for path in PATHS:
+            error = largest_error(engine.logits(self.tokens, path=path), self.logits)
+            assert error <= FP32_TOLERANCE, path
+
+
+@pytest.fixture(scope="module", params=CASES)
+def saved(request, tmp_path_factory):
+    return SavedModel(CASES[request.param], tmp_path_factory.mktemp(request.param))
+
+
+def test_widened_weights_give_the_same_logits(saved, device):
+    with saved.engine(device, precision="fp32") as engine:
+        assert engine.info.precision == "fp32"
+        saved.check_fp32(engine)
+
+
+def test_stored_codes_give_the_same_logits(saved):
+    # A head that is not quantised stays exact only in FP32.
+    with saved.engine("cpu", dtype="fp32") as engine:
+        assert (engine.info.precision, engine.info.group_size) == saved.case.held_as
+        saved.check_fp32(engine)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_16_bit_logits_are_as_near_fp32_as_those_of_transformers(saved, device, dtype):
+    narrow = copy.deepcopy(saved.reference).to(TORCH_DTYPES[dtype])
+    theirs = reference_logits(narrow, saved.tokens)
+    with saved.engine(device, dtype=dtype) as engine:
+        assert (engine.info.precision, engine.info.group_size) == saved.case.held_as
+        for path in PATHS:
+            ours = engine.logits(saved.tokens, path=path)
+            assert rms_error(ours, saved.logits) <= 1.25 * rms_error(theirs, saved.logits), path
+            worst = largest_error(theirs, saved.logits)
+            assert largest_error(ours, saved.logits) <= 2 * worst, path
+
+
+def test_auto_gptq_may_keep_its_settings_in_a_file_of_their_own(tmp_path):
+    saved = SavedModel(CASES["gptq-v1"], tmp_path)
+    edit_json(tmp_path / "config.json", drop=["quantization_config"])
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
+    with saved.engine("cpu", dtype="fp32") as engine:
+        saved.check_fp32(engine)
