@@ -1,4 +1,4 @@
-// Every kind of matrix is read as exact FP32 weights, which then take the same arithmetic.
+// Products: one tile loop, and a reader for each kind of matrix.
 #ifdef __x86_64__
 
 #include <algorithm>
@@ -21,93 +21,54 @@ constexpr int kTileRows = 6;
 // How far ahead a tile of few rows, which waits on memory, asks for its weights.
 constexpr int kPrefetchBytes = 1024;
 
-// Readers of a panel's columns, from one input on.
-
+// A value for each row of a panel.
 struct Column {
   __m256 low, high;  // rows 0 to 7, and 8 to 15
 };
 
+// A reader gives the columns of a block of inputs, and then finishes their weighted sum.
+
 template <class Element>
-class FloatReader {
- public:
-  // A tile of few rows takes several panels, to keep enough sums and enough loads in flight.
-  static constexpr int panels_for(int rows) { return std::max(4 / rows, 1); }
-  static int run_length(const PackedMatrix& /*matrix*/) { return kSumBlock; }
+struct FloatReader {
+  static constexpr int kColumnBytes = kPanelRows * sizeof(Element);
+  static constexpr bool kHasZeros = false;
 
-  void start(const PackedMatrix& matrix, int output, int input) {
-    next_ = matrix.address<Element>(output, input);
+  static int block_size(const PackedMatrix& /*matrix*/) { return kSumBlock; }
+
+  WARPFUSE_AVX2 static Column read(const std::byte* column) {
+    const auto* elements = reinterpret_cast<const Element*>(column);
+    return {load(elements), load(elements + kLanes)};
   }
 
-  void prefetch() const { __builtin_prefetch(next_ + kPrefetchBytes / sizeof(Element)); }
-
-  WARPFUSE_AVX2 Column read() {
-    const Column column{load(next_), load(next_ + kLanes)};
-    next_ += kPanelRows;
-    return column;
+  WARPFUSE_AVX2 static Column finish(Column sum, const PackedMatrix& /*matrix*/, int /*panel*/,
+                                     int /*input*/, float /*input_sum*/) {
+    return sum;
   }
-
- private:
-  const Element* next_;
 };
 
-// A weight is code × step + offset. A scale has 16 significant bits, so none of that rounds.
+// Decode is bound by arithmetic, not by memory, unless scales and zeros stay out of the inner loop:
+// Σ x × (code - zero) × scale = (Σ x × code - zero × Σ x) × scale.
 template <Codes kCodes>
-class CodeReader {
- public:
-  // A panel's steps and offsets take four registers.
-  static constexpr int panels_for(int rows) { return rows == 1 ? 2 : 1; }
-  // The columns that may be read after one start(), all of which are in one group.
-  static int run_length(const PackedMatrix& matrix) {
+struct CodeReader {
+  static constexpr int kColumnBytes = column_bytes(kCodes);
+  static constexpr bool kHasZeros = kCodes != Codes::kFp8;
+
+  static int block_size(const PackedMatrix& matrix) {
     return std::min(kSumBlock, matrix.format.group_size);
   }
 
-  WARPFUSE_AVX2 void start(const PackedMatrix& matrix, int output, int input) {
-    next_ = matrix.codes_at(output / kPanelRows, input);
-    const GroupScale* scales = matrix.scales_at(output / kPanelRows, input);
-    __builtin_prefetch(scales + kPrefetchBytes / sizeof(GroupScale) / 4);
-    low_ = line_of(scales);
-    high_ = line_of(scales + kLanes);
-  }
-
-  void prefetch() const { __builtin_prefetch(next_ + kPrefetchBytes); }
-
-  WARPFUSE_AVX2 Column read() {
-    const Column codes = unpack(next_);
-    next_ += column_bytes(kCodes);
-    return {_mm256_fmadd_ps(codes.low, low_.step, low_.offset),
-            _mm256_fmadd_ps(codes.high, high_.step, high_.offset)};
-  }
-
- private:
-  struct Line {
-    __m256 step, offset;
-  };
-
-  WARPFUSE_AVX2 static Line line_of(const GroupScale* scales) {
-    const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(scales));
-    const __m256i zero_bits = _mm256_set1_epi32(0xff);
-    const __m256 scale = _mm256_castsi256_ps(_mm256_andnot_si256(zero_bits, words));
-    if (kCodes == Codes::kFp8) return {scale * splat(0x1p8F), splat(0)};
-    const __m256 zero = _mm256_cvtepi32_ps(words & zero_bits);
-    return {scale, zero * splat(kCodes == Codes::kInt4 ? -1.0F / kInt4ZeroSteps : -1) * scale};
-  }
-
-  WARPFUSE_AVX2 static __m256i load_bytes(const uint8_t* bytes) {
-    return _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes)));
-  }
-
-  WARPFUSE_AVX2 static Column unpack(const uint8_t* codes) {
+  WARPFUSE_AVX2 static Column read(const std::byte* column) {
     if constexpr (kCodes == Codes::kInt8) {
-      return {_mm256_cvtepi32_ps(load_bytes(codes)),
-              _mm256_cvtepi32_ps(load_bytes(codes + kLanes))};
+      return {_mm256_cvtepi32_ps(load_bytes(column)),
+              _mm256_cvtepi32_ps(load_bytes(column + kLanes))};
     } else if constexpr (kCodes == Codes::kInt4) {
-      const __m256i pairs = load_bytes(codes);
-      return {_mm256_cvtepi32_ps(pairs & _mm256_set1_epi32(0xf)),
-              _mm256_cvtepi32_ps(_mm256_srli_epi32(pairs, 4))};
+      // Whole bytes stand in for their high halves, until finish().
+      const __m256i pairs = load_bytes(column);
+      return {_mm256_cvtepi32_ps(pairs & _mm256_set1_epi32(0xf)), _mm256_cvtepi32_ps(pairs)};
     } else {
       // With a zero above its exponent, an E4M3 code is an FP16 number 2⁸ times too small.
       const __m256i wide =
-          _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes)));
+          _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(column)));
       const __m256i halves =
           _mm256_andnot_si256(_mm256_set1_epi16(0x4000), _mm256_slli_epi16(wide, 7));
       return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
@@ -115,41 +76,77 @@ class CodeReader {
     }
   }
 
-  const uint8_t* next_;
-  Line low_, high_;
+  WARPFUSE_AVX2 static Column finish(Column sum, const PackedMatrix& matrix, int panel, int input,
+                                     float input_sum) {
+    if (kCodes == Codes::kInt4) sum.high = (sum.high - sum.low) * splat(1.0F / 16);
+    const GroupScale* scales = matrix.scales_at(panel, input);
+    __builtin_prefetch(scales + kScalesAhead);
+    return {scaled(sum.low, scales, input_sum), scaled(sum.high, scales + kLanes, input_sum)};
+  }
+
+ private:
+  static constexpr int kScalesAhead = 4 * kPanelRows;
+
+  WARPFUSE_AVX2 static __m256i load_bytes(const std::byte* bytes) {
+    return _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes)));
+  }
+
+  WARPFUSE_AVX2 static __m256 scaled(__m256 sums, const GroupScale* scales, float input_sum) {
+    const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(scales));
+    const __m256i zero_bits = _mm256_set1_epi32(0xff);
+    const __m256 scale = _mm256_castsi256_ps(_mm256_andnot_si256(zero_bits, words));
+    if (kCodes == Codes::kFp8) return sums * splat(0x1p8F) * scale;
+    const __m256 per_zero = splat(kCodes == Codes::kInt4 ? input_sum / kInt4ZeroSteps : input_sum);
+    return _mm256_fnmadd_ps(_mm256_cvtepi32_ps(words & zero_bits), per_zero, sums) * scale;
+  }
 };
 
-// Tiles.
+// [block][row]: Σ x over each block of inputs, for a tile's rows and a cache block.
+using InputSums = float[kCacheBlock / kSmallestGroup][kTileRows];
+
+WARPFUSE_AVX2 float sum_of(const float* values, int count) {
+  __m256 lanes = splat(0);
+  for (; count >= kLanes; count -= kLanes, values += kLanes) lanes += load(values);
+  float sum = ((lanes[0] + lanes[1]) + (lanes[2] + lanes[3])) +
+              ((lanes[4] + lanes[5]) + (lanes[6] + lanes[7]));
+  for (int index = 0; index < count; ++index) sum += values[index];
+  return sum;
+}
+
+void sum_inputs(Rows x, int rows, Range inputs, int block_size, InputSums& sums) {
+  for (int block = 0, begin = inputs.begin; begin < inputs.end; ++block, begin += block_size) {
+    const int count = std::min(block_size, inputs.end - begin);
+    for (int row = 0; row < rows; ++row) sums[block][row] = sum_of(x[row] + begin, count);
+  }
+}
 
 template <class Reader, int kRows, int kPanels>
-WARPFUSE_AVX2 void multiply_tile(const Product& product, int first_row, int first_output) {
+WARPFUSE_AVX2 void multiply_tile(const Product& product, int first_row, int first_output,
+                                 const InputSums& input_sums) {
   const Rows x = product.x.from(first_row);
   const Rows y = product.y.from(first_row, first_output);
   const Range inputs = product.inputs;
   const PackedMatrix matrix = product.matrix;
+  const int block_size = Reader::block_size(matrix);
+  const int first_panel = first_output / kPanelRows;
+  const size_t panel_bytes = size_t{Reader::kColumnBytes} * matrix.columns;
+  const std::byte* column =
+      matrix.data + first_panel * panel_bytes + inputs.begin * size_t{Reader::kColumnBytes};
 
-  for (int input = inputs.begin; input < inputs.end;) {
-    const int block_end = std::min(input + kSumBlock, inputs.end);
+  for (int block = 0, begin = inputs.begin; begin < inputs.end; ++block, begin += block_size) {
+    const int end = std::min(begin + block_size, inputs.end);
     Column sums[kRows][kPanels] = {};
-    while (input < block_end) {
-      Reader readers[kPanels];
+    for (int input = begin; input < end; ++input, column += Reader::kColumnBytes) {
 #pragma GCC unroll 8
       for (int panel = 0; panel < kPanels; ++panel) {
-        readers[panel].start(matrix, first_output + panel * kPanelRows, input);
-      }
-      for (const int end = std::min(input + Reader::run_length(matrix), block_end); input < end;
-           ++input) {
+        if (kRows < kTileRows) __builtin_prefetch(column + panel * panel_bytes + kPrefetchBytes);
+        const Column weights = Reader::read(column + panel * panel_bytes);
 #pragma GCC unroll 8
-        for (int panel = 0; panel < kPanels; ++panel) {
-          if (kRows < kTileRows) readers[panel].prefetch();
-          const Column weights = readers[panel].read();
-#pragma GCC unroll 8
-          for (int row = 0; row < kRows; ++row) {
-            const __m256 factor = splat(x[row][input]);
-            Column& sum = sums[row][panel];
-            sum.low = _mm256_fmadd_ps(factor, weights.low, sum.low);
-            sum.high = _mm256_fmadd_ps(factor, weights.high, sum.high);
-          }
+        for (int row = 0; row < kRows; ++row) {
+          const __m256 factor = splat(x[row][input]);
+          Column& sum = sums[row][panel];
+          sum.low = _mm256_fmadd_ps(factor, weights.low, sum.low);
+          sum.high = _mm256_fmadd_ps(factor, weights.high, sum.high);
         }
       }
     }
@@ -157,83 +154,44 @@ WARPFUSE_AVX2 void multiply_tile(const Product& product, int first_row, int firs
     for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 8
       for (int panel = 0; panel < kPanels; ++panel) {
+        const Column sum = Reader::finish(sums[row][panel], matrix, first_panel + panel, begin,
+                                          input_sums[block][row]);
         float* total = y[row] + panel * kPanelRows;
-        store(load(total) + sums[row][panel].low, total);
-        store(load(total + kLanes) + sums[row][panel].high, total + kLanes);
+        store(load(total) + sum.low, total);
+        store(load(total + kLanes) + sum.high, total + kLanes);
       }
     }
   }
 }
 
-// Takes kRows rows, or as many as are left.
-template <class Reader, int kRows>
+// Few rows take several panels at once, to keep enough sums and enough loads in flight.
+template <class Reader, int kRows = kTileRows>
 void multiply_rows(const Product& product, int first_row) {
   if constexpr (kRows > 1) {
     if (product.rows - first_row < kRows)
       return multiply_rows<Reader, kRows - 1>(product, first_row);
   }
-  constexpr int kPanels = Reader::panels_for(kRows);
+  InputSums input_sums = {};
+  if (Reader::kHasZeros) {
+    sum_inputs(product.x.from(first_row), kRows, product.inputs, Reader::block_size(product.matrix),
+               input_sums);
+  }
+  constexpr int kPanels = std::max(4 / kRows, 1);
   int output = product.outputs.begin;
   for (; output + kPanels * kPanelRows <= product.outputs.end; output += kPanels * kPanelRows) {
-    multiply_tile<Reader, kRows, kPanels>(product, first_row, output);
+    multiply_tile<Reader, kRows, kPanels>(product, first_row, output, input_sums);
   }
   for (; output < product.outputs.end; output += kPanelRows) {
-    multiply_tile<Reader, kRows, 1>(product, first_row, output);
+    multiply_tile<Reader, kRows, 1>(product, first_row, output, input_sums);
   }
 }
 
-template <class Element>
-void multiply_floats(const Product& product) {
+template <class Reader>
+void multiply_with(const Product& product) {
   Product block = product;
   for (int input = product.inputs.begin; input < product.inputs.end; input += kCacheBlock) {
     block.inputs = {input, std::min(input + kCacheBlock, product.inputs.end)};
-    for (int row = 0; row < product.rows; row += kTileRows) {
-      multiply_rows<FloatReader<Element>, kTileRows>(block, row);
-    }
-  }
-}
-
-// Codes.
-
-// Up to this many rows, codes are unpacked in registers. More rows share a panel of floats.
-constexpr int kRegisterRows = 4;
-
-// Inputs of that panel, which then fills half of the L1 cache.
-constexpr int kWidenedInputs = 4 * kSumBlock;
-
-template <Codes kCodes>
-WARPFUSE_AVX2 void widen_panel(const PackedMatrix matrix, int output, Range inputs, float* to) {
-  const int run = CodeReader<kCodes>::run_length(matrix);
-  for (int input = inputs.begin; input < inputs.end;) {
-    CodeReader<kCodes> reader;
-    reader.start(matrix, output, input);
-    for (const int end = std::min(input + run, inputs.end); input < end;
-         ++input, to += kPanelRows) {
-      reader.prefetch();
-      const Column weights = reader.read();
-      store(weights.low, to);
-      store(weights.high, to + kLanes);
-    }
-  }
-}
-
-template <Codes kCodes>
-void multiply_codes(const Product& product) {
-  if (product.rows <= kRegisterRows)
-    return multiply_rows<CodeReader<kCodes>, kRegisterRows>(product, 0);
-  alignas(32) float panel[kWidenedInputs * kPanelRows];
-  for (int input = product.inputs.begin; input < product.inputs.end; input += kWidenedInputs) {
-    const int count = std::min(kWidenedInputs, product.inputs.end - input);
-    for (int output = product.outputs.begin; output < product.outputs.end; output += kPanelRows) {
-      widen_panel<kCodes>(product.matrix, output, {input, input + count}, panel);
-      multiply_floats<float>(
-          {.x = product.x.from(0, input),
-           .y = product.y.from(0, output),
-           .rows = product.rows,
-           .matrix = {DType::kF32, kPanelRows, count, reinterpret_cast<std::byte*>(panel)},
-           .outputs = {0, kPanelRows},
-           .inputs = {0, count}});
-    }
+    for (int row = 0; row < product.rows; row += kTileRows) multiply_rows<Reader>(block, row);
   }
 }
 
@@ -241,11 +199,11 @@ void multiply_codes(const Product& product) {
 
 void multiply(const Product& product) {
   const Codes codes = product.matrix.format.codes;
-  if (codes == Codes::kInt8) return multiply_codes<Codes::kInt8>(product);
-  if (codes == Codes::kFp8) return multiply_codes<Codes::kFp8>(product);
-  if (codes == Codes::kInt4) return multiply_codes<Codes::kInt4>(product);
+  if (codes == Codes::kInt8) return multiply_with<CodeReader<Codes::kInt8>>(product);
+  if (codes == Codes::kFp8) return multiply_with<CodeReader<Codes::kFp8>>(product);
+  if (codes == Codes::kInt4) return multiply_with<CodeReader<Codes::kInt4>>(product);
   with_element_type(product.matrix.dtype,
-                    [&]<class Element>() { multiply_floats<Element>(product); });
+                    [&]<class Element>() { multiply_with<FloatReader<Element>>(product); });
 }
 
 }  // namespace warpfuse::cpu::avx2
