@@ -1,6 +1,7 @@
 // How a back end is to hold a matrix, and the conversion to that on the host.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "quant/matrix.h"
@@ -19,7 +20,8 @@ struct Encoding {
 
   // Whether a matrix's stored codes are already the result. If not, its values are quantised.
   bool keeps(const Matrix& matrix) const {
-    return format.quantized() && matrix.format() == format && column_scales.empty();
+    return format.quantized() && matrix.format() == format && column_scales.empty() &&
+           std::ranges::equal(matrix.input_order(), input_order);
   }
 
   // One of the two vectors above, with ones if it is empty, and zeros up to a whole group.

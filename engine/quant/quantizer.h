@@ -142,8 +142,9 @@ class GroupQuantizer {
     const float variance =
         mean([&](int i) { return (code(i) - mean_code) * (code(i) - mean_code); });
     const float scale = mean([&](int i) { return (code(i) - mean_code) * values_[i]; }) / variance;
-    if (!(variance > 0.01F && scale > 0)) return current;
-    return store(scale, mean_code - mean_value / scale);
+    const float zero = mean_code - mean_value / scale;  // no use unless store() can hold it
+    if (!(variance > 0.01F && scale > 0 && zero >= 0 && zero <= 16)) return current;
+    return store(scale, zero);
   }
 
   Codes codes_;
