@@ -53,7 +53,8 @@ Recipe stored(Recipe recipe, const std::vector<Coding>& codings, Coding head = {
 
 // A name ends in the shape. The head of a model that is quantised at load is INT8.
 std::map<std::string, QuantizedModel> make_quantized_models() {
-  const Recipe gpt2 = gpt2_like(sized(203, 128, 256, {2, 2, 64}, 1));
+  Recipe gpt2 = gpt2_like(sized(203, 128, 256, {2, 2, 64}, 1));
+  gpt2.outlier_gains = true;
   const Recipe llama = llama_like(sized(128, 256, 128, {2, 1, 64}, 1));
   const Recipe qwen2 = qwen2_like(sized(83, 136, 200, {3, 1, 32}), {100, 300});
   const Recipe qwen3 = qwen3_like(sized(133, 200, 136, {2, 1, 80}, 1));

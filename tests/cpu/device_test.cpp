@@ -2,10 +2,12 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <deque>
 #include <stdexcept>
 
 #include "cpu/cpu_device.h"
 #include "cpu/float64_model.h"
+#include "support/dequantized.h"
 #include "support/driver.h"
 #include "support/random_model.h"
 
@@ -28,36 +30,87 @@ BackendConfig config_for(DType precision) {
   return {.precision = precision, .max_context = 256, .slots = 2, .pages = 4, .max_rows = 256};
 }
 
-Answers run_prompt(const Device& device, const ModelSpec& spec, DType precision) {
-  Driver driver(device, spec, config_for(precision));
+Answers run_prompt(const Device& device, const ModelSpec& spec, DType precision,
+                   const WeightRecipe& weights = {}) {
+  Driver driver(device, spec, config_for(precision), weights);
   driver.open(0);
   return driver.step({{0, RowKind::kPrompt, random_tokens(kTokens, kSize.vocab_size, 1)}});
+}
+
+// `truth` has the weights that `spec` should be loaded with.
+void expect_float64_logits(const ModelSpec& spec, const WeightRecipe& weights,
+                           const ModelSpec& truth) {
+  const auto device = open_cpu_device(1, CpuKernels::kReference);
+  const auto expected = float64_logits(truth, random_tokens(kTokens, kSize.vocab_size, 1));
+  for (const Answer& answer : run_prompt(*device, spec, DType::kF32, weights)) {
+    ASSERT_THAT(std::vector<double>(answer.logits.begin(), answer.logits.end()),
+                testing::Pointwise(testing::DoubleNear(5e-6), expected[answer.position]))
+        << "position " << answer.position;
+  }
 }
 
 TEST(CpuDevice, ReferenceMatchesAFloat64ModelThatSharesNoCodeWithIt) {
   const Recipe rarer{
       .dimensions = kSize, .activation = Activation::kGeluErf, .ropes = 2, .other_biases = true};
-  const auto device = open_cpu_device(1, CpuKernels::kReference);
   int index = 0;
   for (const Recipe& recipe : {gpt2_like(kSize), llama_like(kSize), qwen2_like(kSize, {9, 150}),
                                qwen3_like(kSize), rarer}) {
+    SCOPED_TRACE(testing::Message() << "recipe " << index++);
     const ModelSpec spec = random_model(recipe);
-    const auto expected = float64_logits(spec, random_tokens(kTokens, kSize.vocab_size, 1));
-    for (const Answer& answer : run_prompt(*device, spec, DType::kF32)) {
-      ASSERT_THAT(std::vector<double>(answer.logits.begin(), answer.logits.end()),
-                  testing::Pointwise(testing::DoubleNear(5e-6), expected[answer.position]))
-          << "recipe " << index << ", position " << answer.position;
+    expect_float64_logits(spec, {}, spec);
+  }
+}
+
+TEST(CpuDevice, ReferenceMatchesFloat64OnStoredCodesKeptOrWidened) {
+  const Coding ordered{{Codes::kInt4, 32}, 1};
+  const Coding int8{{Codes::kInt8, 32}};
+  const Coding fp8{{Codes::kFp8, 64}, 1};
+  const ModelSpec spec = random_model({.dimensions = kSize,
+                                       .codings = {ordered, ordered, ordered, int8, {}, fp8, fp8},
+                                       .head_coding = int8});
+  expect_float64_logits(spec, {}, spec);
+  expect_float64_logits(spec, {Codes::kNone}, spec);
+}
+
+// The float64 model keeps the final norm as it is stored, so column scales must cancel.
+TEST(CpuDevice, ReferenceMatchesFloat64OnWeightsQuantisedAtLoad) {
+  for (Recipe recipe : {gpt2_like(kSize), llama_like(kSize)}) {
+    recipe.outlier_gains = true;
+    const ModelSpec spec = random_model(recipe);
+    const WeightRecipe weights{recipe.tied ? Codes::kInt4 : Codes::kFp8, 64};
+    const Plan plan = plan_for(spec, weights);
+    std::deque<std::vector<float>> storage;
+    const auto rounded = [&](const Matrix& matrix, const Encoding& encoding) {
+      return view_of(storage.emplace_back(dequantized(matrix, encoding)), matrix.columns());
+    };
+    ModelSpec truth = spec;
+    truth.token_embedding = rounded(spec.token_embedding, plan.embed().encoding);
+    truth.head.weight = rounded(spec.head.weight, plan.head().encoding);
+    auto stage = plan.stages.begin();
+    for (LayerSpec& layer : truth.layers) {
+      const auto round_parts = [&](int step, std::initializer_list<Projection*> parts) {
+        const Encoding& encoding = std::get<Linear>(*(stage += step)).encoding;
+        for (Projection* part : parts) {
+          if (part->weight) part->weight = rounded(part->weight, encoding);
+        }
+      };
+      round_parts(1, {&layer.query, &layer.key, &layer.value});
+      round_parts(2, {&layer.output});  // after Attention
+      round_parts(1, {&layer.gate, &layer.up});
+      round_parts(1, {&layer.down});
     }
-    ++index;
+    expect_float64_logits(spec, weights, truth);
   }
 }
 
 TEST(CpuDevice, ThreadCountChangesNoBit) {
   const ModelSpec spec = random_model(qwen3_like(kSize));
+  const std::pair<DType, WeightRecipe> loads[] = {
+      {DType::kF32, {}}, {DType::kF16, {}}, {DType::kBF16, {}}, {DType::kF16, {Codes::kInt4}}};
   for (const CpuKernels kernels : {CpuKernels::kBest, CpuKernels::kReference}) {
-    for (const DType precision : {DType::kF32, DType::kF16, DType::kBF16}) {
-      const Answers one = run_prompt(*open_cpu_device(1, kernels), spec, precision);
-      const Answers many = run_prompt(*open_cpu_device(5, kernels), spec, precision);
+    for (const auto& [precision, weights] : loads) {
+      const Answers one = run_prompt(*open_cpu_device(1, kernels), spec, precision, weights);
+      const Answers many = run_prompt(*open_cpu_device(5, kernels), spec, precision, weights);
       for (int row = 0; row < kTokens; ++row) {
         ASSERT_EQ(many[row].logits, one[row].logits) << name_of(precision) << " row " << row;
       }

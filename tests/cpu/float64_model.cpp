@@ -39,8 +39,10 @@ Vector normed(const Norm& norm, Vector x) {
 
 Vector projected(const Projection& projection, const Vector& x) {
   Vector y(projection.weight.rows());
-  for (int row = 0; row < std::ssize(y); ++row)
-    y[row] = dot(row_of(projection.weight.floats(), row), x);
+  std::vector<float> weights(y.size() * x.size());
+  projection.weight.read_floats(weights.data());
+  for (size_t row = 0; row < y.size(); ++row)
+    y[row] = std::inner_product(x.begin(), x.end(), &weights[row * x.size()], 0.0);
   if (projection.bias) add(y, row_of(projection.bias, 0));
   return y;
 }

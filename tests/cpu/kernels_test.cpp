@@ -8,9 +8,13 @@
 
 #include "core/host_memory.h"
 #include "cpu/kernels.h"
+#include "support/dequantized.h"
+#include "support/random_codes.h"
 
 namespace warpfuse::cpu {
 namespace {
+
+using test::view_of;
 
 std::vector<float> normal_values(size_t count, float mean = 0) {
   std::mt19937 random(count);
@@ -20,21 +24,27 @@ std::vector<float> normal_values(size_t count, float mean = 0) {
   return values;
 }
 
-TensorView view_of(const std::vector<float>& values, int columns) {
-  return {DType::kF32, reinterpret_cast<const std::byte*>(values.data()),
-          std::ssize(values) / columns, columns, columns};
-}
-
 struct OwnedMatrix {
-  OwnedMatrix(DType dtype, int rows, const std::vector<Matrix>& parts)
-      : matrix{dtype, rows, parts[0].columns()}, memory(matrix.bytes()) {
+  OwnedMatrix(DType dtype, int rows, const std::vector<Matrix>& parts, WeightFormat format = {})
+      : matrix{.dtype = dtype, .rows = rows, .columns = parts[0].columns(), .format = format},
+        memory(matrix.bytes()),
+        scales(matrix.scale_count()) {
     matrix.data = memory.data();
-    for (int panel = 0; panel * kPanelRows < rows; ++panel) matrix.pack_panel(panel, parts, {});
+    matrix.scales = scales.data();
+    for (int panel = 0; panel * kPanelRows < rows; ++panel)
+      matrix.pack_panel(panel, parts, {format});
   }
 
   PackedMatrix matrix;
   HostMemory memory;
+  std::vector<GroupScale> scales;
 };
+
+constexpr WeightFormat kFormats[] = {{Codes::kInt8, 32},
+                                     {Codes::kInt8, 512},
+                                     {Codes::kFp8, 64},
+                                     {Codes::kInt4, 32},
+                                     {Codes::kInt4, 128}};
 
 TEST(PackedMatrix, StacksPartsAndRoundsToNearest) {
   const std::vector<float> values = normal_values(21 * 21);
@@ -49,6 +59,21 @@ TEST(PackedMatrix, StacksPartsAndRoundsToNearest) {
       ASSERT_EQ(fp32.matrix.at(row, column), value);
       ASSERT_EQ(fp16.matrix.at(row, column), f16_to_float(float_to_f16(value)));
       ASSERT_EQ(bf16.matrix.at(row, column), bf16_to_float(float_to_bf16(value)));
+    }
+  }
+}
+
+TEST(PackedMatrix, StacksCodesThatMeetWithinAPanel) {
+  for (const WeightFormat format : kFormats) {
+    const Matrix whole = test::random_codes({27, 75, format}, 1);
+    std::vector<float> values(27 * 75);
+    whole.read_floats(values.data());
+    const OwnedMatrix packed(DType::kF16, 27, {whole.slice_rows(0, 3), whole.slice_rows(3, 24)},
+                             format);
+    for (int row = 0; row < 2 * kPanelRows; ++row) {
+      for (int column = 0; column < 75; ++column) {
+        ASSERT_EQ(packed.matrix.at(row, column), row < 27 ? values[row * 75 + column] : 0);
+      }
     }
   }
 }
@@ -83,31 +108,44 @@ class Avx2 : public testing::Test {
   }
 };
 
+void expect_the_same_bits_in_every_tile_shape(const PackedMatrix& matrix, int first_input,
+                                              float tolerance) {
+  constexpr int kRows = 13;
+  const size_t inputs = matrix.columns;
+  const size_t outputs = matrix.rows;
+  std::vector<float> x = normal_values(kRows * inputs);
+  const auto multiply = [&](const Kernels& kernels, int rows) {
+    std::vector<float> y(rows * outputs, 1);
+    kernels.multiply({{x.data(), inputs},
+                      {y.data(), outputs},
+                      rows,
+                      matrix,
+                      {0, matrix.rows},
+                      {first_input, matrix.columns}});
+    return y;
+  };
+  const std::vector<float> all = multiply(*avx2_kernels(), kRows);
+  EXPECT_THAT(
+      all, testing::Pointwise(testing::FloatNear(tolerance), multiply(reference_kernels(), kRows)));
+  for (int rows = 1; rows < kRows; ++rows) {
+    const std::vector<float> some = multiply(*avx2_kernels(), rows);
+    EXPECT_TRUE(std::equal(some.begin(), some.end(), all.begin())) << rows << " rows";
+  }
+}
+
 TEST_F(Avx2, EveryTileShapeGivesARowTheSameBits) {
   constexpr int kOutputs = 7 * kPanelRows;
   constexpr int kInputs = 1100;
-  constexpr int kRows = 13;
-  std::vector<float> x = normal_values(kRows * kInputs);
   const std::vector<float> weights = normal_values(kOutputs * kInputs);
   for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
     const OwnedMatrix packed(dtype, kOutputs, {view_of(weights, kInputs)});
-    const auto multiply = [&](const Kernels& kernels, int rows) {
-      std::vector<float> y(static_cast<size_t>(rows) * kOutputs, 1);
-      kernels.multiply({{x.data(), kInputs},
-                        {y.data(), kOutputs},
-                        rows,
-                        packed.matrix,
-                        {0, kOutputs},
-                        {3, kInputs}});
-      return y;
-    };
-    const std::vector<float> all = multiply(*avx2_kernels(), kRows);
-    EXPECT_THAT(
-        all, testing::Pointwise(testing::FloatNear(1e-4F), multiply(reference_kernels(), kRows)));
-    for (int rows = 1; rows < kRows; ++rows) {
-      const std::vector<float> some = multiply(*avx2_kernels(), rows);
-      EXPECT_TRUE(std::equal(some.begin(), some.end(), all.begin())) << rows << " rows";
-    }
+    expect_the_same_bits_in_every_tile_shape(packed.matrix, 3, 1e-4F);
+  }
+  for (const WeightFormat format : kFormats) {
+    const Matrix codes = test::random_codes({kOutputs, kInputs, format}, 1);
+    const OwnedMatrix packed(DType::kF32, kOutputs, {codes}, format);
+    // These weights are √1100 times smaller.
+    expect_the_same_bits_in_every_tile_shape(packed.matrix, 0, 3e-6F);
   }
 }
 

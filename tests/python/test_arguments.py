@@ -119,6 +119,8 @@ def test_the_other_calls_check_their_arguments(engine):
         ({"prefill": "fast"}, ValueError, 'prefill "fast"'),
         ({"kv_cache_dtype": "fp64"}, ValueError, 'kv_cache_dtype "fp64"'),
         ({"max_batch": True}, TypeError, "max_batch must be an integer, not bool"),
+        ({"precision": "int4", "group_size": "64"}, TypeError, "group_size must be an integer"),
+        ({"precision": "int4", "group_size": 48}, ValueError, "group_size must be 32, 64 or 128"),
         ({"max_context": 1025}, ValueError, "max_context is 1025"),
         ({"threads": 0}, ValueError, "threads must be 1 or more"),
         ({"colour": "red"}, TypeError, "colour"),

@@ -181,6 +181,29 @@ def test_against_adds_divergence_and_agreement(run_json, model, tokenizer, devic
     assert result["against_perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
 
 
+def test_a_quantised_model_is_compared_with_itself_or_with_another_folder(
+    run, run_json, model, tmp_path
+):
+    def against(*flags):
+        flags = ("--windows", 1, "--window", 20, "--precision", "int4", "--group-size", 32, *flags)
+        return run_json("perplexity", model, "-", *flags, stdin=TEXT.encode())
+
+    itself = against("--against", "fp32")
+    assert (itself["precision"], itself["group_size"], itself["against"]) == ("int4", 32, "fp32")
+    assert itself["mean_kl"] > 0
+    assert against("--against-model", model) == itself
+
+    random_model("gpt2", vocab_size=50257, n_embd=32, n_head=1).save_pretrained(tmp_path / "other")
+    other = against("--against-model", tmp_path / "other", "--against", "bf16")
+    assert (other["perplexity"], other["against"]) == (itself["perplexity"], "bf16")
+    assert other["mean_kl"] > 10 * itself["mean_kl"]
+
+    random_model("gpt2").save_pretrained(tmp_path / "small")
+    flags = ("--against-model", tmp_path / "small")
+    refused = run("perplexity", model, "-", *flags, status=2, stdin=TEXT.encode())
+    assert "another vocabulary" in refused.stderr
+
+
 def test_a_short_text_is_one_window_and_one_token_is_too_few(run, run_json, model):
     assert run_json("perplexity", model, "-", stdin=PROMPT.encode())["tokens"] == 4
     assert "at least 2" in run("perplexity", model, "-", stdin=b"a", status=1).stderr
@@ -204,6 +227,18 @@ def test_bench_counts_the_bytes_that_a_step_reads(run_json, model, device):
         seconds_at_the_limit = result["bytes_per_step"] / report["bandwidth"]
         share = seconds_at_the_limit / (result["step_ms"] / 1000)
         assert result["bandwidth_share"] == pytest.approx(share)
+
+
+def test_bench_and_info_follow_the_encodings(run, run_json, model, device):
+    flags = ("--precision", "int4", "--group-size", 32, "--device", device)
+    report = run_json("bench", model, *flags, "--prompt", 9, "--steps", 1, "--runs", 1)
+    layers, head, cache = 2 * 12 * 64 * 64, 50257 * 64, 2 * 2 * 64 * 10
+    assert report["results"][0]["bytes_per_step"] == (5 * layers + 8.5 * head + 16 * cache) / 8
+    expected = {"precision": "int4", "dtype": "fp16", "group_size": 32, "bits_per_weight": 5}
+    for described in (report, run_json("info", model, *flags)):
+        assert {name: described[name] for name in expected} == expected
+    assert re.search(r"^bits_per_weight +5.00$", run("info", model, *flags).stdout, re.MULTILINE)
+    assert run_json("info", model)["group_size"] is None
 
 
 def test_bench_runs_a_named_shape(run):
@@ -254,12 +289,14 @@ def test_help_agrees_with_the_python_command_and_the_manual(run):
         ("generate MODEL a --logit-bias 5", 2, "ID=BIAS"),
         ("generate MODEL a --logprobs 1", 2, "add --json"),
         ("generate MODEL a --precision int3", 2, 'precision "int3"'),
+        ("generate MODEL a --group-size 64", 2, "group_size needs precision"),
         ("generate MODEL --prompt-ids 50257", 2, "out of range"),
         ("perplexity MODEL - --path fast", 2, "prefill or decode"),
         ("perplexity MODEL - --window 257", 2, "max_context is 256"),
         ("perplexity MODEL - --max-context 1", 2, "max_context is 1"),
         ("perplexity MODEL - --window 129 --kv-cache-tokens 128", 2, "kv_cache_tokens is 128"),
         ("perplexity MODEL - --against half", 2, '"half"'),
+        ("perplexity MODEL - --against-model nowhere", 1, "nowhere"),
         ("bench", 2, "--shape"),
         ("bench MODEL --shape gpt2", 2, "give one"),
         ("bench --shape gpt5", 2, "llama-3.1-8b"),

@@ -100,10 +100,15 @@ def test_fp32_gives_the_same_64_greedy_tokens(model, device):
 
 @pytest.mark.parametrize(
     ("model", "precision", "limit"),
-    [("gpt2", "fp16", 0.0003), ("smollm2", "fp16", 0.0003), ("smollm2", "bf16", 0.001)],
+    [
+        ("gpt2", "fp16", 0.0003),
+        ("gpt2", "int8", 0.001),
+        ("smollm2", "fp16", 0.0003),
+        ("smollm2", "bf16", 0.001),
+    ],
     indirect=["model"],
 )
-def test_16_bit_divergence_from_fp32_is_small(model, device, precision, limit):
+def test_divergence_from_fp32_is_small(model, device, precision, limit):
     expected = log_softmax(model.logits)
     with model.engine(device, precision) as engine:
         for path in PATHS:

@@ -1,10 +1,11 @@
-"""What `bench --shape` times, cut to two layers, against transformers.
+"""What `bench --shape` times, cut to two layers, against transformers or the CPU back end.
 
 The widths, the precision, the engine's default options and the lengths are those of the benchmark,
 so these tests run the very kernel configurations that it does.
 """
 
 import shutil
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -27,14 +28,14 @@ PROMPT_TOKENS = 448
 DECODE = {"max_tokens": 128, "temperature": 0, "ignore_eos": True, "logprobs": 20}
 
 
-def llama(hidden_size, intermediate_size, rope_factor, tied):
+def llama(hidden_size, intermediate_size, rope_factor, tied, heads=32):
     return {
         "model_type": "llama",
         "stored": "bf16",
         "vocab_size": 128256,
         "hidden_size": hidden_size,
         "intermediate_size": intermediate_size,
-        "num_attention_heads": 32,
+        "num_attention_heads": heads,
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
         "rms_norm_eps": 1e-5,
@@ -52,24 +53,40 @@ def llama(hidden_size, intermediate_size, rope_factor, tied):
 
 GPT2 = {"model_type": "gpt2", "vocab_size": 50257, "n_embd": 768, "n_head": 12, "n_positions": 1024}
 SHAPES = {
-    "gpt2": ("fp16", GPT2),
-    "llama-3.2-1b": ("bf16", llama(2048, 8192, rope_factor=32.0, tied=True)),
-    "llama-3.1-8b": ("bf16", llama(4096, 14336, rope_factor=8.0, tied=False)),
+    "gpt2": GPT2,
+    "llama-3.2-1b": llama(2048, 8192, rope_factor=32.0, tied=True),
+    "llama-3.1-8b": llama(4096, 14336, rope_factor=8.0, tied=False),
+    # Its head is like the 8B's, and a whole one would take longer than the layers.
+    "llama-3.1-70b": llama(8192, 28672, 8.0, tied=False, heads=64) | {"vocab_size": 8192},
+}
+UNQUANTISED = {"gpt2": "fp16", "llama-3.2-1b": "bf16", "llama-3.1-8b": "bf16"}
+QUANTISED = {
+    "gpt2": ["int8"],
+    "llama-3.2-1b": ["int4"],
+    "llama-3.1-8b": ["int4", "int8", "fp8"],
+    "llama-3.1-70b": ["int4"],
 }
 
 
-@pytest.fixture(scope="module", params=SHAPES)
-def engine_and_model(request, tmp_path_factory):
-    precision, settings = SHAPES[request.param]
+@contextmanager
+def saved_model(shape, tmp_path_factory):
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = random_model(**settings)
+        model = random_model(**SHAPES[shape])
     folder = tmp_path_factory.mktemp("shape")
     try:
         model.save_pretrained(folder)
-        with InferenceEngine(folder, device="cuda", precision=precision) as engine:
-            yield engine, model
+        yield folder, model
     finally:
         shutil.rmtree(folder)  # gigabytes, which pytest would keep
+
+
+@pytest.fixture(scope="module", params=UNQUANTISED)
+def engine_and_model(request, tmp_path_factory):
+    with (
+        saved_model(request.param, tmp_path_factory) as (folder, model),
+        InferenceEngine(folder, device="cuda", precision=UNQUANTISED[request.param]) as engine,
+    ):
+        yield engine, model
 
 
 def logits_in(precision, model, tokens):
@@ -109,8 +126,7 @@ def test_prompt_and_decode_are_as_near_fp32_as_transformers(engine_and_model):
     assert (best_ids == exact.argmax(axis=-1, keepdims=True)).any(axis=-1).all()
 
 
-def test_a_row_is_bit_identical_at_1_8_and_32_rows(engine_and_model):
-    engine, _ = engine_and_model
+def assert_a_row_is_bit_identical_at_1_8_and_32_rows(engine):
     prompts = [random_tokens(PROMPT_TOKENS, engine.info.vocab_size, seed) for seed in range(32)]
 
     def decode(rows):
@@ -121,3 +137,40 @@ def test_a_row_is_bit_identical_at_1_8_and_32_rows(engine_and_model):
     assert decode(prompts[11:19]) == together[11:19]
     for row in (0, 13, 31):
         assert decode([prompts[row]]) == [together[row]]
+
+
+def test_a_row_is_bit_identical_at_1_8_and_32_rows(engine_and_model):
+    assert_a_row_is_bit_identical_at_1_8_and_32_rows(engine_and_model[0])
+
+
+def assert_as_near_as_fp16_allows(ours, exact):
+    """The bound of tests/backend: 32 units of roundoff, for logits that deviate by about 1."""
+    assert largest_error(ours, exact) <= 32 * 2**-11
+
+
+def assert_matches_the_cpu(engine, reference):
+    prompt = random_tokens(PROMPT_TOKENS, engine.info.vocab_size)
+    completion = engine.complete(prompt, **DECODE)
+    tokens = prompt + completion.token_ids[:-1]
+    exact = reference.logits(tokens)
+    assert_as_near_as_fp16_allows(engine.logits(prompt), exact[:PROMPT_TOKENS])
+    assert_as_near_as_fp16_allows(engine.logits(tokens, path="decode"), exact)
+
+    best_ids = np.array([list(step) for step in completion.top_logprobs])
+    ours = np.array([list(step.values()) for step in completion.top_logprobs])
+    exact = log_softmax(exact[PROMPT_TOKENS - 1 :])
+    assert_as_near_as_fp16_allows(ours, np.take_along_axis(exact, best_ids, 1))
+
+
+@pytest.mark.parametrize("shape", QUANTISED)
+def test_quantised_weights_match_the_cpu_in_fp32_and_any_batch(shape, tmp_path_factory):
+    on_cpu = {"device": "cpu", "dtype": "fp32", "max_context": 1024, "max_batch": 1}
+    with saved_model(shape, tmp_path_factory) as (folder, _):
+        for precision in QUANTISED[shape]:
+            print(precision)
+            with (
+                InferenceEngine(folder, device="cuda", precision=precision) as engine,
+                InferenceEngine(folder, precision=precision, **on_cpu) as reference,
+            ):
+                assert_matches_the_cpu(engine, reference)
+                assert_a_row_is_bit_identical_at_1_8_and_32_rows(engine)

@@ -5,10 +5,12 @@
 
 #include <cmath>
 
+#include "core/error.h"
 #include "cuda/cuda_device.h"
 #include "expectations.h"
 #include "fake_device.h"
 #include "runtime/task.h"
+#include "support/random_model.h"
 
 namespace warpfuse {
 namespace {
@@ -67,6 +69,47 @@ TEST(EngineOptions, AutoPrecisionKeepsWhatIsStoredExceptFp32OnAGpu) {
   EXPECT_EQ(precision("cuda:0", DType::kBF16), "bf16");
   EXPECT_EQ(precision("cuda:0", DType::kF16, {.precision = "fp32"}), "fp32");
   EXPECT_EQ(precision("cuda:0", DType::kF32, {.dtype = "bf16"}), "bf16");
+}
+
+// What a small model, whose layers are stored like this, would be loaded as.
+EngineInfo info_of(WeightFormat stored, const EngineOptions& options, const char* device = "cpu") {
+  FakeModel model{.device_name = device};
+  const test::Recipe recipe{.stored = DType::kBF16, .codings = {{stored}}};
+  return deploy({.spec = test::random_model(recipe)}, nullptr, model.deployment().device, options)
+      .info;
+}
+
+std::string weights_of(WeightFormat stored, const EngineOptions& options) {
+  const EngineInfo info = info_of(stored, options);
+  return concat(info.precision, '/', info.group_size.value_or(0), ' ', info.bits_per_weight, ' ',
+                info.dtype);
+}
+
+constexpr WeightFormat kStoredInt4{Codes::kInt4, 32};
+
+TEST(EngineOptions, QuantisedWeightsComputeInFp16UnlessToldOtherwise) {
+  EXPECT_EQ(weights_of({}, {}), "bf16/0 16 bf16");
+  EXPECT_EQ(weights_of({}, {.precision = "int8", .group_size = 32}), "int8/32 9 fp16");
+  EXPECT_EQ(weights_of({}, {.precision = "fp8", .dtype = "bf16", .group_size = 64}),
+            "fp8/64 8.5 bf16");
+  EXPECT_EQ(weights_of(kStoredInt4, {}), "int4/32 5 fp16");
+  EXPECT_EQ(weights_of(kStoredInt4, {.dtype = "fp32"}), "int4/32 5 fp32");
+}
+
+TEST(EngineOptions, StoredCodesAreKeptReplacedOrWidened) {
+  EXPECT_EQ(weights_of(kStoredInt4, {.precision = "int4"}), "int4/32 5 fp16");
+  EXPECT_EQ(weights_of(kStoredInt4, {.precision = "int4", .group_size = 32}), "int4/32 5 fp16");
+  EXPECT_EQ(weights_of(kStoredInt4, {.precision = "int8", .group_size = 64}), "int8/64 8.5 fp16");
+  EXPECT_EQ(weights_of(kStoredInt4, {.precision = "fp32"}), "fp32/0 32 fp32");
+  expect_error([] { info_of(kStoredInt4, {.precision = "int4", .group_size = 64}); },
+               {"group_size is 64", "int4 in groups of 32"});
+}
+
+TEST(EngineOptions, AGpuRunsFp32OnlyWithUnquantisedWeights) {
+  expect_error([] { info_of({}, {.precision = "int8", .dtype = "fp32"}, "cuda:0"); },
+               {"only on the CPU"});
+  expect_error([] { info_of(kStoredInt4, {.dtype = "fp32"}, "cuda:0"); }, {"only on the CPU"});
+  EXPECT_EQ(info_of(kStoredInt4, {.precision = "fp32"}, "cuda:0").dtype, "fp32");
 }
 
 class Sizes : public testing::Test {

@@ -107,6 +107,9 @@ class Builder {
     for (int index = 0; index < recipe_.ropes; ++index) spec.ropes.push_back(rope(index));
     for (int index = 0; index < size.layers; ++index) spec.layers.push_back(layer(index));
     spec.final_norm = norm(recipe_.norm, size.hidden_size);
+    for (int column = 0; recipe_.outlier_gains && column < size.hidden_size; column += 100) {
+      set_element(spec.final_norm.gain, 0, column, 4);
+    }
     return spec;
   }
 

@@ -1,0 +1,129 @@
+// What codes and scales mean, and the views of stored matrices.
+#include "quant/format.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "quant/matrix.h"
+#include "support/random_codes.h"
+
+namespace warpfuse {
+namespace {
+
+constexpr int kLargestCode = 0x7e;  // of the finite, positive E4M3 codes
+
+// From the definition: a sign, four bits of exponent with a bias of 7, and three of mantissa.
+float e4m3_by_definition(int code) {
+  const int exponent = code >> 3 & 15;
+  const float fraction = static_cast<float>(code & 7) / 8;
+  const float size =
+      exponent == 0 ? std::ldexp(fraction, -6) : std::ldexp(1 + fraction, exponent - 7);
+  return code < 0x80 ? size : -size;
+}
+
+TEST(E4m3, EveryFiniteCodeHasItsValueAndComesBack) {
+  for (int code = 0; code < 256; ++code) {
+    if ((code & 0x7f) > kLargestCode) continue;
+    EXPECT_EQ(e4m3_to_float(code), e4m3_by_definition(code)) << code;
+    EXPECT_EQ(float_to_e4m3(e4m3_by_definition(code)), code);
+  }
+  EXPECT_EQ(e4m3_by_definition(kLargestCode), kLargestE4m3);
+}
+
+TEST(E4m3, RoundsToNearestWithTiesToEvenBetweenAllNeighbours) {
+  for (const int sign : {0, 0x80}) {
+    for (int code = sign; code < sign + kLargestCode; ++code) {
+      const float inner = e4m3_by_definition(code);
+      const float outer = e4m3_by_definition(code + 1);
+      const float tie = (inner + outer) / 2;
+      EXPECT_EQ(float_to_e4m3(std::nextafter(inner, outer)), code);
+      EXPECT_EQ(float_to_e4m3(std::nextafter(tie, inner)), code);
+      EXPECT_EQ(float_to_e4m3(tie), code + code % 2);
+      EXPECT_EQ(float_to_e4m3(std::nextafter(tie, outer)), code + 1);
+      EXPECT_EQ(float_to_e4m3(std::nextafter(outer, inner)), code + 1);
+    }
+  }
+}
+
+TEST(E4m3, Saturates) {
+  for (const float large : {449.0F, 464.0F, 480.0F, 1e30F, INFINITY}) {
+    EXPECT_EQ(float_to_e4m3(large), kLargestCode);
+    EXPECT_EQ(float_to_e4m3(-large), 0x80 + kLargestCode);
+  }
+}
+
+TEST(GroupScale, KeepsEvery16BitScaleAndEveryZero) {
+  for (int bits = 0; bits < 1 << 16; ++bits) {
+    for (const float scale : {f16_to_float(bits), bf16_to_float(bits)}) {
+      if (std::isnan(scale)) continue;
+      const GroupScale group = GroupScale::of(scale, bits % 256);
+      ASSERT_EQ(group.scale(), scale);
+      ASSERT_EQ(group.zero(), bits % 256);
+    }
+  }
+}
+
+TEST(GroupScale, RoundsOtherScalesToNearest) {
+  EXPECT_EQ(GroupScale::of(1 + 0x0.fp-16F, 255).scale(), 1);
+  EXPECT_EQ(GroupScale::of(-1 - 0x1.1p-16F, 255).scale(), -1 - 0x1p-15F);
+  EXPECT_EQ(GroupScale::of(2 - 0x1p-20F, 0).scale(), 2);
+}
+
+TEST(Levels, CountFromTheZero) {
+  EXPECT_EQ(weight_of(Codes::kInt8, 3, GroupScale::of(0.5F, 200)), -98.5F);
+  EXPECT_EQ(weight_of(Codes::kInt4, 3, GroupScale::of(2, 120)), -9);
+  EXPECT_EQ(weight_of(Codes::kFp8, 0xc4, GroupScale::of(2, 0)), -6);
+}
+
+TEST(Levels, AreExactInBoth16BitTypes) {
+  for (const Codes codes : {Codes::kInt8, Codes::kFp8, Codes::kInt4}) {
+    for (int code = 0; code < 1 << bits_of(codes); ++code) {
+      for (int zero = 0; zero < 256; ++zero) {
+        const float level = level_of(codes, code, zero);
+        ASSERT_EQ(f16_to_float(float_to_f16(level)), level);
+        ASSERT_EQ(bf16_to_float(float_to_bf16(level)), level);
+      }
+    }
+  }
+}
+
+std::vector<float> floats_of(const Matrix& matrix) {
+  std::vector<float> values(static_cast<size_t>(matrix.rows()) * matrix.columns());
+  matrix.read_floats(values.data());
+  return values;
+}
+
+TEST(Matrix, WidensSlicesOfTensorsThatLieEitherWay) {
+  std::vector<uint16_t> bits;
+  for (const float value : {1, 2, 3, 4, 5, 6}) bits.push_back(float_to_bf16(value));
+  const TensorView tensor{DType::kBF16, reinterpret_cast<const std::byte*>(bits.data()), 2, 3, 3};
+  EXPECT_EQ(floats_of(Matrix(tensor).slice_rows(1, 1)), (std::vector<float>{4, 5, 6}));
+  EXPECT_EQ(floats_of(Matrix(tensor.transposed()).slice_rows(1, 2)),
+            (std::vector<float>{2, 5, 3, 6}));
+  EXPECT_FALSE(Matrix(tensor).format().quantized());
+  EXPECT_FALSE(Matrix());
+}
+
+TEST(Matrix, SlicesOfSlicesOfCodesAreTheSameRows) {
+  const Matrix whole = test::random_codes({9, 70, {Codes::kInt4, 32}}, 1);
+  const Matrix slice = whole.slice_rows(2, 6).slice_rows(3, 2);
+  const std::vector<float> all = floats_of(whole);
+  EXPECT_EQ(floats_of(slice), std::vector(all.begin() + 5 * 70, all.begin() + 7 * 70));
+  EXPECT_EQ(slice.format(), whole.format());
+  EXPECT_FALSE(slice.floats());
+}
+
+TEST(Matrix, WideningUndoesTheInputOrder) {
+  constexpr WeightFormat kFormat{Codes::kInt8, 32};
+  const std::vector<int32_t> order = test::random_order(70, 1);
+  const std::vector<float> stored = floats_of(test::random_codes({1, 70, kFormat}, 1));
+  const std::vector<float> widened = floats_of(test::random_codes({1, 70, kFormat, order}, 1));
+  ASSERT_FALSE(std::ranges::is_sorted(order));
+  for (int column = 0; column < 70; ++column) EXPECT_EQ(widened[order[column]], stored[column]);
+}
+
+}  // namespace
+}  // namespace warpfuse
