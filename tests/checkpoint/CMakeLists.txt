@@ -1,3 +1,3 @@
 warpfuse_test(checkpoint
-  SOURCES config_test.cpp files_test.cpp model_folder.cpp weights_test.cpp
+  SOURCES config_test.cpp files_test.cpp model_folder.cpp quantized_test.cpp weights_test.cpp
   USES checkpoint)

@@ -38,7 +38,8 @@ std::string pack_tensors(const TestTensors& tensors) {
       count *= size;
     }
     const size_t begin = data.size();
-    for (int64_t index = 0; index < count; ++index) {
+    data += tensor.bytes;
+    for (int64_t index = 0; tensor.bytes.empty() && index < count; ++index) {
       data += encode(tensor.dtype, static_cast<float>(index));
     }
     header += concat(",\"", name, R"(": {"dtype": ")", tensor.dtype, R"(", "shape": [)", shape,

@@ -15,10 +15,11 @@
 
 namespace warpfuse {
 
-// Element i holds the value i.
+// Element i holds the value i, unless the bytes are given.
 struct TestTensor {
   std::vector<int64_t> shape;
   std::string dtype = "F32";
+  std::string bytes = {};
 };
 
 using TestTensors = std::map<std::string, TestTensor>;

@@ -15,7 +15,7 @@ AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 
 @dataclass
 class Quantized:
-    """weight = scale × (code − zero), with a scale and a zero for each block."""
+    """weight = scale * (code - zero), with a scale and a zero for each block."""
 
     bits: int
     codes: torch.Tensor  # [outputs, inputs], unsigned integers or FP8

@@ -120,6 +120,10 @@ def test_only_the_needed_files_are_fetched_and_only_once(fake_hub, needed, to):
     [
         ({"model_type": "gemma3"}, "gemma3"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantization_config"),
+        (
+            {"model_type": "llama", "quantization_config": {"quant_method": "gptq", "bits": 3}},
+            "bits",
+        ),
     ],
 )
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(fake_hub, config, culprit):
@@ -127,6 +131,16 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(fake_hub
     with pytest.raises(ModelError, match=culprit):
         InferenceEngine("acme/other")
     assert fake_hub.downloads() == ["config.json"]
+
+
+def test_auto_gptqs_settings_are_fetched_and_checked_before_the_weights(fake_hub):
+    usable = {**SINGLE, "quantize_config.json": b'{"bits": 4}'}
+    fake_hub.publish("acme/three", {**SINGLE, "quantize_config.json": b'{"bits": 3}'})
+    fake_hub.publish("acme/four", usable)
+    with pytest.raises(ModelError, match='"bits" is 3'):
+        download("acme/three")
+    assert fake_hub.downloads() == ["config.json", "quantize_config.json"]
+    assert contents(download("acme/four", to="four")) == usable
 
 
 def test_a_revision_is_honoured_online_and_offline(fake_hub):

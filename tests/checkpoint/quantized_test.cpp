@@ -1,0 +1,358 @@
+// Quantised layouts at the level of bytes. tests/python/test_published*.py compare whole models.
+#include <cstring>
+
+#include "core/error.h"
+#include "core/math.h"
+#include "model_folder.h"
+
+namespace warpfuse {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+// The matrix under test is layer 0's down_proj. Neither size fills its last word or group.
+constexpr int kRows = 139;
+constexpr int kColumns = 165;
+constexpr int kGroups = 3;  // of 64
+const std::string kModule = "model.layers.0.mlp.down_proj.";
+
+template <class Element>
+std::string bytes_of(const std::vector<Element>& elements) {
+  return {reinterpret_cast<const char*>(elements.data()), elements.size() * sizeof(Element)};
+}
+
+template <class Element>
+TestTensor filled(int64_t rows, int64_t columns, std::string type, Element value) {
+  return {{rows, columns}, std::move(type), bytes_of(std::vector(rows * columns, value))};
+}
+
+// No byte is an FP8 NaN.
+TestTensor noise(int64_t rows, int64_t columns, const std::string& type) {
+  std::string bytes(rows * columns * (type == "I32" ? 4 : 1), 0);
+  for (size_t index = 0; index < bytes.size(); ++index) {
+    bytes[index] = static_cast<char>(mix_bits(index) & 0xbf);
+  }
+  return {{rows, columns}, type, bytes};
+}
+
+template <class Element>
+void set_element(TestTensor& tensor, size_t index, Element value) {
+  std::memcpy(&tensor.bytes[index * sizeof value], &value, sizeof value);
+}
+
+TestTensor input_groups(bool scattered) {
+  std::vector<int32_t> groups(kColumns);
+  for (int input = 0; input < kColumns; ++input) {
+    groups[input] = (scattered ? input * 7 % kColumns : input) / 64;
+  }
+  return {{kColumns}, "I32", bytes_of(groups)};
+}
+
+std::string compressed(std::string_view format, std::string_view weights) {
+  return concat(R"("quant_method": "compressed-tensors", "format": ")", format,
+                R"(", "config_groups": {"a": {"weights": {)", weights, "}}}");
+}
+
+struct Sample {
+  std::string settings;  // the members of quantization_config
+  TestTensors tensors;   // within the module
+};
+
+Sample gptq(int bits = 4) {
+  return {concat(R"("quant_method": "gptq", "group_size": 64, "desc_act": true, "bits": )", bits),
+          {{"qweight", noise(ceil_div(kColumns, 32 / bits), kRows, "I32")},
+           {"qzeros", noise(kGroups, ceil_div(kRows, 32 / bits), "I32")},
+           {"scales", {{kGroups, kRows}, "F16"}},
+           {"g_idx", input_groups(true)}}};
+}
+
+Sample awq() {
+  return {R"("quant_method": "awq", "bits": 4, "group_size": 64)",
+          {{"qweight", noise(kColumns, ceil_div(kRows, 8), "I32")},
+           {"qzeros", noise(kGroups, ceil_div(kRows, 8), "I32")},
+           {"scales", {{kGroups, kRows}, "F16"}}}};
+}
+
+Sample packed() {
+  return {compressed("pack-quantized",
+                     R"("num_bits": 4, "group_size": 64, "symmetric": false, "actorder": "group")"),
+          {{"weight_packed", noise(kRows, ceil_div(kColumns, 8), "I32")},
+           {"weight_zero_point", noise(ceil_div(kRows, 8), kGroups, "I32")},
+           {"weight_scale", {{kRows, kGroups}, "BF16"}},
+           {"weight_g_idx", input_groups(true)}}};
+}
+
+Sample signed_bytes() {
+  return {compressed("int-quantized", R"("strategy": "channel", "symmetric": false)"),
+          {{"weight", noise(kRows, kColumns, "I8")},
+           {"weight_zero_point", noise(kRows, 1, "I8")},
+           {"weight_scale", {{kRows, 1}}}}};
+}
+
+Sample fp8() {
+  return {R"("quant_method": "fp8", "weight_block_size": [48, 64])",
+          {{"weight", noise(kRows, kColumns, "F8_E4M3")}, {"weight_scale_inv", {{3, kGroups}}}}};
+}
+
+std::vector<Sample> samples() { return {gptq(4), gptq(8), awq(), packed(), signed_bytes(), fp8()}; }
+
+// The rest of a Llama of one layer.
+TestTensors other_tensors() {
+  TestTensors tensors;
+  const auto add = [&](const std::string& module, std::vector<int64_t> shape) {
+    tensors[module + ".weight"] = {std::move(shape), "BF16"};
+  };
+  add("model.embed_tokens", {11, kRows});
+  add("model.norm", {kRows});
+  add("lm_head", {11, kRows});
+  const std::string layer = "model.layers.0.";
+  add(layer + "input_layernorm", {kRows});
+  add(layer + "self_attn.q_proj", {16, kRows});
+  add(layer + "self_attn.k_proj", {8, kRows});
+  add(layer + "self_attn.v_proj", {8, kRows});
+  add(layer + "self_attn.o_proj", {kRows, 16});
+  add(layer + "post_attention_layernorm", {kRows});
+  add(layer + "mlp.gate_proj", {kColumns, kRows});
+  add(layer + "mlp.up_proj", {kColumns, kRows});
+  return tensors;
+}
+
+struct Rows {
+  explicit Rows(const Matrix& matrix)
+      : codes(static_cast<size_t>(matrix.rows()) * kColumns),
+        scales(static_cast<size_t>(matrix.rows()) * matrix.format().groups(kColumns)) {
+    matrix.read_codes({codes.data(), scales.data()});
+  }
+
+  std::vector<uint8_t> codes;
+  std::vector<GroupScale> scales;
+};
+
+class Quantized : public ModelFolderTest {
+ protected:
+  // Lives until the next is opened.
+  Matrix open(const Sample& sample) {
+    TestTensors tensors = others_;
+    for (const auto& [name, tensor] : sample.tensors) tensors[kModule + name] = tensor;
+    write("model.safetensors", pack_tensors(tensors));
+    declare(sample.settings);
+    spec_ = open_checkpoint(folder_).spec;
+    return spec_.layers[0].down.weight;
+  }
+
+  std::string read_error(const Sample& sample) {
+    return error_of([&] { const Rows rows(open(sample)); });
+  }
+
+  std::string config_error(std::string_view settings) const {
+    declare(settings);
+    return error_of([&] { check_config(folder_ / "config.json"); });
+  }
+
+  void declare(std::string_view settings) const {
+    configure(concat(R"("num_hidden_layers": 1, "hidden_size": )", kRows,
+                     R"(, "intermediate_size": )", kColumns, R"(, "quantization_config": {)",
+                     settings, "}"));
+  }
+
+  TestTensors others_ = other_tensors();
+  ModelSpec spec_;
+};
+
+TEST_F(Quantized, AnySliceOfRowsReadsAsItDoesInTheWhole) {
+  for (const Sample& sample : samples()) {
+    const Matrix matrix = open(sample);
+    const Rows whole(matrix);
+    const int groups = matrix.format().groups(kColumns);
+    for (const auto& [first, count] : {std::pair{3, 2}, {7, 131}, {47, 18}, {kRows - 1, 1}}) {
+      const Rows slice(matrix.slice_rows(first, count));
+      EXPECT_TRUE(std::equal(slice.codes.begin(), slice.codes.end(),
+                             whole.codes.begin() + first * kColumns))
+          << sample.settings;
+      EXPECT_TRUE(std::equal(slice.scales.begin(), slice.scales.end(),
+                             whole.scales.begin() + first * groups))
+          << sample.settings;
+    }
+  }
+}
+
+TEST_F(Quantized, AwqInterleavesTheOutputsInAWord) {
+  Sample sample = awq();
+  sample.tensors["qweight"] = filled(kColumns, ceil_div(kRows, 8), "I32", 0x75316420);
+  sample.tensors["qzeros"] = filled(kGroups, ceil_div(kRows, 8), "I32", 0x75316420);
+  const Matrix matrix = open(sample);
+  for (int row = 0; row < 16; ++row) {
+    const Rows rows(matrix.slice_rows(row, 1));
+    EXPECT_THAT(rows.codes, Each(row % 8));
+    EXPECT_EQ(rows.scales[0].zero(), row % 8 * kInt4ZeroSteps);
+  }
+}
+
+TEST_F(Quantized, AZeroOfNoughtBorrowsFromTheNextInGptqVersion1) {
+  Sample sample = gptq();
+  sample.tensors["qzeros"] = filled(kGroups, ceil_div(kRows, 8), "I32", 0x0f008305U - 0x11111111U);
+  const Rows rows(open(sample));
+  std::vector<int> zeros;
+  for (int row = 0; row < 8; ++row) zeros.push_back(rows.scales[row * kGroups].zero() / 16);
+  EXPECT_THAT(zeros, ElementsAre(5, 0, 3, 8, 0, 0, 15, 0));
+}
+
+TEST_F(Quantized, OnlyScatteredGroupsGiveAnInputOrder) {
+  Sample sample = gptq();
+  const Matrix scattered = open(sample);
+  ASSERT_EQ(scattered.input_order().size(), kColumns);
+  for (int column = 0; column < kColumns; ++column) {
+    EXPECT_EQ(scattered.input_order()[column] * 7 % kColumns / 64, column / 64);
+  }
+  sample.tensors["g_idx"] = input_groups(false);
+  EXPECT_THAT(open(sample).input_order(), IsEmpty());
+  sample.tensors.erase("g_idx");
+  sample.settings += R"(, "static_groups": true)";
+  EXPECT_THAT(open(sample).input_order(), IsEmpty());
+}
+
+TEST_F(Quantized, TheFormatsGroupDividesTheFilesOrSpansTheRow) {
+  for (const auto& [stored, held] :
+       {std::pair{32, 32}, {96, 32}, {128, 128}, {1024, 512}, {170, 512}, {-1, 512}}) {
+    Sample sample = awq();
+    sample.settings += concat(R"(, "group_size": )", stored);
+    const int groups = stored < 0 ? 1 : ceil_div(kColumns, stored);
+    sample.tensors["qzeros"] = noise(groups, ceil_div(kRows, 8), "I32");
+    sample.tensors["scales"] = {{groups, kRows}};
+    EXPECT_EQ(open(sample).format(), (WeightFormat{Codes::kInt4, held})) << stored;
+  }
+  Sample sample = awq();
+  sample.settings += R"(, "group_size": 150)";  // which spans only the model's width
+  EXPECT_THAT(read_error(sample), HasSubstr(R"(group_size" is 150, which is not supported)"));
+}
+
+TEST_F(Quantized, TheStoredTypeIsThatOfTheOtherMatrices) {
+  others_["model.embed_tokens.weight"].dtype = "F32";
+  open(gptq());
+  EXPECT_EQ(spec_.stored_dtype, DType::kBF16);
+}
+
+TEST_F(Quantized, AMissingMisshapenOrMistypedTensorIsNamed) {
+  for (const Sample& sample : samples()) {
+    for (const auto& [name, tensor] : sample.tensors) {
+      const auto expect_named = [&](const Sample& broken, std::string_view problem) {
+        EXPECT_THAT(read_error(broken), HasSubstr(concat(kModule, name, '"', problem)));
+      };
+      Sample broken = sample;
+      broken.tensors[name].shape.back() += 1;
+      expect_named(broken, " has the shape");
+      broken.tensors[name] = {tensor.shape, "U8"};
+      expect_named(broken, " has the type U8");
+      broken.tensors[name] = {tensor.shape, tensor.dtype, "abcd"};
+      expect_named(broken, " has 4 bytes");
+      broken.tensors.erase(name);
+      expect_named(broken, ", which config.json calls for");
+    }
+  }
+}
+
+TEST_F(Quantized, GroupsThatAreOutOfRangeOrUnevenAreRefused) {
+  for (const auto& [group, message] :
+       std::map<int32_t, std::string>{{-1, "puts input 5 in group -1, but the groups are 0 to 2"},
+                                      {3, "puts input 5 in group 3"},
+                                      {1, "more than 64 inputs in group 1"},
+                                      {2, "more than 37 inputs in group 2"}}) {
+    Sample sample = gptq();
+    set_element(sample.tensors["g_idx"], 5, group);
+    EXPECT_THAT(read_error(sample), HasSubstr(message));
+  }
+}
+
+TEST_F(Quantized, ScalesThatAreNotFiniteAreRefused) {
+  Sample sample = fp8();
+  for (const uint32_t bits : {0x7f800000U, 0xff800000U, 0x7fffffffU, 0x7f7fffffU}) {
+    sample.tensors["weight_scale_inv"] = filled(3, kGroups, "F32", 1.0F);
+    set_element(sample.tensors["weight_scale_inv"], 8, bits);
+    EXPECT_THAT(read_error(sample), HasSubstr("at element 8, which cannot be a scale"));
+  }
+  sample.tensors["weight_scale_inv"] = filled(3, kGroups, "F8_E8M0", uint8_t{0xff});
+  EXPECT_THAT(read_error(sample), HasSubstr("cannot be a scale"));
+}
+
+TEST_F(Quantized, Fp8NansAreRefused) {
+  for (const uint8_t nan : {0x7f, 0xff}) {
+    Sample sample = fp8();
+    set_element(sample.tensors["weight"], kRows * kColumns - 1, nan);
+    EXPECT_THAT(read_error(sample), HasSubstr(R"(weight" holds a NaN in row 138)"));
+  }
+}
+
+TEST_F(Quantized, UnpackedZerosMustFitTheCodes) {
+  Sample sample = packed();
+  sample.tensors["weight_zero_point"] = filled(kRows, kGroups, "I8", int8_t{-8});
+  EXPECT_EQ(Rows(open(sample)).scales.back().zero(), 0);
+  set_element(sample.tensors["weight_zero_point"], 9, int8_t{8});
+  EXPECT_THAT(read_error(sample), HasSubstr("holds 8, which does not fit 4 bits"));
+}
+
+TEST_F(Quantized, SchemesThatTheTensorsCannotTellApartAreRefused) {
+  Sample sample = awq();
+  sample.settings += R"(, "group_size": 128, "dynamic": {".*up_proj": {"group_size": 96}})";
+  sample.tensors["qzeros"] = noise(2, ceil_div(kRows, 8), "I32");
+  sample.tensors["scales"] = {{2, kRows}};
+  EXPECT_THAT(read_error(sample), HasSubstr("as many scales as another"));
+}
+
+TEST_F(Quantized, AQuantisedEmbeddingIsRefused) {
+  others_["model.embed_tokens.weight_scale"] = {{11, 1}};
+  EXPECT_THAT(read_error(packed()), HasSubstr(R"(embedding "model.embed_tokens" is quantised)"));
+}
+
+TEST_F(Quantized, OtherLayoutsAreRefusedByTheConfigAlone) {
+  const auto with = [](const Sample& sample, std::string_view settings) {
+    return concat(sample.settings, ", ", settings);
+  };
+  for (const auto& [settings, message] : std::map<std::string, std::string>{
+           {R"("quant_method": "bitsandbytes")", R"("bitsandbytes", which is not supported)"},
+           {R"("load_in_4bit": true)", R"(quant_method" is missing)"},
+           {with(gptq(), R"("bits": 2)"), R"(bits" is 2)"},
+           {with(gptq(), R"("dynamic": {"+:.*": {"bits": 3}})"), R"(bits" is 3)"},
+           {with(gptq(), R"("group_size": 16)"), R"(group_size" is 16)"},
+           {with(gptq(), R"("group_size": 0)"), R"(group_size" is 0)"},
+           {with(gptq(), R"("checkpoint_format": "marlin")"), R"("marlin")"},
+           {with(gptq(), R"("is_marlin_format": true)"), "is_marlin_format"},
+           {with(gptq(), R"("pack_dtype": "int16")"), R"("int16")"},
+           {with(gptq(), R"("rotation": "hadamard")"), R"("hadamard")"},
+           {with(awq(), R"("version": "GEMV")"), R"("GEMV")"},
+           {with(awq(), R"("backend": "llm-awq")"), R"("llm-awq")"},
+           {with(awq(), R"("bits": 8)"), R"(bits" is 8)"},
+           {with(fp8(), R"("fmt": "e5m2")"), R"("e5m2")"},
+           {with(fp8(), R"("weight_block_size": [1, 32])"), "a multiple of 64 columns"},
+           {with(fp8(), R"("weight_block_size": [128])"), "a block's rows and columns"},
+           {with(fp8(), R"("weight_scale_semantics": "inverse")"), R"("inverse")"},
+           {with(packed(), R"("format": "nvfp4-pack-quantized")"), R"("nvfp4-pack-quantized")"},
+           {with(packed(), R"("format": "dense")"), R"(format" is "dense")"},
+           {with(packed(), R"("sparsity_config": {"format": "sparse-bitmask"})"), "bitmask"},
+           {with(packed(), R"("transform_config": {"config_groups": {}})"), "transform_config"},
+           {compressed("pack-quantized", R"("type": "float")"), R"(type" is "float")"},
+           {compressed("int-quantized", R"("num_bits": 4)"), R"(num_bits" is 4)"},
+           {compressed("int-quantized", R"("strategy": "tensor_group")"), R"("tensor_group")"},
+           {compressed("int-quantized", R"("strategy": "group")"), R"(group_size" is missing)"},
+           {compressed("int-quantized", R"("dynamic": true)"), R"(dynamic" is true)"},
+           {compressed("naive-quantized", R"("type": "float", "symmetric": false)"), "symmetric"},
+       }) {
+    EXPECT_THAT(config_error(settings), HasSubstr(message));
+  }
+}
+
+TEST_F(Quantized, SettingsThatLeaveTheLayoutAloneAreAllowed) {
+  for (const std::string& settings : {
+           packed().settings + R"(, "sparsity_config": {"format": "dense"})",
+           gptq().settings + R"(, "dynamic": {"-:.*": {"bits": 16}}, "format": "GPTQ")",
+           std::string(R"("quant_method": "awq", "w_bit": 4, "zero_point": false)"),
+           std::string(R"("quant_method": "compressed-tensors", "kv_cache_scheme": {})"),
+       }) {
+    EXPECT_EQ(config_error(settings), "no error");
+  }
+}
+
+}  // namespace
+}  // namespace warpfuse
