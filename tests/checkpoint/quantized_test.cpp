@@ -285,6 +285,13 @@ TEST_F(Quantized, Fp8NansAreRefused) {
   }
 }
 
+TEST_F(Quantized, StoredZerosCountWhateverTheConfigSays) {
+  Sample sample = packed();
+  const Rows declared(open(sample));
+  sample.settings = compressed("pack-quantized", R"("num_bits": 4, "group_size": 64)");
+  EXPECT_EQ(Rows(open(sample)).scales, declared.scales);
+}
+
 TEST_F(Quantized, UnpackedZerosMustFitTheCodes) {
   Sample sample = packed();
   sample.tensors["weight_zero_point"] = filled(kRows, kGroups, "I8", int8_t{-8});

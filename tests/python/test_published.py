@@ -211,7 +211,6 @@ def test_widened_weights_give_the_same_logits(saved, device):
 
 
 def test_stored_codes_give_the_same_logits(saved):
-    # A head that is not quantised stays exact only in FP32.
     with saved.engine("cpu", dtype="fp32") as engine:
         assert (engine.info.precision, engine.info.group_size) == saved.case.held_as
         saved.check_fp32(engine)
@@ -219,7 +218,9 @@ def test_stored_codes_give_the_same_logits(saved):
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_16_bit_logits_are_as_near_fp32_as_those_of_transformers(saved, device, dtype):
-    narrow = copy.deepcopy(saved.reference).to(TORCH_DTYPES[dtype])
+    narrow = copy.deepcopy(saved.reference)
+    for parameter in narrow.parameters():  # `narrow.to` would round RoPE's frequencies too
+        parameter.data = parameter.data.to(TORCH_DTYPES[dtype])
     theirs = reference_logits(narrow, saved.tokens)
     with saved.engine(device, dtype=dtype) as engine:
         assert (engine.info.precision, engine.info.group_size) == saved.case.held_as

@@ -68,10 +68,10 @@ Scheme read_scheme(const Json& weights, const Json& format) {
   Scheme scheme{.layout = packed ? &kPackedIntegers : &unpacked,
                 .codes = codes,
                 .group_setting = weights["group_size"],
-                .has_zeros = !weights["symmetric"].value_or(true),
+                .needs_zeros = !weights["symmetric"].value_or(true),
                 .needs_groups = scatters_groups(weights["actorder"])};
   read_strategy(weights, scheme);
-  if (scheme.has_zeros && codes == Codes::kFp8) {
+  if (scheme.needs_zeros && codes == Codes::kFp8) {
     weights["symmetric"].reject("which is not supported; use a model with symmetric FP8");
   }
   if (const Json dynamic = weights["dynamic"]; dynamic.is_string() || dynamic.value_or(false)) {

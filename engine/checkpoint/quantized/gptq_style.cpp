@@ -17,7 +17,7 @@ Scheme read_scheme(const Json& config, const Json& overrides, const Layout& layo
           .codes = read_integer_codes(find({"bits", "w_bit", "wbits"})),
           .group_size = read_group_size(group_size, 128),
           .group_setting = group_size,
-          .has_zeros = true,
+          .needs_zeros = true,
           .needs_groups = scattered && !layout.groups.empty()};
 }
 

@@ -44,6 +44,7 @@ std::vector<Scheme> find_schemes(const Json& config, const std::filesystem::path
   return read_method(Json::read(auto_gptq), "gptq");
 }
 
+// Of two schemes that give a module as many scales.
 bool same_blocks(const StoredModule& left, const StoredModule& right) {
   return (left.scheme.block_rows == right.scheme.block_rows || left.blocks() == 1) &&
          (left.scheme.group_size == right.scheme.group_size || left.groups() == 1);
@@ -85,7 +86,7 @@ Matrix QuantizedTensors::codes(const std::string& module, int outputs, int input
   const auto fit = [&](const Scheme& scheme) { return read_as(scheme).fit(); };
   // Where none fits, opening the nearest says what is wrong.
   const StoredModule best = read_as(*std::ranges::max_element(schemes_, {}, fit));
-  const Matrix matrix(best.layout().open(best));
+  Matrix matrix(best.layout().open(best));
   for (const Scheme& other : schemes_) {
     if (fit(other) == fit(best.scheme) && !same_blocks(best, read_as(other))) {
       other.group_setting.reject("which gives \"", module, "\" as many scales as another of the ",

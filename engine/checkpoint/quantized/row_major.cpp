@@ -13,8 +13,8 @@ class IntegerCodes : public GroupedCodes {
  public:
   explicit IntegerCodes(const StoredModule& module)
       : GroupedCodes(module), groups_(module.groups()) {
-    if (!module.scheme.has_zeros) return;
     const std::string_view name = module.layout().zeros;
+    if (!module.scheme.needs_zeros && module.type_of(name).empty()) return;
     if (module.type_of(name) == "I8") {
       signed_zeros_ = module.per_block(name, "I8");
       check_signed_zeros(module);
@@ -47,7 +47,7 @@ class IntegerCodes : public GroupedCodes {
   }
 
   int64_t groups_;
-  // [block][group]. A symmetric scheme has neither.
+  // [block][group]. Symmetric weights need neither.
   const uint8_t* signed_zeros_ = nullptr;
   const uint8_t* packed_zeros_ = nullptr;  // a word holds several blocks of one group
 };

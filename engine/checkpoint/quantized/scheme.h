@@ -36,8 +36,9 @@ struct Scheme {
   int block_rows = 1;
   int group_size = kWhole;
   Json group_setting;  // what gave the group size, for errors
-  bool has_zeros = false;
-  bool needs_groups = false;  // where it is not needed, that tensor is still honoured
+  // A module that has either tensor without need is still read with it.
+  bool needs_zeros = false;
+  bool needs_groups = false;
 
   int codes_per_word() const { return 32 / bits_of(codes); }
   // Throws ModelError where no format has groups that fit within the scheme's.

@@ -11,7 +11,7 @@ std::array<bool, 6> StoredModule::fit() const {
           codes != nullptr && codes->dtype == layout().code_type && codes->shape == code_shape(),
           scales != nullptr,
           scales != nullptr && scales->shape == per_block_shape(layout().scales),
-          scheme.has_zeros != type_of(layout().zeros).empty(),
+          scheme.needs_zeros != type_of(layout().zeros).empty(),
           !scheme.needs_groups || !type_of(layout().groups).empty()};
 }
 
