@@ -24,8 +24,10 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
   int most_rounds = 0;
   for (const Op& op : config.ops) {
     if (op.kind != OpKind::kLinear) continue;
-    slot_bytes = std::max(slot_bytes, slot_bytes_for(op.linear.matrix.layout));
-    most_rounds = std::max(most_rounds, rounds_of(op.linear.matrix));
+    const PackedMatrix& matrix = op.linear.matrix;
+    slot_bytes = std::max(slot_bytes, slot_bytes_for(matrix.layout));
+    most_rounds =
+        std::max(most_rounds, round_up(rounds_of(matrix), rounds_per_turn(matrix.layout.codes)));
   }
   const RingShape ring = fit_ring(sizeof(DecodeShared), slot_bytes, config.shared_bytes);
   if (ring.slots < kFewestRingSlots) {

@@ -65,14 +65,8 @@ __device__ __forceinline__ void merge_pair(Worker& worker, const AttentionOp& op
 
 template <class T, class Worker>
 __device__ __forceinline__ void run_merge(Worker& worker, const AttentionOp& op) {
-  const int pairs = worker.space.attended_pitch / 2;
-  const int pieces = ceil_div(pairs, kWorkerThreads);
-  for (int row = 0, piece = worker.turn.rank; row < worker.row_count; ++row, piece -= pieces) {
-    for (; piece < pieces; piece += worker.turn.ctas) {
-      const int pair = piece * kWorkerThreads + threadIdx.x;
-      if (pair < pairs) merge_pair<T>(worker, op, row, pair);
-    }
-  }
+  for_each_item(worker, worker.space.attended_pitch / 2,
+                [&](int row, int pair) { merge_pair<T>(worker, op, row, pair); });
 }
 
 }  // namespace warpfuse::cuda

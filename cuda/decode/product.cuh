@@ -38,7 +38,7 @@ struct BandSums {
 
 // Steps kFirst to kEnd of a block. It starts from zero, so that the MMAs of several blocks can
 // overlap, and so that each group can have its scale.
-template <class T, int kFirst = 0, int kEnd = kBlockSteps>
+template <class T, int kFirst, int kEnd>
 __device__ __forceinline__ BandSums multiply(const ptx::Fragment (&weights)[kBlockSteps],
                                              const BandOperand& band) {
   BandSums sums = {{0, 0, 0, 0}};

@@ -25,6 +25,7 @@ class RingCursor {
   }
 
   __device__ bool is_filled() const { return ptx::mbarrier_passed(filled(), lap_); }
+  __device__ bool is_filled_now() const { return ptx::mbarrier_passed_now(filled(), lap_); }
   // True at once on the first lap.
   __device__ bool is_emptied() const { return ptx::mbarrier_passed(emptied(), lap_ ^ 1); }
 
@@ -89,11 +90,16 @@ class RingReader {
  public:
   __device__ explicit RingReader(const RingShape& shape) : cursor_(shape) {}
 
-  // The slot's shared address.
+  // The slot's shared address. It also asks after the next slot, so that the answer, which is slow
+  // to come, is there when it is needed.
   __device__ __forceinline__ uint32_t acquire() {
-    spin_until([&] { return cursor_.is_filled(); });
+    if (__builtin_expect(!known_filled_, false)) spin_until([&] { return cursor_.is_filled(); });
     __syncwarp();
-    return cursor_.data();
+    const uint32_t data = cursor_.data();
+    held_ = cursor_.emptied();
+    cursor_.advance();
+    known_filled_ = cursor_.is_filled_now();
+    return data;
   }
 
   // That of this warp's block, in a slot of 16-bit blocks.
@@ -101,13 +107,12 @@ class RingReader {
     return acquire() + warp_index() * kBlockBytes;
   }
 
-  __device__ __forceinline__ void release() {
-    ptx::mbarrier_arrive(cursor_.emptied());
-    cursor_.advance();
-  }
+  __device__ __forceinline__ void release() const { ptx::mbarrier_arrive(held_); }
 
  private:
   RingCursor cursor_;
+  uint32_t held_ = 0;  // the mbarrier that frees the slot last acquired
+  bool known_filled_ = false;
 };
 
 }  // namespace warpfuse::cuda

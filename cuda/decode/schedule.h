@@ -23,6 +23,12 @@ WARPFUSE_HOST_DEVICE constexpr int rounds_per_slot(Codes codes) {
   return codes == Codes::kNone ? 1 : 16 / bits_of(codes);
 }
 
+// For one row a warp multiplies this many rounds of a tile at once, so that their latencies
+// overlap.
+WARPFUSE_HOST_DEVICE constexpr int rounds_per_turn(Codes codes) {
+  return codes == Codes::kNone ? 3 : rounds_per_slot(codes);
+}
+
 WARPFUSE_HOST_DEVICE int slot_bytes_for(const TileLayout& layout) {
   return layout.bytes(rounds_per_slot(layout.codes) * kWorkerWarps);
 }

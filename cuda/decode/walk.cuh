@@ -30,20 +30,16 @@ __device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& argu
 
 template <class T, class Worker>
 __device__ __forceinline__ void run_embed(Worker& worker, const EmbedOp& op) {
-  for (int row = worker.turn.rank; row < worker.row_count; row += worker.turn.ctas) {
-    embed_row<T, kWorkerThreads>(op, worker.space, decode_shared().rows[row], worker.handoff);
-  }
+  for_each_item(worker, worker.space.hidden_pitch / 4, [&](int row, int quad) {
+    embed_quad<T>(op, worker.space, decode_shared().rows[row], 4 * quad, worker.handoff);
+  });
 }
 
 template <class Worker>
 __device__ __forceinline__ void run_gather(Worker& worker, const GatherOp& op) {
   worker.handoff.wait();
-#pragma unroll 1
-  for (int word = worker.turn.rank * kWorkerThreads + threadIdx.x; word < op.words;
-       word += worker.turn.ctas * kWorkerThreads) {
-#pragma unroll 1
-    for (int row = 0; row < worker.row_count; ++row) gather_word(op, row, word, worker.handoff);
-  }
+  for_each_item(worker, op.words,
+                [&](int row, int word) { gather_word(op, row, word, worker.handoff); });
 }
 
 template <class T, class Worker>

@@ -17,7 +17,7 @@ __device__ __forceinline__ bool past_deadline() {
 template <class Ready>
 __device__ __forceinline__ void spin_until(Ready ready) {
 #pragma unroll 1
-  while (__builtin_expect(!ready(), false) && !past_deadline()) {
+  while (!ready() && !past_deadline()) {
   }
 }
 

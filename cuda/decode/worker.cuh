@@ -29,4 +29,17 @@ struct WorkerBase {
   Turn turn;  // in the current op
 };
 
+// Calls `visit(row, item)` for a thread's share of `items` in every row.
+template <class Visitor>
+__device__ __forceinline__ void for_each_item(const WorkerBase& worker, int items, Visitor visit) {
+  const int pieces = ceil_div(items, kWorkerThreads);
+  for (int row = 0, piece = worker.turn.rank; row < worker.row_count; ++row, piece -= pieces) {
+#pragma unroll 1
+    for (; piece < pieces; piece += worker.turn.ctas) {
+      const int item = piece * kWorkerThreads + threadIdx.x;
+      if (item < items) visit(row, item);
+    }
+  }
+}
+
 }  // namespace warpfuse::cuda

@@ -97,11 +97,12 @@ class Gemm {
     if (block >= op_.matrix.blocks) return;
     const uint32_t inputs = stage(block) + 2 * index_in_block(threadIdx.x / 8, threadIdx.x % 8 * 8);
     const uint32_t weights = stage(block) + S::kOperandBytes + threadIdx.x * 16;
-    const int source = Weights::source(op_.matrix.layout, block, threadIdx.x * 16);
+    const bool copies = Weights::has_byte(op_.matrix.layout, threadIdx.x * 16);
+    const unsigned source = Weights::source(op_.matrix.layout, block, threadIdx.x * 16);
 #pragma unroll
     for (int sweep = first_sweep; sweep < first_sweep + sweeps; ++sweep) {
       ptx::copy_16(inputs + sweep * kBlockBytes, inputs_[sweep] + block * kBlockColumns);
-      if (source >= 0) ptx::copy_16(weights + sweep * kBlockBytes, weights_[sweep] + source);
+      if (copies) ptx::copy_16(weights + sweep * kBlockBytes, weights_[sweep] + source);
     }
   }
 

@@ -15,7 +15,9 @@ template <class T>
 __global__ void embed(const __grid_constant__ EmbedOp op, const __grid_constant__ Workspace space,
                       const Row* rows) {
   Settled handoff;
-  embed_row<T, kThreads>(op, space, rows[blockIdx.x], handoff);
+  for (int column = threadIdx.x * 4; column < space.hidden_pitch; column += kThreads * 4) {
+    embed_quad<T>(op, space, rows[blockIdx.x], column, handoff);
+  }
 }
 
 __global__ void gather(const __grid_constant__ GatherOp op) {

@@ -12,11 +12,14 @@ template <class T, Codes kCodes>
 struct StagedWeights {
   static constexpr int kCodeBytes = kBlockElements * bits_of(kCodes) / 8;
 
-  // Where in its tile the block's staged byte `at` lies, or -1 past the end.
+  __device__ __forceinline__ static bool has_byte(const TileLayout& layout, int at) {
+    return at < kCodeBytes + layout.scale_bytes;
+  }
+
+  // Where in its tile a byte of the staged block lies.
   __device__ __forceinline__ static int source(const TileLayout& layout, int block, int at) {
-    if (at < kCodeBytes) return layout.block_offset(block) + at;
-    return at - kCodeBytes < layout.scale_bytes ? layout.scales_offset(block) + at - kCodeBytes
-                                                : -1;
+    return at + (at < kCodeBytes ? layout.block_offset(block)
+                                 : layout.scales_offset(block) - kCodeBytes);
   }
 
   // As ptx::load_b_fragment().
@@ -43,8 +46,11 @@ struct StagedWeights {
 
 template <class T>
 struct StagedWeights<T, Codes::kNone> {
+  __device__ __forceinline__ static bool has_byte(const TileLayout& /*layout*/, int /*at*/) {
+    return true;
+  }
+
   __device__ __forceinline__ static int source(const TileLayout& /*layout*/, int block, int at) {
-    __builtin_assume(block * kBlockBytes + at >= 0);
     return block * kBlockBytes + at;
   }
 

@@ -13,6 +13,14 @@ __device__ __forceinline__ void store_shared(uint32_t address, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
+// Without a branch.
+__device__ __forceinline__ void store_shared_if(bool wanted, uint32_t address, float2 pair) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.shared.v2.f32 [%1], {%2, %3}; }" ::"r"(
+                   uint32_t{wanted}),
+               "r"(address), "f"(pair.x), "f"(pair.y)
+               : "memory");
+}
+
 __device__ __forceinline__ uint32_t load_shared(uint32_t address) {
   uint32_t word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
@@ -48,21 +56,30 @@ __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
                : "memory");
 }
 
-// Whether the phase of this parity has completed. From sm_90 on it may sleep a little first.
-__device__ __forceinline__ bool mbarrier_passed(uint32_t barrier, uint32_t parity) {
+// Whether the phase of this parity has completed.
+__device__ __forceinline__ bool mbarrier_passed_now(uint32_t barrier, uint32_t parity) {
   uint32_t passed;
   asm volatile(
-      "{ .reg .pred p;"
-#if __CUDA_ARCH__ >= 900
-      "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
-#else
-      "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
-#endif
-      "selp.u32 %0, 1, 0, p; }"
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
       : "=r"(passed)
       : "r"(barrier), "r"(parity)
       : "memory");
   return passed != 0;
+}
+
+// The same, but from sm_90 on it may sleep a little first.
+__device__ __forceinline__ bool mbarrier_passed(uint32_t barrier, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+  uint32_t passed;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(passed)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return passed != 0;
+#else
+  return mbarrier_passed_now(barrier, parity);
+#endif
 }
 
 // The same, for a warp that should take no time from the others.

@@ -1,11 +1,11 @@
-// The Embed stage for one row.
+// The Embed stage for four columns of one row.
 #pragma once
 
 #include "cuda/ops.h"
 
 namespace warpfuse::cuda {
 
-// Four columns of a token's row. Reads the packed layout, so a tied head needs no second copy.
+// Reads the packed layout, so a tied head needs no second copy.
 template <class T>
 __device__ __forceinline__ float4 look_up(const EmbedOp& op, int token, int column) {
   const PackedMatrix& table = op.tokens;
@@ -24,21 +24,18 @@ __device__ __forceinline__ float4 look_up(const EmbedOp& op, int token, int colu
           weight(3) * factors.w};
 }
 
-template <class T, int kThreads, class Handoff>
-__device__ __forceinline__ void embed_row(const EmbedOp& op, const Workspace& space, const Row& row,
-                                          Handoff& handoff) {
+template <class T, class Handoff>
+__device__ __forceinline__ void embed_quad(const EmbedOp& op, const Workspace& space,
+                                           const Row& row, int column, Handoff& handoff) {
   const int token = row.token == kSampledToken ? space.sampled_tokens[row.slot] : row.token;
-  float* residual = op.output + static_cast<size_t>(row.residual) * space.hidden_pitch;
-  for (int column = threadIdx.x * 4; column < space.hidden_pitch; column += kThreads * 4) {
-    float4 at = {0, 0, 0, 0};
-    if (op.positions != nullptr) {
-      at = *reinterpret_cast<const float4*>(
-          op.positions + static_cast<size_t>(row.position) * space.hidden_pitch + column);
-    }
-    const float4 word = look_up<T>(op, token, column);
-    handoff.send(residual + column,
-                 float4{at.x + word.x, at.y + word.y, at.z + word.z, at.w + word.w});
+  float4 at = {0, 0, 0, 0};
+  if (op.positions != nullptr) {
+    at = *reinterpret_cast<const float4*>(
+        op.positions + static_cast<size_t>(row.position) * space.hidden_pitch + column);
   }
+  const float4 word = look_up<T>(op, token, column);
+  handoff.send(op.output + static_cast<size_t>(row.residual) * space.hidden_pitch + column,
+               float4{at.x + word.x, at.y + word.y, at.z + word.z, at.w + word.w});
 }
 
 }  // namespace warpfuse::cuda

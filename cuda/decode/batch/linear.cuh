@@ -24,12 +24,7 @@ class GroupProduct {
   __device__ __forceinline__ void run() {
     const StreamedActivations<T, kBands> activations(worker_, op_);
     activations.start();
-    if (op_.matrix.layout.codes == Codes::kNone) {
-      accumulate<PlainBlock<T>>(activations);
-    } else {
-      with_coded_block<T>(op_.matrix.layout,
-                          [&]<class Block>() { accumulate<Block>(activations); });
-    }
+    with_block_type<T>(op_.matrix.layout, [&]<class Block>() { accumulate<Block>(activations); });
     finish();
   }
 
@@ -39,6 +34,7 @@ class GroupProduct {
 
   template <class Block>
   __device__ __forceinline__ void accumulate(const StreamedActivations<T, kBands>& activations) {
+    constexpr int kPerSlot = rounds_per_slot(Block::kFormat);
     const BlockOffsets offsets = BlockOffsets::of(op_.matrix.layout);
     const int blocks = op_.matrix.blocks;
     for (int round = 0; round * kWorkerWarps < blocks; ++round) {
@@ -46,16 +42,18 @@ class GroupProduct {
       BandOperand bands[kBands];
       if (has_block) activations.take(round, bands);
 #pragma unroll
-      for (int first = 0; first < kTiles; first += Block::kPerSlot) {
+      for (int first = 0; first < kTiles; first += kPerSlot) {
         if (first >= tiles_) break;
         const uint32_t slot = worker_.ring.acquire();
 #pragma unroll
-        for (int i = 0; i < Block::kPerSlot; ++i) {
+        for (int i = 0; i < kPerSlot; ++i) {
           if (!has_block || first + i >= tiles_) break;
-          const Block weights = Block::load(slot + i * offsets.next_round, offsets);
+          StoredWords words;
+          Block::fetch(words, slot + i * offsets.next_round, 0, offsets);
+          const Block weights(words, 0);
 #pragma unroll
           for (int band = 0; band < kBands; ++band) {
-            weights.add_product(sums_[band][first + i], bands[band]);
+            weights.times(bands[band]).add_to(sums_[band][first + i]);
           }
         }
         worker_.ring.release();
