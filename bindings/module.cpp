@@ -8,6 +8,7 @@
 #include "bindings/bindings.h"
 #include "checkpoint/checkpoint.h"
 #include "cuda/cuda_device.h"
+#include "runtime/options.h"
 
 namespace py = pybind11;
 
@@ -44,6 +45,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("version", &warpfuse::version);
   module.def("nvidia_gpu_present", &warpfuse::nvidia_gpu_present);
   module.def("check_config", &warpfuse::check_config);
+  module.def("check_options", &warpfuse::check_options);
+  warpfuse::bind_calibration(module);
   warpfuse::bind_engine(module);
   warpfuse::bind_tokenizer(module);
 }

@@ -1,6 +1,7 @@
 #include "checkpoint/stored_tensors.h"
 
 #include <algorithm>
+#include <stdexcept>
 #include <system_error>
 #include <utility>
 
@@ -124,6 +125,17 @@ bool StoredTensors::has_module(const std::string& name) const {
 
 TensorView StoredTensors::matrix(const std::string& name, int64_t rows, int64_t columns) {
   return view(name, {rows, columns});
+}
+
+const std::pair<const std::string, SafetensorsFile::Entry>& StoredTensors::entry_at(
+    const std::byte* data) const {
+  for (const auto& [path, file] : files_) {
+    for (const auto& named : file.entries()) {
+      const std::span<const std::byte> bytes = named.second.bytes;
+      if (data >= bytes.data() && data < bytes.data() + bytes.size()) return named;
+    }
+  }
+  fail<std::logic_error>("a view points into no tensor of ", weights_.string());
 }
 
 TensorView StoredTensors::view(const std::string& name, const std::vector<int64_t>& shape) const {

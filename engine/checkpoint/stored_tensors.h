@@ -30,6 +30,8 @@ class StoredTensors : public TensorSource {
   const SafetensorsFile::Entry* find(const std::string& name) const;
   // Throws ModelError for a tensor that is missing.
   const SafetensorsFile& file_of(const std::string& name) const;
+  // The tensor that a view points into, and its name.
+  const std::pair<const std::string, SafetensorsFile::Entry>& entry_at(const std::byte* data) const;
 
  private:
   void open_shards();

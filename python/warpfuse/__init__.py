@@ -4,6 +4,7 @@ from warpfuse import _native
 from warpfuse.engine import InferenceEngine
 from warpfuse.errors import DeviceError, Error, ModelError
 from warpfuse.hub import download
+from warpfuse.quantization import quantize
 from warpfuse.results import Completion, EngineInfo, Event
 from warpfuse.sampling import SamplingParams
 from warpfuse.stream import Stream
@@ -21,4 +22,5 @@ __all__ = [
     "SamplingParams",
     "Stream",
     "download",
+    "quantize",
 ]

@@ -1,10 +1,18 @@
 from collections.abc import Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 def version() -> str: ...
 def nvidia_gpu_present() -> bool: ...
 def check_config(config_json: PathLike[str], /) -> None: ...
+def check_options(options: EngineOptions, /) -> None: ...
+def model_folder(model: PathLike[str], /) -> Path: ...
+def usable_cores() -> int: ...
+def decode_text(contents: bytes, source: bytes, /) -> str: ...
 def load(model: PathLike[str], options: EngineOptions, /) -> tuple[Engine, list[str]]: ...
 
 class EngineOptions:
@@ -66,3 +74,45 @@ class Tokenizer:
     ) -> list[int]: ...
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str: ...
     def stream(self, prompt: Sequence[int], ids: Sequence[int]) -> list[str]: ...
+
+class NamedTensor:
+    name: str
+    shape: list[int]
+    def read_rows(self, first: int, count: int, to: NDArray[np.float32], /) -> None: ...
+
+class LinearSpec:
+    matrices: list[NamedTensor]
+    producers: list[NamedTensor]
+
+class SublayerSpec:
+    first: LinearSpec
+    last: LinearSpec
+
+class SourceModel:
+    vocab_size: int
+    hidden_size: int
+    positions: int
+    dtype: str
+    sublayers: list[SublayerSpec]
+    def __init__(self, model: PathLike[str], /) -> None: ...
+    def other_tensors(self) -> list[NamedTensor]: ...
+    def embed(self, tokens: list[int], to: NDArray[np.float32], /) -> None: ...
+
+class Sublayer:
+    def __init__(
+        self,
+        model: SourceModel,
+        index: int,
+        first_weights: NDArray[np.float32],
+        last_weights: NDArray[np.float32],
+        length: int,
+        threads: int,
+        /,
+    ) -> None: ...
+    def run(
+        self,
+        residual: NDArray[np.float32],
+        *,
+        first_inputs: NDArray[np.float32] | None = None,
+        last_inputs: NDArray[np.float32] | None = None,
+    ) -> None: ...

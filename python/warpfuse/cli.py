@@ -1,4 +1,4 @@
-"""The `warpfuse` command: it resolves a hub id and hands over to the native executable."""
+"""The `warpfuse` command: it downloads and quantises, and hands the rest to warpfuse-cli."""
 
 import argparse
 import os
@@ -8,9 +8,12 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from warpfuse import _native, hub
 from warpfuse.errors import Error
+from warpfuse.quantization import quantize
+from warpfuse.quantization.settings import DEFAULT_TOKENS
 
 NATIVE_EXECUTABLE = Path(_native.__file__).with_name("warpfuse-cli")
 NATIVE_COMMANDS = {
@@ -27,10 +30,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if arguments and arguments[0] in NATIVE_COMMANDS:
             return _run_native(arguments[0], arguments[1:])
-        print(hub.download(**vars(_parser().parse_args(arguments))))
+        options = vars(_parser().parse_args(arguments))
+        print(options.pop("run")(**options))
     except (Error, ValueError) as error:
         print(f"warpfuse: {error}", file=sys.stderr)
         return 1 if isinstance(error, Error) else 2
+    except MemoryError:
+        print(
+            "warpfuse: out of memory; free some, or use a smaller model or input", file=sys.stderr
+        )
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
@@ -54,7 +63,45 @@ def _parser() -> argparse.ArgumentParser:
     download.add_argument("model", metavar="MODEL", help="an id such as openai-community/gpt2")
     download.add_argument("--to", metavar="DIR", help="a folder to fill, in place of the cache")
     _add_hub_options(download)
+    download.set_defaults(run=hub.download)
+    _add_quantize_options(
+        commands.add_parser(
+            "quantize",
+            help="write a model with calibrated 4-bit weights",
+            description="Quantises a model's layers with GPTQ into a compressed-tensors folder.",
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+    )
     return parser
+
+
+def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face id, a folder or a .safetensors file")
+    add("out", metavar="OUT", help="the folder to create")
+    add("--precision", help="int4")
+    add("--calibration", metavar="FILE", help="a text file (text that the model samples itself)")
+    add("--calibration-tokens", metavar="N", type=int, help=f"tokens to use ({DEFAULT_TOKENS})")
+    add("--group-size", metavar="N", type=int, help="32, 64 or 128 (64, or 128 in a wide model)")
+    add("--seed", metavar="N", type=int, help="decides the calibration tokens (0)")
+    add("--device", help="where to sample the text: auto, cpu, cuda or cuda:N")
+    add("--threads", metavar="N", type=int, help="(the cores that this process may use)")
+    add("--overwrite", action="store_true", help="replace the model that OUT holds")
+    _add_hub_options(parser)
+    parser.set_defaults(run=_quantize)
+
+
+def _quantize(**options: Any) -> Path:
+    # NumPy's BLAS reads this when it is first imported, and by itself ignores a container's quota.
+    threads = options.get("threads")
+    if threads is not None or "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = str(threads or _native.usable_cores())
+    # An exception unwinds the run, which removes its unfinished folder.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    return quantize(**options)
 
 
 def _add_hub_options(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,108 @@
+// What python/warpfuse/quantize/ needs of the engine. Arrays cross as buffers that Python owns.
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <optional>
+
+#include "bindings/bindings.h"
+#include "bindings/gil.h"
+#include "calibration/sublayer.h"
+#include "core/host_limits.h"
+#include "core/text_file.h"
+
+namespace py = pybind11;
+
+namespace warpfuse {
+namespace {
+
+using calibration::LinearSpec;
+using calibration::NamedTensor;
+using calibration::SourceModel;
+using calibration::Sublayer;
+using calibration::SublayerSpec;
+
+// Valid while the caller holds the array.
+std::span<float> floats_of(const std::optional<py::buffer>& array) {
+  if (!array) return {};
+  const py::buffer_info buffer = array->request(/*writable=*/true);
+  if (!buffer.item_type_is_equivalent_to<float>() ||
+      PyBuffer_IsContiguous(buffer.view(), 'C') == 0) {
+    throw py::type_error("expected a C-contiguous array of float32");
+  }
+  return {static_cast<float*>(buffer.ptr), static_cast<size_t>(buffer.size)};
+}
+
+std::span<float> floats_of(const py::buffer& array, int64_t size) {
+  const std::span<float> values = floats_of(array);
+  if (std::ssize(values) != size) throw py::value_error("the array has the wrong size");
+  return values;
+}
+
+void read_rows(const NamedTensor& tensor, int first, int count, const py::buffer& to) {
+  if (first < 0 || count < 0 || count > tensor.view.rows - first) throw py::index_error();
+  const std::span<float> values = floats_of(to, count * tensor.view.columns);
+  const WithoutGil released;
+  Matrix(tensor.view).slice_rows(first, count).read_floats(values.data());
+}
+
+void embed(const SourceModel& model, const std::vector<int32_t>& tokens, const py::buffer& to) {
+  const int width = model.plan().dimensions.hidden_size;
+  model.embed(tokens, floats_of(to, std::ssize(tokens) * width).data());
+}
+
+void bind_source_model(py::module_& module) {
+  py::class_<NamedTensor>(module, "NamedTensor")
+      .def_readonly("name", &NamedTensor::name)
+      .def_readonly("shape", &NamedTensor::shape)
+      .def("read_rows", read_rows);
+  py::class_<LinearSpec>(module, "LinearSpec")
+      .def_readonly("matrices", &LinearSpec::matrices)
+      .def_readonly("producers", &LinearSpec::producers);
+  py::class_<SublayerSpec>(module, "SublayerSpec")
+      .def_readonly("first", &SublayerSpec::first)
+      .def_readonly("last", &SublayerSpec::last);
+
+  using Model = const SourceModel&;
+  py::class_<SourceModel>(module, "SourceModel")
+      .def(py::init<const std::filesystem::path&>())
+      .def_property_readonly("vocab_size", [](Model m) { return m.plan().dimensions.vocab_size; })
+      .def_property_readonly("hidden_size", [](Model m) { return m.plan().dimensions.hidden_size; })
+      .def_property_readonly("positions", [](Model m) { return m.plan().dimensions.max_positions; })
+      .def_property_readonly("dtype",
+                             [](Model m) { return name_of(m.checkpoint().spec.stored_dtype); })
+      .def_property_readonly("sublayers", &SourceModel::sublayers)
+      .def("other_tensors", &SourceModel::other_tensors)
+      .def("embed", embed);
+}
+
+auto load_sublayer(const SourceModel& model, int index, const py::buffer& first_weights,
+                   const py::buffer& last_weights, int length, int threads) {
+  const calibration::SublayerOptions options{floats_of(first_weights), floats_of(last_weights),
+                                             length, threads};
+  const WithoutGil released;
+  return std::make_unique<Sublayer>(model, index, options);
+}
+
+void run_sublayer(Sublayer& sublayer, const py::buffer& residual,
+                  const std::optional<py::buffer>& first_inputs,
+                  const std::optional<py::buffer>& last_inputs) {
+  const calibration::SublayerRows rows{floats_of(residual), floats_of(first_inputs),
+                                       floats_of(last_inputs)};
+  WithoutGil released;
+  sublayer.run(rows, [&] { released.check_signals(); });
+}
+
+}  // namespace
+
+void bind_calibration(py::module_& module) {
+  bind_source_model(module);
+  py::class_<Sublayer>(module, "Sublayer")
+      .def(py::init(&load_sublayer))
+      .def("run", run_sublayer, py::arg("residual"), py::kw_only(),
+           py::arg("first_inputs") = py::none(), py::arg("last_inputs") = py::none());
+  module.def("model_folder", &model_folder);
+  module.def("usable_cores", [] { return usable_cores(); });
+  module.def("decode_text", &decode_text);
+}
+
+}  // namespace warpfuse

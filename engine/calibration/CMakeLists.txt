@@ -1,0 +1,1 @@
+warpfuse_layer(calibration SOURCES source_model.cpp sublayer.cpp USES checkpoint cpu)

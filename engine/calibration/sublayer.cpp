@@ -1,0 +1,118 @@
+#include "calibration/sublayer.h"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+
+#include "core/error.h"
+
+namespace warpfuse::calibration {
+namespace {
+
+TensorView dense(const float* values, int rows, int columns) {
+  return {DType::kF32, reinterpret_cast<const std::byte*>(values), rows, columns, columns};
+}
+
+void replace_weights(Stage& stage, std::span<const float> weights) {
+  auto& linear = std::get<Linear>(stage);
+  const int inputs = linear.inputs();
+  if (weights.size() != static_cast<size_t>(linear.outputs()) * inputs) {
+    fail<std::invalid_argument>("the weights are not [", linear.outputs(), ", ", inputs, ']');
+  }
+  const TensorView stacked = dense(weights.data(), linear.outputs(), inputs);
+  int first = 0;
+  for (Projection& part : linear.parts) {
+    part.weight = stacked.slice_rows(first, part.weight.rows());
+    first += part.weight.rows();
+  }
+}
+
+// A model of just this sublayer. It keeps one row of the embedding and the head, which never run.
+Plan plan_of(const SourceModel& model, int index, const SublayerOptions& options) {
+  Plan plan{model.plan().dimensions, model.plan().ropes};
+  plan.dimensions.layers = 1;
+  plan.dimensions.vocab_size = 1;
+  const TensorView token = model.plan().embed().tokens.slice_rows(0, 1);
+
+  plan.stages.emplace_back(Embed{token});
+  for (Stage stage : model.sublayers().at(index).stages) {
+    if (auto* attention = std::get_if<Attention>(&stage)) {
+      attention->layer = 0;
+      std::get<AppendToCache>(std::get<Linear>(plan.stages.back()).epilogue).layer = 0;
+    }
+    plan.stages.push_back(std::move(stage));
+  }
+  replace_weights(plan.stages[1], options.first_weights);
+  replace_weights(plan.stages.back(), options.last_weights);
+  plan.stages.emplace_back(Linear{.parts = {Projection{token}}, .epilogue = WriteLogits{}});
+  plan.stages.emplace_back(Sample{});
+  return plan;
+}
+
+const cpu::Kernels& best_kernels() {
+  const cpu::Kernels* fast = cpu::avx2_kernels();
+  return fast != nullptr ? *fast : cpu::reference_kernels();
+}
+
+void copy_rows(cpu::Rows from, cpu::Rows to, int count, size_t width) {
+  for (int row = 0; row < count; ++row) std::copy_n(from[row], width, to[row]);
+}
+
+}  // namespace
+
+Sublayer::Resident::Resident(const Plan& source, int length, Arena arena, ThreadPool* pool)
+    : config{.max_context = length, .pages = ceil_div(length, kPageTokens)},
+      plan(cpu::make_resident(source, config, arena, pool)),
+      cache(source.dimensions, config, arena),
+      activations(plan, length, arena),
+      bytes(arena.used()) {}
+
+Sublayer::Sublayer(const SourceModel& model, int index, const SublayerOptions& options)
+    : Sublayer(plan_of(model, index, options), options) {}
+
+Sublayer::Sublayer(const Plan& plan, const SublayerOptions& options)
+    : pool_(options.threads),
+      memory_(Resident(plan, options.length, Arena(), nullptr).bytes),
+      resident_(plan, options.length, Arena(memory_.data(), memory_.size()), &pool_),
+      pages_(resident_.config.pages),
+      first_width_(plan.dimensions.hidden_size),
+      last_width_(std::get<Linear>(plan.stages[plan.stages.size() - 3]).inputs()) {
+  std::iota(pages_.begin(), pages_.end(), 0);
+  for (int position = 0; position < options.length; ++position) {
+    sequence_.push_back({.position = position, .pages = pages_.data()});
+  }
+}
+
+void Sublayer::run(const SublayerRows& rows, const std::function<void()>& poll) {
+  const auto length = static_cast<int>(sequence_.size());
+  const size_t sequences = rows.residual.size() / first_width_ / length;
+  const auto fits = [&](std::span<float> values, size_t width) {
+    return values.empty() || values.size() == sequences * length * width;
+  };
+  if (!fits(rows.residual, first_width_) || !fits(rows.first_inputs, first_width_) ||
+      !fits(rows.last_inputs, last_width_)) {
+    fail<std::invalid_argument>("the rows are not whole sequences of the sublayer's widths");
+  }
+
+  cpu::Rows first_inputs{rows.first_inputs.data(), first_width_};
+  cpu::Rows last_inputs{rows.last_inputs.data(), last_width_};
+  cpu::Decoder decoder(resident_.plan, resident_.cache, resident_.activations, best_kernels(),
+                       pool_);
+  decoder.observe([&](const cpu::PackedLinear& stage, cpu::Rows inputs, int count) {
+    poll();
+    const bool is_first = stage.input == Input::kResidual;
+    if ((is_first ? rows.first_inputs : rows.last_inputs).empty()) return;
+    cpu::Rows& next = is_first ? first_inputs : last_inputs;
+    copy_rows(inputs, next, count, next.stride);
+    next = next.from(count);
+  });
+
+  for (size_t sequence = 0; sequence < sequences; ++sequence) {
+    const cpu::Rows residual{&rows.residual[sequence * length * first_width_], first_width_};
+    copy_rows(residual, resident_.activations.residual, length, first_width_);
+    for (const auto& stage : resident_.plan.layers) decoder.run_stage(stage, sequence_);
+    copy_rows(resident_.activations.residual, residual, length, first_width_);
+  }
+}
+
+}  // namespace warpfuse::calibration

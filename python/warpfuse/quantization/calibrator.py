@@ -1,0 +1,153 @@
+"""Takes the calibration rows through the model, quantising one sublayer at a time.
+
+A sublayer is attention or an MLP. Its first matrix reads the residual stream through a norm, and
+its last one adds to the stream. Two streams are kept: the original model's and the quantised one's.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from warpfuse import _native
+from warpfuse.quantization import gptq
+from warpfuse.quantization.statistics import InputStatistics, damped_energies, row_weights
+from warpfuse.quantization.tensors import Floats, HalfType, read_stacked
+
+_BATCH_ROWS = 4096  # enough for BLAS to run at full speed
+_CORRECTION = 0.6  # the share that a last matrix undoes of the drift that it can predict
+_LARGEST_BALANCE = 16.0
+
+
+@dataclass(frozen=True)
+class QuantizedSublayer:
+    """By their names in the source."""
+
+    matrices: dict[str, gptq.Int4Matrix]
+    vectors: dict[str, Floats]  # the gains and biases that changed
+
+
+class Calibrator:
+    def __init__(
+        self,
+        model: _native.SourceModel,
+        sequences: list[list[int]],
+        group_size_for: Callable[[int], int],
+        half: HalfType,
+        threads: int,
+    ) -> None:
+        self._model = model
+        self._group_size_for = group_size_for
+        self._half = half
+        self._threads = threads
+        self._length = len(sequences[0])
+        streams = np.empty((len(sequences), self._length, model.hidden_size), np.float32)
+        for tokens, stream in zip(sequences, streams, strict=True):
+            model.embed(tokens, stream)
+        self._original = streams.reshape(-1, model.hidden_size)
+        self._quantized = self._original.copy()
+
+    def quantize(self, index: int) -> QuantizedSublayer:
+        """Sublayers must come in their order."""
+        spec = self._model.sublayers[index]
+        first = read_stacked(spec.first.matrices, self._half)
+        last = read_stacked(spec.last.matrices, self._half)
+        hessian, last_energies = self._advance_original(index, first, last)
+        first_balance = _balance(spec.first, first, hessian.diagonal())
+        last_balance = _balance(spec.last, last, last_energies)
+
+        # The rows that produce the last matrix's inputs take the other side of its balance.
+        divisors = _row_divisors(spec, last_balance)
+        first_codes = self._solve(first / divisors, hessian, first_balance)
+        first = first_codes.weights() * divisors / first_balance
+
+        last, hessian = self._correct_drift(index, first, last)
+        last_codes = self._solve(last, hessian, last_balance)
+        self._load(index, first, last_codes.weights() / last_balance).run(self._quantized)
+
+        return QuantizedSublayer(
+            matrices=_split(spec.first, first_codes) | _split(spec.last, last_codes),
+            vectors=self._divide(spec.first, first_balance) | self._divide(spec.last, last_balance),
+        )
+
+    def _advance_original(self, index: int, first: Floats, last: Floats) -> tuple[Floats, Floats]:
+        """Gives the first matrix's Hessian, and the diagonal of the last one's."""
+        sublayer = self._load(index, first, last)
+        statistics = InputStatistics(first.shape[1])
+        energies = np.zeros(last.shape[1], np.float32)
+        for batch in self._batches():
+            stream = self._original[batch]
+            normed, inner = np.empty_like(stream), _rows_for(last, len(stream))
+            sublayer.run(stream, first_inputs=normed, last_inputs=inner)
+            statistics.add(normed)
+            inner *= row_weights(stream)
+            energies += np.einsum("ri,ri->i", inner, inner)
+        return statistics.hessian(), damped_energies(energies)
+
+    def _correct_drift(self, index: int, first: Floats, last: Floats) -> tuple[Floats, Floats]:
+        """Gives a last matrix that steers the quantised stream back, and its Hessian."""
+        sublayer = self._load(index, first, last)
+        statistics = InputStatistics(last.shape[1], len(last))
+        for batch in self._batches():
+            goal, stream = self._original[batch], self._quantized[batch].copy()
+            inner = _rows_for(last, len(stream))
+            sublayer.run(stream, last_inputs=inner)
+            weights = row_weights(goal)
+            inner *= weights
+            statistics.add(inner, (goal - stream) * weights)
+        return last + _CORRECTION * statistics.regression(), statistics.hessian()
+
+    def _solve(self, weights: Floats, hessian: Floats, balance: Floats) -> gptq.Int4Matrix:
+        """Changes `hessian`, which is too large to copy for nothing."""
+        hessian /= balance
+        hessian /= balance[:, None]
+        group_size = self._group_size_for(len(hessian))
+        return gptq.solve(weights * balance, hessian, group_size, self._half, self._threads)
+
+    def _divide(self, linear: _native.LinearSpec, balance: Floats) -> dict[str, Floats]:
+        vectors = (tensor for tensor in linear.producers if len(tensor.shape) == 1)
+        return {each.name: read_stacked([each], self._half)[0] / balance for each in vectors}
+
+    def _load(self, index: int, first: Floats, last: Floats) -> _native.Sublayer:
+        return _native.Sublayer(self._model, index, first, last, self._length, self._threads)
+
+    def _batches(self) -> Iterator[slice]:
+        rows = _BATCH_ROWS // self._length * self._length
+        return (slice(first, first + rows) for first in range(0, len(self._original), rows))
+
+
+def _balance(linear: _native.LinearSpec, weights: Floats, energies: Floats) -> Floats:
+    """Factors for a matrix's columns, which the producers of its inputs divide out again.
+
+    Columns of large weights shrink, so that they do not coarsen their groups' grids, and those with
+    large inputs grow, so that they are rounded more finely.
+    """
+    if not linear.producers:
+        return np.ones_like(energies)
+    squares = np.square(weights) + 1e-20
+    sizes = (squares / squares.mean(axis=1, keepdims=True)).mean(axis=0)
+    factors = energies**0.125 / sizes**0.25
+    balance: Floats = (factors / np.median(factors)).clip(1 / _LARGEST_BALANCE, _LARGEST_BALANCE)
+    return balance
+
+
+def _row_divisors(spec: _native.SublayerSpec, last_balance: Floats) -> Floats:
+    """[the first matrix's outputs, 1]"""
+    producers = {tensor.name for tensor in spec.last.producers}
+    parts = [
+        last_balance if matrix.name in producers else np.ones(matrix.shape[0], np.float32)
+        for matrix in spec.first.matrices
+    ]
+    return np.concatenate(parts)[:, None]
+
+
+def _rows_for(matrix: Floats, count: int) -> Floats:
+    return np.empty((count, matrix.shape[1]), np.float32)
+
+
+def _split(linear: _native.LinearSpec, stacked: gptq.Int4Matrix) -> dict[str, gptq.Int4Matrix]:
+    parts, end = {}, 0
+    for matrix in linear.matrices:
+        start, end = end, end + matrix.shape[0]
+        parts[matrix.name] = stacked.slice_rows(slice(start, end))
+    return parts

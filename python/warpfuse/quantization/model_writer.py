@@ -1,0 +1,91 @@
+"""Writes a model in compressed-tensors' pack-quantized format."""
+
+import json
+import shutil
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warpfuse.quantization.gptq import Int4Matrix
+from warpfuse.quantization.shards import ShardWriter
+from warpfuse.quantization.tensors import HalfType
+
+_FORMAT = "pack-quantized"
+_COPIED = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "LICENSE*",
+)
+
+
+class ModelWriter:
+    def __init__(self, source: Path, folder: Path, half: HalfType) -> None:
+        self._folder = folder
+        self._half = half
+        self._config = json.loads((source / "config.json").read_bytes())
+        self._shards = ShardWriter(folder)
+        self._modules: dict[int, list[str]] = defaultdict(list)  # by group size
+        for file in (file for name in _COPIED for file in source.glob(name) if file.is_file()):
+            copy = folder / file.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+
+    def add_floats(self, name: str, bits: NDArray[np.uint16]) -> None:
+        self._shards.add(name, self._half.stored_name, bits)
+
+    def add_matrix(self, name: str, matrix: Int4Matrix) -> None:
+        module = name.removesuffix(".weight")
+        self._modules[matrix.group_size].append(module)
+        self._shards.add(f"{module}.weight_packed", "I32", _pack(matrix.codes))
+        self._shards.add(f"{module}.weight_zero_point", "I32", _pack(matrix.zeros.T).T)
+        self._shards.add(f"{module}.weight_shape", "I64", np.array(matrix.codes.shape, np.int64))
+        self.add_floats(f"{module}.weight_scale", self._half.narrow(matrix.scales))
+
+    def finish(self) -> None:
+        self._shards.finish()
+        config = self._config | {"quantization_config": self._quantization_config()}
+        config["dtype"] = self._half.config_name
+        config["torch_dtype"] = self._half.config_name  # its name before transformers 4.56
+        (self._folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    def _quantization_config(self) -> dict[str, Any]:
+        # A module's name outranks its class, so only the rarer group sizes need lists.
+        commonest, *others = sorted(self._modules, key=lambda size: -len(self._modules[size]))
+        schemes = [_scheme(commonest, ["Linear"])]
+        schemes += [_scheme(size, self._modules[size]) for size in others]
+        return {
+            "quant_method": "compressed-tensors",
+            "format": _FORMAT,
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{index}": scheme for index, scheme in enumerate(schemes)},
+            "ignore": ["lm_head"],
+        }
+
+
+def _scheme(group_size: int, targets: list[str]) -> dict[str, Any]:
+    weights = {
+        "num_bits": 4,
+        "type": "int",
+        "symmetric": False,
+        "strategy": "group",
+        "group_size": group_size,
+        "dynamic": False,
+    }
+    return {"targets": targets, "format": _FORMAT, "weights": weights}
+
+
+def _pack(codes: NDArray[np.uint8]) -> NDArray[np.int32]:
+    """Eight of a row's codes to a word, the first in the lowest bits."""
+    padded = np.pad(codes, [(0, 0), (0, -codes.shape[1] % 8)])
+    return np.ascontiguousarray(padded[:, 0::2] | padded[:, 1::2] << 4).view(np.int32)

@@ -1,0 +1,264 @@
+"""What `quantize` writes: its format, its quality, and the text that it calibrates on."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import tokenizers
+from safetensors import safe_open
+
+from tiny_models import (
+    largest_error,
+    load_reference,
+    log_softmax,
+    random_model,
+    random_tokens,
+    reference_logits,
+)
+from warpfuse import Error, InferenceEngine, ModelError, _native, quantize
+from warpfuse.quantization import gptq, shards
+from warpfuse.quantization.settings import Settings
+from warpfuse.quantization.tensors import BF16, FP16
+from warpfuse.quantization.text import cut_text
+
+QUICK = {"calibration_tokens": 1024, "device": "cpu", "threads": 1}
+TOKENS = random_tokens(200, 256)
+LINES = [" ".join(random.Random(seed).choices(["a", "café", "的"], k=9)) for seed in range(60)]
+TEXT = "\n".join(LINES)
+
+MODELS = {
+    "llama": ("llama", "bf16", {"mlp_bias": True, "attention_bias": True}),
+    "mistral": ("mistral", "fp16", {"sliding_window": 24}),
+    "qwen2": ("qwen2", "fp32", {"tie_word_embeddings": True}),
+    "qwen3, with a smaller group": ("qwen3", "bf16", {"head_dim": 32, "intermediate_size": 160}),
+    "gpt2": ("gpt2", "fp32", {}),
+    "a short last group": ("llama", "bf16", {"intermediate_size": 100}),
+}
+
+
+def save(folder, model_type="llama", stored="bf16", **settings):
+    random_model(model_type, stored, **settings).save_pretrained(folder)
+    return folder
+
+
+def add_tokenizer(folder):
+    """One token for each byte, with id 0 to open a prompt."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {letter: index for index, letter in enumerate(alphabet)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="! $A", special_tokens=[("!", 0)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def logits(folder, **options):
+    with InferenceEngine(folder, device="cpu", dtype="fp32", threads=1, **options) as engine:
+        return engine.logits(TOKENS)
+
+
+def divergence(reference, other):
+    expected, actual = log_softmax(reference), log_softmax(other)
+    return (np.exp(expected) * (expected - actual)).sum(axis=1).mean()
+
+
+def assert_beats_quantising_at_load(source, result):
+    reference = reference_logits(load_reference(source), TOKENS)
+    at_load = divergence(reference, logits(source, precision="int4"))
+    assert divergence(reference, logits(result, precision="int4")) < 0.85 * at_load
+
+
+def weights_of(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return add_tokenizer(save(tmp_path_factory.mktemp("source"), num_hidden_layers=1))
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
+    """Gives the source and the result for a name in MODELS."""
+    made = {}
+
+    def make(name):
+        if name not in made:
+            model_type, stored, settings = MODELS[name]
+            folder = save(tmp_path_factory.mktemp("source"), model_type, stored, **settings)
+            made[name] = folder, quantize(folder, folder / "int4", **QUICK)
+        return made[name]
+
+    return make
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_calibration_beats_quantising_at_load(quantized, name):
+    assert_beats_quantising_at_load(*quantized(name))
+
+
+@pytest.mark.parametrize("name", list(MODELS)[:4])
+def test_transformers_loads_the_result_and_agrees(quantized, name):
+    pytest.importorskip("compressed_tensors")
+    _, result = quantized(name)
+    assert largest_error(logits(result), reference_logits(load_reference(result), TOKENS)) < 1e-4
+
+
+def test_the_tensors_have_the_formats_types_and_shapes(quantized):
+    _, result = quantized("gpt2")
+    with safe_open(result / "model.safetensors", "pt") as file:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        found = {name: (part.get_dtype(), part.get_shape()) for name, part in slices.items()}
+        fused = "transformer.h.1.attn.c_attn"
+        assert file.get_tensor(f"{fused}.weight_shape").tolist() == [384, 128]
+    assert found["transformer.wte.weight"] == ("F16", [256, 128])
+    assert {name.removeprefix(fused): found[name] for name in found if fused in name} == {
+        ".bias": ("F16", [384]),
+        ".weight_packed": ("I32", [384, 16]),
+        ".weight_scale": ("F16", [384, 2]),
+        ".weight_shape": ("I64", [2]),
+        ".weight_zero_point": ("I32", [48, 2]),
+    }
+
+
+@pytest.mark.parametrize(("asked", "sizes"), [(None, [64]), (32, [32]), (128, [128, 64])])
+def test_a_group_shrinks_to_divide_a_width(source, tmp_path, asked, sizes):
+    quantize(source, tmp_path, group_size=asked, **QUICK)
+    config = json.loads((tmp_path / "config.json").read_text())
+    groups = config["quantization_config"]["config_groups"].values()
+    assert [group["weights"]["group_size"] for group in groups] == sizes
+    assert divergence(logits(source), logits(tmp_path)) < 0.05
+
+
+def test_shards_hold_the_same_model_and_small_files_are_copied(tmp_path, monkeypatch):
+    source = add_tokenizer(save(tmp_path / "source", num_hidden_layers=1))
+    (source / "chat_template.jinja").write_text("{{ messages }}")
+    whole = quantize(source, tmp_path / "whole", **QUICK)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 50_000)
+    parts = quantize(source / "model.safetensors", tmp_path / "new/parts", **QUICK)
+    assert len(list(parts.glob("model-0000?-of-0000?.safetensors"))) > 2
+    assert np.array_equal(logits(parts), logits(whole))
+    for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
+        assert (parts / name).read_bytes() == (source / name).read_bytes()
+
+
+def test_the_seed_decides_the_result(source, tmp_path, device):
+    options = QUICK | {"device": device, "calibration_tokens": 2048}
+    first, again, other = (
+        weights_of(quantize(source, tmp_path / str(run), seed=seed, **options))
+        for run, seed in enumerate([1, 1, 2])
+    )
+    assert first == again != other
+
+
+def test_a_file_is_read_however_an_editor_saved_it(source, tmp_path):
+    files = [TEXT.encode(), "\r\n".join(LINES).encode("utf-8-sig"), TEXT.encode("utf-16")]
+    results = []
+    for index, contents in enumerate([*files, TEXT.upper().encode()]):
+        (file := tmp_path / "text").write_bytes(contents)
+        results.append(quantize(source, tmp_path / str(index), calibration=file, **QUICK))
+    plain, windows, wide, other = map(weights_of, results)
+    assert plain == windows == wide != other
+
+
+def test_windows_open_as_prompts_do_and_come_from_the_whole_text(source):
+    tokens = _native.Tokenizer(source / "tokenizer.json").encode(TEXT * 20)[1:]
+    settings = Settings(
+        precision="int4",
+        calibration=None,
+        tokens=5000,
+        group_size=None,
+        seed=0,
+        device="cpu",
+        threads=1,
+    )
+    windows = cut_text(TEXT * 20, source, _native.SourceModel(source), settings)
+    possible = [[0, *tokens[start : start + 1023]] for start in range(0, len(tokens), 1023)]
+    places = {possible.index(window) for window in windows}
+    assert len(places) == 4
+    assert max(places) > len(possible) / 2
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (None, "cannot read .*text: No such file"),
+        (b"", "text has 0 tokens"),
+        (b"a" * 1023, "text has 1023 tokens, but calibration needs 1024"),
+        (b"a\ncaf\xe9", r"text is not UTF-8 text \(line 2\)"),
+    ],
+)
+def test_an_unusable_calibration_file_is_refused(source, tmp_path, contents, message):
+    file = tmp_path / "text"
+    if contents is not None:
+        file.write_bytes(contents)
+    with pytest.raises(Error, match=message):
+        quantize(source, tmp_path / "out", calibration=file)
+    assert set(tmp_path.iterdir()) <= {file}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"precision": "int8"}, ValueError, 'only the precision "int4"'),
+        ({"group_size": 48}, ValueError, "group_size must be 32, 64 or 128"),
+        ({"calibration_tokens": 10}, ValueError, "calibration_tokens must be 1024 or more"),
+        ({"threads": 0}, ValueError, "threads must be 1 or more"),
+        ({"device": "tpu"}, ValueError, 'device "tpu" is unknown'),
+        ({"seed": -1}, ValueError, "seed is too small"),
+        ({"calibration": ["text"]}, TypeError, "calibration must be a path"),
+        ({"overwrite": "no"}, TypeError, "overwrite must be True or False"),
+    ],
+)
+def test_a_wrong_argument_is_refused_before_the_model_is_opened(tmp_path, options, error, message):
+    with pytest.raises(error, match=message):
+        quantize(tmp_path / "absent", tmp_path / "out", **options)
+
+
+def test_an_unusable_model_is_refused(quantized, tmp_path):
+    without_tokenizer, result = quantized("llama")
+    with pytest.raises(ModelError, match="is quantised already"):
+        quantize(result, tmp_path / "out")
+
+    (file := tmp_path / "text").write_text(TEXT)
+    with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
+        quantize(without_tokenizer, tmp_path / "out", calibration=file)
+
+    damaged = random_model("llama", "bf16", num_hidden_layers=1)
+    damaged.model.layers[0].mlp.down_proj.weight.data[3, 5] = np.nan
+    damaged.save_pretrained(tmp_path / "damaged")
+    with pytest.raises(ModelError, match=r"down_proj\.weight holds a value that is NaN"):
+        quantize(add_tokenizer(tmp_path / "damaged"), tmp_path / "out", calibration=file)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_pruned_model_is_quantised(tmp_path):
+    model = random_model("llama", "fp16", num_hidden_layers=1)
+    layer = model.model.layers[0]
+    layer.self_attn.v_proj.weight.data[:] = 0
+    layer.mlp.up_proj.weight.data[:150] = 0
+    layer.mlp.down_proj.weight.data[:, :150] = 0
+    model.save_pretrained(tmp_path / "source")
+    result = quantize(tmp_path / "source", tmp_path / "out", **QUICK)
+    assert_beats_quantising_at_load(tmp_path / "source", result)
+
+
+@pytest.mark.parametrize("half", [FP16, BF16], ids=["fp16", "bf16"])
+def test_the_solver_moves_errors_to_where_the_inputs_hide_them(half):
+    draws = np.random.default_rng(0)
+    inputs = draws.normal(size=(2000, 20)) @ draws.normal(size=(20, 200))
+    inputs += draws.normal(size=inputs.shape)
+    hessian = (inputs.T @ inputs).astype(np.float32)
+    weights = draws.normal(size=(48, 200)).astype(np.float32)
+
+    def output_error(hessian):
+        matrix = gptq.solve(weights, hessian, 64, half, threads=2)
+        assert max(matrix.codes.max(), matrix.zeros.max()) <= 15
+        assert np.array_equal(matrix.scales, half.round(matrix.scales))
+        return np.square(inputs @ (matrix.weights() - weights).T).sum()
+
+    assert output_error(hessian) < 0.2 * output_error(np.eye(200, dtype=np.float32))
