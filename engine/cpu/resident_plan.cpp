@@ -105,7 +105,7 @@ ResidentPlan make_resident(const Plan& plan, const BackendConfig& config, Arena&
   ResidentPlan resident{plan.dimensions};
   for (const Rope& rope : plan.ropes) resident.ropes.push_back(loader.rope_table(rope));
 
-  for (const Stage& stage : std::span(plan.stages).subspan(1, plan.stages.size() - 3)) {
+  for (const Stage& stage : plan.layers()) {
     if (const auto* linear = std::get_if<Linear>(&stage)) {
       resident.layers.emplace_back(loader.linear(*linear));
     } else {

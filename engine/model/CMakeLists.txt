@@ -1,1 +1,1 @@
-warpfuse_layer(model SOURCES plan.cpp recipe.cpp USES core quant)
+warpfuse_layer(model SOURCES column_weights.cpp plan.cpp recipe.cpp USES core quant)

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <variant>
 #include <vector>
 
@@ -76,6 +77,11 @@ struct Plan {
 
   const Embed& embed() const { return std::get<Embed>(stages.front()); }
   const Linear& head() const { return std::get<Linear>(stages[stages.size() - 2]); }
+  std::span<const Stage> layers() const { return {stages.begin() + 1, stages.end() - 2}; }
+  Embed& embed() { return std::get<Embed>(stages.front()); }
+  Linear& head() { return std::get<Linear>(stages[stages.size() - 2]); }
+  std::span<Stage> layers() { return {stages.begin() + 1, stages.end() - 2}; }
+
   bool tied() const { return embed().tokens.data == head().parts.front().weight.floats().data; }
 };
 

@@ -1,9 +1,7 @@
 #include "model/recipe.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
-#include <span>
 
 namespace warpfuse {
 namespace {
@@ -13,7 +11,7 @@ constexpr int kWideModel = 4096;
 
 template <class AnyPlan, class Visitor>
 void for_each_layer_linear(AnyPlan& plan, Visitor visit) {
-  for (auto& stage : std::span(plan.stages).first(plan.stages.size() - 2)) {
+  for (auto& stage : plan.layers()) {
     if (auto* linear = std::get_if<Linear>(&stage)) visit(*linear);
   }
 }
@@ -35,48 +33,10 @@ int default_group_size(Codes codes, int hidden_size) {
   return hidden_size % 128 == 0 ? 128 : 64;
 }
 
-// A norm's gain says how large each of its outputs tends to be. This is relative to the
-// median, and at least 1.
-std::vector<float> input_sizes(const Norm& norm) {
-  constexpr float kLargest = 256;
-  std::vector<float> sizes(norm.gain.columns);
-  for (int column = 0; column < std::ssize(sizes); ++column) {
-    const float gain = std::abs(norm.gain.at(0, column));
-    sizes[column] = std::isfinite(gain) ? gain : 0;
-  }
-  std::vector<float> sorted = sizes;
-  std::ranges::nth_element(sorted, sorted.begin() + std::ssize(sorted) / 2);
-  const float median = sorted[sorted.size() / 2];
-  for (float& size : sizes) size = median > 0 ? std::clamp(size / median, 1.0F, kLargest) : 1;
-  return sizes;
-}
-
-TensorView divided(const TensorView& vector, std::span<const float> divisors, Plan& plan) {
-  if (!vector) return vector;
-  const auto values = std::make_shared<std::vector<float>>(divisors.size());
-  for (int index = 0; index < vector.columns; ++index) {
-    (*values)[index] = vector.at(0, index) / divisors[index];
-  }
-  plan.storage.push_back(values);
-  return {DType::kF32, reinterpret_cast<const std::byte*>(values->data()), 1, vector.columns,
-          vector.columns};
-}
-
-// A few of the head's inputs are huge, by about the square of their gain. Their columns are scaled
-// up, which buys them a finer grid, and the grid is then fitted to them.
-void quantize_head(Plan& plan) {
+void quantize_head_and_embedding(Plan& plan) {
   constexpr WeightFormat kFormat{Codes::kInt8, 64};
-  auto& head = std::get<Linear>(plan.stages[plan.stages.size() - 2]);
-  if (!head.encoding.format.quantized()) {
-    head.encoding = {kFormat};
-    for (const float size : input_sizes(head.prologue)) {
-      head.encoding.column_scales.push_back(std::sqrt(size));
-      head.encoding.importance.push_back(size * size * size);
-    }
-    head.prologue.gain = divided(head.prologue.gain, head.encoding.column_scales, plan);
-    head.prologue.bias = divided(head.prologue.bias, head.encoding.column_scales, plan);
-  }
-  std::get<Embed>(plan.stages.front()).encoding = plan.tied() ? head.encoding : Encoding{kFormat};
+  if (!plan.head().encoding.format.quantized()) plan.head().encoding = {kFormat};
+  plan.embed().encoding = {kFormat};
 }
 
 template <class FormatOf>
@@ -110,9 +70,9 @@ void apply_recipe(const WeightRecipe& recipe, Plan& plan) {
   });
 
   // The head runs alone after a prompt, with no step ahead of it that could gather its inputs.
-  auto& head = std::get<Linear>(plan.stages[plan.stages.size() - 2]);
+  Linear& head = plan.head();
   if (head.parts.front().weight.input_order().empty()) head.encoding = stored_encoding(head);
-  if (recipe.codes) quantize_head(plan);
+  if (recipe.codes) quantize_head_and_embedding(plan);
 }
 
 WeightFormat stored_layer_format(const Plan& plan) {

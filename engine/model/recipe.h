@@ -15,7 +15,8 @@ struct WeightRecipe {
   std::optional<int> group_size;  // of layers that are quantised here: 32, 64 or 128
 };
 
-// Sets the encodings of a plan that make_plan() gave, and divides norms by their column scales.
+// Sets the encodings of a plan that make_plan() gave. It reads no weights: model/column_weights.h
+// completes them when it is time to load.
 void apply_recipe(const WeightRecipe& recipe, Plan& plan);
 
 // That of most quantised weights in the layers: as stored, or once the recipe is applied.

@@ -8,18 +8,28 @@ namespace {
 // Follows the tensor's memory, which is much quicker for one that is transposed.
 template <class Element, class Widen>
 void widen_all(const TensorView& tensor, float* to, Widen widen) {
-  const bool by_column = tensor.column_stride != 1;
-  const TensorView lines = by_column ? tensor.transposed() : tensor;
-  const int64_t step = by_column ? tensor.columns : 1;
-  for (int64_t line = 0; line < lines.rows; ++line) {
-    const std::byte* from = lines.address(line, 0);
-    float* first = to + (by_column ? line : line * tensor.columns);
-    for (int64_t index = 0; index < lines.columns; ++index) {
+  const auto widen_line = [&](const std::byte* from, int64_t count, float* first, int64_t step) {
+    for (int64_t index = 0; index < count; ++index) {
       Element element;
       std::memcpy(&element, from + index * sizeof element, sizeof element);
       first[index * step] = widen(element);
     }
+  };
+  if (tensor.column_stride == 1) {
+    for (int64_t row = 0; row < tensor.rows; ++row) {
+      widen_line(tensor.address(row, 0), tensor.columns, to + row * tensor.columns, 1);
+    }
+  } else {
+    for (int64_t column = 0; column < tensor.columns; ++column) {
+      widen_line(tensor.address(0, column), tensor.rows, to + column, tensor.columns);
+    }
   }
+}
+
+void widen_all(const TensorView& tensor, float* to) {
+  if (tensor.dtype == DType::kF32) return widen_all<float>(tensor, to, [](float x) { return x; });
+  if (tensor.dtype == DType::kF16) return widen_all<uint16_t>(tensor, to, f16_to_float);
+  widen_all<uint16_t>(tensor, to, [](uint32_t bits) { return bits_as<float>(bits << 16); });
 }
 
 }  // namespace
@@ -51,12 +61,7 @@ std::span<const int32_t> Matrix::input_order() const {
 void Matrix::read_codes(CodedRows to) const { codes_->read(first_row_, rows_, to); }
 
 void Matrix::read_floats(float* to) const {
-  if (!codes_) {
-    if (floats_.dtype == DType::kF32)
-      return widen_all<float>(floats_, to, [](float x) { return x; });
-    return widen_all<uint16_t>(floats_, to,
-                               floats_.dtype == DType::kF16 ? f16_to_float : bf16_to_float);
-  }
+  if (!codes_) return widen_all(floats_, to);
   const auto& [all_rows, columns, format, order] = codes_->header();
   const size_t groups = format.groups(columns);
   std::vector<uint8_t> codes(static_cast<size_t>(rows_) * columns);

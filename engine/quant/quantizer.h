@@ -36,6 +36,16 @@ class GroupQuantizer {
     float zero;
   };
 
+  // The first of the cheapest candidates.
+  struct Choice {
+    GroupScale best;
+    float cost = -1;
+
+    WARPFUSE_HOST_DEVICE void consider(GroupScale candidate, float its_cost) {
+      if (cost < 0 || its_cost < cost) best = candidate, cost = its_cost;
+    }
+  };
+
   WARPFUSE_HOST_DEVICE static float clamp(float value, float lowest, float highest) {
     value = value > lowest ? value : lowest;
     return value < highest ? value : highest;
@@ -101,7 +111,7 @@ class GroupQuantizer {
     if (codes_ == Codes::kFp8) return store((above > below ? above : below) / kLargestE4m3, 0);
     const float scale = (above + below) / top_code();
     if (codes_ == Codes::kInt8) return align_outliers(scale, below);
-    return refine(refine(store(scale, below / scale)));
+    return fit_int4(above, below);
   }
 
   WARPFUSE_HOST_DEVICE float cost(GroupScale candidate) const {
@@ -116,32 +126,46 @@ class GroupQuantizer {
   WARPFUSE_HOST_DEVICE GroupScale align_outliers(float scale, float below) const {
     constexpr int kCandidates = 32;
     const auto importance = [&](int i) { return importance_[i]; };
-    GroupScale best = store(scale, below / scale);
-    if (largest(importance) * static_cast<float>(count_) < 8 * sum(importance)) return best;
-    float lowest_cost = cost(best);
-    for (int step = 1; step < kCandidates; ++step) {
+    const bool has_outliers =
+        largest(importance) * static_cast<float>(count_) >= 8 * sum(importance);
+    if (!has_outliers) return store(scale, below / scale);
+    Choice choice;
+    for (int step = 0; step < kCandidates; ++step) {
       const float wider = scale * (1 + static_cast<float>(step) / 256);
       const GroupScale candidate = store(wider, below / wider);
-      if (const float its_cost = cost(candidate); its_cost < lowest_cost) {
-        best = candidate, lowest_cost = its_cost;
-      }
+      choice.consider(candidate, cost(candidate));
     }
-    return best;
+    return choice.best;
+  }
+
+  // Refines grids that clip either end or neither, and takes the best.
+  WARPFUSE_HOST_DEVICE GroupScale fit_int4(float above, float below) const {
+    constexpr float kStarts[][2] = {{1, 1}, {0.9F, 1}, {1, 0.9F}, {0.9F, 0.9F}, {1.04F, 1.04F}};
+    const float total = sum([&](int i) { return importance_[i]; });
+    const float mean_value = sum([&](int i) { return importance_[i] * values_[i]; }) / total;
+    Choice choice;
+    for (const auto& [top, bottom] : kStarts) {
+      const float scale = (above * top + below * bottom) / top_code();
+      GroupScale candidate = store(scale, below * bottom / scale);
+      for (int step = 0; step < 2; ++step) candidate = refine(candidate, total, mean_value);
+      choice.consider(candidate, cost(candidate));
+    }
+    return choice.best;
   }
 
   // The weighted least-squares line through the values, over the codes that they have now.
-  WARPFUSE_HOST_DEVICE GroupScale refine(GroupScale current) const {
+  WARPFUSE_HOST_DEVICE GroupScale refine(GroupScale current, float total, float mean_value) const {
     const Grid grid = grid_of(current);
-    const auto code = [&](int i) { return nearest(values_[i], grid); };
-    const float total = sum([&](int i) { return importance_[i]; });
-    const auto mean = [&](auto term) {
-      return sum([&](int i) { return importance_[i] * term(i); }) / total;
+    const auto moment = [&](auto factor) {
+      return sum([&](int i) {
+               const float code = nearest(values_[i], grid);
+               return importance_[i] * code * factor(i, code);
+             }) /
+             total;
     };
-    const float mean_code = mean(code);
-    const float mean_value = mean([&](int i) { return values_[i]; });
-    const float variance =
-        mean([&](int i) { return (code(i) - mean_code) * (code(i) - mean_code); });
-    const float scale = mean([&](int i) { return (code(i) - mean_code) * values_[i]; }) / variance;
+    const float mean_code = moment([](int, float) { return 1.0F; });
+    const float variance = moment([&](int, float code) { return code - mean_code; });
+    const float scale = moment([&](int i, float) { return values_[i] - mean_value; }) / variance;
     const float zero = mean_code - mean_value / scale;  // no use unless store() can hold it
     if (!(variance > 0.01F && scale > 0 && zero >= 0 && zero <= 16)) return current;
     return store(scale, zero);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "model/column_weights.h"
 #include "runtime/options.h"
 #include "runtime/page_pool.h"
 
@@ -179,8 +180,17 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
       .vocab_size = dimensions.vocab_size,
       .has_tokenizer = tokenizer != nullptr,
   };
-  return {std::move(checkpoint), std::move(tokenizer), std::move(device),
-          std::move(plan),       std::move(config),    std::move(info)};
+  return {std::move(checkpoint), std::move(tokenizer), std::move(device),          std::move(plan),
+          std::move(config),     std::move(info),      options.threads.value_or(0)};
+}
+
+std::unique_ptr<Backend> load(const Deployment& deployment) {
+  Plan plan = deployment.plan;
+  if (plan.head().encoding.format.quantized()) {
+    ThreadPool pool(deployment.threads);
+    weigh_columns(plan, pool, deployment.config.poll);
+  }
+  return deployment.device->load(plan, deployment.config);
 }
 
 }  // namespace warpfuse

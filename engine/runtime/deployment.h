@@ -23,6 +23,7 @@ struct Deployment {
   Plan plan;
   BackendConfig config;
   EngineInfo info;
+  int threads = 0;  // as ThreadPool takes them
 };
 
 Deployment deploy(const std::filesystem::path& model, const EngineOptions& options);
@@ -30,5 +31,8 @@ Deployment deploy(const RandomShape& shape, const EngineOptions& options);
 // Ignores options.device and options.threads.
 Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokenizer,
                   std::unique_ptr<Device> device, const EngineOptions& options);
+
+// Reads the weights.
+std::unique_ptr<Backend> load(const Deployment& deployment);
 
 }  // namespace warpfuse

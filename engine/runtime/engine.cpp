@@ -22,8 +22,7 @@ struct LoadedModel {
       : tasks{deployment.info.vocab_size, deployment.info.max_context,
               deployment.info.kv_cache_tokens, deployment.checkpoint.generation,
               deployment.tokenizer},
-        loop(deployment.device->load(deployment.plan, deployment.config), deployment.config,
-             deployment.device->asynchronous()) {}
+        loop(load(deployment), deployment.config, deployment.device->asynchronous()) {}
 
   // The logits or the scores of a prompt.
   std::vector<float> evaluate(const Prompt& prompt, Goal goal, const EvaluateOptions& options) {

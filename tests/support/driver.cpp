@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "model/column_weights.h"
 #include "support/allocation_counter.h"
 
 namespace warpfuse::test {
@@ -15,6 +16,8 @@ namespace warpfuse::test {
 Plan plan_for(const ModelSpec& spec, const WeightRecipe& weights) {
   Plan plan = make_plan(spec);
   apply_recipe(weights, plan);
+  ThreadPool pool(1);
+  weigh_columns(plan, pool);
   return plan;
 }
 
