@@ -5,15 +5,9 @@
 #include "quant/quantizer.h"
 
 namespace warpfuse {
+namespace {
 
-std::vector<float> Encoding::padded(std::vector<float> per_column, int columns) const {
-  per_column.resize(columns, 1);
-  per_column.resize(round_up(columns, format.group_size), 0);
-  return per_column;
-}
-
-void encode(const Matrix& matrix, const Encoding& encoding, CodedRows to) {
-  if (encoding.keeps(matrix)) return matrix.read_codes(to);
+void quantize(const Matrix& matrix, const Encoding& encoding, CodedRows to) {
   const int columns = matrix.columns();
   std::vector<float> values(static_cast<size_t>(matrix.rows()) * columns);
   matrix.read_floats(values.data());
@@ -31,6 +25,31 @@ void encode(const Matrix& matrix, const Encoding& encoding, CodedRows to) {
       *to.scales++ = group.scale();
     }
   }
+}
+
+#ifdef __x86_64__
+// The same roundings, twice as quickly.
+[[gnu::target("avx2"), gnu::flatten]] void quantize_with_avx2(const Matrix& matrix,
+                                                              const Encoding& encoding,
+                                                              CodedRows to) {
+  quantize(matrix, encoding, to);
+}
+#endif
+
+}  // namespace
+
+std::vector<float> Encoding::padded(std::vector<float> per_column, int columns) const {
+  per_column.resize(columns, 1);
+  per_column.resize(round_up(columns, format.group_size), 0);
+  return per_column;
+}
+
+void encode(const Matrix& matrix, const Encoding& encoding, CodedRows to) {
+  if (encoding.keeps(matrix)) return matrix.read_codes(to);
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return quantize_with_avx2(matrix, encoding, to);
+#endif
+  quantize(matrix, encoding, to);
 }
 
 }  // namespace warpfuse

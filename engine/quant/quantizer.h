@@ -28,7 +28,7 @@ class GroupQuantizer {
   }
 
  private:
-  static constexpr int kLanes = 8;
+  static constexpr int kLanes = 8;  // sums are interleaved, so that the host can use vectors
 
   // code = value × inverse_scale + zero
   struct Grid {
@@ -46,8 +46,10 @@ class GroupQuantizer {
     }
   };
 
+  WARPFUSE_HOST_DEVICE static float larger(float a, float b) { return a > b ? a : b; }
+
   WARPFUSE_HOST_DEVICE static float clamp(float value, float lowest, float highest) {
-    value = value > lowest ? value : lowest;
+    value = larger(value, lowest);
     return value < highest ? value : highest;
   }
 
@@ -77,28 +79,34 @@ class GroupQuantizer {
             static_cast<float>(stored.zero()) / zero_steps()};
   }
 
-  // Folds `step(partial, i)` over the group in interleaved lanes, so that the host can use vectors.
-  template <class Step, class Join>
-  WARPFUSE_HOST_DEVICE float reduce(Step step, Join join) const {
-    float lanes[kLanes] = {};
+  template <class Visitor>
+  WARPFUSE_HOST_DEVICE void for_each_value(Visitor visit) const {
     for (int first = 0; first < count_; first += kLanes) {
-      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = step(lanes[lane], first + lane);
+#ifndef __CUDACC__
+#pragma GCC unroll 1  // the loop vectoriser does better
+#endif
+      for (int lane = 0; lane < kLanes; ++lane) visit(first + lane, lane);
     }
-    for (int lane = 1; lane < kLanes; ++lane) lanes[0] = join(lanes[0], lanes[lane]);
-    return lanes[0];
+  }
+
+  WARPFUSE_HOST_DEVICE static float add_lanes(const float (&x)[kLanes]) {
+    return ((x[0] + x[4]) + (x[1] + x[5])) + ((x[2] + x[6]) + (x[3] + x[7]));
   }
 
   template <class Term>
   WARPFUSE_HOST_DEVICE float sum(Term term) const {
-    return reduce([&](float total, int i) { return total + term(i); },
-                  [](float a, float b) { return a + b; });
+    float lanes[kLanes] = {};
+    for_each_value([&](int i, int lane) { lanes[lane] += term(i); });
+    return add_lanes(lanes);
   }
 
   // At least zero.
   template <class Term>
   WARPFUSE_HOST_DEVICE float largest(Term term) const {
-    const auto larger = [](float a, float b) { return a > b ? a : b; };
-    return reduce([&](float best, int i) { return larger(best, term(i)); }, larger);
+    float lanes[kLanes] = {};
+    for_each_value([&](int i, int lane) { lanes[lane] = larger(term(i), lanes[lane]); });
+    for (const float lane : lanes) lanes[0] = larger(lane, lanes[0]);
+    return lanes[0];
   }
 
   WARPFUSE_HOST_DEVICE GroupScale fit() const {
@@ -108,7 +116,7 @@ class GroupQuantizer {
     const float above = largest([&](int i) { return values_[i]; });
     const float below = largest([&](int i) { return -values_[i]; });
     if (above + below < kSmallestRange) return {};
-    if (codes_ == Codes::kFp8) return store((above > below ? above : below) / kLargestE4m3, 0);
+    if (codes_ == Codes::kFp8) return store(larger(above, below) / kLargestE4m3, 0);
     const float scale = (above + below) / top_code();
     if (codes_ == Codes::kInt8) return align_outliers(scale, below);
     return fit_int4(above, below);
@@ -156,16 +164,17 @@ class GroupQuantizer {
   // The weighted least-squares line through the values, over the codes that they have now.
   WARPFUSE_HOST_DEVICE GroupScale refine(GroupScale current, float total, float mean_value) const {
     const Grid grid = grid_of(current);
-    const auto moment = [&](auto factor) {
-      return sum([&](int i) {
-               const float code = nearest(values_[i], grid);
-               return importance_[i] * code * factor(i, code);
-             }) /
-             total;
-    };
-    const float mean_code = moment([](int, float) { return 1.0F; });
-    const float variance = moment([&](int, float code) { return code - mean_code; });
-    const float scale = moment([&](int i, float) { return values_[i] - mean_value; }) / variance;
+    float sums[3][kLanes] = {};  // of the code times 1, itself and the value
+    for_each_value([&](int i, int lane) {
+      const float code = nearest(values_[i], grid);
+      const float weighted = importance_[i] * code;
+      sums[0][lane] += weighted;
+      sums[1][lane] += weighted * code;
+      sums[2][lane] += weighted * (values_[i] - mean_value);
+    });
+    const float mean_code = add_lanes(sums[0]) / total;
+    const float variance = add_lanes(sums[1]) / total - mean_code * mean_code;
+    const float scale = add_lanes(sums[2]) / total / variance;
     const float zero = mean_code - mean_value / scale;  // no use unless store() can hold it
     if (!(variance > 0.01F && scale > 0 && zero >= 0 && zero <= 16)) return current;
     return store(scale, zero);
