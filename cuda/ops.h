@@ -170,11 +170,6 @@ struct Workspace {
   }
 };
 
-// The lowest position that a row at `position` attends to.
-WARPFUSE_HOST_DEVICE constexpr int first_visible(int position, int window) {
-  return window > 0 && position >= window ? position - window + 1 : 0;
-}
-
 // A kernel stops waiting this long after its start.
 struct SpinLimit {
   uint64_t nanoseconds;

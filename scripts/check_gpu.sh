@@ -42,10 +42,13 @@ check_sanitizers() (
 )
 
 check_benchmark() {
-  local shape
+  local shape precision
   for shape in gpt2 llama-3.2-1b llama-3.1-8b; do
     warpfuse bench --shape $shape --device cuda
     warpfuse bench --shape $shape --device cuda --temperature 0.8 --top-p 0.95
+    for precision in int8 fp8 int4; do
+      warpfuse bench --shape $shape --device cuda --precision $precision
+    done
   done
 }
 

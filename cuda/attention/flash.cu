@@ -32,8 +32,8 @@ __global__ void __launch_bounds__(kThreads)
   const int last_position = first_row.position + rows.rows - 1;
 
   // This lane's two rows
-  const int warp_offset = threadIdx.x / 32 * kBlockRows;
-  const int offset = warp_offset + threadIdx.x % 32 / 4;
+  const int warp_offset = warp_index() * kBlockRows;
+  const int offset = warp_offset + lane_index() / 4;
   Tile tile([&](int half, int index) -> uint32_t {
     const size_t row = rows.first_row + min(offset + 8 * half, rows.rows - 1);
     const T* query =

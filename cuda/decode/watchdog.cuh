@@ -32,11 +32,11 @@ __device__ __forceinline__ void spin_until_all(Ready ready) {
 // Each of the CTA's other warps calls this last.
 __device__ __forceinline__ void dismiss_watchdog() {
   __syncwarp();
-  if (threadIdx.x % 32 == 0) ptx::mbarrier_arrive(ptx::shared_address(&decode_shared().finished));
+  if (lane_index() == 0) ptx::mbarrier_arrive(ptx::shared_address(&decode_shared().finished));
 }
 
 __device__ __forceinline__ void run_watchdog(const SpinLimit& limit) {
-  if (threadIdx.x % 32 != 0) return;
+  if (lane_index() != 0) return;
   const uint64_t deadline = ptx::nanoseconds() + limit.nanoseconds;
   while (ptx::nanoseconds() < deadline) {
     if (ptx::mbarrier_passed_after_sleep(ptx::shared_address(&decode_shared().finished), 0)) return;

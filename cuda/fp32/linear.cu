@@ -18,8 +18,8 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ float inputs[kRows][kBlockColumns];
   __shared__ float weights[2][kPairs][kBlockColumns + 1];  // padded across banks
   const PackedMatrix& matrix = op.matrix;
-  const int pair = threadIdx.x % 32;
-  const int warp_row = threadIdx.x / 32 * kWarpRows;
+  const int pair = lane_index();
+  const int warp_row = warp_index() * kWarpRows;
   const int first_row = blockIdx.x * kRows;
 
   float2 totals[kWarpRows] = {};

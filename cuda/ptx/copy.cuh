@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cuda/ptx/shared.cuh"
+#include "cuda/ptx/warp.cuh"
 
 namespace warpfuse::cuda::ptx {
 
@@ -52,7 +53,7 @@ inline constexpr int kBulkCopyArrivals = 1;
 
 __device__ __forceinline__ void bulk_copy(uint32_t to, const Pieces& pieces, uint32_t barrier,
                                           uint64_t policy) {
-  if (threadIdx.x % 32 != 0) return;
+  if (lane_index() != 0) return;
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
                "r"(pieces.count * pieces.bytes)
                : "memory");
@@ -78,7 +79,7 @@ __device__ __forceinline__ void bulk_copy(uint32_t to, const Pieces& pieces, uin
                                           uint64_t policy) {
 #pragma unroll 1
   for (int i = 0; i < pieces.count; ++i, to += pieces.to_stride) {
-    for (int offset = threadIdx.x % 32 * 16; offset < pieces.bytes; offset += 32 * 16) {
+    for (int offset = lane_index() * 16; offset < pieces.bytes; offset += 32 * 16) {
       asm volatile(
           "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + offset),
           "l"(pieces.source(i) + offset), "l"(policy)

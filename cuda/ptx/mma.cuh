@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "cuda/layout.h"
+#include "cuda/ptx/warp.cuh"
 
 namespace warpfuse::cuda::ptx {
 
@@ -30,7 +31,7 @@ __device__ __forceinline__ Fragment load_matrices(uint32_t row_address) {
 }
 
 __device__ __forceinline__ uint32_t fragment_row(uint32_t block, int step) {
-  const int lane = threadIdx.x % 32;
+  const int lane = lane_index();
   return block + 2 * index_in_block(lane % 16, step * 16 + lane / 16 * 8);
 }
 
@@ -42,7 +43,7 @@ __device__ __forceinline__ Fragment load_fragment(uint32_t block, int step) {
 // The same elements as two B operands, each in neighbouring registers: top left, top right, bottom
 // left, bottom right.
 __device__ __forceinline__ Fragment load_b_fragment(uint32_t block, int step) {
-  const int lane = threadIdx.x % 32;
+  const int lane = lane_index();
   return load_matrices(block +
                        2 * index_in_block(lane / 16 * 8 + lane % 8, step * 16 + lane / 8 % 2 * 8));
 }

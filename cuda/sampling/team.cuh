@@ -79,7 +79,7 @@ class Team {
     __shared__ uint64_t parts[kTeamWarps];
     value = reduce_lanes(value, combine);
     __syncthreads();
-    if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = value;
+    if (lane_index() == 0) parts[warp_index()] = value;
     __syncthreads();
     return reduce_lanes<kTeamWarps>(parts[threadIdx.x % kTeamWarps], combine);
   }

@@ -52,9 +52,9 @@ __device__ __forceinline__ Crossing find_crossing(const uint64_t* bins, LimitFor
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     const uint64_t earlier = __shfl_up_sync(kAllLanes, running, distance);
-    if (threadIdx.x % 32 >= distance) running += earlier;
+    if (lane_index() >= distance) running += earlier;
   }
-  if (threadIdx.x % 32 == 31) warp_sums[threadIdx.x / 32] = running;
+  if (lane_index() == 31) warp_sums[warp_index()] = running;
   if (threadIdx.x == 0) crossing = {};  // stays only if there is no weight at all
   __syncthreads();
 
@@ -63,7 +63,7 @@ __device__ __forceinline__ Crossing find_crossing(const uint64_t* bins, LimitFor
 #pragma unroll
   for (int warp = 0; warp < kTeamWarps; ++warp) {
     total += warp_sums[warp];
-    if (warp < threadIdx.x / 32) higher += warp_sums[warp];
+    if (warp < warp_index()) higher += warp_sums[warp];
   }
   const uint64_t limit = limit_for(total);
 #pragma unroll

@@ -8,13 +8,9 @@
 #include <type_traits>
 
 #include "core/dtype.h"
+#include "cuda/ptx/warp.cuh"
 
 namespace warpfuse::cuda {
-
-inline constexpr unsigned kAllLanes = 0xffffffffU;
-
-__device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
-__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 
 // Calls `visit.operator()<T>()` with the device type of a 16-bit precision.
 template <class Visitor>

@@ -52,7 +52,7 @@ class RowNorm {
     }
     sum = sum_lanes(sum);
     squares = sum_lanes(squares);
-    if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = {sum, squares};
+    if (lane_index() == 0) warp_sums[warp_index()] = {sum, squares};
     const float share = 1.0F / static_cast<float>(space_.hidden_size);
     Barrier::sync();
 
@@ -86,7 +86,7 @@ class RowNorm {
 
   __device__ __forceinline__ static int column(int i) {
     const int round = 2 * i + threadIdx.x / 16 % 2;
-    return (round * kNormWarps + threadIdx.x / 32) * kBlockColumns + threadIdx.x % 16 * 4;
+    return (round * kNormWarps + warp_index()) * kBlockColumns + threadIdx.x % 16 * 4;
   }
 
   __device__ __forceinline__ bool exists(int i) const { return column(i) < space_.hidden_pitch; }

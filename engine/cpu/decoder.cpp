@@ -221,7 +221,7 @@ void Decoder::run(const Attention& stage, std::span<const Row> rows) {
     const int kv_head = task / count / tasks_per_group;
     const int first = task / count % tasks_per_group * kMaxQueryHeads;  // within the group
     const Rows heads{activations_.attention[index], static_cast<size_t>(size.head_size)};
-    const int end = rows[index].position + 1;
+    const int position = rows[index].position;
     kernels_.attend({.heads = heads.from(kv_head * group + first),
                      .count = std::min(kMaxQueryHeads, group - first),
                      .head_size = size.head_size,
@@ -229,7 +229,7 @@ void Decoder::run(const Attention& stage, std::span<const Row> rows) {
                      .pool = &cache_,
                      .source = {stage.layer, kv_head},
                      .pages = rows[index].pages,
-                     .positions = {stage.window == 0 ? 0 : std::max(end - stage.window, 0), end}});
+                     .positions = {first_visible(position, stage.window), position + 1}});
   });
 }
 

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/math.h"
 #include "model/spec.h"
 #include "quant/encoding.h"
 
@@ -61,6 +62,11 @@ struct Attention {
   float scale = 1;
   int window = 0;  // as in LayerSpec
 };
+
+// The lowest position that a row at `position` attends to.
+WARPFUSE_HOST_DEVICE constexpr int first_visible(int position, int window) {
+  return window > 0 && position >= window ? position - window + 1 : 0;
+}
 
 // Turns logits into a RowResult, as model/sampling.h specifies.
 struct Sample {};

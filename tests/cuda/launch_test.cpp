@@ -16,13 +16,29 @@ class CudaLaunch : public CudaTest {
     return exercise(driver);
   }
 
+  // Every kind of block, and gathered inputs.
+  static Recipe quantised() {
+    using enum Codes;
+    Recipe recipe = llama_like(dimensions(64));
+    const Coding ordered{{kInt4, 128}, 1};
+    const Coding halves{{kInt4, 32}};
+    recipe.codings = {ordered, ordered, ordered, {{kFp8, 64}}, halves, halves, {{kInt8, 512}, 2}};
+    recipe.head_coding = {{kInt8, 32}};
+    return recipe;
+  }
+
+  static std::vector<Recipe> recipes() {
+    return {gpt2_like(dimensions(64)), qwen3_like(dimensions(128)), quantised()};
+  }
+
   static void expect_usual_logits(CudaOptions options) {
     const CudaOptions usual = CudaOptions::from_environment();
     options.spin_seconds = usual.spin_seconds;
-    for (const Recipe& recipe : {gpt2_like(dimensions(64)), qwen3_like(dimensions(128))}) {
+    for (const Recipe& recipe : recipes()) {
       const ModelSpec spec = random_model(recipe);
       EXPECT_TRUE(logits_with(spec, options) == logits_with(spec, usual))
-          << "with heads of " << recipe.dimensions.head_size;
+          << "with heads of " << recipe.dimensions.head_size
+          << (recipe.codings.empty() ? "" : ", quantised");
     }
   }
 };
@@ -33,13 +49,14 @@ TEST_F(CudaLaunch, FitsInTheSharedMemoryOfSmallGpus) {
 
 // One row's input leaves room for a ring of two slots, and then for none.
 TEST_F(CudaLaunch, FitsWideInputsThere) {
-  for (const int mlp_size : {28672, 33000}) {
-    Dimensions wide = dimensions(64);
-    wide.hidden_size = 64;
-    wide.mlp_size = mlp_size;
-    const ModelSpec spec = random_model(llama_like(wide));
-    EXPECT_TRUE(logits_with(spec, {.shared_bytes = 99 * 1024}) == logits_with(spec, {}))
-        << mlp_size;
+  for (const int mlp_size : {20000, 28672, 33000}) {
+    for (Recipe wide : {llama_like(dimensions(64)), quantised()}) {
+      wide.dimensions.hidden_size = 64;
+      wide.dimensions.mlp_size = mlp_size;
+      const ModelSpec spec = random_model(wide);
+      EXPECT_TRUE(logits_with(spec, {.shared_bytes = 99 * 1024}) == logits_with(spec, {}))
+          << mlp_size;
+    }
   }
 }
 
@@ -53,7 +70,7 @@ TEST_F(CudaLaunch, RepeatsItselfOnATinyGpu) {
   CudaOptions tiny = CudaOptions::from_environment();
   tiny.multiprocessors = 3;
   tiny.shared_bytes = 99 * 1024;
-  for (Recipe recipe : {gpt2_like(dimensions(64)), qwen3_like(dimensions(128))}) {
+  for (Recipe recipe : recipes()) {
     recipe.dimensions.vocab_size = 300;
     recipe.dimensions.hidden_size = 96;
     recipe.dimensions.mlp_size = 600;

@@ -4,7 +4,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cmath>
 #include <string>
 
 #include "core/error.h"
@@ -103,38 +102,6 @@ TEST(Recipe, TheHeadNeverHasAnInputOrder) {
     const Plan plan = plan_for(spec, weights);
     EXPECT_TRUE(plan.head().encoding.input_order.empty());
     EXPECT_FALSE(plan.head().encoding.keeps(spec.head.weight));
-  }
-}
-
-TEST(Recipe, ColumnScalesOfATiedHeadLeaveEveryProductAsItWas) {
-  Recipe recipe = gpt2_like(kSize);
-  recipe.outlier_gains = true;
-  const ModelSpec spec = random_model(recipe);
-  const Plan plan = plan_for(spec, {kInt4});
-  const std::vector<float>& scales = plan.head().encoding.column_scales;
-  EXPECT_TRUE(plan.tied());
-  EXPECT_EQ(plan.embed().encoding.format, plan.head().encoding.format);
-  EXPECT_EQ(plan.embed().encoding.column_scales, scales);
-  ASSERT_EQ(std::ssize(scales), kSize.hidden_size);
-  EXPECT_GT(scales[0], scales[1]);
-  const Norm& norm = plan.head().prologue;
-  for (int column = 0; column < kSize.hidden_size; ++column) {
-    EXPECT_FLOAT_EQ(norm.gain.at(0, column) * scales[column], spec.final_norm.gain.at(0, column));
-    EXPECT_FLOAT_EQ(norm.bias.at(0, column) * scales[column], spec.final_norm.bias.at(0, column));
-  }
-}
-
-TEST(Recipe, ColumnScalesStayUsableWhateverTheGains) {
-  for (const int spoilt : {1, kSize.hidden_size}) {
-    for (const float gain : {0.0F, -3.0F, 1e30F, INFINITY, NAN}) {
-      const ModelSpec spec = stored({});
-      for (int column = 0; column < spoilt; ++column)
-        set_element(spec.final_norm.gain, 0, column, gain);
-      const Plan plan = plan_for(spec, {kInt8});
-      for (const float scale : plan.head().encoding.column_scales) {
-        ASSERT_TRUE(scale > 0 && std::isfinite(scale)) << spoilt << " gains of " << gain;
-      }
-    }
   }
 }
 

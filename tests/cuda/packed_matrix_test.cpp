@@ -1,0 +1,63 @@
+// Where a quantised matrix's codes and scales lie. No GPU is needed.
+#include "cuda/packed_matrix.h"
+
+#include <gmock/gmock.h>
+
+#include <vector>
+
+#include "cuda/decode/schedule.h"
+
+namespace warpfuse::cuda {
+namespace {
+
+template <class Visitor>
+void for_each_format(Visitor visit) {
+  for (const Codes codes : {Codes::kInt4, Codes::kInt8}) {
+    for (int size = kSmallestGroup; size <= kLargestGroup; size *= 2) {
+      SCOPED_TRACE(testing::Message() << name_of(codes) << " in groups of " << size);
+      visit(WeightFormat{codes, size}, TileLayout::of({codes, size}, 2));
+    }
+  }
+}
+
+// Eleven blocks leave most formats a short last group.
+TEST(PackedMatrix, CodesAndScalesUseEveryBitOnce) {
+  for_each_format([](WeightFormat format, TileLayout layout) {
+    PackedMatrix matrix{nullptr, 2, 11, layout};
+    std::vector<uint32_t> words(matrix.tiles * matrix.tile_bytes() / 4);
+    matrix.data = words.data();
+    const auto claim = [&](const uint32_t* word, uint32_t bits) {
+      uint32_t& claimed = words.at(word - words.data());
+      ASSERT_EQ(claimed & bits, 0);
+      claimed |= bits;
+    };
+    for (int output = 0; output < matrix.tiles * kBlockRows; ++output) {
+      for (int input = 0; input < matrix.padded_inputs(); ++input) {
+        const auto [word, shift] = matrix.code_of(output, input);
+        claim(word, ((1U << bits_of(format.codes)) - 1) << shift);
+        const int first = input - input % format.group_size;
+        ASSERT_EQ(matrix.scale_of(output, input), matrix.scale_of(output, first));
+        if (input == first) claim(&matrix.scale_of(output, input)->word, ~0U);
+      }
+    }
+    EXPECT_THAT(words, testing::Each(~0U));
+  });
+}
+
+// The loader copies rounds as plain bytes, and a warp finds its block at one offset in each.
+TEST(PackedMatrix, EveryRoundHasTheSameAlignedLayout) {
+  for_each_format([](WeightFormat /*format*/, TileLayout layout) {
+    const int round_bytes = layout.bytes(kWorkerWarps);
+    EXPECT_EQ(slot_bytes_for(layout) % kLineBytes, 0);
+    for (int block = 0; block < 3 * kWorkerWarps; ++block) {
+      EXPECT_EQ(layout.bytes(block + 1) % 16, 0);
+      EXPECT_EQ(layout.block_offset(block + kWorkerWarps),
+                layout.block_offset(block) + round_bytes);
+      EXPECT_EQ(layout.scales_offset(block + kWorkerWarps),
+                layout.scales_offset(block) + round_bytes);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace warpfuse::cuda
