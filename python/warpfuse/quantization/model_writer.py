@@ -60,10 +60,10 @@ class ModelWriter:
         (self._folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
     def _quantization_config(self) -> dict[str, Any]:
-        # A module's name outranks its class, so only the rarer group sizes need lists.
-        commonest, *others = sorted(self._modules, key=lambda size: -len(self._modules[size]))
-        schemes = [_scheme(commonest, ["Linear"])]
-        schemes += [_scheme(size, self._modules[size]) for size in others]
+        uniform = len(self._modules) == 1
+        schemes = [
+            _scheme(size, ["Linear"] if uniform else names) for size, names in self._modules.items()
+        ]
         return {
             "quant_method": "compressed-tensors",
             "format": _FORMAT,
