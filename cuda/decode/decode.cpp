@@ -20,7 +20,7 @@ RingShape fit_ring(size_t used, int slot_bytes, size_t available) {
 }  // namespace
 
 DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
-  int slot_bytes = kSlotBytes;
+  int slot_bytes = kPlainSlotBytes;
   int most_rounds = 0;
   for (const Op& op : config.ops) {
     if (op.kind != OpKind::kLinear) continue;
@@ -37,7 +37,7 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
   }
   const size_t solo_bytes = kSoloInputOffset + size_t{kWorkerWarps} * kLineBytes * most_rounds;
   solo_ = {solo_kernel(config.precision, config.slabs),
-           fit_ring(std::max(sizeof(DecodeShared), solo_bytes), slot_bytes, config.shared_bytes)};
+           fit_ring(std::max(kSoloSharedBytes, solo_bytes), slot_bytes, config.shared_bytes)};
   one_band_ = {batch_kernel(config.precision, config.slabs, kBandRows), ring};
   all_bands_ = {batch_kernel(config.precision, config.slabs, kPassRows), ring};
   if (solo_.ring.slots < kFewestRingSlots) solo_ = one_band_;

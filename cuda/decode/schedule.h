@@ -14,9 +14,9 @@ inline constexpr int kWorkerWarps = 8;
 inline constexpr int kWorkerThreads = 32 * kWorkerWarps;
 static_assert(kLargestGroup <= kWorkerWarps * kBlockColumns, "a round starts with a cell");
 
-// A slot of the ring holds this much of weights, and their scales besides.
-inline constexpr int kSlotBytes = kWorkerWarps * kBlockBytes;
-static_assert(kSlotBytes == 2 * kSlabElements, "a slab of the cache fills one slot");
+// A slot of the ring holds this much of weights. Quantised ones bring their scales besides.
+inline constexpr int kPlainSlotBytes = kWorkerWarps * kBlockBytes;
+static_assert(kPlainSlotBytes == 2 * kSlabElements, "a slab of the cache fills one slot");
 
 // For one row these are consecutive rounds of a tile. For more they are one round of several tiles.
 WARPFUSE_HOST_DEVICE constexpr int rounds_per_slot(Codes codes) {
@@ -43,9 +43,8 @@ struct Turn {
   }
 };
 
-// A CTA takes a matrix's tiles `rank`, `rank + ctas` and so on. Warp
-// w multiplies block w of each round and adds that to its sums; then the warps' sums are added in
-// their order.
+// A CTA takes a matrix's tiles `rank`, `rank + ctas` and so on. Warp w multiplies block w of each
+// round and adds that to its sums; then the warps' sums are added in their order.
 WARPFUSE_HOST_DEVICE constexpr int rounds_of(const PackedMatrix& matrix) {
   return ceil_div(matrix.blocks, kWorkerWarps);
 }

@@ -57,6 +57,11 @@ struct DecodeShared {
 // One row's input shares attention's memory, and may go on past the struct's end.
 inline constexpr size_t kSoloInputOffset = offsetof(DecodeShared, work.attention);
 
-static_assert(sizeof(DecodeShared) + 3 * kSlotBytes <= 99 * 1024, "the smallest GPUs get 3 slots");
+// The solo kernel needs no more than this, and that input.
+inline constexpr size_t kSoloSharedBytes =
+    offsetof(DecodeShared, work) + sizeof(DecodeShared::Work);
+
+static_assert(sizeof(DecodeShared) + 3 * kPlainSlotBytes <= 99 * 1024,
+              "the smallest GPUs get 3 slots in 16 bits, and so at least 2 with scales");
 
 }  // namespace warpfuse::cuda

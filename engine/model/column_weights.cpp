@@ -45,7 +45,12 @@ void scale_columns(Linear& stage, Vector scales, Plan& plan) {
 }
 
 bool is_quantized_here(const Linear& stage) {
-  return stage.encoding.format.quantized() && !stage.encoding.keeps(stage.parts.front().weight);
+  const auto is_kept = [&](const Projection& part) { return stage.encoding.keeps(part.weight); };
+  return stage.encoding.format.quantized() && !std::ranges::all_of(stage.parts, is_kept);
+}
+
+bool becomes_int4(const Linear& stage) {
+  return stage.encoding.format.codes == Codes::kInt4 && is_quantized_here(stage);
 }
 
 // A few of the head's inputs are huge, by about the square of their gain.
@@ -110,6 +115,7 @@ class LayerWeigher {
     const Vector gains = read(stage.prologue.gain);
     const bool attends = std::holds_alternative<AppendToCache>(stage.epilogue);
     inner_sizes_ = attends ? attended_sizes(stage, gains) : hidden_sizes(stage, gains);
+    if (!becomes_int4(stage)) return;
 
     Vector sizes = relative(gains, 1 / kWidestRatio, kWidestRatio);
     for (size_t i = 0; i < sizes.size(); ++i) sizes[i] *= std::sqrt(residual_variances_[i]);
@@ -123,7 +129,8 @@ class LayerWeigher {
 
   void weigh_writer(Linear& stage) {
     constexpr float kShare = 0.05F;  // left by averaging over tokens, or by the activation
-    stage.encoding.importance = relative(inner_sizes_, 1 / kWidestRatio, kWidestRatio);
+    if (becomes_int4(stage))
+      stage.encoding.importance = relative(inner_sizes_, 1 / kWidestRatio, kWidestRatio);
     const Vector added = output_sizes(stage.parts.front().weight, inner_sizes_);
     for (size_t i = 0; i < added.size(); ++i)
       residual_variances_[i] += kShare * added[i] * added[i];
@@ -170,16 +177,17 @@ class LayerWeigher {
   Plan& plan_;
   ThreadPool& pool_;
   Vector residual_variances_;
-  Vector
-      inner_sizes_;  // of the next Linear's input, which is attention's output or the hidden units
+  Vector inner_sizes_;  // of attention's output or the hidden units, whichever comes next
 };
 
 }  // namespace
 
 void weigh_columns(Plan& plan, ThreadPool& pool, const std::function<void()>& poll) {
   if (is_quantized_here(plan.head())) weigh_head(plan);
-  const Linear& first = std::get<Linear>(plan.layers().front());
-  if (first.encoding.format.codes != Codes::kInt4 || !is_quantized_here(first)) return;
+  const auto needs_weights = [](const Stage& stage) {
+    return std::holds_alternative<Linear>(stage) && becomes_int4(std::get<Linear>(stage));
+  };
+  if (std::ranges::none_of(plan.layers(), needs_weights)) return;
   LayerWeigher weigher(plan, pool);
   for (Stage& stage : plan.layers()) {
     if (poll) poll();

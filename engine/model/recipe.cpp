@@ -2,6 +2,10 @@
 
 #include <algorithm>
 #include <map>
+#include <stdexcept>
+
+#include "core/error.h"
+#include "quant/quantizer.h"
 
 namespace warpfuse {
 namespace {
@@ -59,12 +63,13 @@ WeightFormat commonest_format(const Plan& plan, FormatOf format_of) {
 
 void apply_recipe(const WeightRecipe& recipe, Plan& plan) {
   if (recipe.codes == Codes::kNone) return;
+  if (recipe.group_size > kLargestFittedGroup) {
+    fail<std::logic_error>("the quantiser takes no groups of ", *recipe.group_size);
+  }
   const bool keeps_layers = !recipe.codes || recipe.codes == stored_layer_format(plan).codes;
   for_each_layer_linear(plan, [&](Linear& stage) {
-    if (keeps_layers) {
-      stage.encoding = stored_encoding(stage);
-      return;
-    }
+    stage.encoding = stored_encoding(stage);
+    if (keeps_layers || stage.encoding.format.codes == recipe.codes) return;
     const int usual = default_group_size(*recipe.codes, plan.dimensions.hidden_size);
     stage.encoding = {.format = {*recipe.codes, recipe.group_size.value_or(usual)}};
   });

@@ -8,9 +8,9 @@
 namespace warpfuse {
 
 struct WeightRecipe {
-  // Of the layers. Where the checkpoint has these codes, its layers stay as they are stored. The
-  // head and the embedding become INT8, unless this is kNone, which widens every matrix.
-  // Unset, every matrix stays as it is stored.
+  // Of the layers. Matrices that are stored with these codes stay as they are, and so do all layers
+  // if most are. The embedding and an unquantised head become INT8. kNone widens every matrix, and
+  // unset keeps every one as it is stored.
   std::optional<Codes> codes;
   std::optional<int> group_size;  // of layers that are quantised here: 32, 64 or 128
 };

@@ -24,7 +24,7 @@ struct Encoding {
            std::ranges::equal(matrix.input_order(), input_order);
   }
 
-  // One of the two vectors above, with ones if it is empty, and zeros up to a whole group.
+  // The column scales or the importance, with ones if it is empty, and zeros up to a whole group.
   std::vector<float> padded(std::vector<float> per_column, int columns) const;
 };
 

@@ -30,7 +30,7 @@ class GroupQuantizer {
  private:
   static constexpr int kLanes = 8;  // sums are interleaved, so that the host can use vectors
 
-  // code = value × inverse_scale + zero
+  // code = value × inverse_scale + zero. Only GroupScale counts an INT4 zero in sixteenths.
   struct Grid {
     float inverse_scale;
     float zero;
@@ -55,7 +55,7 @@ class GroupQuantizer {
 
   WARPFUSE_HOST_DEVICE static float round(float value) { return value + 0x1.8p23F - 0x1.8p23F; }
 
-  // To FP16's 11 bits, since prefill multiplies levels by their scale in that type.
+  // To FP16's 11 bits, since the GPU's prefill rounds scales to the operands' type.
   WARPFUSE_HOST_DEVICE static float shorten(float scale) {
     return bits_as<float>((bits_as<uint32_t>(scale) + 0x1000U) & ~0x1fffU);
   }
@@ -176,7 +176,7 @@ class GroupQuantizer {
     const float variance = add_lanes(sums[1]) / total - mean_code * mean_code;
     const float scale = add_lanes(sums[2]) / total / variance;
     const float zero = mean_code - mean_value / scale;  // no use unless store() can hold it
-    if (!(variance > 0.01F && scale > 0 && zero >= 0 && zero <= 16)) return current;
+    if (!(variance > 0.01F && scale > 0 && zero >= 0 && zero <= top_code() + 1)) return current;
     return store(scale, zero);
   }
 

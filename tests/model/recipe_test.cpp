@@ -82,6 +82,14 @@ TEST(Recipe, OtherCodesReplaceTheStoredOnesAndTheirOrder) {
   EXPECT_EQ(stored_layer_format(plan), kOrdered.format);
 }
 
+TEST(Recipe, AMixedCheckpointKeepsTheMatricesThatHaveTheCodes) {
+  const Plan plan =
+      plan_for(stored({kOrdered, kOrdered, kOrdered, kPlain, kWide, kWide, kWide}), {kInt4});
+  EXPECT_EQ(layers_of(plan), "int4/32* int4/32 int4/64 int4/64");
+  EXPECT_TRUE(std::get<Linear>(plan.stages[1]).encoding.column_scales.empty());
+  EXPECT_FALSE(std::get<Linear>(plan.stages[4]).encoding.column_scales.empty());
+}
+
 TEST(Recipe, NoCodesWidenEverything) {
   const Plan plan = plan_for(stored({kOrdered}, kWide), {kNone});
   EXPECT_EQ(layers_of(plan), "float float float float");
