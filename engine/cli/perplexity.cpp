@@ -5,11 +5,14 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "checkpoint/checkpoint.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/json_writer.h"
 #include "core/error.h"
 #include "core/thread_pool.h"
+#include "model/recipe.h"
+#include "runtime/options.h"
 
 namespace warpfuse::cli {
 namespace {
@@ -110,6 +113,16 @@ void check_comparable(const Engine& engine, const Engine& reference, const std::
                               "their predictions cannot be compared; give MODEL's original");
 }
 
+// Widening codes does not bring back the weights that they were rounded from.
+void warn_if_quantized(const std::string& reference, const EngineOptions& options) {
+  const Checkpoint checkpoint = open_checkpoint(reference);
+  const WeightFormat stored = stored_layer_format(make_plan(checkpoint.spec));
+  if (!stored.quantized()) return;
+  warn(options, concat("the reference, ", reference, ", is stored in ", name_of(stored.codes),
+                       ", so this comparison leaves out what quantising it lost; give the ",
+                       "unquantised model with --against-model"));
+}
+
 void show(const Totals& totals, const std::vector<TokenIds>& windows, const EngineInfo& info,
           const Engine* reference, const Arguments& arguments) {
   const double perplexity = std::exp(totals.mean(totals.loss));
@@ -162,9 +175,10 @@ void run_perplexity(const Arguments& arguments) {
     options.precision = arguments.against.value_or("fp32");
     options.dtype = "auto";
     options.group_size.reset();
-    reference.emplace(arguments.against_model.value_or(arguments.operands[0]), options);
-    if (arguments.against_model)
-      check_comparable(engine, *reference, text, *arguments.against_model);
+    const std::string folder = arguments.against_model.value_or(arguments.operands[0]);
+    reference.emplace(folder, options);
+    if (arguments.against_model) check_comparable(engine, *reference, text, folder);
+    warn_if_quantized(folder, options);
   }
 
   const EvaluateOptions path{.decode_path = arguments.decode_path};

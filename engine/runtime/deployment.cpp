@@ -32,6 +32,26 @@ std::string_view name_of_weights(const Plan& plan, DType precision) {
   return format.quantized() ? name_of(format.codes) : name_of(precision);
 }
 
+bool is_widened(const Stage& stage) {
+  const auto* linear = std::get_if<Linear>(&stage);
+  return linear != nullptr && !linear->encoding.format.quantized() &&
+         std::ranges::any_of(linear->parts, [](const Projection& part) {
+           return part.weight.format().quantized();
+         });
+}
+
+// A recipe that keeps codes still widens those of parts that cannot share an encoding.
+void warn_of_widening(const Plan& plan, DType precision, const EngineOptions& options) {
+  const auto count = std::ranges::count_if(plan.layers(), is_widened);
+  if (count == 0) return;
+  warn(options,
+       concat("the stored codes of ", count, " of the fused matrices (query, key and value, ",
+              "or gate and up) are widened to ", name_of(precision), ", since their parts ",
+              "differ in bits, group size or activation order. The layers take ", std::fixed,
+              std::setprecision(2), bits_per_layer_weight(plan, bits_of(precision)),
+              " bits a weight; for fewer, use a model that quantises those parts alike"));
+}
+
 std::string bytes_text(double bytes) {
   return concat(std::fixed, std::setprecision(0), bytes, " bytes (", std::setprecision(2),
                 bytes / 1e9, " GB)");
@@ -157,10 +177,12 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
                                 " positions; lower it, or leave it unset");
   }
   Plan plan = make_plan(checkpoint.spec);
-  apply_recipe(choose_recipe(options, stored_layer_format(plan)), plan);
+  const WeightRecipe recipe = choose_recipe(options, stored_layer_format(plan));
+  apply_recipe(recipe, plan);
   const WeightFormat format = layer_format(plan);
   const DType precision =
       precision_for(plan, checkpoint.spec.stored_dtype, is_gpu(*device), options);
+  if (recipe.codes != Codes::kNone) warn_of_widening(plan, precision, options);
   BackendConfig config = Budget(*device, plan, precision, options).fit();
   const MemoryUse memory = device->memory_for(plan, config);
   EngineInfo info{
@@ -168,9 +190,6 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
       .device_description = device->description(),
       .family = checkpoint.family,
       .precision = std::string(name_of_weights(plan, precision)),
-      .dtype = std::string(name_of(precision)),
-      .group_size = format.quantized() ? std::optional(format.group_size) : std::nullopt,
-      .bits_per_weight = bits_per_layer_weight(plan, bits_of(precision)),
       .weight_bytes = memory.weight_bytes,
       .kv_cache_bytes = memory.kv_cache_bytes,
       .scratch_bytes = memory.scratch_bytes,
@@ -179,6 +198,9 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
       .max_batch = config.slots,
       .vocab_size = dimensions.vocab_size,
       .has_tokenizer = tokenizer != nullptr,
+      .dtype = std::string(name_of(precision)),
+      .group_size = format.quantized() ? std::optional(format.group_size) : std::nullopt,
+      .bits_per_weight = bits_per_layer_weight(plan, bits_of(precision)),
   };
   return {std::move(checkpoint), std::move(tokenizer), std::move(device),          std::move(plan),
           std::move(config),     std::move(info),      options.threads.value_or(0)};

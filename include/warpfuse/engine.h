@@ -26,7 +26,6 @@ struct EngineOptions {
   std::string device = "auto";          // "cpu", "cuda" or "cuda:N"
   std::string precision = "auto";       // "fp32", "fp16", "bf16", "int8", "fp8" or "int4"
   std::string dtype = "auto";           // of the activations, which unquantised weights share
-  std::optional<int> group_size;        // quantised weights per scale: 32, 64 or 128
   std::string prefill = "auto";         // "exact"
   std::string kv_cache_dtype = "auto";  // follows the activations
   std::optional<int> max_context;       // prompt plus output tokens of one request
@@ -38,6 +37,8 @@ struct EngineOptions {
   std::function<void(const std::string&)> warn;
   // Called often, on the calling thread, while the constructor loads. It may throw to give up.
   std::function<void()> poll;
+
+  std::optional<int> group_size;  // quantised weights per scale: 32, 64 or 128
 };
 
 // Unset values come from the model's generation_config.json.
@@ -89,10 +90,7 @@ struct EngineInfo {
   std::string device;
   std::string device_description;
   std::string family;
-  std::string precision;          // of the layers' weights
-  std::string dtype;              // of the activations and the cache
-  std::optional<int> group_size;  // unset for unquantised weights
-  double bits_per_weight = 0;     // in the layers, scales included
+  std::string precision;  // of the layers' weights
   size_t weight_bytes = 0;
   size_t kv_cache_bytes = 0;
   size_t scratch_bytes = 0;
@@ -100,7 +98,10 @@ struct EngineInfo {
   int max_context = 0;
   int max_batch = 0;
   int vocab_size = 0;
-  bool has_tokenizer = false;  // without one, prompts are token ids and all text is empty
+  bool has_tokenizer = false;     // without one, prompts are token ids and all text is empty
+  std::string dtype;              // of the activations and the cache
+  std::optional<int> group_size;  // unset for unquantised weights
+  double bits_per_weight = 0;     // in the layers, scales included
 };
 
 // A running request. Destroying it cancels the request.

@@ -200,6 +200,33 @@ TEST_F(Quantized, AZeroOfNoughtBorrowsFromTheNextInGptqVersion1) {
   EXPECT_THAT(zeros, ElementsAre(5, 0, 3, 8, 0, 0, 15, 0));
 }
 
+TEST_F(Quantized, SymmetricZerosOfTheOtherGptqVersionAreRefused) {
+  const auto error = [&](int bits, uint32_t word, std::string_view settings) {
+    Sample sample = gptq(bits);
+    sample.settings += concat(", ", settings);
+    sample.tensors["qzeros"] = filled(kGroups, ceil_div(kRows, 32 / bits), "I32", word);
+    return read_error(sample);
+  };
+  EXPECT_THAT(error(4, 0x88888888, R"("sym": true)"), HasSubstr(R"(format" to "gptq_v2")"));
+  EXPECT_THAT(error(8, 0x7f7f7f7f, R"("format": "gptq_v2")"), HasSubstr(R"(format" to "gptq")"));
+  EXPECT_EQ(error(4, 0x77777777, R"("sym": true)"), "no error");
+  EXPECT_EQ(error(8, 0x80808080, R"("format": "gptq_v2")"), "no error");
+  EXPECT_EQ(error(4, 0x88888888, R"("sym": false)"), "no error");
+  EXPECT_EQ(error(4, 0x38888888, R"("sym": true)"), "no error");
+}
+
+TEST_F(Quantized, GroupsOfMinusOneMeanPlainOrderOnlyInCompressedTensors) {
+  const TestTensor unset{{kColumns}, "I32", bytes_of(std::vector<int32_t>(kColumns, -1))};
+  Sample sample = packed();
+  sample.tensors["weight_g_idx"] = unset;
+  EXPECT_THAT(open(sample).input_order(), IsEmpty());
+  set_element(sample.tensors["weight_g_idx"], kColumns - 1, int32_t{2});
+  EXPECT_THAT(read_error(sample), HasSubstr("in group -1"));
+  sample = gptq();
+  sample.tensors["g_idx"] = unset;
+  EXPECT_THAT(read_error(sample), HasSubstr("in group -1"));
+}
+
 TEST_F(Quantized, OnlyScatteredGroupsGiveAnInputOrder) {
   Sample sample = gptq();
   const Matrix scattered = open(sample);
@@ -328,6 +355,8 @@ TEST_F(Quantized, OtherLayoutsAreRefusedByTheConfigAlone) {
            {with(gptq(), R"("is_marlin_format": true)"), "is_marlin_format"},
            {with(gptq(), R"("pack_dtype": "int16")"), R"("int16")"},
            {with(gptq(), R"("rotation": "hadamard")"), R"("hadamard")"},
+           {with(gptq(), R"("adapter": {"name": "lora"})"), R"(adapter" is)"},
+           {with(packed(), R"("config_groups": {"W4A16": ["Linear"]})"), "a preset's name"},
            {with(awq(), R"("version": "GEMV")"), R"("GEMV")"},
            {with(awq(), R"("backend": "llm-awq")"), R"("llm-awq")"},
            {with(awq(), R"("bits": 8)"), R"(bits" is 8)"},
@@ -354,6 +383,7 @@ TEST_F(Quantized, SettingsThatLeaveTheLayoutAloneAreAllowed) {
   for (const std::string& settings : {
            packed().settings + R"(, "sparsity_config": {"format": "dense"})",
            gptq().settings + R"(, "dynamic": {"-:.*": {"bits": 16}}, "format": "GPTQ")",
+           gptq().settings + R"(, "adapter": null)",
            std::string(R"("quant_method": "awq", "w_bit": 4, "zero_point": false)"),
            std::string(R"("quant_method": "compressed-tensors", "kv_cache_scheme": {})"),
        }) {

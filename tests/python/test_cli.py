@@ -11,6 +11,7 @@ import pytest
 import tokenizers
 import torch
 
+import published_layouts as layouts
 import warpfuse
 from tiny_models import load_reference, random_model, reference_choices, reference_logits
 from warpfuse.cli import NATIVE_COMMANDS
@@ -202,6 +203,24 @@ def test_a_quantised_model_is_compared_with_itself_or_with_another_folder(
     flags = ("--against-model", tmp_path / "small")
     refused = run("perplexity", model, "-", *flags, status=2, stdin=TEXT.encode())
     assert "another vocabulary" in refused.stderr
+
+
+def test_a_reference_that_is_stored_quantised_is_warned_of(run, model, tmp_path):
+    config = {"quant_method": "awq", "bits": 4, "group_size": 64}
+    layouts.save_quantized(
+        load_reference(model),
+        tmp_path,
+        config,
+        layouts.awq,
+        lambda name: None if name == "lm_head" else {},
+    )
+    shutil.copy(model / "tokenizer.json", tmp_path)
+
+    def messages(*flags):
+        return run("perplexity", tmp_path, "-", *flags, stdin=PROMPT.encode()).stderr
+
+    assert re.search("warning: .* stored in int4.* --against-model", messages("--against", "fp32"))
+    assert "warning" not in messages("--against-model", model)
 
 
 def test_a_short_text_is_one_window_and_one_token_is_too_few(run, run_json, model):

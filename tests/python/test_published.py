@@ -24,6 +24,8 @@ PATHS = ("prefill", "decode")
 FP32_TOLERANCE = 2e-4  # as for unquantised models
 TOKENS = 40
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*fused matrices")  # of the case "gptq-dynamic"
+
 
 @dataclass
 class Case:

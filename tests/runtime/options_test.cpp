@@ -105,6 +105,32 @@ TEST(EngineOptions, StoredCodesAreKeptReplacedOrWidened) {
                {"group_size is 64", "int4 in groups of 32"});
 }
 
+TEST(EngineOptions, WideningPartsThatDisagreeIsWarnedOf) {
+  const auto warnings = [](WeightFormat value, const char* precision) {
+    test::Recipe recipe{.codings = std::vector<test::Coding>(7, {kStoredInt4})};
+    recipe.codings[2] = {value};
+    std::vector<std::string> heard;
+    FakeModel model;
+    deploy({.spec = test::random_model(recipe)}, nullptr, model.deployment().device,
+           {.precision = precision, .warn = [&](const auto& text) { heard.push_back(text); }});
+    return heard;
+  };
+  constexpr WeightFormat kInt8{Codes::kInt8, 32};
+  const auto widened = AllOf(HasSubstr("2 of the fused matrices"), HasSubstr("widened to fp16"));
+  EXPECT_THAT(warnings(kInt8, "auto"), ElementsAre(widened));
+  EXPECT_THAT(warnings(kInt8, "int4"), ElementsAre(widened));
+  EXPECT_THAT(warnings(kInt8, "fp16"), ElementsAre());
+  EXPECT_THAT(warnings(kInt8, "int8"), ElementsAre());
+  EXPECT_THAT(warnings(kStoredInt4, "auto"), ElementsAre());
+}
+
+TEST(PublicStructs, MembersKeepTheirPlacesInAggregateInitialisation) {
+  const EngineOptions options{"cpu", "fp16", "fp16", "exact", "auto", 128, 4, 256, 2, {}, {}};
+  EXPECT_EQ(options.threads, 2);
+  const EngineInfo info{"cpu", "", "llama", "fp16", 1, 2, 3, 256, 128, 4, 300, true};
+  EXPECT_EQ(info.vocab_size, 300);
+}
+
 TEST(EngineOptions, AGpuRunsFp32OnlyWithUnquantisedWeights) {
   expect_error([] { info_of({}, {.precision = "int8", .dtype = "fp32"}, "cuda:0"); },
                {"only on the CPU"});

@@ -86,6 +86,10 @@ std::vector<Scheme> read_compressed_tensors(const Json& config) {
   refuse_other_compression(config);
   std::vector<Scheme> schemes;
   for (const auto& [name, group] : config["config_groups"].members()) {
+    if (group.is_array()) {
+      group.reject("but a preset's name is not supported in place of its settings; save the model ",
+                   "again with compressed-tensors, which writes them out");
+    }
     if (!group["weights"]) continue;  // it quantises only activations
     const Json format = group["format"] ? group["format"] : config["format"];
     schemes.push_back(read_scheme(group["weights"], format));

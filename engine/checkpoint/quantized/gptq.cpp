@@ -15,9 +15,24 @@ class GptqCodes final : public GroupedCodes {
     // Version 1 takes one off each zero. GPTQModel does so to the whole word, so that a zero of 0
     // borrows from the next, and adding to the whole word undoes that.
     if (version == 1) zero_offsets_ = bits() == 4 ? 0x11111111 : 0x01010101;
+    if (module.scheme.middle_zeros) check_version(module, version);
   }
 
  private:
+  // Read as the wrong version, a symmetric matrix has every zero one off the middle code. Other
+  // zeros pass, since the libraries use them as they are whatever `sym` says.
+  void check_version(const StoredModule& module, int version) const {
+    const int misread = (1 << (bits() - 1)) + (version == 1 ? 1 : -1);
+    for (int group = 0; group < module.groups(); ++group) {
+      for (int row = 0; row < rows(); ++row) {
+        if (zero(row, group) != misread) return;
+      }
+    }
+    fail<ModelError>(module.describe(module.layout().zeros), " holds the symmetric zeros of ",
+                     "GPTQ's other version; set \"checkpoint_format\" to \"",
+                     version == 1 ? "gptq_v2" : "gptq", "\" in the quantisation config");
+  }
+
   void unpack(int first_row, int count, uint8_t* to) const override {
     const std::vector<uint32_t> words =
         transpose_words(codes(), ceil_div(columns(), codes_per_word()), rows(), first_row, count);

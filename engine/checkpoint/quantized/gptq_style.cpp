@@ -18,7 +18,8 @@ Scheme read_scheme(const Json& config, const Json& overrides, const Layout& layo
           .group_size = read_group_size(group_size, 128),
           .group_setting = group_size,
           .needs_zeros = true,
-          .needs_groups = scattered && !layout.groups.empty()};
+          .needs_groups = scattered && !layout.groups.empty(),
+          .middle_zeros = find({"sym"}).value_or(true)};
 }
 
 }  // namespace
@@ -27,6 +28,10 @@ std::vector<Scheme> read_gptq_style(const Json& config, const Layout& layout) {
   // GPTQModel then transforms the inputs of some layers as it runs.
   if (config["rotation"]) {
     config["rotation"].reject("which is not supported; use a model that was not rotated");
+  }
+  // GPTQModel then adds a low-rank correction to each layer's result.
+  if (config["adapter"]) {
+    config["adapter"].reject("which is not supported; use a model without an adapter");
   }
   std::vector<Scheme> schemes = {read_scheme(config, config, layout)};
   for (const auto& [pattern, overrides] : config["dynamic"].members()) {

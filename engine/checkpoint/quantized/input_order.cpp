@@ -5,11 +5,20 @@
 #include "checkpoint/quantized/words.h"
 
 namespace warpfuse {
+namespace {
+
+bool all_unset(const uint8_t* groups, int count) {
+  return std::all_of(groups, groups + count * kWordBytes,
+                     [](uint8_t byte) { return byte == 0xff; });
+}
+
+}  // namespace
 
 std::vector<int32_t> read_input_order(const StoredModule& module) {
   const std::string_view tensor = module.layout().groups;
   if (!module.scheme.needs_groups && module.type_of(tensor).empty()) return {};
   const uint8_t* group_of_input = module.data(tensor, "I32", {module.columns});
+  if (module.layout().groups_may_be_unset && all_unset(group_of_input, module.columns)) return {};
 
   const int group_size = module.scheme.group_size;
   std::vector<int32_t> order(module.columns);

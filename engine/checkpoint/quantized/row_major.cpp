@@ -118,6 +118,7 @@ constexpr Layout bytes(std::string_view type, std::string_view scales,
           .groups = "weight_g_idx",
           .code_type = type,
           .code_shape = plain_shape,
+          .groups_may_be_unset = true,
           .open = open};
 }
 
@@ -129,6 +130,7 @@ constexpr Layout kPackedIntegers = {.codes = "weight_packed",
                                     .groups = "weight_g_idx",
                                     .code_type = "I32",
                                     .code_shape = packed_shape,
+                                    .groups_may_be_unset = true,
                                     .open = open_as<PackedIntegers>};
 constexpr Layout kSignedBytes = bytes("I8", "weight_scale", open_as<SignedBytes>);
 constexpr Layout kFp8Bytes = bytes("F8_E4M3", "weight_scale", open_as<Fp8Bytes>);

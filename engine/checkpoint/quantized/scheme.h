@@ -21,7 +21,8 @@ struct Layout {
   std::string_view codes, scales, zeros, groups;  // names; `groups` holds the group of each input
   std::string_view code_type;                     // as safetensors spells it
   std::vector<int64_t> (*code_shape)(int rows, int columns, int codes_per_word);
-  bool transposed_scales = false;  // [group][row]
+  bool transposed_scales = false;    // [group][row]
+  bool groups_may_be_unset = false;  // all -1, for inputs in their own order
   std::shared_ptr<const StoredCodes> (*open)(const StoredModule& module);
 };
 
@@ -39,6 +40,7 @@ struct Scheme {
   // A module that has either tensor without need is still read with it.
   bool needs_zeros = false;
   bool needs_groups = false;
+  bool middle_zeros = false;  // the config says that each stored zero is the middle code
 
   int codes_per_word() const { return 32 / bits_of(codes); }
   // Throws ModelError where no format has groups that fit within the scheme's.

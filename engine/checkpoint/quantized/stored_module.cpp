@@ -4,15 +4,18 @@
 
 namespace warpfuse {
 
-std::array<bool, 6> StoredModule::fit() const {
+Fit StoredModule::fit() const {
   const auto* codes = tensors.find(full_name(layout().codes));
   const auto* scales = tensors.find(full_name(layout().scales));
-  return {codes != nullptr,
+  return {
+      .has_codes = codes != nullptr,
+      .codes_match =
           codes != nullptr && codes->dtype == layout().code_type && codes->shape == code_shape(),
-          scales != nullptr,
-          scales != nullptr && scales->shape == per_block_shape(layout().scales),
-          scheme.needs_zeros != type_of(layout().zeros).empty(),
-          !scheme.needs_groups || !type_of(layout().groups).empty()};
+      .has_scales = scales != nullptr,
+      .scales_match = scales != nullptr && scales->shape == per_block_shape(layout().scales),
+      .zeros_match = scheme.needs_zeros != type_of(layout().zeros).empty(),
+      .has_needed_groups = !scheme.needs_groups || !type_of(layout().groups).empty(),
+  };
 }
 
 std::string_view StoredModule::type_of(std::string_view tensor) const {

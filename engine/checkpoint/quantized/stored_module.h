@@ -1,7 +1,7 @@
 // The tensors of one quantised linear layer, read as one scheme calls for.
 #pragma once
 
-#include <array>
+#include <compare>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -11,6 +11,18 @@
 #include "checkpoint/stored_tensors.h"
 
 namespace warpfuse {
+
+// How well a module's tensors match a scheme. Earlier members count for more.
+struct Fit {
+  bool has_codes = false;
+  bool codes_match = false;  // in type and shape
+  bool has_scales = false;
+  bool scales_match = false;  // in shape
+  bool zeros_match = false;   // there if needed, and only then
+  bool has_needed_groups = false;
+
+  auto operator<=>(const Fit&) const = default;
+};
 
 // Tensors go by their names within the module, such as "qweight". Every error is a ModelError.
 struct StoredModule {
@@ -24,8 +36,7 @@ struct StoredModule {
   int blocks() const { return ceil_div(rows, scheme.block_rows); }  // down a column
   int groups() const { return ceil_div(columns, scheme.group_size); }
 
-  // How well the tensors match the scheme: a test each, of which the earlier count for more.
-  std::array<bool, 6> fit() const;
+  Fit fit() const;
 
   // Empty where the tensor is missing.
   std::string_view type_of(std::string_view tensor) const;
