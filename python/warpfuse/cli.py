@@ -127,7 +127,16 @@ def _run_native(command: str, arguments: Sequence[str]) -> int:
     hub_options, native_flags = hub_parser.parse_known_args(flags)
     if operands:
         operands[0] = str(hub.resolve(operands[0], **vars(hub_options)))
+    native_flags = [_resolve_reference(flag, hub_options.local_files_only) for flag in native_flags]
     os.execv(NATIVE_EXECUTABLE, [NATIVE_EXECUTABLE.name, command, *native_flags, "--", *operands])
+
+
+def _resolve_reference(flag: str, local_files_only: bool) -> str:
+    """--against-model takes a hub id too. --revision is MODEL's alone."""
+    name, _, model = flag.partition("=")
+    if name != "--against-model":
+        return flag
+    return f"{name}={hub.resolve(model, local_files_only=local_files_only)}"
 
 
 def _native_help(command: str) -> str:

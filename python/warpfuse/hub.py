@@ -26,6 +26,7 @@ _OPTIONAL = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+_LICENCE = re.compile(r"LICENSE[\w.-]*")  # which `quantize` copies to its result
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LISTING_TIMEOUT_SECONDS = 15  # a dead network must not keep a cached model waiting for long
 
@@ -154,7 +155,8 @@ def _needed_files(
     model: str, available: Collection[str], fetch: Callable[[str], Path]
 ) -> list[str]:
     """The weights come last, so a folder that has them all has the other files too."""
-    small = [_CONFIG, *(name for name in _OPTIONAL if name in available)]
+    licences = sorted(filter(_LICENCE.fullmatch, available))
+    small = [_CONFIG, *(name for name in _OPTIONAL if name in available), *licences]
     if _INDEX not in available:
         return [*small, _WEIGHTS]
     try:

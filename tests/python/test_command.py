@@ -50,6 +50,7 @@ def test_the_model_is_found_among_flags(gpt2_folder):
         (["generate", "./absent", "text"], 1, "absent"),
         (["generate", GPT2, "text", "--revision", "absent"], 1, "not in the cache"),
         (["tokenize", "acme/absent", "text"], 1, "acme/absent is not in the cache"),
+        (["perplexity", GPT2, "-", "--against-model", "acme/x"], 1, "acme/x is not in the cache"),
         (["download", "./folder"], 1, "not a Hugging Face id"),
     ],
 )

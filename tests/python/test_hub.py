@@ -21,6 +21,7 @@ SMALL_FILES = {
     "tokenizer.json": b'{"model": {}}',
     "tokenizer_config.json": b'{"bos_token": "<s>"}',
     "chat_template.jinja": b"{{ messages }}",
+    "LICENSE.txt": b"the terms",
 }
 SINGLE = {**SMALL_FILES, "model.safetensors": b"all the weights"}
 SHARDS = {"part-1.safetensors": b"first half", "part-2.safetensors": b"second half"}
@@ -33,6 +34,7 @@ CLUTTER = {
     "README.md": b"a model card",
     "pytorch_model.bin": b"a pickle",
     "consolidated.safetensors": b"the weights again",
+    "LICENSES/other.txt": b"the terms of something else",
     "onnx/config.json": b"another config",
     "modeling_custom.py": b"import os",
 }

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tokenizers
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from tiny_models import (
     largest_error,
@@ -105,6 +106,15 @@ def test_calibration_beats_quantising_at_load(quantized, name):
 def test_transformers_loads_the_result_and_agrees(quantized, name):
     pytest.importorskip("compressed_tensors")
     _, result = quantized(name)
+    assert largest_error(logits(result), reference_logits(load_reference(result), TOKENS)) < 1e-4
+
+
+def test_transformers_finds_each_group_size_where_names_lack_their_prefix(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    source = save(tmp_path / "source", num_hidden_layers=1, intermediate_size=160)
+    file = source / "model.safetensors"
+    save_file({name.removeprefix("model."): each for name, each in load_file(file).items()}, file)
+    result = quantize(source, tmp_path / "out", **QUICK)
     assert largest_error(logits(result), reference_logits(load_reference(result), TOKENS)) < 1e-4
 
 

@@ -1,5 +1,6 @@
 """`warpfuse quantize` as a command, and what becomes of its output folder when things go wrong."""
 
+import json
 import os
 import pty
 import resource
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from tiny_models import random_model
 from warpfuse import Error, InferenceEngine, quantize
@@ -117,12 +119,25 @@ def test_ctrl_c_between_the_two_moves_restores_the_old_model(source, out, monkey
     assert_untouched(out)
 
 
+def test_a_folder_within_the_source_is_filled_and_keeps_its_mode(source, tmp_path):
+    model = shutil.copytree(source, tmp_path / "model")
+    (out := model / "int4").mkdir(mode=0o700)
+    for overwrite in (False, True):
+        quantize(model, out, overwrite=overwrite, **QUICK)
+        assert (out / "model.safetensors").is_file()
+        assert out.stat().st_mode & 0o777 == 0o700
+
+
 def test_overwrite_spares_the_inputs(source, out, tmp_path):
     inside = shutil.copytree(source, out / "inside")
     (link := tmp_path / "link").symlink_to(inside)
     linked_files = shutil.copytree(inside, tmp_path / "links", copy_function=os.symlink)
     (text := out / "text").write_text("words")
+    shards = dict.fromkeys(load_file(inside / "model.safetensors"), "inside/model.safetensors")
+    (out / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    shutil.copy(source / "config.json", out)
     for model, target, options in [
+        (out, inside, {}),
         (inside, inside, {}),
         (inside, link, {}),
         (link, out, {}),

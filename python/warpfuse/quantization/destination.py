@@ -57,6 +57,7 @@ class Destination:
         self._check_replaceable()  # again, since hours may have passed
         self._place.parent.mkdir(parents=True, exist_ok=True)
         if self._place.exists():
+            shutil.copymode(self._place, new)
             self._place.rename(old)
         new.rename(self._place)
 

@@ -1,6 +1,7 @@
 """Writes a model in compressed-tensors' pack-quantized format."""
 
 import json
+import re
 import shutil
 from collections import defaultdict
 from pathlib import Path
@@ -62,7 +63,8 @@ class ModelWriter:
     def _quantization_config(self) -> dict[str, Any]:
         uniform = len(self._modules) == 1
         schemes = [
-            _scheme(size, ["Linear"] if uniform else names) for size, names in self._modules.items()
+            _scheme(size, ["Linear"] if uniform else [_target(name) for name in names])
+            for size, names in self._modules.items()
         ]
         return {
             "quant_method": "compressed-tensors",
@@ -71,6 +73,12 @@ class ModelWriter:
             "config_groups": {f"group_{index}": scheme for index, scheme in enumerate(schemes)},
             "ignore": ["lm_head"],
         }
+
+
+def _target(module: str) -> str:
+    """Matches the module with or without the prefix, which transformers adds or drops on load."""
+    bare = re.sub(r"^(model|transformer)\.", "", module)
+    return rf"re:(.*\.)?{re.escape(bare)}$"
 
 
 def _scheme(group_size: int, targets: list[str]) -> dict[str, Any]:

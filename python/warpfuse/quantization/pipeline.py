@@ -1,6 +1,8 @@
 """From a source model to the finished folder."""
 
+import json
 import math
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +23,7 @@ def write_quantized(
 ) -> None:
     model = _native.SourceModel(source)
     folder = _native.model_folder(source)
-    destination.protect([folder, *folder.iterdir(), *filter(None, [settings.calibration])])
+    destination.protect([folder, *_source_files(folder), *filter(None, [settings.calibration])])
     half = BF16 if model.dtype == "bf16" else FP16
     wanted = settings.group_size or (128 if model.hidden_size >= _WIDE_MODEL else 64)
 
@@ -36,6 +38,16 @@ def write_quantized(
         calibrator = Calibrator(model, sequences, group_size_for, half, settings.threads)
         _write_tensors(model, calibrator, writer, half, progress)
         writer.finish()
+
+
+def _source_files(folder: Path) -> set[Path]:
+    """Those in the folder itself, and the shards, which its index may place further down."""
+    files = {path for path in folder.iterdir() if path.is_file()}
+    # An index that is absent or damaged is not one that the model was opened with.
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+        files |= {folder / shard for shard in index["weight_map"].values()}
+    return files
 
 
 def _write_tensors(
