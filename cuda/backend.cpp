@@ -174,7 +174,7 @@ class CudaBackend final : public Backend {
     int head_rows = 0;
     for_each_row(batch, prefills,
                  [&](const Segment& segment, int offset, std::optional<int> output) {
-                   if (offset % kQueryTileRows == 0)
+                   if (offset % prefill_.query_tile_rows() == 0)
                      staged.tiles[pass.tile_count++] = {pass.row_count, 0};
                    ++staged.tiles[pass.tile_count - 1].rows;
                    staged.rows[pass.row_count] = make_row(segment, offset, 0, pass.row_count);

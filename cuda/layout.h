@@ -14,6 +14,7 @@ namespace warpfuse::cuda {
 
 inline constexpr int kBlockRows = 16;
 inline constexpr int kBlockColumns = 64;
+inline constexpr int kBlockSteps = kBlockColumns / 16;  // of an MMA
 inline constexpr int kBlockElements = kBlockRows * kBlockColumns;
 inline constexpr int kBlockBytes = 2 * kBlockElements;  // in 16 bits
 inline constexpr int kLineBytes = 2 * kBlockColumns;    // one row of a block, in 16 bits

@@ -62,6 +62,11 @@ WARPFUSE_HOST_DEVICE constexpr bool writes_fp32(Finish finish) {
   return finish == Finish::kAddToResidual || finish == Finish::kStore;
 }
 
+WARPFUSE_HOST_DEVICE constexpr int bytes_per_pair(Finish finish, int element_bytes) {
+  if (writes_fp32(finish)) return sizeof(float2);
+  return finish == Finish::kActivateGated ? element_bytes : 2 * element_bytes;
+}
+
 struct LinearOp {
   PackedMatrix matrix;  // has zero rows up to its output's whole blocks
   const float2* bias;   // [pair]; may be null
@@ -76,11 +81,6 @@ struct LinearOp {
 
   WARPFUSE_HOST_DEVICE bool has_norm() const { return norm.gain != nullptr; }
   WARPFUSE_HOST_DEVICE int pairs() const { return matrix.tiles * kTilePairs; }
-
-  WARPFUSE_HOST_DEVICE int bytes_per_pair(int element_bytes) const {
-    if (writes_fp32(finish)) return sizeof(float2);
-    return finish == Finish::kActivateGated ? element_bytes : 2 * element_bytes;
-  }
 };
 
 // A norm over a head needs outputs from several tiles, so it cannot be a Linear's epilogue.
@@ -154,6 +154,7 @@ struct Workspace {
   Divisor split_items;  // and for all KV heads
 
   void* normed;             // [row][hidden_pitch]
+  const void* zeros;        // a slab of them
   int32_t* page_tables;     // [slot][pages_per_slot]
   int32_t* sampled_tokens;  // [slot]
 

@@ -6,8 +6,6 @@
 
 namespace warpfuse::cuda {
 
-inline constexpr int kBlockSteps = kBlockColumns / 16;
-
 // 8 rows by 64 columns. Quarter q of half h has the 8 columns from 32h + 8q on.
 struct BandOperand {
   ptx::Fragment half[2];

@@ -34,6 +34,7 @@ Workspace place_workspace(const Dimensions& d, const BackendConfig& config, Aren
       .group_items = Divisor::of(group_items),
       .split_items = Divisor::of(group_items * d.kv_heads),
       .normed = place_bytes(arena, size_of(config.precision) * config.max_rows * hidden_pitch),
+      .zeros = place_bytes(arena, kPlainSlotBytes),
       .page_tables = arena.allocate<int32_t>(static_cast<size_t>(config.slots) * pages_per_slot),
       .sampled_tokens = arena.allocate<int32_t>(config.slots),
   };

@@ -44,12 +44,11 @@ void wire(std::span<Op> ops, const Workspace& space, DType precision, const Buff
         break;
       case OpKind::kLinear: {
         LinearOp& linear = op.linear;
-        const size_t bytes_per_pair = linear.bytes_per_pair(static_cast<int>(element));
+        const size_t pair_bytes = bytes_per_pair(linear.finish, static_cast<int>(element));
         linear.input = gathered != nullptr ? gathered : latest[input_kind(linear.source)];
         gathered = nullptr;
         linear.residual = static_cast<float*>(latest[Buffer::kResidual]);
-        linear.output =
-            next(output_kind(linear, &op == &ops.back()), linear.pairs() * bytes_per_pair);
+        linear.output = next(output_kind(linear, &op == &ops.back()), linear.pairs() * pair_bytes);
         break;
       }
       case OpKind::kNormHeads:

@@ -2,6 +2,7 @@
 // their order, so it does not depend on the tile size or on the other rows.
 #include "cuda/handles.h"
 #include "cuda/prefill/kernels.h"
+#include "cuda/prefill/launch.cuh"
 #include "cuda/prefill/staged_weights.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -191,20 +192,12 @@ __global__ void __launch_bounds__(kThreads, 2)
     gemm(const __grid_constant__ LinearOp op, const __grid_constant__ Workspace space,
          const __grid_constant__ Pass pass) {
   extern __shared__ __align__(128) std::byte shared[];
-  Gemm<T, S, kCodes>(op, space, pass, shared).run();
+  if (!kCompiledForHopper) Gemm<T, S, kCodes>(op, space, pass, shared).run();
 }
 
 template <class S>
 dim3 grid_for(const LinearOp& op, const Pass& pass) {
   return dim3(ceil_div(pass.row_count, S::kSize), ceil_div(op.pairs(), S::kPairs));
-}
-
-template <class Visitor>
-void with_codes(Codes codes, Visitor visit) {
-  if (codes == Codes::kInt8) return visit.template operator()<Codes::kInt8>();
-  if (codes == Codes::kFp8) return visit.template operator()<Codes::kFp8>();
-  if (codes == Codes::kInt4) return visit.template operator()<Codes::kInt4>();
-  visit.template operator()<Codes::kNone>();
 }
 
 template <class S>

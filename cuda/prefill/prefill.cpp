@@ -5,14 +5,28 @@
 
 namespace warpfuse::cuda {
 
-void prepare_prefill(const PrefillContext& context) {
+namespace {
+
+auto linear_launch(const PrefillContext& context) {
+  if (context.precision == DType::kF32) return launch_fp32_linear;
+  return context.hopper ? launch_hopper_gemm : launch_gemm;
+}
+
+auto attention_launch(const PrefillContext& context) {
+  if (context.precision == DType::kF32) return launch_fp32_attention;
+  return context.attends_with_wgmma() ? launch_hopper_attention : launch_flash_attention;
+}
+
+}  // namespace
+
+void prepare_prefill(PrefillContext& context) {
   if (context.precision == DType::kF32) return;
-  prepare_gemm(context);
-  prepare_flash_attention(context);
+  context.hopper = has_hopper_kernels(context.stream);
+  (context.hopper ? prepare_hopper_gemm : prepare_gemm)(context);
+  (context.attends_with_wgmma() ? prepare_hopper_attention : prepare_flash_attention)(context);
 }
 
 void run_prefill(const PrefillContext& context, std::span<const Op> ops, const Pass& pass) {
-  const bool fp32 = context.precision == DType::kF32;
   for (const Op& op : ops) {
     switch (op.kind) {
       case OpKind::kEmbed:
@@ -23,13 +37,13 @@ void run_prefill(const PrefillContext& context, std::span<const Op> ops, const P
         break;
       case OpKind::kLinear:
         if (op.linear.has_norm()) launch_norm(context, op.linear, pass);
-        (fp32 ? launch_fp32_linear : launch_gemm)(context, op.linear, pass);
+        linear_launch(context)(context, op.linear, pass);
         break;
       case OpKind::kNormHeads:
         launch_norm_heads(context, op.norm_heads, pass);
         break;
       case OpKind::kAttention:
-        (fp32 ? launch_fp32_attention : launch_flash_attention)(context, op.attention, pass);
+        attention_launch(context)(context, op.attention, pass);
         break;
     }
   }

@@ -10,6 +10,7 @@
 namespace warpfuse::cuda {
 
 inline constexpr int kQueryTileRows = 64;
+inline constexpr int kHopperQueryRows = 128;
 
 // Consecutive rows of one sequence, which share their loads in attention.
 struct QueryTile {
@@ -29,10 +30,15 @@ struct PrefillContext {
   int multiprocessors;
   cudaStream_t stream;
   Workspace space;
+  bool hopper = false;  // the sm_90a code is running
+
+  // The copy engine needs each head aligned to 16 bytes.
+  bool attends_with_wgmma() const { return hopper && space.head_size % 8 == 0; }
+  int query_tile_rows() const { return attends_with_wgmma() ? kHopperQueryRows : kQueryTileRows; }
 };
 
-// Once per device, before the first run.
-void prepare_prefill(const PrefillContext& context);
+// Chooses the kernels, before the first run.
+void prepare_prefill(PrefillContext& context);
 
 void run_prefill(const PrefillContext& context, std::span<const Op> ops, const Pass& pass);
 

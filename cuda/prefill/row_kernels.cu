@@ -1,5 +1,6 @@
 // The stages that treat each row alone, as kernels of their own.
 #include "cuda/prefill/kernels.h"
+#include "cuda/prefill/launch.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/stages/embed.cuh"
 #include "cuda/stages/gather.cuh"
@@ -27,16 +28,15 @@ __global__ void gather(const __grid_constant__ GatherOp op) {
   }
 }
 
-template <class T>
+template <class T, int kQuads>
 __global__ void normalise(const __grid_constant__ LinearOp op,
                           const __grid_constant__ Workspace space, const Row* rows) {
   __shared__ float2 warp_sums[kNormWarps];
   T* normed = static_cast<T*>(space.normed) + static_cast<size_t>(blockIdx.x) * space.hidden_pitch;
   Settled handoff;
-  with_norm_width(space.hidden_pitch, [&]<int kQuads>() {
-    RowNorm<kQuads>(op, space).template apply<ptx::NamedBarrier<0, kThreads>>(
-        rows[blockIdx.x].residual, normed, warp_sums, handoff);
-  });
+  wait_for_earlier_kernels();
+  RowNorm<kQuads>(op, space).template apply<ptx::NamedBarrier<0, kThreads>>(
+      rows[blockIdx.x].residual, normed, warp_sums, handoff);
 }
 
 template <class T>
@@ -62,7 +62,10 @@ void launch_gather(const PrefillContext& context, const GatherOp& op, const Pass
 
 void launch_norm(const PrefillContext& context, const LinearOp& op, const Pass& pass) {
   with_type(context.precision, [&]<class T>() {
-    normalise<T><<<pass.row_count, kThreads, 0, context.stream>>>(op, context.space, pass.rows);
+    with_norm_width(context.space.hidden_pitch, [&]<int kQuads>() {
+      launch_early(context, normalise<T, kQuads>, {pass.row_count, kThreads}, op, context.space,
+                   pass.rows);
+    });
   });
 }
 

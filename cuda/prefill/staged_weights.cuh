@@ -25,22 +25,8 @@ struct StagedWeights {
   // As ptx::load_b_fragment().
   __device__ __forceinline__ static ptx::Fragment load(const TileLayout& layout, uint32_t block,
                                                        int step) {
-    using Unpack = Unpacker<T, kCodes>;
-    uint32_t words[Unpack::kStepWords];
-#pragma unroll
-    for (int i = 0; i < Unpack::kStepWords; ++i) {
-      words[i] =
-          ptx::load_shared(block + ((step * Unpack::kStepWords + i) * 32 + lane_index()) * 4);
-    }
-    const Unpack unpack(ptx::load_shared_pair(block + kCodeBytes + layout.set_offset(step * 16) +
-                                              lane_index() / 4 * 8));
-    const ptx::Fragment levels = unpack.levels(words);
-    const auto weights = [&](int quarter) {
-      const float scale =
-          (quarter % 2 == 0 ? unpack.scales().x : unpack.scales().y) * Unpack::kDivisor;
-      return ptx::multiply_pairs<T>(levels.quarter[quarter], pack_pair<T>(scale, scale));
-    };
-    return {weights(0), weights(2), weights(1), weights(3)};
+    const auto [quarter] = dequantize_step<T, kCodes>(layout, block, block + kCodeBytes, step);
+    return {quarter[0], quarter[2], quarter[1], quarter[3]};
   }
 };
 

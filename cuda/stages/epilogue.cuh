@@ -62,18 +62,23 @@ template <class T>
 class PairEpilogue {
  public:
   __device__ __forceinline__ PairEpilogue(const LinearOp& op, const Workspace& space, int pair)
+      : PairEpilogue(op, space, pair, op.finish) {}
+
+  // For a caller that knows the op's finish at compile time.
+  __device__ __forceinline__ PairEpilogue(const LinearOp& op, const Workspace& space, int pair,
+                                          Finish finish)
       : op_(op),
         space_(space),
         pair_(pair),
         bias_(op.bias != nullptr ? __ldg(op.bias + pair) : float2{0, 0}),
-        finish_(op.finish),
+        finish_(finish),
         activation_(op.activation) {}
 
   // `index` is the row's line in the buffers.
   template <class Handoff>
   __device__ __forceinline__ PairTarget prepare(int index, const Row& row, Handoff& handoff) const {
     const size_t at = static_cast<size_t>(index) * op_.pairs() + pair_;
-    void* output = static_cast<std::byte*>(op_.output) + at * op_.bytes_per_pair(sizeof(T));
+    void* output = static_cast<std::byte*>(op_.output) + at * bytes_per_pair(finish_, sizeof(T));
     if (finish_ == Finish::kAppendHeads) {
       const unsigned half = space_.head_size / 2;
       return head_target<T>(op_.sink, space_, row, pair_ / half, pair_ % half, output);

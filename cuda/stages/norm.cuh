@@ -11,8 +11,9 @@ inline constexpr int kNormThreads = 256;
 inline constexpr int kNormWarps = kNormThreads / 32;
 
 // Calls `visit.operator()<kQuads>()` with a register count that holds a row of this pitch.
+#pragma nv_exec_check_disable
 template <class Visitor>
-__device__ __forceinline__ void with_norm_width(int pitch, Visitor visit) {
+WARPFUSE_HOST_DEVICE void with_norm_width(int pitch, Visitor visit) {
   constexpr int kSweep = 4 * kNormThreads;
   if (pitch <= kSweep) return visit.template operator()<1>();
   if (pitch <= 2 * kSweep) return visit.template operator()<2>();

@@ -7,6 +7,8 @@
 #include "cuda/packed_matrix.h"
 #include "cuda/ptx/bits.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/shared.cuh"
+#include "cuda/stages/element.cuh"
 
 namespace warpfuse::cuda {
 
@@ -72,5 +74,37 @@ class Unpacker {
   float2 scales_;
   uint32_t minus_zeros_[2];
 };
+
+// One step of a block whose codes and scales are in shared memory, as weights rounded to T.
+template <class T, Codes kCodes>
+__device__ __forceinline__ ptx::Fragment dequantize_step(const TileLayout& layout, uint32_t codes,
+                                                         uint32_t scales, int step) {
+  using Unpack = Unpacker<T, kCodes>;
+  uint32_t words[Unpack::kStepWords];
+#pragma unroll
+  for (int i = 0; i < Unpack::kStepWords; ++i) {
+    words[i] = ptx::load_shared(codes + ((step * Unpack::kStepWords + i) * 32 + lane_index()) * 4);
+  }
+  const Unpack unpack(
+      ptx::load_shared_pair(scales + layout.set_offset(step * 16) + lane_index() / 4 * 8));
+  ptx::Fragment weights = unpack.levels(words);
+#pragma unroll
+  for (int quarter = 0; quarter < 4; ++quarter) {
+    const float scale =
+        (quarter % 2 == 0 ? unpack.scales().x : unpack.scales().y) * Unpack::kDivisor;
+    weights.quarter[quarter] =
+        ptx::multiply_pairs<T>(weights.quarter[quarter], pack_pair<T>(scale, scale));
+  }
+  return weights;
+}
+
+#pragma nv_exec_check_disable
+template <class Visitor>
+WARPFUSE_HOST_DEVICE void with_codes(Codes codes, Visitor visit) {
+  if (codes == Codes::kInt8) return visit.template operator()<Codes::kInt8>();
+  if (codes == Codes::kFp8) return visit.template operator()<Codes::kFp8>();
+  if (codes == Codes::kInt4) return visit.template operator()<Codes::kInt4>();
+  visit.template operator()<Codes::kNone>();
+}
 
 }  // namespace warpfuse::cuda

@@ -1,0 +1,26 @@
+// Describing a tensor in device memory to Hopper's copy engine.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace warpfuse::cuda {
+
+// Three axes, the innermost first.
+struct TensorShape {
+  const void* data;
+  std::array<uint64_t, 3> sizes;    // in elements
+  std::array<uint64_t, 2> strides;  // of the outer two, in bytes: multiples of 16
+  std::array<uint32_t, 3> box;      // that one copy takes
+};
+
+// Of 16-bit elements. A box is one line wide, and lands as swizzled blocks.
+CUtensorMap map_lines(const TensorShape& shape);
+
+// Of 64-bit elements, which land as they are.
+CUtensorMap map_words(const TensorShape& shape);
+
+}  // namespace warpfuse::cuda
