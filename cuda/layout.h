@@ -70,6 +70,9 @@ struct CacheLayout {
            index_in_block(position % kPageTokens, element % kBlockColumns);
   }
 
+  WARPFUSE_HOST_DEVICE constexpr unsigned page_elements() const {
+    return kv_heads * 2 * slabs * kSlabElements;
+  }
   constexpr size_t elements(int pages) const { return head_start(pages, 0, KeyOrValue::kKey); }
 };
 

@@ -13,12 +13,6 @@ namespace warpfuse::cuda {
 // The maximum of no scores. Finite, so that differences of maxima are never NaN.
 inline constexpr float kNoScore = -FLT_MAX;
 
-__device__ __forceinline__ float fast_exp2(float x) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-  return power;
-}
-
 // Copies kTokens of a slab, from `position` on. Those after `last` become zeros: a reused page may
 // hold NaN there, which a probability of zero would not cancel.
 template <int kTokens, int kThreads, class T>

@@ -61,9 +61,10 @@ class HopperAttention {
 
   // A page's softmax runs while the tensor cores add up the values of the page before.
   __device__ __forceinline__ void consume() {
+    if (group_ == 1) pass_turn();
     for_each_item([&](const Item& item) {
-      const auto queries = ptx::SharedOperand::at(
-          queries_.acquire() + warpgroup_index() * ptx::kWarpgroupRows * kLineBytes);
+      const auto queries =
+          ptx::SharedOperand::at(queries_.acquire() + group_ * ptx::kWarpgroupRows * kLineBytes);
       RunningSoftmax softmax(op_.scale_log2);
       Scores scores;
       Weights weights;
@@ -73,6 +74,7 @@ class HopperAttention {
         keys_.release(), keys_.advance();
         mask(scores, item, page);
         softmax.weigh(scores);
+        ptx::pin(scores);
       };
       const auto finish_values = [&] {
         ptx::wait_products<0>();
@@ -80,14 +82,13 @@ class HopperAttention {
         values_.release(), values_.advance();
       };
 
-      start_scores(scores, queries);
+      take_turn([&] { start_scores(scores, queries); });
       ptx::wait_products<0>();
       weigh(item.first_page);
       narrow(scores, weights);
 #pragma unroll 1
       for (int page = item.first_page + 1; page <= item.last_page; ++page) {
-        start_scores(scores, queries);
-        start_values(outputs, weights);
+        take_turn([&] { start_scores(scores, queries), start_values(outputs, weights); });
         ptx::wait_products<1>();
         weigh(page);
         finish_values();
@@ -132,6 +133,18 @@ class HopperAttention {
                  first_visible(first.position, op_.window) / kPageTokens,
                  (first.position + rows.rows - 1) / kPageTokens});
     }
+  }
+
+  // The warpgroups issue their products in turn, so that each has its softmax during the other's.
+  template <class Issue>
+  __device__ __forceinline__ void take_turn(Issue issue) const {
+    ptx::sync_barrier(1 + group_, kConsumerThreads);
+    issue();
+    pass_turn();
+  }
+
+  __device__ __forceinline__ void pass_turn() const {
+    ptx::arrive_at_barrier(2 - group_, kConsumerThreads);
   }
 
   // The rest of the page becomes zeros: it may hold NaN, which a weight of zero would not cancel.
@@ -180,12 +193,18 @@ class HopperAttention {
       return;
     }
     const int own_start = start + lane_index() % 4 * 2;
+    int first[2];
+    unsigned count[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int position = item.position + own_row(half);
+      first[half] = first_visible(position, op_.window) - own_start;
+      count[half] = position + 1 - own_start - first[half];
+    }
 #pragma unroll
     for (int i = 0; i < kPageTokens / 2; ++i) {
-      const int position = item.position + own_row(i / 2 % 2);
-      const int token = i / 4 * 8 + i % 2;
-      if (token > position - own_start || token < first_visible(position, op_.window) - own_start)
-        scores[i] = -INFINITY;
+      const unsigned index = i / 4 * 8 + i % 2 - first[i / 2 % 2];
+      scores[i] = index < count[i / 2 % 2] ? scores[i] : -INFINITY;
     }
   }
 
@@ -199,7 +218,7 @@ class HopperAttention {
                                         const Item& item) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float scale = __fdividef(1, softmax.sum(half));
+      const float scale = fast_inverse(softmax.sum(half));
       if (own_row(half) >= item.rows.rows) continue;
       const size_t row = item.rows.first_row + own_row(half);
       T* to = static_cast<T*>(op_.output) + row * space_.attended_pitch +
@@ -215,6 +234,7 @@ class HopperAttention {
   const AttentionArguments& arguments_;
   const AttentionOp& op_;
   const Workspace& space_;
+  const int group_ = warpgroup_index();
   Cursor queries_, keys_, values_;
 };
 

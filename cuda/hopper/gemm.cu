@@ -61,6 +61,14 @@ CUtensorMap map_inputs(const void* inputs, uint64_t columns, uint64_t rows, uint
                     {kBlockColumns, box_rows, 1}});
 }
 
+CUtensorMap map_residual(const LinearOp& op, uint64_t rows) {
+  const uint64_t pairs = op.pairs();
+  return map_words({op.residual,
+                    {pairs, rows, 1},
+                    {8 * pairs, 8 * pairs * rows},
+                    {kCtaTiles * kTilePairs, kPrefetchedRows, 1}});
+}
+
 }  // namespace
 
 bool has_hopper_kernels(cudaStream_t stream) {
@@ -90,6 +98,8 @@ void launch_hopper_gemm(const PrefillContext& context, const LinearOp& op, const
                            best.rows / kClusterCtas),
       .weights = map_tiles(matrix, matrix.layout.block_bytes),
       .scales = quantized ? map_tiles(matrix, matrix.layout.scale_bytes) : CUtensorMap{},
+      .residual =
+          op.finish == Finish::kAddToResidual ? map_residual(op, pass.row_count) : CUtensorMap{},
       .op = op,
       .space = context.space,
       .pass = pass,

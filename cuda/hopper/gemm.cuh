@@ -15,8 +15,10 @@ inline constexpr int kCtaTiles = kConsumerThreads / 32;
 inline constexpr int kClusterCtas = 2;
 inline constexpr int kClusterTiles = kClusterCtas * kCtaTiles;
 
+inline constexpr int kPrefetchedRows = 8;
+
 struct GemmArguments {
-  CUtensorMap inputs, weights, scales;
+  CUtensorMap inputs, weights, scales, residual;
   LinearOp op;
   Workspace space;
   Pass pass;
@@ -53,6 +55,8 @@ class HopperGemm {
         ptx::broadcast_box<kClusterCtas>(
             stage + kStagedRows + share * kLineBytes, arguments_.inputs,
             {block * kBlockColumns, first_row + share, 0}, next_.filled());
+        if (arguments_.op.finish == Finish::kAddToResidual)
+          prefetch_residual(first_tile, first_row, matrix_.blocks - 1 - block);
       }
     });
   }
@@ -70,9 +74,9 @@ class HopperGemm {
       });
       const int tile = first_tile + warp_index();
       if (tile >= matrix_.tiles) return;
-      with_finish(arguments_.op.finish, [&]<Finish kFinish>() {
-        finish_rows<T, kFinish>(sums, arguments_.op, arguments_.space, arguments_.pass, tile,
-                                first_row);
+      with_finish(arguments_.op, [&]<Finish kFinish, Activation kActivation>() {
+        finish_rows<T, kFinish, kActivation>(sums, arguments_.op, arguments_.space, arguments_.pass,
+                                             tile, first_row);
       });
     });
   }
@@ -95,6 +99,15 @@ class HopperGemm {
     }
   }
 
+  // All CTAs reach their epilogues at once, which memory could not keep up with. So the last blocks
+  // each bring a few rows of the residual into L2.
+  __device__ __forceinline__ void prefetch_residual(int first_tile, int first_row,
+                                                    int blocks_left) const {
+    const int row = blocks_left * kPrefetchedRows;
+    if (row < kRows)
+      ptx::prefetch_box(arguments_.residual, {first_tile * kTilePairs, first_row + row, 0});
+  }
+
   // A block's products are issued before those of the block before it have finished.
   __device__ __forceinline__ void multiply_plain(Sums& sums) {
     const int own_weights = warpgroup_index() * ptx::kWarpgroupRows * kLineBytes;
@@ -107,8 +120,7 @@ class HopperGemm {
       ptx::begin_products();
 #pragma unroll
       for (int step = 0; step < kBlockSteps; ++step) {
-        ptx::wgmma<T>(sums, weights + step * kStepBytes, rows + step * kStepBytes,
-                      true);
+        ptx::wgmma<T>(sums, weights + step * kStepBytes, rows + step * kStepBytes, true);
       }
       ptx::commit_products();
       ptx::wait_products<1>();

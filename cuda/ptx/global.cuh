@@ -77,4 +77,24 @@ __device__ __forceinline__ uint64_t nanoseconds() {
   return time;
 }
 
+// These do without a branch, which would keep the compiler from overlapping their neighbours.
+
+__device__ __forceinline__ float2 load_constant_if(bool wanted, const float2* from,
+                                                   float2 otherwise) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.v2.f32 {%0, %1}, [%3]; }"
+      : "+f"(otherwise.x), "+f"(otherwise.y)
+      : "r"(uint32_t{wanted}), "l"(from));
+  return otherwise;
+}
+
+template <class Value>
+__device__ __forceinline__ void store_if(bool wanted, void* to, Value value) {
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.b%3 [%1], %2; }" ::"r"(uint32_t{wanted}),
+      "l"(to), "l"(bits), "n"(8 * sizeof value)
+      : "memory");
+}
+
 }  // namespace warpfuse::cuda::ptx

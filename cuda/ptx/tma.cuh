@@ -46,6 +46,11 @@ __device__ __forceinline__ void broadcast_box(uint32_t to, const CUtensorMap& ma
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int3 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z));
+}
+
 // At the same address in a CTA of this cluster.
 __device__ __forceinline__ void mbarrier_arrive_in(int cta, uint32_t barrier) {
   asm volatile(

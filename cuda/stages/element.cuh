@@ -63,6 +63,19 @@ __device__ __forceinline__ void store_quad(T* to, float4 values) {
                                   make_pair<T>(values.z, values.w)};
 }
 
+// These two flush subnormal numbers to zero, and take one instruction each.
+__device__ __forceinline__ float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+__device__ __forceinline__ float fast_inverse(float x) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+  return inverse;
+}
+
 // Every lane of each group of kLanes gets the same bits.
 template <int kLanes = 32, class Value, class Combine>
 __device__ __forceinline__ Value reduce_lanes(Value value, Combine combine) {

@@ -1,7 +1,10 @@
 // What becomes of a pair of a Linear's outputs. Decode, prefill and FP32 all end here.
 #pragma once
 
+#include <numbers>
+
 #include "cuda/ops.h"
+#include "cuda/ptx/global.cuh"
 #include "cuda/stages/element.cuh"
 #include "cuda/stages/handoff.cuh"
 
@@ -15,28 +18,44 @@ struct PairTarget {
   float2 operand;  // (cos, sin), or the old residual's values
 };
 
-// `head` counts through the query, key and value heads, and on into the padding.
+__device__ __forceinline__ size_t wide_product(unsigned a, unsigned b) { return size_t{a} * b; }
+
+// Where one pair of one head goes, for any row.
 template <class T>
-__device__ __forceinline__ PairTarget head_target(const HeadSink& sink, const Workspace& space,
-                                                  const Row& row, int head, int pair,
-                                                  void* output) {
-  const CacheLayout& cache = space.cache;
-  const int key_head = head - space.heads;
-  const bool rotates = key_head < cache.kv_heads;
-  PairTarget target{output, nullptr, {1, 0}};
-  if (sink.rope != nullptr && rotates) {
-    target.operand =
-        __ldg(sink.rope + static_cast<size_t>(row.position) * (space.head_size / 2) + pair);
+class HeadPair {
+ public:
+  HeadPair() = default;
+
+  // `head` counts through the query, key and value heads, and on into the padding.
+  __device__ __forceinline__ HeadPair(const HeadSink& sink, const Workspace& space, int head,
+                                      int pair)
+      : element_(2 * pair) {
+    const CacheLayout& cache = space.cache;
+    const int key_head = head - space.heads;
+    const bool rotates = key_head < cache.kv_heads;
+    if (sink.rope != nullptr && rotates) rope_ = sink.rope + pair;
+    if (key_head < 0 || head >= space.all_heads()) return;
+    const size_t start = rotates
+                             ? cache.head_start(0, key_head, KeyOrValue::kKey)
+                             : cache.head_start(0, key_head - cache.kv_heads, KeyOrValue::kValue);
+    first_page_ = static_cast<T*>(sink.cache) + start;
   }
-  if (key_head >= 0 && head < space.all_heads()) {
-    const size_t start =
-        rotates ? cache.head_start(row.page, key_head, KeyOrValue::kKey)
-                : cache.head_start(row.page, key_head - cache.kv_heads, KeyOrValue::kValue);
-    target.other =
-        static_cast<T*>(sink.cache) + start + CacheLayout::index_in_head(row.position, 2 * pair);
+
+  __device__ __forceinline__ PairTarget target(const Workspace& space, const Row& row,
+                                               void* output) const {
+    const unsigned position = row.position;
+    const size_t place = wide_product(row.page, space.cache.page_elements()) +
+                         CacheLayout::index_in_head(position % kPageTokens, element_);
+    const size_t turn = wide_product(position, space.head_size / 2);
+    return {output, first_page_ + (first_page_ != nullptr ? place : 0),
+            ptx::load_constant_if(rope_ != nullptr, rope_ + turn, {1, 0})};
   }
-  return target;
-}
+
+ private:
+  unsigned element_ = 0;
+  const float2* rope_ = nullptr;
+  T* first_page_ = nullptr;
+};
 
 template <class T, class Handoff>
 __device__ __forceinline__ void rotate_and_append(const PairTarget& target, float2 x,
@@ -44,7 +63,7 @@ __device__ __forceinline__ void rotate_and_append(const PairTarget& target, floa
   const auto [cos, sin] = target.operand;
   const Pair<T> rotated = make_pair<T>(fmaf(x.x, cos, -x.y * sin), fmaf(x.y, cos, x.x * sin));
   handoff.send(target.output, rotated);
-  if (target.other != nullptr) Settled().send(target.other, rotated);
+  ptx::store_if(target.other != nullptr, target.other, rotated);
 }
 
 template <class T>
@@ -54,7 +73,7 @@ __device__ __forceinline__ float activate(Activation activation, float x) {
   const float logit =
       activation == Activation::kSilu ? x : x * fmaf(x * x, 0.071354816F, 1.5957691F);
   if constexpr (std::is_same_v<T, float>) return x / (1 + expf(-logit));
-  return __fdividef(x, 1 + __expf(-logit));
+  return x * fast_inverse(1 + fast_exp2(logit * -std::numbers::log2e_v<float>));
 }
 
 // One pair of outputs, for any number of rows.
@@ -62,29 +81,34 @@ template <class T>
 class PairEpilogue {
  public:
   __device__ __forceinline__ PairEpilogue(const LinearOp& op, const Workspace& space, int pair)
-      : PairEpilogue(op, space, pair, op.finish) {}
+      : PairEpilogue(op, space, pair, op.finish, op.activation) {}
 
-  // For a caller that knows the op's finish at compile time.
+  // For a caller that knows these two at compile time.
   __device__ __forceinline__ PairEpilogue(const LinearOp& op, const Workspace& space, int pair,
-                                          Finish finish)
+                                          Finish finish, Activation activation)
       : op_(op),
         space_(space),
         pair_(pair),
         bias_(op.bias != nullptr ? __ldg(op.bias + pair) : float2{0, 0}),
         finish_(finish),
-        activation_(op.activation) {}
+        activation_(activation) {
+    const unsigned half = space.head_size / 2;
+    if (finish == Finish::kAppendHeads)
+      head_pair_ = {op.sink, space, static_cast<int>(pair / half), static_cast<int>(pair % half)};
+  }
 
   // `index` is the row's line in the buffers.
   template <class Handoff>
   __device__ __forceinline__ PairTarget prepare(int index, const Row& row, Handoff& handoff) const {
-    const size_t at = static_cast<size_t>(index) * op_.pairs() + pair_;
-    void* output = static_cast<std::byte*>(op_.output) + at * bytes_per_pair(finish_, sizeof(T));
-    if (finish_ == Finish::kAppendHeads) {
-      const unsigned half = space_.head_size / 2;
-      return head_target<T>(op_.sink, space_, row, pair_ / half, pair_ % half, output);
-    }
+    const unsigned pair_bytes = bytes_per_pair(finish_, sizeof(T));
+    const auto place = [&](void* buffer) {
+      return static_cast<std::byte*>(buffer) + pair_ * pair_bytes +
+             wide_product(index, op_.pairs() * pair_bytes);
+    };
+    void* output = place(op_.output);
+    if (finish_ == Finish::kAppendHeads) return head_pair_.target(space_, row, output);
     if (finish_ != Finish::kAddToResidual) return {output, nullptr, {0, 0}};
-    float2* residual = reinterpret_cast<float2*>(op_.residual) + at;
+    float2* residual = reinterpret_cast<float2*>(place(op_.residual));
     return {output, residual, handoff.peek(residual)};
   }
 
@@ -111,6 +135,7 @@ class PairEpilogue {
   float2 bias_;
   Finish finish_;
   Activation activation_;
+  HeadPair<T> head_pair_;
 };
 
 }  // namespace warpfuse::cuda

@@ -20,8 +20,8 @@ __device__ __forceinline__ void norm_head(const NormHeadsOp& op, const Workspace
   for (int i = 0; i < kLanePairs; ++i) {
     const int at = min(element(i), space.head_size - 2);
     gain[i] = is_value ? float2{1, 1} : __ldg(reinterpret_cast<const float2*>(norm.gain + at));
-    target[i] =
-        head_target<T>(op.sink, space, row, head, at / 2, static_cast<T*>(op.output) + start + at);
+    target[i] = HeadPair<T>(op.sink, space, head, at / 2)
+                    .target(space, row, static_cast<T*>(op.output) + start + at);
   }
   float2 x[kLanePairs];
   handoff.receive(x, [&](int i) {
