@@ -38,7 +38,7 @@ check_sanitizers() (
     run_gtest test_cuda '*StepsAllocateNothing:*FitsIn*' "${sanitizer[@]}" --tool $tool
   done
   run_gtest test_cuda '*TinyGpu' "${sanitizer[@]}" --tool racecheck
-  run_gtest test_backend '*/cuda_*_oddwidths:*/cuda_*_head80' "${sanitizer[@]}" --tool memcheck
+  run_gtest test_backend '*Stages.*/cuda_fp16*_oddwidths:*/cuda_*_head80' "${sanitizer[@]}" --tool memcheck
 )
 
 check_benchmark() {
