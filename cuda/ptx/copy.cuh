@@ -75,15 +75,14 @@ __device__ __forceinline__ void bulk_copy(uint32_t to, const Pieces& pieces, uin
 #else
 inline constexpr int kBulkCopyArrivals = 32;
 
+// Given a cache policy, ptxas 13.0 can turn cp.async into an illegal instruction for sm_90 and
+// later.
 __device__ __forceinline__ void bulk_copy(uint32_t to, const Pieces& pieces, uint32_t barrier,
-                                          uint64_t policy) {
+                                          uint64_t /*policy*/) {
 #pragma unroll 1
   for (int i = 0; i < pieces.count; ++i, to += pieces.to_stride) {
     for (int offset = lane_index() * 16; offset < pieces.bytes; offset += 32 * 16) {
-      asm volatile(
-          "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to + offset),
-          "l"(pieces.source(i) + offset), "l"(policy)
-          : "memory");
+      copy_16(to + offset, pieces.source(i) + offset);
     }
   }
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
