@@ -61,6 +61,9 @@ class Device {
   // Whether submit() returns before the step has run, so that submitting ahead pays.
   virtual bool asynchronous() const = 0;
 
+  // Whether load() takes a plan in which prompt rows quantise their inputs.
+  virtual bool quantizes_inputs() const { return true; }
+
   // Times a read of memory much larger than the caches, in bytes per second.
   virtual double measure_bandwidth() const = 0;
 

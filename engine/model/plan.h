@@ -10,6 +10,7 @@
 #include "core/math.h"
 #include "model/spec.h"
 #include "quant/encoding.h"
+#include "quant/row_quantizer.h"
 
 namespace warpfuse {
 
@@ -51,6 +52,12 @@ struct Linear {
   std::vector<Projection> parts;
   Epilogue epilogue;
   Encoding encoding;
+
+  // Prompt rows may quantise their inputs, after the norm. They then multiply a matrix with the
+  // same codes that takes_quantized_inputs(): that of `encoding`, or else a second copy, which is
+  // per channel and has the same input order and column scales.
+  RowQuantizer prompt_inputs;
+  std::optional<Encoding> prompt_copy;
 
   int inputs() const;
   int outputs() const;  // of all parts together

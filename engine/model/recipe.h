@@ -13,6 +13,9 @@ struct WeightRecipe {
   // unset keeps every one as it is stored.
   std::optional<Codes> codes;
   std::optional<int> group_size;  // of layers that are quantised here: 32, 64 or 128
+  // What prompt rows quantise their inputs to in the layers: kFp8, kInt8 or kNone. Unset, whatever
+  // the checkpoint declares.
+  std::optional<Codes> prompt_codes = Codes::kNone;
 };
 
 // Sets the encodings of a plan that make_plan() gave. It reads no weights: model/column_weights.h

@@ -12,6 +12,7 @@ namespace warpfuse {
 struct Encoding {
   WeightFormat format;  // if not quantised, the back end's floating-point type
   // As in StoredCodes. Whoever multiplies gathers the inputs in this order, after their norm.
+  // Values that are quantised per channel are put in this order first.
   std::vector<int32_t> input_order;
   // Multiply the columns before they are quantised. The plan has divided the inputs by them.
   std::vector<float> column_scales;

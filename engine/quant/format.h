@@ -28,12 +28,16 @@ std::optional<Codes> codes_named(std::string_view name);
 
 inline constexpr int kSmallestGroup = 32;
 inline constexpr int kLargestGroup = 512;  // a scale for more columns is repeated
+inline constexpr int kMiddleCode = 128;
 
 struct WeightFormat {
   Codes codes = Codes::kNone;
   // A power of two from kSmallestGroup to kLargestGroup, and at least 64 in FP8. A row's last group
   // may be short.
   int group_size = 0;
+  // All groups of a row have one scale, and in INT8 the zero kMiddleCode. Only with 8-bit codes in
+  // groups of kLargestGroup.
+  bool per_channel = false;
 
   bool quantized() const { return codes != Codes::kNone; }
   WARPFUSE_HOST_DEVICE int groups(int columns) const { return ceil_div(columns, group_size); }
