@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,12 @@ def command(*arguments):
 def on_a_terminal(arguments):
     """Gives the process, and the screen that its standard error goes to."""
     screen, terminal = pty.openpty()
-    with subprocess.Popen(arguments, stderr=terminal) as process, os.fdopen(screen, "rb") as file:
+    # A shell's background jobs ignore SIGINT, and their children would inherit that.
+    heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with (
+        subprocess.Popen(arguments, stderr=terminal, preexec_fn=heed_interrupts) as process,
+        os.fdopen(screen, "rb") as file,
+    ):
         os.close(terminal)
         try:
             yield process, file
