@@ -16,7 +16,7 @@ warpfuse_layer(cuda
     attention/flash.cu
     decode/batch/kernel.cu decode/decode.cpp decode/solo/kernel.cu
     fp32/attention.cu fp32/linear.cu
-    hopper/attention.cu hopper/gemm.cu hopper/tensor_map.cpp
+    hopper/attention.cu hopper/gemm.cu hopper/quantize.cu hopper/tensor_map.cpp
     load/lowering.cpp load/pack.cu load/resident_model.cpp load/scratch.cpp load/uploader.cpp
     load/wiring.cpp
     prefill/gemm.cu prefill/prefill.cpp prefill/row_kernels.cu

@@ -72,7 +72,8 @@ class CudaBackend final : public Backend {
         model_(ResidentModel::load(plan, config, options.multiprocessors, stream_.get())),
         slots_(model_.scratch, config.slots, stream_.get()),
         steps_{Step(config, space().pages_per_slot), Step(config, space().pages_per_slot)},
-        prefill_{config.precision, options.multiprocessors, stream_.get(), space()} {
+        prefill_(model_.scratch.prefill_context(config.precision, options.multiprocessors,
+                                                stream_.get())) {
     prepare_prefill(prefill_);
     if (config.precision != DType::kF32) {
       decode_kernel_.emplace(DecodeConfig{
@@ -145,6 +146,7 @@ class CudaBackend final : public Backend {
   int& expired() const { return *static_cast<int*>(expired_.get()); }
   int head_index() const { return static_cast<int>(ops().size()) - 1; }
   std::span<const Op> ops() const { return model_.scratch.program.ops; }
+  std::span<const PrefillOp> prefill_ops() const { return model_.scratch.prefill_ops; }
 
   bool decodes(const Segment& segment) const {
     return decode_kernel_ && segment.kind == RowKind::kGenerated;
@@ -188,7 +190,7 @@ class CudaBackend final : public Backend {
     } else {
       send(lists.head_rows, staged.head_rows, head_rows);
     }
-    run_prefill(prefill_, ops().first(head_index()), pass);
+    run_prefill(prefill_, prefill_ops().first(head_index()), pass);
 
     int done = 0;
     for (int output = 0; output < std::ssize(batch.outputs); ++output) {
@@ -205,7 +207,7 @@ class CudaBackend final : public Backend {
   void launch_head(const RowLists& staged, int first, int count) {
     if (!decode_kernel_) {
       const Pass pass{.rows = model_.scratch.lists.head_rows + first, .row_count = count};
-      return run_prefill(prefill_, ops().last(1), pass);
+      return run_prefill(prefill_, prefill_ops().last(1), pass);
     }
     std::copy_n(staged.head_rows + first, count, decode_.rows);
     decode_.row_count = count;

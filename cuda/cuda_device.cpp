@@ -6,6 +6,7 @@
 #include "cuda/backend.h"
 #include "cuda/handles.h"
 #include "cuda/load/resident_model.h"
+#include "cuda/prefill/kernels.h"
 #include "cuda/probe.h"
 
 namespace warpfuse {
@@ -91,6 +92,11 @@ class CudaDevice final : public Device {
   }
 
   bool asynchronous() const override { return true; }
+
+  bool quantizes_inputs() const override {
+    const DeviceScope scope(index_);
+    return has_hopper_kernels(make_stream().get());
+  }
 
   double measure_bandwidth() const override {
     const DeviceScope scope(index_);

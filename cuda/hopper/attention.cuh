@@ -39,6 +39,7 @@ class HopperAttention {
         values_(shared.values) {}
 
   __device__ __forceinline__ void produce() {
+    if (!is_producer()) return;
     for_each_item([&](const Item& item) {
       queries_.claim(kSlabs * kSlabBytes);
       for (int slab = 0; slab < kSlabs; ++slab) {

@@ -4,6 +4,7 @@
 #include "cuda/hopper/gemm.cuh"
 #include "cuda/hopper/tensor_map.h"
 #include "cuda/prefill/kernels.h"
+#include "cuda/prefill/launch.cuh"
 
 namespace warpfuse::cuda {
 namespace {
@@ -14,12 +15,12 @@ template <class T, int kRows>
 __global__ void __launch_bounds__(kPipelineThreads, 1)
     hopper_gemm(const __grid_constant__ GemmArguments arguments) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ __align__(ptx::kSwizzleBytes) std::byte shared[];
-  auto& pipeline = *reinterpret_cast<GemmPipeline<kRows>*>(shared);
-  if (threadIdx.x == 0) pipeline.set_up();
+  extern __shared__ __align__(ptx::kSwizzleBytes) std::byte memory[];
+  auto& shared = *reinterpret_cast<GemmShared<kRows>*>(memory);
+  if (threadIdx.x == 0) shared.set_up();
   ptx::sync_cluster();
   wait_for_earlier_kernels();
-  HopperGemm<T, kRows> gemm(arguments, pipeline);
+  HopperGemm<T, kRows> gemm(arguments, shared);
   run_roles([&] { gemm.produce(); }, [&] { gemm.consume(); });
   ptx::sync_cluster();  // the other CTA may still release a stage here
 #endif
@@ -39,11 +40,12 @@ struct Variant {
 template <int kRows>
 Variant variant(DType precision, int block_cycles) {
   return {precision == DType::kF16 ? hopper_gemm<__half, kRows> : hopper_gemm<__nv_bfloat16, kRows>,
-          sizeof(GemmPipeline<kRows>), kRows, block_cycles};
+          sizeof(GemmShared<kRows>), kRows, block_cycles};
 }
 
 std::array<Variant, 3> variants(DType precision) {
-  return {variant<256>(precision, 1024), variant<128>(precision, 580), variant<64>(precision, 400)};
+  return {variant<kLargestGemmRows>(precision, 1024), variant<128>(precision, 580),
+          variant<64>(precision, 400)};
 }
 
 CUtensorMap map_tiles(const PackedMatrix& matrix, uint32_t box_bytes) {
@@ -54,10 +56,14 @@ CUtensorMap map_tiles(const PackedMatrix& matrix, uint32_t box_bytes) {
                     {box_bytes / 8, kCtaTiles, 1}});
 }
 
-CUtensorMap map_inputs(const void* inputs, uint64_t columns, uint64_t rows, uint32_t box_rows) {
+CUtensorMap map_inputs(const PrefillContext& context, const PrefillOp& op, uint64_t rows,
+                       uint32_t box_rows) {
+  const void* inputs =
+      op.quantized ? context.quantized_rows.codes : context.space.operand<void>(op.linear);
+  const uint64_t row_bytes = op.linear.matrix.padded_inputs() * (op.quantized ? 1 : 2);
   return map_lines({inputs,
-                    {columns, rows, 1},
-                    {2 * columns, 2 * columns * rows},
+                    {row_bytes / 2, rows, static_cast<uint64_t>(op.quantized.code_lines())},
+                    {row_bytes, row_bytes * rows},
                     {kBlockColumns, box_rows, 1}});
 }
 
@@ -86,25 +92,32 @@ void prepare_hopper_gemm(const PrefillContext& context) {
   }
 }
 
-void launch_hopper_gemm(const PrefillContext& context, const LinearOp& op, const Pass& pass) {
+void launch_hopper_gemm(const PrefillContext& context, const PrefillOp& op, SplitNorm norm,
+                        const Pass& pass) {
+  const LinearOp& linear = op.linear;
   const int clusters = std::max(context.multiprocessors / kClusterCtas, 1);
   const Variant best = std::ranges::min(variants(context.precision), {}, [&](const Variant& each) {
-    return int64_t{ceil_div(each.pieces(op, pass), clusters)} * each.block_cycles;
+    return int64_t{ceil_div(each.pieces(linear, pass), clusters)} * each.block_cycles;
   });
-  const PackedMatrix& matrix = op.matrix;
-  const bool quantized = matrix.layout.codes != Codes::kNone;
-  const GemmArguments arguments{
-      .inputs = map_inputs(context.space.operand<void>(op), matrix.padded_inputs(), pass.row_count,
-                           best.rows / kClusterCtas),
-      .weights = map_tiles(matrix, matrix.layout.block_bytes),
-      .scales = quantized ? map_tiles(matrix, matrix.layout.scale_bytes) : CUtensorMap{},
-      .residual =
-          op.finish == Finish::kAddToResidual ? map_residual(op, pass.row_count) : CUtensorMap{},
-      .op = op,
+  GemmArguments arguments{
+      .inputs = map_inputs(context, op, pass.row_count, best.rows / kClusterCtas),
+      .op = linear,
+      .quantized = op.quantized,
+      .quantized_rows = context.quantized_rows,
+      .norm = norm,
       .space = context.space,
       .pass = pass,
   };
-  const int ctas = std::min(best.pieces(op, pass), clusters) * kClusterCtas;
+  if (const TileLayout layout = linear.matrix.layout; op.quantized) {
+    arguments.weights = map_tiles(op.quantized.matrix, kBlockBytes);
+  } else {
+    arguments.weights = map_tiles(linear.matrix, layout.block_bytes);
+    if (layout.codes != Codes::kNone)
+      arguments.scales = map_tiles(linear.matrix, layout.scale_bytes);
+  }
+  if (linear.finish == Finish::kAddToResidual)
+    arguments.residual = map_residual(linear, pass.row_count);
+  const int ctas = std::min(best.pieces(linear, pass), clusters) * kClusterCtas;
   launch_early(context, best.kernel, {ctas, kPipelineThreads, best.shared_bytes, kClusterCtas},
                arguments);
 }

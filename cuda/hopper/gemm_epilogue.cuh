@@ -1,10 +1,18 @@
-// A Linear's epilogue, straight from a warp's accumulators: one tile of outputs by many rows.
+// A Linear's epilogue, for a warpgroup's 32 pairs of outputs by many rows.
+//
+// A warp's accumulators cover many rows of few outputs, and memory serves such scattered pieces
+// slowly. So they pass through shared memory, and leave it a row at a time.
 #pragma once
 
-#include "cuda/prefill/prefill.h"
+#include "cuda/hopper/gemm_stages.cuh"
 #include "cuda/stages/epilogue.cuh"
 
 namespace warpfuse::cuda {
+
+// A warpgroup's shared memory, in units of 16 bytes.
+struct Tray {
+  float4 units[1024];
+};
 
 // For a row that may lie past the end.
 struct SettledIf : Settled {
@@ -16,53 +24,213 @@ struct SettledIf : Settled {
   }
 };
 
-// A lane has one pair, for two rows of every eight. It takes kRowsAtOnce of them with no branch, so
-// that they overlap. Then it moves the remaining sums down, since a loop cannot index registers.
-template <class T, Finish kFinish, Activation kActivation, int kCount>
-__device__ __forceinline__ void finish_rows(float (&sums)[kCount], const LinearOp& op,
-                                            const Workspace& space, const Pass& pass, int tile,
-                                            int first_row) {
-  constexpr int kRowsAtOnce = 16;
-  const PairEpilogue<T> epilogue(op, space, tile * kTilePairs + lane_index() / 4, kFinish,
-                                 kActivation);
-  const int end = min(first_row + 2 * kCount, pass.row_count);
-#pragma unroll 1
-  for (int start = first_row + lane_index() % 4 * 2; start < end; start += 4 * kRowsAtOnce) {
-    const auto row_of = [&](int i) { return start + i / 2 * 8 + i % 2; };
-    PairTarget targets[kRowsAtOnce];
-#pragma unroll
-    for (int i = 0; i < kRowsAtOnce; ++i) {
-      const int row = min(row_of(i), end - 1);
-      Settled handoff;
-      targets[i] = epilogue.prepare(row, pass.rows[row], handoff);
-    }
-#pragma unroll
-    for (int i = 0; i < kRowsAtOnce; ++i) {
-      const int at = i / 2 * 4 + i % 2;
-      SettledIf handoff{{}, row_of(i) < end};
-      if (!handoff.wanted) targets[i].other = nullptr;
-      epilogue.finish(targets[i], {sums[at], sums[at + 2]}, handoff);
-    }
-#pragma unroll
-    for (int i = 2 * kRowsAtOnce; i < kCount; ++i) sums[i - 2 * kRowsAtOnce] = sums[i];
-  }
-}
+template <class T, int kRows>
+class GemmEpilogue {
+  using Sums = float[kRows / 2];
 
-// Calls `visit.operator()<kFinish, kActivation>()`.
-template <class Visitor>
-__device__ __forceinline__ void with_finish(const LinearOp& op, Visitor visit) {
-  using enum Finish;
-  using enum Activation;
-  const auto with_activation = [&]<Finish kFinish>() {
-    if (op.activation == kSilu) return visit.template operator()<kFinish, kSilu>();
-    if (op.activation == kGeluTanh) return visit.template operator()<kFinish, kGeluTanh>();
-    visit.template operator()<kFinish, kGeluErf>();
+ public:
+  __device__ __forceinline__ GemmEpilogue(const GemmArguments& arguments, Piece piece, Tray* trays)
+      : arguments_(arguments),
+        op_(arguments.op),
+        tray_(trays[group_].units),
+        first_pair_(piece.first_tile * kTilePairs + group_ * kPairs),
+        first_row_(piece.first_row),
+        end_row_(min(piece.first_row + kRows, arguments.pass.row_count)) {}
+
+  __device__ __forceinline__ void finish(const Sums& sums) const {
+    using enum Finish;
+    using enum Activation;
+    if (first_pair_ >= op_.pairs()) return;
+    if (op_.finish == kAddToResidual) return add_to_residual(sums);
+    if (op_.finish == kAppendHeads) return append_heads(sums);
+    if (op_.finish == kStore) return finish_rows<kStore>(sums);
+    if (op_.finish == kActivateGated) {
+      if (op_.activation == kSilu) return finish_swiglu(sums);
+      if (op_.activation == kGeluTanh) return finish_rows<kActivateGated, kGeluTanh>(sums);
+      return finish_rows<kActivateGated, kGeluErf>(sums);
+    }
+    if (op_.activation == kSilu) return finish_rows<kActivate, kSilu>(sums);
+    if (op_.activation == kGeluTanh) return finish_rows<kActivate, kGeluTanh>(sums);
+    finish_rows<kActivate, kGeluErf>(sums);
+  }
+
+ private:
+  static constexpr int kWarps = ptx::kWarpgroupThreads / 32;
+  static constexpr int kPairs = kWarps * kTilePairs;
+  static constexpr int kTrayRows = 64;  // of sums
+  static constexpr int kWarpRows = kTrayRows / kWarps;
+
+  struct Nothing {
+    __device__ __forceinline__ void operator()(int /*first_row*/, const auto& /*fetched*/) const {}
   };
-  if (op.finish == kActivateGated) return with_activation.template operator()<kActivateGated>();
-  if (op.finish == kActivate) return with_activation.template operator()<kActivate>();
-  if (op.finish == kAddToResidual) return visit.template operator()<kAddToResidual, kSilu>();
-  if (op.finish == kAppendHeads) return visit.template operator()<kAppendHeads, kSilu>();
-  visit.template operator()<kStore, kSilu>();
-}
+
+  __device__ __forceinline__ static int own_warp() { return warp_index() % kWarps; }
+  __device__ __forceinline__ static int held_pair() {
+    return own_warp() * kTilePairs + lane_index() / 4;
+  }
+
+  // Of the pair that the lane finishes, among those of all rows.
+  __device__ __forceinline__ size_t own_place(int row) const {
+    return wide_product(row, op_.pairs()) + (first_pair_ + lane_index());
+  }
+
+  __device__ __forceinline__ void sync() const {
+    ptx::sync_barrier(1 + group_, ptx::kWarpgroupThreads);
+  }
+
+  // A pair's four sums for an even row and the next, as an accumulator has them. Shuffled across
+  // the banks.
+  __device__ __forceinline__ float4& sums_at(unsigned row, int pair) const {
+    return tray_[row / 2 * kPairs + (pair ^ (row & 6))];
+  }
+
+  // A loop cannot index registers, so each round has its own code.
+  template <int kRound = kRows / kTrayRows - 1>
+  __device__ __forceinline__ void put_on_tray(const Sums& sums, int round) const {
+    if constexpr (kRound > 0) {
+      if (round < kRound) return put_on_tray<kRound - 1>(sums, round);
+    }
+#pragma unroll
+    for (int row = 0; row < kTrayRows; row += 8) {
+      const float* four = sums + (kRound * kTrayRows + row) / 2;
+      float4& unit = sums_at(row + lane_index() % 4 * 2, held_pair());
+      ptx::store_shared(ptx::shared_address(&unit), float4{four[0], four[1], four[2], four[3]});
+    }
+  }
+
+  // A lane takes one pair of kWarpRows rows at a time: `fetch(row)` for each of them, then
+  // `finish(row, fetched, sums)` for each, and then `end(first_row, fetched)`. They get rows past
+  // the end too, and should not branch, so that the rows overlap.
+  template <class Fetch, class Finisher, class End = Nothing>
+  __device__ __forceinline__ void for_each_row(const Sums& sums, Fetch fetch, Finisher finish,
+                                               End end = {}) const {
+#pragma unroll 1
+    for (int round = 0; first_row_ + round * kTrayRows < end_row_; ++round) {
+      const int start = first_row_ + round * kTrayRows + own_warp() * kWarpRows;
+      sync();
+      put_on_tray(sums, round);
+      decltype(fetch(0)) fetched[kWarpRows];
+#pragma unroll
+      for (int i = 0; i < kWarpRows; ++i) fetched[i] = fetch(start + i);
+      sync();
+      float4 fours[kWarpRows / 2];
+#pragma unroll
+      for (int i = 0; i < kWarpRows; i += 2)
+        fours[i / 2] = sums_at(own_warp() * kWarpRows + i, lane_index());
+#pragma unroll
+      for (int i = 0; i < kWarpRows; i += 2) {
+        finish(start + i, fetched[i], float2{fours[i / 2].x, fours[i / 2].z});
+        finish(start + i + 1, fetched[i + 1], float2{fours[i / 2].y, fours[i / 2].w});
+      }
+      end(start, fetched);
+    }
+  }
+
+  __device__ __forceinline__ PairEpilogue<T> epilogue_of(int pair, Finish finish,
+                                                         Activation activation = {}) const {
+    return {op_, arguments_.space, first_pair_ + pair, finish, activation};
+  }
+
+  // For the epilogues that read nothing.
+  template <Finish kFinish, Activation kActivation = Activation{}>
+  __device__ __forceinline__ void finish_rows(const Sums& sums) const {
+    const PairEpilogue<T> epilogue = epilogue_of(lane_index(), kFinish, kActivation);
+    for_each_row(
+        sums, [&](int row) { return SettledIf{{}, row < end_row_}; },
+        [&](int row, SettledIf handoff, float2 pair) {
+          epilogue.finish(epilogue.prepare(row, Row{}, handoff), pair, handoff);
+        });
+  }
+
+  // In place.
+  __device__ __forceinline__ void add_to_residual(const Sums& sums) const {
+    const PairEpilogue<T> epilogue = epilogue_of(lane_index(), Finish::kAddToResidual);
+    auto* residual = reinterpret_cast<float2*>(op_.residual);
+    for_each_row(
+        sums, [&](int row) { return __ldcg(residual + own_place(min(row, end_row_ - 1))); },
+        [&](int row, float2& x, float2 pair) {
+          const float2 y = epilogue.biased(pair);
+          x = {x.x + y.x, x.y + y.y};
+          ptx::store_if(row < end_row_, residual + own_place(row), x);
+        },
+        [&](int first_row, const float2(&x)[kWarpRows]) {
+          if (arguments_.norm.next_gain != nullptr) start_norm(first_row, x);
+        });
+  }
+
+  __device__ __forceinline__ void start_norm(int first_row, const float2 (&x)[kWarpRows]) const {
+    const SplitNorm& norm = arguments_.norm;
+    const float2 gain = __ldg(reinterpret_cast<const float2*>(norm.next_gain) + own_place(0));
+    float squares[kWarpRows];
+#pragma unroll
+    for (int i = 0; i < kWarpRows; ++i) {
+      ptx::store_if(first_row + i < end_row_,
+                    static_cast<Pair<T>*>(arguments_.space.normed) + own_place(first_row + i),
+                    make_pair<T>(x[i].x * gain.x, x[i].y * gain.y));
+      squares[i] = fmaf(x[i].x, x[i].x, x[i].y * x[i].y);
+    }
+    const int line = first_pair_ / kPairs * SplitNorm::pitch(arguments_.pass);
+    ptx::store_if(lane_index() % 2 == 0, norm.squares + line + first_row + lane_index() / 2,
+                  sum_each_over_lanes(squares));
+  }
+
+  // Prefill's attention takes all keys and values from the cache, so they go only there.
+  __device__ __forceinline__ void append_heads(const Sums& sums) const {
+    const PairEpilogue<T> epilogue = epilogue_of(lane_index(), Finish::kAppendHeads);
+    const auto fetch = [&](int row) {
+      Settled handoff;
+      PairTarget target =
+          epilogue.prepare(row, arguments_.pass.rows[min(row, end_row_ - 1)], handoff);
+      if (target.other != nullptr) target.output = target.other;
+      return target;
+    };
+    for_each_row(sums, fetch, [&](int row, const PairTarget& target, float2 pair) {
+      ptx::store_if(row < end_row_, target.output,
+                    rotate<T>(epilogue.biased(pair), target.operand));
+    });
+  }
+
+  // The results of one warp's tile for one row, shuffled across the banks.
+  __device__ __forceinline__ float4& results_at(unsigned row, int warp) const {
+    return tray_[row * kWarps + (warp ^ (row / 2 % kWarps))];
+  }
+
+  // Most of a model's outputs end here. Their results are a quarter the size of their sums, so
+  // those are what passes through the tray.
+  __device__ __forceinline__ void finish_swiglu(const Sums& sums) const {
+    const PairEpilogue<T> epilogue = epilogue_of(held_pair(), Finish::kActivateGated);
+    const auto result = [&](int i) {
+      const auto [gate, up] = epilogue.biased({sums[i], sums[i + 2]});
+      return activate<T>(Activation::kSilu, gate) * up;
+    };
+    sync();
+#pragma unroll
+    for (int row = 0; row < kRows; row += 32) {
+      ptx::Fragment results;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        results.quarter[i] = pack_pair<T>(result(row / 2 + 4 * i), result(row / 2 + 4 * i + 1));
+      ptx::store_matrices_transposed(
+          ptx::shared_address(&results_at(row + lane_index(), own_warp())), results);
+    }
+    sync();
+    const int tile = lane_index() % kWarps;
+    T* output = static_cast<T*>(op_.output) + first_pair_ + tile * kTilePairs;
+#pragma unroll
+    for (int sweep = 0; sweep < kRows; sweep += 32) {
+      const int row = sweep + threadIdx.x % ptx::kWarpgroupThreads / kWarps;
+      auto* to = reinterpret_cast<float4*>(output + wide_product(first_row_ + row, op_.pairs()));
+      const float4 results = results_at(row, tile);
+      if (first_row_ + row < end_row_) __stcg(to, results);
+    }
+  }
+
+  const GemmArguments& arguments_;
+  const LinearOp& op_;
+  const int group_ = warpgroup_index();
+  float4* const tray_;
+  const int first_pair_;
+  const int first_row_, end_row_;
+};
 
 }  // namespace warpfuse::cuda

@@ -17,15 +17,23 @@ __device__ __forceinline__ int warpgroup_index() {
   return __shfl_sync(kAllLanes, threadIdx.x / ptx::kWarpgroupThreads, 0);
 }
 
-// The producer's warpgroup passes its registers to the consumers.
+__device__ __forceinline__ bool is_producer() { return threadIdx.x == kConsumerThreads; }
+
+// The producer's warpgroup passes its registers to the consumers. All of it calls `produce`.
 template <class Produce, class Consume>
 __device__ __forceinline__ void run_roles(Produce produce, Consume consume) {
   if (warpgroup_index() == kConsumerGroups) {
     ptx::shrink_registers<40>();
-    if (threadIdx.x == kConsumerThreads) produce();
+    produce();
   } else {
     ptx::grow_registers<232>();
     consume();
+  }
+}
+
+// Needs no deadline, since it waits only for copies and for its own cluster.
+__device__ __forceinline__ void wait_for_phase(uint32_t barrier, uint32_t parity) {
+  while (!ptx::mbarrier_passed(barrier, parity)) {
   }
 }
 
@@ -64,13 +72,13 @@ struct Pipeline {
 
     // The producer waits for the stage, then copies this many bytes to it.
     __device__ __forceinline__ void claim(int bytes) const {
-      wait(emptied(), lap_ ^ 1);
+      wait_for_phase(emptied(), lap_ ^ 1);
       ptx::expect_bytes(filled(), bytes);
     }
 
     // Whole warps of consumers call these.
     __device__ __forceinline__ uint32_t acquire() const {
-      wait(filled(), lap_);
+      wait_for_phase(filled(), lap_);
       return data();
     }
 
@@ -83,12 +91,6 @@ struct Pipeline {
 
    private:
     __device__ __forceinline__ uint32_t emptied() const { return filled() + kStages * 8; }
-
-    // Needs no deadline, since it waits only for copies and for its own cluster.
-    __device__ __forceinline__ static void wait(uint32_t barrier, uint32_t parity) {
-      while (!ptx::mbarrier_passed(barrier, parity)) {
-      }
-    }
 
     uint32_t base_;
     int stage_ = 0;

@@ -23,7 +23,7 @@ class Lowering {
   Lowering(const Plan& plan, const BackendConfig& config, const LoweringTarget& target)
       : plan_(plan), config_(config), target_(target) {}
 
-  std::vector<Op> run() && {
+  std::vector<PrefillOp> run() && {
     for (const Rope& rope : plan_.ropes) ropes_.push_back(place_rope(rope));
     for (int layer = 0; layer < plan_.dimensions.layers; ++layer) {
       const size_t elements = cache_layout(plan_.dimensions).elements(config_.pages);
@@ -51,7 +51,7 @@ class Lowering {
       append(OpKind::kGather, 0).gather = place_gather(stage);
     const std::vector<RowOrder> orders = row_orders(stage);
     LinearOp op{
-        .matrix = place_weights(stage, orders),
+        .matrix = place_weights(stage, stage.encoding, orders),
         .bias = place_bias(stage, orders),
         .norm = place_prologue(stage),
         .source = stage.input,
@@ -76,6 +76,7 @@ class Lowering {
                },
                stage.epilogue);
     append(OpKind::kLinear, op.matrix.tiles).linear = op;
+    ops_.back().quantized = place_quantized(stage, op.matrix, orders);
     if (norm_heads) append(OpKind::kNormHeads, 0).norm_heads = *norm_heads;
   }
 
@@ -90,7 +91,7 @@ class Lowering {
   // Each op starts with the CTA after the last one's final piece, which evens out the streams.
   // Each layer starts afresh, so that a CTA repeats its duties and has their code in its cache.
   Op& append(OpKind kind, int pieces) {
-    Op& op = ops_.emplace_back(Op{.kind = kind, .first_cta = next_cta_});
+    Op& op = ops_.emplace_back(PrefillOp{{.kind = kind, .first_cta = next_cta_}});
     next_cta_ = (next_cta_ + pieces) % target_.ctas;
     return op;
   }
@@ -114,14 +115,27 @@ class Lowering {
     return matrix;
   }
 
-  PackedMatrix place_weights(const Linear& stage, const std::vector<RowOrder>& orders) {
+  PackedMatrix place_weights(const Linear& stage, const Encoding& encoding,
+                             const std::vector<RowOrder>& orders) {
     if (&stage == &plan_.head() && plan_.tied()) return embedding_;
     const PackedMatrix matrix =
-        place_matrix(padded_outputs(stage), stage.inputs(), stage.encoding.format);
+        place_matrix(padded_outputs(stage), stage.inputs(), encoding.format);
     for (size_t part = 0; part < orders.size() && target_.uploader != nullptr; ++part) {
-      target_.uploader->pack(stage.parts[part].weight, stage.encoding, orders[part], matrix);
+      target_.uploader->pack(stage.parts[part].weight, encoding, orders[part], matrix);
     }
     return matrix;
+  }
+
+  QuantizedProduct place_quantized(const Linear& stage, const PackedMatrix& first_copy,
+                                   const std::vector<RowOrder>& orders) {
+    if (stage.prompt_inputs.codes == Codes::kNone) return {};
+    if (stage.inputs() > kMaxQuantizedInputs) {
+      fail<ModelError>("a matrix has ", stage.inputs(), " inputs, and the GPU quantises up to ",
+                       kMaxQuantizedInputs, ". Use prefill \"exact\"");
+    }
+    if (!stage.prompt_copy)
+      return {stage.prompt_inputs, first_copy, stage.encoding.format.per_channel};
+    return {stage.prompt_inputs, place_weights(stage, *stage.prompt_copy, orders), true};
   }
 
   // `fill` gets zeros.
@@ -218,7 +232,7 @@ class Lowering {
   const Plan& plan_;
   const BackendConfig& config_;
   const LoweringTarget& target_;
-  std::vector<Op> ops_;
+  std::vector<PrefillOp> ops_;
   std::vector<const float2*> ropes_;
   std::vector<void*> caches_;
   PackedMatrix embedding_{};
@@ -231,7 +245,8 @@ CacheLayout cache_layout(const Dimensions& dimensions) {
   return {dimensions.kv_heads, ceil_div(dimensions.head_size, kBlockColumns)};
 }
 
-std::vector<Op> lower(const Plan& plan, const BackendConfig& config, const LoweringTarget& target) {
+std::vector<PrefillOp> lower(const Plan& plan, const BackendConfig& config,
+                             const LoweringTarget& target) {
   if (plan.dimensions.hidden_size > kMaxHiddenSize) {
     fail<ModelError>("hidden_size is ", plan.dimensions.hidden_size,
                      ", and the GPU kernels go up to ", kMaxHiddenSize, ". Use the device \"cpu\"");

@@ -5,7 +5,7 @@
 
 #include "core/arena.h"
 #include "cuda/load/uploader.h"
-#include "cuda/ops.h"
+#include "cuda/prefill/prefill.h"
 #include "model/backend.h"
 
 namespace warpfuse::cuda {
@@ -21,6 +21,7 @@ struct LoweringTarget {
 CacheLayout cache_layout(const Dimensions& dimensions);
 
 // Every stage but Sample, not yet wired to buffers. The last op is the head.
-std::vector<Op> lower(const Plan& plan, const BackendConfig& config, const LoweringTarget& target);
+std::vector<PrefillOp> lower(const Plan& plan, const BackendConfig& config,
+                             const LoweringTarget& target);
 
 }  // namespace warpfuse::cuda

@@ -3,6 +3,7 @@
 #include "cuda/handles.h"
 #include "cuda/stages/element.cuh"
 #include "quant/quantizer.h"
+#include "quant/row_quantizer.h"
 
 namespace warpfuse::cuda {
 namespace {
@@ -40,19 +41,45 @@ __global__ void convert(const TensorView rows, const PackTarget target) {
   }
 }
 
-// The padding's inputs are zeros, so its codes do not matter.
-__global__ void arrange(const CodedRows rows, const int columns, const PackTarget target) {
+// A CTA writes its row. The padding's inputs are zeros, so its codes do not matter.
+template <class CodeOf, class ScaleOf>
+__device__ __forceinline__ void put_row(const PackTarget& target, int columns, CodeOf code_of,
+                                        ScaleOf scale_of) {
   const int output = target.output_of(blockIdx.x);
-  const uint8_t* codes = rows.codes + static_cast<size_t>(blockIdx.x) * columns;
   for (int quad = threadIdx.x; first_of_quad(quad) < columns; quad += kThreads) {
     put_codes(target.matrix, output, first_of_quad(quad),
-              [&](int input) -> uint8_t { return input < columns ? codes[input] : 0; });
+              [&](int input) -> uint8_t { return input < columns ? code_of(input) : 0; });
   }
-  const int groups = target.format.groups(columns);
-  for (int group = threadIdx.x; group < groups; group += kThreads) {
-    *target.matrix.scale_of(output, group * target.format.group_size) =
-        rows.scales[blockIdx.x * groups + group];
+  for (int group = threadIdx.x; group < target.format.groups(columns); group += kThreads) {
+    *target.matrix.scale_of(output, group * target.format.group_size) = scale_of(group);
   }
+}
+
+__global__ void arrange(const CodedRows rows, const int columns, const PackTarget target) {
+  const uint8_t* codes = rows.codes + static_cast<size_t>(blockIdx.x) * columns;
+  const GroupScale* scales = rows.scales + blockIdx.x * target.format.groups(columns);
+  put_row(
+      target, columns, [&](int input) { return codes[input]; },
+      [&](int group) { return scales[group]; });
+}
+
+template <class From>
+__global__ void quantize_channel(const TensorView rows, const ColumnWeights weights,
+                                 const PackTarget target) {
+  const auto value = [&](int column) {
+    const int input = weights.order != nullptr ? weights.order[column] : column;
+    return element<From>(rows, blockIdx.x, input) * weights.scales[input];
+  };
+  float largest = 0;
+  for (int column = threadIdx.x; column < rows.columns; column += kThreads) {
+    largest = larger_magnitude(largest, value(column));
+  }
+  const RowQuantizer quantizer{target.format.codes};
+  const GroupScale scale = quantizer.stored_scale(largest_in_cta(largest));
+  const float inverse = 1 / scale.scale();
+  put_row(
+      target, rows.columns, [&](int column) { return quantizer.code(value(column) * inverse); },
+      [&](int /*group*/) { return scale; });
 }
 
 // A CTA takes one group of its rows.
@@ -106,7 +133,11 @@ void quantize_and_pack(const TensorView& rows, ColumnWeights weights, const Pack
                        cudaStream_t stream) {
   const dim3 grid(ceil_div<int>(rows.rows, kQuantizedRows), target.format.groups(rows.columns));
   with_type(rows.dtype, [&]<class From>() {
-    quantize<From><<<grid, kQuantizedRows, 0, stream>>>(rows, weights, target);
+    if (target.format.per_channel) {
+      quantize_channel<From><<<rows.rows, kThreads, 0, stream>>>(rows, weights, target);
+    } else {
+      quantize<From><<<grid, kQuantizedRows, 0, stream>>>(rows, weights, target);
+    }
   });
   check(cudaGetLastError(), "quantising the weights");
 }

@@ -18,10 +18,11 @@ struct PackTarget {
   WARPFUSE_HOST_DEVICE int output_of(int row) const { return order.output_of(first_row + row); }
 };
 
-// As Encoding::padded() gives them.
+// An Encoding's, with the first two as padded() gives them.
 struct ColumnWeights {
   const float* scales;
   const float* importance;
+  const int32_t* order;  // may be null
 };
 
 void pack_floats(const TensorView& rows, DType precision, const PackTarget& target,

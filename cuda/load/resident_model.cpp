@@ -8,7 +8,7 @@ MemoryUse ResidentModel::measure(const Plan& plan, const BackendConfig& config) 
   Arena weights;
   Arena cache;
   Arena scratch;
-  const std::vector<Op> ops = lower(plan, config, {weights, cache, nullptr, 1});
+  const auto ops = lower(plan, config, {weights, cache, nullptr, 1});
   Scratch::place(plan.dimensions, config, ops, scratch);
   constexpr size_t kAlignment = 1024;
   return {round_up(weights.used(), kAlignment), round_up(cache.used(), kAlignment), scratch.used()};
@@ -25,7 +25,7 @@ ResidentModel ResidentModel::load(const Plan& plan, const BackendConfig& config,
   Arena scratch(block + use.weight_bytes + use.kv_cache_bytes, use.scratch_bytes);
 
   Uploader uploader(config.precision, stream, config.poll);
-  const std::vector<Op> ops = lower(plan, config, {weights, cache, &uploader, ctas});
+  const auto ops = lower(plan, config, {weights, cache, &uploader, ctas});
   model.scratch = Scratch::place(plan.dimensions, config, ops, scratch);
   const auto upload = [&](const Program& program) {
     uploader.copy(program.on_device, std::as_bytes(std::span(program.ops)));

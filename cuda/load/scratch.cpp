@@ -44,6 +44,18 @@ Program place_program(const std::vector<Op>& ops, Arena& arena) {
   return {ops, arena.allocate<Op>(ops.size(), kCacheLine)};
 }
 
+QuantizedRows place_quantized_rows(const std::vector<PrefillOp>& ops, int rows, Arena& arena) {
+  size_t row_bytes = 0;
+  for (const PrefillOp& op : ops) {
+    const size_t pitch = op.quantized.matrix.padded_inputs();
+    row_bytes = std::max(row_bytes, pitch * op.quantized.code_lines());
+  }
+  if (row_bytes == 0) return {};
+  return {.codes = arena.allocate<uint8_t>(rows * row_bytes, kCacheLine),
+          .scales = arena.allocate<float>(round_up(rows, kLargestGemmRows), kCacheLine),
+          .outlier_spans = arena.allocate<uint64_t>(rows)};
+}
+
 void wire_shared_buffers(Scratch& scratch, const BackendConfig& config, Arena& arena) {
   std::map<Buffer, void*> buffers;
   wire(scratch.program.ops, scratch.space, config.precision, [&](Buffer kind, size_t row_bytes) {
@@ -53,6 +65,8 @@ void wire_shared_buffers(Scratch& scratch, const BackendConfig& config, Arena& a
     if (!buffers.contains(kind)) buffers[kind] = place_bytes(arena, rows * row_bytes);
     return buffers[kind];
   });
+  auto wired = scratch.program.ops.begin();
+  for (Op& op : scratch.prefill_ops) op = *wired++;
 }
 
 // A split has one reader, which empties it at once. So both sets use the same splits, and however
@@ -94,12 +108,17 @@ RowLists RowLists::place(const BackendConfig& config, Arena& arena) {
 }
 
 Scratch Scratch::place(const Dimensions& dimensions, const BackendConfig& config,
-                       const std::vector<Op>& ops, Arena& arena) {
+                       const std::vector<PrefillOp>& ops, Arena& arena) {
   const int vocab_pitch = 2 * ops.back().linear.pairs();
   const size_t per_token = static_cast<size_t>(config.slots) * vocab_pitch;
+  const size_t hidden_blocks = ceil_div(dimensions.hidden_size, kBlockColumns);
   Scratch scratch{
       .space = place_workspace(dimensions, config, arena),
-      .program = place_program(ops, arena),
+      .program = place_program({ops.begin(), ops.end()}, arena),
+      .prefill_ops = ops,
+      .quantized_rows = place_quantized_rows(ops, config.max_rows, arena),
+      .squares = arena.allocate<float>(
+          hidden_blocks * SplitNorm::pitch({.row_count = config.max_rows}), kCacheLine),
       .lists = RowLists::place(config, arena),
       .arrivals = arena.allocate<uint64_t>(1, kCacheLine),
       .draws = arena.allocate<DrawScratch>(kPassRows, kCacheLine),

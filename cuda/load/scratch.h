@@ -30,6 +30,9 @@ struct Program {
 struct Scratch {
   Workspace space;
   Program program;                     // over buffers that all layers share
+  std::vector<PrefillOp> prefill_ops;  // the same
+  QuantizedRows quantized_rows;
+  float* squares;
   std::vector<Program> solo_programs;  // one for each set of mailboxes; none in FP32
   Mailboxes mailboxes;
   std::span<std::byte> mailbox_memory;  // all that must start out empty
@@ -42,9 +45,13 @@ struct Scratch {
 
   const float* logits() const { return static_cast<float*>(program.ops.back().linear.output); }
 
+  PrefillContext prefill_context(DType precision, int multiprocessors, cudaStream_t stream) const {
+    return {precision, multiprocessors, stream, space, quantized_rows, squares};
+  }
+
   // The arena's memory starts as zeros.
   static Scratch place(const Dimensions& dimensions, const BackendConfig& config,
-                       const std::vector<Op>& ops, Arena& arena);
+                       const std::vector<PrefillOp>& ops, Arena& arena);
 };
 
 }  // namespace warpfuse::cuda

@@ -117,13 +117,14 @@ CodedRows Uploader::send_codes(const Matrix& rows) {
 }
 
 ColumnWeights Uploader::send_column_weights(const Encoding& encoding, int columns) {
-  const auto place = [&](const std::vector<float>& values, int at) {
-    float* to = static_cast<float*>(column_weights_.get()) + at;
-    const std::vector<float> padded = encoding.padded(values, columns);
-    copy(to, std::as_bytes(std::span(padded)));
-    return to;
+  auto* next = static_cast<std::byte*>(column_weights_.get());
+  const auto place = [&]<class Value>(const std::vector<Value>& values) -> const Value* {
+    if (values.empty()) return nullptr;
+    copy(next, std::as_bytes(std::span(values)));
+    return reinterpret_cast<Value*>(std::exchange(next, next + kMaxColumns * sizeof(Value)));
   };
-  return {place(encoding.column_scales, 0), place(encoding.importance, kMaxColumns)};
+  return {place(encoding.padded(encoding.column_scales, columns)),
+          place(encoding.padded(encoding.importance, columns)), place(encoding.input_order)};
 }
 
 }  // namespace warpfuse::cuda

@@ -53,7 +53,7 @@ class Uploader {
   ThreadPool threads_;
   std::array<Buffer, 2> buffers_;
   DeviceMemory landing_ = allocate_device(kBufferBytes);
-  DeviceMemory column_weights_ = allocate_device(2 * sizeof(float) * kMaxColumns);
+  DeviceMemory column_weights_ = allocate_device(3 * sizeof(float) * kMaxColumns);
   size_t sends_ = 0;
 };
 

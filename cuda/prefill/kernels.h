@@ -19,10 +19,14 @@ void launch_flash_attention(const PrefillContext& context, const AttentionOp& op
 // The same with wgmma, where the build has sm_90a and the GPU runs that.
 bool has_hopper_kernels(cudaStream_t stream);
 void prepare_hopper_gemm(const PrefillContext& context);
-void launch_hopper_gemm(const PrefillContext& context, const LinearOp& op, const Pass& pass);
+void launch_hopper_gemm(const PrefillContext& context, const PrefillOp& op, SplitNorm norm,
+                        const Pass& pass);
 void prepare_hopper_attention(const PrefillContext& context);
 void launch_hopper_attention(const PrefillContext& context, const AttentionOp& op,
                              const Pass& pass);
+
+// Norms a Linear's inputs if it has a norm, and makes QuantizedRows of them. Only for that GEMM.
+void launch_quantize(const PrefillContext& context, const PrefillOp& op, const Pass& pass);
 
 // In true FP32.
 void launch_fp32_linear(const PrefillContext& context, const LinearOp& op, const Pass& pass);

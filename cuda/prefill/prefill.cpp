@@ -7,9 +7,29 @@ namespace warpfuse::cuda {
 
 namespace {
 
-auto linear_launch(const PrefillContext& context) {
-  if (context.precision == DType::kF32) return launch_fp32_linear;
-  return context.hopper ? launch_hopper_gemm : launch_gemm;
+// A residual that is not yet normed could overflow FP16.
+bool splits_norm(const PrefillContext& context, const PrefillOp& writer, const PrefillOp& reader) {
+  if (!context.hopper || context.precision != DType::kBF16) return false;
+  if (writer.kind != OpKind::kLinear || reader.kind != OpKind::kLinear) return false;
+  const NormWeights& norm = reader.linear.norm;
+  return reader.linear.has_norm() && !norm.centred && norm.bias == nullptr && !reader.quantized;
+}
+
+void run_linear(const PrefillContext& context, std::span<const PrefillOp> ops, size_t index,
+                const Pass& pass) {
+  const PrefillOp& op = ops[index];
+  SplitNorm norm{.squares = context.squares,
+                 .finishes = index > 0 && splits_norm(context, ops[index - 1], op)};
+  if (index + 1 < ops.size() && splits_norm(context, op, ops[index + 1]))
+    norm.next_gain = ops[index + 1].linear.norm.gain;
+
+  if (op.quantized) {
+    launch_quantize(context, op, pass);
+  } else if (op.linear.has_norm() && !norm.finishes) {
+    launch_norm(context, op.linear, pass);
+  }
+  if (context.hopper) return launch_hopper_gemm(context, op, norm, pass);
+  (context.precision == DType::kF32 ? launch_fp32_linear : launch_gemm)(context, op.linear, pass);
 }
 
 auto attention_launch(const PrefillContext& context) {
@@ -26,8 +46,9 @@ void prepare_prefill(PrefillContext& context) {
   (context.attends_with_wgmma() ? prepare_hopper_attention : prepare_flash_attention)(context);
 }
 
-void run_prefill(const PrefillContext& context, std::span<const Op> ops, const Pass& pass) {
-  for (const Op& op : ops) {
+void run_prefill(const PrefillContext& context, std::span<const PrefillOp> ops, const Pass& pass) {
+  for (size_t index = 0; index < ops.size(); ++index) {
+    const Op& op = ops[index];
     switch (op.kind) {
       case OpKind::kEmbed:
         launch_embed(context, op.embed, pass);
@@ -36,8 +57,7 @@ void run_prefill(const PrefillContext& context, std::span<const Op> ops, const P
         launch_gather(context, op.gather, pass);
         break;
       case OpKind::kLinear:
-        if (op.linear.has_norm()) launch_norm(context, op.linear, pass);
-        linear_launch(context)(context, op.linear, pass);
+        run_linear(context, ops, index, pass);
         break;
       case OpKind::kNormHeads:
         launch_norm_heads(context, op.norm_heads, pass);

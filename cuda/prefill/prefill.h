@@ -6,6 +6,7 @@
 #include <span>
 
 #include "cuda/ops.h"
+#include "cuda/prefill/quantized_rows.h"
 
 namespace warpfuse::cuda {
 
@@ -25,11 +26,30 @@ struct Pass {
   int tile_count;
 };
 
+struct PrefillOp : Op {
+  QuantizedProduct quantized;  // empty, except for some Linears
+};
+
+// An RMSNorm commutes with the product, so it can be split between two GEMMs. The one that adds to
+// the residual also writes it times the gain, with its sums of squares. The next scales its
+// results.
+struct SplitNorm {
+  float* squares;          // [block of columns][row]
+  const float* next_gain;  // if this GEMM starts one
+  bool finishes;
+
+  WARPFUSE_HOST_DEVICE static int pitch(const Pass& pass) {
+    return round_up(pass.row_count, kLargestGemmRows);
+  }
+};
+
 struct PrefillContext {
   DType precision;
   int multiprocessors;
   cudaStream_t stream;
   Workspace space;
+  QuantizedRows quantized_rows;
+  float* squares;       // of a SplitNorm
   bool hopper = false;  // the sm_90a code is running
 
   // The copy engine needs each head aligned to 16 bytes.
@@ -40,6 +60,6 @@ struct PrefillContext {
 // Chooses the kernels, before the first run.
 void prepare_prefill(PrefillContext& context);
 
-void run_prefill(const PrefillContext& context, std::span<const Op> ops, const Pass& pass);
+void run_prefill(const PrefillContext& context, std::span<const PrefillOp> ops, const Pass& pass);
 
 }  // namespace warpfuse::cuda

@@ -16,6 +16,16 @@ __device__ __forceinline__ uint32_t permute(uint32_t word, uint32_t selector) {
   return result;
 }
 
+// The first value in the low byte. Saturates. From sm_89 on.
+__device__ __forceinline__ uint32_t pack_e4m3(float4 values) {
+  uint32_t word;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
+  return word;
+}
+
 // Keeps subnormal numbers.
 template <class T>
 __device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {

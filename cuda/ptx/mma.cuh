@@ -30,6 +30,14 @@ __device__ __forceinline__ Fragment load_matrices(uint32_t row_address) {
   return f;
 }
 
+// Each lane gives the address of what is one column of one 8 by 8 matrix here. From sm_90 on.
+__device__ __forceinline__ void store_matrices_transposed(uint32_t address, const Fragment& f) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(f.quarter[0]), "r"(f.quarter[1]), "r"(f.quarter[2]), "r"(f.quarter[3])
+      : "memory");
+}
+
 __device__ __forceinline__ uint32_t fragment_row(uint32_t block, int step) {
   const int lane = lane_index();
   return block + 2 * index_in_block(lane % 16, step * 16 + lane / 16 * 8);

@@ -29,10 +29,24 @@ struct SharedOperand {
 };
 
 // Stops the compiler from moving uses of registers across the point where a product owns them.
-template <int kCount>
-__device__ __forceinline__ void pin(float (&registers)[kCount]) {
+template <class Sum, int kCount>
+__device__ __forceinline__ void pin(Sum (&sums)[kCount]) {
 #pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (std::is_same_v<Sum, float>) {
+      asm volatile("" : "+f"(sums[i])::"memory");
+    } else {
+      asm volatile("" : "+r"(sums[i])::"memory");
+    }
+  }
+}
+
+// Unless sums start out like this, the compiler makes their products wait for each other.
+template <class Sum, int kCount>
+__device__ __forceinline__ void clear(Sum (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sums[i] = 0;
+  pin(sums);
 }
 
 // Comes between writing a product's registers and issuing it.
@@ -52,13 +66,14 @@ __device__ __forceinline__ void wait_products() {
 
 // PTX wants every accumulator spelt out.
 // clang-format off
-#define WARPFUSE_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define WARPFUSE_SUMS_16(i) \
-  WARPFUSE_SUMS_4(i), WARPFUSE_SUMS_4(i + 4), WARPFUSE_SUMS_4(i + 8), WARPFUSE_SUMS_4(i + 12)
-#define WARPFUSE_SUMS_N64 WARPFUSE_SUMS_16(0), WARPFUSE_SUMS_16(16)
-#define WARPFUSE_SUMS_N128 WARPFUSE_SUMS_N64, WARPFUSE_SUMS_16(32), WARPFUSE_SUMS_16(48)
-#define WARPFUSE_SUMS_N256 WARPFUSE_SUMS_N128, \
-  WARPFUSE_SUMS_16(64), WARPFUSE_SUMS_16(80), WARPFUSE_SUMS_16(96), WARPFUSE_SUMS_16(112)
+#define WARPFUSE_SUMS_4(AS, i) AS(sums[i]), AS(sums[i + 1]), AS(sums[i + 2]), AS(sums[i + 3])
+#define WARPFUSE_SUMS_16(AS, i) WARPFUSE_SUMS_4(AS, i), WARPFUSE_SUMS_4(AS, i + 4), \
+  WARPFUSE_SUMS_4(AS, i + 8), WARPFUSE_SUMS_4(AS, i + 12)
+#define WARPFUSE_SUMS_32(AS, i) WARPFUSE_SUMS_16(AS, i), WARPFUSE_SUMS_16(AS, i + 16)
+#define WARPFUSE_SUMS_N64(AS) WARPFUSE_SUMS_32(AS, 0)
+#define WARPFUSE_SUMS_N128(AS) WARPFUSE_SUMS_N64(AS), WARPFUSE_SUMS_32(AS, 32)
+#define WARPFUSE_SUMS_N256(AS) \
+  WARPFUSE_SUMS_N128(AS), WARPFUSE_SUMS_32(AS, 64), WARPFUSE_SUMS_32(AS, 96)
 #define WARPFUSE_NAMES_N64 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -72,38 +87,65 @@ __device__ __forceinline__ void wait_products() {
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 // `ADDS` and `OPERANDS` name the inputs, which are numbered on from the accumulators.
-#define WARPFUSE_WGMMA_OF(TYPE, N, ADDS, OPERANDS, ...)                             \
-  asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " ADDS ", 0;"                  \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" \
-               WARPFUSE_NAMES_N##N "}, " OPERANDS "; }"                             \
-               : WARPFUSE_SUMS_N##N : "r"(uint32_t{adds}), __VA_ARGS__)
-#define WARPFUSE_WGMMA(N, ...)                 \
-  if constexpr (2 * kCount == N) {             \
-    if constexpr (std::is_same_v<T, __half>) { \
-      WARPFUSE_WGMMA_OF("f16", N, __VA_ARGS__);  \
-    } else {                                   \
-      WARPFUSE_WGMMA_OF("bf16", N, __VA_ARGS__); \
-    }                                          \
+#define WARPFUSE_WGMMA_OF(KIND, AS, N, ADDS, OPERANDS, ...)                                 \
+  if constexpr (2 * kCount == N) {                                                          \
+    asm volatile("{ .reg .pred adds; setp.ne.u32 adds, " ADDS ", 0;"                        \
+                 "wgmma.mma_async.sync.aligned.m64n" #N KIND " {" WARPFUSE_NAMES_N##N "}, " \
+                 OPERANDS "; }"                                                             \
+                 : WARPFUSE_SUMS_N##N(AS) : "r"(uint32_t{adds}), __VA_ARGS__);              \
   }
+#define WARPFUSE_WGMMA_FROM_SHARED(KIND)                                                    \
+  WARPFUSE_WGMMA_OF(KIND, "+f", 64, "%32", "%33, %34, adds, 1, 1, 0, 0", WARPFUSE_SHARED)   \
+  WARPFUSE_WGMMA_OF(KIND, "+f", 128, "%64", "%65, %66, adds, 1, 1, 0, 0", WARPFUSE_SHARED)  \
+  WARPFUSE_WGMMA_OF(KIND, "+f", 256, "%128", "%129, %130, adds, 1, 1, 0, 0", WARPFUSE_SHARED)
+#define WARPFUSE_SHARED "l"(a.bits), "l"(b.bits)
+#define WARPFUSE_WGMMA_FROM_REGISTERS(KIND, AS, FLAGS)                                      \
+  WARPFUSE_WGMMA_OF(KIND, AS, 64, "%32", "{%33, %34, %35, %36}, %37, adds" FLAGS,           \
+                    WARPFUSE_REGISTERS)                                                     \
+  WARPFUSE_WGMMA_OF(KIND, AS, 128, "%64", "{%65, %66, %67, %68}, %69, adds" FLAGS,          \
+                    WARPFUSE_REGISTERS)                                                     \
+  WARPFUSE_WGMMA_OF(KIND, AS, 256, "%128", "{%129, %130, %131, %132}, %133, adds" FLAGS,    \
+                    WARPFUSE_REGISTERS)
+#define WARPFUSE_REGISTERS \
+  "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), "r"(a.quarter[3]), "l"(b.bits)
 
 // sums = a bᵀ over 16 elements, plus the old sums if `adds`. N is 64, 128 or 256.
 template <class T, int kCount>
 __device__ __forceinline__ void wgmma(float (&sums)[kCount], SharedOperand a, SharedOperand b,
                                       bool adds) {
-  WARPFUSE_WGMMA(64, "%32", "%33, %34, adds, 1, 1, 0, 0", "l"(a.bits), "l"(b.bits))
-  WARPFUSE_WGMMA(128, "%64", "%65, %66, adds, 1, 1, 0, 0", "l"(a.bits), "l"(b.bits))
-  WARPFUSE_WGMMA(256, "%128", "%129, %130, adds, 1, 1, 0, 0", "l"(a.bits), "l"(b.bits))
+  if constexpr (std::is_same_v<T, __half>) {
+    WARPFUSE_WGMMA_FROM_SHARED("k16.f32.f16.f16")
+  } else {
+    WARPFUSE_WGMMA_FROM_SHARED("k16.f32.bf16.bf16")
+  }
 }
 
 // The same with each warp's rows of `a` in registers. A transposed `b` has a line per element.
 template <class T, bool kTransposed = false, int kCount>
 __device__ __forceinline__ void wgmma(float (&sums)[kCount], const Fragment& a, SharedOperand b,
                                       bool adds) {
-#define WARPFUSE_INPUTS "r"(a.quarter[0]), "r"(a.quarter[1]), "r"(a.quarter[2]), \
-                        "r"(a.quarter[3]), "l"(b.bits), "n"(int{kTransposed})
-  WARPFUSE_WGMMA(64, "%32", "{%33, %34, %35, %36}, %37, adds, 1, 1, %38", WARPFUSE_INPUTS)
-  WARPFUSE_WGMMA(128, "%64", "{%65, %66, %67, %68}, %69, adds, 1, 1, %70", WARPFUSE_INPUTS)
-  WARPFUSE_WGMMA(256, "%128", "{%129, %130, %131, %132}, %133, adds, 1, 1, %134", WARPFUSE_INPUTS)
+  constexpr bool kHalf = std::is_same_v<T, __half>;
+  if constexpr (kHalf && kTransposed) {
+    WARPFUSE_WGMMA_FROM_REGISTERS("k16.f32.f16.f16", "+f", ", 1, 1, 1")
+  } else if constexpr (kHalf) {
+    WARPFUSE_WGMMA_FROM_REGISTERS("k16.f32.f16.f16", "+f", ", 1, 1, 0")
+  } else if constexpr (kTransposed) {
+    WARPFUSE_WGMMA_FROM_REGISTERS("k16.f32.bf16.bf16", "+f", ", 1, 1, 1")
+  } else {
+    WARPFUSE_WGMMA_FROM_REGISTERS("k16.f32.bf16.bf16", "+f", ", 1, 1, 0")
+  }
+}
+
+// Over 32 bytes, which are E4M3 for float sums and signed integers for int sums. The float sums
+// keep only about 14 significant bits.
+template <class Sum, int kCount>
+__device__ __forceinline__ void wgmma_bytes(Sum (&sums)[kCount], const Fragment& a, SharedOperand b,
+                                            bool adds) {
+  if constexpr (std::is_same_v<Sum, float>) {
+    WARPFUSE_WGMMA_FROM_REGISTERS("k32.f32.e4m3.e4m3", "+f", ", 1, 1")
+  } else {
+    WARPFUSE_WGMMA_FROM_REGISTERS("k32.s32.s8.s8", "+r", "")
+  }
 }
 // clang-format on
 

@@ -96,4 +96,43 @@ __device__ __forceinline__ Value max_lanes(Value value) {
   return reduce_lanes<kLanes>(value, [](Value a, Value b) { return max(a, b); });
 }
 
+// Sixteen sums for a fifth of the shuffles. Lanes 2i and 2i + 1 get that of `values[i]`.
+__device__ __forceinline__ float sum_each_over_lanes(float (&values)[16]) {
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const int half = 8 >> step;
+    const bool upper = (lane_index() & 2 * half) != 0;
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      const float low = values[i];
+      const float high = values[half + i];
+      values[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, 2 * half);
+    }
+  }
+  return sum_lanes<2>(values[0]);
+}
+
+// As reduce_lanes(), over a whole CTA. A kernel may reach each call only once.
+template <class Value, class Combine>
+__device__ __forceinline__ Value reduce_cta(Value value, Combine combine) {
+  __shared__ Value of_warps[32];
+  value = reduce_lanes(value, combine);
+  if (lane_index() == 0) of_warps[warp_index()] = value;
+  __syncthreads();
+  value = of_warps[0];
+  for (int warp = 1; warp < blockDim.x / 32; ++warp) value = combine(value, of_warps[warp]);
+  return value;
+}
+
+// Unlike fmaxf, it keeps a NaN.
+__device__ __forceinline__ float larger_magnitude(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(fabsf(a)), "f"(fabsf(b)));
+  return larger;
+}
+
+__device__ __forceinline__ float largest_in_cta(float magnitude) {
+  return reduce_cta(magnitude, [](float a, float b) { return larger_magnitude(a, b); });
+}
+
 }  // namespace warpfuse::cuda

@@ -57,11 +57,16 @@ class HeadPair {
   T* first_page_ = nullptr;
 };
 
+template <class T>
+__device__ __forceinline__ Pair<T> rotate(float2 x, float2 turn) {
+  const auto [cos, sin] = turn;
+  return make_pair<T>(fmaf(x.x, cos, -x.y * sin), fmaf(x.y, cos, x.x * sin));
+}
+
 template <class T, class Handoff>
 __device__ __forceinline__ void rotate_and_append(const PairTarget& target, float2 x,
                                                   Handoff& handoff) {
-  const auto [cos, sin] = target.operand;
-  const Pair<T> rotated = make_pair<T>(fmaf(x.x, cos, -x.y * sin), fmaf(x.y, cos, x.x * sin));
+  const Pair<T> rotated = rotate<T>(x, target.operand);
   handoff.send(target.output, rotated);
   ptx::store_if(target.other != nullptr, target.other, rotated);
 }
@@ -112,9 +117,13 @@ class PairEpilogue {
     return {output, residual, handoff.peek(residual)};
   }
 
+  __device__ __forceinline__ float2 biased(float2 sums) const {
+    return {sums.x + bias_.x, sums.y + bias_.y};
+  }
+
   template <class Handoff>
   __device__ __forceinline__ void finish(PairTarget target, float2 sums, Handoff& handoff) const {
-    const float2 y = {sums.x + bias_.x, sums.y + bias_.y};
+    const float2 y = biased(sums);
     if (writes_fp32(finish_)) {
       handoff.confirm(target.operand, static_cast<const float2*>(target.other));
       handoff.send(target.output, float2{target.operand.x + y.x, target.operand.y + y.y});

@@ -39,6 +39,14 @@ class RowNorm {
   template <class Barrier, class T, class Handoff>
   __device__ __forceinline__ void apply(int line, T* normed, float2* warp_sums,
                                         Handoff& handoff) const {
+    for_each_quad<Barrier>(line, warp_sums, handoff,
+                           [&](int i, float4 values) { store_quad(normed + column(i), values); });
+  }
+
+  // The same, for a caller that keeps the results: `visit(i, values)` gets those from column(i) on.
+  template <class Barrier, class Handoff, class Visitor>
+  __device__ __forceinline__ void for_each_quad(int line, float2* warp_sums, Handoff& handoff,
+                                                Visitor visit) const {
     const float* residual =
         static_cast<const float*>(op_.input) + static_cast<size_t>(line) * space_.hidden_pitch;
     float4 x[kQuads];
@@ -72,18 +80,10 @@ class RowNorm {
     for (int i = 0; i < kQuads; ++i) {
       if (!exists(i)) break;
       const auto [gain, bias] = kLoadsEarly ? weights_[i] : load_weights(i);
-      store_quad(normed + column(i),
-                 {normalise(x[i].x, gain.x, bias.x), normalise(x[i].y, gain.y, bias.y),
-                  normalise(x[i].z, gain.z, bias.z), normalise(x[i].w, gain.w, bias.w)});
+      visit(i, float4{normalise(x[i].x, gain.x, bias.x), normalise(x[i].y, gain.y, bias.y),
+                      normalise(x[i].z, gain.z, bias.z), normalise(x[i].w, gain.w, bias.w)});
     }
   }
-
- private:
-  static constexpr bool kLoadsEarly = kQuads <= 4;  // beyond that, registers run out
-
-  struct Weights {
-    float4 gain, bias;
-  };
 
   __device__ __forceinline__ static int column(int i) {
     const int round = 2 * i + threadIdx.x / 16 % 2;
@@ -91,6 +91,13 @@ class RowNorm {
   }
 
   __device__ __forceinline__ bool exists(int i) const { return column(i) < space_.hidden_pitch; }
+
+ private:
+  static constexpr bool kLoadsEarly = kQuads <= 4;  // beyond that, registers run out
+
+  struct Weights {
+    float4 gain, bias;
+  };
 
   __device__ __forceinline__ Weights load_weights(int i) const {
     const auto load = [&](const float* vector) {

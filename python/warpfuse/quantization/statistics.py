@@ -55,7 +55,8 @@ def row_weights(residual: Floats) -> Floats:
     Unweighted, the huge rows at the first position would take all the attention.
     """
     energies = np.square(residual).mean(axis=1, keepdims=True)
-    return np.power(energies + 1e-12, -0.5, dtype=np.float32)
+    weights: Floats = np.power(energies + 1e-12, -0.5, dtype=np.float32)
+    return weights
 
 
 def _typical(energies: Floats) -> float:
