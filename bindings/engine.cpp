@@ -93,6 +93,8 @@ py::dict to_python(const EngineInfo& info) {
   fields["max_batch"] = info.max_batch;
   fields["vocab_size"] = info.vocab_size;
   fields["has_tokenizer"] = info.has_tokenizer;
+  fields["prefill"] = info.prefill;
+  fields["prefill_weight_bytes"] = info.prefill_weight_bytes;
   return fields;
 }
 

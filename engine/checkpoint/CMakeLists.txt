@@ -12,6 +12,7 @@ warpfuse_layer(checkpoint
     module.cpp
     quantized/awq.cpp
     quantized/compressed_tensors.cpp
+    quantized/declared_inputs.cpp
     quantized/fp8.cpp
     quantized/gptq.cpp
     quantized/gptq_style.cpp

@@ -138,7 +138,7 @@ const Flag kFlags[] = {
    [](auto& a, Value v) { a.engine.dtype = v.text; }},
   {kEngineFlags, "group-size", "N", "quantised weights per scale: 32, 64 or 128",
    [](auto& a, Value v) { a.engine.group_size = v.as<int>(); }},
-  {kEngineFlags, "prefill", "MODE", "auto or exact",
+  {kEngineFlags, "prefill", "MODE", "auto, exact, or fp8 or int8 to quantise a prompt's activations",
    [](auto& a, Value v) { a.engine.prefill = v.text; }},
   {kEngineFlags, "kv-cache-dtype", "DTYPE", "auto, which follows the activations",
    [](auto& a, Value v) { a.engine.kv_cache_dtype = v.text; }},

@@ -93,9 +93,12 @@ void print_heading(const EngineInfo& info, const Arguments& arguments, double ba
   const auto size = [](size_t bytes) { return megabytes(static_cast<double>(bytes)); };
   print(concat("Layers: ", info.precision,
                info.group_size ? concat(" in groups of ", *info.group_size) : "", ", ",
-               fixed(info.bits_per_weight, 2), " bits per weight, ", info.dtype, " activations\n"));
-  print(concat("Memory: weights ", size(info.weight_bytes), ", KV cache ",
-               size(info.kv_cache_bytes), ", scratch ", size(info.scratch_bytes),
+               fixed(info.bits_per_weight, 2), " bits per weight, ", info.dtype, " activations, ",
+               info.prefill, " prefill\n"));
+  const size_t copy = info.prefill_weight_bytes;
+  print(concat("Memory: weights ", size(info.weight_bytes),
+               copy > 0 ? concat(" (", size(copy), " in a second copy for prompts)") : "",
+               ", KV cache ", size(info.kv_cache_bytes), ", scratch ", size(info.scratch_bytes),
                "\nMeasured read bandwidth: ", fixed(bandwidth / 1e9, 1), " GB/s\nMedians of ",
                arguments.runs, " runs of a ", arguments.prompt_tokens, "-token prompt and ",
                arguments.steps, " steps:\n"));
@@ -130,7 +133,9 @@ JsonObject describe(const EngineInfo& info, const Arguments& arguments, double b
       .add("dtype", info.dtype)
       .add("group_size", info.group_size)
       .add("bits_per_weight", info.bits_per_weight)
+      .add("prefill", info.prefill)
       .add("weight_bytes", info.weight_bytes)
+      .add("prefill_weight_bytes", info.prefill_weight_bytes)
       .add("kv_cache_bytes", info.kv_cache_bytes)
       .add("scratch_bytes", info.scratch_bytes)
       .add("bandwidth", bandwidth)

@@ -32,8 +32,14 @@ void show_progress(std::string_view line) {
   if (isatty(STDERR_FILENO) == 1) std::fputs(concat("\r\033[K", line).c_str(), stderr);
 }
 
+std::string precision_text(const EngineInfo& info) {
+  if (info.prefill == "exact") return info.precision;
+  return concat(info.precision, " with ", info.prefill, " prefill",
+                info.prefill_weight_bytes > 0 ? " from a second copy" : "");
+}
+
 void note_engine(const EngineInfo& info) {
-  note(concat(info.family, " in ", info.precision, " on ", info.device, ": ",
+  note(concat(info.family, " in ", precision_text(info), " on ", info.device, ": ",
               info.device_description));
 }
 

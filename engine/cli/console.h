@@ -22,6 +22,9 @@ void note(std::string_view line);
 // Replaces the line shown before, and only on a terminal.
 void show_progress(std::string_view line);
 
+// Such as "int4", or "int4 with fp8 prefill from a second copy".
+std::string precision_text(const EngineInfo& info);
+
 // Says which model runs on which device.
 void note_engine(const EngineInfo& info);
 

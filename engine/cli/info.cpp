@@ -20,7 +20,7 @@ class Facts {
   template <class Value>
   void add(std::string_view name, const Value& value, std::string_view shown) {
     json_.add(name, value);
-    lines_ += concat(std::left, std::setw(20), name, shown, '\n');
+    lines_ += concat(std::left, std::setw(22), name, shown, '\n');
   }
 
   template <class Value>
@@ -69,10 +69,12 @@ void add_model(Facts& facts, const Deployment& deployment) {
   facts.add("dtype", info.dtype);
   facts.add("group_size", info.group_size, info.group_size ? concat(*info.group_size) : "none");
   facts.add("bits_per_weight", info.bits_per_weight, fixed(info.bits_per_weight, 2));
+  facts.add("prefill", info.prefill);
   facts.add("max_context", info.max_context);
   facts.add("max_batch", info.max_batch);
   facts.add("kv_cache_tokens", info.kv_cache_tokens);
   facts.add_bytes("weight_bytes", info.weight_bytes);
+  facts.add_bytes("prefill_weight_bytes", info.prefill_weight_bytes);
   facts.add_bytes("kv_cache_bytes", info.kv_cache_bytes);
   facts.add_bytes("scratch_bytes", info.scratch_bytes);
 }

@@ -136,9 +136,11 @@ void show(const Totals& totals, const std::vector<TokenIds>& windows, const Engi
       .add("dtype", info.dtype)
       .add("group_size", info.group_size)
       .add("bits_per_weight", info.bits_per_weight)
+      .add("prefill", info.prefill)
+      .add("prefill_weight_bytes", info.prefill_weight_bytes)
       .add("path", arguments.decode_path ? "decode" : "prefill");
   std::string text =
-      concat("perplexity ", fixed(perplexity, 4), " in ", info.precision, " (", totals.tokens,
+      concat("perplexity ", fixed(perplexity, 4), " in ", precision_text(info), " (", totals.tokens,
              " tokens predicted, windows: ", windows.size(), " of ", windows.front().size(), ")\n");
   if (reference != nullptr) {
     const double expected = std::exp(totals.mean(totals.reference_loss));
@@ -174,6 +176,7 @@ void run_perplexity(const Arguments& arguments) {
     options.device = engine.info().device;
     options.precision = arguments.against.value_or("fp32");
     options.dtype = "auto";
+    options.prefill = "exact";
     options.group_size.reset();
     const std::string folder = arguments.against_model.value_or(arguments.operands[0]);
     reference.emplace(folder, options);

@@ -79,7 +79,7 @@ class CpuBackend final : public Backend {
       int position = segment.position;
       for (int32_t token : segment.tokens) {
         if (token == kSampledToken) token = scratch_.sampler.latest_draw(segment.slot);
-        scratch_.rows[count++] = {token, position++, segment.pages.data()};
+        scratch_.rows[count++] = {token, position++, segment.pages.data(), segment.kind};
       }
     }
     return {scratch_.rows, scratch_.rows + count};

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "quant/whole_rows.h"
+
 namespace warpfuse::cpu {
 namespace {
 
@@ -29,6 +31,18 @@ int widest(const ResidentPlan& plan, WidthOf width_of) {
 
 int outputs_of(const PackedLinear& stage) { return stage.matrix.rows; }
 int gathered_by(const PackedLinear& stage) { return static_cast<int>(stage.input_order.size()); }
+
+bool quantizes(const PackedLinear& stage, const Row& row) {
+  return row.kind == RowKind::kPrompt && stage.prompt_inputs.codes != Codes::kNone;
+}
+
+// How many of the first rows can share a pass over a matrix.
+int rows_in_pass(const PackedLinear& stage, std::span<const Row> rows) {
+  const int most = std::min(kMaxProductRows, static_cast<int>(rows.size()));
+  int count = 1;
+  while (count < most && quantizes(stage, rows[count]) == quantizes(stage, rows[0])) ++count;
+  return count;
+}
 
 // `y` may be `x`.
 void normalize(const Norm& norm, const float* x, float* y, int size) {
@@ -95,7 +109,7 @@ Rows Decoder::run_head(std::span<const int> indices) {
     normalize(plan_.head.prologue, activations_.residual[indices[row]], activations_.normed[row],
               plan_.dimensions.hidden_size);
   });
-  project(plan_.head, activations_.normed, activations_.logits, count);
+  project(plan_.head, /*quantized=*/false, activations_.normed, activations_.logits, count);
   return activations_.logits;
 }
 
@@ -111,9 +125,8 @@ void Decoder::embed(const Row& row, float* residual) const {
 }
 
 void Decoder::run(const PackedLinear& stage, std::span<const Row> rows) {
-  const int total = static_cast<int>(rows.size());
-  for (int first = 0; first < total; first += kMaxProductRows) {
-    const int count = std::min(kMaxProductRows, total - first);
+  for (int first = 0, count = 0; first < std::ssize(rows); first += count) {
+    count = rows_in_pass(stage, rows.subspan(first));
 
     Rows x = activations_.normed;
     if (stage.input == Input::kResidual) {
@@ -126,7 +139,7 @@ void Decoder::run(const PackedLinear& stage, std::span<const Row> rows) {
     }
 
     if (observer_) observer_(stage, x, count);
-    project(stage, x, activations_.products, count);
+    project(stage, quantizes(stage, rows[first]), x, activations_.products, count);
 
     pool_.parallel_for(count, [&](int row) {
       const int index = first + row;
@@ -150,10 +163,15 @@ Rows Decoder::gather(std::span<const int32_t> order, Rows x, int rows) {
   return gathered;
 }
 
-// y = x Wᵀ + b
-void Decoder::project(const PackedLinear& stage, Rows x, Rows y, int rows) {
+// y = x Wᵀ + b. No later stage reads `x`, so it is quantised in place.
+void Decoder::project(const PackedLinear& stage, bool quantized, Rows x, Rows y, int rows) {
   if (!stage.input_order.empty()) x = gather(stage.input_order, x, rows);
-  const PackedMatrix& matrix = stage.matrix;
+  const PackedMatrix& matrix = quantized ? stage.prompt_matrix : stage.matrix;
+  if (quantized) {
+    pool_.parallel_for(rows, [&](int row) {
+      round_inputs(stage.prompt_inputs, {x[row], x[row] + matrix.columns});
+    });
+  }
   pool_.parallel_for(ceil_div(matrix.rows, kTaskOutputs), [&](int task) {
     const int begin = task * kTaskOutputs;
     const int end = std::min(begin + kTaskOutputs, matrix.padded_rows());

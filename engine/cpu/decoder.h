@@ -13,11 +13,11 @@
 
 namespace warpfuse::cpu {
 
-// Prompt rows and generated rows take the same arithmetic here, so a row has no kind.
 struct Row {
   int32_t token;
   int position;
   const int32_t* pages;
+  RowKind kind = RowKind::kPrompt;  // matters only to a Linear whose prompt rows quantise inputs
 };
 
 // Rows of logits held at once.
@@ -60,7 +60,7 @@ class Decoder {
   void run(const PackedLinear& stage, std::span<const Row> rows);
   void run(const Attention& stage, std::span<const Row> rows);
   Rows gather(std::span<const int32_t> order, Rows x, int rows);
-  void project(const PackedLinear& stage, Rows x, Rows y, int rows);
+  void project(const PackedLinear& stage, bool quantized, Rows x, Rows y, int rows);
 
   // The epilogues, on the products of the batch's row `index`.
   void append_to_cache(const AppendToCache& epilogue, const Row& row, int index, float* products);

@@ -41,6 +41,8 @@ class Loader {
     const std::vector<int32_t>& order = stage.encoding.input_order;
     PackedLinear packed{stage.input, norm(stage.prologue), matrix(weights, stage.encoding),
                         bias(stage), stage.epilogue,       {copy(order), order.size()}};
+    packed.prompt_inputs = stage.prompt_inputs;
+    packed.prompt_matrix = stage.prompt_copy ? matrix(weights, *stage.prompt_copy) : packed.matrix;
     if (auto* append = std::get_if<AppendToCache>(&packed.epilogue)) {
       append->query_norm = norm(append->query_norm);
       append->key_norm = norm(append->key_norm);

@@ -25,6 +25,8 @@ struct PackedLinear {
   const float* bias = nullptr;  // [matrix.padded_rows()], with zeros for a part that has none
   Epilogue epilogue;
   std::span<const int32_t> input_order;  // as in Encoding
+  RowQuantizer prompt_inputs;
+  PackedMatrix prompt_matrix;  // what prompt rows multiply: `matrix`, or a second copy
 };
 
 using ResidentStage = std::variant<PackedLinear, Attention>;

@@ -41,6 +41,7 @@ TensorView divided(const TensorView& vector, const Vector& divisors, Plan& plan)
 void scale_columns(Linear& stage, Vector scales, Plan& plan) {
   stage.prologue.gain = divided(stage.prologue.gain, scales, plan);
   stage.prologue.bias = divided(stage.prologue.bias, scales, plan);
+  if (stage.prompt_copy) stage.prompt_copy->column_scales = scales;
   stage.encoding.column_scales = std::move(scales);
 }
 

@@ -14,7 +14,8 @@ struct WeightRecipe {
   std::optional<Codes> codes;
   std::optional<int> group_size;  // of layers that are quantised here: 32, 64 or 128
   // What prompt rows quantise their inputs to in the layers: kFp8, kInt8 or kNone. Unset, whatever
-  // the checkpoint declares.
+  // the checkpoint declares. If the layers have these codes too, all of their matrices that cannot
+  // take such inputs are quantised per channel. Otherwise those get a second copy.
   std::optional<Codes> prompt_codes = Codes::kNone;
 };
 
@@ -25,6 +26,9 @@ void apply_recipe(const WeightRecipe& recipe, Plan& plan);
 // That of most quantised weights in the layers: as stored, or once the recipe is applied.
 WeightFormat stored_layer_format(const Plan& plan);
 WeightFormat layer_format(const Plan& plan);
+
+// What prompt rows quantise the inputs of most weights to, or kNone if they quantise none.
+Codes prompt_codes(const Plan& plan);
 
 // Codes and scales included. `float_bits` is the width of matrices that are not quantised.
 double bits_per_weight(WeightFormat format, int columns, int float_bits);

@@ -21,7 +21,7 @@ struct Encoding {
 
   // Whether a matrix's stored codes are already the result. If not, its values are quantised.
   bool keeps(const Matrix& matrix) const {
-    return format.quantized() && matrix.format() == format && column_scales.empty() &&
+    return format.quantized() && format.includes(matrix.format()) && column_scales.empty() &&
            std::ranges::equal(matrix.input_order(), input_order);
   }
 

@@ -42,6 +42,12 @@ struct WeightFormat {
   bool quantized() const { return codes != Codes::kNone; }
   WARPFUSE_HOST_DEVICE int groups(int columns) const { return ceil_div(columns, group_size); }
   bool operator==(const WeightFormat&) const = default;
+
+  // Whether a matrix in the other format is in this one too.
+  bool includes(WeightFormat other) const {
+    return codes == other.codes && group_size == other.group_size &&
+           (other.per_channel || !per_channel);
+  }
 };
 
 template <class To, class From>

@@ -58,11 +58,15 @@ std::span<const int32_t> Matrix::input_order() const {
   return codes_->header().input_order;
 }
 
+RowQuantizer Matrix::declared_inputs() const {
+  return codes_ ? codes_->header().declared_inputs : RowQuantizer{};
+}
+
 void Matrix::read_codes(CodedRows to) const { codes_->read(first_row_, rows_, to); }
 
 void Matrix::read_floats(float* to) const {
   if (!codes_) return widen_all(floats_, to);
-  const auto& [all_rows, columns, format, order] = codes_->header();
+  const auto& [all_rows, columns, format, order, inputs] = codes_->header();
   const size_t groups = format.groups(columns);
   std::vector<uint8_t> codes(static_cast<size_t>(rows_) * columns);
   std::vector<GroupScale> scales(rows_ * groups);

@@ -8,6 +8,7 @@
 
 #include "core/tensor.h"
 #include "quant/format.h"
+#include "quant/row_quantizer.h"
 
 namespace warpfuse {
 
@@ -21,6 +22,7 @@ class StoredCodes {
     // Where groups are scattered over the inputs, column j of what read() gives is input
     // input_order[j]. Otherwise it is empty.
     std::vector<int32_t> input_order;
+    RowQuantizer declared_inputs;  // has the format's codes, if the checkpoint quantises them
   };
 
   explicit StoredCodes(Header header) : header_(std::move(header)) {}
@@ -30,6 +32,9 @@ class StoredCodes {
 
   // Quickest for many rows at once. Throws ModelError for a code or a scale that is not finite.
   virtual void read(int first_row, int count, CodedRows to) const = 0;
+
+ protected:
+  void mark_per_channel() { header_.format.per_channel = true; }
 
  private:
   Header header_;
@@ -50,6 +55,7 @@ class Matrix {
   const TensorView& floats() const { return floats_; }  // empty if it holds codes
   WeightFormat format() const;
   std::span<const int32_t> input_order() const;
+  RowQuantizer declared_inputs() const;
 
   // Only if format() is quantised.
   void read_codes(CodedRows to) const;

@@ -32,6 +32,22 @@ std::string_view name_of_weights(const Plan& plan, DType precision) {
   return format.quantized() ? name_of(format.codes) : name_of(precision);
 }
 
+std::string_view name_of_prefill(const Plan& plan) {
+  const Codes codes = prompt_codes(plan);
+  return codes == Codes::kNone ? "exact" : name_of(codes);
+}
+
+size_t prompt_copy_bytes(const Device& device, Plan plan, const BackendConfig& config) {
+  const size_t with_copies = device.memory_for(plan, config).weight_bytes;
+  for (Stage& stage : plan.layers()) {
+    auto* linear = std::get_if<Linear>(&stage);
+    if (linear == nullptr || !linear->prompt_copy) continue;
+    linear->prompt_copy.reset();
+    linear->prompt_inputs = {};
+  }
+  return with_copies - device.memory_for(plan, config).weight_bytes;
+}
+
 bool is_widened(const Stage& stage) {
   const auto* linear = std::get_if<Linear>(&stage);
   return linear != nullptr && !linear->encoding.format.quantized() &&
@@ -73,9 +89,8 @@ class Budget {
     const int64_t wanted = wanted_pages();
     const int64_t pages = options_.kv_cache_tokens ? wanted : shrink(wanted);
     const BackendConfig config = config_for(pages);
-    const MemoryUse memory = device_.memory_for(plan_, config);
-    if (pages > config.pages || memory.total() > free_bytes_) {
-      fail_to_fit(memory, static_cast<double>(pages) / config.pages);
+    if (pages > config.pages || device_.memory_for(plan_, config).total() > free_bytes_) {
+      fail_to_fit(config, static_cast<double>(pages) / config.pages);
     }
     if (pages < wanted) warn_of_shrinking(config_for(wanted), config);
     return config;
@@ -113,20 +128,28 @@ class Budget {
     };
   }
 
-  // The pool that was asked for is `cache_scale` times the one in `memory`.
-  [[noreturn]] void fail_to_fit(const MemoryUse& memory, double cache_scale) const {
+  // The pool that was asked for is `cache_scale` times the one in `config`.
+  [[noreturn]] void fail_to_fit(const BackendConfig& config, double cache_scale) const {
+    const MemoryUse memory = device_.memory_for(plan_, config);
+    const size_t copy = prompt_copy_bytes(device_, plan_, config);
     const double cache = static_cast<double>(memory.kv_cache_bytes) * cache_scale;
     const auto rest = static_cast<double>(memory.weight_bytes + memory.scratch_bytes);
+    std::string weights = concat(bytes_text(static_cast<double>(memory.weight_bytes - copy)),
+                                 " in ", name_of_weights(plan_, precision_));
     std::string_view cure = "Use a smaller model or precision, or free some memory";
+    if (copy > 0) {
+      weights += concat(", their ", name_of_prefill(plan_), " copy for prompts ",
+                        bytes_text(static_cast<double>(copy)));
+      cure = "Use prefill \"exact\", which needs no copy, or a smaller model, or free some memory";
+    }
     if (memory.weight_bytes < free_bytes_) {
       if (options_.max_context) cure = "Lower max_context, or leave it unset";
       if (options_.kv_cache_tokens) cure = "Lower kv_cache_tokens, or leave it unset";
     }
-    fail<DeviceError>(
-        "not enough memory on ", device_.name(), ": ", bytes_text(cache + rest), " are needed and ",
-        bytes_text(static_cast<double>(free_bytes_)), " are free. The weights take ",
-        bytes_text(static_cast<double>(memory.weight_bytes)), " in ",
-        name_of_weights(plan_, precision_), " and the KV cache ", bytes_text(cache), ". ", cure);
+    fail<DeviceError>("not enough memory on ", device_.name(), ": ", bytes_text(cache + rest),
+                      " are needed and ", bytes_text(static_cast<double>(free_bytes_)),
+                      " are free. The weights take ", weights, " and the KV cache ",
+                      bytes_text(cache), ". ", cure);
   }
 
   void warn_of_shrinking(const BackendConfig& from, const BackendConfig& to) const {
@@ -177,7 +200,7 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
                                 " positions; lower it, or leave it unset");
   }
   Plan plan = make_plan(checkpoint.spec);
-  const WeightRecipe recipe = choose_recipe(options, stored_layer_format(plan));
+  const WeightRecipe recipe = choose_recipe(options, stored_layer_format(plan), *device);
   apply_recipe(recipe, plan);
   const WeightFormat format = layer_format(plan);
   const DType precision =
@@ -201,6 +224,8 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
       .dtype = std::string(name_of(precision)),
       .group_size = format.quantized() ? std::optional(format.group_size) : std::nullopt,
       .bits_per_weight = bits_per_layer_weight(plan, bits_of(precision)),
+      .prefill = std::string(name_of_prefill(plan)),
+      .prefill_weight_bytes = prompt_copy_bytes(*device, plan, config),
   };
   return {std::move(checkpoint), std::move(tokenizer), std::move(device),          std::move(plan),
           std::move(config),     std::move(info),      options.threads.value_or(0)};

@@ -46,7 +46,13 @@ std::optional<DType> dtype_named(std::string_view name) {
   return std::nullopt;
 }
 
-void check_group_size(int size, std::string_view precision) {
+void check_group_size(int size, std::string_view precision, std::string_view prefill) {
+  if (codes_named(prefill) && (precision == prefill || precision == "auto")) {
+    fail<invalid_argument>(
+        "group_size conflicts with prefill \"", prefill, "\" at precision \"", precision,
+        "\", since weights that prompts share with decode have one scale for each output; ",
+        "leave group_size unset, or use prefill \"exact\"");
+  }
   const std::optional<Codes> codes = codes_named(precision);
   if (!codes) {
     fail<invalid_argument>(
@@ -57,6 +63,20 @@ void check_group_size(int size, std::string_view precision) {
   if (size == 64 || size == 128 || (size == 32 && takes_32)) return;
   fail<invalid_argument>("group_size must be ", takes_32 ? "32, " : "", "64 or 128 in ", precision,
                          ", but is ", size);
+}
+
+// Unset, the checkpoint decides. Whoever asks for FP32 activations does not mean 8-bit ones.
+std::optional<Codes> choose_prompt_codes(const EngineOptions& options, const Device& device) {
+  const std::optional<Codes> codes = codes_named(options.prefill);
+  if (codes && !device.quantizes_inputs()) {
+    fail<DeviceError>("prefill \"", options.prefill, "\" needs a Hopper GPU (H100 or H200) and a ",
+                      "build for sm_90a, but ", device.name(), " is ", device.description(),
+                      "; use prefill \"exact\", or device \"cpu\"");
+  }
+  if (codes) return codes;
+  const bool follows_checkpoint =
+      options.prefill == "auto" && options.dtype != "fp32" && device.quantizes_inputs();
+  return follows_checkpoint ? std::nullopt : std::optional(Codes::kNone);
 }
 
 }  // namespace
@@ -80,7 +100,7 @@ void check_options(const EngineOptions& options) {
   check_choice("precision", options.precision,
                {"auto", "fp32", "fp16", "bf16", "int8", "fp8", "int4"});
   check_choice("dtype", options.dtype, {"auto", "fp32", "fp16", "bf16"});
-  check_choice("prefill", options.prefill, {"auto", "exact"}, {"fp8", "int8"});
+  check_choice("prefill", options.prefill, {"auto", "exact", "fp8", "int8"});
   check_choice("kv_cache_dtype", options.kv_cache_dtype, {"auto"}, {"fp8"});
   if (dtype_named(options.precision) && options.dtype != "auto" &&
       options.precision != options.dtype) {
@@ -88,7 +108,7 @@ void check_options(const EngineOptions& options) {
                            options.precision, "\", since unquantised weights compute in their own ",
                            "type; set only one of the two");
   }
-  if (options.group_size) check_group_size(*options.group_size, options.precision);
+  if (options.group_size) check_group_size(*options.group_size, options.precision, options.prefill);
   check_count("max_context", options.max_context);
   check_count("max_batch", options.max_batch, kMaxBatch);
   check_count("kv_cache_tokens", options.kv_cache_tokens);
@@ -107,20 +127,33 @@ std::unique_ptr<Device> choose_device(const EngineOptions& options) {
   return open_cpu_device(options.threads.value_or(0));
 }
 
-WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored) {
-  if (options.precision == "auto") return {};
+WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored,
+                           const Device& device) {
+  const std::optional<Codes> prompt_codes = choose_prompt_codes(options, device);
+  if (options.precision == "auto") {
+    // Weights in the prompts' codes spare a second copy.
+    return {.codes = stored.quantized() ? std::nullopt : codes_named(options.prefill),
+            .prompt_codes = prompt_codes};
+  }
   const Codes codes = codes_named(options.precision).value_or(Codes::kNone);
   if (codes == stored.codes && options.group_size && options.group_size != stored.group_size) {
     fail<invalid_argument>("group_size is ", *options.group_size, ", but the model's layers are ",
                            "already ", name_of(codes), " in groups of ", stored.group_size,
                            "; leave it unset, or load the unquantised model");
   }
-  return {codes, options.group_size};
+  return {codes, options.group_size, prompt_codes};
 }
 
 DType choose_precision(const EngineOptions& options, DType stored, bool on_gpu) {
   const DType usual = on_gpu && stored == DType::kF32 ? DType::kF16 : stored;
-  return dtype_named(options.precision).value_or(dtype_named(options.dtype).value_or(usual));
+  const DType precision =
+      dtype_named(options.precision).value_or(dtype_named(options.dtype).value_or(usual));
+  if (on_gpu && precision == DType::kF32 && codes_named(options.prefill)) {
+    fail<invalid_argument>("prefill \"", options.prefill,
+                           "\" with precision \"fp32\" runs only on the CPU; ",
+                           "use another precision, device \"cpu\", or prefill \"exact\"");
+  }
+  return precision;
 }
 
 DType choose_quantized_dtype(const EngineOptions& options, bool on_gpu) {

@@ -23,7 +23,7 @@ void check_options(const EngineOptions& options);
 std::unique_ptr<Device> choose_device(const EngineOptions& options);
 
 // `stored` is the format of the checkpoint's layers.
-WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored);
+WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored, const Device& device);
 
 // BackendConfig::precision, where no weight is quantised and where some are.
 DType choose_precision(const EngineOptions& options, DType stored, bool on_gpu);

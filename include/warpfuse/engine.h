@@ -26,7 +26,7 @@ struct EngineOptions {
   std::string device = "auto";          // "cpu", "cuda" or "cuda:N"
   std::string precision = "auto";       // "fp32", "fp16", "bf16", "int8", "fp8" or "int4"
   std::string dtype = "auto";           // of the activations, which unquantised weights share
-  std::string prefill = "auto";         // "exact"
+  std::string prefill = "auto";         // "exact", or "fp8" or "int8" for a prompt's activations
   std::string kv_cache_dtype = "auto";  // follows the activations
   std::optional<int> max_context;       // prompt plus output tokens of one request
   int max_batch = 32;                   // requests decoded together; the rest queue
@@ -98,10 +98,12 @@ struct EngineInfo {
   int max_context = 0;
   int max_batch = 0;
   int vocab_size = 0;
-  bool has_tokenizer = false;     // without one, prompts are token ids and all text is empty
-  std::string dtype;              // of the activations and the cache
-  std::optional<int> group_size;  // unset for unquantised weights
-  double bits_per_weight = 0;     // in the layers, scales included
+  bool has_tokenizer = false;       // without one, prompts are token ids and all text is empty
+  std::string dtype;                // of the activations and the cache
+  std::optional<int> group_size;    // unset for unquantised weights
+  double bits_per_weight = 0;       // in the layers, scales included
+  std::string prefill;              // "exact", or what prompts quantise activations to
+  size_t prefill_weight_bytes = 0;  // of a second copy for prompts; weight_bytes includes it
 };
 
 // A running request. Destroying it cancels the request.

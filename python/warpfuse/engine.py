@@ -46,7 +46,10 @@ class InferenceEngine:
             on the CPU "fp32". Unquantised weights compute in their own type.
         group_size: How many quantised weights share a scale: 32 (not in FP8), 64 or 128. By
             default it follows the model's width.
-        prefill: How prompts are multiplied: "exact".
+        prefill: How prompts are multiplied: "exact", or "fp8" or "int8" to quantise their
+            activations too, which on a GPU needs Hopper. Weights of another precision then get a
+            second copy, and unquantised ones at precision "auto" take this type. "auto" is exact
+            unless the checkpoint declares quantised activations.
         kv_cache_dtype: The cache's type, which follows the activations.
         revision: A branch, tag or commit of a Hugging Face id.
         local_files_only: Take a Hugging Face id from the cache, without asking the hub.

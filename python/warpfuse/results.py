@@ -51,3 +51,5 @@ class EngineInfo:
     max_batch: int
     vocab_size: int
     has_tokenizer: bool  # without one, prompts are token ids and all text is empty
+    prefill: str = "exact"  # or "fp8" or "int8", if prompts quantise their activations
+    prefill_weight_bytes: int = 0  # of a second copy for prompts; weight_bytes includes it

@@ -36,7 +36,7 @@ std::string layers_of(const Plan& plan) {
   std::string text;
   for (const int stage : {1, 3, 4, 5}) {
     const Encoding& encoding = std::get<Linear>(plan.stages[stage]).encoding;
-    const auto [codes, group_size] = encoding.format;
+    const auto [codes, group_size, per_channel] = encoding.format;
     text += concat(text.empty() ? "" : " ",
                    codes == kNone ? "float" : concat(name_of(codes), '/', group_size),
                    encoding.input_order.empty() ? "" : "*");

@@ -61,6 +61,11 @@ bool scatters_groups(const Json& actorder) {
   return name == "group" || name == "dynamic";
 }
 
+// It may be "local", too.
+bool is_dynamic(const Json& arguments) {
+  return arguments["dynamic"].is_string() || arguments["dynamic"].value_or(false);
+}
+
 Scheme read_scheme(const Json& weights, const Json& format) {
   const bool packed = read_is_packed(format);
   const Codes codes = read_codes(weights, packed);
@@ -74,10 +79,22 @@ Scheme read_scheme(const Json& weights, const Json& format) {
   if (scheme.needs_zeros && codes == Codes::kFp8) {
     weights["symmetric"].reject("which is not supported; use a model with symmetric FP8");
   }
-  if (const Json dynamic = weights["dynamic"]; dynamic.is_string() || dynamic.value_or(false)) {
-    dynamic.reject("which is not supported; use a model that stores its weights' scales");
+  if (is_dynamic(weights)) {
+    weights["dynamic"].reject(
+        "which is not supported; use a model that stores its weights' scales");
   }
   return scheme;
+}
+
+// Activations of another width or type than the weights' codes stay as they are.
+InputScales read_input_scales(const Json& activations, Codes codes) {
+  if (!activations || activations["num_bits"].value_or(8) != 8 || bits_of(codes) != 8 ||
+      read_name(activations["type"], "int") != (codes == Codes::kFp8 ? "float" : "int")) {
+    return InputScales::kNone;
+  }
+  const bool is_static =
+      !is_dynamic(activations) && read_name(activations["strategy"], "tensor") == "tensor";
+  return is_static ? InputScales::kStatic : InputScales::kDynamic;
 }
 
 }  // namespace
@@ -92,7 +109,8 @@ std::vector<Scheme> read_compressed_tensors(const Json& config) {
     }
     if (!group["weights"]) continue;  // it quantises only activations
     const Json format = group["format"] ? group["format"] : config["format"];
-    schemes.push_back(read_scheme(group["weights"], format));
+    Scheme& scheme = schemes.emplace_back(read_scheme(group["weights"], format));
+    scheme.inputs = read_input_scales(group["input_activations"], scheme.codes);
   }
   return schemes;
 }

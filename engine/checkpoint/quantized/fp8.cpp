@@ -2,6 +2,15 @@
 #include "checkpoint/quantized/row_major.h"
 
 namespace warpfuse {
+namespace {
+
+InputScales read_input_scales(const Json& activation_scheme) {
+  const std::string name = read_name(activation_scheme, "dynamic");
+  if (name == "static") return InputScales::kStatic;
+  return name == "dynamic" ? InputScales::kDynamic : InputScales::kNone;
+}
+
+}  // namespace
 
 std::vector<Scheme> read_fp8(const Json& config) {
   if (read_name(config["fmt"], "e4m3") != "e4m3") {
@@ -14,8 +23,11 @@ std::vector<Scheme> read_fp8(const Json& config) {
   const Json block = config["weight_block_size"];
   std::vector<Scheme> schemes;
   for (const Layout* layout : {&kFp8BytesScaleInv, &kFp8Bytes}) {
-    Scheme scheme{
-        .layout = layout, .codes = Codes::kFp8, .block_rows = kWhole, .group_setting = block};
+    Scheme scheme{.layout = layout,
+                  .codes = Codes::kFp8,
+                  .block_rows = kWhole,
+                  .group_setting = block,
+                  .inputs = read_input_scales(config["activation_scheme"])};
     if (block) read_block(block, scheme);
     schemes.push_back(scheme);
     // Without the key, vLLM expects a scale for each tensor and transformers one for each block.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "checkpoint/quantized/declared_inputs.h"
 #include "checkpoint/quantized/input_order.h"
 
 namespace warpfuse {
@@ -15,7 +16,7 @@ constexpr int kRowsAtOnce = 128;
 
 GroupedCodes::GroupedCodes(const StoredModule& module)
     : StoredCodes({module.rows, module.columns, module.scheme.format(module.columns),
-                   read_input_order(module)}),
+                   read_input_order(module), read_declared_inputs(module)}),
       codes_(module.codes()),
       scales_(module),
       block_rows_(module.scheme.block_rows),
@@ -30,6 +31,16 @@ void GroupedCodes::read(int first_row, int count, CodedRows to) const {
     if (!header().input_order.empty()) sort_inputs(some, codes);
     read_scales(first_row + done, some, to.scales + done * groups);
   }
+}
+
+void GroupedCodes::detect_per_channel() {
+  const WeightFormat format = header().format;
+  if (bits() != 8 || format.group_size != kLargestGroup || group_size_ < columns()) return;
+  const int blocks = ceil_div(rows(), block_rows_);
+  for (int block = 0; format.codes == Codes::kInt8 && block < blocks; ++block) {
+    if (zero(block, 0) != kMiddleCode) return;
+  }
+  mark_per_channel();
 }
 
 void GroupedCodes::sort_inputs(int count, uint8_t* codes) const {

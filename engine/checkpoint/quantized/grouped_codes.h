@@ -17,6 +17,9 @@ class GroupedCodes : public StoredCodes {
 
   void read(int first_row, int count, CodedRows to) const final;
 
+  // Completes the format. It reads the zeros, which only a layout that is constructed can give.
+  void detect_per_channel();
+
  protected:
   int rows() const { return header().rows; }
   int columns() const { return header().columns; }
@@ -41,7 +44,9 @@ class GroupedCodes : public StoredCodes {
 // A Layout's `open`.
 template <class Reader, auto... kArguments>
 std::shared_ptr<const StoredCodes> open_as(const StoredModule& module) {
-  return std::make_shared<Reader>(module, kArguments...);
+  const auto reader = std::make_shared<Reader>(module, kArguments...);
+  reader->detect_per_channel();
+  return reader;
 }
 
 }  // namespace warpfuse

@@ -85,7 +85,12 @@ Matrix QuantizedTensors::codes(const std::string& module, int outputs, int input
   };
   const auto fit = [&](const Scheme& scheme) { return read_as(scheme).fit(); };
   // Where none fits, opening the nearest says what is wrong.
-  const StoredModule best = read_as(*std::ranges::max_element(schemes_, {}, fit));
+  Scheme nearest = *std::ranges::max_element(schemes_, {}, fit);
+  // Of schemes that the tensors cannot tell apart, the one that keeps the inputs finest counts.
+  for (const Scheme& other : schemes_) {
+    if (fit(other) == fit(nearest)) nearest.inputs = std::min(nearest.inputs, other.inputs);
+  }
+  const StoredModule best = read_as(nearest);
   Matrix matrix(best.layout().open(best));
   for (const Scheme& other : schemes_) {
     if (fit(other) == fit(best.scheme) && !same_blocks(best, read_as(other))) {

@@ -29,6 +29,9 @@ struct Layout {
 // As a count of rows or columns: all that a matrix has.
 inline constexpr int kWhole = kMaxSize;
 
+// Of a module's inputs: not quantised to its codes, scaled as they come, or by one stored scale.
+enum class InputScales : uint8_t { kNone, kDynamic, kStatic };
+
 // One way in which a checkpoint's matrices may be stored. A scale serves a block of `block_rows` by
 // `group_size` weights, and the last blocks may be short.
 struct Scheme {
@@ -41,6 +44,7 @@ struct Scheme {
   bool needs_zeros = false;
   bool needs_groups = false;
   bool middle_zeros = false;  // the config says that each stored zero is the middle code
+  InputScales inputs = InputScales::kNone;
 
   int codes_per_word() const { return 32 / bits_of(codes); }
   // Throws ModelError where no format has groups that fit within the scheme's.

@@ -5,8 +5,8 @@
 namespace warpfuse {
 
 Fit StoredModule::fit() const {
-  const auto* codes = tensors.find(full_name(layout().codes));
-  const auto* scales = tensors.find(full_name(layout().scales));
+  const auto* codes = find(layout().codes);
+  const auto* scales = find(layout().scales);
   return {
       .has_codes = codes != nullptr,
       .codes_match =
@@ -18,9 +18,20 @@ Fit StoredModule::fit() const {
   };
 }
 
+const SafetensorsFile::Entry* StoredModule::find(std::string_view tensor) const {
+  return tensors.find(full_name(tensor));
+}
+
 std::string_view StoredModule::type_of(std::string_view tensor) const {
-  const auto* entry = tensors.find(full_name(tensor));
+  const auto* entry = find(tensor);
   return entry != nullptr ? entry->dtype : std::string_view();
+}
+
+// Libraries store one as [], [1] or [1, 1].
+bool StoredModule::is_lone_number(std::string_view tensor) const {
+  const auto* entry = find(tensor);
+  return entry != nullptr &&
+         std::ranges::all_of(entry->shape, [](int64_t size) { return size == 1; });
 }
 
 std::string StoredModule::describe(std::string_view tensor) const {
@@ -46,12 +57,7 @@ std::vector<int64_t> StoredModule::code_shape() const {
 }
 
 std::vector<int64_t> StoredModule::per_block_shape(std::string_view tensor) const {
-  // Libraries store a lone number as [], [1] or [1, 1].
-  const auto* entry = tensors.find(full_name(tensor));
-  if (blocks() == 1 && groups() == 1 && entry != nullptr &&
-      std::ranges::all_of(entry->shape, [](int64_t size) { return size == 1; })) {
-    return entry->shape;
-  }
+  if (blocks() == 1 && groups() == 1 && is_lone_number(tensor)) return find(tensor)->shape;
   if (layout().transposed_scales) return {groups(), blocks()};
   return {blocks(), groups()};
 }

@@ -38,8 +38,11 @@ struct StoredModule {
 
   Fit fit() const;
 
-  // Empty where the tensor is missing.
+  // Null, empty and false where the tensor is missing.
+  const SafetensorsFile::Entry* find(std::string_view tensor) const;
   std::string_view type_of(std::string_view tensor) const;
+  bool is_lone_number(std::string_view tensor) const;
+
   // The file and the tensor's full name.
   std::string describe(std::string_view tensor) const;
 

@@ -1,0 +1,38 @@
+#include "quant/whole_rows.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace warpfuse {
+namespace {
+
+// Compared as integers, a NaN is larger than any number, so it is not lost.
+float largest_magnitude(std::span<const float> row) {
+  int32_t largest = 0;
+  for (const float value : row) largest = std::max(largest, bits_as<int32_t>(std::abs(value)));
+  return bits_as<float>(largest);
+}
+
+float mean_magnitude(std::span<const float> row) {
+  double sum = 0;
+  for (const float value : row) sum += std::abs(value);
+  return static_cast<float>(sum / static_cast<double>(row.size()));
+}
+
+}  // namespace
+
+GroupScale quantize_weights(Codes codes, std::span<const float> row, uint8_t* to) {
+  const RowQuantizer quantizer{codes};
+  const GroupScale scale = quantizer.stored_scale(largest_magnitude(row));
+  const float inverse = 1 / scale.scale();
+  for (const float value : row) *to++ = quantizer.code(value * inverse);
+  return scale;
+}
+
+void round_inputs(RowQuantizer quantizer, std::span<float> row) {
+  const float scale = quantizer.scale(largest_magnitude(row), mean_magnitude(row));
+  const float inverse = 1 / scale;
+  for (float& value : row) value = quantizer.level(value * inverse) * scale;
+}
+
+}  // namespace warpfuse
