@@ -97,18 +97,16 @@ __device__ __forceinline__ Value max_lanes(Value value) {
 }
 
 // Sixteen sums for a fifth of the shuffles. Lanes 2i and 2i + 1 get that of `values[i]`.
+template <int kHalf = 8>
 __device__ __forceinline__ float sum_each_over_lanes(float (&values)[16]) {
+  const bool upper = (lane_index() & 2 * kHalf) != 0;
 #pragma unroll
-  for (int step = 0; step < 4; ++step) {
-    const int half = 8 >> step;
-    const bool upper = (lane_index() & 2 * half) != 0;
-#pragma unroll
-    for (int i = 0; i < half; ++i) {
-      const float low = values[i];
-      const float high = values[half + i];
-      values[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, 2 * half);
-    }
+  for (int i = 0; i < kHalf; ++i) {
+    const float low = values[i];
+    const float high = values[kHalf + i];
+    values[i] = (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, 2 * kHalf);
   }
+  if constexpr (kHalf > 1) return sum_each_over_lanes<kHalf / 2>(values);
   return sum_lanes<2>(values[0]);
 }
 
