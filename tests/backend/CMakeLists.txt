@@ -1,5 +1,6 @@
 add_executable(test_backend
-  fixture.cpp models.cpp sampling_oracle.cpp sampler_test.cpp stages_test.cpp steps_test.cpp)
+  fixture.cpp models.cpp sampling_oracle.cpp
+  quantized_prompts_test.cpp sampler_test.cpp stages_test.cpp steps_test.cpp)
 target_link_libraries(test_backend PRIVATE
   warpfuse_cpu warpfuse_cuda warpfuse_test_support GTest::gmock GTest::gtest_main)
 target_compile_options(test_backend PRIVATE -O1)
@@ -13,7 +14,7 @@ if(WARPFUSE_SANITIZE)
   string(JOIN : cpu_tests
     "Steps.*/cpu_fp16" "Sampler.*/cpu_*" "*/cpu_bf16_oddwidths" "*/cpu_fp32_head80"
     "*/Stages.ManySequences/cpu_fp16_*_oddwidths" "*/Stages.ManySequences/cpu_fp16_mixed_*"
-    "*/Stages.FirstGeneratedRows/cpu_fp16_*")
+    "*/Stages.FirstGeneratedRows/cpu_fp16_*" "QuantizedPrompts.Leave*/cpu_fp16_*_oddwidths")
   string(APPEND skipped ":*ChiSquareOnALarge*")
 endif()
 

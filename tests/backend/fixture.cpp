@@ -136,8 +136,16 @@ std::vector<Target> targets_with_quantized_models() {
   return with_models(quantized_targets(), quantized_model_names());
 }
 
+std::vector<Target> targets_with_quantized_prompts() {
+  return with_models(quantized_targets(), quantized_prompt_model_names());
+}
+
 Driver load_reference(const ModelSpec& spec, const WeightRecipe& weights) {
-  return {*open_cpu_device(0, CpuKernels::kReference), spec, config_for(DType::kF32), weights};
+  return load_reference(plan_for(spec, weights));
+}
+
+Driver load_reference(const Plan& plan) {
+  return {*open_cpu_device(0, CpuKernels::kReference), plan, config_for(DType::kF32)};
 }
 
 void BackendTest::SetUp() {

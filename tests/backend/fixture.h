@@ -29,10 +29,12 @@ std::vector<Target> targets_with_models();
 // The same where weights are quantised, which a GPU does not run in FP32.
 std::vector<Target> quantized_targets();
 std::vector<Target> targets_with_quantized_models();
+std::vector<Target> targets_with_quantized_prompts();
 
 // The CPU's plain kernels in FP32. Random weights are exact in every precision, and all back ends
 // make the same codes of them, so this is the truth for them all.
 Driver load_reference(const ModelSpec& spec, const WeightRecipe& weights = {});
+Driver load_reference(const Plan& plan);
 
 inline constexpr int kSlots = 48;
 

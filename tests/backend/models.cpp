@@ -108,6 +108,49 @@ const std::map<std::string, QuantizedModel>& quantized_models() {
   return all;
 }
 
+// A name starts with the weights of decode, and has the prompts' codes next if they need a copy.
+std::map<std::string, QuantizedModel> make_quantized_prompt_models() {
+  const Recipe gpt2 = gpt2_like(sized(203, 136, 264, {2, 2, 64}, 1));
+  const Recipe llama = llama_like(sized(128, 256, 128, {2, 1, 64}, 1));
+  const Recipe qwen3 = qwen3_like(sized(133, 200, 136, {2, 1, 80}, 1));
+  const Recipe odd = recipes().at("oddwidths");
+  const Recipe hidden600 = llama_like(sized(67, 600, 40, {1, 1, 32}, 1));
+  const Recipe mlp1100 = llama_like(sized(67, 72, 1100, {1, 1, 32}, 1));
+  Recipe outliers = hidden600;
+  outliers.outlier_inputs = true;
+  // Both scales clip some inputs.
+  const Coding fixed_fp8{.format = {kFp8, 512, true}, .declared_inputs = {kFp8, 0.005F}};
+  const Coding fixed_int8{.format = {kInt8, 512, true}, .declared_inputs = {kInt8, 0.02F}};
+  return {
+      {"fp8_gpt2", {gpt2, {kFp8, {}, kFp8}}},
+      {"fp8_llama", {llama, {kFp8, {}, kFp8}}},
+      {"fp8_mlp1100", {mlp1100, {kFp8, {}, kFp8}}},
+      {"int8_oddwidths", {odd, {kInt8, {}, kInt8}}},
+      {"int8_qwen3", {qwen3, {kInt8, {}, kInt8}}},
+      {"int8_outliers600", {outliers, {kInt8, {}, kInt8}}},
+
+      {"int4_fp8_qwen3", {qwen3, {kInt4, 64, kFp8}}},
+      {"floats_int8_gpt2", {gpt2, {kNone, {}, kInt8}}},
+      {"ordered_fp8_oddwidths", {stored(odd, {{{kInt4, 32}, 1}}), {{}, {}, kFp8}}},
+
+      // Stored codes, which are kept.
+      {"storedfp8g128_hidden600", {stored(hidden600, {{{kFp8, 128}}}), {{}, {}, kFp8}}},
+      {"fixedfp8_qwen3", {stored(qwen3, {fixed_fp8}), {.prompt_codes = std::nullopt}}},
+      {"fixedint8_hidden600", {stored(hidden600, {fixed_int8}), {.prompt_codes = std::nullopt}}},
+  };
+}
+
+const std::map<std::string, QuantizedModel>& quantized_prompt_models() {
+  static const auto all = make_quantized_prompt_models();
+  return all;
+}
+
+QuantizedModel model_named(const std::string& name) {
+  if (recipes().contains(name)) return {recipes().at(name)};
+  return (quantized_models().contains(name) ? quantized_models() : quantized_prompt_models())
+      .at(name);
+}
+
 template <class Model>
 std::vector<std::string> names_in(const std::map<std::string, Model>& models) {
   std::vector<std::string> names;
@@ -119,13 +162,11 @@ std::vector<std::string> names_in(const std::map<std::string, Model>& models) {
 
 std::vector<std::string> model_names() { return names_in(recipes()); }
 std::vector<std::string> quantized_model_names() { return names_in(quantized_models()); }
-
-Recipe recipe_of(const std::string& model) {
-  return recipes().contains(model) ? recipes().at(model) : quantized_models().at(model).recipe;
+std::vector<std::string> quantized_prompt_model_names() {
+  return names_in(quantized_prompt_models());
 }
 
-WeightRecipe weights_of(const std::string& model) {
-  return recipes().contains(model) ? WeightRecipe{} : quantized_models().at(model).weights;
-}
+Recipe recipe_of(const std::string& model) { return model_named(model).recipe; }
+WeightRecipe weights_of(const std::string& model) { return model_named(model).weights; }
 
 }  // namespace warpfuse::test

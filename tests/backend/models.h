@@ -13,8 +13,9 @@ inline constexpr int kMaxContext = 1200;
 
 std::vector<std::string> model_names();
 std::vector<std::string> quantized_model_names();
+std::vector<std::string> quantized_prompt_model_names();
 
-// Of a model of either kind: what is stored, and what is asked for at load.
+// Of a model of any kind: what is stored, and what is asked for at load.
 Recipe recipe_of(const std::string& model);
 WeightRecipe weights_of(const std::string& model);
 

@@ -1,4 +1,5 @@
 // Quantised layouts at the level of bytes. tests/python/test_published*.py compare whole models.
+#include <cmath>
 #include <cstring>
 
 #include "core/error.h"
@@ -51,9 +52,11 @@ TestTensor input_groups(bool scattered) {
   return {{kColumns}, "I32", bytes_of(groups)};
 }
 
-std::string compressed(std::string_view format, std::string_view weights) {
+std::string compressed(std::string_view format, std::string_view weights,
+                       std::string_view inputs = "null") {
   return concat(R"("quant_method": "compressed-tensors", "format": ")", format,
-                R"(", "config_groups": {"a": {"weights": {)", weights, "}}}");
+                R"(", "config_groups": {"a": {"weights": {)", weights,
+                R"(}, "input_activations": )", inputs, "}}");
 }
 
 struct Sample {
@@ -95,6 +98,14 @@ Sample signed_bytes() {
 Sample fp8() {
   return {R"("quant_method": "fp8", "weight_block_size": [48, 64])",
           {{"weight", noise(kRows, kColumns, "F8_E4M3")}, {"weight_scale_inv", {{3, kGroups}}}}};
+}
+
+// `inputs` is the JSON of input_activations.
+Sample w8a8(std::string_view inputs) {
+  return {compressed("int-quantized", R"("strategy": "channel")", inputs),
+          {{"weight", noise(kRows, kColumns, "I8")},
+           {"weight_scale", {{kRows, 1}}},
+           {"input_scale", filled(1, 1, "F32", 0.25F)}}};
 }
 
 std::vector<Sample> samples() { return {gptq(4), gptq(8), awq(), packed(), signed_bytes(), fp8()}; }
@@ -254,6 +265,75 @@ TEST_F(Quantized, TheFormatsGroupDividesTheFilesOrSpansTheRow) {
   Sample sample = awq();
   sample.settings += R"(, "group_size": 150)";  // which spans only the model's width
   EXPECT_THAT(read_error(sample), HasSubstr(R"(group_size" is 150, which is not supported)"));
+}
+
+TEST_F(Quantized, BytesWithOneScaleForARowAndMiddleZerosArePerChannel) {
+  const auto per_channel = [&](const Sample& sample) { return open(sample).format().per_channel; };
+  EXPECT_TRUE(per_channel(w8a8("null")));
+  Sample asymmetric = signed_bytes();
+  asymmetric.tensors["weight_zero_point"] = filled(kRows, 1, "I8", int8_t{0});
+  EXPECT_TRUE(per_channel(asymmetric));
+  set_element(asymmetric.tensors["weight_zero_point"], kRows - 1, int8_t{1});
+  EXPECT_FALSE(per_channel(asymmetric));
+
+  Sample floats = fp8();
+  EXPECT_FALSE(per_channel(floats));
+  floats.settings += R"(, "weight_block_size": null)";
+  floats.tensors["weight_scale_inv"] = {{1}};
+  EXPECT_TRUE(per_channel(floats));
+}
+
+TEST_F(Quantized, InputsAreDeclaredOnlyInTheWeightsOwnCodes) {
+  const auto declared = [&](const Sample& sample) { return open(sample).declared_inputs(); };
+  EXPECT_EQ(declared(w8a8(R"({"num_bits": 8})")), (RowQuantizer{Codes::kInt8, 0.25F}));
+  for (const char* inputs :
+       {R"({"dynamic": true})", R"({"dynamic": "local"})", R"({"strategy": "token"})"}) {
+    EXPECT_EQ(declared(w8a8(inputs)), RowQuantizer{Codes::kInt8}) << inputs;
+  }
+  for (const char* inputs : {"null", R"({"num_bits": 4})", R"({"type": "float"})"}) {
+    EXPECT_EQ(declared(w8a8(inputs)), RowQuantizer{}) << inputs;
+  }
+  Sample w4a8 = packed();
+  w4a8.settings = compressed("pack-quantized", R"("num_bits": 4, "group_size": 64)", "{}");
+  EXPECT_EQ(declared(w4a8), RowQuantizer{});
+  EXPECT_EQ(declared(gptq(8)), RowQuantizer{});
+
+  Sample floats = fp8();
+  floats.tensors["input_scale"] = filled(1, 1, "BF16", float_to_bf16(3));
+  EXPECT_EQ(declared(floats), RowQuantizer{Codes::kFp8});
+  floats.settings += R"(, "activation_scheme": "static")";
+  EXPECT_EQ(declared(floats), (RowQuantizer{Codes::kFp8, 3}));
+}
+
+TEST_F(Quantized, AStaticScaleMustBeSingleAndWithoutAZeroPointToBeUsed) {
+  Sample sample = w8a8(R"({"symmetric": false})");
+  for (const auto& [zero, scale] : {std::pair<int8_t, float>{0, 0.25F}, {-3, 0}}) {
+    sample.tensors["input_zero_point"] = filled(1, 1, "I8", zero);
+    EXPECT_EQ(open(sample).declared_inputs(), (RowQuantizer{Codes::kInt8, scale}));
+  }
+  sample = w8a8("{}");
+  sample.tensors["input_scale"] = filled(1, kColumns, "F32", 0.25F);
+  EXPECT_EQ(open(sample).declared_inputs(), RowQuantizer{Codes::kInt8});
+  sample.tensors.erase("input_scale");
+  EXPECT_EQ(open(sample).declared_inputs(), RowQuantizer{Codes::kInt8});
+}
+
+TEST_F(Quantized, AStaticScaleMustBeFiniteAndPositive) {
+  Sample sample = w8a8("{}");
+  for (const float scale : {0.F, -1.F, 1e-42F, INFINITY, NAN}) {
+    sample.tensors["input_scale"] = filled(1, 1, "F32", scale);
+    EXPECT_THAT(read_error(sample), HasSubstr(concat(R"(input_scale" holds )", scale)));
+  }
+  sample.tensors["input_scale"] = {{1}, "U8"};
+  EXPECT_THAT(read_error(sample), HasSubstr(R"(input_scale" has the type U8)"));
+}
+
+TEST_F(Quantized, InputsStayExactIfAnotherSchemeThatFitsLeavesThemSo) {
+  Sample sample = w8a8("{}");
+  sample.settings += R"(, "config_groups": {
+      "a": {"weights": {"strategy": "channel"}, "input_activations": {"dynamic": true}},
+      "b": {"weights": {"strategy": "channel"}}})";
+  EXPECT_EQ(open(sample).declared_inputs(), RowQuantizer{});
 }
 
 TEST_F(Quantized, TheStoredTypeIsThatOfTheOtherMatrices) {

@@ -26,22 +26,53 @@ constexpr Dimensions kSize{.vocab_size = 11,
 constexpr Coding kPlain{{kInt4, 32}};
 constexpr Coding kOrdered{{kInt4, 32}, 1};
 constexpr Coding kWide{{kInt8, 256}};
+constexpr Coding kFp8Blocks{.format = {kFp8, 128}, .declared_inputs = {kFp8}};
+constexpr WeightRecipe kAsDeclared{.prompt_codes = std::nullopt};
+
+constexpr Coding w8a8(float fixed_scale) {
+  return {.format = {kInt8, kLargestGroup, true}, .declared_inputs = {kInt8, fixed_scale}};
+}
 
 ModelSpec stored(const std::vector<Coding>& codings, Coding head = {}) {
   return random_model({.dimensions = kSize, .codings = codings, .head_coding = head});
 }
 
-// The encodings of the layer's four Linears. A star marks an input order.
-std::string layers_of(const Plan& plan) {
+// A star marks an input order.
+std::string text_of(const Encoding& encoding) {
+  const auto [codes, group_size, per_channel] = encoding.format;
+  if (codes == kNone) return "float";
+  return concat(name_of(codes), '/', per_channel ? "row" : concat(group_size),
+                encoding.input_order.empty() ? "" : "*");
+}
+
+// Of the layer's four Linears.
+template <class Describe>
+std::string describe_linears(const Plan& plan, Describe describe) {
   std::string text;
   for (const int stage : {1, 3, 4, 5}) {
-    const Encoding& encoding = std::get<Linear>(plan.stages[stage]).encoding;
-    const auto [codes, group_size, per_channel] = encoding.format;
-    text += concat(text.empty() ? "" : " ",
-                   codes == kNone ? "float" : concat(name_of(codes), '/', group_size),
-                   encoding.input_order.empty() ? "" : "*");
+    text += concat(text.empty() ? "" : " ", describe(std::get<Linear>(plan.stages[stage])));
   }
   return text;
+}
+
+std::string layers_of(const Plan& plan) {
+  return describe_linears(plan, [](const Linear& stage) { return text_of(stage.encoding); });
+}
+
+std::string copies_of(const Plan& plan) {
+  return describe_linears(plan, [](const Linear& stage) {
+    return stage.prompt_copy ? text_of(*stage.prompt_copy) : "-";
+  });
+}
+
+// A plus marks kept outliers, and a fixed scale follows an at sign.
+std::string inputs_of(const Plan& plan) {
+  return describe_linears(plan, [](const Linear& stage) -> std::string {
+    const auto [codes, fixed_scale, keeps_outliers] = stage.prompt_inputs;
+    if (codes == kNone) return "exact";
+    return concat(name_of(codes), keeps_outliers ? "+" : "",
+                  fixed_scale > 0 ? concat('@', fixed_scale) : "");
+  });
 }
 
 Codes head_codes(const Plan& plan) { return plan.head().encoding.format.codes; }
@@ -111,6 +142,76 @@ TEST(Recipe, TheHeadNeverHasAnInputOrder) {
     EXPECT_TRUE(plan.head().encoding.input_order.empty());
     EXPECT_FALSE(plan.head().encoding.keeps(spec.head.weight));
   }
+}
+
+TEST(Recipe, PartsPerChannelShareTheFormatOfOthersInTheLargestGroups) {
+  const Coding groups{{kInt8, kLargestGroup}};
+  const ModelSpec spec = stored({w8a8(0), groups, w8a8(0), w8a8(0), groups, w8a8(0), groups});
+  const Plan plan = plan_for(spec, kAsDeclared);
+  EXPECT_EQ(layers_of(plan), "int8/512 int8/row int8/512 int8/512");
+  EXPECT_EQ(inputs_of(plan), "exact int8 exact exact");
+}
+
+TEST(Recipe, PromptsShareWeightsThatHaveTheirCodesAndSpareTheHead) {
+  const ModelSpec spec = stored({});
+  const Plan plan = plan_for(spec, {kInt8, {}, kInt8});
+  EXPECT_EQ(layers_of(plan), "int8/row int8/row int8/row int8/row");
+  EXPECT_EQ(inputs_of(plan), "int8+ int8 int8+ int8");
+  EXPECT_EQ(copies_of(plan), "- - - -");
+  EXPECT_EQ(prompt_codes(plan), kInt8);
+  EXPECT_EQ(plan.head().encoding.format, (WeightFormat{kInt8, 64}));
+  EXPECT_EQ(plan.head().prompt_inputs, RowQuantizer{});
+}
+
+TEST(Recipe, SharedWeightsKeepOnlyStoredCodesThatTakeQuantisedInputs) {
+  const Coding narrow{{kFp8, 64}, 1};
+  const ModelSpec spec = stored({kFp8Blocks, kFp8Blocks, kFp8Blocks, {}, narrow, narrow, kPlain});
+  for (const WeightRecipe weights : {WeightRecipe{{}, {}, kFp8}, {kFp8, {}, kFp8}}) {
+    const Plan plan = plan_for(spec, weights);
+    EXPECT_EQ(layers_of(plan), "fp8/128 fp8/row fp8/row fp8/row");
+    EXPECT_EQ(inputs_of(plan), "fp8 fp8 fp8 fp8");
+    EXPECT_EQ(copies_of(plan), "- - - -");
+  }
+}
+
+TEST(Recipe, OtherWeightsGetACopyWithTheirOrderAndColumnScales) {
+  const ModelSpec ordered = stored({kOrdered, kOrdered, kOrdered, {}, kPlain, kPlain, kFp8Blocks});
+  const Plan kept = plan_for(ordered, {{}, {}, kFp8});
+  EXPECT_EQ(layers_of(kept), "int4/32* float int4/32 fp8/128");
+  EXPECT_EQ(copies_of(kept), "fp8/row* fp8/row fp8/row -");
+  EXPECT_EQ(copies_of(plan_for(ordered, {kNone, {}, kInt8})),
+            "int8/row int8/row int8/row int8/row");
+
+  const ModelSpec floats = stored({});
+  const Plan plan = plan_for(floats, {kInt4, {}, kFp8});
+  const auto& reader = std::get<Linear>(plan.stages[1]);
+  EXPECT_FALSE(reader.encoding.column_scales.empty());
+  EXPECT_EQ(reader.prompt_copy->column_scales, reader.encoding.column_scales);
+  EXPECT_FALSE(plan.head().prompt_copy);
+}
+
+TEST(Recipe, DeclaredInputsCountOnlyWhereStoredCodesAreKeptAndTakeThem) {
+  const Coding narrow{.format = {kFp8, 64}, .declared_inputs = {kFp8}};
+  const Coding silent{kFp8Blocks.format};
+  const ModelSpec spec =
+      stored({kFp8Blocks, kFp8Blocks, kFp8Blocks, narrow, kFp8Blocks, silent, w8a8(2)}, kFp8Blocks);
+  const Plan plan = plan_for(spec, kAsDeclared);
+  EXPECT_EQ(inputs_of(plan), "fp8 exact exact int8@2");
+  EXPECT_EQ(layers_of(plan), layers_of(plan_for(spec, {})));
+  EXPECT_EQ(copies_of(plan), "- - - -");
+  EXPECT_EQ(plan.head().prompt_inputs, RowQuantizer{});
+  EXPECT_EQ(prompt_codes(plan_for(spec, {})), kNone);
+  for (const Codes other : {kNone, kInt4}) {
+    EXPECT_EQ(prompt_codes(plan_for(spec, {other, {}, std::nullopt})), kNone);
+  }
+}
+
+TEST(Recipe, PartsTakeTheLargestOfTheirFixedScalesIfAllHaveOne) {
+  const ModelSpec spec = stored({w8a8(1), w8a8(3), w8a8(2), w8a8(4), w8a8(0), w8a8(5), w8a8(0)});
+  EXPECT_EQ(inputs_of(plan_for(spec, kAsDeclared)), "int8@3 int8@4 int8+ int8");
+  EXPECT_EQ(inputs_of(plan_for(spec, {kInt8, {}, kInt8})), "int8@3 int8@4 int8+ int8");
+  EXPECT_EQ(inputs_of(plan_for(spec, {kInt4, {}, kInt8})), "int8+ int8 int8+ int8");
+  EXPECT_EQ(inputs_of(plan_for(spec, {{}, {}, kFp8})), "fp8 fp8 fp8 fp8");
 }
 
 TEST(Recipe, BitsPerWeightCountScalesOfShortGroupsToo) {

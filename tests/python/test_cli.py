@@ -182,6 +182,17 @@ def test_against_adds_divergence_and_agreement(run_json, model, tokenizer, devic
     assert result["against_perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
 
 
+def test_the_reference_has_exact_prefill(run_json, model):
+    def against(*flags):
+        flags = ("--windows", 1, "--window", 20, "--device", "cpu", "--against", "fp32", *flags)
+        return run_json("perplexity", model, "-", *flags, stdin=TEXT.encode())
+
+    exact, quantized = against(), against("--precision", "fp32", "--prefill", "fp8")
+    assert (exact["prefill"], quantized["prefill"]) == ("exact", "fp8")
+    assert quantized["against_perplexity"] == exact["against_perplexity"]
+    assert quantized["mean_kl"] > 0
+
+
 def test_a_quantised_model_is_compared_with_itself_or_with_another_folder(
     run, run_json, model, tmp_path
 ):

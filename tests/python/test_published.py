@@ -224,7 +224,7 @@ def test_16_bit_logits_are_as_near_fp32_as_those_of_transformers(saved, device, 
     for parameter in narrow.parameters():  # `narrow.to` would round RoPE's frequencies too
         parameter.data = parameter.data.to(TORCH_DTYPES[dtype])
     theirs = reference_logits(narrow, saved.tokens)
-    with saved.engine(device, dtype=dtype) as engine:
+    with saved.engine(device, dtype=dtype, prefill="exact") as engine:
         assert (engine.info.precision, engine.info.group_size) == saved.case.held_as
         for path in PATHS:
             ours = engine.logits(saved.tokens, path=path)

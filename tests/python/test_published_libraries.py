@@ -3,6 +3,7 @@
 compressed-tensors is imported late, so that a machine without it can still run the GPU tests.
 """
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -42,6 +43,11 @@ RECIPES = {
             | {"input_activations": {"symmetric": False}}
         }
     },
+    "w8a8-static": {
+        "config_groups": {
+            "group_0": custom(strategy="channel") | {"input_activations": {"symmetric": True}}
+        }
+    },
     "fp8-cache": preset("FP8") | {"kv_cache_scheme": {"type": "float"}},
     "mixed-with-head": {
         "config_groups": {
@@ -66,6 +72,9 @@ def calibrate(module):
     )
     module.weight_scale.copy_(scale.view_as(module.weight_scale))
     module.weight_zero_point.copy_(zero.view_as(module.weight_scale))
+    if hasattr(module, "input_scale"):
+        top = 448 if module.quantization_scheme.input_activations.type == "float" else 127
+        module.input_scale.fill_(module.in_features / 40 / top)  # which clips a few inputs
 
 
 @torch.no_grad()
@@ -86,10 +95,25 @@ def compress(folder, recipe):
     return model, compressor
 
 
+def decompressed(folder, recipe):
+    """Saves the compressed model, and returns it with its weights dequantised."""
+    model, compressor = compress(folder, recipe)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("weight_scale", "input_scale")):
+            parameter.data = parameter.data.float()  # or the library rounds its products to BF16
+    compressor.decompress_model(model)
+    return model
+
+
+def plain_model(weights):
+    """It quantises neither its activations nor its cache."""
+    model = random_model("llama", **SIZES)
+    model.load_state_dict({name: weights[name] for name in model.state_dict()})
+    return model
+
+
 def check_logits(folder, weights):
-    """The reference is a plain model, so it quantises neither its activations nor its cache."""
-    reference = random_model("llama", **SIZES)
-    reference.load_state_dict({name: weights[name] for name in reference.state_dict()})
+    reference = plain_model(weights)
     tokens = random_tokens(24, reference.config.vocab_size)
     with InferenceEngine(folder, device="cpu", dtype="fp32", max_context=len(tokens)) as engine:
         assert engine.info.precision in ("int4", "int8", "fp8")
@@ -99,12 +123,46 @@ def check_logits(folder, weights):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_compressed_tensors_files_load(recipe, tmp_path):
-    model, compressor = compress(tmp_path, RECIPES[recipe])
-    for name, parameter in model.named_parameters():
-        if name.endswith("weight_scale"):
-            parameter.data = parameter.data.float()  # or the library rounds its products to BF16
-    compressor.decompress_model(model)
-    check_logits(tmp_path, model.state_dict())
+    check_logits(tmp_path, decompressed(tmp_path, RECIPES[recipe]).state_dict())
+
+
+def round_as_the_library_does(module, _, inputs):
+    from compressed_tensors.quantization.lifecycle.forward import forward_quantize
+
+    arguments = module.quantization_scheme.input_activations
+    return forward_quantize(module, inputs[0], "input", arguments)
+
+
+def round_to_int8(_module, _, inputs):
+    """The library divides by 127.5, and so clips a row's largest input."""
+    scale = inputs[0].abs().amax(-1, keepdim=True) / 127
+    return (inputs[0] / scale).round() * scale
+
+
+@pytest.mark.parametrize(
+    ("recipe", "prefill", "rounding"),
+    [
+        ("FP8", "fp8", round_as_the_library_does),
+        ("FP8_DYNAMIC", "fp8", round_as_the_library_does),
+        ("w8a8-static", "int8", round_as_the_library_does),
+        ("W8A8", "int8", round_to_int8),
+    ],
+)
+def test_prompts_quantise_the_activations_that_are_declared(recipe, prefill, rounding, tmp_path):
+    model = decompressed(tmp_path, RECIPES[recipe])
+    reference = plain_model(model.state_dict())
+    for name, module in reference.named_modules():
+        if name.endswith("_proj"):
+            module.register_forward_pre_hook(partial(rounding, model.get_submodule(name)))
+    with InferenceEngine(tmp_path, device="cpu", max_context=4) as engine:
+        assert (engine.info.prefill, engine.info.prefill_weight_bytes) == (prefill, 0)
+
+    prompts = [random_tokens(5, reference.config.vocab_size, seed)[1:] for seed in range(16)]
+    options = {"device": "cpu", "dtype": "fp32", "prefill": prefill, "max_context": 4}
+    with InferenceEngine(tmp_path, **options) as engine:
+        errors = [largest_error(engine.logits(p), reference_logits(reference, p)) for p in prompts]
+    # Now and then an input's last bit decides its level, which changes the rest of that prompt.
+    assert sum(error <= FP32_TOLERANCE for error in errors) >= 12
 
 
 @pytest.mark.parametrize(

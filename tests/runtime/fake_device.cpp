@@ -135,10 +135,16 @@ class FakeDevice : public Device {
   std::string description() const override { return "a fake"; }
   size_t free_bytes() const override { return model_.free_bytes; }
   bool asynchronous() const override { return model_.asynchronous; }
+  bool quantizes_inputs() const override { return model_.quantizes_inputs; }
   double measure_bandwidth() const override { return 1; }
 
-  MemoryUse memory_for(const Plan& /*plan*/, const BackendConfig& config) const override {
-    return {FakeModel::kWeightBytes, config.pages * FakeModel::kPageBytes, 0};
+  MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const override {
+    size_t weight_bytes = FakeModel::kWeightBytes;
+    for (const Stage& stage : plan.layers()) {
+      const auto* linear = std::get_if<Linear>(&stage);
+      if (linear != nullptr && linear->prompt_copy) weight_bytes += FakeModel::kCopyBytes;
+    }
+    return {weight_bytes, config.pages * FakeModel::kPageBytes, 0};
   }
 
   std::unique_ptr<Backend> load(const Plan& /*plan*/, const BackendConfig& config) const override {
@@ -162,11 +168,13 @@ TokenIds FakeModel::continuation(TokenIds prompt, int tokens) {
   return {prompt.end() - tokens, prompt.end()};
 }
 
+std::unique_ptr<Device> FakeModel::device() { return std::make_unique<FakeDevice>(*this); }
+
 Deployment FakeModel::deployment(const EngineOptions& options) {
   Checkpoint checkpoint{.family = "fake", .generation = generation};
   checkpoint.spec.dimensions = {.vocab_size = kVocabSize, .max_positions = kMaxPositions};
   checkpoint.spec.stored_dtype = stored_dtype;
-  return deploy(std::move(checkpoint), tokenizer, std::make_unique<FakeDevice>(*this), options);
+  return deploy(std::move(checkpoint), tokenizer, device(), options);
 }
 
 void FakeModel::allow_steps(int steps) {

@@ -24,7 +24,8 @@ struct FakeModel {
   static constexpr int kMaxPositions = 4096;
   static constexpr size_t kWeightBytes = 1'000'000;
   static constexpr size_t kPageBytes = 10'000;
-  static constexpr int32_t kOverflow = -1;  // from `next_token`: the logits are not finite
+  static constexpr size_t kCopyBytes = 1000;  // of each Linear's prompt copy
+  static constexpr int32_t kOverflow = -1;    // from `next_token`: the logits are not finite
   static constexpr int kUnlimited = std::numeric_limits<int>::max();
 
   struct StepRows {
@@ -40,12 +41,14 @@ struct FakeModel {
   std::function<int32_t(std::span<const int32_t>)> next_token = hash_of;
   std::string device_name = "cpu";
   bool asynchronous = true;
+  bool quantizes_inputs = true;
   size_t free_bytes = size_t{1} << 30;
   DType stored_dtype = DType::kF32;
   GenerationDefaults generation;
   std::shared_ptr<const Tokenizer> tokenizer;
 
-  // This object must outlive both.
+  // This object must outlive all three.
+  std::unique_ptr<Device> device();
   Deployment deployment(const EngineOptions& options = {});
   Engine engine(const EngineOptions& options = {}) { return Engine(deployment(options)); }
 

@@ -38,7 +38,11 @@ TEST(EngineOptions, BadValuesAreRefusedByNameBeforeTheModelIsOpened) {
   refused({.precision = "half"}, {"precision \"half\" is unknown"});
   refused({.dtype = "int8"}, {"dtype \"int8\""});
   refused({.precision = "fp16", .dtype = "bf16"}, {"dtype", "conflicts", "precision"});
-  refused({.prefill = "fp8"}, {"prefill \"fp8\" is not implemented"});
+  refused({.prefill = "int4"}, {"prefill \"int4\" is unknown", "\"int8\""});
+  for (const char* precision : {"auto", "fp8"}) {
+    refused({.precision = precision, .prefill = "fp8", .group_size = 128},
+            {"group_size conflicts with prefill \"fp8\""});
+  }
   refused({.kv_cache_dtype = "fp8"}, {"kv_cache_dtype \"fp8\" is not implemented"});
   refused({.max_context = 0}, {"max_context"});
   refused({.max_batch = -1}, {"max_batch"});
@@ -75,8 +79,7 @@ TEST(EngineOptions, AutoPrecisionKeepsWhatIsStoredExceptFp32OnAGpu) {
 EngineInfo info_of(WeightFormat stored, const EngineOptions& options, const char* device = "cpu") {
   FakeModel model{.device_name = device};
   const test::Recipe recipe{.stored = DType::kBF16, .codings = {{stored}}};
-  return deploy({.spec = test::random_model(recipe)}, nullptr, model.deployment().device, options)
-      .info;
+  return deploy({.spec = test::random_model(recipe)}, nullptr, model.device(), options).info;
 }
 
 std::string weights_of(WeightFormat stored, const EngineOptions& options) {
@@ -111,7 +114,7 @@ TEST(EngineOptions, WideningPartsThatDisagreeIsWarnedOf) {
     recipe.codings[2] = {value};
     std::vector<std::string> heard;
     FakeModel model;
-    deploy({.spec = test::random_model(recipe)}, nullptr, model.deployment().device,
+    deploy({.spec = test::random_model(recipe)}, nullptr, model.device(),
            {.precision = precision, .warn = [&](const auto& text) { heard.push_back(text); }});
     return heard;
   };
@@ -136,6 +139,67 @@ TEST(EngineOptions, AGpuRunsFp32OnlyWithUnquantisedWeights) {
                {"only on the CPU"});
   expect_error([] { info_of(kStoredInt4, {.dtype = "fp32"}, "cuda:0"); }, {"only on the CPU"});
   EXPECT_EQ(info_of(kStoredInt4, {.precision = "fp32"}, "cuda:0").dtype, "fp32");
+}
+
+class Prefill : public testing::Test {
+ protected:
+  static constexpr test::Coding kFloats{};
+  static constexpr test::Coding kInt4{kStoredInt4};
+  static constexpr test::Coding kDeclared{.format = {Codes::kFp8, 128},
+                                          .declared_inputs = {Codes::kFp8}};
+
+  // The precision, the prefill and how many of the 8 Linears have a copy.
+  std::string chosen(const test::Coding& stored, const EngineOptions& options) {
+    const test::Recipe recipe{.stored = DType::kBF16, .codings = {stored}};
+    const EngineInfo info =
+        deploy({.spec = test::random_model(recipe)}, nullptr, model_.device(), options).info;
+    EXPECT_EQ(info.weight_bytes - info.prefill_weight_bytes, FakeModel::kWeightBytes);
+    return concat(info.precision, ' ', info.prefill, ' ',
+                  info.prefill_weight_bytes / FakeModel::kCopyBytes);
+  }
+
+  FakeModel model_{.device_name = "cuda:0"};
+};
+
+TEST_F(Prefill, AutoFollowsTheCheckpointWhileItsCodesAreKept) {
+  EXPECT_EQ(chosen(kFloats, {.precision = "fp8"}), "fp8 exact 0");
+  EXPECT_EQ(chosen(kDeclared, {}), "fp8 fp8 0");
+  EXPECT_EQ(chosen(kDeclared, {.precision = "fp8"}), "fp8 fp8 0");
+  EXPECT_EQ(chosen(kDeclared, {.precision = "bf16"}), "bf16 exact 0");
+  EXPECT_EQ(chosen(kDeclared, {.prefill = "exact"}), "fp8 exact 0");
+}
+
+TEST_F(Prefill, OnlyWeightsOfAnotherPrecisionGetACopy) {
+  EXPECT_EQ(chosen(kFloats, {.prefill = "int8"}), "int8 int8 0");
+  EXPECT_EQ(chosen(kDeclared, {.prefill = "fp8"}), "fp8 fp8 0");
+  EXPECT_EQ(chosen(kInt4, {.precision = "fp8", .prefill = "fp8"}), "fp8 fp8 0");
+  EXPECT_EQ(chosen(kInt4, {.prefill = "fp8"}), "int4 fp8 8");
+  EXPECT_EQ(chosen(kDeclared, {.prefill = "int8"}), "fp8 int8 8");
+  EXPECT_EQ(chosen(kFloats, {.precision = "bf16", .prefill = "int8"}), "bf16 int8 8");
+  EXPECT_EQ(chosen(kFloats, {.precision = "int4", .prefill = "fp8", .group_size = 32}),
+            "int4 fp8 8");
+}
+
+TEST_F(Prefill, Fp32IsExactUnlessAskedOnTheCpu) {
+  const EngineOptions asked{.precision = "fp32", .prefill = "fp8"};
+  expect_error([&] { chosen(kFloats, asked); }, {"prefill \"fp8\"", "only on the CPU"});
+  model_.device_name = "cpu";
+  EXPECT_EQ(chosen(kFloats, asked), "fp32 fp8 8");
+  EXPECT_EQ(chosen(kDeclared, {.dtype = "fp32"}), "fp8 exact 0");
+}
+
+TEST_F(Prefill, AnOlderGpuIsExactOrSaysWhatItLacks) {
+  model_.quantizes_inputs = false;
+  EXPECT_EQ(chosen(kDeclared, {}), "fp8 exact 0");
+  expect_error<DeviceError>([&] { chosen(kDeclared, {.prefill = "fp8"}); },
+                            {"Hopper", "sm_90a", "cuda:0 is a fake", "use prefill \"exact\""});
+}
+
+TEST_F(Prefill, ACopyThatDoesNotFitIsNamed) {
+  model_.free_bytes = FakeModel::kWeightBytes;
+  expect_error<DeviceError>(
+      [&] { chosen(kInt4, {.prefill = "fp8"}); },
+      {"take 1000000 bytes", "fp8 copy for prompts 8000 bytes", "Use prefill \"exact\""});
 }
 
 class Sizes : public testing::Test {

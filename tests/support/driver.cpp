@@ -23,10 +23,13 @@ Plan plan_for(const ModelSpec& spec, const WeightRecipe& weights) {
 
 Driver::Driver(const Device& device, const ModelSpec& spec, const BackendConfig& config,
                const WeightRecipe& weights)
-    : vocab_size_(spec.dimensions.vocab_size),
+    : Driver(device, plan_for(spec, weights), config) {}
+
+Driver::Driver(const Device& device, const Plan& plan, const BackendConfig& config)
+    : vocab_size_(plan.dimensions.vocab_size),
       sequences_(config.slots),
       free_pages_(config.pages),
-      backend_(device.load(plan_for(spec, weights), config)) {
+      backend_(device.load(plan, config)) {
   std::iota(free_pages_.begin(), free_pages_.end(), 0);
   std::shuffle(free_pages_.begin(), free_pages_.end(), std::mt19937(1));
 }

@@ -42,6 +42,7 @@ class Driver {
  public:
   Driver(const Device& device, const ModelSpec& spec, const BackendConfig& config,
          const WeightRecipe& weights = {});
+  Driver(const Device& device, const Plan& plan, const BackendConfig& config);
 
   // Also frees the slot's pages. They are the next to be used; others come in a scattered order.
   void open(int slot, const SamplerSettings& settings = {},

@@ -14,11 +14,14 @@ class RandomCodes final : public StoredCodes {
       : StoredCodes(header),
         state_(mix_bits(seed)),
         codes_(static_cast<size_t>(header.rows) * header.columns) {
-    const int size = header.format.group_size;
+    const bool per_channel = header.format.per_channel;
+    const int size = per_channel ? header.columns : header.format.group_size;
+    const int repeats = per_channel ? header.format.groups(header.columns) : 1;
     for (size_t start = 0; start < codes_.size(); start += header.columns) {
       for (int first = 0; first < header.columns; first += size) {
         const int count = std::min(size, header.columns - first);
-        scales_.push_back(fill_group(std::span(codes_).subspan(start + first, count)));
+        scales_.insert(scales_.end(), repeats,
+                       fill_group(std::span(codes_).subspan(start + first, count)));
       }
     }
   }
@@ -33,10 +36,15 @@ class RandomCodes final : public StoredCodes {
  private:
   int below(int limit) { return static_cast<int>(mix_bits(state_++) % limit); }
 
+  // Most are near the middle, as real ones are.
+  int integer_zero() {
+    if (header().format.per_channel) return kMiddleCode;
+    return below(8) == 0 ? below(256) : 104 + below(40);
+  }
+
   GroupScale fill_group(std::span<uint8_t> codes) {
     const Codes kind = header().format.codes;
-    // Most zeros are near the middle, as real ones are.
-    const int zero = kind == Codes::kFp8 ? 0 : below(8) == 0 ? below(256) : 104 + below(40);
+    const int zero = kind == Codes::kFp8 ? 0 : integer_zero();
     float squares = 1;  // not 0, whatever the codes
     for (uint8_t& code : codes) {
       code = kind == Codes::kFp8 ? below(0x7f) + 0x80 * below(2) : below(1 << bits_of(kind));

@@ -13,6 +13,19 @@ namespace {
 
 using Storage = std::deque<std::vector<std::byte>>;
 
+// As in real models, the weights of such inputs are small.
+void make_outliers(const Norm& norm, std::initializer_list<Projection> readers) {
+  for (int column = 3; column < norm.gain.columns; column += 293) {
+    set_element(norm.gain, 0, column, 128);
+    for (const Projection& reader : readers) {
+      const TensorView& weights = reader.weight.floats();
+      for (int row = 0; row < weights.rows; ++row) {
+        set_element(weights, row, column, weights.at(row, column) / 16);
+      }
+    }
+  }
+}
+
 class Builder {
  public:
   explicit Builder(const Recipe& recipe) : recipe_(recipe), state_(mix_bits(recipe.seed)) {}
@@ -50,7 +63,7 @@ class Builder {
 
   Matrix matrix(int outputs, int inputs, const Coding& coding, bool transposed) {
     if (coding.format.quantized()) {
-      StoredCodes::Header header{outputs, inputs, coding.format};
+      StoredCodes::Header header{outputs, inputs, coding.format, {}, coding.declared_inputs};
       if (coding.order != 0) header.input_order = random_order(inputs, order_seed_ + coding.order);
       return random_codes(header, state_++);
     }
@@ -92,6 +105,10 @@ class Builder {
     layer.up = projection(size.mlp_size, size.hidden_size, recipe_.other_biases);
     layer.down = projection(size.hidden_size, size.mlp_size, recipe_.other_biases);
     layer.activation = recipe_.activation;
+    if (recipe_.outlier_inputs) {
+      make_outliers(layer.attention_norm, {layer.query, layer.key, layer.value});
+      make_outliers(layer.mlp_norm, {layer.gate, layer.up});
+    }
     return layer;
   }
 

@@ -13,6 +13,7 @@ namespace warpfuse::test {
 struct Coding {
   WeightFormat format;
   int order = 0;  // 0 for none; parts of one Linear with the same number have the same input order
+  RowQuantizer declared_inputs;
 };
 
 // As initialised, a small Llama.
@@ -34,9 +35,10 @@ struct Recipe {
   bool other_biases = false;  // of the layers' other projections
   bool head_norms = false;
   bool tied = false;
-  bool outlier_gains = false;  // the final norm's gain is 4 at every 100th input, from the first
-  bool transposed = false;     // the layers' matrices lie as [inputs, outputs]
-  std::vector<int> windows;    // that the layers take in turn
+  bool outlier_gains = false;   // the final norm's gain is 4 at every 100th input, from the first
+  bool outlier_inputs = false;  // the layers' norms make every 293rd input 128 times as large
+  bool transposed = false;      // the layers' matrices lie as [inputs, outputs]
+  std::vector<int> windows;     // that the layers take in turn
   // That the layers' matrices take in turn: query, key, value, output, gate if any, up and down.
   std::vector<Coding> codings;
   Coding head_coding;  // unless it is tied

@@ -1,0 +1,140 @@
+// Prompt rows that quantise their inputs: near the reference, and the same bits in any company.
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <string>
+
+#include "backend/fixture.h"
+#include "core/error.h"
+
+namespace warpfuse::test {
+namespace {
+
+enum class Weights : uint8_t { kOfDecode, kOfPrompts };
+
+// A plan in which every row multiplies those weights, with its inputs as they are.
+Plan with_exact_inputs(Plan plan, Weights weights) {
+  for (Stage& stage : plan.layers()) {
+    auto* linear = std::get_if<Linear>(&stage);
+    if (linear == nullptr) continue;
+    if (linear->prompt_copy && weights == Weights::kOfPrompts) {
+      linear->encoding = *linear->prompt_copy;
+    }
+    linear->prompt_inputs = {};
+    linear->prompt_copy.reset();
+  }
+  return plan;
+}
+
+// Root mean squares of the differences between logits. A NaN makes `overall` one too.
+struct Distance {
+  Distance(const Answers& left, const Answers& right) {
+    for (size_t row = 0; row < left.size(); ++row) {
+      const std::vector<float>& logits = left[row].logits;
+      const double squares =
+          std::inner_product(logits.begin(), logits.end(), right.at(row).logits.begin(), 0.0,
+                             std::plus(), [](double a, double b) { return (a - b) * (a - b); });
+      const double mean_square = squares / static_cast<double>(logits.size());
+      worst_row = std::max(worst_row, std::sqrt(mean_square));
+      overall += mean_square;
+    }
+    overall = std::sqrt(overall / static_cast<double>(left.size()));
+  }
+
+  double overall = 0;
+  double worst_row = 0;
+};
+
+class QuantizedPrompts : public BackendTest {
+ protected:
+  void SetUp() override {
+    BackendTest::SetUp();
+    if (IsSkipped() || device().quantizes_inputs()) return;
+    GTEST_SKIP() << "prompts cannot quantise their inputs on " << device().description();
+  }
+
+  static const Plan& plan() {
+    static std::map<std::string, ModelSpec> models;
+    static std::map<std::string, Plan> plans;
+    const std::string& name = GetParam().model;
+    if (!plans.contains(name)) {
+      models[name] = random_model(recipe_of(name));
+      plans[name] = plan_for(models[name], weights_of(name));
+    }
+    return plans[name];
+  }
+
+  Driver load_plan(const Plan& plan) const { return {device(), plan, config()}; }
+};
+
+// Two correct back ends round some inputs to different levels, since what comes before differs in
+// its last bits. At worst their noises are independent, and √2 times one of them apart.
+TEST_P(QuantizedPrompts, AreAsNearTheReferenceAsItsOwnNoiseAllows) {
+  const auto run = [](Driver driver) {
+    for (const int slot : {0, 1}) driver.open(slot);
+    Answers answers = driver.step({prompt(driver, 1, 1)});
+    append(answers, driver.step({prompt(driver, 1, 6), prompt(driver, 0, 133)}));
+    return answers;
+  };
+  const Plan exact_plan = with_exact_inputs(plan(), Weights::kOfPrompts);
+  static std::map<std::string, std::pair<Answers, Answers>> references;
+  auto& [twin, twin_exact] = references[GetParam().model];
+  if (twin.empty()) {
+    twin = run(load_reference(plan()));
+    twin_exact = run(load_reference(exact_plan));
+  }
+  const Answers actual = run(load_plan(plan()));
+  const Answers exact = run(load_plan(exact_plan));
+  ASSERT_TRUE(near(exact, twin_exact));
+
+  const Distance noise(twin, twin_exact);
+  const Distance rounding(exact, twin_exact);
+  const Distance gap(actual, twin);
+  RecordProperty("gap_to_noise", concat(gap.overall / noise.overall));
+  ASSERT_GT(noise.overall, 0x1p-9) << "the reference does not quantise";
+  EXPECT_LE(gap.overall, 1.5 * (noise.overall + rounding.overall));
+  EXPECT_LE(gap.worst_row, 1.5 * (noise.worst_row + rounding.worst_row));
+
+  const Distance own_noise(actual, exact);
+  EXPECT_GE(own_noise.overall, noise.overall / 1.5) << "this back end does not quantise alike";
+  EXPECT_LE(own_noise.overall, 1.5 * (noise.overall + rounding.overall));
+}
+
+TEST_P(QuantizedPrompts, HaveTheSameBitsHoweverTheyAreCutAndWhateverIsBesideThem) {
+  Driver driver = load_plan(plan());
+  const auto in_steps = [&](const std::vector<int>& sizes) {
+    driver.open(0);
+    Answers answers;
+    for (const int rows : sizes) append(answers, driver.step({prompt(driver, 0, rows)}));
+    return answers;
+  };
+  const Answers whole = in_steps({330});
+  EXPECT_TRUE(identical(in_steps({128, 128, 74}), whole));
+  EXPECT_TRUE(identical(in_steps({1, 2, 61, 63, 2, 150, 50, 1}), whole));
+
+  for (const int slot : {0, 1, 2, 3}) driver.open(slot);
+  const Answers shared = driver.step({prompt(driver, 1, 37), generated(driver, 2, 1),
+                                      prompt(driver, 0, 330), generated(driver, 3, 2)});
+  EXPECT_TRUE(identical(of_slot(shared, 0), whole)) << "beside other sequences";
+  EXPECT_EQ(driver.allocations(), 0);
+}
+
+TEST_P(QuantizedPrompts, LeaveGeneratedRowsExact) {
+  const auto run = [](Driver driver) {
+    for (const int slot : {0, 1, 2}) driver.open(slot);
+    Answers answers = driver.step({generated(driver, 0, 1)});
+    append(answers, driver.step({generated(driver, 0, 35)}));
+    append(answers,
+           driver.step({prompt(driver, 1, 9), generated(driver, 0, 2), prompt(driver, 2, 3)}));
+    return of_slot(answers, 0);
+  };
+  EXPECT_TRUE(identical(run(load_plan(plan())),
+                        run(load_plan(with_exact_inputs(plan(), Weights::kOfDecode)))));
+}
+
+INSTANTIATE_TEST_SUITE_P(, QuantizedPrompts, testing::ValuesIn(targets_with_quantized_prompts()),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace warpfuse::test
