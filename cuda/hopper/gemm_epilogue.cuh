@@ -44,6 +44,7 @@ class GemmEpilogue {
     if (op_.finish == kAddToResidual) return add_to_residual(sums);
     if (op_.finish == kAppendHeads) return append_heads(sums);
     if (op_.finish == kStore) return finish_rows<kStore>(sums);
+    if (op_.finish == kStoreRounded) return store_rounded(sums);
     if (op_.finish == kActivateGated) {
       if (op_.activation == kSilu) return finish_swiglu(sums);
       if (op_.activation == kGeluTanh) return finish_rows<kActivateGated, kGeluTanh>(sums);
@@ -139,6 +140,15 @@ class GemmEpilogue {
         sums, [&](int row) { return SettledIf{{}, row < end_row_}; },
         [&](int row, SettledIf handoff, float2 pair) {
           epilogue.finish(epilogue.prepare(row, Row{}, handoff), pair, handoff);
+        });
+  }
+
+  __device__ __forceinline__ void store_rounded(const Sums& sums) const {
+    for_each_row(
+        sums, [&](int row) { return row < end_row_; },
+        [&](int row, bool wanted, float2 pair) {
+          ptx::store_if(wanted, static_cast<Pair<T>*>(op_.output) + own_place(row),
+                        make_pair<T>(pair.x, pair.y));
         });
   }
 

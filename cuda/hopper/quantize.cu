@@ -17,7 +17,8 @@ struct Words {
   uint32_t low, high;
 };
 
-__device__ __forceinline__ Words encode(const RowQuantizer& quantizer, float4 x, float inverse) {
+[[maybe_unused]] __device__ __forceinline__ Words encode(const RowQuantizer& quantizer, float4 x,
+                                                         float inverse) {
   x = {x.x * inverse, x.y * inverse, x.z * inverse, x.w * inverse};
   if (quantizer.codes == Codes::kFp8) return {ptx::pack_e4m3(x), 0};
   Words words{0, 0};
@@ -33,7 +34,8 @@ __device__ __forceinline__ Words encode(const RowQuantizer& quantizer, float4 x,
 }
 
 // Four lanes hold a run in its own order, and swap halves of their words.
-__device__ __forceinline__ void store_reordered(bool wanted, uint8_t* run, uint32_t word) {
+[[maybe_unused]] __device__ __forceinline__ void store_reordered(bool wanted, uint8_t* run,
+                                                                 uint32_t word) {
   const int quad = lane_index() % 4;
   const uint32_t other = __shfl_xor_sync(kAllLanes, word, 2);
   const uint32_t reordered = __byte_perm(word, other, quad < 2 ? 0x5410 : 0x3276);

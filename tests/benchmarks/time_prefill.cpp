@@ -61,18 +61,13 @@ class Timer {
     report(name + "_gemm", [&](int layer) {
       launch_hopper_gemm(rig_.context(), ops_of(layer)[index], {}, rig_.pass());
     });
-
-    // The outputs pass for query heads that are not rotated.
-    PrefillContext context = rig_.context();
-    context.space.heads = 1 << 20;
     const DeviceMemory outputs =
         allocate_device(size_t{4} * rig_.pass().row_count * ops_of(0)[index].linear.pairs());
     report(name + "_plain", [&](int layer) {
       PrefillOp op = ops_of(layer)[index];
-      op.linear.finish = Finish::kAppendHeads;
-      op.linear.sink = {};
+      op.linear.finish = Finish::kStoreRounded;
       op.linear.output = outputs.get();
-      launch_hopper_gemm(context, op, {}, rig_.pass());
+      launch_hopper_gemm(rig_.context(), op, {}, rig_.pass());
     });
   }
 

@@ -38,6 +38,12 @@ const Weights kWeights[] = {
     {"int8_with_a_fixed_scale", {kInt8, {}, kInt8}, {}, 0.03F},
 };
 
+std::vector<uint16_t> halves_of(const std::vector<float>& values) {
+  std::vector<uint16_t> halves(values.size());
+  std::ranges::transform(values, halves.begin(), float_to_f16);
+  return halves;
+}
+
 class QuantizedProduct : public CudaTest, public testing::WithParamInterface<Weights> {
  protected:
   static constexpr int kUp = 4;  // of the stages, and of the ops
@@ -110,9 +116,7 @@ class QuantizedProduct : public CudaTest, public testing::WithParamInterface<Wei
   std::vector<float> run_down(const std::vector<float>& inputs, int multiprocessors = 0) const {
     const PrefillRig rig(plan_, DType::kF16, kRows, multiprocessors);
     const cuda::LinearOp& op = rig.ops()[kDown].linear;
-    std::vector<uint16_t> halves(inputs.size());
-    std::ranges::transform(inputs, halves.begin(), float_to_f16);
-    rig.write(op.input, halves);
+    rig.write(op.input, halves_of(inputs));
     rig.run(rig.ops().subspan(kDown, 1));
     return rig.read<float>(op.output, kRows * 2 * op.pairs());
   }
@@ -160,6 +164,18 @@ TEST_P(QuantizedProduct, OfNormedInputs) {
   const std::vector<float> outputs = run_up(residual, 0);
   expect_products(stage(kUp), normed, outputs, kRoughly);
   for (const int size : kGpuSizes) EXPECT_TRUE(run_up(residual, size) == outputs) << size;
+}
+
+TEST_P(QuantizedProduct, APlainGemmRoundsTheSameSums) {
+  const std::vector<float> inputs = random_rows(kUnits, round_up(kUnits, cuda::kBlockColumns));
+  const std::vector<float> sums = run_down(inputs);
+  const PrefillRig rig(plan_, DType::kF16, kRows);
+  cuda::PrefillOp op = rig.ops()[kDown];
+  op.linear.finish = cuda::Finish::kStoreRounded;
+  rig.write(op.linear.input, halves_of(inputs));
+  rig.run({&op, 1});
+  const std::vector<uint16_t> rounded = rig.read<uint16_t>(op.linear.output, sums.size());
+  EXPECT_TRUE(std::ranges::equal(rounded, halves_of(sums), {}, f16_to_float, f16_to_float));
 }
 
 TEST_P(QuantizedProduct, OnlyTheRowOfAnInputThatIsNotFiniteIsSpoilt) {
