@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <stdexcept>
 
 #include "cuda/decode/decode.h"
 #include "cuda/load/resident_model.h"
@@ -75,6 +76,9 @@ class CudaBackend final : public Backend {
         prefill_(model_.scratch.prefill_context(config.precision, options.multiprocessors,
                                                 stream_.get())) {
     prepare_prefill(prefill_);
+    if (model_.scratch.quantized_rows.codes != nullptr && !prefill_.hopper) {
+      fail<std::logic_error>("only Hopper's 16-bit kernels take a plan with quantised prompt rows");
+    }
     if (config.precision != DType::kF32) {
       decode_kernel_.emplace(DecodeConfig{
           .precision = config.precision,

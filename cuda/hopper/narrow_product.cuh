@@ -58,16 +58,20 @@ class NarrowProduct : GemmStages<kRows> {
     next_.advance();
   }
 
-  // Of the lane's pair of outputs. They stay clear of zero, so that one can divide by them.
+  // Of the lane's pair of outputs.
   __device__ __forceinline__ float2 weight_scales(int span) const {
-    constexpr float kSmallest = 0x1p-70F;
     const int tile = min(piece_.first_tile + warp_index(), matrix().tiles - 1);
     const uint2 words = __ldg(reinterpret_cast<const uint2*>(
         matrix().scale_of(tile * kBlockRows + lane_index() / 4 * 2, span * kSpanColumns)));
-    const auto scale_of = [](GroupScale group) {
-      return fabsf(group.scale()) < kSmallest ? kSmallest : group.scale();
-    };
-    return {scale_of({words.x}), scale_of({words.y})};
+    return {GroupScale{words.x}.scale(), GroupScale{words.y}.scale()};
+  }
+
+  // The same, but clear of zero, so that one can divide by them.
+  __device__ __forceinline__ float2 units(int span) const {
+    constexpr float kSmallest = 0x1p-70F;
+    const auto [first, second] = weight_scales(span);
+    return {fabsf(first) < kSmallest ? kSmallest : first,
+            fabsf(second) < kSmallest ? kSmallest : second};
   }
 
   template <class Sum>
@@ -83,12 +87,12 @@ class NarrowProduct : GemmStages<kRows> {
     const int group_spans = arguments_.quantized.per_channel
                                 ? spans()
                                 : (1 << matrix().layout.cell_shift) / kSpanBlocks;
-    float2 unit = weight_scales(0);
+    float2 unit = units(0);
     ptx::clear(sums);
 #pragma unroll 1
     for (int span = 0; span < spans(); span += group_spans) {
       const int end = min(span + group_spans, spans());
-      const float2 next_unit = end < spans() ? weight_scales(end) : float2{1, 1};
+      const float2 next_unit = end < spans() ? units(end) : float2{1, 1};
       multiply(sums, end - span);
       scale_outputs(sums, {unit.x * fast_inverse(next_unit.x), unit.y * fast_inverse(next_unit.y)},
                     sums);

@@ -74,7 +74,7 @@ class QuantizedProduct : public CudaTest, public testing::WithParamInterface<Wei
     for (int row = 1; row < kRows; ++row) {
       float* x = &values[row * pitch];
       for (int i = 0; i < columns; ++i) x[i] = std::ldexp(normal(random), row % 5 - 2);
-      if (row % 90 == 5) x[row % 2 == 0 ? row : columns - 1] = row % 4 < 2 ? 300 : -40;
+      if (row % 45 == 5) x[row % 2 == 0 ? row : columns - 1] = row % 4 < 2 ? 300 : -40;
     }
     for (float& value : values) value = f16_to_float(float_to_f16(value));
     return values;
