@@ -38,6 +38,10 @@ check_sanitizers() (
     run_gtest test_cuda '*StepsAllocateNothing:*FitsIn*' "${sanitizer[@]}" --tool $tool
   done
   run_gtest test_cuda '*TinyGpu' "${sanitizer[@]}" --tool racecheck
+  for tool in memcheck racecheck; do
+    run_gtest test_cuda '*OfNormedInputs/int8' "${sanitizer[@]}" --tool $tool
+    run_gtest test_backend 'Stages.Prompt/cuda_bf16_head80' "${sanitizer[@]}" --tool $tool
+  done
   run_gtest test_backend '*Stages.*/cuda_fp16*_oddwidths:*/cuda_*_head80' "${sanitizer[@]}" --tool memcheck
 )
 
@@ -50,6 +54,7 @@ check_benchmark() {
       warpfuse bench --shape $shape --device cuda --precision $precision
     done
   done
+  warpfuse bench --shape llama-3.1-8b --device cuda --prompt 2048
 }
 
 warpfuse() {

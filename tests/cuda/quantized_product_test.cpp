@@ -44,7 +44,22 @@ std::vector<uint16_t> halves_of(const std::vector<float>& values) {
   return halves;
 }
 
-class QuantizedProduct : public CudaTest, public testing::WithParamInterface<Weights> {
+// Whether a last bit could send one of the inputs to another level.
+bool has_tie(const RowQuantizer& quantizer, std::span<const float> row) {
+  float largest = 0;
+  float mean = 0;
+  for (const float x : row) {
+    largest = std::max(largest, std::abs(x));
+    mean += std::abs(x) / static_cast<float>(row.size());
+  }
+  const float scale = quantizer.scale(largest, mean);
+  return std::ranges::any_of(row, [&](float x) {
+    return quantizer.level(x / scale * (1 - 0x1p-21F)) !=
+           quantizer.level(x / scale * (1 + 0x1p-21F));
+  });
+}
+
+class CudaQuantizedProduct : public CudaTest, public testing::WithParamInterface<Weights> {
  protected:
   static constexpr int kUp = 4;  // of the stages, and of the ops
   static constexpr int kDown = 5;
@@ -92,9 +107,13 @@ class QuantizedProduct : public CudaTest, public testing::WithParamInterface<Wei
       weights.push_back(dequantized(part.weight, encoding));
     const std::vector<float> column_scales = encoding.padded(encoding.column_scales, columns);
 
+    int checked = 0;
     int failures = 0;
     for (int row = 0; row < kRows; ++row) {
       const std::span x(&inputs[row * inputs.size() / kRows], columns);
+      // The GPU's norm rounds differently from the one here.
+      if (stage.input == Input::kResidual && has_tie(stage.prompt_inputs, x)) continue;
+      ++checked;
       round_inputs(stage.prompt_inputs, x);
       for (int output = row % 3; output < stage.outputs(); output += 3) {
         const float* w = &weights[output % parts][output / parts * columns];
@@ -110,6 +129,7 @@ class QuantizedProduct : public CudaTest, public testing::WithParamInterface<Wei
         ASSERT_LT(++failures, 8);
       }
     }
+    EXPECT_GT(checked, kRows * 3 / 4);
   }
 
   // Gives the residual, which starts as zeros.
@@ -138,11 +158,11 @@ class QuantizedProduct : public CudaTest, public testing::WithParamInterface<Wei
   Plan plan_;
 };
 
-// FP8's sums keep about 14 bits. Behind a norm, an input now and then rounds the other way.
+// FP8's sums keep about 14 bits. Behind a norm, the scales differ in their last bits too.
 constexpr double kRoughly = 0x1p-5;
 constexpr double kExactly = 1e-5;
 
-TEST_P(QuantizedProduct, OfPlainInputs) {
+TEST_P(CudaQuantizedProduct, OfPlainInputs) {
   const std::vector<float> inputs = random_rows(kUnits, round_up(kUnits, cuda::kBlockColumns));
   const std::vector<float> outputs = run_down(inputs);
   expect_products(stage(kDown), inputs, outputs,
@@ -150,7 +170,7 @@ TEST_P(QuantizedProduct, OfPlainInputs) {
   for (const int size : kGpuSizes) EXPECT_TRUE(run_down(inputs, size) == outputs) << size;
 }
 
-TEST_P(QuantizedProduct, OfNormedInputs) {
+TEST_P(CudaQuantizedProduct, OfNormedInputs) {
   constexpr int kPitch = round_up(kHidden, cuda::kBlockColumns);
   const std::vector<float> residual = random_rows(kHidden, kPitch);
   const Norm& norm = stage(kUp).prologue;
@@ -166,7 +186,7 @@ TEST_P(QuantizedProduct, OfNormedInputs) {
   for (const int size : kGpuSizes) EXPECT_TRUE(run_up(residual, size) == outputs) << size;
 }
 
-TEST_P(QuantizedProduct, APlainGemmRoundsTheSameSums) {
+TEST_P(CudaQuantizedProduct, APlainGemmRoundsTheSameSums) {
   const std::vector<float> inputs = random_rows(kUnits, round_up(kUnits, cuda::kBlockColumns));
   const std::vector<float> sums = run_down(inputs);
   const PrefillRig rig(plan_, DType::kF16, kRows);
@@ -178,7 +198,7 @@ TEST_P(QuantizedProduct, APlainGemmRoundsTheSameSums) {
   EXPECT_TRUE(std::ranges::equal(rounded, halves_of(sums), {}, f16_to_float, f16_to_float));
 }
 
-TEST_P(QuantizedProduct, OnlyTheRowOfAnInputThatIsNotFiniteIsSpoilt) {
+TEST_P(CudaQuantizedProduct, OnlyTheRowOfAnInputThatIsNotFiniteIsSpoilt) {
   constexpr int kPitch = round_up(kUnits, cuda::kBlockColumns);
   std::vector<float> inputs = random_rows(kUnits, kPitch);
   inputs[7 * kPitch + 3] = std::numeric_limits<float>::infinity();
@@ -189,7 +209,7 @@ TEST_P(QuantizedProduct, OnlyTheRowOfAnInputThatIsNotFiniteIsSpoilt) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, QuantizedProduct, testing::ValuesIn(kWeights),
+INSTANTIATE_TEST_SUITE_P(, CudaQuantizedProduct, testing::ValuesIn(kWeights),
                          [](const auto& info) { return info.param.name; });
 
 }  // namespace
