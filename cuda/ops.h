@@ -11,7 +11,7 @@
 namespace warpfuse::cuda {
 
 // Rows of one decode launch, and of one run of the head.
-inline constexpr int kPassRows = 32;
+inline constexpr int kPassRows = kDecodeRows;
 
 // A norm holds its row in registers.
 inline constexpr int kMaxHiddenSize = 8192;

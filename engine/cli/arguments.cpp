@@ -148,6 +148,12 @@ const Flag kFlags[] = {
    [](auto& a, Value v) { a.engine.max_batch = v.as<int>(); }},
   {kEngineFlags, "kv-cache-tokens", "N", "size of the KV cache",
    [](auto& a, Value v) { a.engine.kv_cache_tokens = v.as<int64_t>(); }},
+  {kEngineFlags, "prefix-cache", "", "reuse the pages of earlier prompts; bench then repeats its prompts",
+   [](auto& a, Value) { a.engine.prefix_cache = a.repeats_prompts = true; }},
+  {kEngineFlags, "no-prefix-cache", "", "compute every prompt in full",
+   [](auto& a, Value) { a.engine.prefix_cache = a.repeats_prompts = false; }},
+  {kEngineFlags, "speculate", "N", "the most tokens to draft in a step, by lookup in the context (0)",
+   [](auto& a, Value v) { a.engine.speculate = v.as<int>(); }},
   {kEngineFlags, "threads", "N", "for the CPU (the cores that this process may use)",
    [](auto& a, Value v) { a.engine.threads = v.as<int>(); }},
 

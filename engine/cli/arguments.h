@@ -35,6 +35,7 @@ struct Arguments {
   int prompt_tokens = 448;
   int steps = 128;
   int runs = 10;
+  bool repeats_prompts = false;  // and keeps the prefix cache on
 };
 
 // Flags come in groups, and a command takes a set of groups.

@@ -20,7 +20,8 @@ BenchRun run_of(const Arguments& arguments, int batch) {
 
 Deployment deploy_for_bench(const Arguments& arguments) {
   const BenchRun largest = run_of(arguments, std::ranges::max(arguments.batches));
-  const EngineOptions options = largest.make_room(arguments.engine);
+  EngineOptions options = largest.make_room(arguments.engine);
+  options.prefix_cache = arguments.repeats_prompts;
   Deployment deployment = arguments.shape ? deploy(RandomShape{*arguments.shape}, options)
                                           : deploy(arguments.operands[0], options);
   largest.check_context(deployment);
@@ -69,7 +70,8 @@ Result measure(Engine& engine, const Deployment& deployment, const Arguments& ar
   bench.run(engine, deployment.config, /*seed=*/0);  // to warm up
   std::vector<double> first_tokens, steps;
   for (int run = 1; run <= arguments.runs; ++run) {
-    const Completion timed = bench.run(engine, deployment.config, run);
+    const Completion timed =
+        bench.run(engine, deployment.config, arguments.repeats_prompts ? 0 : run);
     first_tokens.push_back(timed.time_to_first_token * 1e3);
     steps.push_back((timed.total_time - timed.time_to_first_token) / arguments.steps * 1e3);
   }

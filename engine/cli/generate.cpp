@@ -43,7 +43,8 @@ JsonObject describe(const Completion& completion, bool with_logprobs) {
       .add("prompt_tokens", completion.prompt_tokens)
       .add("cached_tokens", completion.cached_tokens)
       .add("time_to_first_token", completion.time_to_first_token)
-      .add("total_time", completion.total_time);
+      .add("total_time", completion.total_time)
+      .add("speculated_tokens", completion.speculated_tokens);
   if (!with_logprobs) return json;
   std::vector<JsonObject> alternatives;
   for (const TopLogprobs& top : completion.top_logprobs) {
@@ -57,6 +58,8 @@ void note_timings(const Completion& completion) {
   const size_t tokens = completion.token_ids.size();
   std::string line = concat(completion.prompt_tokens, " prompt tokens, ", tokens, " generated (",
                             name_of(completion.finish_reason), ')');
+  if (completion.speculated_tokens > 0)
+    line += concat(", ", completion.speculated_tokens, " of them drafted");
   if (tokens > 0) {
     line += concat("; first token in ", fixed(completion.time_to_first_token * 1e3, 1), " ms");
   }

@@ -109,6 +109,11 @@ class CpuBackend final : public Backend {
                                                            segment.position + output.row, lane);
       }
     });
+    for (int index = 0; index < count; ++index) {
+      const Output& output = batch.outputs[index];
+      if (output.target < 0)
+        sampler.set_latest_draw(batch.segments[output.segment].slot, results[index].token);
+    }
   }
 
   HostMemory memory_;

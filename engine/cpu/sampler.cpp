@@ -120,7 +120,6 @@ RowResult Sampler::draw(const float* logits, int slot, int position, int lane) {
     result.token =
         race(scores, best, lowest_kept(scores, best, settings, lane), settings, position);
   }
-  slots_[slot].latest_draw = result.token;
   if (settings.penalises()) ++part(uses_, slot)[result.token];
 
   if (settings.logprobs >= 0) {

@@ -24,6 +24,8 @@ class Sampler {
   RowResult score(const float* logits, int32_t target) const;
   RowResult draw(const float* logits, int slot, int position, int lane);
 
+  // Apart from draw(), since several lanes may draw for one slot.
+  void set_latest_draw(int slot, int32_t token) { slots_[slot].latest_draw = token; }
   int32_t latest_draw(int slot) const { return slots_[slot].latest_draw; }
 
  private:

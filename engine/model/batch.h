@@ -10,14 +10,19 @@ namespace warpfuse {
 
 inline constexpr int kPageTokens = 128;
 
+// A GPU decodes up to this many generated rows for one reading of the weights.
+inline constexpr int kDecodeRows = 32;
+
 // Stands for the token that the slot's latest sampling Output draws, so that a step can be
-// submitted before the host has seen the result of the step before it.
+// submitted before the host has seen the result of the step before it. It cannot follow a segment
+// with several draws.
 inline constexpr int32_t kSampledToken = -1;
 
 // Picks the kernels, so that a row's result never depends on how many rows came with it.
 enum class RowKind : uint8_t { kPrompt, kGenerated };
 
-// Consecutive rows of one sequence. A slot has at most one segment in a batch.
+// Consecutive rows of one sequence. A slot has at most one segment in a batch. Segments of one kind
+// may read pages that another of them writes. They may also go back over rows that were written.
 struct Segment {
   int slot = 0;  // the sequence's place in the back end, below BackendConfig::slots
   RowKind kind = RowKind::kPrompt;
@@ -26,7 +31,8 @@ struct Segment {
   std::span<const int32_t> pages;   // position p is in page pages[p / kPageTokens]
 };
 
-// Asks for the head to run on a row. Only a segment's last row may sample.
+// Asks for the head to run on a row. Only a segment's last row may sample, unless its rows are
+// generated and its slot has no penalties.
 struct Output {
   int segment = 0;
   int row = 0;              // within the segment

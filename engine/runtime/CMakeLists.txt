@@ -1,11 +1,13 @@
 warpfuse_layer(runtime
   SOURCES
     deployment.cpp
+    drafter.cpp
     engine.cpp
     generation_loop.cpp
     options.cpp
     output_text.cpp
     page_pool.cpp
+    prefix_index.cpp
     request.cpp
     scheduler.cpp
     stream.cpp

@@ -227,8 +227,15 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
       .prefill = std::string(name_of_prefill(plan)),
       .prefill_weight_bytes = prompt_copy_bytes(*device, plan, config),
   };
-  return {std::move(checkpoint), std::move(tokenizer), std::move(device),          std::move(plan),
-          std::move(config),     std::move(info),      options.threads.value_or(0)};
+  return {std::move(checkpoint),
+          std::move(tokenizer),
+          std::move(device),
+          std::move(plan),
+          std::move(config),
+          std::move(info),
+          options.threads.value_or(0),
+          options.prefix_cache,
+          options.speculate};
 }
 
 std::unique_ptr<Backend> load(const Deployment& deployment) {

@@ -24,6 +24,8 @@ struct Deployment {
   BackendConfig config;
   EngineInfo info;
   int threads = 0;  // as ThreadPool takes them
+  bool prefix_cache = false;
+  int speculate = 0;
 };
 
 Deployment deploy(const std::filesystem::path& model, const EngineOptions& options);

@@ -19,9 +19,13 @@ constexpr std::chrono::milliseconds kPollInterval{20};
 // What close() gives up. A call under way shares it, and finds the loop stopped.
 struct LoadedModel {
   explicit LoadedModel(const Deployment& deployment)
-      : tasks{deployment.info.vocab_size, deployment.info.max_context,
-              deployment.info.kv_cache_tokens, deployment.checkpoint.generation,
-              deployment.tokenizer},
+      : tasks{deployment.info.vocab_size,
+              deployment.info.max_context,
+              deployment.info.kv_cache_tokens,
+              deployment.checkpoint.generation,
+              deployment.tokenizer,
+              deployment.prefix_cache,
+              deployment.speculate},
         loop(load(deployment), deployment.config, deployment.device->asynchronous()) {}
 
   // The logits or the scores of a prompt.

@@ -34,6 +34,7 @@ Request::Request(Task task, Clock::time_point start)
       ended_(task_.results == 0) {
   const auto results = static_cast<size_t>(task_.results);
   if (!task_.stop.empty()) stop_watch_.emplace(task_);
+  if (task_.most_drafted > 0) drafter_.emplace(task_.prompt, task_.prompt_size() + task_.results);
   if (task_.goal == Goal::kLogits) logits_.resize(results * task_.vocab_size);
   if (keeps_logprobs_) logprobs_.reserve(results);
   tokens_.reserve(results);
@@ -45,14 +46,21 @@ float* Request::logits_row(int row) {
   return logits_.data() + static_cast<size_t>(row) * task_.vocab_size;
 }
 
-void Request::accept(const RowResult& result) {
+void Request::set_cached_tokens(int count) {
+  const std::lock_guard lock(mutex_);
+  if (!ended_) cached_tokens_ = count;
+}
+
+void Request::accept(const RowResult& result, bool speculated) {
   {
     const std::lock_guard lock(mutex_);
     if (ended_) return;
     if (!result.finite) return end(FinishReason::kCancelled, overflow_error());
     record(result);
+    if (speculated) ++speculated_tokens_;
     if (stops_at(result.token)) return end(FinishReason::kStop);
     if (std::ssize(tokens_) == task_.results) return end(FinishReason::kLength);
+    if (wake_) wake_();
   }
   on_result_.notify_all();
 }
@@ -62,6 +70,11 @@ void Request::cancel() { fail_with(nullptr); }
 void Request::fail_with(std::exception_ptr error) {
   const std::lock_guard lock(mutex_);
   if (!ended_) end(FinishReason::kCancelled, std::move(error));
+}
+
+void Request::notify(std::function<void()> wake) {
+  const std::lock_guard lock(mutex_);
+  wake_ = std::move(wake);
 }
 
 bool Request::wait_for_result(size_t index, milliseconds timeout) const {
@@ -104,6 +117,7 @@ void Request::record(const RowResult& result) {
   last_result_ = Clock::now();
   if (tokens_.empty()) first_result_ = last_result_;
   tokens_.push_back(result.token);
+  if (drafter_) drafter_->push(result.token);
   if (keeps_logprobs_) logprobs_.push_back(result.logprob);
   top_.insert(top_.end(), result.top, result.top + alternatives_);
 }
@@ -121,6 +135,7 @@ void Request::end(FinishReason reason, std::exception_ptr error) {
   ended_ = true;
   on_result_.notify_all();
   on_end_.notify_all();
+  if (wake_) wake_();
 }
 
 }  // namespace warpfuse

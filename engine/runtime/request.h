@@ -7,11 +7,13 @@
 #include <chrono>
 #include <condition_variable>
 #include <exception>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <vector>
 
 #include "model/batch.h"
+#include "runtime/drafter.h"
 #include "runtime/output_text.h"
 #include "runtime/task.h"
 
@@ -31,10 +33,18 @@ class Request {
   // Where a back end is to write the logits of a row, or null if the task does not want them.
   float* logits_row(int row);
 
+  // For the generation loop alone. It has seen every result. Null if the task drafts nothing.
+  Drafter* drafter() { return drafter_ ? &*drafter_ : nullptr; }
+
+  void set_cached_tokens(int count);
+
   // Takes the next result, and ends the request if that is its last. Does not allocate.
-  void accept(const RowResult& result);
+  void accept(const RowResult& result, bool speculated = false);
   void cancel();
   void fail_with(std::exception_ptr error);
+
+  // As Stream::notify().
+  void notify(std::function<void()> wake);
 
   // Both are true at once if the request has ended.
   bool wait_for_result(size_t index, std::chrono::milliseconds timeout) const;
@@ -48,7 +58,9 @@ class Request {
   // Copies up to `count` of the results that have arrived, from index `first` on.
   Excerpt read(size_t first, size_t count) const;
 
-  // These three are for a request that has ended.
+  // These are for a request that has ended.
+  int cached_tokens() const { return cached_tokens_; }
+  int speculated_tokens() const { return speculated_tokens_; }
   double time_to_first_result() const;
   double time_to_last_result() const;
   std::vector<float> take_logits() { return std::move(logits_); }
@@ -63,11 +75,15 @@ class Request {
   const bool keeps_logprobs_;
   const int alternatives_;  // per token
   std::optional<OutputText> stop_watch_;
+  std::optional<Drafter> drafter_;
   std::vector<float> logits_;  // [results, vocab_size]
 
   mutable std::mutex mutex_;
   // Two, so that a token does not wake a caller who only waits for the end.
   mutable std::condition_variable on_result_, on_end_;
+  std::function<void()> wake_;
+  int cached_tokens_ = 0;
+  int speculated_tokens_ = 0;
   TokenIds tokens_;
   std::vector<float> logprobs_;
   std::vector<TokenLogprob> top_;  // [tokens, alternatives]

@@ -7,12 +7,12 @@ namespace warpfuse {
 
 Scheduler::Scheduler(const BackendConfig& config)
     : max_rows_(config.max_rows), pool_(config.pages), slots_(config.slots) {
-  for (Sequence& sequence : slots_) sequence.pages.reserve(pages_for(config.max_context));
+  for (Sequence& sequence : slots_) sequence.table.pages.reserve(pages_for(config.max_context));
   running_.reserve(config.slots);
   admissions_.reserve(config.slots);
   segments_.reserve(config.slots);
   outputs_.reserve(config.max_rows);
-  for (auto& recipients : recipients_) recipients.reserve(config.max_rows);
+  for (auto& recipients : recipients_) recipients.reserve(config.slots);
 }
 
 void Scheduler::enqueue(RequestQueue& arrivals) { waiting_.splice(waiting_.end(), arrivals); }
@@ -24,8 +24,10 @@ std::span<const Scheduler::Admission> Scheduler::admit() {
     if (waiting_.front()->ended()) continue;
     const Task& task = waiting_.front()->task();
     const auto free = std::ranges::find_if(slots_, [](auto& slot) { return !slot.request; });
-    if (free == slots_.end() || !pool_.take(pages_for(task.rows()), free->pages)) break;
+    if (free == slots_.end()) break;
+    if (!pool_.take(pages_for(task.rows()), task.reusable_prompt(), free->table)) break;
     free->request = std::move(waiting_.front());
+    free->started = false;
     free->position = 0;
     running_.push_back(static_cast<int>(free - slots_.begin()));
     admissions_.push_back({running_.back(), &task});
@@ -38,7 +40,7 @@ void Scheduler::retire() {
   std::erase_if(running_, [&](int slot) {
     Sequence& sequence = slots_[slot];
     if (!sequence.request->ended() || sequence.last_step > finished_) return false;
-    pool_.give_back(sequence.pages);
+    pool_.give_back(sequence.table);
     sequence.request.reset();
     return true;
   });
@@ -48,60 +50,108 @@ void Scheduler::retire() {
 Batch Scheduler::start_step() {
   segments_.clear();
   outputs_.clear();
+  if (drafts_need_results()) return {};
   recipients_[started_ % kMaxStepsInFlight].clear();
-  int row_budget = max_rows_;
-  for (const int slot : running_) row_budget -= add_segment(slot, row_budget);
+  rows_left_ = max_rows_;
+  // Drafts take only rows that cost no further reading of the weights.
+  drafts_left_ = std::max(std::min(kDecodeRows, max_rows_) - static_cast<int>(running_.size()), 0);
+  for (const int slot : running_) add_segment(slot);
   if (!segments_.empty()) ++started_;
   return {segments_, outputs_};
 }
 
-// Returns the number of rows added.
-int Scheduler::add_segment(int slot, int row_budget) {
-  Sequence& sequence = slots_[slot];
-  const Task& task = sequence.request->task();
-  const int most_rows = std::min(row_budget, task.rows() - sequence.position);
-  if (most_rows == 0 || sequence.request->ended()) return 0;
-
-  Segment segment{
-      slot, RowKind::kGenerated, sequence.position, {&kSampledToken, 1}, sequence.pages};
-  if (const int prompt_left = task.prompt_size() - sequence.position; prompt_left > 0) {
-    segment.kind = task.prompt_kind;
-    segment.tokens =
-        std::span(task.prompt).subspan(sequence.position, std::min(most_rows, prompt_left));
-  }
-  add_outputs(*sequence.request, segment);
-  segments_.push_back(segment);
-
-  const auto rows = static_cast<int>(segment.tokens.size());
-  sequence.position += rows;
-  sequence.last_step = started_ + 1;
-  return rows;
+// A draft starts from the latest token, and where the step after it starts depends on its hits.
+bool Scheduler::drafts_need_results() const {
+  const auto has_draft = [&](int slot) {
+    const Sequence& sequence = slots_[slot];
+    const Drafter* drafter = sequence.request->drafter();
+    return drafter != nullptr && drafter->has_draft() && sequence.last_step > finished_ &&
+           sequence.position >= sequence.request->task().prompt_size();
+  };
+  return drafted_ > finished_ ||
+         (std::ssize(running_) < kDecodeRows && std::ranges::any_of(running_, has_draft));
 }
 
-void Scheduler::add_outputs(Request& request, const Segment& segment) {
-  const auto add = [&](int row, int32_t target, float* logits) {
-    outputs_.push_back({static_cast<int>(segments_.size()), row, target, logits});
-    recipients_[started_ % kMaxStepsInFlight].push_back(&request);
-  };
-  const Task& task = request.task();
-  const auto rows = static_cast<int>(segment.tokens.size());
-  if (task.goal == Goal::kGenerate) {
-    if (segment.position + rows >= task.prompt_size()) add(rows - 1, -1, nullptr);
-    return;
+void Scheduler::add_segment(int slot) {
+  Sequence& sequence = slots_[slot];
+  const Task& task = sequence.request->task();
+  if (rows_left_ == 0 || sequence.position == task.rows() || sequence.request->ended()) return;
+
+  const bool in_prompt = sequence.position < task.prompt_size();
+  const auto tokens = in_prompt ? prompt_rows(sequence) : generated_rows(sequence);
+  const Segment segment{slot, in_prompt ? task.prompt_kind : RowKind::kGenerated, sequence.position,
+                        tokens, sequence.table.pages};
+  add_outputs(sequence, segment);
+  segments_.push_back(segment);
+
+  rows_left_ -= static_cast<int>(tokens.size());
+  sequence.position += static_cast<int>(tokens.size());
+  sequence.last_step = started_ + 1;
+}
+
+// Steps run in their order, and every step that starts also runs. So a page is as good as written
+// once its rows are in a step, and even a later prompt of that step may reuse it.
+std::span<const int32_t> Scheduler::prompt_rows(Sequence& sequence) {
+  const Task& task = sequence.request->task();
+  if (!std::exchange(sequence.started, true)) {
+    pool_.reuse(task.reusable_prompt(), sequence.table);
+    sequence.position = sequence.table.shared * kPageTokens;
+    sequence.request->set_cached_tokens(sequence.position);
   }
-  for (int row = 0; row < rows; ++row) {
+  const int end = std::min({sequence.position + rows_left_, task.prompt_size(), task.rows()});
+  const auto written = std::span(task.prompt).first(end);
+  if (task.shares_pages) pool_.offer(written, sequence.table);
+  return written.subspan(sequence.position);
+}
+
+std::span<const int32_t> Scheduler::generated_rows(Sequence& sequence) {
+  const Task& task = sequence.request->task();
+  const Drafter* drafter = sequence.request->drafter();
+  if (drafter == nullptr || sequence.last_step > finished_) return {&kSampledToken, 1};
+  const auto tokens = drafter->next_rows(
+      std::min({task.most_drafted, drafts_left_, task.rows() - sequence.position - 1}));
+  drafts_left_ -= static_cast<int>(tokens.size()) - 1;
+  if (tokens.size() > 1) drafted_ = started_ + 1;
+  return tokens;
+}
+
+void Scheduler::add_outputs(Sequence& sequence, const Segment& segment) {
+  Request& request = *sequence.request;
+  const Task& task = request.task();
+  const bool generates = task.goal == Goal::kGenerate;
+  const size_t first_output = outputs_.size();
+  const int first_row = generates ? std::max(task.prompt_size() - 1 - segment.position, 0) : 0;
+  for (int row = first_row; row < std::ssize(segment.tokens); ++row) {
     const int position = segment.position + row;
     // A row that only wants logits still needs some target, or it would sample.
     const int32_t target = task.goal == Goal::kScore ? task.prompt[position + 1] : 0;
-    add(row, target, request.logits_row(position));
+    outputs_.push_back({static_cast<int>(segments_.size()), row, generates ? -1 : target,
+                        request.logits_row(position)});
   }
+  const size_t results = outputs_.size() - first_output;
+  const size_t guesses = generates && results > 0 ? results - 1 : 0;
+  recipients_[started_ % kMaxStepsInFlight].push_back(
+      {&sequence, results, segment.tokens.last(guesses)});
 }
 
 void Scheduler::finish_step(std::span<const RowResult> results) {
-  const auto& recipients = recipients_[finished_++ % kMaxStepsInFlight];
-  for (size_t index = 0; index < recipients.size(); ++index) {
-    recipients[index]->accept(results[index]);
+  for (const Recipient& recipient : recipients_[finished_++ % kMaxStepsInFlight]) {
+    deliver(recipient, results.first(recipient.results));
+    results = results.subspan(recipient.results);
   }
+}
+
+// A drafted row counts only if it was given the token that the row before it drew.
+void Scheduler::deliver(const Recipient& recipient, std::span<const RowResult> results) {
+  const auto& [sequence, count, draft] = recipient;
+  const auto first_miss = std::ranges::mismatch(draft, results, {}, {}, &RowResult::token).in1;
+  const auto hits = static_cast<int>(first_miss - draft.begin());
+  const auto misses = static_cast<int>(draft.end() - first_miss);
+  for (int row = 0; row < std::ssize(results) - misses; ++row) {
+    sequence->request->accept(results[row], /*speculated=*/row > 0 && row <= hits);
+  }
+  sequence->position -= misses;
+  if (!draft.empty()) sequence->request->drafter()->learn(hits, hits + misses);
 }
 
 void Scheduler::end_all(const std::exception_ptr& error) {

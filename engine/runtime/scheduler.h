@@ -35,8 +35,8 @@ class Scheduler {
   // Frees what ended requests held, and moves waiting ones in. The caller opens their slots.
   std::span<const Admission> admit();
 
-  // The next step, valid until the next call; without segments if there is nothing to start.
-  // It does not depend on the results of the steps in flight.
+  // The next step, valid until the next call. It has no segments if there is nothing to start, or
+  // if a draft needs the results of the steps in flight first.
   Batch start_step();
 
   // Hands out the results of the oldest step in flight.
@@ -52,14 +52,26 @@ class Scheduler {
  private:
   struct Sequence {
     std::shared_ptr<Request> request;  // null while the slot is free
-    std::vector<int32_t> pages;
+    PageTable table;
+    bool started = false;
     int position = 0;       // of the next row to start
     int64_t last_step = 0;  // the latest with rows of this sequence, counting from 1
   };
 
+  // Who gets the results of a segment's outputs.
+  struct Recipient {
+    Sequence* sequence;
+    size_t results;
+    std::span<const int32_t> draft;  // the tokens of the rows after its first, if they are guesses
+  };
+
   void retire();
-  int add_segment(int slot, int row_budget);
-  void add_outputs(Request& request, const Segment& segment);
+  bool drafts_need_results() const;
+  void add_segment(int slot);
+  std::span<const int32_t> prompt_rows(Sequence& sequence);
+  std::span<const int32_t> generated_rows(Sequence& sequence);
+  void add_outputs(Sequence& sequence, const Segment& segment);
+  static void deliver(const Recipient& recipient, std::span<const RowResult> results);
 
   const int max_rows_;
   PagePool pool_;
@@ -70,9 +82,12 @@ class Scheduler {
 
   int64_t started_ = 0;
   int64_t finished_ = 0;
+  int64_t drafted_ = 0;  // the latest step with a draft
+  int rows_left_ = 0;    // in the step that is being started
+  int drafts_left_ = 0;
   std::vector<Segment> segments_;
   std::vector<Output> outputs_;
-  std::array<std::vector<Request*>, kMaxStepsInFlight> recipients_;  // of each step's outputs
+  std::array<std::vector<Recipient>, kMaxStepsInFlight> recipients_;
 };
 
 }  // namespace warpfuse

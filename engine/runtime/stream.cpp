@@ -70,11 +70,18 @@ Completion Stream::completion() {
       .token_ids = std::move(all.token_ids),
       .finish_reason = *finish,
       .prompt_tokens = request.task().prompt_size(),
+      .cached_tokens = request.cached_tokens(),
       .logprobs = std::move(all.logprobs),
       .top_logprobs = std::move(all.top_logprobs),
       .time_to_first_token = request.time_to_first_result(),
       .total_time = request.time_to_last_result(),
+      .speculated_tokens = request.speculated_tokens(),
   };
+}
+
+void Stream::notify(std::function<void()> wake) {
+  state_->guard.check();
+  state_->request->notify(std::move(wake));
 }
 
 void Stream::cancel() {

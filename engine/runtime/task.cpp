@@ -84,6 +84,7 @@ Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params)
   Task task{
       .prompt = tokens_of(prompt),
       .vocab_size = vocab_size,
+      .shares_pages = prefix_cache,
       .sampler = sampler_of(params),
       .biases = biases_of(params),
       .eos_tokens = params.ignore_eos ? TokenIds{} : defaults.eos_tokens,
@@ -102,6 +103,8 @@ Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params)
     }
     task.prompt = {bos};
   }
+  // A back end counts every draw towards the penalties, even one that follows a wrong guess.
+  if (!task.sampler.penalises()) task.most_drafted = speculate;
   task.results = output_limit(task.prompt_size(), params.max_tokens);
   if (task.results > 0) refuse_unsupported(defaults.unsupported, task);
   for (const std::string& stop : task.stop) {
@@ -114,6 +117,8 @@ Task TaskFactory::evaluation(const Prompt& prompt, Goal goal, RowKind kind) cons
   Task task{
       .goal = goal, .prompt = tokens_of(prompt), .prompt_kind = kind, .vocab_size = vocab_size};
   if (task.prompt.empty()) fail<invalid_argument>("the prompt is empty; give at least one token");
+  // Decode rounds differently, so its pages would change a later prompt's results.
+  task.shares_pages = prefix_cache && kind == RowKind::kPrompt;
   task.results = task.prompt_size() - (goal == Goal::kScore ? 1 : 0);
   if (goal == Goal::kLogits) check_room_for_logits(task);
   return task;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,8 @@ struct Task {
   RowKind prompt_kind = RowKind::kPrompt;
   int results = 0;  // the most tokens to generate, or the rows of the prompt to evaluate
   int vocab_size = 0;
+  bool shares_pages = false;  // through the prefix cache
+  int most_drafted = 0;       // in a step
 
   SamplerSettings sampler;
   std::vector<TokenBias> biases;
@@ -34,6 +37,11 @@ struct Task {
 
   // How many go through the model. The last generated token does not.
   int rows() const { return goal == Goal::kGenerate ? prompt_size() + results - 1 : results; }
+
+  // What need not be computed if the prefix cache has it. The last row's logits are always needed.
+  std::span<const int32_t> reusable_prompt() const {
+    return std::span(prompt).first(shares_pages && goal == Goal::kGenerate ? prompt.size() - 1 : 0);
+  }
 
   bool is_eos(int32_t token) const {
     return std::ranges::find(eos_tokens, token) != eos_tokens.end();
@@ -47,6 +55,8 @@ struct TaskFactory {
   int64_t kv_cache_tokens = 0;
   GenerationDefaults defaults;
   std::shared_ptr<const Tokenizer> tokenizer;  // null for a model without one
+  bool prefix_cache = false;
+  int speculate = 0;
 
   Task generation(const Prompt& prompt, const SamplingParams& params) const;
   Task evaluation(const Prompt& prompt, Goal goal, RowKind kind) const;

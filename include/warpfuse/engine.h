@@ -39,6 +39,8 @@ struct EngineOptions {
   std::function<void()> poll;
 
   std::optional<int> group_size;  // quantised weights per scale: 32, 64 or 128
+  bool prefix_cache = true;       // reuse the pages of earlier prompts
+  int speculate = 0;              // the most tokens to draft in a step, by lookup in the context
 };
 
 // Unset values come from the model's generation_config.json.
@@ -84,6 +86,7 @@ struct Completion {
   std::vector<TopLogprobs> top_logprobs;
   double time_to_first_token = 0;  // seconds from the call
   double total_time = 0;           // seconds from the call to the last token
+  int speculated_tokens = 0;       // of the output, which were drafted and needed no step
 };
 
 struct EngineInfo {
@@ -123,6 +126,9 @@ class Stream {
   Completion completion();
   // May be called from any thread.
   void cancel();
+  // Has `wake` called after each token and at the end, for callers who cannot block. It runs on any
+  // thread and holds up the engine, so it must only signal, and never throw or call this stream.
+  void notify(std::function<void()> wake);
 
  private:
   friend class Engine;

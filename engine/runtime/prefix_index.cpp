@@ -1,0 +1,36 @@
+#include "runtime/prefix_index.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace warpfuse {
+
+PrefixIndex::PrefixIndex(int pages) : pages_(pages) {
+  for (Page& page : pages_) page.spare = entries_.extract(entries_.try_emplace({}).first);
+}
+
+std::optional<PrefixIndex::Entry> PrefixIndex::find(Prefix before, Tokens tokens) const {
+  const auto found = entries_.find(key_of(before, tokens));
+  return found == entries_.end() ? std::nullopt : std::optional(found->second);
+}
+
+Prefix PrefixIndex::add(Prefix before, Tokens tokens, int32_t page) {
+  if (const auto twin = find(before, tokens)) return twin->prefix;
+  auto& [spare, listed] = pages_[page];
+  spare.key() = key_of(before, tokens);
+  spare.mapped() = {page, Prefix{++names_}};
+  listed = entries_.insert(std::move(spare)).position;
+  return listed->second.prefix;
+}
+
+void PrefixIndex::forget(int32_t page) {
+  if (lists(page)) pages_[page].spare = entries_.extract(pages_[page].listed);
+}
+
+PrefixIndex::Key PrefixIndex::key_of(Prefix before, Tokens tokens) {
+  Key key{before, {}};
+  std::ranges::copy(tokens, key.second.begin());
+  return key;
+}
+
+}  // namespace warpfuse
