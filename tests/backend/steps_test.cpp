@@ -56,6 +56,18 @@ TEST_P(Steps, ReusedPagesMayHoldNan) {
   }
 }
 
+TEST_P(Steps, APromptMayReadAPageThatAnotherWritesInTheSameStep) {
+  Driver driver = load(random_model({}));
+  for (const int slot : {0, 1}) driver.open(slot);
+  const Feed whole = prompt(driver, 0, kPageTokens + 20);
+  driver.place(0, {5, 6});
+  driver.place(1, {5, 7}, kPageTokens);
+  const Answers both = driver.step(
+      {whole, {1, RowKind::kPrompt, {whole.tokens.begin() + kPageTokens, whole.tokens.end()}}});
+  const Answers first = of_slot(both, 0);
+  EXPECT_TRUE(identical(of_slot(both, 1), {first.begin() + kPageTokens, first.end()}));
+}
+
 TEST_P(Steps, NanStaysInItsSequence) {
   Driver driver = load(spoilt_model());
   for (const RowKind kind : {RowKind::kPrompt, RowKind::kGenerated}) {

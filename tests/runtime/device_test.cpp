@@ -3,39 +3,14 @@
 
 #include <cmath>
 
-#include "cuda/cuda_device.h"
 #include "expectations.h"
-#include "runtime/deployment.h"
-#include "runtime/options.h"
+#include "on_device.h"
 #include "support/allocation_counter.h"
-#include "support/random_model.h"
-#include "word_tokenizer.h"
 
 namespace warpfuse {
 namespace {
 
-constexpr int kVocabSize = 300;  // more than the tokenizer has
 constexpr auto kForever = std::chrono::milliseconds::max();
-
-TokenIds tokens(int count, int seed) { return test::random_tokens(count, kVocabSize, seed); }
-
-ModelSpec small_model() {
-  test::Recipe recipe;
-  recipe.dimensions.vocab_size = kVocabSize;
-  return test::random_model(recipe);
-}
-
-class OnDevice : public testing::TestWithParam<const char*> {
- protected:
-  void SetUp() override {
-    if (gpu_index(GetParam()) && !nvidia_gpu_present()) GTEST_SKIP() << "needs an NVIDIA GPU";
-  }
-
-  static Engine load(const EngineOptions& options = {}, ModelSpec spec = small_model()) {
-    return Engine(deploy({.spec = std::move(spec)}, word_tokenizer(),
-                         choose_device({.device = GetParam(), .threads = 2}), options));
-  }
-};
 
 struct Mix {
   std::vector<Prompt> prompts;
@@ -164,7 +139,7 @@ TEST_P(OnDevice, ClosingDuringGenerationEndsItsStreams) {
 }
 
 TEST_P(OnDevice, StepsAllocateNothing) {
-  Engine engine = load({.max_batch = 3});
+  Engine engine = load({.max_batch = 3, .kv_cache_tokens = 8 * kPageTokens, .speculate = 4});
   // Waits for the thread of the loop to be up, since under a sanitizer its start allocates.
   engine.complete(TokenIds{1}, {.max_tokens = 1});
   // Gives the allocations from the call on, and from its return on, as requests join and leave.

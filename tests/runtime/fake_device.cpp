@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 #include <numeric>
+#include <utility>
 
 namespace warpfuse {
 namespace {
@@ -34,6 +35,7 @@ class FakeBackend : public Backend {
     FakeModel::StepRows rows;
     for (const Segment& segment : batch.segments) {
       step.rows.push_back({segment.slot,
+                           segment.kind,
                            segment.position,
                            {segment.tokens.begin(), segment.tokens.end()},
                            {segment.pages.begin(), segment.pages.end()}});
@@ -44,7 +46,7 @@ class FakeBackend : public Backend {
     EXPECT_LE(rows.prompt + rows.generated, config_.max_rows);
     steps_.push_back(std::move(step));
     EXPECT_LE(steps_.size(), kMaxStepsInFlight);
-    expect_one_owner_per_page();
+    expect_no_writes_to_pages_in_use();
 
     const std::lock_guard lock(model_.mutex);
     ++model_.submitted_steps;
@@ -71,8 +73,11 @@ class FakeBackend : public Backend {
   }
 
  private:
+  static constexpr int32_t kUndefined = -2;
+
   struct Rows {
     int slot;
+    RowKind kind;
     int position;
     TokenIds tokens;
     std::vector<int32_t> pages;
@@ -94,16 +99,19 @@ class FakeBackend : public Backend {
       std::iota(output.logits, output.logits + FakeModel::kVocabSize, static_cast<float>(next));
     }
     const int32_t token = output.target < 0 ? std::max(next, 0) : output.target;
-    if (output.target < 0) sampled_.at(rows.slot) = token;
+    const bool draws_once = rows.kind == RowKind::kPrompt || rows.tokens.size() == 1;
+    if (output.target < 0) sampled_.at(rows.slot) = draws_once ? token : kUndefined;
     return {token, fake_score(next, token), next != FakeModel::kOverflow, {}};
   }
 
-  void expect_one_owner_per_page() const {
-    std::map<int32_t, int> owners;
+  void expect_no_writes_to_pages_in_use() const {
+    std::map<int32_t, int> users;  // the latest slot with each page
     for (const Step& step : steps_) {
       for (const Rows& rows : step.rows) {
-        for (const int32_t page : rows.pages) {
-          EXPECT_EQ(owners.try_emplace(page, rows.slot).first->second, rows.slot);
+        for (int index = 0; index < std::ssize(rows.pages); ++index) {
+          int& user = users.try_emplace(rows.pages[index], rows.slot).first->second;
+          const bool only_reads = index < rows.position / kPageTokens;
+          EXPECT_TRUE(std::exchange(user, rows.slot) == rows.slot || only_reads);
         }
       }
     }

@@ -1,4 +1,4 @@
-// The page pool and the scheduler, with no model and no thread.
+// The scheduler, with no model and no thread.
 #include "runtime/scheduler.h"
 
 #include <gmock/gmock.h>
@@ -11,30 +11,6 @@ namespace {
 
 using testing::ElementsAre;
 using testing::IsEmpty;
-
-TEST(PagePool, HandsOutEachPageOnceAndAllOrNothing) {
-  PagePool pool(4);
-  std::vector<int32_t> first, second;
-  ASSERT_TRUE(pool.take(3, first));
-  EXPECT_FALSE(pool.take(2, second));
-  EXPECT_THAT(second, IsEmpty());
-  ASSERT_TRUE(pool.take(1, second));
-  EXPECT_THAT(first, ElementsAre(0, 1, 2));
-  EXPECT_THAT(second, ElementsAre(3));
-
-  pool.give_back(first);
-  EXPECT_THAT(first, IsEmpty());
-  ASSERT_TRUE(pool.take(2, second));
-  EXPECT_THAT(second, ElementsAre(3, 0, 1));
-  EXPECT_EQ(pool.free_pages(), 1);
-}
-
-TEST(PagePool, CountsPagesAtTheEdges) {
-  EXPECT_EQ(pages_for(0), 0);
-  EXPECT_EQ(pages_for(kPageTokens), 1);
-  EXPECT_EQ(pages_for(kPageTokens + 1), 2);
-  EXPECT_EQ(pages_for(std::numeric_limits<int64_t>::max()), int64_t{1} << 56);
-}
 
 class SchedulerTest : public testing::Test {
  protected:

@@ -1,0 +1,150 @@
+// The promise that nothing around a request changes its tokens or log-probabilities.
+#include <malloc.h>
+
+#include <atomic>
+#include <cmath>
+#include <random>
+#include <thread>
+
+#include "on_device.h"
+
+namespace warpfuse {
+namespace {
+
+struct Job {
+  TokenIds prompt;
+  SamplingParams params;
+};
+
+// Prompts share three prefixes, up to either side of a page's edge. Biases leave a few tokens
+// likely, so that the outputs repeat themselves and drafts both hit and miss.
+std::vector<Job> mixed_jobs(int count, int most_tokens) {
+  constexpr int kPrefixes[] = {0, 0, 127, 128, 129, 256, 300};
+  std::mt19937 random(1);
+  const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
+  std::vector<Job> jobs;
+  for (int index = 0; index < count; ++index) {
+    TokenIds prompt = tokens(kPrefixes[index % 7], index % 3);
+    for (int own = prompt.empty() ? 1 + below(9) : below(3) * below(20); own > 0; --own)
+      prompt.push_back(below(3));
+    SamplingParams params{
+        .max_tokens = 1 + below(most_tokens), .seed = index, .logprobs = below(4)};
+    if (index % 2 == 1) params.temperature = 0.7F;
+    if (index % 4 == 1) params.top_k = 20, params.top_p = 0.9F;
+    if (index % 5 < 4) params.logit_bias = {{0, 9}, {1, 9}};
+    if (index % 9 == 4) params.repetition_penalty = 1.2F, params.frequency_penalty = 0.1F;
+    jobs.push_back({prompt, params});
+  }
+  return jobs;
+}
+
+std::vector<Completion> alone(Engine&& engine, const std::vector<Job>& jobs) {
+  std::vector<Completion> all;
+  for (const Job& job : jobs) all.push_back(engine.complete(job.prompt, job.params));
+  return all;
+}
+
+std::vector<Completion> batched(Engine& engine, const std::vector<Job>& jobs) {
+  std::vector<Prompt> prompts;
+  std::vector<SamplingParams> params;
+  for (const Job& job : jobs) prompts.emplace_back(job.prompt), params.push_back(job.params);
+  std::vector<Completion> all;
+  for (Stream& stream : engine.stream_all(prompts, params)) all.push_back(stream.completion());
+  return all;
+}
+
+// Has `clients` threads call `run(index, random)` for each index below `count`.
+template <class Run>
+void from_threads(int clients, int count, Run run) {
+  std::atomic<int> next = 0;
+  std::vector<std::jthread> threads;
+  for (int seed = 0; seed < clients; ++seed) {
+    threads.emplace_back([&, seed] {
+      std::mt19937 random(seed);
+      for (int index; (index = next++) < count;) run(index, random);
+    });
+  }
+}
+
+std::vector<Completion> at_random_times(Engine& engine, const std::vector<Job>& jobs) {
+  std::vector<Completion> all(jobs.size());
+  from_threads(12, jobs.size(), [&](int index, std::mt19937& random) {
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % 3000));
+    all[index] = engine.complete(jobs[index].prompt, jobs[index].params);
+  });
+  return all;
+}
+
+// A cancelled request has a start of its output.
+bool same(const Completion& actual, const Completion& expected) {
+  const auto starts = [&](const auto& part, const auto& whole) {
+    const bool complete = actual.finish_reason != FinishReason::kCancelled;
+    return complete ? part == whole : std::ranges::mismatch(part, whole).in1 == part.end();
+  };
+  return starts(actual.token_ids, expected.token_ids) &&
+         starts(actual.logprobs, expected.logprobs) &&
+         starts(actual.top_logprobs, expected.top_logprobs);
+}
+
+class Invariance : public OnDevice {};
+
+TEST_P(Invariance, FiftyMixedRequestsGiveTheSameBitsHoweverTheyRun) {
+  const std::vector<Job> jobs = mixed_jobs(50, 40);
+  const std::vector<Completion> expected = alone(load({.prefix_cache = false}), jobs);
+  for (const int speculate : {0, 6}) {
+    SCOPED_TRACE(speculate);
+    const auto check = [&](const char* how, const std::vector<Completion>& all) {
+      int cached = 0;
+      int speculated = 0;
+      for (size_t index = 0; index < all.size(); ++index) {
+        EXPECT_TRUE(same(all[index], expected[index])) << how << ", request " << index;
+        cached += all[index].cached_tokens, speculated += all[index].speculated_tokens;
+      }
+      EXPECT_GT(cached, 0) << how;
+      EXPECT_EQ(speculated > 0, speculate > 0) << how;
+    };
+    Engine engine = load({.speculate = speculate});
+    check("batched, cold", batched(engine, jobs));
+    check("batched, warm", batched(engine, jobs));
+    check("at random times", at_random_times(engine, jobs));
+    check("alone", alone(std::move(engine), jobs));
+    Engine cramped =
+        load({.max_batch = 5, .kv_cache_tokens = 5 * kPageTokens, .speculate = speculate});
+    check("in a small pool", at_random_times(cramped, jobs));
+  }
+}
+
+TEST_P(Invariance, ASoakWithCancelsEndsEveryRequestAndLosesNothing) {
+  constexpr int kRequests = 10'000;
+  constexpr int kPool = 6 * kPageTokens;
+  const ModelSpec tiny =
+      test::random_model({.dimensions = {kVocabSize, 16, 16, 1, 1, 16, 1, kPool}});
+  const std::vector<Job> jobs = mixed_jobs(42, 12);
+  const std::vector<Completion> expected = alone(load({.prefix_cache = false}, tiny), jobs);
+
+  Engine engine = load({.max_batch = 5, .kv_cache_tokens = kPool, .speculate = 3}, tiny);
+  const auto heap_after = [&](int requests) {
+    from_threads(8, requests, [&](int /*index*/, std::mt19937& random) {
+      const size_t job = random() % jobs.size();
+      Stream stream = engine.stream(jobs[job].prompt, jobs[job].params);
+      if (random() % 3 == 0) {
+        for (auto events = random() % 4; events > 0; --events) stream.next();
+        stream.cancel();
+      }
+      EXPECT_TRUE(same(stream.completion(), expected[job])) << job;
+    });
+    // It can start only once every page is back.
+    const SamplingParams last{.max_tokens = 2};
+    EXPECT_EQ(engine.complete(tokens(kPool - 2, 9), last).token_ids.size(), 2);
+    return static_cast<int64_t>(mallinfo2().uordblks);
+  };
+  const int64_t early = heap_after(kRequests / 10);
+  EXPECT_LT(heap_after(kRequests - kRequests / 10) - early, 16 * kRequests)
+      << "bytes stayed behind";
+}
+
+INSTANTIATE_TEST_SUITE_P(Engine, Invariance, testing::Values("cpu", "cuda"),
+                         [](const auto& test) { return std::string(test.param); });
+
+}  // namespace
+}  // namespace warpfuse

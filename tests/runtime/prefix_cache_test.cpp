@@ -1,0 +1,100 @@
+// The prefix cache behind the public Engine, on a fake asynchronous device.
+#include <gmock/gmock.h>
+
+#include "fake_device.h"
+
+namespace warpfuse {
+namespace {
+
+TokenIds joined(TokenIds first, const TokenIds& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+// Also checks the output, which depends on every token in the request's pages.
+int cached_tokens(Engine& engine, const TokenIds& prompt) {
+  const Completion completion = engine.complete(prompt, {.max_tokens = 3});
+  EXPECT_EQ(completion.token_ids, FakeModel::continuation(prompt, 3));
+  return completion.cached_tokens;
+}
+
+int prompt_rows(const FakeModel& model) {
+  int rows = 0;
+  for (const FakeModel::StepRows& step : model.step_rows) rows += step.prompt;
+  return rows;
+}
+
+TEST(PrefixCache, ReusesWholePagesButNeverTheLastToken) {
+  for (const auto& [common, cached] : {std::pair{127, 0}, {128, 128}, {129, 128}, {256, 256}}) {
+    FakeModel model;
+    Engine engine = model.engine();
+    EXPECT_EQ(cached_tokens(engine, some_tokens(300)), 0);
+    EXPECT_EQ(cached_tokens(engine, joined(some_tokens(common), some_tokens(40, 1))), cached);
+    EXPECT_EQ(cached_tokens(engine, some_tokens(common)), (common - 1) / 128 * 128);
+  }
+}
+
+TEST(PrefixCache, CanBeSwitchedOff) {
+  FakeModel model;
+  Engine engine = model.engine({.prefix_cache = false});
+  for (int run = 0; run < 2; ++run) EXPECT_EQ(cached_tokens(engine, some_tokens(300)), 0);
+}
+
+TEST(PrefixCache, PromptsThatArriveTogetherComputeTheirPrefixOnce) {
+  FakeModel model;
+  Engine engine = model.engine();
+  std::vector<Prompt> prompts;
+  for (int seed = 1; seed <= 8; ++seed)
+    prompts.emplace_back(joined(some_tokens(384), some_tokens(5, seed)));
+  std::vector<Stream> streams =
+      engine.stream_all(prompts, std::vector<SamplingParams>{{.max_tokens = 3}});
+  for (size_t index = 0; index < streams.size(); ++index) {
+    EXPECT_EQ(streams[index].completion().token_ids,
+              FakeModel::continuation(std::get<TokenIds>(prompts[index]), 3));
+  }
+  engine.close();
+  EXPECT_EQ(prompt_rows(model), 384 + 8 * 5);
+}
+
+TEST(PrefixCache, NeverOffersWhatDecodeWrote) {
+  FakeModel model;
+  Engine engine = model.engine();
+  const TokenIds prompt = some_tokens(200);
+  const TokenIds output = engine.complete(prompt, {.max_tokens = 200}).token_ids;
+  EXPECT_EQ(cached_tokens(engine, joined(prompt, output)), 128);
+
+  engine.score(some_tokens(300, 1), {.decode_path = true});
+  EXPECT_EQ(cached_tokens(engine, some_tokens(300, 1)), 0);
+}
+
+TEST(PrefixCache, ScoringComputesEveryRowAndOffersThem) {
+  FakeModel model;
+  Engine engine = model.engine();
+  const std::vector<float> scores = engine.score(some_tokens(256));  // whose last row never runs
+  EXPECT_EQ(cached_tokens(engine, some_tokens(300)), 128);
+  EXPECT_EQ(engine.score(some_tokens(256)), scores);
+}
+
+TEST(PrefixCache, ACancelledPromptOffersOnlyWhatWasWritten) {
+  FakeModel model{.allowed_steps = 0};
+  Engine engine = model.engine();
+  Stream stream = engine.stream(some_tokens(3000));
+  model.wait_until_held();
+  stream.cancel();
+  const int written = prompt_rows(model);
+  ASSERT_LT(written, 2000);
+  model.allow_steps(FakeModel::kUnlimited);
+  EXPECT_EQ(cached_tokens(engine, some_tokens(3000)), written / 128 * 128);
+}
+
+TEST(PrefixCache, GivesWayToARequestThatNeedsTheWholePool) {
+  FakeModel model;
+  Engine engine = model.engine({.kv_cache_tokens = 4 * kPageTokens});
+  cached_tokens(engine, some_tokens(500));
+  EXPECT_EQ(cached_tokens(engine, some_tokens(500)), 384);
+  EXPECT_EQ(cached_tokens(engine, some_tokens(500, 1)), 0);
+  EXPECT_EQ(cached_tokens(engine, some_tokens(500)), 0);
+}
+
+}  // namespace
+}  // namespace warpfuse
