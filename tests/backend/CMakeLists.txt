@@ -1,10 +1,8 @@
-add_executable(test_backend
-  fixture.cpp models.cpp sampling_oracle.cpp
-  quantized_prompts_test.cpp sampler_test.cpp stages_test.cpp steps_test.cpp)
-target_link_libraries(test_backend PRIVATE
-  warpfuse_cpu warpfuse_cuda warpfuse_test_support GTest::gmock GTest::gtest_main)
-target_compile_options(test_backend PRIVATE -O1)
-set_target_properties(test_backend PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+warpfuse_test(backend UNLISTED
+  SOURCES
+    fixture.cpp models.cpp sampling_oracle.cpp quantized_prompts_test.cpp
+    sampler_test.cpp stages_test.cpp steps_test.cpp
+  USES cpu cuda test_support)
 
 # On the CPU, a long context does nothing new with quantised weights.
 set(cpu_tests "*/cpu_*")
