@@ -26,6 +26,8 @@ void bind_options(py::module_& module) {
       .def_readwrite("max_context", &EngineOptions::max_context)
       .def_readwrite("max_batch", &EngineOptions::max_batch)
       .def_readwrite("kv_cache_tokens", &EngineOptions::kv_cache_tokens)
+      .def_readwrite("prefix_cache", &EngineOptions::prefix_cache)
+      .def_readwrite("speculate", &EngineOptions::speculate)
       .def_readwrite("threads", &EngineOptions::threads);
 
   py::class_<SamplingParams>(module, "SamplingParams")
@@ -73,6 +75,7 @@ py::dict to_python(const Completion& completion) {
   fields["top_logprobs"] = to_python(completion.top_logprobs);
   fields["time_to_first_token"] = completion.time_to_first_token;
   fields["total_time"] = completion.total_time;
+  fields["speculated_tokens"] = completion.speculated_tokens;
   return fields;
 }
 

@@ -48,5 +48,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("check_options", &warpfuse::check_options);
   warpfuse::bind_calibration(module);
   warpfuse::bind_engine(module);
+  warpfuse::bind_doorbell(module);
   warpfuse::bind_tokenizer(module);
 }

@@ -1,6 +1,7 @@
 """Runs Hugging Face language models on one GPU at the speed of its memory, or on the CPU."""
 
 from warpfuse import _native
+from warpfuse.async_stream import AsyncStream
 from warpfuse.engine import InferenceEngine
 from warpfuse.errors import DeviceError, Error, ModelError
 from warpfuse.hub import download
@@ -12,6 +13,7 @@ from warpfuse.stream import Stream
 __version__ = _native.version()
 
 __all__ = [
+    "AsyncStream",
     "Completion",
     "DeviceError",
     "EngineInfo",

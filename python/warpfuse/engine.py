@@ -18,9 +18,11 @@ from warpfuse._arguments import (
     as_text,
     as_token_ids,
 )
+from warpfuse.async_stream import AsyncStream
+from warpfuse.progress import Progress
 from warpfuse.results import Completion, EngineInfo
 from warpfuse.sampling import SamplingKeywords, SamplingParams, native_params
-from warpfuse.stream import Stream
+from warpfuse.stream import Stream, wait_for_all
 
 if TYPE_CHECKING:
     import numpy as np
@@ -56,6 +58,9 @@ class InferenceEngine:
         max_context: The most prompt plus output tokens of one request.
         max_batch: How many requests are decoded together; the rest queue.
         kv_cache_tokens: The size of the cache that all requests share.
+        prefix_cache: Reuse the cache's pages where a prompt starts as an earlier one did.
+        speculate: The most tokens, up to 31, to draft in a step by lookup in the context. Like
+            `prefix_cache`, it changes no token and no log-probability.
         threads: The CPU back end's threads; by default, the cores that this process may use.
     """
 
@@ -75,6 +80,8 @@ class InferenceEngine:
         max_batch: int = 32,
         kv_cache_tokens: int | None = None,
         threads: int | None = None,
+        prefix_cache: bool = True,
+        speculate: int = 0,
     ) -> None:
         options = _native.EngineOptions()
         options.device = as_text("device", device)
@@ -83,6 +90,8 @@ class InferenceEngine:
         options.prefill = as_text("prefill", prefill)
         options.kv_cache_dtype = as_text("kv_cache_dtype", kv_cache_dtype)
         options.max_batch = as_int("max_batch", max_batch)
+        options.prefix_cache = as_bool("prefix_cache", prefix_cache)
+        options.speculate = as_int("speculate", speculate)
         if group_size is not None:
             options.group_size = as_int("group_size", group_size)
         if max_context is not None:
@@ -110,47 +119,72 @@ class InferenceEngine:
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of str
-        self, prompt: Prompt, *, params: Params = None, **sampling: Unpack[SamplingKeywords]
+        self,
+        prompt: Prompt,
+        *,
+        params: Params = None,
+        progress: bool = True,
+        **sampling: Unpack[SamplingKeywords],
     ) -> str: ...
     @overload
     def generate(
-        self, prompt: Prompts, *, params: Params = None, **sampling: Unpack[SamplingKeywords]
+        self,
+        prompt: Prompts,
+        *,
+        params: Params = None,
+        progress: bool = True,
+        **sampling: Unpack[SamplingKeywords],
     ) -> list[str]: ...
     def generate(
         self,
         prompt: Prompt | Prompts,
         *,
         params: Params = None,
+        progress: bool = True,
         **sampling: Unpack[SamplingKeywords],
     ) -> str | list[str]:
         """The text that continues a prompt. A list of prompts runs as a batch and gives a list.
 
         A prompt is a str or a sequence of token ids. `sampling` takes the fields of
         SamplingParams, and overrides `params`, which is one SamplingParams or one per prompt.
+        A list that takes over a second draws a bar on a terminal, unless `progress` is False.
         """
-        result = self.complete(prompt, params=params, **sampling)
+        result = self.complete(prompt, params=params, progress=progress, **sampling)
         return [each.text for each in result] if isinstance(result, list) else result.text
 
     @overload
     def complete(  # type: ignore[overload-overlap]  # a str is also a sequence of str
-        self, prompt: Prompt, *, params: Params = None, **sampling: Unpack[SamplingKeywords]
+        self,
+        prompt: Prompt,
+        *,
+        params: Params = None,
+        progress: bool = True,
+        **sampling: Unpack[SamplingKeywords],
     ) -> Completion: ...
     @overload
     def complete(
-        self, prompt: Prompts, *, params: Params = None, **sampling: Unpack[SamplingKeywords]
+        self,
+        prompt: Prompts,
+        *,
+        params: Params = None,
+        progress: bool = True,
+        **sampling: Unpack[SamplingKeywords],
     ) -> list[Completion]: ...
     def complete(
         self,
         prompt: Prompt | Prompts,
         *,
         params: Params = None,
+        progress: bool = True,
         **sampling: Unpack[SamplingKeywords],
     ) -> Completion | list[Completion]:
         """As `generate`, with token ids, log-probabilities, the reason for stopping and timings."""
         prompts, is_list = as_prompts(prompt)
-        with ExitStack() as running:  # a failure or Ctrl-C cancels every request
-            streams = [running.enter_context(s) for s in self._start(prompts, params, sampling)]
-            completions = [stream.completion for stream in streams]
+        bar = Progress(as_bool("progress", progress) and is_list)
+        with bar, ExitStack() as running:  # a failure or Ctrl-C cancels every request
+            requests = self._start(prompts, params, sampling)
+            streams = [running.enter_context(Stream(each, self._engine)) for each in requests]
+            completions = wait_for_all(streams, self._info.max_batch, bar)
         return completions if is_list else completions[0]
 
     def stream(
@@ -161,7 +195,19 @@ class InferenceEngine:
         **sampling: Unpack[SamplingKeywords],
     ) -> Stream:
         """Starts one request, whose text can be read as it is generated."""
-        return self._start([as_prompt("prompt", prompt)], params, sampling)[0]
+        [request] = self._start([as_prompt("prompt", prompt)], params, sampling)
+        return Stream(request, self._engine)
+
+    def astream(
+        self,
+        prompt: Prompt,
+        *,
+        params: SamplingParams | None = None,
+        **sampling: Unpack[SamplingKeywords],
+    ) -> AsyncStream:
+        """As `stream`, for asyncio: waiting for a token leaves the event loop free."""
+        [request] = self._start([as_prompt("prompt", prompt)], params, sampling)
+        return AsyncStream(request, self._engine)
 
     def tokenize(
         self, text: str, *, add_special_tokens: bool = True, split_special_tokens: bool = False
@@ -208,9 +254,8 @@ class InferenceEngine:
 
     def _start(
         self, prompts: list[str | list[int]], params: Params, sampling: SamplingKeywords
-    ) -> list[Stream]:
-        requests = self._engine.stream_all(prompts, native_params(params, sampling, len(prompts)))
-        return [Stream(request, self._engine) for request in requests]
+    ) -> list[_native.Stream]:
+        return self._engine.stream_all(prompts, native_params(params, sampling, len(prompts)))
 
 
 def _as_array(values: _native.Floats) -> NDArray[np.float32]:

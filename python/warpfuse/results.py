@@ -22,11 +22,12 @@ class Completion:
     token_ids: list[int]
     finish_reason: Literal["stop", "length", "cancelled"]
     prompt_tokens: int
-    cached_tokens: int
+    cached_tokens: int  # of the prompt, which the prefix cache held
     logprobs: list[float]  # one per token if the request set `logprobs`, and otherwise empty
     top_logprobs: list[dict[int, float]]  # likewise; token id to log-probability, the best first
     time_to_first_token: float  # seconds from the call
     total_time: float  # seconds from the call to the last token
+    speculated_tokens: int = 0  # of the output, which were drafted and needed no step
 
     def __str__(self) -> str:
         return self.text

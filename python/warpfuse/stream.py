@@ -1,15 +1,17 @@
-"""A running request."""
+"""A running request, and the wait for a list of them."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from warpfuse import _native
+from warpfuse.progress import Progress
 from warpfuse.results import Completion, Event
 
 # Python runs signal handlers only between native calls, so this bounds the wait for Ctrl-C.
 _WAIT_SECONDS = 0.05
+_BAR_DELAY_SECONDS = 1.0
 
 
 class Stream:
@@ -66,3 +68,26 @@ class Stream:
         except BaseException:
             self.cancel()  # the traceback may keep this stream alive for long
             raise
+
+
+def wait_for_all(streams: Sequence[Stream], max_batch: int, bar: Progress) -> list[Completion]:
+    """The completions of streams that were started in this order. The bar counts those ended."""
+    completions: list[Completion] = []
+    bar.start("generating", delay=_BAR_DELAY_SECONDS)
+    while len(completions) < len(streams):
+        oldest = streams[len(completions)]
+        if oldest._request.wait_for_end(_WAIT_SECONDS):
+            completions.append(oldest.completion)
+        if bar.is_due():
+            ended = len(completions) + _count_ended(streams[len(completions) :], max_batch)
+            bar.show(ended / len(streams), f"{ended}/{len(streams)} prompts")
+    return completions
+
+
+def _count_ended(streams: Sequence[Stream], max_batch: int) -> int:
+    ended = 0
+    for index, stream in enumerate(streams):
+        if index - ended == max_batch:  # a whole batch is ahead, so the rest are still queued
+            break
+        ended += stream._request.wait_for_end(0.0)
+    return ended

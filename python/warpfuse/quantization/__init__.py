@@ -5,8 +5,8 @@ from pathlib import Path
 
 from warpfuse import _native, hub
 from warpfuse._arguments import UINT64, as_bool, as_int, as_text, wrong_type
+from warpfuse.progress import Progress
 from warpfuse.quantization.destination import Destination
-from warpfuse.quantization.progress import Progress
 from warpfuse.quantization.settings import DEFAULT_TOKENS, Settings
 
 

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from warpfuse import _native
+from warpfuse.progress import Progress
 from warpfuse.quantization.calibrator import Calibrator
 from warpfuse.quantization.destination import Destination
 from warpfuse.quantization.model_writer import ModelWriter
-from warpfuse.quantization.progress import Progress
 from warpfuse.quantization.settings import GROUP_SIZES, Settings
 from warpfuse.quantization.tensors import BF16, FP16, HalfType, read_narrowed
 from warpfuse.quantization.text import cut_text, sample_text

@@ -9,7 +9,7 @@ from pathlib import Path
 from warpfuse import _native
 from warpfuse.engine import InferenceEngine
 from warpfuse.errors import DeviceError, Error, ModelError
-from warpfuse.quantization.progress import Progress
+from warpfuse.progress import Progress
 from warpfuse.quantization.settings import FEWEST_TOKENS, Settings
 from warpfuse.sampling import SamplingParams
 

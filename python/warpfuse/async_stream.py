@@ -1,0 +1,84 @@
+"""A running request, for asyncio."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+from warpfuse import _native
+from warpfuse.results import Completion, Event
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+
+class AsyncStream:
+    """An asynchronous iterator of text pieces, which join to what `generate` returns.
+
+    The request runs ahead whether or not it is read. Leaving an `async with` block, dropping the
+    stream, and cancelling a task that waits on it all cancel the request. A stream belongs to the
+    first event loop that waits on it, until that loop closes.
+    """
+
+    def __init__(self, request: _native.Stream, engine: _native.Engine) -> None:
+        self._request = request
+        self._engine = engine  # a request may outlive the caller's last reference to its engine
+        self._loop: AbstractEventLoop | None = None
+
+    def __aiter__(self) -> AsyncStream:
+        return self
+
+    async def __anext__(self) -> str:
+        while event := await self._next_event():
+            if event.text:
+                return event.text
+        raise StopAsyncIteration
+
+    async def events(self) -> AsyncIterator[Event]:
+        """The rest of the stream, with token ids and log-probabilities beside the text."""
+        while event := await self._next_event():
+            yield event
+
+    @property
+    def completion(self) -> Coroutine[Any, Any, Completion]:
+        """Everything from the first token on. Awaiting it waits for the request to end."""
+        return self._complete()
+
+    def cancel(self) -> None:
+        """Ends the request, if it is still running. Any thread may call this."""
+        self._request.cancel()
+
+    async def __aenter__(self) -> AsyncStream:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.cancel()
+
+    async def _next_event(self) -> Event | None:
+        await self._wait(self._request.wait_for_event)
+        fields = self._request.next()
+        return None if fields is None else Event(**fields)
+
+    async def _complete(self) -> Completion:
+        await self._wait(self._request.wait_for_end)
+        return Completion(**self._request.completion())
+
+    async def _wait(self, is_ready: Callable[[float], bool]) -> None:
+        # Late, since asyncio would slow the import of warpfuse for everyone.
+        import asyncio
+
+        from warpfuse import _listener
+
+        while not is_ready(0.0):
+            self._belong_to(asyncio.get_running_loop())
+            try:
+                await _listener.wait(self._request, is_ready)
+            except BaseException:
+                self.cancel()  # the traceback may keep this stream alive for long
+                raise
+
+    def _belong_to(self, loop: AbstractEventLoop) -> None:
+        if self._loop is None or self._loop.is_closed():
+            self._loop = loop
+        if self._loop is not loop:  # a request wakes only one loop, so the other would hang
+            raise RuntimeError("this stream belongs to another event loop; read it in that one")
