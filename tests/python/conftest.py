@@ -44,6 +44,16 @@ def smollm2_folder():
 
 
 @pytest.fixture(scope="session")
+def tiny_llama_folder(tmp_path_factory):
+    """Random weights, with no tokenizer and no end-of-sequence token."""
+    from tiny_models import random_model
+
+    folder = tmp_path_factory.mktemp("tiny_llama")
+    random_model("llama").save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def cli():
     """The native executable that is bundled with the package."""
     from warpfuse.cli import NATIVE_EXECUTABLE

@@ -76,7 +76,7 @@ def test_a_bad_prompt_is_named(engine, prompt, error, message):
     ],
 )
 def test_a_bad_sampling_option_is_named(engine, options, error, message):
-    for call in (engine.generate, engine.stream):
+    for call in (engine.generate, engine.stream, engine.astream):
         with pytest.raises(error, match=message):
             call("text", **options)
 
@@ -91,11 +91,13 @@ def test_an_empty_array_is_an_empty_prompt_and_not_an_empty_list_of_prompts(engi
 
 
 def test_the_other_calls_check_their_arguments(engine):
-    for call in (engine.stream, engine.logits, engine.score):
+    for call in (engine.stream, engine.astream, engine.logits, engine.score):
         with pytest.raises(TypeError, match="prompt must be one prompt"):
             call(["one", "two"])
     with pytest.raises(ValueError, match="path must be 'prefill' or 'decode', not 'fast'"):
         engine.score("text", path="fast")
+    with pytest.raises(TypeError, match="progress must be True or False, not str"):
+        engine.generate(["text"], progress="no")
     with pytest.raises(TypeError, match="text must be a str, not bytes"):
         engine.tokenize(b"text")
     with pytest.raises(TypeError, match="ids must be a sequence of token ids, not str"):
@@ -123,6 +125,10 @@ def test_the_other_calls_check_their_arguments(engine):
         ({"precision": "int4", "group_size": 48}, ValueError, "group_size must be 32, 64 or 128"),
         ({"max_context": 1025}, ValueError, "max_context is 1025"),
         ({"threads": 0}, ValueError, "threads must be 1 or more"),
+        ({"prefix_cache": 1}, TypeError, "prefix_cache must be True or False, not int"),
+        ({"speculate": True}, TypeError, "speculate must be an integer, not bool"),
+        ({"speculate": -1}, ValueError, "speculate must be from 0 to 31, but is -1"),
+        ({"speculate": 32}, ValueError, "speculate must be from 0 to 31, but is 32"),
         ({"colour": "red"}, TypeError, "colour"),
     ],
 )

@@ -73,7 +73,7 @@ def resident_bytes():
 def test_import_loads_nothing_heavy_and_leaves_cuda_alone():
     output = run_python("""
         import os, sys, warpfuse
-        print(sorted({"huggingface_hub", "numpy", "torch"} & set(sys.modules)))
+        print(sorted({"asyncio", "huggingface_hub", "numpy", "torch"} & set(sys.modules)))
         print("libcuda" in open("/proc/self/maps").read(), len(os.listdir("/proc/self/task")))
     """)
     assert output == "[]\nFalse 1\n"
@@ -107,6 +107,25 @@ def test_an_engine_that_crossed_a_fork_advises_spawn(gpt2_folder, device):
             print(next(stream))
     """
     assert run_python(source, gpt2_folder, device) == "True\nTrue\n four\n"
+
+
+def test_an_async_stream_that_crossed_a_fork_advises_spawn(tiny_llama_folder, device):
+    source = """
+        import asyncio, os, sys, warpfuse
+        engine = warpfuse.InferenceEngine(sys.argv[1], device=sys.argv[2], threads=1)
+        stream = engine.astream([1], max_tokens=200)
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(anext(stream.events()))
+        if os.fork() == 0:
+            try:
+                asyncio.run(stream.completion)
+            except warpfuse.Error as error:
+                print("spawn" in str(error), flush=True)
+            os._exit(0)
+        os.wait()
+        print(loop.run_until_complete(stream.completion).finish_reason)
+    """
+    assert run_python(source, tiny_llama_folder, device) == "True\nlength\n"
 
 
 def test_python_exits_cleanly_while_daemon_threads_generate(gpt2_folder, device):
@@ -162,7 +181,7 @@ def test_ctrl_c_interrupts_loading(gpt2_folder, device):
 
 def test_ctrl_c_cancels_every_request_of_a_call(gpt2_folder, device):
     with InferenceEngine(gpt2_folder, device=device, max_batch=1) as engine:
-        with interrupted("_wait"):
+        with interrupted("wait_for_all"):
             engine.generate([[13]] * 1000, **ENDLESS)  # minutes of work on any device
         after = engine.stream("one, two, three,", max_tokens=1)
         deadline = threading.Timer(60, after.cancel)
@@ -176,6 +195,24 @@ def test_ctrl_c_cancels_a_stream(cpu_engine):
     with interrupted("_wait"):
         list(stream)
     assert stream.completion.finish_reason == "cancelled"
+
+
+def test_ctrl_c_cancels_an_async_stream(tiny_llama_folder, device):
+    source = """
+        import asyncio, signal, sys, warpfuse
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        engine = warpfuse.InferenceEngine(sys.argv[1], device=sys.argv[2], threads=1)
+        stream = engine.astream([1], max_tokens=8000)
+        async def main():
+            asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGINT)
+            await stream.completion
+        try:
+            asyncio.run(main())
+        except KeyboardInterrupt:
+            for each in (stream, engine.astream([1], max_tokens=1)):
+                print(asyncio.run(each.completion).finish_reason)
+    """
+    assert run_python(source, tiny_llama_folder, device) == "cancelled\nlength\n"
 
 
 @pytest.mark.parametrize("method", ["logits", "score"])

@@ -2,19 +2,17 @@
 
 import json
 import os
-import pty
 import resource
 import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
+from terminal import on_a_terminal
 from tiny_models import random_model
 from warpfuse import Error, InferenceEngine, quantize
 
@@ -46,23 +44,6 @@ def assert_untouched(out):
 def command(*arguments):
     quick = ["--calibration-tokens=1024", "--device=cpu", "--threads=1"]
     return [sys.executable, "-m", "warpfuse", "quantize", *quick, *arguments]
-
-
-@contextmanager
-def on_a_terminal(arguments):
-    """Gives the process, and the screen that its standard error goes to."""
-    screen, terminal = pty.openpty()
-    # A shell's background jobs ignore SIGINT, and their children would inherit that.
-    heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with (
-        subprocess.Popen(arguments, stderr=terminal, preexec_fn=heed_interrupts) as process,
-        os.fdopen(screen, "rb") as file,
-    ):
-        os.close(terminal)
-        try:
-            yield process, file
-        finally:
-            process.kill()
 
 
 def test_the_command_replaces_a_model_only_when_asked(source, out):

@@ -1,0 +1,103 @@
+"""The progress bar of a call on a list of prompts."""
+
+import io
+import os
+import pty
+import re
+import signal
+import sys
+import textwrap
+from contextlib import contextmanager, redirect_stderr, suppress
+
+import pytest
+
+from terminal import on_a_terminal
+from warpfuse import InferenceEngine
+
+ERASE_LINE = b"\r\033[K"
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_llama_folder, device):
+    with InferenceEngine(tiny_llama_folder, device=device, threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def no_delay(monkeypatch):
+    monkeypatch.setattr("warpfuse.stream._BAR_DELAY_SECONDS", 1e-9)
+
+
+def rest_of(screen):
+    shown = b""
+    with suppress(OSError):  # how a terminal says that its writers have gone
+        while more := screen.read1():
+            shown += more
+    return shown
+
+
+@contextmanager
+def watched():
+    """Puts standard error on a terminal, and gives what has been written to it by the end."""
+    shown = bytearray()
+    screen, terminal = pty.openpty()
+    with os.fdopen(screen, "rb") as reader:
+        with os.fdopen(terminal, "w") as writer, redirect_stderr(writer):
+            yield shown
+        shown += rest_of(reader)
+
+
+def test_the_bar_counts_prompts_that_end_out_of_order_and_ctrl_c_erases_it(
+    tiny_llama_folder, device
+):
+    source = textwrap.dedent("""
+        import sys, warpfuse
+        engine = warpfuse.InferenceEngine(sys.argv[1], device=sys.argv[2], threads=1)
+        lengths = [8000, 1, 1, 1] + [8000] * 996
+        params = [warpfuse.SamplingParams(max_tokens=length) for length in lengths]
+        try:
+            engine.generate([[1]] * 1000, params=params)
+        except KeyboardInterrupt:
+            sys.exit(130)
+    """)
+    with on_a_terminal([sys.executable, "-c", source, tiny_llama_folder, device]) as (
+        process,
+        screen,
+    ):
+        shown = b""
+        while b"left" not in shown:
+            shown += screen.read1()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(timeout=60) == 130
+        shown += rest_of(screen)
+    assert int(re.findall(rb"generating \[.{24}\] +\d+%, (\d+)/1000 prompts", shown)[-1]) >= 3
+    assert shown.endswith(ERASE_LINE)
+    assert b"\n" not in shown
+
+
+def test_the_bar_is_erased_at_the_end(engine, no_delay):
+    with watched() as shown:
+        engine.generate([[1], [2]], max_tokens=2)
+    assert b"/2 prompts" in shown
+    assert shown.endswith(ERASE_LINE)
+
+
+def test_a_quick_call_shows_nothing(engine):
+    with watched() as shown:
+        engine.generate([[1], [2]], max_tokens=1)
+    assert shown == b""
+
+
+def test_one_prompt_or_progress_off_shows_nothing(engine, no_delay):
+    with watched() as shown:
+        engine.generate([1], max_tokens=2)
+        engine.generate([[1], [2]], max_tokens=2, progress=False)
+    assert shown == b""
+
+
+def test_only_a_terminal_gets_a_bar(engine, no_delay, capfd):
+    (closed := io.StringIO()).close()
+    for stderr in (sys.stderr, None, object(), closed):
+        with redirect_stderr(stderr):
+            assert len(engine.generate([[1], [2]], max_tokens=2)) == 2
+    assert capfd.readouterr().err == ""
