@@ -55,6 +55,7 @@ check_benchmark() {
     done
   done
   warpfuse bench --shape llama-3.1-8b --device cuda --prompt 2048
+  warpfuse bench --shape llama-3.1-8b --device cuda --prompt 2048 --prefix-cache
 }
 
 warpfuse() {

@@ -13,6 +13,14 @@ using std::chrono::milliseconds;
 // A deadline any later could overflow the clock.
 constexpr milliseconds kLongestWait = std::chrono::years(100);
 
+// Even a wait of no time would sleep for the timer's slack.
+template <class Ready>
+bool wait(std::condition_variable& signal, std::mutex& mutex, milliseconds timeout, Ready ready) {
+  std::unique_lock lock(mutex);
+  return timeout.count() > 0 ? signal.wait_for(lock, std::min(timeout, kLongestWait), ready)
+                             : ready();
+}
+
 std::exception_ptr overflow_error() {
   return std::make_exception_ptr(ModelError(
       "the model's logits are infinite or NaN. If its activations are fp16, as those of quantised "
@@ -78,14 +86,11 @@ void Request::notify(std::function<void()> wake) {
 }
 
 bool Request::wait_for_result(size_t index, milliseconds timeout) const {
-  std::unique_lock lock(mutex_);
-  return on_result_.wait_for(lock, std::min(timeout, kLongestWait),
-                             [&] { return ended_ || index < tokens_.size(); });
+  return wait(on_result_, mutex_, timeout, [&] { return ended_ || index < tokens_.size(); });
 }
 
 bool Request::wait_for_end(milliseconds timeout) const {
-  std::unique_lock lock(mutex_);
-  return on_end_.wait_for(lock, std::min(timeout, kLongestWait), [&] { return ended(); });
+  return wait(on_end_, mutex_, timeout, [&] { return ended(); });
 }
 
 Request::Excerpt Request::read(size_t first, size_t count) const {
