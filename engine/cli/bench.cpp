@@ -56,6 +56,7 @@ double median(std::vector<double> values) {
 struct Result {
   int batch;
   double first_token_ms;
+  int cached_tokens;  // of the timed request's prompt
   double step_ms, fastest_step_ms, slowest_step_ms;
   double bytes_per_step;
   double bandwidth_share;
@@ -69,15 +70,18 @@ Result measure(Engine& engine, const Deployment& deployment, const Arguments& ar
   const double bytes = bytes_per_step(deployment, arguments, batch);
   bench.run(engine, deployment.config, /*seed=*/0);  // to warm up
   std::vector<double> first_tokens, steps;
+  int cached_tokens = 0;
   for (int run = 1; run <= arguments.runs; ++run) {
     const Completion timed =
         bench.run(engine, deployment.config, arguments.repeats_prompts ? 0 : run);
+    cached_tokens = timed.cached_tokens;
     first_tokens.push_back(timed.time_to_first_token * 1e3);
     steps.push_back((timed.total_time - timed.time_to_first_token) / arguments.steps * 1e3);
   }
   return {
       .batch = batch,
       .first_token_ms = median(first_tokens),
+      .cached_tokens = cached_tokens,
       .step_ms = median(steps),
       .fastest_step_ms = std::ranges::min(steps),
       .slowest_step_ms = std::ranges::max(steps),
@@ -102,8 +106,8 @@ void print_heading(const EngineInfo& info, const Arguments& arguments, double ba
                copy > 0 ? concat(" (", size(copy), " in a second copy for prompts)") : "",
                ", KV cache ", size(info.kv_cache_bytes), ", scratch ", size(info.scratch_bytes),
                "\nMeasured read bandwidth: ", fixed(bandwidth / 1e9, 1), " GB/s\nMedians of ",
-               arguments.runs, " runs of a ", arguments.prompt_tokens, "-token prompt and ",
-               arguments.steps, " steps:\n"));
+               arguments.runs, " runs of a ", arguments.repeats_prompts ? "cached " : "",
+               arguments.prompt_tokens, "-token prompt and ", arguments.steps, " steps:\n"));
   print_row("batch", "first token ms", "ms per step", "tokens/s", "read per step", "of bandwidth");
 }
 
@@ -117,6 +121,7 @@ JsonObject describe(const Result& result) {
   return JsonObject()
       .add("batch", result.batch)
       .add("first_token_ms", result.first_token_ms)
+      .add("cached_tokens", result.cached_tokens)
       .add("step_ms", result.step_ms)
       .add("fastest_step_ms", result.fastest_step_ms)
       .add("slowest_step_ms", result.slowest_step_ms)
@@ -142,6 +147,7 @@ JsonObject describe(const EngineInfo& info, const Arguments& arguments, double b
       .add("scratch_bytes", info.scratch_bytes)
       .add("bandwidth", bandwidth)
       .add("prompt", arguments.prompt_tokens)
+      .add("prefix_cache", arguments.repeats_prompts)
       .add("steps", arguments.steps)
       .add("runs", arguments.runs);
 }
@@ -153,6 +159,10 @@ void run_bench(const Arguments& arguments) {
     expect_operands(arguments, {"MODEL or --shape"});
   } else if (!arguments.operands.empty()) {
     fail<std::invalid_argument>("MODEL and --shape both choose the weights; give one");
+  }
+  if (arguments.engine.speculate != 0) {
+    fail<std::invalid_argument>("bench times steps of one token, so it takes no --speculate; what ",
+                                "drafts gain depends on the text, so time `generate` on yours");
   }
   const Deployment deployment = deploy_for_bench(arguments);
   note_engine(deployment.info);

@@ -56,6 +56,15 @@ bool is_widened(const Stage& stage) {
          });
 }
 
+bool is_regrouped(const Stage& stage) {
+  const auto* linear = std::get_if<Linear>(&stage);
+  return linear != nullptr && linear->encoding.format.per_channel &&
+         std::ranges::any_of(linear->parts, [&](const Projection& part) {
+           return part.weight.format().codes == linear->encoding.format.codes &&
+                  !linear->encoding.keeps(part.weight);
+         });
+}
+
 // A recipe that keeps codes still widens those of parts that cannot share an encoding.
 void warn_of_widening(const Plan& plan, DType precision, const EngineOptions& options) {
   const auto count = std::ranges::count_if(plan.layers(), is_widened);
@@ -66,6 +75,15 @@ void warn_of_widening(const Plan& plan, DType precision, const EngineOptions& op
               "differ in bits, group size or activation order. The layers take ", std::fixed,
               std::setprecision(2), bits_per_layer_weight(plan, bits_of(precision)),
               " bits a weight; for fewer, use a model that quantises those parts alike"));
+}
+
+// Prompts that share the weights of decode cannot multiply every kind of stored codes.
+void warn_of_regrouping(const Plan& plan, const EngineOptions& options) {
+  const auto count = std::ranges::count_if(plan.layers(), is_regrouped);
+  if (count == 0) return;
+  warn(options, concat("the stored codes of ", count, " matrices are quantised again with one ",
+                       "scale per output, as prefill \"", name_of_prefill(plan), "\" needs, which ",
+                       "adds to their error. To keep them, use prefill \"exact\""));
 }
 
 std::string bytes_text(double bytes) {
@@ -206,6 +224,7 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
   const DType precision =
       precision_for(plan, checkpoint.spec.stored_dtype, is_gpu(*device), options);
   if (recipe.codes != Codes::kNone) warn_of_widening(plan, precision, options);
+  warn_of_regrouping(plan, options);
   BackendConfig config = Budget(*device, plan, precision, options).fit();
   const MemoryUse memory = device->memory_for(plan, config);
   EngineInfo info{

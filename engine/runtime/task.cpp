@@ -117,8 +117,6 @@ Task TaskFactory::evaluation(const Prompt& prompt, Goal goal, RowKind kind) cons
   Task task{
       .goal = goal, .prompt = tokens_of(prompt), .prompt_kind = kind, .vocab_size = vocab_size};
   if (task.prompt.empty()) fail<invalid_argument>("the prompt is empty; give at least one token");
-  // Decode rounds differently, so its pages would change a later prompt's results.
-  task.shares_pages = prefix_cache && kind == RowKind::kPrompt;
   task.results = task.prompt_size() - (goal == Goal::kScore ? 1 : 0);
   if (goal == Goal::kLogits) check_room_for_logits(task);
   return task;

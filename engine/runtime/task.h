@@ -24,7 +24,7 @@ struct Task {
   RowKind prompt_kind = RowKind::kPrompt;
   int results = 0;  // the most tokens to generate, or the rows of the prompt to evaluate
   int vocab_size = 0;
-  bool shares_pages = false;  // through the prefix cache
+  bool shares_pages = false;  // through the prefix cache; only in generation
   int most_drafted = 0;       // in a step
 
   SamplerSettings sampler;
@@ -40,7 +40,7 @@ struct Task {
 
   // What need not be computed if the prefix cache has it. The last row's logits are always needed.
   std::span<const int32_t> reusable_prompt() const {
-    return std::span(prompt).first(shares_pages && goal == Goal::kGenerate ? prompt.size() - 1 : 0);
+    return std::span(prompt).first(shares_pages ? prompt.size() - 1 : 0);
   }
 
   bool is_eos(int32_t token) const {

@@ -271,6 +271,14 @@ def test_bench_and_info_follow_the_encodings(run, run_json, model, device):
     assert run_json("info", model)["group_size"] is None
 
 
+def test_bench_says_what_the_prefix_cache_spared(run_json, model):
+    flags = ("--prompt", 140, "--steps", 1, "--runs", 1)
+    cold = run_json("bench", model, *flags)
+    warm = run_json("bench", model, *flags, "--prefix-cache")
+    assert (cold["prefix_cache"], cold["results"][0]["cached_tokens"]) == (False, 0)
+    assert (warm["prefix_cache"], warm["results"][0]["cached_tokens"]) == (True, 128)
+
+
 def test_bench_runs_a_named_shape(run):
     table = run("bench", "--shape", "gpt2", "--prompt", 2, "--steps", 1, "--runs", 1).stdout
     assert "ms per step" in table

@@ -127,6 +127,20 @@ TEST(EngineOptions, WideningPartsThatDisagreeIsWarnedOf) {
   EXPECT_THAT(warnings(kStoredInt4, "auto"), ElementsAre());
 }
 
+TEST(EngineOptions, QuantisingStoredCodesAgainForPromptsIsWarnedOf) {
+  const auto warnings = [](WeightFormat stored, const char* prefill) {
+    std::vector<std::string> heard;
+    FakeModel model;
+    deploy({.spec = test::random_model({.codings = {{stored}}})}, nullptr, model.device(),
+           {.prefill = prefill, .warn = [&](const auto& text) { heard.push_back(text); }});
+    return heard;
+  };
+  EXPECT_THAT(warnings({Codes::kInt8, 32}, "int8"), ElementsAre(HasSubstr("8 matrices")));
+  EXPECT_THAT(warnings({Codes::kInt8, 32}, "exact"), ElementsAre());
+  EXPECT_THAT(warnings({Codes::kInt8, kLargestGroup, true}, "int8"), ElementsAre());
+  EXPECT_THAT(warnings(kStoredInt4, "int8"), ElementsAre());
+}
+
 TEST(PublicStructs, MembersKeepTheirPlacesInAggregateInitialisation) {
   const EngineOptions options{"cpu", "fp16", "fp16", "exact", "auto", 128, 4, 256, 2, {}, {}};
   EXPECT_EQ(options.threads, 2);

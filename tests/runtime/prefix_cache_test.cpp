@@ -67,11 +67,11 @@ TEST(PrefixCache, NeverOffersWhatDecodeWrote) {
   EXPECT_EQ(cached_tokens(engine, some_tokens(300, 1)), 0);
 }
 
-TEST(PrefixCache, ScoringComputesEveryRowAndOffersThem) {
+TEST(PrefixCache, ScoringNeitherFillsNorReadsIt) {
   FakeModel model;
   Engine engine = model.engine();
-  const std::vector<float> scores = engine.score(some_tokens(256));  // whose last row never runs
-  EXPECT_EQ(cached_tokens(engine, some_tokens(300)), 128);
+  const std::vector<float> scores = engine.score(some_tokens(256));
+  EXPECT_EQ(cached_tokens(engine, some_tokens(300)), 0);
   EXPECT_EQ(engine.score(some_tokens(256)), scores);
 }
 
