@@ -49,11 +49,6 @@ Plan plan_of(const SourceModel& model, int index, const SublayerOptions& options
   return plan;
 }
 
-const cpu::Kernels& best_kernels() {
-  const cpu::Kernels* fast = cpu::avx2_kernels();
-  return fast != nullptr ? *fast : cpu::reference_kernels();
-}
-
 void copy_rows(cpu::Rows from, cpu::Rows to, int count, size_t width) {
   for (int row = 0; row < count; ++row) std::copy_n(from[row], width, to[row]);
 }
@@ -96,7 +91,7 @@ void Sublayer::run(const SublayerRows& rows, const std::function<void()>& poll) 
 
   cpu::Rows first_inputs{rows.first_inputs.data(), first_width_};
   cpu::Rows last_inputs{rows.last_inputs.data(), last_width_};
-  cpu::Decoder decoder(resident_.plan, resident_.cache, resident_.activations, best_kernels(),
+  cpu::Decoder decoder(resident_.plan, resident_.cache, resident_.activations, cpu::chosen_kernels(),
                        pool_);
   decoder.observe([&](const cpu::PackedLinear& stage, cpu::Rows inputs, int count) {
     poll();

@@ -30,9 +30,10 @@ Checkpoint open_checkpoint(const std::filesystem::path& model) {
   const Json config = Json::read(folder / "config.json");
   const Family& family = find_family(config);
 
-  Checkpoint checkpoint{.family = std::string(family.model_type)};
-  checkpoint.spec = read_spec(
-      family, config, std::make_shared<QuantizedTensors>(weights, read_schemes(config, folder)));
+  const auto tensors = std::make_shared<QuantizedTensors>(weights, read_schemes(config, folder));
+  Checkpoint checkpoint{.family = std::string(family.model_type),
+                        .spec = read_spec(family, config, tensors),
+                        .shed = [tensors] { tensors->shed(); }};
   checkpoint.generation =
       read_generation_defaults(folder, config, checkpoint.spec.dimensions.vocab_size);
   return checkpoint;

@@ -41,6 +41,8 @@ struct Checkpoint {
   std::string family;  // config.json's model_type
   ModelSpec spec;
   GenerationDefaults generation;
+  // If set, takes the weights that were read out of the process's memory. Views stay valid.
+  std::function<void()> shed;
 };
 
 // The folder that `model` means: itself, or the parent of a .safetensors file.

@@ -31,6 +31,7 @@ class SafetensorsFile {
   explicit SafetensorsFile(std::filesystem::path path);
 
   const std::map<std::string, Entry>& entries() const { return entries_; }
+  void shed() const { file_.shed(); }
   const Entry& entry(const std::string& name) const;
   // Such as `model.safetensors: the tensor "lm_head.weight"`.
   std::string describe(const std::string& name) const;

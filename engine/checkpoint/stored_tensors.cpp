@@ -117,6 +117,10 @@ const SafetensorsFile& StoredTensors::open(const fs::path& path) {
   return files_.try_emplace(path, path).first->second;
 }
 
+void StoredTensors::shed() const {
+  for (const auto& [path, file] : files_) file.shed();
+}
+
 bool StoredTensors::has_module(const std::string& name) const {
   const std::string prefix = name + '.';
   const auto next = file_of_tensor_.lower_bound(prefix);

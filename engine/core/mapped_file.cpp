@@ -66,6 +66,10 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   }
 }
 
+void MappedFile::shed() const {
+  if (data_) madvise(data_.get(), bytes().size(), MADV_DONTNEED);
+}
+
 void MappedFile::Unmap::operator()(std::byte* data) const { munmap(data, size); }
 
 }  // namespace warpfuse

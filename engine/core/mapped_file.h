@@ -20,6 +20,9 @@ class MappedFile {
     return {reinterpret_cast<const char*>(data_.get()), bytes().size()};
   }
 
+  // Takes the bytes that were read out of the process's memory. They come back if read again.
+  void shed() const;
+
  private:
   struct Unmap {
     size_t size;

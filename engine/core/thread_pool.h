@@ -3,15 +3,19 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
 namespace warpfuse {
 
-// A loop waits for its tasks and not for the threads, so one that the system has set aside holds
-// nobody up unless it is inside a task. Idle threads spin briefly and then sleep.
+// Each thread works through its own consecutive share of a loop's tasks, so that it streams memory
+// and touches no common counter, and then takes what the others have left. A loop waits for its
+// tasks and not for the threads, so one that the system has set aside holds nobody up unless it
+// has begun. Idle threads spin briefly and then sleep.
 class ThreadPool {
  public:
   // The count includes the calling thread. 0 means the cores that this process may use.
@@ -20,7 +24,7 @@ class ThreadPool {
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
 
-  int threads() const { return static_cast<int>(workers_.size()) + 1; }
+  int threads() const { return static_cast<int>(shares_.size()); }
 
   // Calls task(0) to task(count - 1), then rethrows the first exception that any of them threw.
   // Allocates nothing. One thread may call it at a time, and never from within a task.
@@ -50,19 +54,38 @@ class ThreadPool {
     std::condition_variable changed_;
   };
 
+  static constexpr size_t kLineBytes = 64;
+
+  // Tasks that nobody has claimed.
+  class alignas(kLineBytes) Share {
+   public:
+    enum class End : uint8_t { kFront, kBack };
+
+    void assign(int begin, int end) { tasks_.store({begin, end}, std::memory_order_release); }
+    std::optional<int> claim(End end);
+
+   private:
+    struct alignas(uint64_t) Tasks {
+      int begin, end;
+    };
+    std::atomic<Tasks> tasks_{Tasks{}};
+  };
+
   void run(const Loop& loop);
-  void take_tasks();
-  void work();
+  void take_tasks(int thread);
+  void work(int thread);
   void stop();
 
-  Loop loop_;  // workers read it only while they hold one of its tasks
-  std::atomic<int> unclaimed_ = 0;
-  std::atomic<int> unfinished_ = 0;
+  std::vector<Share> shares_;  // by thread, the caller's first
+  std::vector<std::thread> workers_;
   std::atomic<bool> stopping_ = false;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
   Signal started_, finished_;
-  std::vector<std::thread> workers_;
+
+  alignas(kLineBytes) std::atomic<uint64_t> loops_ = 0;  // that have started
+  Loop loop_;  // workers read it only while they hold one of its tasks
+  alignas(kLineBytes) std::atomic<int> unfinished_ = 0;
 };
 
 }  // namespace warpfuse

@@ -1,15 +1,19 @@
 warpfuse_layer(cpu
   SOURCES
-    avx2_kernels.cpp
-    avx2_product.cpp
+    attention.cpp
     cpu_backend.cpp
     cpu_device.cpp
     cutoff.cpp
     decoder.cpp
+    kernel_choice.cpp
     packed_matrix.cpp
     reference_kernels.cpp
     resident_plan.cpp
     sampler.cpp
+    simd/avx2.cpp
+    simd/avx512.cpp
+    simd/neon.cpp
+    simd/portable.cpp
   USES model)
 
 # Left to fuse multiplies and adds, the compiler could round a row differently in each tile shape.

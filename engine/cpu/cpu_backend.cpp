@@ -19,7 +19,8 @@ struct Scratch {
         sampler(plan.dimensions.vocab_size, config.slots, std::min(processor.threads, kMaxHeadRows),
                 processor.kernels, arena),
         rows(arena.allocate<Row>(config.max_rows)),
-        first_rows(arena.allocate<int>(config.slots)) {
+        first_rows(arena.allocate<int>(config.slots)),
+        wanted_rows(arena.allocate<int>(config.max_rows)) {
     for (RowResult*& step : results) step = arena.allocate<RowResult>(config.max_rows);
   }
 
@@ -27,6 +28,7 @@ struct Scratch {
   Sampler sampler;
   Row* rows;
   int* first_rows;  // by slot: where its segment starts in `rows`
+  int* wanted_rows;  // by output
   std::array<RowResult*, kMaxStepsInFlight> results{};
 };
 
@@ -51,12 +53,15 @@ class CpuBackend final : public Backend {
     if (submitted_ - collected_ == kMaxStepsInFlight) {
       fail<std::logic_error>(kMaxStepsInFlight, " steps are in flight already: collect one first");
     }
-    decoder_.run_layers(flatten(batch.segments));
+    const std::span<Row> rows = flatten(batch.segments);
+    decoder_.run_layers(rows, wanted_rows(batch));
 
     const size_t step = submitted_ % kMaxStepsInFlight;
-    for (size_t first = 0; first < batch.outputs.size(); first += kMaxHeadRows) {
-      const size_t count = std::min<size_t>(kMaxHeadRows, batch.outputs.size() - first);
-      answer({batch.segments, batch.outputs.subspan(first, count)}, scratch_.results[step] + first);
+    const auto outputs = static_cast<int>(batch.outputs.size());
+    for (int first = 0; first < outputs; first += kMaxHeadRows) {
+      const int count = std::min(kMaxHeadRows, outputs - first);
+      answer({batch.segments, batch.outputs.subspan(first, count)},
+             decoder_.run_head({first, first + count}), scratch_.results[step] + first);
     }
     result_counts_[step] = batch.outputs.size();
     ++submitted_;
@@ -69,7 +74,7 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  std::span<const Row> flatten(std::span<const Segment> segments) {
+  std::span<Row> flatten(std::span<const Segment> segments) {
     int count = 0;
     for (const Segment& segment : segments) {
       if (count + std::ssize(segment.tokens) > max_rows_) {
@@ -85,16 +90,17 @@ class CpuBackend final : public Backend {
     return {scratch_.rows, scratch_.rows + count};
   }
 
-  // Runs the head and Sample for a batch with at most kMaxHeadRows outputs.
-  void answer(const Batch& batch, RowResult* results) {
-    const int count = static_cast<int>(batch.outputs.size());
-    std::array<int, kMaxHeadRows> rows{};
-    for (int index = 0; index < count; ++index) {
-      const Output& output = batch.outputs[index];
-      rows[index] = scratch_.first_rows[batch.segments[output.segment].slot] + output.row;
+  std::span<const int> wanted_rows(const Batch& batch) {
+    int* end = scratch_.wanted_rows;
+    for (const Output& output : batch.outputs) {
+      *end++ = scratch_.first_rows[batch.segments[output.segment].slot] + output.row;
     }
-    const Rows logits = decoder_.run_head(std::span(rows).first(count));
+    return {scratch_.wanted_rows, end};
+  }
 
+  // Runs Sample for a batch with at most kMaxHeadRows outputs.
+  void answer(const Batch& batch, Rows logits, RowResult* results) {
+    const int count = static_cast<int>(batch.outputs.size());
     Sampler& sampler = scratch_.sampler;
     const int lanes = std::min(count, sampler.lanes());
     pool_.parallel_for(lanes, [&](int lane) {

@@ -79,14 +79,13 @@ class CpuDevice final : public Device {
 
 namespace warpfuse {
 
-std::unique_ptr<Device> open_cpu_device(int threads, CpuKernels kernels) {
+std::unique_ptr<Device> open_cpu_device(int threads, const cpu::Kernels& kernels) {
   if (threads < 0) {
     fail<std::invalid_argument>("threads is ", threads,
                                 ", but must be positive, or 0 for every core");
   }
-  const cpu::Kernels* fast = kernels == CpuKernels::kBest ? cpu::avx2_kernels() : nullptr;
-  return std::make_unique<cpu::CpuDevice>(cpu::Processor{
-      threads == 0 ? usable_cores() : threads, fast != nullptr ? *fast : cpu::reference_kernels()});
+  return std::make_unique<cpu::CpuDevice>(
+      cpu::Processor{threads == 0 ? usable_cores() : threads, kernels});
 }
 
 }  // namespace warpfuse

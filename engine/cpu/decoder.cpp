@@ -1,15 +1,20 @@
 #include "cpu/decoder.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include "quant/whole_rows.h"
+#include "cpu/attention.h"
 
 namespace warpfuse::cpu {
 namespace {
 
-// Outputs of one task of a product.
-constexpr int kTaskOutputs = 4 * kPanelRows;
+// Rows that share one reading of a matrix.
+constexpr int kPassRows = 22 * kMaxTileRows;
+
+// Of the panels in a task with many rows, which must stay in a core's L2 cache.
+constexpr size_t kTaskBytes = size_t{128} << 10;
+
+// Loops that have fewer tasks than this for each thread end unevenly.
+constexpr int kTasksPerThread = 8;
 
 // A spare cache line keeps the rows of a power-of-two width out of each other's cache sets.
 Rows allocate_rows(Arena& arena, int rows, int width) {
@@ -17,10 +22,10 @@ Rows allocate_rows(Arena& arena, int rows, int width) {
   return {arena.allocate<float>(rows * stride), stride};
 }
 
-// The largest width_of(stage) among the layers' Linears.
+// The largest width_of(stage) among the Linears.
 template <class WidthOf>
 int widest(const ResidentPlan& plan, WidthOf width_of) {
-  int width = 0;
+  int width = width_of(plan.head);
   for (const auto& stage : plan.layers) {
     if (const auto* linear = std::get_if<PackedLinear>(&stage)) {
       width = std::max(width, width_of(*linear));
@@ -29,7 +34,7 @@ int widest(const ResidentPlan& plan, WidthOf width_of) {
   return width;
 }
 
-int outputs_of(const PackedLinear& stage) { return stage.matrix.rows; }
+int inputs_of(const PackedLinear& stage) { return stage.matrix.columns; }
 int gathered_by(const PackedLinear& stage) { return static_cast<int>(stage.input_order.size()); }
 
 bool quantizes(const PackedLinear& stage, const Row& row) {
@@ -38,29 +43,15 @@ bool quantizes(const PackedLinear& stage, const Row& row) {
 
 // How many of the first rows can share a pass over a matrix.
 int rows_in_pass(const PackedLinear& stage, std::span<const Row> rows) {
-  const int most = std::min(kMaxProductRows, static_cast<int>(rows.size()));
+  const int most = std::min(kPassRows, static_cast<int>(rows.size()));
   int count = 1;
   while (count < most && quantizes(stage, rows[count]) == quantizes(stage, rows[0])) ++count;
   return count;
 }
 
-// `y` may be `x`.
-void normalize(const Norm& norm, const float* x, float* y, int size) {
-  double mean = 0;
-  if (norm.kind == NormKind::kLayer) {
-    for (int index = 0; index < size; ++index) mean += x[index];
-    mean /= size;
-  }
-  double squares = 0;
-  for (int index = 0; index < size; ++index) squares += (x[index] - mean) * (x[index] - mean);
-  const double scale = 1 / std::sqrt(squares / size + norm.epsilon);
-
-  const auto* gain = reinterpret_cast<const float*>(norm.gain.data);
-  const auto* bias = reinterpret_cast<const float*>(norm.bias.data);
-  for (int index = 0; index < size; ++index) {
-    const double scaled = (x[index] - mean) * scale * gain[index];
-    y[index] = static_cast<float>(bias == nullptr ? scaled : scaled + bias[index]);
-  }
+int panels_per_task(const PackedMatrix& matrix, int threads) {
+  const auto fitting = static_cast<int>(kTaskBytes * matrix.panels() / matrix.bytes());
+  return std::max(std::min(fitting, matrix.panels() / (threads * kTasksPerThread)), 1);
 }
 
 // `turns` is [size / 2, {cos, sin}].
@@ -78,176 +69,170 @@ void rotate(const float* turns, float* head, int size) {
 
 Activations::Activations(const ResidentPlan& plan, int max_rows, Arena& arena) {
   const Dimensions& size = plan.dimensions;
-  const int pass_rows = std::min(max_rows, kMaxProductRows);
+  const int pass_rows = std::min(max_rows, kPassRows);
   residual = allocate_rows(arena, max_rows, size.hidden_size);
   attention = allocate_rows(arena, max_rows, size.heads * size.head_size);
   hidden = allocate_rows(arena, max_rows, size.mlp_size);
   normed = allocate_rows(arena, pass_rows, size.hidden_size);
-  gathered =
-      allocate_rows(arena, pass_rows, std::max(widest(plan, gathered_by), gathered_by(plan.head)));
-  products = allocate_rows(arena, pass_rows, widest(plan, outputs_of));
+  gathered = allocate_rows(arena, pass_rows, widest(plan, gathered_by));
+  operands = arena.allocate<std::byte>(operand_bytes(pass_rows, widest(plan, inputs_of)));
+  heads = allocate_rows(arena, pass_rows, (size.heads + 2 * size.kv_heads) * size.head_size);
   logits = allocate_rows(arena, std::min(max_rows, kMaxHeadRows), size.vocab_size);
+  splits = allocate_splits(size, max_rows, arena);
 }
 
 Decoder::Decoder(const ResidentPlan& plan, const KvPool& cache, const Activations& activations,
                  const Kernels& kernels, ThreadPool& pool)
     : plan_(plan), cache_(cache), activations_(activations), kernels_(kernels), pool_(pool) {}
 
-void Decoder::run_layers(std::span<const Row> rows) {
+void Decoder::run_layers(std::span<Row> rows, std::span<const int> wanted) {
   pool_.parallel_for(static_cast<int>(rows.size()),
                      [&](int index) { embed(rows[index], activations_.residual[index]); });
-  for (const ResidentStage& stage : plan_.layers) run_stage(stage, rows);
+  for (const ResidentStage& stage : plan_.layers) {
+    const auto* attention = std::get_if<Attention>(&stage);
+    if (attention != nullptr && attention->layer == plan_.dimensions.layers - 1) {
+      keep(rows, wanted);
+      rows = rows.first(wanted.size());
+    }
+    run_stage(stage, rows);
+  }
+}
+
+Rows Decoder::run_head(Range rows) {
+  multiply(plan_.head, /*quantized=*/false, rows);
+  return activations_.logits;
 }
 
 void Decoder::run_stage(const ResidentStage& stage, std::span<const Row> rows) {
   std::visit([&](const auto& each) { run(each, rows); }, stage);
 }
 
-Rows Decoder::run_head(std::span<const int> indices) {
-  const int count = static_cast<int>(indices.size());
-  pool_.parallel_for(count, [&](int row) {
-    normalize(plan_.head.prologue, activations_.residual[indices[row]], activations_.normed[row],
-              plan_.dimensions.hidden_size);
-  });
-  project(plan_.head, /*quantized=*/false, activations_.normed, activations_.logits, count);
-  return activations_.logits;
-}
-
 void Decoder::embed(const Row& row, float* residual) const {
   const auto& [tokens, positions, column_scales] = plan_.embed;
-  for (int column = 0; column < tokens.columns; ++column) {
-    residual[column] = tokens.at(row.token, column);
-    if (column_scales != nullptr) residual[column] /= column_scales[column];
+  tokens.read_row(row.token, residual);
+  if (column_scales != nullptr) {
+    for (int column = 0; column < tokens.columns; ++column) residual[column] /= column_scales[column];
   }
-  for (int column = 0; column < positions.columns; ++column) {
-    residual[column] += positions.at(row.position, column);
+  with_element_type(positions.dtype, [&]<class Element>() {
+    for (int column = 0; column < positions.columns; ++column) {
+      residual[column] += widen(*positions.address<Element>(row.position, column));
+    }
+  });
+}
+
+void Decoder::keep(std::span<Row> rows, std::span<const int> wanted) {
+  for (int index = 0; index < std::ssize(wanted); ++index) {
+    if (wanted[index] == index) continue;
+    rows[index] = rows[wanted[index]];
+    for (const Rows& values : {activations_.residual, activations_.attention}) {
+      std::copy_n(values[wanted[index]], values.stride, values[index]);
+    }
   }
 }
 
 void Decoder::run(const PackedLinear& stage, std::span<const Row> rows) {
   for (int first = 0, count = 0; first < std::ssize(rows); first += count) {
     count = rows_in_pass(stage, rows.subspan(first));
-
-    Rows x = activations_.normed;
-    if (stage.input == Input::kResidual) {
-      pool_.parallel_for(count, [&](int row) {
-        normalize(stage.prologue, activations_.residual[first + row], x[row], stage.matrix.columns);
-      });
-    } else {
-      x = (stage.input == Input::kHidden ? activations_.hidden : activations_.attention)
-              .from(first);
+    multiply(stage, quantizes(stage, rows[first]), {first, first + count});
+    if (const auto* append = std::get_if<AppendToCache>(&stage.epilogue)) {
+      append_to_cache(*append, rows.subspan(first, count), activations_.attention.from(first));
     }
-
-    if (observer_) observer_(stage, x, count);
-    project(stage, quantizes(stage, rows[first]), x, activations_.products, count);
-
-    pool_.parallel_for(count, [&](int row) {
-      const int index = first + row;
-      float* products = activations_.products[row];
-      if (const auto* append = std::get_if<AppendToCache>(&stage.epilogue)) {
-        append_to_cache(*append, rows[index], index, products);
-      } else if (const auto* activation = std::get_if<Activate>(&stage.epilogue)) {
-        activate(*activation, stage.matrix.rows > plan_.dimensions.mlp_size, index, products);
-      } else {
-        add_to_residual(index, products);
-      }
-    });
   }
-}
-
-Rows Decoder::gather(std::span<const int32_t> order, Rows x, int rows) {
-  const Rows gathered = activations_.gathered;
-  pool_.parallel_for(rows, [&](int row) {
-    std::ranges::transform(order, gathered[row], [&](int32_t input) { return x[row][input]; });
-  });
-  return gathered;
-}
-
-// y = x Wᵀ + b. No later stage reads `x`, so it is quantised in place.
-void Decoder::project(const PackedLinear& stage, bool quantized, Rows x, Rows y, int rows) {
-  if (!stage.input_order.empty()) x = gather(stage.input_order, x, rows);
-  const PackedMatrix& matrix = quantized ? stage.prompt_matrix : stage.matrix;
-  if (quantized) {
-    pool_.parallel_for(rows, [&](int row) {
-      round_inputs(stage.prompt_inputs, {x[row], x[row] + matrix.columns});
-    });
-  }
-  pool_.parallel_for(ceil_div(matrix.rows, kTaskOutputs), [&](int task) {
-    const int begin = task * kTaskOutputs;
-    const int end = std::min(begin + kTaskOutputs, matrix.padded_rows());
-    for (int row = 0; row < rows; ++row) {
-      std::copy(stage.bias + begin, stage.bias + end, y[row] + begin);
-    }
-    kernels_.multiply({.x = x,
-                       .y = y,
-                       .rows = rows,
-                       .matrix = matrix,
-                       .outputs = {begin, end},
-                       .inputs = {0, matrix.columns}});
-  });
-}
-
-void Decoder::append_to_cache(const AppendToCache& epilogue, const Row& row, int index,
-                              float* products) {
-  const Dimensions& size = plan_.dimensions;
-  const Rows queries{products, static_cast<size_t>(size.head_size)};
-  const Rows keys = queries.from(size.heads);
-  const Rows values = keys.from(size.kv_heads);
-  const auto prepare = [&](const Norm& norm, float* head) {
-    if (norm.kind != NormKind::kNone) normalize(norm, head, head, size.head_size);
-    if (!epilogue.rope) return;
-    const size_t entry = static_cast<size_t>(row.position) * size.head_size;
-    rotate(plan_.ropes[*epilogue.rope] + entry, head, size.head_size);
-  };
-
-  for (int head = 0; head < size.heads; ++head) prepare(epilogue.query_norm, queries[head]);
-  std::copy(queries.data, keys.data, activations_.attention[index]);
-
-  const int page = row.pages[row.position / kPageTokens];
-  const int token = row.position % kPageTokens;
-  for (int head = 0; head < size.kv_heads; ++head) {
-    prepare(epilogue.key_norm, keys[head]);
-    cache_.keys(page, {epilogue.layer, head}).write_row(token, keys[head]);
-    cache_.values(page, {epilogue.layer, head}).write_column(token, values[head]);
-  }
-}
-
-void Decoder::activate(const Activate& epilogue, bool gated, int index, float* products) {
-  const int width = plan_.dimensions.mlp_size;
-  float* hidden = activations_.hidden[index];
-  kernels_.activate(epilogue.activation, {products, products + width});
-  for (int column = 0; column < width; ++column) {
-    hidden[column] = gated ? products[column] * products[width + column] : products[column];
-  }
-}
-
-void Decoder::add_to_residual(int index, const float* products) {
-  const int width = plan_.dimensions.hidden_size;
-  float* residual = activations_.residual[index];
-  for (int column = 0; column < width; ++column) residual[column] += products[column];
 }
 
 void Decoder::run(const Attention& stage, std::span<const Row> rows) {
-  const Dimensions& size = plan_.dimensions;
-  const int count = static_cast<int>(rows.size());
-  const int group = size.heads / size.kv_heads;
-  const int tasks_per_group = ceil_div(group, kMaxQueryHeads);
+  const AttentionStep step{stage, plan_.dimensions, cache_, kernels_, pool_, activations_.splits};
+  step.run(rows, activations_.attention);
+}
 
-  // Rows vary fastest, so that a prompt's tasks find their KV head in the processor's cache.
-  pool_.parallel_for(size.kv_heads * tasks_per_group * count, [&](int task) {
-    const int index = task % count;
-    const int kv_head = task / count / tasks_per_group;
-    const int first = task / count % tasks_per_group * kMaxQueryHeads;  // within the group
-    const Rows heads{activations_.attention[index], static_cast<size_t>(size.head_size)};
-    const int position = rows[index].position;
-    kernels_.attend({.heads = heads.from(kv_head * group + first),
-                     .count = std::min(kMaxQueryHeads, group - first),
-                     .head_size = size.head_size,
-                     .scale = stage.scale,
-                     .pool = &cache_,
-                     .source = {stage.layer, kv_head},
-                     .pages = rows[index].pages,
-                     .positions = {first_visible(position, stage.window), position + 1}});
+Product Decoder::product_of(const PackedLinear& stage, bool quantized, Range rows) const {
+  Product product{
+      .matrix = quantized ? stage.prompt_matrix : stage.matrix,
+      .bias = stage.bias,
+      .quantizer = quantized ? stage.prompt_inputs : RowQuantizer{},
+      .exact = cache_.dtype() == DType::kF32,
+      .rows = rows.end - rows.begin,
+      .operands = activations_.operands,
+  };
+  std::visit(Overloaded{
+                 [&](const AppendToCache&) { product.y = activations_.heads; },
+                 [&](const WriteLogits&) { product.y = activations_.logits; },
+                 [&](const AddToResidual&) {
+                   product.finish = Finish::kAdd;
+                   product.y = activations_.residual.from(rows.begin);
+                 },
+                 [&](const Activate& epilogue) {
+                   product.finish = stage.gated ? Finish::kGate : Finish::kActivate;
+                   product.activation = epilogue.activation;
+                   product.y = activations_.hidden.from(rows.begin);
+                 },
+             },
+             stage.epilogue);
+  return product;
+}
+
+// A loop over the rows runs the prologue, and one over the panels the product and its epilogue.
+void Decoder::multiply(const PackedLinear& stage, bool quantized, Range rows) {
+  const Product product = product_of(stage, quantized, rows);
+  Rows x = activations_.normed;
+  if (stage.input == Input::kAttention) x = activations_.attention.from(rows.begin);
+  if (stage.input == Input::kHidden) x = activations_.hidden.from(rows.begin);
+
+  // Rows of one tile share cache lines in the operands.
+  pool_.parallel_for(ceil_div(product.rows, kMaxTileRows), [&](int tile) {
+    const int end = std::min((tile + 1) * kMaxTileRows, product.rows);
+    for (int row = tile * kMaxTileRows; row < end; ++row) {
+      float* inputs = x[row];
+      if (stage.input == Input::kResidual) {
+        kernels_.normalize(stage.prologue, activations_.residual[rows.begin + row], inputs,
+                           product.matrix.columns);
+      }
+      if (!stage.input_order.empty()) {
+        inputs = activations_.gathered[row];
+        std::ranges::transform(stage.input_order, inputs, [&](int input) { return x[row][input]; });
+      }
+      kernels_.prepare(product, row, inputs);
+    }
+  });
+
+  const int panels = product.matrix.panels();
+  const int step = panels_per_task(product.matrix, pool_.threads());
+  pool_.parallel_for(ceil_div(panels, step), [&](int task) {
+    kernels_.multiply(product, {task * step, std::min((task + 1) * step, panels)});
+  });
+  if (observer_) observer_(stage, x, product.rows);
+}
+
+// A task has one KV head and its query heads, for about a panel of the cache's tokens.
+void Decoder::append_to_cache(const AppendToCache& epilogue, std::span<const Row> rows,
+                              Rows queries) {
+  const Dimensions& size = plan_.dimensions;
+  const int group = size.heads / size.kv_heads;
+  const int count = static_cast<int>(rows.size());
+  const int bands = ceil_div(count, kPanelRows);
+  pool_.parallel_for(size.kv_heads * bands, [&](int task) {
+    const int kv_head = task / bands;
+    const int first = task % bands * kPanelRows;
+    for (int index = first; index < std::min(first + kPanelRows, count); ++index) {
+      const int position = rows[index].position;
+      const Rows heads{activations_.heads[index], static_cast<size_t>(size.head_size)};
+      const auto turned = [&](const Norm& norm, float* head) {
+        if (norm.kind != NormKind::kNone) kernels_.normalize(norm, head, head, size.head_size);
+        if (epilogue.rope) {
+          rotate(plan_.ropes[*epilogue.rope] + position * heads.stride, head, size.head_size);
+        }
+        return head;
+      };
+      for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+        std::copy_n(turned(epilogue.query_norm, heads[head]), size.head_size,
+                    queries[index] + head * heads.stride);
+      }
+      kernels_.append(cache_, {.key = turned(epilogue.key_norm, heads[size.heads + kv_head]),
+                               .value = heads[size.heads + size.kv_heads + kv_head],
+                               .page = rows[index].pages[position / kPageTokens],
+                               .token = position % kPageTokens,
+                               .head = {epilogue.layer, kv_head}});
+    }
   });
 }
 

@@ -1,7 +1,6 @@
 // Runs the stages from Embed to the head.
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <span>
 #include <utility>
@@ -10,15 +9,9 @@
 #include "core/thread_pool.h"
 #include "cpu/kernels.h"
 #include "cpu/resident_plan.h"
+#include "cpu/row.h"
 
 namespace warpfuse::cpu {
-
-struct Row {
-  int32_t token;
-  int position;
-  const int32_t* pages;
-  RowKind kind = RowKind::kPrompt;  // matters only to a Linear whose prompt rows quantise inputs
-};
 
 // Rows of logits held at once.
 inline constexpr int kMaxHeadRows = 32;
@@ -34,8 +27,10 @@ struct Activations {
   // Of the rows in one pass over a matrix.
   Rows normed;
   Rows gathered;  // the inputs of a Linear that takes them in an order of its own
-  Rows products;
+  std::byte* operands;
+  Rows heads;  // queries, keys and values, before their norms and RoPE
   Rows logits;
+  WeightedSum* splits;
 };
 
 class Decoder {
@@ -43,29 +38,30 @@ class Decoder {
   Decoder(const ResidentPlan& plan, const KvPool& cache, const Activations& activations,
           const Kernels& kernels, ThreadPool& pool);
 
-  void run_layers(std::span<const Row> rows);
+  // Only the `wanted` rows, in ascending order, go on beyond their last keys and values. They move
+  // to the front, of `rows` too.
+  void run_layers(std::span<Row> rows, std::span<const int> wanted);
 
-  // The parts of run_layers(), for a caller that keeps the residual stream itself.
-  void embed(const Row& row, float* residual) const;
+  // The logits of at most kMaxHeadRows of the wanted rows.
+  Rows run_head(Range rows);
+
+  // For a caller that keeps the residual stream itself.
   void run_stage(const ResidentStage& stage, std::span<const Row> rows);
 
-  // Sees the rows that each Linear of a layer is about to multiply, after their norm.
+  // Sees the rows that each Linear of a layer has multiplied, after their norm.
   using Observer = std::function<void(const PackedLinear& stage, Rows inputs, int count)>;
   void observe(Observer observer) { observer_ = std::move(observer); }
 
-  // The logits of at most kMaxHeadRows of the latest rows, given by their indices.
-  Rows run_head(std::span<const int> indices);
-
  private:
+  void embed(const Row& row, float* residual) const;
+  void keep(std::span<Row> rows, std::span<const int> wanted);
   void run(const PackedLinear& stage, std::span<const Row> rows);
   void run(const Attention& stage, std::span<const Row> rows);
-  Rows gather(std::span<const int32_t> order, Rows x, int rows);
-  void project(const PackedLinear& stage, bool quantized, Rows x, Rows y, int rows);
 
-  // The epilogues, on the products of the batch's row `index`.
-  void append_to_cache(const AppendToCache& epilogue, const Row& row, int index, float* products);
-  void activate(const Activate& epilogue, bool gated, int index, float* products);
-  void add_to_residual(int index, const float* products);
+  // These take one pass's rows of the batch.
+  Product product_of(const PackedLinear& stage, bool quantized, Range rows) const;
+  void multiply(const PackedLinear& stage, bool quantized, Range rows);
+  void append_to_cache(const AppendToCache& epilogue, std::span<const Row> rows, Rows queries);
 
   const ResidentPlan& plan_;
   const KvPool& cache_;

@@ -3,7 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
+#include <vector>
 
 #include "cpu/cutoff.h"
 #include "cpu/kv_pool.h"
@@ -26,44 +28,113 @@ struct Range {
   int end = 0;  // one past the last
 };
 
-inline constexpr int kMaxProductRows = 192;
+// Every instruction set works on tiles whose rows divide this.
+inline constexpr int kMaxTileRows = 12;
 
-// y[row][output] += Σ x[row][input] × matrix[output][input]
-struct Product {
-  Rows x, y;
-  int rows = 0;
-  PackedMatrix matrix;
-  Range outputs;  // whole panels
-  Range inputs;   // of a quantised matrix, they begin at 0
+// The most inputs whose products are summed from zero before they join a total. One long chain
+// would round several times worse, and integer sums would overflow.
+inline constexpr int kSpan = 128;
+
+// Products.
+
+// What a product does with v = x Wᵀ + bias.
+enum class Finish : uint8_t {
+  kStore,     // y = v
+  kAdd,       // y += v
+  kActivate,  // y = act(v)
+  kGate,      // y = act(the first half of each panel's v) × its second half
 };
 
-inline constexpr int kMaxQueryHeads = 6;
+struct Product {
+  PackedMatrix matrix;
+  const float* bias = nullptr;  // [panels × kPanelRows]
+  RowQuantizer quantizer;       // of x. If it has codes, the matrix takes_quantized_inputs()
+  bool exact = false;           // else x may be rounded to 16 bits to meet integer codes
 
-// Some of one row's query heads, all of which read the same KV head.
+  int rows = 0;
+  std::byte* operands = nullptr;  // x, in a form of the kernels' own
+
+  Finish finish = Finish::kStore;
+  Activation activation = Activation::kSilu;
+  Rows y;  // has room for whole panels
+};
+
+constexpr size_t operand_bytes(int rows, int columns) {
+  return sizeof(float) * round_up(rows, kMaxTileRows) * round_up(columns, kSpan);
+}
+
+// Attention.
+
+// A softmax-weighted sum of some values, before it is divided by its total weight.
+struct WeightedSum {
+  alignas(64) float sums[kMaxHeadSize];
+  float peak;  // the highest score, to which the weights are relative; the lowest float if none
+  float total;
+};
+
+struct Query {
+  const float* head = nullptr;
+  Range positions;  // what it sees, which may be nothing; nothing else may reach its result
+  WeightedSum* result = nullptr;
+};
+
+// At most kMaxTileRows queries that read one KV head of one sequence.
 struct Queries {
-  Rows heads;  // [count, head_size], which the results replace
-  int count = 0;
-  int head_size = 0;
+  std::span<const Query> each;
   float scale = 1;
   const KvPool* pool = nullptr;
   KvPool::Head source;
   const int32_t* pages = nullptr;
-  Range positions;  // what the row sees; nothing else in the pages may reach the result
 };
 
-// A row's result never depends on the other rows or outputs of a call.
+// Sampling, as model/sampling.h specifies it.
+
+struct Peak {
+  int32_t token = 0;    // the first with the highest score; valid even if that is NaN
+  bool finite = false;  // whether every score is
+};
+
+// The tokens with a score of at least `lowest`.
+struct Field {
+  std::span<const float> scores;
+  float lowest = std::numeric_limits<float>::lowest();
+  float best = 0;
+  float temperature = 1;
+};
+
+// A result never depends on the other rows, queries or panels of a call.
 struct Kernels {
   const char* name;
-  void (*multiply)(const Product& product);
+
+  // `y` may be `x`.
+  void (*normalize)(const Norm& norm, const float* x, float* y, int size);
+
+  // Every row of x is prepared, by any threads, and then the panels are multiplied.
+  void (*prepare)(const Product& product, int row, const float* x);
+  void (*multiply)(const Product& product, Range panels);
+
+  void (*append)(const KvPool& pool, const KvPool::Entry& entry);
   void (*attend)(const Queries& queries);
-  void (*activate)(Activation activation, std::span<float> values);
+
+  Peak (*find_peak)(std::span<const float> scores);
+  // The first index from `begin` on with a value of at least `floor`, or else the size.
+  size_t (*find_at_least)(std::span<const float> values, size_t begin, float floor);
+  // Σ exp(score - peak)
+  double (*sum_exponentials)(std::span<const float> scores, float peak);
+  // Gives each token's mass before it is cut to an integer, or 0, and the sum of those integers.
+  uint64_t (*weigh)(const Field& field, float* masses);
   float (*cutoff)(std::span<Candidate> candidates, uint64_t limit);
+  // The winner among those whose tempered score is at least `lowest_tempered`.
+  int32_t (*race)(const Field& field, float lowest_tempered, uint64_t key);
 };
 
-// Plain loops in double precision: the specification, and what any processor can run.
-const Kernels& reference_kernels();
+// Plain loops in double precision: the specification.
+extern const Kernels kReferenceKernels;
 
-// Null unless the processor has AVX2, FMA and F16C.
-const Kernels* avx2_kernels();
+// Those of simd/ that this processor runs, the fastest first. The portable ones always do.
+std::vector<const Kernels*> supported_kernels();
+
+// The fastest, or those that WARPFUSE_CPU_KERNELS names. Throws std::invalid_argument.
+const Kernels& chosen_kernels();
 
 }  // namespace warpfuse::cpu

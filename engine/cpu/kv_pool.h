@@ -18,6 +18,15 @@ class KvPool {
     int kv_head = 0;
   };
 
+  // One token of one head, as [head_size] each.
+  struct Entry {
+    const float* key;
+    const float* value;
+    int page = 0;
+    int token = 0;  // within the page
+    Head head;
+  };
+
   KvPool(const Dimensions& dimensions, const BackendConfig& config, Arena& arena)
       : keys_{config.precision, kPageTokens, dimensions.head_size},
         values_{config.precision, dimensions.head_size, kPageTokens},
@@ -25,6 +34,9 @@ class KvPool {
         layer_bytes_(head_bytes_ * dimensions.kv_heads),
         page_bytes_(layer_bytes_ * dimensions.layers),
         data_(arena.allocate<std::byte>(page_bytes_ * config.pages)) {}
+
+  DType dtype() const { return keys_.dtype; }
+  int head_size() const { return keys_.columns; }
 
   // [kPageTokens, head_size]
   PackedMatrix keys(int page, Head head) const { return placed(keys_, offset(page, head)); }

@@ -8,14 +8,6 @@
 namespace warpfuse::cpu {
 namespace {
 
-float widen(float element) { return element; }
-float widen(Half element) { return f16_to_float(element.bits); }
-float widen(BFloat16 element) { return bf16_to_float(element.bits); }
-
-void store(float value, float& element) { element = value; }
-void store(float value, Half& element) { element.bits = float_to_f16(value); }
-void store(float value, BFloat16& element) { element.bits = float_to_bf16(value); }
-
 // Copies at most a panel's rows to `target`, the place of the first one's first element.
 template <class Source, class Target>
 void interleave(const TensorView source, Target* target) {
@@ -27,21 +19,9 @@ void interleave(const TensorView source, Target* target) {
       if constexpr (std::is_same_v<Source, Target>) {
         target[row] = element;
       } else {
-        store(widen(element), target[row]);
+        narrow(widen(element), target[row]);
       }
     }
-  }
-}
-
-// Calls visit(slice, row) for what each part has in a panel. `row` counts from the panel's first.
-template <class Visitor>
-void for_each_slice(int panel, std::span<const Matrix> parts, const Visitor& visit) {
-  int start = -panel * kPanelRows;
-  for (const Matrix& part : parts) {
-    const int begin = std::max(start, 0);
-    const int end = std::min(start + part.rows(), kPanelRows);
-    if (begin < end) visit(part.slice_rows(begin - start, end - begin), begin);
-    start += part.rows();
   }
 }
 
@@ -63,83 +43,81 @@ void pack_floats(const Matrix& slice, const PackedMatrix& matrix, int first_row)
 
 // `source` has a whole panel's rows.
 void pack_codes(const CodedRows source, const PackedMatrix& matrix, int panel) {
+  const Codes codes = matrix.format.codes;
   const size_t columns = matrix.columns;
-  const size_t bytes = column_bytes(matrix.format.codes);
-  uint8_t* codes = matrix.codes_at(panel, 0);
-  for (size_t column = 0; column < columns; ++column) {
-    for (size_t row = 0; row < bytes; ++row) {
-      const uint8_t* code = source.codes + row * columns + column;
-      *codes++ = bytes == kPanelRows ? *code : *code | code[bytes * columns] << 4;
+  for (int column = 0; column < matrix.columns; ++column) {
+    const uint8_t* code = source.codes + column;
+    if (codes == Codes::kFp8) {
+      auto* bytes = matrix.codes_at<uint8_t>(panel, column);
+      for (int row = 0; row < kPanelRows; ++row) bytes[row] = code[row * columns];
+    } else {
+      auto* words = matrix.codes_at<uint32_t>(panel, column - column % columns_per_word(codes));
+      const int shift = shift_in_word(codes, column);
+      for (int row = 0; row < kPanelRows; ++row) words[row] |= uint32_t{code[row * columns]} << shift;
     }
   }
-  const size_t groups = matrix.format.groups(matrix.columns);
-  GroupScale* scales = matrix.scales_at(panel, 0);
-  for (size_t group = 0; group < groups; ++group) {
-    for (size_t row = 0; row < kPanelRows; ++row) *scales++ = source.scales[row * groups + group];
+  const int groups = matrix.format.groups(matrix.columns);
+  for (int group = 0; group < groups; ++group) {
+    GroupScale* scales = matrix.scales_at(panel, group * matrix.format.group_size);
+    for (int row = 0; row < kPanelRows; ++row) scales[row] = source.scales[row * groups + group];
   }
 }
 
-// `row` is within the panel whose column `codes` is.
-uint8_t code_of(Codes kind, const uint8_t* codes, int row) {
-  constexpr int kHalf = kPanelRows / 2;
-  if (kind != Codes::kInt4) return codes[row];
-  return row < kHalf ? codes[row] & 0xf : codes[row - kHalf] >> 4;
+// Of the row whose first byte or word in a group is at `first`.
+template <Codes kCodes>
+uint8_t code_in_group(const std::byte* first, int column) {
+  if (kCodes == Codes::kFp8) return static_cast<uint8_t>(first[column * kPanelRows]);
+  const auto* words = reinterpret_cast<const uint32_t*>(first);
+  const uint32_t word = words[column / columns_per_word(kCodes) * kPanelRows];
+  return word >> shift_in_word(kCodes, column) & ((1U << bits_of(kCodes)) - 1);
+}
+
+template <Codes kCodes>
+void read_codes(const PackedMatrix& matrix, int panel, int row, float* values) {
+  const size_t offset = row * (kCodes == Codes::kFp8 ? sizeof(uint8_t) : sizeof(uint32_t));
+  for (int start = 0; start < matrix.columns; start += matrix.format.group_size) {
+    const GroupScale scale = matrix.scales_at(panel, start)[row];
+    const std::byte* first = matrix.codes_at<std::byte>(panel, start) + offset;
+    const int count = std::min(matrix.format.group_size, matrix.columns - start);
+    for (int column = 0; column < count; ++column) {
+      values[start + column] = weight_of(kCodes, code_in_group<kCodes>(first, column), scale);
+    }
+  }
 }
 
 }  // namespace
 
-float PackedMatrix::at(int row, int column) const {
-  if (format.quantized()) {
-    const int panel = row / kPanelRows;
-    const uint8_t code = code_of(format.codes, codes_at(panel, column), row % kPanelRows);
-    return weight_of(format.codes, code, scales_at(panel, column)[row % kPanelRows]);
-  }
-  return with_element_type(dtype,
-                           [&]<class Element>() { return widen(*address<Element>(row, column)); });
-}
-
 void PackedMatrix::read_row(int row, float* values) const {
-  with_element_type(dtype, [&]<class Element>() {
-    for (int column = 0; column < columns; ++column) {
-      values[column] = widen(*address<Element>(row, column));
-    }
-  });
+  const int panel = row / kPanelRows;
+  switch (format.codes) {
+    case Codes::kInt8:
+      return read_codes<Codes::kInt8>(*this, panel, row % kPanelRows, values);
+    case Codes::kFp8:
+      return read_codes<Codes::kFp8>(*this, panel, row % kPanelRows, values);
+    case Codes::kInt4:
+      return read_codes<Codes::kInt4>(*this, panel, row % kPanelRows, values);
+    case Codes::kNone:
+      return with_element_type(dtype, [&]<class Element>() {
+        for (int column = 0; column < columns; ++column) {
+          values[column] = widen(*address<Element>(row, column));
+        }
+      });
+  }
 }
 
-void PackedMatrix::read_column(int column, float* values) const {
-  with_element_type(dtype, [&]<class Element>() {
-    for (int row = 0; row < rows; ++row) values[row] = widen(*address<Element>(row, column));
-  });
-}
-
-void PackedMatrix::write_row(int row, const float* values) const {
-  with_element_type(dtype, [&]<class Element>() {
-    for (int column = 0; column < columns; ++column) {
-      store(values[column], *address<Element>(row, column));
-    }
-  });
-}
-
-void PackedMatrix::write_column(int column, const float* values) const {
-  with_element_type(dtype, [&]<class Element>() {
-    for (int row = 0; row < rows; ++row) store(values[row], *address<Element>(row, column));
-  });
-}
-
-void PackedMatrix::pack_panel(int panel, std::span<const Matrix> parts,
+void PackedMatrix::pack_panel(int panel, std::span<const PanelSlice> slices,
                               const Encoding& encoding) const {
   if (!format.quantized()) {
-    return for_each_slice(panel, parts, [&](const Matrix& slice, int row) {
-      pack_floats(slice, *this, panel * kPanelRows + row);
-    });
+    for (const auto& [slice, row] : slices) pack_floats(slice, *this, panel * kPanelRows + row);
+    return;
   }
-  // Rows that only pad the panel keep a scale of zero.
+  const size_t width = columns;
   const size_t groups = format.groups(columns);
-  std::vector<uint8_t> row_codes(size_t{kPanelRows} * columns);
+  std::vector<uint8_t> row_codes(kPanelRows * width);
   std::vector<GroupScale> row_scales(kPanelRows * groups);
-  for_each_slice(panel, parts, [&](const Matrix& slice, size_t row) {
-    encode(slice, encoding, {&row_codes[row * columns], &row_scales[row * groups]});
-  });
+  for (const auto& [slice, row] : slices) {
+    encode(slice, encoding, {&row_codes[row * width], &row_scales[row * groups]});
+  }
   pack_codes({row_codes.data(), row_scales.data()}, *this, panel);
 }
 

@@ -1,6 +1,7 @@
 // The layout of every matrix that the CPU kernels multiply by: weights, keys and values.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -17,6 +18,14 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+inline float widen(float element) { return element; }
+inline float widen(Half element) { return f16_to_float(element.bits); }
+inline float widen(BFloat16 element) { return bf16_to_float(element.bits); }
+
+inline void narrow(float value, float& element) { element = value; }
+inline void narrow(float value, Half& element) { element.bits = float_to_f16(value); }
+inline void narrow(float value, BFloat16& element) { element.bits = float_to_bf16(value); }
+
 // Calls visit.operator()<Element>() with float, Half or BFloat16.
 template <class Visitor>
 decltype(auto) with_element_type(DType dtype, const Visitor& visit) {
@@ -25,55 +34,69 @@ decltype(auto) with_element_type(DType dtype, const Visitor& visit) {
   return visit.template operator()<BFloat16>();
 }
 
-inline constexpr int kPanelRows = 16;
+inline constexpr int kPanelRows = 32;
 
-constexpr int column_bytes(Codes codes) { return kPanelRows * bits_of(codes) / 8; }
+// Integer codes lie in 32-bit words, each with consecutive columns of one row. The even ones fill
+// its low half and the odd ones its high half, so a shift and a mask leave two neighbours as 16-bit
+// numbers, which is what a dot-product instruction takes.
+constexpr int columns_per_word(Codes codes) { return 32 / bits_of(codes); }
+constexpr int shift_in_word(Codes codes, int column) {
+  return column % 2 * 16 + column % columns_per_word(codes) / 2 * bits_of(codes);
+}
 
-// A view of [rows, columns], stored as [panel, column, row within the panel]. A vector's lanes then
-// hold different outputs, so no sum crosses lanes and its order is that of the columns alone.
+// Rows of a source, and where the first of them goes in a panel.
+struct PanelSlice {
+  Matrix rows;
+  int first_row = 0;
+};
+
+// A view of [rows, columns], stored as [panel, column or word, row within the panel]. A vector's
+// lanes then hold different outputs, so no sum crosses lanes and its order is that of the columns
+// alone. The scales of a group lie ahead of its codes, so a product reads one stream of memory.
 struct PackedMatrix {
   DType dtype = DType::kF32;  // of the elements, unless they are codes
   int rows = 0;
   int columns = 0;
   std::byte* data = nullptr;
   WeightFormat format;
-  GroupScale* scales = nullptr;  // [panel, group, row within the panel]
 
-  int padded_rows() const { return round_up(rows, kPanelRows); }
-  size_t bytes() const {
-    const size_t bits = format.quantized() ? bits_of(format.codes) : bits_of(dtype);
-    return bits * padded_rows() / 8 * columns;
-  }
-  size_t scale_count() const {
-    return format.quantized() ? static_cast<size_t>(padded_rows()) * format.groups(columns) : 0;
-  }
+  int panels() const { return ceil_div(rows, kPanelRows); }
+  size_t bytes() const { return panels() * panel_bytes(); }
 
+  // Only for a matrix that is not quantised.
   template <class Element>
   Element* address(size_t row, size_t column) const {
     return reinterpret_cast<Element*>(data) + (row / kPanelRows * columns + column) * kPanelRows +
            row % kPanelRows;
   }
 
-  // The codes of one column of a panel, and their scales. In INT4, byte i has row i in its low half
-  // and row i + 8 in its high half.
-  uint8_t* codes_at(size_t panel, size_t column) const {
-    return reinterpret_cast<uint8_t*>(data) +
-           (panel * columns + column) * column_bytes(format.codes);
-  }
+  // Only for a quantised one. Integer codes are found by the first column of their word.
   GroupScale* scales_at(size_t panel, int column) const {
-    return scales + (panel * format.groups(columns) + column / format.group_size) * kPanelRows;
+    const size_t group = column >> std::countr_zero(static_cast<unsigned>(format.group_size));
+    return reinterpret_cast<GroupScale*>(data + panel * panel_bytes() +
+                                         group * (kScaleBytes + code_bytes(format.group_size)));
+  }
+  template <class Unit>
+  Unit* codes_at(size_t panel, int column) const {
+    auto* codes = reinterpret_cast<std::byte*>(scales_at(panel, column) + kPanelRows);
+    return reinterpret_cast<Unit*>(codes + code_bytes(column & (format.group_size - 1)));
   }
 
-  float at(int row, int column) const;
-
-  // Only for a matrix that is not quantised.
   void read_row(int row, float* values) const;
-  void read_column(int column, float* values) const;
-  void write_row(int row, const float* values) const;
-  void write_column(int column, const float* values) const;
 
-  // Fills one panel from `parts`, whose rows are stacked.
-  void pack_panel(int panel, std::span<const Matrix> parts, const Encoding& encoding) const;
+  // Fills one panel of memory that was zero. Rows that no slice covers stay zero.
+  void pack_panel(int panel, std::span<const PanelSlice> slices, const Encoding& encoding) const;
+
+ private:
+  static constexpr size_t kScaleBytes = kPanelRows * sizeof(GroupScale);
+
+  size_t code_bytes(size_t count) const { return count * kPanelRows / 8 * bits_of(format.codes); }
+
+  size_t panel_bytes() const {
+    if (!format.quantized()) return static_cast<size_t>(columns) * kPanelRows / 8 * bits_of(dtype);
+    return format.groups(columns) * kScaleBytes +
+           code_bytes(round_up(columns, columns_per_word(Codes::kInt4)));
+  }
 };
 
 }  // namespace warpfuse::cpu

@@ -5,66 +5,40 @@
 #include <numbers>
 
 #include "cpu/kernels.h"
+#include "quant/whole_rows.h"
 
 namespace warpfuse::cpu {
 namespace {
 
-void multiply(const Product& product) {
-  for (int output = product.outputs.begin; output < product.outputs.end; ++output) {
-    std::array<double, kMaxProductRows> sums{};
-    for (int input = product.inputs.begin; input < product.inputs.end; ++input) {
-      const double weight = product.matrix.at(output, input);
-      for (int row = 0; row < product.rows; ++row) sums[row] += product.x[row][input] * weight;
-    }
-    for (int row = 0; row < product.rows; ++row) {
-      product.y[row][output] += static_cast<float>(sums[row]);
-    }
+void normalize(const Norm& norm, const float* x, float* y, int size) {
+  double mean = 0;
+  if (norm.kind == NormKind::kLayer) {
+    for (int index = 0; index < size; ++index) mean += x[index];
+    mean /= size;
+  }
+  double squares = 0;
+  for (int index = 0; index < size; ++index) squares += (x[index] - mean) * (x[index] - mean);
+  const double scale = 1 / std::sqrt(squares / size + norm.epsilon);
+
+  const auto* gain = reinterpret_cast<const float*>(norm.gain.data);
+  const auto* bias = reinterpret_cast<const float*>(norm.bias.data);
+  for (int index = 0; index < size; ++index) {
+    const double scaled = (x[index] - mean) * scale * gain[index];
+    y[index] = static_cast<float>(bias == nullptr ? scaled : scaled + bias[index]);
   }
 }
 
-// The mean of some values, weighted by the softmax of their scores.
-class SoftmaxMean {
- public:
-  void add(double score, std::span<const float> value) {
-    if (score > peak_) {
-      const double decay = std::exp(peak_ - score);
-      total_ *= decay;
-      for (double& sum : sums_) sum *= decay;
-      peak_ = score;
-    }
-    const double weight = std::exp(score - peak_);
-    total_ += weight;
-    for (size_t index = 0; index < value.size(); ++index) sums_[index] += weight * value[index];
-  }
+// Products.
 
-  float operator[](int index) const { return static_cast<float>(sums_[index] / total_); }
+std::span<float> operand(const Product& product, size_t row) {
+  const size_t columns = product.matrix.columns;
+  return {reinterpret_cast<float*>(product.operands) + row * columns, columns};
+}
 
- private:
-  double peak_ = -std::numeric_limits<double>::infinity();  // weights are relative to it
-  double total_ = 0;
-  std::array<double, kMaxHeadSize> sums_{};
-};
-
-void attend(const Queries& queries) {
-  const int size = queries.head_size;
-  std::array<SoftmaxMean, kMaxQueryHeads> means;
-  std::array<float, kMaxHeadSize> key{};
-  std::array<float, kMaxHeadSize> value{};
-  for (int position = queries.positions.begin; position < queries.positions.end; ++position) {
-    const int page = queries.pages[position / kPageTokens];
-    queries.pool->keys(page, queries.source).read_row(position % kPageTokens, key.data());
-    queries.pool->values(page, queries.source).read_column(position % kPageTokens, value.data());
-    for (int head = 0; head < queries.count; ++head) {
-      double dot = 0;
-      for (int index = 0; index < size; ++index) {
-        dot += double{queries.heads[head][index]} * key[index];
-      }
-      means[head].add(dot * queries.scale, std::span(value).first(size));
-    }
-  }
-  for (int head = 0; head < queries.count; ++head) {
-    for (int index = 0; index < size; ++index) queries.heads[head][index] = means[head][index];
-  }
+void prepare(const Product& product, int row, const float* x) {
+  const std::span<float> inputs = operand(product, row);
+  std::copy_n(x, inputs.size(), inputs.begin());
+  if (product.quantizer.codes != Codes::kNone) round_inputs(product.quantizer, inputs);
 }
 
 double activated(Activation activation, double x) {
@@ -74,15 +48,149 @@ double activated(Activation activation, double x) {
   return x / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x)));
 }
 
-void activate(Activation activation, std::span<float> values) {
-  for (float& value : values) value = static_cast<float>(activated(activation, value));
+double dot(std::span<const float> x, const float* y) {
+  double sum = 0;
+  for (const double value : x) sum += value * *y++;
+  return sum;
+}
+
+void multiply(const Product& product, Range panels) {
+  const int outputs = product.finish == Finish::kGate ? kPanelRows / 2 : kPanelRows;
+  const size_t columns = product.matrix.columns;
+  std::vector<float> weights(kPanelRows * columns);
+  for (int panel = panels.begin; panel < panels.end; ++panel) {
+    for (int output = 0; output < kPanelRows; ++output) {
+      product.matrix.read_row(panel * kPanelRows + output, &weights[output * columns]);
+    }
+    for (int row = 0; row < product.rows; ++row) {
+      const auto value_of = [&](int output) {
+        return dot(operand(product, row), &weights[output * columns]) +
+               product.bias[panel * kPanelRows + output];
+      };
+      for (int output = 0; output < outputs; ++output) {
+        float& y = product.y[row][panel * outputs + output];
+        double value = value_of(output);
+        if (product.finish == Finish::kAdd) value += y;
+        if (product.finish == Finish::kActivate) value = activated(product.activation, value);
+        if (product.finish == Finish::kGate) {
+          value = activated(product.activation, value) * value_of(outputs + output);
+        }
+        y = static_cast<float>(value);
+      }
+    }
+  }
+}
+
+// Attention.
+
+void append(const KvPool& pool, const KvPool::Entry& entry) {
+  const PackedMatrix keys = pool.keys(entry.page, entry.head);
+  const PackedMatrix values = pool.values(entry.page, entry.head);
+  with_element_type(pool.dtype(), [&]<class Element>() {
+    for (int index = 0; index < pool.head_size(); ++index) {
+      narrow(entry.key[index], *keys.address<Element>(entry.token, index));
+      narrow(entry.value[index], *values.address<Element>(index, entry.token));
+    }
+  });
+}
+
+template <class Element>
+void attend_one(const Queries& queries, const Query& query) {
+  const int size = queries.pool->head_size();
+  const auto score_of = [&](int position) {
+    const int page = queries.pages[position / kPageTokens];
+    std::array<float, kMaxHeadSize> key;
+    queries.pool->keys(page, queries.source).read_row(position % kPageTokens, key.data());
+    return dot({query.head, query.head + size}, key.data()) * queries.scale;
+  };
+
+  float peak = std::numeric_limits<float>::lowest();
+  double total = 0;
+  std::array<double, kMaxHeadSize> sums{};
+  for (int position = query.positions.begin; position < query.positions.end; ++position) {
+    const double score = score_of(position);
+    const double old_peak = peak;
+    peak = std::max(peak, static_cast<float>(score));
+    const double decay = std::exp(old_peak - peak);
+    const double weight = std::exp(score - peak);
+    total = total * decay + weight;
+    const PackedMatrix values =
+        queries.pool->values(queries.pages[position / kPageTokens], queries.source);
+    for (int index = 0; index < size; ++index) {
+      const float value = widen(*values.address<Element>(index, position % kPageTokens));
+      sums[index] = sums[index] * decay + weight * value;
+    }
+  }
+  std::ranges::copy(sums, query.result->sums);
+  query.result->peak = peak;
+  query.result->total = static_cast<float>(total);
+}
+
+void attend(const Queries& queries) {
+  with_element_type(queries.pool->dtype(), [&]<class Element>() {
+    for (const Query& query : queries.each) attend_one<Element>(queries, query);
+  });
+}
+
+// Sampling.
+
+Peak find_peak(std::span<const float> scores) {
+  return {static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin()),
+          std::ranges::all_of(scores, [](float score) { return std::isfinite(score); })};
+}
+
+size_t find_at_least(std::span<const float> values, size_t begin, float floor) {
+  while (begin < values.size() && !(values[begin] >= floor)) ++begin;
+  return begin;
+}
+
+double sum_exponentials(std::span<const float> scores, float peak) {
+  double total = 0;
+  for (const float score : scores) total += std::exp(score - peak);
+  return total;
+}
+
+uint64_t weigh(const Field& field, float* masses) {
+  uint64_t total = 0;
+  for (const float score : field.scores) {
+    const uint64_t mass =
+        score < field.lowest ? 0 : mass_of(temper(score, field.best, field.temperature));
+    *masses++ = static_cast<float>(mass);
+    total += mass;
+  }
+  return total;
+}
+
+int32_t race(const Field& field, float lowest_tempered, uint64_t key) {
+  int32_t winner = 0;
+  float highest = -std::numeric_limits<float>::infinity();
+  for (int32_t token = 0; token < std::ssize(field.scores); ++token) {
+    const float tempered = temper(field.scores[token], field.best, field.temperature);
+    if (field.scores[token] < field.lowest || tempered < lowest_tempered) continue;
+    const float noisy = tempered + gumbel_noise(key, token);
+    if (noisy > highest) {
+      highest = noisy;
+      winner = token;
+    }
+  }
+  return winner;
 }
 
 }  // namespace
 
-const Kernels& reference_kernels() {
-  static constexpr Kernels kKernels{"reference", multiply, attend, activate, cutoff_by_sorting};
-  return kKernels;
-}
+constinit const Kernels kReferenceKernels{
+    .name = "reference",
+    .normalize = normalize,
+    .prepare = prepare,
+    .multiply = multiply,
+    .append = append,
+    .attend = attend,
+    .find_peak = find_peak,
+    .find_at_least = find_at_least,
+    .sum_exponentials = sum_exponentials,
+    .weigh = weigh,
+    .cutoff = cutoff_by_sorting,
+    .race = race,
+};
 
 }  // namespace warpfuse::cpu

@@ -2,13 +2,45 @@
 
 #include <algorithm>
 
+#include "cpu/kernels.h"
 #include "model/rope_table.h"
 
 namespace warpfuse::cpu {
 namespace {
 
-// Each thread packs this many panels between two polls.
-constexpr int kPanelsPerPoll = 64;
+// About as many weights are packed between two polls.
+constexpr int kWeightsPerPoll = 1 << 22;
+
+// Where the rows of some parts lie in the panels of one matrix.
+struct Arrangement {
+  std::span<const Projection> parts;
+  bool gated = false;  // as in PackedLinear
+
+  int rows() const {
+    if (gated) return 2 * round_up(parts.front().weight.rows(), kPanelRows / 2);
+    int rows = 0;
+    for (const Projection& part : parts) rows += part.weight.rows();
+    return rows;
+  }
+
+  // Calls visit(part, its rows, the first one's row in the panel) for what each part has there.
+  template <class Visitor>
+  void for_each_slice(int panel, const Visitor& visit) const {
+    const int height = gated ? kPanelRows / 2 : kPanelRows;
+    int top = panel * height;  // the row of this part that the panel would start with
+    int place = 0;
+    for (const Projection& part : parts) {
+      const int begin = std::max(top, 0);
+      const int end = std::min(top + height, part.weight.rows());
+      if (begin < end) visit(part, Range{begin, end}, place + begin - top);
+      if (gated) {
+        place += height;
+      } else {
+        top -= part.weight.rows();
+      }
+    }
+  }
+};
 
 // Relies on the arena's memory being zero, for padding and for absent biases.
 class Loader {
@@ -16,31 +48,46 @@ class Loader {
   Loader(const BackendConfig& config, Arena& arena, ThreadPool* pool)
       : config_(config), arena_(arena), pool_(pool) {}
 
-  PackedMatrix matrix(const std::vector<Matrix>& parts, const Encoding& encoding = {}) {
-    PackedMatrix packed{
-        .dtype = config_.precision, .columns = parts.front().columns(), .format = encoding.format};
-    for (const Matrix& part : parts) packed.rows += part.rows();
+  PackedMatrix matrix(const Arrangement& source, const Encoding& encoding) {
+    PackedMatrix packed{.dtype = config_.precision,
+                        .rows = source.rows(),
+                        .columns = source.parts.front().weight.columns(),
+                        .format = encoding.format};
     packed.data = arena_.allocate<std::byte>(packed.bytes());
-    packed.scales = arena_.allocate<GroupScale>(packed.scale_count());
     if (!copies()) return packed;
 
-    const int panels = packed.padded_rows() / kPanelRows;
-    const int step = kPanelsPerPoll * pool_->threads();
-    for (int first = 0; first < panels; first += step) {
+    const auto pack = [&](int panel) {
+      std::vector<PanelSlice> slices;
+      source.for_each_slice(panel, [&](const Projection& part, Range rows, int place) {
+        slices.push_back({part.weight.slice_rows(rows.begin, rows.end - rows.begin), place});
+      });
+      packed.pack_panel(panel, slices, encoding);
+    };
+    const int step = round_up(ceil_div(kWeightsPerPoll / kPanelRows, packed.columns), pool_->threads());
+    for (int first = 0; first < packed.panels(); first += step) {
       if (config_.poll) config_.poll();
-      pool_->parallel_for(std::min(step, panels - first),
-                          [&](int panel) { packed.pack_panel(first + panel, parts, encoding); });
+      pool_->parallel_for(std::min(step, packed.panels() - first),
+                          [&](int panel) { pack(first + panel); });
     }
     return packed;
   }
 
+  PackedMatrix table(const TensorView& source, const Encoding& encoding = {}) {
+    const Projection only{source};
+    return matrix({{&only, 1}}, encoding);
+  }
+
   PackedLinear linear(const Linear& stage) {
-    std::vector<Matrix> weights;
-    weights.reserve(stage.parts.size());
-    for (const Projection& part : stage.parts) weights.push_back(part.weight);
+    const Arrangement weights{
+        stage.parts, std::holds_alternative<Activate>(stage.epilogue) && stage.parts.size() == 2};
     const std::vector<int32_t>& order = stage.encoding.input_order;
-    PackedLinear packed{stage.input, norm(stage.prologue), matrix(weights, stage.encoding),
-                        bias(stage), stage.epilogue,       {copy(order), order.size()}};
+    PackedLinear packed{.input = stage.input,
+                        .prologue = norm(stage.prologue),
+                        .gated = weights.gated,
+                        .matrix = matrix(weights, stage.encoding),
+                        .bias = bias(weights),
+                        .epilogue = stage.epilogue,
+                        .input_order = {copy(order), order.size()}};
     packed.prompt_inputs = stage.prompt_inputs;
     packed.prompt_matrix = stage.prompt_copy ? matrix(weights, *stage.prompt_copy) : packed.matrix;
     if (auto* append = std::get_if<AppendToCache>(&packed.epilogue)) {
@@ -69,16 +116,17 @@ class Loader {
  private:
   bool copies() const { return pool_ != nullptr; }
 
-  static void widen(const TensorView& vector, float* values) {
-    for (int64_t index = 0; index < vector.columns; ++index) values[index] = vector.at(0, index);
+  static void widen(const TensorView& vector, Range range, float* values) {
+    for (int index = range.begin; index < range.end; ++index) *values++ = vector.at(0, index);
   }
 
-  const float* bias(const Linear& stage) {
-    auto* values = arena_.allocate<float>(round_up(stage.outputs(), kPanelRows));
-    int64_t first = 0;
-    for (const Projection& part : stage.parts) {
-      if (copies() && part.bias) widen(part.bias, values + first);
-      first += part.weight.rows();
+  const float* bias(const Arrangement& source) {
+    const int rows = round_up(source.rows(), kPanelRows);
+    auto* values = arena_.allocate<float>(rows);
+    for (int first = 0; copies() && first < rows; first += kPanelRows) {
+      source.for_each_slice(first / kPanelRows, [&](const Projection& part, Range range, int place) {
+        if (part.bias) widen(part.bias, range, values + first + place);
+      });
     }
     return values;
   }
@@ -86,7 +134,7 @@ class Loader {
   TensorView vector(const TensorView& source) {
     if (!source) return {};
     auto* values = arena_.allocate<float>(source.columns);
-    if (copies()) widen(source, values);
+    if (copies()) widen(source, {0, static_cast<int>(source.columns)}, values);
     return {DType::kF32, reinterpret_cast<std::byte*>(values), 1, source.columns, source.columns};
   }
 
@@ -118,9 +166,9 @@ ResidentPlan make_resident(const Plan& plan, const BackendConfig& config, Arena&
 
   const Embed& embed = plan.embed();
   resident.embed.tokens =
-      plan.tied() ? resident.head.matrix : loader.matrix({embed.tokens}, embed.encoding);
+      plan.tied() ? resident.head.matrix : loader.table(embed.tokens, embed.encoding);
   resident.embed.column_scales = loader.copy(embed.encoding.column_scales);
-  if (embed.positions) resident.embed.positions = loader.matrix({embed.positions});
+  if (embed.positions) resident.embed.positions = loader.table(embed.positions);
   return resident;
 }
 

@@ -21,8 +21,9 @@ struct PackedEmbed {
 struct PackedLinear {
   Input input = Input::kResidual;
   Norm prologue;
-  PackedMatrix matrix;          // the parts, stacked
-  const float* bias = nullptr;  // [matrix.padded_rows()], with zeros for a part that has none
+  bool gated = false;           // each panel then has half of its rows from either part
+  PackedMatrix matrix;          // otherwise, the parts are stacked
+  const float* bias = nullptr;  // for every row of its panels, with zeros for a part that has none
   Epilogue epilogue;
   std::span<const int32_t> input_order;  // as in Encoding
   RowQuantizer prompt_inputs;

@@ -2,28 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 namespace warpfuse::cpu {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-bool all_finite(std::span<const float> logits) {
-  return std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); });
-}
-
-int32_t best_token(std::span<const float> scores) {
-  return static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin());
-}
-
 class LogSoftmax {
  public:
-  explicit LogSoftmax(std::span<const float> logits) : peak_(std::ranges::max(logits)) {
-    double total = 0;
-    for (const float logit : logits) total += std::exp(logit - peak_);
-    log_total_ = static_cast<float>(std::log(total));
-  }
+  LogSoftmax(std::span<const float> logits, Peak peak, const Kernels& kernels)
+      : peak_(logits[peak.token]),
+        log_total_(static_cast<float>(std::log(kernels.sum_exponentials(logits, peak_)))) {}
 
   float operator()(float logit) const { return logit - peak_ - log_total_; }
 
@@ -34,46 +21,29 @@ class LogSoftmax {
 
 // Fills `top`, best first, by insertion: after the first few tokens hardly any gets in.
 void find_top(std::span<const float> logits, const LogSoftmax& logprob_of,
-              std::span<TokenLogprob> top) {
-  size_t found = 0;
-  for (size_t token = 0; token < logits.size(); ++token) {
-    size_t place = found;
+              std::span<TokenLogprob> top, const Kernels& kernels) {
+  if (top.empty()) return;
+  for (size_t token = 0; token < logits.size();) {
+    size_t place = std::min(token, top.size());
     for (; place > 0 && logits[token] > logits[top[place - 1].token]; --place) {
       if (place < top.size()) top[place] = top[place - 1];
     }
     if (place < top.size()) top[place] = {static_cast<int32_t>(token), logprob_of(logits[token])};
-    found = std::min(found + 1, top.size());
+    ++token;
+    if (token >= top.size()) token = kernels.find_at_least(logits, token, logits[top.back().token]);
   }
 }
 
-// The tokens with a score of at least `lowest`.
-template <class Weigh>
-std::span<Candidate> gather(std::span<const float> scores, float lowest, const Weigh& weight_of,
-                            std::span<Candidate> room) {
-  size_t count = 0;
-  for (const float score : scores) {
-    if (score >= lowest) room[count++] = {score, weight_of(score)};
+// The tokens whose value is at least `floor`.
+template <class CandidateOf>
+std::span<Candidate> gather(std::span<const float> values, float floor, const Kernels& kernels,
+                            Candidate* room, const CandidateOf& candidate_of) {
+  Candidate* end = room;
+  for (size_t token = 0; (token = kernels.find_at_least(values, token, floor)) < values.size();
+       ++token) {
+    *end++ = candidate_of(token);
   }
-  return room.first(count);
-}
-
-int32_t race(std::span<const float> scores, float best, float lowest,
-             const SamplerSettings& settings, int position) {
-  const uint64_t key = draw_key(settings.seed, position);
-  const float lowest_tempered = std::log(settings.min_p);
-  int32_t winner = 0;
-  float highest = -kInfinity;
-  for (int32_t token = 0; token < std::ssize(scores); ++token) {
-    if (scores[token] < lowest) continue;
-    const float tempered = temper(scores[token], best, settings.temperature);
-    if (tempered < lowest_tempered) continue;
-    const float noisy = tempered + gumbel_noise(key, token);
-    if (noisy > highest) {
-      highest = noisy;
-      winner = token;
-    }
-  }
-  return winner;
+  return {room, end};
 }
 
 }  // namespace
@@ -86,6 +56,7 @@ Sampler::Sampler(int vocab_size, int slots, int lanes, const Kernels& kernels, A
       biases_(arena.allocate<float>(slots * vocab_size_)),
       uses_(arena.allocate<uint32_t>(slots * vocab_size_)),
       scores_(arena.allocate<float>(lanes * vocab_size_)),
+      masses_(arena.allocate<float>(lanes * vocab_size_)),
       candidates_(arena.allocate<Candidate>(lanes * vocab_size_)) {}
 
 void Sampler::open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
@@ -105,27 +76,32 @@ void Sampler::open(int slot, const SamplerSettings& settings, std::span<const To
 
 RowResult Sampler::score(const float* logits, int32_t target) const {
   const std::span raw(logits, vocab_size_);
-  return {.token = target, .logprob = LogSoftmax(raw)(raw[target]), .finite = all_finite(raw)};
+  const Peak peak = kernels_.find_peak(raw);
+  return {.token = target, .logprob = LogSoftmax(raw, peak, kernels_)(raw[target]), .finite = peak.finite};
 }
 
 RowResult Sampler::draw(const float* logits, int slot, int position, int lane) {
   const std::span raw(logits, vocab_size_);
   const SamplerSettings& settings = slots_[slot].settings;
   const std::span<const float> scores = adjust(raw, slot, lane);
-  RowResult result{.token = best_token(scores), .finite = all_finite(raw)};
+  const Peak raw_peak = kernels_.find_peak(raw);
+  const Peak peak = scores.data() == logits ? raw_peak : kernels_.find_peak(scores);
+  RowResult result{.token = peak.token, .finite = raw_peak.finite};
 
   // Biases and penalties can push even the best score out of range, which leaves nothing to draw.
-  const float best = scores[result.token];
-  if (settings.temperature > 0 && result.finite && std::isfinite(best)) {
+  Field field{.scores = scores, .best = scores[peak.token], .temperature = settings.temperature};
+  if (settings.temperature > 0 && result.finite && std::isfinite(field.best)) {
+    if (settings.top_k > 0) field.lowest = top_k_cutoff(field, settings.top_k, lane);
+    if (settings.top_p < 1) field.lowest = top_p_cutoff(field, settings.top_p, lane);
     result.token =
-        race(scores, best, lowest_kept(scores, best, settings, lane), settings, position);
+        kernels_.race(field, std::log(settings.min_p), draw_key(settings.seed, position));
   }
   if (settings.penalises()) ++part(uses_, slot)[result.token];
 
   if (settings.logprobs >= 0) {
-    const LogSoftmax logprob_of(raw);
+    const LogSoftmax logprob_of(raw, raw_peak, kernels_);
     result.logprob = logprob_of(raw[result.token]);
-    find_top(raw, logprob_of, std::span(result.top).first(settings.logprobs));
+    find_top(raw, logprob_of, std::span(result.top).first(std::min<size_t>(settings.logprobs, vocab_size_)), kernels_);
   }
   return result;
 }
@@ -146,25 +122,33 @@ std::span<const float> Sampler::adjust(std::span<const float> logits, int slot, 
   return scores;
 }
 
-// Steps 2 and 3: top-k and top-p. A banned token is below any result.
-float Sampler::lowest_kept(std::span<const float> scores, float best,
-                           const SamplerSettings& settings, int lane) const {
-  const std::span<Candidate> room = part(candidates_, lane);
-  float lowest = std::numeric_limits<float>::lowest();
-  if (settings.top_k > 0) {
-    const auto one = [](float /*score*/) { return uint64_t{1}; };
-    lowest = kernels_.cutoff(gather(scores, lowest, one, room), settings.top_k);
+// Step 2. Each of k stretches has a score as high as the lowest of their peaks, so no lower one
+// can be among the best k. A banned token is below any result.
+float Sampler::top_k_cutoff(const Field& field, int k, int lane) const {
+  const size_t stretch = vocab_size_ / k;
+  float floor = stretch == 0 ? field.lowest : field.best;
+  for (size_t first = 0; first < k * stretch; first += stretch) {
+    const std::span<const float> some = field.scores.subspan(first, stretch);
+    floor = std::min(floor, some[kernels_.find_peak(some).token]);
   }
-  if (settings.top_p < 1) {
-    const auto mass = [&](float score) {
-      return mass_of(temper(score, best, settings.temperature));
-    };
-    const std::span<Candidate> candidates = gather(scores, lowest, mass, room);
-    uint64_t total = 0;
-    for (const Candidate& candidate : candidates) total += candidate.weight;
-    lowest = kernels_.cutoff(candidates, top_p_limit(settings.top_p, total));
-  }
-  return lowest;
+  const auto counted = [&](size_t token) { return Candidate{field.scores[token], 1}; };
+  return kernels_.cutoff(gather(field.scores, std::max(floor, field.lowest), kernels_,
+                                part(candidates_, lane).data(), counted),
+                         k);
+}
+
+// Step 3. Tokens so light that all of them together fit in the dropped mass cannot hold the cutoff.
+float Sampler::top_p_cutoff(const Field& field, float p, int lane) const {
+  const std::span<float> masses = part(masses_, lane);
+  const uint64_t total = kernels_.weigh(field, masses.data());
+  const uint64_t limit = top_p_limit(p, total);
+  const uint64_t light = std::max<uint64_t>((total - limit) / vocab_size_ / 2, 1);
+  const auto weighed = [&](size_t token) {
+    return Candidate{field.scores[token], static_cast<uint64_t>(masses[token])};
+  };
+  return kernels_.cutoff(
+      gather(masses, static_cast<float>(light), kernels_, part(candidates_, lane).data(), weighed),
+      limit);
 }
 
 }  // namespace warpfuse::cpu

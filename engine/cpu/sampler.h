@@ -42,8 +42,8 @@ class Sampler {
   }
 
   std::span<const float> adjust(std::span<const float> logits, int slot, int lane) const;
-  float lowest_kept(std::span<const float> scores, float best, const SamplerSettings& settings,
-                    int lane) const;
+  float top_k_cutoff(const Field& field, int k, int lane) const;
+  float top_p_cutoff(const Field& field, float p, int lane) const;
 
   size_t vocab_size_;
   int lanes_;
@@ -52,6 +52,7 @@ class Sampler {
   float* biases_;          // [slots, vocab_size], valid if the slot is biased
   uint32_t* uses_;         // [slots, vocab_size], valid if its settings penalise
   float* scores_;          // [lanes, vocab_size]
+  float* masses_;          // [lanes, vocab_size]
   Candidate* candidates_;  // [lanes, vocab_size]
 };
 

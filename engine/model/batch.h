@@ -42,7 +42,7 @@ struct Output {
 
 struct Batch {
   std::span<const Segment> segments;
-  std::span<const Output> outputs;  // ordered by segment, then by row
+  std::span<const Output> outputs;  // at most one a row, ordered by segment and then by row
 };
 
 struct TokenLogprob {

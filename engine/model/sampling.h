@@ -76,10 +76,14 @@ WARPFUSE_HOST_DEVICE uint64_t draw_key(uint64_t seed, int position) {
   return mix_bits(mix_bits(seed) + static_cast<uint64_t>(position));
 }
 
+WARPFUSE_HOST_DEVICE uint64_t noise_bits(uint64_t key, uint64_t token) {
+  return mix_bits(key ^ mix_bits(token));
+}
+
 // A draw is won by large noise, which comes from a uniform number near 0. Floats are dense there,
 // so even a token of probability 1e-10 is drawn at its true rate.
 WARPFUSE_HOST_DEVICE float gumbel_noise(uint64_t key, int token) {
-  const uint64_t bits = mix_bits(key ^ mix_bits(static_cast<uint64_t>(token)));
+  const uint64_t bits = noise_bits(key, token);
   const float uniform = fminf(static_cast<float>(bits | 1U) * 0x1p-64F, 0x1.fffffep-1F);
   return -logf(-log1pf(-uniform));
 }

@@ -31,10 +31,14 @@ struct RowQuantizer {
     return (scale > kSmallestScale ? scale : kSmallestScale) + not_finite;
   }
 
+  WARPFUSE_HOST_DEVICE float top_integer_level() const {
+    return keeps_outliers ? kTopOutlierLevel : kTopLevel;
+  }
+
   // These take a value times the inverse of its row's scale.
 
   WARPFUSE_HOST_DEVICE float integer_level(float scaled) const {
-    const float top = keeps_outliers ? kTopOutlierLevel : kTopLevel;
+    const float top = top_integer_level();
     return clamp(scaled, -top - 1, top) + 0x1.8p23F - 0x1.8p23F;
   }
 

@@ -258,12 +258,20 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
 }
 
 std::unique_ptr<Backend> load(const Deployment& deployment) {
+  // On the CPU, the files and their packed copy would otherwise be in memory together.
+  BackendConfig config = deployment.config;
+  if (deployment.checkpoint.shed && !is_gpu(*deployment.device)) {
+    config.poll = [&] {
+      deployment.checkpoint.shed();
+      if (deployment.config.poll) deployment.config.poll();
+    };
+  }
   Plan plan = deployment.plan;
   if (plan.head().encoding.format.quantized()) {
     ThreadPool pool(deployment.threads);
-    weigh_columns(plan, pool, deployment.config.poll);
+    weigh_columns(plan, pool, config.poll);
   }
-  return deployment.device->load(plan, deployment.config);
+  return deployment.device->load(plan, config);
 }
 
 }  // namespace warpfuse

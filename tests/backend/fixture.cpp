@@ -145,7 +145,7 @@ Driver load_reference(const ModelSpec& spec, const WeightRecipe& weights) {
 }
 
 Driver load_reference(const Plan& plan) {
-  return {*open_cpu_device(0, CpuKernels::kReference), plan, config_for(DType::kF32)};
+  return {*open_cpu_device(0, cpu::kReferenceKernels), plan, config_for(DType::kF32)};
 }
 
 void BackendTest::SetUp() {

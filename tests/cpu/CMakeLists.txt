@@ -1,1 +1,3 @@
-warpfuse_test(cpu SOURCES float64_model.cpp device_test.cpp kernels_test.cpp USES cpu test_support)
+warpfuse_test(cpu
+  SOURCES attention_test.cpp device_test.cpp float64_model.cpp product_test.cpp sampling_test.cpp
+  USES cpu test_support)

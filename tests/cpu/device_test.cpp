@@ -40,7 +40,7 @@ Answers run_prompt(const Device& device, const ModelSpec& spec, DType precision,
 // `truth` has the weights that `spec` should be loaded with.
 void expect_float64_logits(const ModelSpec& spec, const WeightRecipe& weights,
                            const ModelSpec& truth) {
-  const auto device = open_cpu_device(1, CpuKernels::kReference);
+  const auto device = open_cpu_device(1, cpu::kReferenceKernels);
   const auto expected = float64_logits(truth, random_tokens(kTokens, kSize.vocab_size, 1));
   for (const Answer& answer : run_prompt(*device, spec, DType::kF32, weights)) {
     ASSERT_THAT(std::vector<double>(answer.logits.begin(), answer.logits.end()),
@@ -107,10 +107,10 @@ TEST(CpuDevice, ThreadCountChangesNoBit) {
   const ModelSpec spec = random_model(qwen3_like(kSize));
   const std::pair<DType, WeightRecipe> loads[] = {
       {DType::kF32, {}}, {DType::kF16, {}}, {DType::kBF16, {}}, {DType::kF16, {Codes::kInt4}}};
-  for (const CpuKernels kernels : {CpuKernels::kBest, CpuKernels::kReference}) {
+  for (const cpu::Kernels* kernels : {&cpu::chosen_kernels(), &cpu::kReferenceKernels}) {
     for (const auto& [precision, weights] : loads) {
-      const Answers one = run_prompt(*open_cpu_device(1, kernels), spec, precision, weights);
-      const Answers many = run_prompt(*open_cpu_device(5, kernels), spec, precision, weights);
+      const Answers one = run_prompt(*open_cpu_device(1, *kernels), spec, precision, weights);
+      const Answers many = run_prompt(*open_cpu_device(5, *kernels), spec, precision, weights);
       for (int row = 0; row < kTokens; ++row) {
         ASSERT_EQ(many[row].logits, one[row].logits) << name_of(precision) << " row " << row;
       }
@@ -131,7 +131,7 @@ TEST(CpuDevice, PrecisionSetsTheSizeOfMatricesAndCache) {
 }
 
 TEST(CpuDevice, DescribesItself) {
-  const auto device = open_cpu_device(3, CpuKernels::kReference);
+  const auto device = open_cpu_device(3, cpu::kReferenceKernels);
   EXPECT_EQ(device->name(), "cpu");
   EXPECT_THAT(device->description(), HasSubstr("3 threads, reference kernels"));
   EXPECT_GT(device->free_bytes(), 0);

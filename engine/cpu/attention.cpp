@@ -1,0 +1,132 @@
+#include "cpu/attention.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+namespace warpfuse::cpu {
+namespace {
+
+// A lone generated row has too few KV heads to keep the threads evenly busy, so its pages are
+// shared out too. The cuts depend on its position alone.
+constexpr int kSplits = 4;
+
+Range split_of(Range positions, int split) {
+  const int first = positions.begin / kPageTokens;
+  const int pages = ceil_div(positions.end, kPageTokens) - first;
+  const auto cut = [&](int index) {
+    const int page = first + ceil_div(pages * index, kSplits);
+    return std::clamp(page * kPageTokens, positions.begin, positions.end);
+  };
+  return {cut(split), cut(split + 1)};
+}
+
+void merge(std::span<const WeightedSum> parts, std::span<float> head) {
+  const float peak = std::ranges::max_element(parts, {}, &WeightedSum::peak)->peak;
+  std::array<float, kSplits> weights{};
+  float total = 0;
+  for (size_t part = 0; part < parts.size(); ++part) {
+    weights[part] = parts[part].peak == peak ? 1 : std::exp(parts[part].peak - peak);
+    total += weights[part] * parts[part].total;
+  }
+  std::ranges::fill(head, 0.0F);
+  for (size_t part = 0; part < parts.size(); ++part) {
+    const float share = weights[part] / total;
+    for (size_t index = 0; index < head.size(); ++index) {
+      head[index] += share * parts[part].sums[index];
+    }
+  }
+}
+
+}  // namespace
+
+WeightedSum* allocate_splits(const Dimensions& size, int max_rows, Arena& arena) {
+  return arena.allocate<WeightedSum>(size_t{kSplits} * size.heads * std::min(max_rows, kDecodeRows));
+}
+
+void AttentionStep::run(std::span<const Row> rows, Rows heads) const {
+  while (!rows.empty()) {
+    const RowKind kind = rows.front().kind;
+    const auto other = std::ranges::find_if(rows, [&](const Row& row) { return row.kind != kind; });
+    auto count = static_cast<int>(other - rows.begin());
+    if (kind == RowKind::kPrompt) {
+      run_prompt_rows(rows.first(count), heads);
+    } else {
+      count = std::min(count, kDecodeRows);
+      run_generated_rows(rows.first(count), heads);
+    }
+    rows = rows.subspan(count);
+    heads = heads.from(count);
+  }
+}
+
+// A task has consecutive queries of one KV head, from several rows. A thread's tasks follow each
+// other along the rows, and so find their keys and values in its cache.
+void AttentionStep::run_prompt_rows(std::span<const Row> rows, Rows heads) const {
+  const int per_kv_head = static_cast<int>(rows.size()) * group();
+  const int tiles = ceil_div(per_kv_head, kMaxTileRows);
+  pool.parallel_for(size.kv_heads * tiles, [&](int task) {
+    const int kv_head = task / tiles;
+    const int end = std::min((task % tiles + 1) * kMaxTileRows, per_kv_head);
+    for (int next = task % tiles * kMaxTileRows; next < end;) {
+      const int32_t* pages = rows[next / group()].pages;
+      std::array<float*, kMaxTileRows> places;
+      std::array<Query, kMaxTileRows> queries;
+      std::array<WeightedSum, kMaxTileRows> results;
+      size_t count = 0;
+      for (; next < end && rows[next / group()].pages == pages; ++next, ++count) {
+        const int head = kv_head * group() + next % group();
+        places[count] = heads.from(next / group(), head * size.head_size).data;
+        queries[count] = {places[count], seen_by(rows[next / group()]), &results[count]};
+      }
+      attend(std::span(queries).first(count), kv_head, pages);
+      for (size_t index = 0; index < count; ++index) {
+        merge({&results[index], 1}, {places[index], places[index] + size.head_size});
+      }
+    }
+  });
+}
+
+void AttentionStep::run_generated_rows(std::span<const Row> rows, Rows heads) const {
+  const auto count = static_cast<int>(rows.size());
+  const auto splits_of = [&](int row, int head) {
+    return std::span(splits + ptrdiff_t{kSplits} * (row * size.heads + head), kSplits);
+  };
+  const auto head_of = [&](int row, int head) {
+    return std::span(heads.from(row, head * size.head_size).data, size.head_size);
+  };
+
+  pool.parallel_for(count * size.kv_heads * kSplits, [&](int task) {
+    const int split = task % kSplits;
+    const int kv_head = task / kSplits % size.kv_heads;
+    const int row = task / kSplits / size.kv_heads;
+    const Range positions = split_of(seen_by(rows[row]), split);
+    std::array<Query, kMaxTileRows> queries;
+    for (int first = 0; first < group(); first += kMaxTileRows) {
+      const auto some = std::span(queries).first(std::min(kMaxTileRows, group() - first));
+      int head = kv_head * group() + first;
+      for (Query& query : some) {
+        query = {head_of(row, head).data(), positions, &splits_of(row, head)[split]};
+        ++head;
+      }
+      attend(some, kv_head, rows[row].pages);
+    }
+  });
+  pool.parallel_for(count, [&](int row) {
+    for (int head = 0; head < size.heads; ++head) merge(splits_of(row, head), head_of(row, head));
+  });
+}
+
+void AttentionStep::attend(std::span<const Query> queries, int kv_head, const int32_t* pages) const {
+  kernels.attend({.each = queries,
+                  .scale = stage.scale,
+                  .pool = &cache,
+                  .source = {stage.layer, kv_head},
+                  .pages = pages});
+}
+
+Range AttentionStep::seen_by(const Row& row) const {
+  return {first_visible(row.position, stage.window), row.position + 1};
+}
+
+}  // namespace warpfuse::cpu

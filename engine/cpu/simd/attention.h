@@ -1,0 +1,193 @@
+// Attention over the paged cache: a tile of queries meets a page at a time, with a running softmax.
+#pragma once
+
+#include "cpu/simd/tile.h"
+
+namespace warpfuse::cpu {
+namespace {
+
+static_assert(kPageTokens == kSpan && kMaxHeadSize == kSpan);
+
+inline void append(const KvPool& pool, const KvPool::Entry& entry) {
+  const int size = pool.head_size();
+  const PackedMatrix keys = pool.keys(entry.page, entry.head);
+  const PackedMatrix values = pool.values(entry.page, entry.head);
+  with_element_type(pool.dtype(), [&]<class Element>() {
+    Element key[kMaxHeadSize];
+    for (int index = 0; index < size; index += kLanes) {
+      store(load_some(entry.key + index, size - index), key + index);
+      store(load_some(entry.value + index, size - index),
+            values.address<Element>(index, entry.token));
+    }
+    Element* column = keys.address<Element>(entry.token, 0);
+    for (ptrdiff_t index = 0; index < size; ++index) column[index * kPanelRows] = key[index];
+  });
+}
+
+// Some rows of a product with keys or values.
+struct CacheProduct {
+  const float (*x)[kSpan];
+  float (*y)[kSpan];
+  int rows;
+};
+
+// Continues each sum of y where it stands, so cutting the inputs anywhere changes no bit.
+template <class Element>
+inline void add_cache_product(CacheProduct product, const PackedMatrix& matrix, Range outputs,
+                              Range inputs) {
+  if (inputs.begin >= inputs.end) return;
+  with_tile_rows(product.rows, [&]<int kRows>() {
+    using Sums = Tile<Floats, kRows>;
+    for (int output = outputs.begin; output < outputs.end; output += Sums::kOutputs) {
+      Sums tile;
+      for_each_sum<Sums>([&](int row, int vector) {
+        tile.sums[row][vector] = load(&product.y[row][output + vector * kLanes]);
+      });
+      add_products(tile, product.x, inputs,
+                   PlainWeights<Element>{matrix.address<Element>(output, 0)});
+      for_each_sum<Sums>([&](int row, int vector) {
+        store(tile.sums[row][vector], &product.y[row][output + vector * kLanes]);
+      });
+    }
+  });
+}
+
+inline void clear(float* row, Range range) {
+  for (int index = range.begin; index < range.end; index += kLanes) store(Floats{}, row + index);
+}
+
+template <class Element>
+class QueryTile {
+ public:
+  QueryTile(const Queries& queries, std::span<const Query> each)
+      : queries_(queries),
+        each_(each),
+        count_(static_cast<int>(each.size())),
+        size_(queries.pool->head_size()),
+        padded_{0, round_up(size_, kPanelRows)} {
+    with_tile_rows(count_, [&]<int kRows>() { tile_rows_ = kRows; });
+    for (int row = 0; row < count_; ++row) {
+      for (int index = 0; index < size_; index += kLanes) {
+        store(load_some(each[row].head + index, size_ - index) * queries.scale, &heads_[row][index]);
+      }
+      each[row].result->peak = std::numeric_limits<float>::lowest();
+      clear(each[row].result->sums, padded_);
+      totals_[row] = Floats{};
+    }
+    for (int row = count_; row < tile_rows_; ++row) clear(heads_[row], padded_);
+  }
+
+  void run() {
+    Range all = each_.front().positions;
+    for (const Query& query : each_) {
+      all = {std::min(all.begin, query.positions.begin), std::max(all.end, query.positions.end)};
+    }
+    for (int index = all.begin / kPageTokens; index * kPageTokens < all.end; ++index) {
+      add_page(index, within_page(all, index));
+    }
+    for (int row = 0; row < count_; ++row) each_[row].result->total = sum_of(totals_[row]);
+  }
+
+ private:
+  static Range within_page(Range positions, int index) {
+    return {std::clamp(positions.begin - index * kPageTokens, 0, kPageTokens),
+            std::clamp(positions.end - index * kPageTokens, 0, kPageTokens)};
+  }
+
+  void add_page(int index, Range tokens) {
+    const Range panels{tokens.begin / kPanelRows * kPanelRows, round_up(tokens.end, kPanelRows)};
+    for (int row = 0; row < tile_rows_; ++row) {
+      clear(weights_[row], panels);
+      clear(page_sums_[row], padded_);
+    }
+    const int page = queries_.pages[index];
+    add_cache_product<Element>({heads_, weights_, count_},
+                               queries_.pool->keys(page, queries_.source), panels, {0, size_});
+
+    Range seen[kTileRows];
+    float decays[kTileRows];
+    for (int row = 0; row < count_; ++row) {
+      seen[row] = within_page(each_[row].positions, index);
+      decays[row] = weigh(row, seen[row]);
+    }
+    add_values(queries_.pool->values(page, queries_.source), seen);
+
+    for (int row = 0; row < count_; ++row) {
+      float* sums = each_[row].result->sums;
+      for (int first = 0; first < size_; first += kLanes) {
+        store(fused(load(sums + first), splat(decays[row]), load(&page_sums_[row][first])),
+              sums + first);
+      }
+    }
+  }
+
+  // Turns a row's scores into weights, and gives the factor by which its earlier ones have shrunk.
+  float weigh(int row, Range seen) {
+    if (seen.begin >= seen.end) return 1;
+    float* scores = weights_[row];
+    const Range vectors{seen.begin / kLanes * kLanes, round_up(seen.end, kLanes)};
+    // Unseen keys may be anything, NaN included.
+    std::fill(scores + vectors.begin, scores + seen.begin, -kInfinity);
+    std::fill(scores + seen.end, scores + vectors.end, -kInfinity);
+
+    float& peak = each_[row].result->peak;
+    const Floats old_peak = splat(peak);
+    Floats peaks = old_peak;
+    for (int token = vectors.begin; token < vectors.end; token += kLanes) {
+      peaks = larger(load(scores + token), peaks);
+    }
+    peak = maximum_of(peaks);
+    peaks = splat(peak);
+
+    Floats totals{};
+    for (int token = vectors.begin; token < vectors.end; token += kLanes) {
+      const Floats weights = exponential(load(scores + token) - peaks);
+      store(weights, scores + token);
+      totals += weights;
+    }
+    const Floats decay = exponential(old_peak - peaks);
+    totals_[row] = fused(totals_[row], decay, totals);
+    return decay[0];
+  }
+
+  // A weight of zero would not hide a NaN, so the tile shares only the tokens that all rows see.
+  void add_values(const PackedMatrix& values, const Range* seen) {
+    Range shared = seen[0];
+    for (int row = 1; row < count_; ++row) {
+      shared = {std::max(shared.begin, seen[row].begin), std::min(shared.end, seen[row].end)};
+    }
+    shared.end = std::max(shared.end, shared.begin);
+    const auto add = [&](int row, int rows, Range tokens) {
+      add_cache_product<Element>({weights_ + row, page_sums_ + row, rows}, values, padded_, tokens);
+    };
+    for (int row = 0; row < count_; ++row) {
+      add(row, 1, {seen[row].begin, std::min(seen[row].end, shared.begin)});
+    }
+    add(0, count_, shared);
+    for (int row = 0; row < count_; ++row) add(row, 1, {shared.end, seen[row].end});
+  }
+
+  const Queries& queries_;
+  const std::span<const Query> each_;
+  const int count_;
+  const int size_;      // of a head
+  const Range padded_;  // its elements, up to whole panels
+  int tile_rows_ = 0;
+
+  alignas(64) float heads_[kTileRows][kSpan];
+  alignas(64) float weights_[kTileRows][kSpan];
+  alignas(64) float page_sums_[kTileRows][kSpan];
+  Floats totals_[kTileRows];
+};
+
+inline void attend(const Queries& queries) {
+  with_element_type(queries.pool->dtype(), [&]<class Element>() {
+    for (size_t first = 0; first < queries.each.size(); first += kTileRows) {
+      const size_t count = std::min<size_t>(kTileRows, queries.each.size() - first);
+      QueryTile<Element>(queries, queries.each.subspan(first, count)).run();
+    }
+  });
+}
+
+}  // namespace
+}  // namespace warpfuse::cpu

@@ -1,0 +1,48 @@
+// AVX2 with FMA and F16C: x86-64 processors from 2013 on.
+#ifdef __x86_64__
+
+#include <immintrin.h>
+
+#include "cpu/simd/prelude.h"
+
+WARPFUSE_BEGIN_TARGET("avx2,fma,f16c")
+
+namespace warpfuse::cpu {
+namespace {
+
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+
+using Floats = Vector<float, kLanes>;
+using Ints = Vector<int32_t, kLanes>;
+using Shorts = Vector<int16_t, kLanes>;
+
+Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+bool any(Ints mask) { return _mm256_testz_si256(__m256i(mask), __m256i(mask)) == 0; }
+
+Floats from_halves(Shorts bits) { return _mm256_cvtph_ps(__m128i(bits)); }
+
+Shorts to_halves(Floats values) { return Shorts(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+
+Shorts from_bytes(const int8_t* bytes) { return Shorts(_mm_cvtepi8_epi16(_mm_loadu_si64(bytes))); }
+
+Ints from_shorts(Shorts bits) { return Ints(_mm256_cvtepu16_epi32(__m128i(bits))); }
+
+Ints dot_pairs(Ints sums, Ints codes, const int16_t* x) {
+  const __m256i pair = _mm256_set1_epi32(_mm_cvtsi128_si32(_mm_loadu_si32(x)));
+  return sums + Ints(_mm256_madd_epi16(__m256i(codes), pair));
+}
+
+using Quads = void;  // its products of bytes saturate
+
+}  // namespace
+}  // namespace warpfuse::cpu
+
+#include "cpu/simd/table.h"
+
+WARPFUSE_END_TARGET
+
+constinit const warpfuse::cpu::Kernels warpfuse::cpu::kAvx2Kernels = table_named("AVX2");
+
+#endif

@@ -1,0 +1,57 @@
+// AVX-512 with VNNI: Intel from Cascade Lake on, and AMD from Zen 4 on.
+#ifdef __x86_64__
+
+#include <immintrin.h>
+
+#include "cpu/simd/prelude.h"
+
+WARPFUSE_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+
+namespace warpfuse::cpu {
+namespace {
+
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+
+using Floats = Vector<float, kLanes>;
+using Ints = Vector<int32_t, kLanes>;
+using Shorts = Vector<int16_t, kLanes>;
+
+Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)) != 0; }
+
+Floats from_halves(Shorts bits) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(bits)); }
+
+Shorts to_halves(Floats values) {
+  return Shorts(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+Shorts from_bytes(const int8_t* bytes) { return Shorts(_mm256_cvtepi8_epi16(_mm_loadu_epi8(bytes))); }
+
+Ints from_shorts(Shorts bits) { return Ints(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits))); }
+
+__m512i spread(const void* word) { return _mm512_set1_epi32(_mm_cvtsi128_si32(_mm_loadu_si32(word))); }
+
+Ints dot_pairs(Ints sums, Ints codes, const int16_t* x) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(codes), spread(x)));
+}
+
+struct Quads {
+  static constexpr int kOffset = 0;
+
+  static Ints dot(Ints sums, Ints codes, const uint32_t* x) {
+    return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), spread(x)));
+  }
+};
+
+}  // namespace
+}  // namespace warpfuse::cpu
+
+#include "cpu/simd/table.h"
+
+WARPFUSE_END_TARGET
+
+constinit const warpfuse::cpu::Kernels warpfuse::cpu::kAvx512Kernels = table_named("AVX-512");
+
+#endif

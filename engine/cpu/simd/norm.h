@@ -1,0 +1,36 @@
+// RMSNorm and LayerNorm.
+#pragma once
+
+#include "cpu/simd/vectors.h"
+
+namespace warpfuse::cpu {
+namespace {
+
+inline float mean_of(const float* x, int size) {
+  Floats sums{};
+  for (int index = 0; index < size; index += kLanes) sums += load_some(x + index, size - index);
+  return sum_of(sums) / static_cast<float>(size);
+}
+
+inline void normalize(const Norm& norm, const float* x, float* y, int size) {
+  const float mean = norm.kind == NormKind::kLayer ? mean_of(x, size) : 0;
+  Floats squares{};
+  for (int index = 0; index < size; index += kLanes) {
+    const Floats centred = load_some(x + index, size - index, mean) - mean;
+    squares = fused(centred, centred, squares);
+  }
+  const auto scale =
+      static_cast<float>(1 / std::sqrt(double{sum_of(squares)} / size + norm.epsilon));
+
+  const auto* gain = reinterpret_cast<const float*>(norm.gain.data);
+  const auto* bias = reinterpret_cast<const float*>(norm.bias.data);
+  for (int index = 0; index < size; index += kLanes) {
+    const int left = size - index;
+    const Floats unit = (load_some(x + index, left) - mean) * scale;
+    const Floats shift = bias == nullptr ? Floats{} : load_some(bias + index, left);
+    store_some(fused(unit, load_some(gain + index, left), shift), y + index, left);
+  }
+}
+
+}  // namespace
+}  // namespace warpfuse::cpu

@@ -1,0 +1,30 @@
+// All kernels, for the instruction set of the file that includes this. See simd/prelude.h.
+#pragma once
+
+#include "cpu/simd/attention.h"
+#include "cpu/simd/norm.h"
+#include "cpu/simd/product.h"
+#include "cpu/simd/sampling.h"
+
+namespace warpfuse::cpu {
+namespace {
+
+constexpr Kernels table_named(const char* name) {
+  return {
+      .name = name,
+      .normalize = normalize,
+      .prepare = prepare,
+      .multiply = multiply,
+      .append = append,
+      .attend = attend,
+      .find_peak = find_peak,
+      .find_at_least = find_at_least,
+      .sum_exponentials = sum_exponentials,
+      .weigh = weigh,
+      .cutoff = cutoff_by_radix,
+      .race = race,
+  };
+}
+
+}  // namespace
+}  // namespace warpfuse::cpu
