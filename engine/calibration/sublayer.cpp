@@ -91,8 +91,8 @@ void Sublayer::run(const SublayerRows& rows, const std::function<void()>& poll) 
 
   cpu::Rows first_inputs{rows.first_inputs.data(), first_width_};
   cpu::Rows last_inputs{rows.last_inputs.data(), last_width_};
-  cpu::Decoder decoder(resident_.plan, resident_.cache, resident_.activations, cpu::chosen_kernels(),
-                       pool_);
+  cpu::Decoder decoder(resident_.plan, resident_.cache, resident_.activations,
+                       cpu::chosen_kernels(), pool_);
   decoder.observe([&](const cpu::PackedLinear& stage, cpu::Rows inputs, int count) {
     poll();
     const bool is_first = stage.input == Input::kResidual;

@@ -41,7 +41,8 @@ void merge(std::span<const WeightedSum> parts, std::span<float> head) {
 }  // namespace
 
 WeightedSum* allocate_splits(const Dimensions& size, int max_rows, Arena& arena) {
-  return arena.allocate<WeightedSum>(size_t{kSplits} * size.heads * std::min(max_rows, kDecodeRows));
+  return arena.allocate<WeightedSum>(size_t{kSplits} * size.heads *
+                                     std::min(max_rows, kDecodeRows));
 }
 
 void AttentionStep::run(std::span<const Row> rows, Rows heads) const {
@@ -117,7 +118,8 @@ void AttentionStep::run_generated_rows(std::span<const Row> rows, Rows heads) co
   });
 }
 
-void AttentionStep::attend(std::span<const Query> queries, int kv_head, const int32_t* pages) const {
+void AttentionStep::attend(std::span<const Query> queries, int kv_head,
+                           const int32_t* pages) const {
   kernels.attend({.each = queries,
                   .scale = stage.scale,
                   .pool = &cache,

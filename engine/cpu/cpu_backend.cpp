@@ -27,7 +27,7 @@ struct Scratch {
   Activations activations;
   Sampler sampler;
   Row* rows;
-  int* first_rows;  // by slot: where its segment starts in `rows`
+  int* first_rows;   // by slot: where its segment starts in `rows`
   int* wanted_rows;  // by output
   std::array<RowResult*, kMaxStepsInFlight> results{};
 };

@@ -9,6 +9,7 @@
 namespace warpfuse {
 
 // 0 threads means the cores that this process may use.
-std::unique_ptr<Device> open_cpu_device(int threads, const cpu::Kernels& kernels = cpu::chosen_kernels());
+std::unique_ptr<Device> open_cpu_device(int threads,
+                                        const cpu::Kernels& kernels = cpu::chosen_kernels());
 
 }  // namespace warpfuse

@@ -111,7 +111,8 @@ void Decoder::embed(const Row& row, float* residual) const {
   const auto& [tokens, positions, column_scales] = plan_.embed;
   tokens.read_row(row.token, residual);
   if (column_scales != nullptr) {
-    for (int column = 0; column < tokens.columns; ++column) residual[column] /= column_scales[column];
+    for (int column = 0; column < tokens.columns; ++column)
+      residual[column] /= column_scales[column];
   }
   with_element_type(positions.dtype, [&]<class Element>() {
     for (int column = 0; column < positions.columns; ++column) {

@@ -53,7 +53,8 @@ void pack_codes(const CodedRows source, const PackedMatrix& matrix, int panel) {
     } else {
       auto* words = matrix.codes_at<uint32_t>(panel, column - column % columns_per_word(codes));
       const int shift = shift_in_word(codes, column);
-      for (int row = 0; row < kPanelRows; ++row) words[row] |= uint32_t{code[row * columns]} << shift;
+      for (int row = 0; row < kPanelRows; ++row)
+        words[row] |= uint32_t{code[row * columns]} << shift;
     }
   }
   const int groups = matrix.format.groups(matrix.columns);

@@ -63,7 +63,8 @@ class Loader {
       });
       packed.pack_panel(panel, slices, encoding);
     };
-    const int step = round_up(ceil_div(kWeightsPerPoll / kPanelRows, packed.columns), pool_->threads());
+    const int step =
+        round_up(ceil_div(kWeightsPerPoll / kPanelRows, packed.columns), pool_->threads());
     for (int first = 0; first < packed.panels(); first += step) {
       if (config_.poll) config_.poll();
       pool_->parallel_for(std::min(step, packed.panels() - first),
@@ -124,9 +125,10 @@ class Loader {
     const int rows = round_up(source.rows(), kPanelRows);
     auto* values = arena_.allocate<float>(rows);
     for (int first = 0; copies() && first < rows; first += kPanelRows) {
-      source.for_each_slice(first / kPanelRows, [&](const Projection& part, Range range, int place) {
-        if (part.bias) widen(part.bias, range, values + first + place);
-      });
+      source.for_each_slice(first / kPanelRows,
+                            [&](const Projection& part, Range range, int place) {
+                              if (part.bias) widen(part.bias, range, values + first + place);
+                            });
     }
     return values;
   }

@@ -77,7 +77,9 @@ void Sampler::open(int slot, const SamplerSettings& settings, std::span<const To
 RowResult Sampler::score(const float* logits, int32_t target) const {
   const std::span raw(logits, vocab_size_);
   const Peak peak = kernels_.find_peak(raw);
-  return {.token = target, .logprob = LogSoftmax(raw, peak, kernels_)(raw[target]), .finite = peak.finite};
+  return {.token = target,
+          .logprob = LogSoftmax(raw, peak, kernels_)(raw[target]),
+          .finite = peak.finite};
 }
 
 RowResult Sampler::draw(const float* logits, int slot, int position, int lane) {
@@ -101,7 +103,9 @@ RowResult Sampler::draw(const float* logits, int slot, int position, int lane) {
   if (settings.logprobs >= 0) {
     const LogSoftmax logprob_of(raw, raw_peak, kernels_);
     result.logprob = logprob_of(raw[result.token]);
-    find_top(raw, logprob_of, std::span(result.top).first(std::min<size_t>(settings.logprobs, vocab_size_)), kernels_);
+    find_top(raw, logprob_of,
+             std::span(result.top).first(std::min<size_t>(settings.logprobs, vocab_size_)),
+             kernels_);
   }
   return result;
 }

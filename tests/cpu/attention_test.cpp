@@ -25,7 +25,8 @@ class Cache {
     const std::vector<float> values = normal_values(2 * kTokens * size);
     for (int position = written.begin; position < written.end; ++position) {
       const float* key = &values[2 * position * size];
-      kernels.append(pool_, {key, key + size, kPages[position / kPageTokens], position % kPageTokens});
+      kernels.append(pool_,
+                     {key, key + size, kPages[position / kPageTokens], position % kPageTokens});
     }
   }
 
@@ -56,7 +57,8 @@ class Cache {
 using CachedAttention = KernelTest;
 
 TEST_P(CachedAttention, GivesEachQueryWhatItGetsAloneAmongNaNs) {
-  const std::pair<DType, int> caches[] = {{DType::kF16, 64}, {DType::kBF16, 18}, {DType::kF32, 128}};
+  const std::pair<DType, int> caches[] = {
+      {DType::kF16, 64}, {DType::kBF16, 18}, {DType::kF32, 128}};
   for (const auto& [dtype, size] : caches) {
     const Cache whole(kernels(), dtype, size, {0, kTokens});
     for (const auto& [first, count, window] :
@@ -88,8 +90,10 @@ TEST_P(CachedAttention, NormsAgreeWithTheReference) {
   for (const int size : {1, 18, 64, 603}) {
     const std::vector<float> x = normal_values(size, 3);
     const std::vector<float> gain = normal_values(size + 1);
-    const TensorView view{DType::kF32, reinterpret_cast<const std::byte*>(gain.data()), 1, size, size};
-    for (const Norm& norm : {Norm{NormKind::kRms, 1e-5F, view}, {NormKind::kLayer, 1e-5F, view, view}}) {
+    const TensorView view{DType::kF32, reinterpret_cast<const std::byte*>(gain.data()), 1, size,
+                          size};
+    for (const Norm& norm :
+         {Norm{NormKind::kRms, 1e-5F, view}, {NormKind::kLayer, 1e-5F, view, view}}) {
       std::vector<float> fast = x;
       std::vector<float> exact(size);
       kernels().normalize(norm, fast.data(), fast.data(), size);

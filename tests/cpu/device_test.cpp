@@ -125,8 +125,8 @@ TEST(CpuDevice, PrecisionSetsTheSizeOfMatricesAndCache) {
   const MemoryUse narrow = device->memory_for(make_plan(spec), config_for(DType::kF16));
   EXPECT_EQ(narrow.kv_cache_bytes, 4 * kPageTokens * 2 * 2 * 32 * 2);  // 2 layers of K and V
   EXPECT_EQ(wide.kv_cache_bytes, 2 * narrow.kv_cache_bytes);
-  // The layers, and an embedding and a head whose 257 rows fill 17 panels.
-  const size_t weights = 2 * 64 * (128 + 64 + 3 * 128) + 2 * 64 * 272;
+  // The layers, and an embedding and a head whose 257 rows fill 9 panels.
+  const size_t weights = 2 * 64 * (128 + 64 + 3 * 128) + 2 * 64 * 288;
   EXPECT_EQ(wide.weight_bytes - narrow.weight_bytes, 2 * weights);
 }
 

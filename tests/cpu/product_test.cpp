@@ -20,7 +20,8 @@ using Values = std::vector<float>;
 
 struct OwnedMatrix {
   OwnedMatrix(DType dtype, const Matrix& source, WeightFormat format = {})
-      : matrix{.dtype = dtype, .rows = source.rows(), .columns = source.columns(), .format = format},
+      : matrix{
+            .dtype = dtype, .rows = source.rows(), .columns = source.columns(), .format = format},
         memory(matrix.bytes()) {
     matrix.data = memory.data();
     for (int first = 0; first < matrix.rows; first += kPanelRows) {
@@ -200,8 +201,8 @@ TEST_P(Products, RunTheirEpilogues) {
   const OwnedMatrix packed = coded({Codes::kFp8, 64});
   const Values bias = normal_values(3 * kPanelRows);
   for (const Finish finish : {Finish::kStore, Finish::kAdd, Finish::kActivate, Finish::kGate}) {
-    expect_the_reference_in_every_tile({.matrix = packed.matrix, .bias = bias.data(), .finish = finish},
-                                       x_, 1e-5F);
+    expect_the_reference_in_every_tile(
+        {.matrix = packed.matrix, .bias = bias.data(), .finish = finish}, x_, 1e-5F);
   }
 }
 
@@ -235,13 +236,15 @@ TEST_P(Products, ActivateOverTheWholeRange) {
   const OwnedMatrix packed(DType::kF32, view_of(inputs, 1));
   for (const Activation activation :
        {Activation::kSilu, Activation::kGeluTanh, Activation::kGeluErf}) {
-    const Product product{.matrix = packed.matrix, .finish = Finish::kActivate, .activation = activation};
+    const Product product{
+        .matrix = packed.matrix, .finish = Finish::kActivate, .activation = activation};
     const Values fast = multiply(kernels(), product, Values{1});
     const Values exact = multiply(kReferenceKernels, product, Values{1});
     for (size_t index = 0; index < inputs.size(); ++index) {
       ASSERT_NEAR(fast[index], exact[index], 3e-7 * std::abs(exact[index]) + 3e-8) << inputs[index];
     }
-    EXPECT_THAT(multiply(kernels(), product, Values{std::nanf("")}), testing::Each(testing::IsNan()));
+    EXPECT_THAT(multiply(kernels(), product, Values{std::nanf("")}),
+                testing::Each(testing::IsNan()));
   }
 }
 

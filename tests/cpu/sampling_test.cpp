@@ -57,8 +57,9 @@ TEST_P(Passes, SumExponentialsAndMasses) {
     std::vector<float> scores = normal_values(size);
     for (float& score : scores) score *= 6;
     const float best = std::ranges::max(scores);
-    EXPECT_NEAR(kernels().sum_exponentials(scores, best) /
-                    kReferenceKernels.sum_exponentials(scores, best), 1, 1e-6);
+    EXPECT_NEAR(
+        kernels().sum_exponentials(scores, best) / kReferenceKernels.sum_exponentials(scores, best),
+        1, 1e-6);
 
     const Field field{scores, std::min(best, -3.0F), best, 1.3F};
     std::vector<float> fast(size);
@@ -83,7 +84,8 @@ TEST_P(Passes, SkipNoTokenThatWouldWinTheRace) {
     const float lowest_tempered = trial % 5 == 0 ? -1.5F : -kInfinity;
     const uint64_t key = draw_key(1, trial);
     ASSERT_EQ(kernels().race(field, lowest_tempered, key),
-              kReferenceKernels.race(field, lowest_tempered, key)) << trial;
+              kReferenceKernels.race(field, lowest_tempered, key))
+        << trial;
   }
 }
 

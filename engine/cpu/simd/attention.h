@@ -68,7 +68,8 @@ class QueryTile {
     with_tile_rows(count_, [&]<int kRows>() { tile_rows_ = kRows; });
     for (int row = 0; row < count_; ++row) {
       for (int index = 0; index < size_; index += kLanes) {
-        store(load_some(each[row].head + index, size_ - index) * queries.scale, &heads_[row][index]);
+        store(load_some(each[row].head + index, size_ - index) * queries.scale,
+              &heads_[row][index]);
       }
       each[row].result->peak = std::numeric_limits<float>::lowest();
       clear(each[row].result->sums, padded_);

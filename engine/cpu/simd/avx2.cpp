@@ -23,7 +23,9 @@ bool any(Ints mask) { return _mm256_testz_si256(__m256i(mask), __m256i(mask)) ==
 
 Floats from_halves(Shorts bits) { return _mm256_cvtph_ps(__m128i(bits)); }
 
-Shorts to_halves(Floats values) { return Shorts(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+Shorts to_halves(Floats values) {
+  return Shorts(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
 
 Shorts from_bytes(const int8_t* bytes) { return Shorts(_mm_cvtepi8_epi16(_mm_loadu_si64(bytes))); }
 

@@ -57,7 +57,8 @@ struct IntegerWeights {
   Floats read(int input, int output) const {
     const int shift = codes == Codes::kInt4 ? shift_in_word(Codes::kInt4, input)
                                             : shift_in_word(Codes::kInt8, input);
-    const Ints code = load_as<Ints>(words_of(input) + output) >> shift & ((1 << bits_of(codes)) - 1);
+    const Ints code =
+        load_as<Ints>(words_of(input) + output) >> shift & ((1 << bits_of(codes)) - 1);
     return to_floats(code) - Scales(scales + output).zero(codes);
   }
 
@@ -120,7 +121,7 @@ struct FloatMethod {
     using Sums = Tile<Floats, kRows>;
     const int length = run_length(work.matrix.format);
     for (int column = 0; column < work.matrix.columns; column += length) {
-      const auto* x = reinterpret_cast<const float(*)[kSpan]>(
+      const auto* x = reinterpret_cast<const float (*)[kSpan]>(
           &work.spans[column / kSpan].x[0][column % kSpan]);
       const int count = std::min(length, work.matrix.columns - column);
       for (int output = 0; output < kPanelRows; output += Sums::kOutputs) {

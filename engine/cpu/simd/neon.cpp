@@ -35,7 +35,9 @@ int8x16_t spread(const void* source) {
   return int8x16_t(vdupq_n_s32(word));
 }
 
-Shorts from_bytes(const int8_t* bytes) { return vget_low_s16(vmovl_s8(vget_low_s8(spread(bytes)))); }
+Shorts from_bytes(const int8_t* bytes) {
+  return vget_low_s16(vmovl_s8(vget_low_s8(spread(bytes))));
+}
 
 Ints from_shorts(Shorts bits) { return Ints(vmovl_u16(uint16x4_t(bits))); }
 

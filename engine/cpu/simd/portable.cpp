@@ -17,7 +17,9 @@ bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
 
 Shorts from_bytes(const int8_t* bytes) { return Shorts{bytes[0], bytes[1], bytes[2], bytes[3]}; }
 
-Ints from_shorts(Shorts bits) { return __builtin_convertvector(Vector<uint16_t, kLanes>(bits), Ints); }
+Ints from_shorts(Shorts bits) {
+  return __builtin_convertvector(Vector<uint16_t, kLanes>(bits), Ints);
+}
 
 // A subnormal number gets the smallest exponent, and then loses the leading one that this implies.
 Floats from_halves(Shorts bits) {

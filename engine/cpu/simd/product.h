@@ -72,7 +72,8 @@ inline void finish(const Product& product, int panel, Range rows, const Totals& 
       Floats values = load(total + output) + load(bias + output);
       if (kind == Finish::kAdd) values += load(y[row] + output);
       if (kind == Finish::kActivate || kind == Finish::kGate) values = activate(activation, values);
-      if (kind == Finish::kGate) values *= load(total + outputs + output) + load(bias + outputs + output);
+      if (kind == Finish::kGate)
+        values *= load(total + outputs + output) + load(bias + outputs + output);
       store(values, y[row] + output);
     }
   }

@@ -57,8 +57,8 @@ inline void with_tile_rows(int rows, const Visitor& visit) {
 
 // tile += x[row][input] × weights[input][output], in the order of the inputs.
 template <class AnyTile, class Weights>
-[[gnu::always_inline]] inline void add_products(AnyTile& tile, const float (*x)[kSpan], Range inputs,
-                                                const Weights& weights) {
+[[gnu::always_inline]] inline void add_products(AnyTile& tile, const float (*x)[kSpan],
+                                                Range inputs, const Weights& weights) {
   for (int input = inputs.begin; input < inputs.end; ++input) {
     weights.prefetch(input);
     Floats column[AnyTile::kVectors];
@@ -78,7 +78,9 @@ struct PlainWeights {
   const Element* first;
 
   void prefetch(ptrdiff_t input) const { prefetch_after(first + input * kPanelRows); }
-  Floats read(ptrdiff_t input, int output) const { return load(first + input * kPanelRows + output); }
+  Floats read(ptrdiff_t input, int output) const {
+    return load(first + input * kPanelRows + output);
+  }
 };
 
 }  // namespace

@@ -47,14 +47,16 @@ inline void store(Floats values, BFloat16* target) {
 // These touch only the first `count` elements, which may be more than a vector holds, or none.
 
 inline Floats load_some(const float* source, ptrdiff_t count, float filler = 0) {
-  if (count >= kLanes) [[likely]] return load(source);
+  if (count >= kLanes) [[likely]]
+    return load(source);
   float values[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) values[lane] = lane < count ? source[lane] : filler;
   return load(values);
 }
 
 inline void store_some(Floats values, float* target, ptrdiff_t count) {
-  if (count >= kLanes) [[likely]] return store(values, target);
+  if (count >= kLanes) [[likely]]
+    return store(values, target);
   for (int lane = 0; lane < count; ++lane) target[lane] = values[lane];
 }
 
