@@ -16,8 +16,8 @@ namespace {
 
 using Ids = std::vector<int32_t>;
 
-Ids encode(const Tokenizer& tokenizer, const std::string& text, bool add_special_tokens,
-           const std::vector<std::pair<size_t, size_t>>& plain_ranges) {
+Ids encode_text(const Tokenizer& tokenizer, const std::string& text, bool add_special_tokens,
+                const std::vector<std::pair<size_t, size_t>>& plain_ranges) {
   std::vector<ByteRange> ranges;
   ranges.reserve(plain_ranges.size());
   for (const auto& [begin, end] : plain_ranges) ranges.push_back({begin, end});
@@ -43,7 +43,7 @@ void bind_tokenizer(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<Tokenizer>(module, "Tokenizer")
       .def(py::init<const std::filesystem::path&>(), py::arg("path"))
-      .def("encode", encode, without_gil, py::arg("text"), py::kw_only(),
+      .def("encode", encode_text, without_gil, py::arg("text"), py::kw_only(),
            py::arg("add_special_tokens") = true, py::arg("plain_ranges") = py::tuple())
       .def("decode", decode, without_gil, py::arg("ids"), py::kw_only(),
            py::arg("skip_special_tokens") = true)

@@ -9,6 +9,9 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# A target's files compile as one, in half the time, so their private names must differ.
+option(CMAKE_UNITY_BUILD "Compile each layer as one file" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
 if(WARPFUSE_SANITIZE)

@@ -3,6 +3,9 @@ if(NOT WARPFUSE_HAS_CUDA)
   return()
 endif()
 
+# The kernels take long enough each that they should compile side by side.
+set(CMAKE_UNITY_BUILD OFF)
+
 # A product is fused with a sum only where the source says fmaf, so every instantiation of a device
 # function rounds alike.
 add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>)

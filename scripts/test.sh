@@ -14,5 +14,6 @@ install_packer() { "$venv/bin/pip" install --quiet --no-deps --target "$WARPFUSE
 [[ -d $WARPFUSE_PACKERS/auto_gptq ]] || install_packer --python-version 3.11 auto-gptq==0.7.1
 [[ -d $WARPFUSE_PACKERS/awq ]] || install_packer --no-build-isolation autoawq==0.2.9
 
-PATH=$build_venv/bin:$PATH ctest --test-dir "$build" --output-on-failure --no-tests=error
+PATH=$build_venv/bin:$PATH ctest --test-dir "$build" --output-on-failure --no-tests=error \
+  --parallel "$(nproc)"
 "$venv/bin/python" -m pytest "$@"

@@ -18,3 +18,7 @@ warpfuse_layer(cpu
 
 # Left to fuse multiplies and adds, the compiler could round a row differently in each tile shape.
 target_compile_options(warpfuse_cpu PRIVATE -ffp-contract=off)
+
+# Each defines the same names for its own instructions.
+set_source_files_properties(simd/avx2.cpp simd/avx512.cpp simd/neon.cpp simd/portable.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

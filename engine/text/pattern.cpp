@@ -15,6 +15,12 @@
 static_assert(PCRE2_MAJOR * 100 + PCRE2_MINOR >= 1040, "\\p{White_Space} needs PCRE2 10.40");
 
 namespace warpfuse {
+
+template <auto Free>
+struct FreeWith {
+  void operator()(auto* handle) const { Free(handle); }
+};
+
 namespace {
 
 // Oniguruma's ^ and $ always match at line breaks.
@@ -22,11 +28,6 @@ constexpr uint32_t kRegexOptions = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE;
 
 // Backtracking steps in one search. The default is too few to cross a long run of spaces.
 constexpr uint32_t kMatchLimit = 200'000'000;
-
-template <auto Free>
-struct FreeWith {
-  void operator()(auto* handle) const { Free(handle); }
-};
 
 std::string describe_error(int code) {
   std::array<char, 256> message{};

@@ -17,7 +17,6 @@ using testing::Each;
 using testing::ElementsAre;
 using Tokens = std::vector<int32_t>;
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int kLargeVocabulary = 128256;
 
 // "flat" is nearly uniform, "peaked" is like a real model's and "tied" has only four values.

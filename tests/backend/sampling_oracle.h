@@ -4,11 +4,14 @@
 #include <gtest/gtest.h>
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "model/sampling.h"
 
 namespace warpfuse::test {
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 struct Chance {
   int32_t token;

@@ -12,7 +12,6 @@ namespace warpfuse::test {
 namespace {
 
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int32_t kSpoiltToken = 0;
 
 // Untied, so that only the sequences that hold kSpoiltToken are harmed.

@@ -59,12 +59,12 @@ std::string compressed(std::string_view format, std::string_view weights,
                 R"(}, "input_activations": )", inputs, "}}");
 }
 
-struct Sample {
+struct Specimen {
   std::string settings;  // the members of quantization_config
   TestTensors tensors;   // within the module
 };
 
-Sample gptq(int bits = 4) {
+Specimen gptq(int bits = 4) {
   return {concat(R"("quant_method": "gptq", "group_size": 64, "desc_act": true, "bits": )", bits),
           {{"qweight", noise(ceil_div(kColumns, 32 / bits), kRows, "I32")},
            {"qzeros", noise(kGroups, ceil_div(kRows, 32 / bits), "I32")},
@@ -72,14 +72,14 @@ Sample gptq(int bits = 4) {
            {"g_idx", input_groups(true)}}};
 }
 
-Sample awq() {
+Specimen awq() {
   return {R"("quant_method": "awq", "bits": 4, "group_size": 64)",
           {{"qweight", noise(kColumns, ceil_div(kRows, 8), "I32")},
            {"qzeros", noise(kGroups, ceil_div(kRows, 8), "I32")},
            {"scales", {{kGroups, kRows}, "F16"}}}};
 }
 
-Sample packed() {
+Specimen packed() {
   return {compressed("pack-quantized",
                      R"("num_bits": 4, "group_size": 64, "symmetric": false, "actorder": "group")"),
           {{"weight_packed", noise(kRows, ceil_div(kColumns, 8), "I32")},
@@ -88,27 +88,29 @@ Sample packed() {
            {"weight_g_idx", input_groups(true)}}};
 }
 
-Sample signed_bytes() {
+Specimen signed_bytes() {
   return {compressed("int-quantized", R"("strategy": "channel", "symmetric": false)"),
           {{"weight", noise(kRows, kColumns, "I8")},
            {"weight_zero_point", noise(kRows, 1, "I8")},
            {"weight_scale", {{kRows, 1}}}}};
 }
 
-Sample fp8() {
+Specimen fp8() {
   return {R"("quant_method": "fp8", "weight_block_size": [48, 64])",
           {{"weight", noise(kRows, kColumns, "F8_E4M3")}, {"weight_scale_inv", {{3, kGroups}}}}};
 }
 
 // `inputs` is the JSON of input_activations.
-Sample w8a8(std::string_view inputs) {
+Specimen w8a8(std::string_view inputs) {
   return {compressed("int-quantized", R"("strategy": "channel")", inputs),
           {{"weight", noise(kRows, kColumns, "I8")},
            {"weight_scale", {{kRows, 1}}},
            {"input_scale", filled(1, 1, "F32", 0.25F)}}};
 }
 
-std::vector<Sample> samples() { return {gptq(4), gptq(8), awq(), packed(), signed_bytes(), fp8()}; }
+std::vector<Specimen> specimens() {
+  return {gptq(4), gptq(8), awq(), packed(), signed_bytes(), fp8()};
+}
 
 // The rest of a Llama of one layer.
 TestTensors other_tensors() {
@@ -145,17 +147,17 @@ struct Rows {
 class Quantized : public ModelFolderTest {
  protected:
   // Lives until the next is opened.
-  Matrix open(const Sample& sample) {
+  Matrix open(const Specimen& specimen) {
     TestTensors tensors = others_;
-    for (const auto& [name, tensor] : sample.tensors) tensors[kModule + name] = tensor;
+    for (const auto& [name, tensor] : specimen.tensors) tensors[kModule + name] = tensor;
     write("model.safetensors", pack_tensors(tensors));
-    declare(sample.settings);
+    declare(specimen.settings);
     spec_ = open_checkpoint(folder_).spec;
     return spec_.layers[0].down.weight;
   }
 
-  std::string read_error(const Sample& sample) {
-    return error_of([&] { const Rows rows(open(sample)); });
+  std::string read_error(const Specimen& specimen) {
+    return error_of([&] { const Rows rows(open(specimen)); });
   }
 
   std::string config_error(std::string_view settings) const {
@@ -174,27 +176,27 @@ class Quantized : public ModelFolderTest {
 };
 
 TEST_F(Quantized, AnySliceOfRowsReadsAsItDoesInTheWhole) {
-  for (const Sample& sample : samples()) {
-    const Matrix matrix = open(sample);
+  for (const Specimen& specimen : specimens()) {
+    const Matrix matrix = open(specimen);
     const Rows whole(matrix);
     const int groups = matrix.format().groups(kColumns);
     for (const auto& [first, count] : {std::pair{3, 2}, {7, 131}, {47, 18}, {kRows - 1, 1}}) {
       const Rows slice(matrix.slice_rows(first, count));
       EXPECT_TRUE(std::equal(slice.codes.begin(), slice.codes.end(),
                              whole.codes.begin() + first * kColumns))
-          << sample.settings;
+          << specimen.settings;
       EXPECT_TRUE(std::equal(slice.scales.begin(), slice.scales.end(),
                              whole.scales.begin() + first * groups))
-          << sample.settings;
+          << specimen.settings;
     }
   }
 }
 
 TEST_F(Quantized, AwqInterleavesTheOutputsInAWord) {
-  Sample sample = awq();
-  sample.tensors["qweight"] = filled(kColumns, ceil_div(kRows, 8), "I32", 0x75316420);
-  sample.tensors["qzeros"] = filled(kGroups, ceil_div(kRows, 8), "I32", 0x75316420);
-  const Matrix matrix = open(sample);
+  Specimen specimen = awq();
+  specimen.tensors["qweight"] = filled(kColumns, ceil_div(kRows, 8), "I32", 0x75316420);
+  specimen.tensors["qzeros"] = filled(kGroups, ceil_div(kRows, 8), "I32", 0x75316420);
+  const Matrix matrix = open(specimen);
   for (int row = 0; row < 16; ++row) {
     const Rows rows(matrix.slice_rows(row, 1));
     EXPECT_THAT(rows.codes, Each(row % 8));
@@ -203,9 +205,10 @@ TEST_F(Quantized, AwqInterleavesTheOutputsInAWord) {
 }
 
 TEST_F(Quantized, AZeroOfNoughtBorrowsFromTheNextInGptqVersion1) {
-  Sample sample = gptq();
-  sample.tensors["qzeros"] = filled(kGroups, ceil_div(kRows, 8), "I32", 0x0f008305U - 0x11111111U);
-  const Rows rows(open(sample));
+  Specimen specimen = gptq();
+  specimen.tensors["qzeros"] =
+      filled(kGroups, ceil_div(kRows, 8), "I32", 0x0f008305U - 0x11111111U);
+  const Rows rows(open(specimen));
   std::vector<int> zeros;
   for (int row = 0; row < 8; ++row) zeros.push_back(rows.scales[row * kGroups].zero() / 16);
   EXPECT_THAT(zeros, ElementsAre(5, 0, 3, 8, 0, 0, 15, 0));
@@ -213,10 +216,10 @@ TEST_F(Quantized, AZeroOfNoughtBorrowsFromTheNextInGptqVersion1) {
 
 TEST_F(Quantized, SymmetricZerosOfTheOtherGptqVersionAreRefused) {
   const auto error = [&](int bits, uint32_t word, std::string_view settings) {
-    Sample sample = gptq(bits);
-    sample.settings += concat(", ", settings);
-    sample.tensors["qzeros"] = filled(kGroups, ceil_div(kRows, 32 / bits), "I32", word);
-    return read_error(sample);
+    Specimen specimen = gptq(bits);
+    specimen.settings += concat(", ", settings);
+    specimen.tensors["qzeros"] = filled(kGroups, ceil_div(kRows, 32 / bits), "I32", word);
+    return read_error(specimen);
   };
   EXPECT_THAT(error(4, 0x88888888, R"("sym": true)"), HasSubstr(R"(format" to "gptq_v2")"));
   EXPECT_THAT(error(8, 0x7f7f7f7f, R"("format": "gptq_v2")"), HasSubstr(R"(format" to "gptq")"));
@@ -228,55 +231,57 @@ TEST_F(Quantized, SymmetricZerosOfTheOtherGptqVersionAreRefused) {
 
 TEST_F(Quantized, GroupsOfMinusOneMeanPlainOrderOnlyInCompressedTensors) {
   const TestTensor unset{{kColumns}, "I32", bytes_of(std::vector<int32_t>(kColumns, -1))};
-  Sample sample = packed();
-  sample.tensors["weight_g_idx"] = unset;
-  EXPECT_THAT(open(sample).input_order(), IsEmpty());
-  set_element(sample.tensors["weight_g_idx"], kColumns - 1, int32_t{2});
-  EXPECT_THAT(read_error(sample), HasSubstr("in group -1"));
-  sample = gptq();
-  sample.tensors["g_idx"] = unset;
-  EXPECT_THAT(read_error(sample), HasSubstr("in group -1"));
+  Specimen specimen = packed();
+  specimen.tensors["weight_g_idx"] = unset;
+  EXPECT_THAT(open(specimen).input_order(), IsEmpty());
+  set_element(specimen.tensors["weight_g_idx"], kColumns - 1, int32_t{2});
+  EXPECT_THAT(read_error(specimen), HasSubstr("in group -1"));
+  specimen = gptq();
+  specimen.tensors["g_idx"] = unset;
+  EXPECT_THAT(read_error(specimen), HasSubstr("in group -1"));
 }
 
 TEST_F(Quantized, OnlyScatteredGroupsGiveAnInputOrder) {
-  Sample sample = gptq();
-  const Matrix scattered = open(sample);
+  Specimen specimen = gptq();
+  const Matrix scattered = open(specimen);
   ASSERT_EQ(scattered.input_order().size(), kColumns);
   for (int column = 0; column < kColumns; ++column) {
     EXPECT_EQ(scattered.input_order()[column] * 7 % kColumns / 64, column / 64);
   }
-  sample.tensors["g_idx"] = input_groups(false);
-  EXPECT_THAT(open(sample).input_order(), IsEmpty());
-  sample.tensors.erase("g_idx");
-  sample.settings += R"(, "static_groups": true)";
-  EXPECT_THAT(open(sample).input_order(), IsEmpty());
+  specimen.tensors["g_idx"] = input_groups(false);
+  EXPECT_THAT(open(specimen).input_order(), IsEmpty());
+  specimen.tensors.erase("g_idx");
+  specimen.settings += R"(, "static_groups": true)";
+  EXPECT_THAT(open(specimen).input_order(), IsEmpty());
 }
 
 TEST_F(Quantized, TheFormatsGroupDividesTheFilesOrSpansTheRow) {
   for (const auto& [stored, held] :
        {std::pair{32, 32}, {96, 32}, {128, 128}, {1024, 512}, {170, 512}, {-1, 512}}) {
-    Sample sample = awq();
-    sample.settings += concat(R"(, "group_size": )", stored);
+    Specimen specimen = awq();
+    specimen.settings += concat(R"(, "group_size": )", stored);
     const int groups = stored < 0 ? 1 : ceil_div(kColumns, stored);
-    sample.tensors["qzeros"] = noise(groups, ceil_div(kRows, 8), "I32");
-    sample.tensors["scales"] = {{groups, kRows}};
-    EXPECT_EQ(open(sample).format(), (WeightFormat{Codes::kInt4, held})) << stored;
+    specimen.tensors["qzeros"] = noise(groups, ceil_div(kRows, 8), "I32");
+    specimen.tensors["scales"] = {{groups, kRows}};
+    EXPECT_EQ(open(specimen).format(), (WeightFormat{Codes::kInt4, held})) << stored;
   }
-  Sample sample = awq();
-  sample.settings += R"(, "group_size": 150)";  // which spans only the model's width
-  EXPECT_THAT(read_error(sample), HasSubstr(R"(group_size" is 150, which is not supported)"));
+  Specimen specimen = awq();
+  specimen.settings += R"(, "group_size": 150)";  // which spans only the model's width
+  EXPECT_THAT(read_error(specimen), HasSubstr(R"(group_size" is 150, which is not supported)"));
 }
 
 TEST_F(Quantized, BytesWithOneScaleForARowAndMiddleZerosArePerChannel) {
-  const auto per_channel = [&](const Sample& sample) { return open(sample).format().per_channel; };
+  const auto per_channel = [&](const Specimen& specimen) {
+    return open(specimen).format().per_channel;
+  };
   EXPECT_TRUE(per_channel(w8a8("null")));
-  Sample asymmetric = signed_bytes();
+  Specimen asymmetric = signed_bytes();
   asymmetric.tensors["weight_zero_point"] = filled(kRows, 1, "I8", int8_t{0});
   EXPECT_TRUE(per_channel(asymmetric));
   set_element(asymmetric.tensors["weight_zero_point"], kRows - 1, int8_t{1});
   EXPECT_FALSE(per_channel(asymmetric));
 
-  Sample floats = fp8();
+  Specimen floats = fp8();
   EXPECT_FALSE(per_channel(floats));
   floats.settings += R"(, "weight_block_size": null)";
   floats.tensors["weight_scale_inv"] = {{1}};
@@ -284,7 +289,7 @@ TEST_F(Quantized, BytesWithOneScaleForARowAndMiddleZerosArePerChannel) {
 }
 
 TEST_F(Quantized, InputsAreDeclaredOnlyInTheWeightsOwnCodes) {
-  const auto declared = [&](const Sample& sample) { return open(sample).declared_inputs(); };
+  const auto declared = [&](const Specimen& specimen) { return open(specimen).declared_inputs(); };
   EXPECT_EQ(declared(w8a8(R"({"num_bits": 8})")), (RowQuantizer{Codes::kInt8, 0.25F}));
   for (const char* inputs :
        {R"({"dynamic": true})", R"({"dynamic": "local"})", R"({"strategy": "token"})"}) {
@@ -293,12 +298,12 @@ TEST_F(Quantized, InputsAreDeclaredOnlyInTheWeightsOwnCodes) {
   for (const char* inputs : {"null", R"({"num_bits": 4})", R"({"type": "float"})"}) {
     EXPECT_EQ(declared(w8a8(inputs)), RowQuantizer{}) << inputs;
   }
-  Sample w4a8 = packed();
+  Specimen w4a8 = packed();
   w4a8.settings = compressed("pack-quantized", R"("num_bits": 4, "group_size": 64)", "{}");
   EXPECT_EQ(declared(w4a8), RowQuantizer{});
   EXPECT_EQ(declared(gptq(8)), RowQuantizer{});
 
-  Sample floats = fp8();
+  Specimen floats = fp8();
   floats.tensors["input_scale"] = filled(1, 1, "BF16", float_to_bf16(3));
   EXPECT_EQ(declared(floats), RowQuantizer{Codes::kFp8});
   floats.settings += R"(, "activation_scheme": "static")";
@@ -306,34 +311,34 @@ TEST_F(Quantized, InputsAreDeclaredOnlyInTheWeightsOwnCodes) {
 }
 
 TEST_F(Quantized, AStaticScaleMustBeSingleAndWithoutAZeroPointToBeUsed) {
-  Sample sample = w8a8(R"({"symmetric": false})");
+  Specimen specimen = w8a8(R"({"symmetric": false})");
   for (const auto& [zero, scale] : {std::pair<int8_t, float>{0, 0.25F}, {-3, 0}}) {
-    sample.tensors["input_zero_point"] = filled(1, 1, "I8", zero);
-    EXPECT_EQ(open(sample).declared_inputs(), (RowQuantizer{Codes::kInt8, scale}));
+    specimen.tensors["input_zero_point"] = filled(1, 1, "I8", zero);
+    EXPECT_EQ(open(specimen).declared_inputs(), (RowQuantizer{Codes::kInt8, scale}));
   }
-  sample = w8a8("{}");
-  sample.tensors["input_scale"] = filled(1, kColumns, "F32", 0.25F);
-  EXPECT_EQ(open(sample).declared_inputs(), RowQuantizer{Codes::kInt8});
-  sample.tensors.erase("input_scale");
-  EXPECT_EQ(open(sample).declared_inputs(), RowQuantizer{Codes::kInt8});
+  specimen = w8a8("{}");
+  specimen.tensors["input_scale"] = filled(1, kColumns, "F32", 0.25F);
+  EXPECT_EQ(open(specimen).declared_inputs(), RowQuantizer{Codes::kInt8});
+  specimen.tensors.erase("input_scale");
+  EXPECT_EQ(open(specimen).declared_inputs(), RowQuantizer{Codes::kInt8});
 }
 
 TEST_F(Quantized, AStaticScaleMustBeFiniteAndPositive) {
-  Sample sample = w8a8("{}");
+  Specimen specimen = w8a8("{}");
   for (const float scale : {0.F, -1.F, 1e-42F, INFINITY, NAN}) {
-    sample.tensors["input_scale"] = filled(1, 1, "F32", scale);
-    EXPECT_THAT(read_error(sample), HasSubstr(concat(R"(input_scale" holds )", scale)));
+    specimen.tensors["input_scale"] = filled(1, 1, "F32", scale);
+    EXPECT_THAT(read_error(specimen), HasSubstr(concat(R"(input_scale" holds )", scale)));
   }
-  sample.tensors["input_scale"] = {{1}, "U8"};
-  EXPECT_THAT(read_error(sample), HasSubstr(R"(input_scale" has the type U8)"));
+  specimen.tensors["input_scale"] = {{1}, "U8"};
+  EXPECT_THAT(read_error(specimen), HasSubstr(R"(input_scale" has the type U8)"));
 }
 
 TEST_F(Quantized, InputsStayExactIfAnotherSchemeThatFitsLeavesThemSo) {
-  Sample sample = w8a8("{}");
-  sample.settings += R"(, "config_groups": {
+  Specimen specimen = w8a8("{}");
+  specimen.settings += R"(, "config_groups": {
       "a": {"weights": {"strategy": "channel"}, "input_activations": {"dynamic": true}},
       "b": {"weights": {"strategy": "channel"}}})";
-  EXPECT_EQ(open(sample).declared_inputs(), RowQuantizer{});
+  EXPECT_EQ(open(specimen).declared_inputs(), RowQuantizer{});
 }
 
 TEST_F(Quantized, TheStoredTypeIsThatOfTheOtherMatrices) {
@@ -343,12 +348,12 @@ TEST_F(Quantized, TheStoredTypeIsThatOfTheOtherMatrices) {
 }
 
 TEST_F(Quantized, AMissingMisshapenOrMistypedTensorIsNamed) {
-  for (const Sample& sample : samples()) {
-    for (const auto& [name, tensor] : sample.tensors) {
-      const auto expect_named = [&](const Sample& broken, std::string_view problem) {
+  for (const Specimen& specimen : specimens()) {
+    for (const auto& [name, tensor] : specimen.tensors) {
+      const auto expect_named = [&](const Specimen& broken, std::string_view problem) {
         EXPECT_THAT(read_error(broken), HasSubstr(concat(kModule, name, '"', problem)));
       };
-      Sample broken = sample;
+      Specimen broken = specimen;
       broken.tensors[name].shape.back() += 1;
       expect_named(broken, " has the shape");
       broken.tensors[name] = {tensor.shape, "U8"};
@@ -367,52 +372,52 @@ TEST_F(Quantized, GroupsThatAreOutOfRangeOrUnevenAreRefused) {
                                       {3, "puts input 5 in group 3"},
                                       {1, "more than 64 inputs in group 1"},
                                       {2, "more than 37 inputs in group 2"}}) {
-    Sample sample = gptq();
-    set_element(sample.tensors["g_idx"], 5, group);
-    EXPECT_THAT(read_error(sample), HasSubstr(message));
+    Specimen specimen = gptq();
+    set_element(specimen.tensors["g_idx"], 5, group);
+    EXPECT_THAT(read_error(specimen), HasSubstr(message));
   }
 }
 
 TEST_F(Quantized, ScalesThatAreNotFiniteAreRefused) {
-  Sample sample = fp8();
+  Specimen specimen = fp8();
   for (const uint32_t bits : {0x7f800000U, 0xff800000U, 0x7fffffffU, 0x7f7fffffU}) {
-    sample.tensors["weight_scale_inv"] = filled(3, kGroups, "F32", 1.0F);
-    set_element(sample.tensors["weight_scale_inv"], 8, bits);
-    EXPECT_THAT(read_error(sample), HasSubstr("at element 8, which cannot be a scale"));
+    specimen.tensors["weight_scale_inv"] = filled(3, kGroups, "F32", 1.0F);
+    set_element(specimen.tensors["weight_scale_inv"], 8, bits);
+    EXPECT_THAT(read_error(specimen), HasSubstr("at element 8, which cannot be a scale"));
   }
-  sample.tensors["weight_scale_inv"] = filled(3, kGroups, "F8_E8M0", uint8_t{0xff});
-  EXPECT_THAT(read_error(sample), HasSubstr("cannot be a scale"));
+  specimen.tensors["weight_scale_inv"] = filled(3, kGroups, "F8_E8M0", uint8_t{0xff});
+  EXPECT_THAT(read_error(specimen), HasSubstr("cannot be a scale"));
 }
 
 TEST_F(Quantized, Fp8NansAreRefused) {
   for (const uint8_t nan : {0x7f, 0xff}) {
-    Sample sample = fp8();
-    set_element(sample.tensors["weight"], kRows * kColumns - 1, nan);
-    EXPECT_THAT(read_error(sample), HasSubstr(R"(weight" holds a NaN in row 138)"));
+    Specimen specimen = fp8();
+    set_element(specimen.tensors["weight"], kRows * kColumns - 1, nan);
+    EXPECT_THAT(read_error(specimen), HasSubstr(R"(weight" holds a NaN in row 138)"));
   }
 }
 
 TEST_F(Quantized, StoredZerosCountWhateverTheConfigSays) {
-  Sample sample = packed();
-  const Rows declared(open(sample));
-  sample.settings = compressed("pack-quantized", R"("num_bits": 4, "group_size": 64)");
-  EXPECT_EQ(Rows(open(sample)).scales, declared.scales);
+  Specimen specimen = packed();
+  const Rows declared(open(specimen));
+  specimen.settings = compressed("pack-quantized", R"("num_bits": 4, "group_size": 64)");
+  EXPECT_EQ(Rows(open(specimen)).scales, declared.scales);
 }
 
 TEST_F(Quantized, UnpackedZerosMustFitTheCodes) {
-  Sample sample = packed();
-  sample.tensors["weight_zero_point"] = filled(kRows, kGroups, "I8", int8_t{-8});
-  EXPECT_EQ(Rows(open(sample)).scales.back().zero(), 0);
-  set_element(sample.tensors["weight_zero_point"], 9, int8_t{8});
-  EXPECT_THAT(read_error(sample), HasSubstr("holds 8, which does not fit 4 bits"));
+  Specimen specimen = packed();
+  specimen.tensors["weight_zero_point"] = filled(kRows, kGroups, "I8", int8_t{-8});
+  EXPECT_EQ(Rows(open(specimen)).scales.back().zero(), 0);
+  set_element(specimen.tensors["weight_zero_point"], 9, int8_t{8});
+  EXPECT_THAT(read_error(specimen), HasSubstr("holds 8, which does not fit 4 bits"));
 }
 
 TEST_F(Quantized, SchemesThatTheTensorsCannotTellApartAreRefused) {
-  Sample sample = awq();
-  sample.settings += R"(, "group_size": 128, "dynamic": {".*up_proj": {"group_size": 96}})";
-  sample.tensors["qzeros"] = noise(2, ceil_div(kRows, 8), "I32");
-  sample.tensors["scales"] = {{2, kRows}};
-  EXPECT_THAT(read_error(sample), HasSubstr("as many scales as another"));
+  Specimen specimen = awq();
+  specimen.settings += R"(, "group_size": 128, "dynamic": {".*up_proj": {"group_size": 96}})";
+  specimen.tensors["qzeros"] = noise(2, ceil_div(kRows, 8), "I32");
+  specimen.tensors["scales"] = {{2, kRows}};
+  EXPECT_THAT(read_error(specimen), HasSubstr("as many scales as another"));
 }
 
 TEST_F(Quantized, AQuantisedEmbeddingIsRefused) {
@@ -421,8 +426,8 @@ TEST_F(Quantized, AQuantisedEmbeddingIsRefused) {
 }
 
 TEST_F(Quantized, OtherLayoutsAreRefusedByTheConfigAlone) {
-  const auto with = [](const Sample& sample, std::string_view settings) {
-    return concat(sample.settings, ", ", settings);
+  const auto with = [](const Specimen& specimen, std::string_view settings) {
+    return concat(specimen.settings, ", ", settings);
   };
   for (const auto& [settings, message] : std::map<std::string, std::string>{
            {R"("quant_method": "bitsandbytes")", R"("bitsandbytes", which is not supported)"},

@@ -15,14 +15,14 @@ namespace {
 
 using enum Codes;
 
-constexpr Dimensions kSize{.vocab_size = 101,
-                           .hidden_size = 96,
-                           .mlp_size = 160,
-                           .heads = 2,
-                           .kv_heads = 1,
-                           .head_size = 32,
-                           .layers = 1,
-                           .max_positions = 16};
+constexpr Dimensions kWeighed{.vocab_size = 101,
+                              .hidden_size = 96,
+                              .mlp_size = 160,
+                              .heads = 2,
+                              .kv_heads = 1,
+                              .head_size = 32,
+                              .layers = 1,
+                              .max_positions = 16};
 
 enum Place : uint8_t { kQkv = 1, kOutput = 3, kUp, kDown };
 
@@ -44,7 +44,7 @@ void scale_row(const Projection& projection, int row, float factor) {
 }
 
 TEST(ColumnWeights, ImportanceFollowsWhatMakesAnInputLarge) {
-  const ModelSpec spec = random_model({.dimensions = kSize});
+  const ModelSpec spec = random_model({.dimensions = kWeighed});
   const LayerSpec& layer = spec.layers[0];
   set_element(layer.attention_norm.gain, 0, 5, -12);
   scale_row(layer.value, 7, 16);
@@ -58,14 +58,14 @@ TEST(ColumnWeights, ImportanceFollowsWhatMakesAnInputLarge) {
 }
 
 TEST(ColumnWeights, ScalesOfALayerAreUndoneByItsNorm) {
-  const ModelSpec spec = random_model(gpt2_like(kSize));
+  const ModelSpec spec = random_model(gpt2_like(kWeighed));
   const Plan plan = plan_for(spec, {kInt4});
   const Norm& before = spec.layers[0].mlp_norm;
   const Norm& after = linear(plan, kUp).prologue;
   const std::vector<float>& scales = linear(plan, kUp).encoding.column_scales;
-  ASSERT_EQ(std::ssize(scales), kSize.hidden_size);
+  ASSERT_EQ(std::ssize(scales), kWeighed.hidden_size);
   EXPECT_GT(std::ranges::max(scales), std::ranges::min(scales));
-  for (int column = 0; column < kSize.hidden_size; ++column) {
+  for (int column = 0; column < kWeighed.hidden_size; ++column) {
     EXPECT_FLOAT_EQ(after.gain.at(0, column) * scales[column], before.gain.at(0, column));
     EXPECT_FLOAT_EQ(after.bias.at(0, column) * scales[column], before.bias.at(0, column));
   }
@@ -73,7 +73,7 @@ TEST(ColumnWeights, ScalesOfALayerAreUndoneByItsNorm) {
 }
 
 TEST(ColumnWeights, DoNotDependOnTheThreads) {
-  const ModelSpec spec = random_model({.dimensions = kSize});
+  const ModelSpec spec = random_model({.dimensions = kWeighed});
   const Plan alone = plan_for(spec, {kInt4});
   Plan shared = make_plan(spec);
   apply_recipe({kInt4}, shared);
@@ -85,13 +85,13 @@ TEST(ColumnWeights, DoNotDependOnTheThreads) {
 }
 
 TEST(ColumnWeights, LeaveStoredCodesAlone) {
-  const ModelSpec spec = random_model({.dimensions = kSize, .codings = {{{kInt4, 64}}}});
+  const ModelSpec spec = random_model({.dimensions = kWeighed, .codings = {{{kInt4, 64}}}});
   const Plan plan = plan_for(spec, {kInt4});
   EXPECT_TRUE(linear(plan, kUp).encoding.keeps(spec.layers[0].up.weight));
 }
 
 TEST(ColumnWeights, ScalesOfATiedHeadLeaveEveryProductAsItWas) {
-  Recipe recipe = gpt2_like(kSize);
+  Recipe recipe = gpt2_like(kWeighed);
   recipe.outlier_gains = true;
   const ModelSpec spec = random_model(recipe);
   const Plan plan = plan_for(spec, {kInt4});
@@ -99,19 +99,19 @@ TEST(ColumnWeights, ScalesOfATiedHeadLeaveEveryProductAsItWas) {
   EXPECT_TRUE(plan.tied());
   EXPECT_EQ(plan.embed().encoding.format, plan.head().encoding.format);
   EXPECT_EQ(plan.embed().encoding.column_scales, scales);
-  ASSERT_EQ(std::ssize(scales), kSize.hidden_size);
+  ASSERT_EQ(std::ssize(scales), kWeighed.hidden_size);
   EXPECT_GT(scales[0], scales[1]);
   const Norm& norm = plan.head().prologue;
-  for (int column = 0; column < kSize.hidden_size; ++column) {
+  for (int column = 0; column < kWeighed.hidden_size; ++column) {
     EXPECT_FLOAT_EQ(norm.gain.at(0, column) * scales[column], spec.final_norm.gain.at(0, column));
     EXPECT_FLOAT_EQ(norm.bias.at(0, column) * scales[column], spec.final_norm.bias.at(0, column));
   }
 }
 
 TEST(ColumnWeights, ScalesStayUsableWhateverTheGains) {
-  for (const int spoilt : {1, kSize.hidden_size}) {
+  for (const int spoilt : {1, kWeighed.hidden_size}) {
     for (const float gain : {0.0F, -3.0F, 1e30F, INFINITY, NAN}) {
-      const ModelSpec spec = random_model({.dimensions = kSize});
+      const ModelSpec spec = random_model({.dimensions = kWeighed});
       for (int column = 0; column < spoilt; ++column)
         set_element(spec.final_norm.gain, 0, column, gain);
       const Plan plan = plan_for(spec, {kInt8});

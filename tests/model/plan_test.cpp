@@ -16,7 +16,7 @@ namespace {
 
 using testing::ElementsAre;
 
-constexpr Dimensions kSize{.vocab_size = 11,
+constexpr Dimensions kTiny{.vocab_size = 11,
                            .hidden_size = 24,
                            .mlp_size = 40,
                            .heads = 4,
@@ -56,7 +56,7 @@ std::vector<std::string> describe(const Plan& plan) {
 }
 
 TEST(Plan, HasFiveStagesForEachLayer) {
-  EXPECT_THAT(describe(make_plan(test::random_model(test::qwen2_like(kSize, {0, 5})))),
+  EXPECT_THAT(describe(make_plan(test::random_model(test::qwen2_like(kTiny, {0, 5})))),
               ElementsAre("embed",  //
                           "residual rms 24x64 cache 0", "attend 0 window 0", "attention 32x24 add",
                           "residual rms 24x80 activate", "hidden 40x24 add",  //
@@ -67,14 +67,14 @@ TEST(Plan, HasFiveStagesForEachLayer) {
 
 TEST(Plan, HasOnePartForAnMlpWithoutAGate) {
   const std::vector<std::string> lines =
-      describe(make_plan(test::random_model(test::gpt2_like(kSize))));
+      describe(make_plan(test::random_model(test::gpt2_like(kTiny))));
   EXPECT_EQ(lines[0], "embed positions");
   EXPECT_EQ(lines[4], "residual layer 24x40 activate");
 }
 
 TEST(Plan, IsTiedOnlyIfTheHeadViewsTheEmbedding) {
-  EXPECT_TRUE(make_plan(test::random_model(test::qwen3_like(kSize))).tied());
-  EXPECT_FALSE(make_plan(test::random_model(test::llama_like(kSize))).tied());
+  EXPECT_TRUE(make_plan(test::random_model(test::qwen3_like(kTiny))).tied());
+  EXPECT_FALSE(make_plan(test::random_model(test::llama_like(kTiny))).tied());
 }
 
 TEST(RopeTable, RoundsTheAngleToFp32AndScalesByTheMagnitude) {

@@ -11,6 +11,7 @@
 
 #include "support/dequantized.h"
 #include "support/random_codes.h"
+#include "values.h"
 
 namespace warpfuse {
 
@@ -22,15 +23,6 @@ namespace {
 
 using test::dequantized;
 using test::view_of;
-using Values = std::vector<float>;
-
-Values normal_values(size_t count) {
-  std::mt19937 random(1);
-  std::normal_distribution<float> normal;
-  Values values(count);
-  for (float& value : values) value = normal(random);
-  return values;
-}
 
 double squared_error(std::span<const float> actual, std::span<const float> expected) {
   double sum = 0;

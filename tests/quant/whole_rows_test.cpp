@@ -9,6 +9,7 @@
 
 #include "support/dequantized.h"
 #include "support/random_codes.h"
+#include "values.h"
 
 namespace warpfuse {
 namespace {
@@ -21,19 +22,10 @@ using testing::ElementsAre;
 using testing::FloatNear;
 using testing::IsNan;
 using testing::Pointwise;
-using Values = std::vector<float>;
 
 constexpr int kColumns = 600;  // two groups
 constexpr RowQuantizer kWithOutliers{.codes = kInt8, .keeps_outliers = true};
 constexpr RowQuantizer kQuantizers[] = {{kFp8}, {kInt8}, {kFp8, 1}, {kInt8, 1}, kWithOutliers};
-
-Values normal_values(size_t count) {
-  std::mt19937 random(1);
-  std::normal_distribution<float> normal;
-  Values values(count);
-  for (float& value : values) value = normal(random);
-  return values;
-}
 
 Values rounded(RowQuantizer quantizer, Values row) {
   round_inputs(quantizer, row);

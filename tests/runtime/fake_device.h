@@ -16,6 +16,8 @@
 
 namespace warpfuse {
 
+inline const TokenIds kPrompt = {5, 6, 7};
+
 // Its steps run only when they are collected, which is as late as a GPU may run them. Its cache
 // holds token ids, and a row's result is a function of all that its page table leads to. It fails
 // the test if a slot or a page changes hands while a step in flight still uses it.

@@ -14,8 +14,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-const TokenIds kPrompt = {5, 6, 7};
-
 TEST(Loop, RunsAheadOnlyOnAnAsynchronousDevice) {
   for (const bool asynchronous : {false, true}) {
     FakeModel model{.asynchronous = asynchronous};

@@ -19,8 +19,6 @@ using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-const TokenIds kPrompt = {5, 6, 7};
-
 TEST(EngineOptions, BadValuesAreRefusedByNameBeforeTheModelIsOpened) {
   const auto refused = [](const EngineOptions& options, std::initializer_list<const char*> words) {
     expect_error([&] { Engine("no such folder", options); }, words);

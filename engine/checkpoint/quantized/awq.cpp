@@ -42,7 +42,7 @@ class AwqCodes final : public GroupedCodes {
   const uint8_t* zeros_;  // [group][row], packed
 };
 
-std::vector<int64_t> code_shape(int rows, int columns, int codes_per_word) {
+std::vector<int64_t> awq_shape(int rows, int columns, int codes_per_word) {
   return {columns, ceil_div(rows, codes_per_word)};
 }
 
@@ -50,7 +50,7 @@ constexpr Layout kAwq = {.codes = "qweight",
                          .scales = "scales",
                          .zeros = "qzeros",
                          .code_type = "I32",
-                         .code_shape = code_shape,
+                         .code_shape = awq_shape,
                          .transposed_scales = true,
                          .open = open_as<AwqCodes>};
 

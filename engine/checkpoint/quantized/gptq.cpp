@@ -49,7 +49,7 @@ class GptqCodes final : public GroupedCodes {
   uint32_t zero_offsets_ = 0;
 };
 
-std::vector<int64_t> code_shape(int rows, int columns, int codes_per_word) {
+std::vector<int64_t> gptq_shape(int rows, int columns, int codes_per_word) {
   return {ceil_div(columns, codes_per_word), rows};
 }
 
@@ -59,7 +59,7 @@ constexpr Layout kGptq = {.codes = "qweight",
                           .zeros = "qzeros",
                           .groups = "g_idx",
                           .code_type = "I32",
-                          .code_shape = code_shape,
+                          .code_shape = gptq_shape,
                           .transposed_scales = true,
                           .open = open_as<GptqCodes, kVersion>};
 
