@@ -105,7 +105,7 @@ def report(timings: dict[str, list[Timing]]) -> None:
         """Over the peer's better setting."""
         return min(
             median(
-                getattr(our, rate) / getattr(their, rate)
+                float(getattr(our, rate) / getattr(their, rate))
                 for our, their in zip(timings[f"warpfuse {ours}"], runs, strict=True)
             )
             for name, runs in timings.items()

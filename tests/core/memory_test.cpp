@@ -1,4 +1,4 @@
-// The arena, the memory under it, and the limits that the host sets.
+// The arena, the memory under it, mapped files, and the limits that the host sets.
 #include <gmock/gmock.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -11,6 +11,7 @@
 #include "core/arena.h"
 #include "core/host_limits.h"
 #include "core/host_memory.h"
+#include "core/mapped_file.h"
 #include "support/allocation_counter.h"
 
 namespace warpfuse {
@@ -18,6 +19,25 @@ namespace {
 
 using testing::HasSubstr;
 using testing::ThrowsMessage;
+
+TEST(MappedFile, ShedsWhatWasReadAndCanReadItAgain) {
+  const auto resident_bytes = [] {
+    long pages = 0;
+    std::ifstream("/proc/self/statm") >> pages >> pages;
+    return pages * sysconf(_SC_PAGESIZE);
+  };
+  constexpr long kBytes = 32 << 20;
+  const std::string path = testing::TempDir() + "shed" + std::to_string(getpid());
+  std::ofstream(path) << std::string(kBytes, 'x');
+  const MappedFile file(path);
+  std::filesystem::remove(path);
+
+  ASSERT_EQ(file.text().find_first_not_of('x'), std::string::npos);
+  const long before = resident_bytes();
+  file.shed();
+  EXPECT_LT(resident_bytes(), before - kBytes / 2);
+  EXPECT_EQ(file.text().find_first_not_of('x'), std::string::npos);
+}
 
 TEST(Arena, HandsOutAlignedPiecesInOrder) {
   const HostMemory memory(4096);

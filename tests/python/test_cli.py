@@ -339,6 +339,7 @@ def test_help_agrees_with_the_python_command_and_the_manual(run):
         ("bench MODEL --shape gpt2", 2, "give one"),
         ("bench --shape gpt5", 2, "llama-3.1-8b"),
         ("bench MODEL --batch 1,,2", 2, "--batch takes"),
+        ("bench MODEL --speculate 4", 2, "takes no --speculate"),
         ("bench MODEL", 2, "max_context is 256"),
         ("generate nowhere a", 1, "nowhere"),
         ("tokenize nowhere a", 1, "nowhere"),
