@@ -97,9 +97,10 @@ void AttentionStep::run_generated_rows(std::span<const Row> rows, Rows heads) co
     return std::span(heads.from(row, head * size.head_size).data, size.head_size);
   };
 
+  // The heads of a page follow each other in memory, and so do their tasks.
   pool.parallel_for(count * size.kv_heads * kSplits, [&](int task) {
-    const int split = task % kSplits;
-    const int kv_head = task / kSplits % size.kv_heads;
+    const int kv_head = task % size.kv_heads;
+    const int split = task / size.kv_heads % kSplits;
     const int row = task / kSplits / size.kv_heads;
     const Range positions = split_of(seen_by(rows[row]), split);
     std::array<Query, kMaxTileRows> queries;

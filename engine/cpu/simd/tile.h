@@ -12,7 +12,7 @@ constexpr int kTileRows = kTileSums / 2;
 static_assert(kMaxTileRows % kTileRows == 0);
 
 // How far ahead of its sums a tile asks for its weights.
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 4096;
 
 template <class Element>
 inline void prefetch_after(const Element* column) {
