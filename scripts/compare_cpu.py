@@ -8,7 +8,6 @@ median of those within a round.
 
 import argparse
 import multiprocessing
-import os
 import random
 import re
 import tempfile
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple
 from cpu_peers import copies, runners
 
 import warpfuse
+from warpfuse import _native
 
 PROMPT_TOKENS = 448
 STEPS = 128
@@ -101,6 +101,10 @@ def report(timings: dict[str, list[Timing]]) -> None:
             f"{runs[-1].peak_bytes / 1e6:9.0f}  {same} of {len(truth)}"
         )
 
+    for name, runs in timings.items():
+        if runs[0].tokens[0] != truth[0]:
+            print(f"{name} gets even the first token wrong, so its weights may be badly converted")
+
     def lead(ours: str, peer: str, rate: str) -> float:
         """Over the peer's better setting."""
         return min(
@@ -120,13 +124,14 @@ def report(timings: dict[str, list[Timing]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder, of the GPT-2 or Llama family")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--threads", type=int, default=_native.usable_cores())
     parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
 
     model = Path(arguments.model)
     if not model.exists():
         model = warpfuse.download(arguments.model)
+    print(f"{arguments.model}, {arguments.threads} threads, {arguments.rounds} rounds")
     with tempfile.TemporaryDirectory() as folder:
         with _process() as converter:
             converter.submit(copies.write_copies, model, Path(folder)).result()

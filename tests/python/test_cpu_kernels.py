@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -51,3 +52,15 @@ def test_instruction_sets_agree_and_threads_change_no_bit(
         other = complete(name, 2)
         assert other.token_ids == best.token_ids
         np.testing.assert_allclose(other.logprobs, best.logprobs, atol=0.01)
+
+
+def test_the_checkpoint_does_not_stay_in_memory_beside_its_packed_copy(gpt2_folder):
+    source = (
+        "import sys, warpfuse;"
+        "engine = warpfuse.InferenceEngine(sys.argv[1], device='cpu', precision='int8', threads=2);"
+        "engine.complete([1] * 448, max_tokens=2);"
+        "print(engine.info.weight_bytes, open('/proc/self/status').read())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", source, gpt2_folder], text=True)
+    peak = int(re.search(r"VmHWM:\s+(\d+)", output)[1]) * 1024
+    assert peak < int(output.split()[0]) + 150e6

@@ -84,7 +84,7 @@ class QueryTile {
       all = {std::min(all.begin, query.positions.begin), std::max(all.end, query.positions.end)};
     }
     for (int index = all.begin / kPageTokens; index * kPageTokens < all.end; ++index) {
-      add_page(index, within_page(all, index));
+      if (all.begin < all.end) add_page(index, within_page(all, index));
     }
     for (int row = 0; row < count_; ++row) each_[row].result->total = sum_of(totals_[row]);
   }

@@ -32,7 +32,7 @@ Shorts from_bytes(const int8_t* bytes) { return Shorts(_mm_cvtepi8_epi16(_mm_loa
 Ints from_shorts(Shorts bits) { return Ints(_mm256_cvtepu16_epi32(__m128i(bits))); }
 
 Ints dot_pairs(Ints sums, Ints codes, const int16_t* x) {
-  const __m256i pair = _mm256_set1_epi32(_mm_cvtsi128_si32(_mm_loadu_si32(x)));
+  const __m256i pair = _mm256_set1_epi32(word_at(x));
   return sums + Ints(_mm256_madd_epi16(__m256i(codes), pair));
 }
 

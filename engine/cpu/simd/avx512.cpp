@@ -28,14 +28,12 @@ Shorts to_halves(Floats values) {
 }
 
 Shorts from_bytes(const int8_t* bytes) {
-  return Shorts(_mm256_cvtepi8_epi16(_mm_loadu_epi8(bytes)));
+  return Shorts(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
 }
 
 Ints from_shorts(Shorts bits) { return Ints(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits))); }
 
-__m512i spread(const void* word) {
-  return _mm512_set1_epi32(_mm_cvtsi128_si32(_mm_loadu_si32(word)));
-}
+__m512i spread(const void* word) { return _mm512_set1_epi32(word_at(word)); }
 
 Ints dot_pairs(Ints sums, Ints codes, const int16_t* x) {
   return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(codes), spread(x)));

@@ -29,11 +29,7 @@ Floats from_halves(Shorts bits) { return vcvt_f32_f16(float16x4_t(bits)); }
 
 Shorts to_halves(Floats values) { return Shorts(vcvt_f16_f32(values)); }
 
-int8x16_t spread(const void* source) {
-  int32_t word;
-  std::memcpy(&word, source, sizeof word);
-  return int8x16_t(vdupq_n_s32(word));
-}
+int8x16_t spread(const void* word) { return int8x16_t(vdupq_n_s32(word_at(word))); }
 
 Shorts from_bytes(const int8_t* bytes) {
   return vget_low_s16(vmovl_s8(vget_low_s8(spread(bytes))));

@@ -52,4 +52,10 @@ namespace warpfuse::cpu {
 template <class Element, int kCount>
 using Vector [[gnu::vector_size(kCount * sizeof(Element))]] = Element;
 
+inline int32_t word_at(const void* source) {
+  int32_t word;
+  std::memcpy(&word, source, sizeof word);
+  return word;
+}
+
 }  // namespace warpfuse::cpu

@@ -40,7 +40,17 @@ inline Span* spans_of_row(const Product& product, size_t row) {
 
 inline void prepare(const Product& product, int row, const float* x) {
   with_method(product, [&]<class Method>() {
-    Method::prepare(product, x, spans_of_row<typename Method::Span>(product, row), row % kTileRows);
+    using Span = typename Method::Span;
+    const int place = row % kTileRows;
+    int end = place + 1;
+    // Stale bytes in a tile's spare rows could read as subnormal floats, which some cores take long
+    // over.
+    if (std::is_same_v<Span, FloatSpan> && row == product.rows - 1) {
+      with_tile_rows(end, [&]<int kRows>() { end = kRows; });
+    }
+    for (int each = place; each < end; ++each) {
+      Method::prepare(product, x, spans_of_row<Span>(product, row), each);
+    }
   });
 }
 

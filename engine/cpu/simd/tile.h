@@ -46,7 +46,7 @@ template <class AnyTile, class Visitor>
 }
 
 // Calls visit.operator()<kRows>() with the fewest rows that a tile is compiled for and that hold
-// `rows`. Spare rows are computed from whatever lies there, and ignored.
+// `rows`. Spare rows are computed, and ignored.
 template <class Visitor>
 inline void with_tile_rows(int rows, const Visitor& visit) {
   if (rows == 1) return visit.template operator()<1>();
