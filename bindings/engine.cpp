@@ -6,6 +6,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
+#include "bindings/python_mask.h"
 
 namespace py = pybind11;
 
@@ -44,7 +45,11 @@ void bind_options(py::module_& module) {
       .def_readwrite("seed", &SamplingParams::seed)
       .def_readwrite("stop", &SamplingParams::stop)
       .def_readwrite("ignore_eos", &SamplingParams::ignore_eos)
-      .def_readwrite("logprobs", &SamplingParams::logprobs);
+      .def_readwrite("logprobs", &SamplingParams::logprobs)
+      .def_readwrite("prompt_logprobs", &SamplingParams::prompt_logprobs)
+      .def("set_mask", [](SamplingParams& params, py::function next) {
+        params.mask = python_mask(std::move(next));
+      });
 }
 
 // Results cross as dictionaries, which are the keyword arguments of Python's data classes.
@@ -61,6 +66,8 @@ py::dict to_python(const Event& event) {
   fields["token_ids"] = event.token_ids;
   fields["logprobs"] = event.logprobs;
   fields["top_logprobs"] = to_python(event.top_logprobs);
+  fields["prompt_logprobs"] = event.prompt_logprobs;
+  fields["prompt_top_logprobs"] = to_python(event.prompt_top_logprobs);
   return fields;
 }
 
@@ -73,6 +80,8 @@ py::dict to_python(const Completion& completion) {
   fields["cached_tokens"] = completion.cached_tokens;
   fields["logprobs"] = completion.logprobs;
   fields["top_logprobs"] = to_python(completion.top_logprobs);
+  fields["prompt_logprobs"] = completion.prompt_logprobs;
+  fields["prompt_top_logprobs"] = to_python(completion.prompt_top_logprobs);
   fields["time_to_first_token"] = completion.time_to_first_token;
   fields["total_time"] = completion.total_time;
   fields["speculated_tokens"] = completion.speculated_tokens;
@@ -98,6 +107,15 @@ py::dict to_python(const EngineInfo& info) {
   fields["has_tokenizer"] = info.has_tokenizer;
   fields["prefill"] = info.prefill;
   fields["prefill_weight_bytes"] = info.prefill_weight_bytes;
+  fields["eos_token_ids"] = py::tuple(py::cast(info.eos_token_ids));
+  return fields;
+}
+
+py::dict to_python(const EngineStats& stats) {
+  py::dict fields;
+  fields["running"] = stats.running;
+  fields["waiting"] = stats.waiting;
+  fields["kv_cache_tokens_used"] = stats.kv_cache_tokens_used;
   return fields;
 }
 
@@ -125,8 +143,9 @@ void bind_stream(py::module_& module) {
       .def("wait_for_end", &Stream::wait_for_end, Released())
       .def("cancel", &Stream::cancel, Released())
       .def("next",
-           [](Stream& stream) -> py::object {
-             const std::optional<Event> event = without_gil([&] { return stream.next(); });
+           [](Stream& stream, bool all) -> py::object {
+             const std::optional<Event> event =
+                 without_gil([&] { return all ? stream.next_all() : stream.next(); });
              if (!event) return py::none();
              return to_python(*event);
            })
@@ -158,6 +177,7 @@ Floats evaluate(Engine& engine, const Prompt& prompt, bool decode_path) {
 }  // namespace
 
 void bind_engine(py::module_& module) {
+  guard_masks_at_exit();
   bind_options(module);
   bind_floats(module);
   bind_stream(module);
@@ -176,6 +196,21 @@ void bind_engine(py::module_& module) {
             return engine.detokenize(ids, skip_special_tokens);
           },
           Released())
+      .def(
+          "tokenize_mixed",
+          [](const Engine& engine, const std::string& text,
+             const std::vector<std::pair<size_t, size_t>>& plain) {
+            return engine.tokenize_mixed(text, plain);
+          },
+          Released())
+      .def("token_bytes",
+           [](const Engine& engine, int32_t id) {
+             return py::bytes(without_gil([&] { return engine.token_bytes(id); }));
+           })
+      .def("stats",
+           [](const Engine& engine) {
+             return to_python(without_gil([&] { return engine.stats(); }));
+           })
       .def("logits", &evaluate<&Engine::logits>)
       .def("score", &evaluate<&Engine::score>)
       .def("info", [](const Engine& engine) { return to_python(engine.info()); })

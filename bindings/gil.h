@@ -7,6 +7,7 @@
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <thread>
 
 namespace warpfuse {
 
@@ -50,10 +51,15 @@ class WithoutGil {
   std::chrono::steady_clock::time_point next_check_;
 };
 
+// Set while a thread, perhaps an engine's own, runs Python code on behalf of a request.
+inline thread_local bool visiting_python = false;
+
 // Destructors take the engine's locks, whose holder may be waiting for the GIL.
 struct DeleteWithoutGil {
   template <class T>
   void operator()(T* object) const {
+    // The garbage collector may run there, and an engine's thread cannot wait for its own end.
+    if (visiting_python) return std::thread([object] { delete object; }).detach();
     const WithoutGil released;
     delete object;
   }

@@ -118,6 +118,12 @@ class CudaBackend final : public Backend {
     slots_.open(slot, settings, biases, prompt);
   }
 
+  void mask(int slot, std::span<const uint32_t> allowed,
+            std::span<const TokenBias> biases) override {
+    const DeviceScope scope(index_);
+    slots_.mask(slot, allowed, biases);
+  }
+
   void submit(const Batch& batch) override {
     const DeviceScope scope(index_);
     Step& step = steps_[submitted_ % steps_.size()];

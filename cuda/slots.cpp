@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "model/token_mask.h"
+
 namespace warpfuse::cuda {
 
 Slots::Slots(const Scratch& scratch, int slots, cudaStream_t stream)
@@ -15,13 +17,13 @@ template <class Entry, class Fill>
 void Slots::send_row(Entry* table, int slot, Fill fill) {
   static_assert(sizeof(Entry) == sizeof(float));
   const std::span<Entry> row(static_cast<Entry*>(row_.get()), scratch_.vocab_pitch);
-  check(cudaEventSynchronize(row_sent_.get()), "starting a request");
+  check(cudaEventSynchronize(row_sent_.get()), "preparing a request's sampler");
   std::ranges::fill(row, Entry{});
   fill(row);
   check(cudaMemcpyAsync(table + slot * row.size(), row.data(), row.size_bytes(),
                         cudaMemcpyHostToDevice, stream_),
-        "starting a request");
-  check(cudaEventRecord(row_sent_.get(), stream_), "starting a request");
+        "preparing a request's sampler");
+  check(cudaEventRecord(row_sent_.get(), stream_), "preparing a request's sampler");
 }
 
 void Slots::open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
@@ -39,6 +41,12 @@ void Slots::open(int slot, const SamplerSettings& settings, std::span<const Toke
   }
 }
 
+void Slots::mask(int slot, std::span<const uint32_t> allowed, std::span<const TokenBias> biases) {
+  sampling_[slot].biased = true;
+  send_row(scratch_.biases, slot,
+           [&](std::span<float> row) { write_masked_biases(allowed, biases, row); });
+}
+
 void Slots::update_pages(const Segment& segment, Arena& staging) {
   const size_t capacity = scratch_.space.pages_per_slot;
   const auto pages = segment.pages.first(std::min(segment.pages.size(), capacity));
@@ -54,7 +62,8 @@ void Slots::update_pages(const Segment& segment, Arena& staging) {
 }
 
 Draw Slots::draw_for(const Output& output, const Row& row, int logits_row, int result) const {
-  const Sampling sampling = output.target < 0 ? sampling_[row.slot] : Sampling{{.logprobs = 0}};
+  Sampling sampling = sampling_[row.slot];
+  if (output.target >= 0) sampling = {{.logprobs = std::max(sampling.settings.logprobs, 0)}};
   return {
       .settings = sampling.settings,
       .logits_row = logits_row,

@@ -16,6 +16,8 @@ class Slots {
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
             std::span<const int32_t> prompt);
 
+  void mask(int slot, std::span<const uint32_t> allowed, std::span<const TokenBias> biases);
+
   // Sends a segment's pages if they are new. `staging` is pinned and lasts as long as the step.
   void update_pages(const Segment& segment, Arena& staging);
 

@@ -49,6 +49,11 @@ class CpuBackend final : public Backend {
     scratch_.sampler.open(slot, settings, biases, prompt);
   }
 
+  void mask(int slot, std::span<const uint32_t> allowed,
+            std::span<const TokenBias> biases) override {
+    scratch_.sampler.mask(slot, allowed, biases);
+  }
+
   void submit(const Batch& batch) override {
     if (submitted_ - collected_ == kMaxStepsInFlight) {
       fail<std::logic_error>(kMaxStepsInFlight, " steps are in flight already: collect one first");
@@ -110,9 +115,10 @@ class CpuBackend final : public Backend {
         if (output.logits != nullptr) {
           std::copy_n(logits[index], plan_.dimensions.vocab_size, output.logits);
         }
-        results[index] = output.target >= 0 ? sampler.score(logits[index], output.target)
-                                            : sampler.draw(logits[index], segment.slot,
-                                                           segment.position + output.row, lane);
+        results[index] =
+            output.target >= 0
+                ? sampler.score(logits[index], segment.slot, output.target)
+                : sampler.draw(logits[index], segment.slot, segment.position + output.row, lane);
       }
     });
     for (int index = 0; index < count; ++index) {

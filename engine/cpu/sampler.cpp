@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "model/token_mask.h"
+
 namespace warpfuse::cpu {
 namespace {
 
@@ -74,12 +76,17 @@ void Sampler::open(int slot, const SamplerSettings& settings, std::span<const To
   }
 }
 
-RowResult Sampler::score(const float* logits, int32_t target) const {
+void Sampler::mask(int slot, std::span<const uint32_t> allowed, std::span<const TokenBias> biases) {
+  slots_[slot].biased = true;
+  write_masked_biases(allowed, biases, part(biases_, slot));
+}
+
+RowResult Sampler::score(const float* logits, int slot, int32_t target) const {
   const std::span raw(logits, vocab_size_);
   const Peak peak = kernels_.find_peak(raw);
-  return {.token = target,
-          .logprob = LogSoftmax(raw, peak, kernels_)(raw[target]),
-          .finite = peak.finite};
+  RowResult result{.token = target, .finite = peak.finite};
+  add_logprobs(raw, peak, slot, result);
+  return result;
 }
 
 RowResult Sampler::draw(const float* logits, int slot, int position, int lane) {
@@ -100,14 +107,17 @@ RowResult Sampler::draw(const float* logits, int slot, int position, int lane) {
   }
   if (settings.penalises()) ++part(uses_, slot)[result.token];
 
-  if (settings.logprobs >= 0) {
-    const LogSoftmax logprob_of(raw, raw_peak, kernels_);
-    result.logprob = logprob_of(raw[result.token]);
-    find_top(raw, logprob_of,
-             std::span(result.top).first(std::min<size_t>(settings.logprobs, vocab_size_)),
-             kernels_);
-  }
+  if (settings.logprobs >= 0) add_logprobs(raw, raw_peak, slot, result);
   return result;
+}
+
+void Sampler::add_logprobs(std::span<const float> logits, Peak peak, int slot,
+                           RowResult& result) const {
+  const LogSoftmax logprob_of(logits, peak, kernels_);
+  const size_t alternatives = std::max(slots_[slot].settings.logprobs, 0);
+  result.logprob = logprob_of(logits[result.token]);
+  find_top(logits, logprob_of, std::span(result.top).first(std::min(alternatives, vocab_size_)),
+           kernels_);
 }
 
 // Step 1: biases and penalties.

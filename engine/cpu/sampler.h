@@ -21,7 +21,9 @@ class Sampler {
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
             std::span<const int32_t> prompt);
 
-  RowResult score(const float* logits, int32_t target) const;
+  void mask(int slot, std::span<const uint32_t> allowed, std::span<const TokenBias> biases);
+
+  RowResult score(const float* logits, int slot, int32_t target) const;
   RowResult draw(const float* logits, int slot, int position, int lane);
 
   // Apart from draw(), since several lanes may draw for one slot.
@@ -41,6 +43,7 @@ class Sampler {
     return {table + index * vocab_size_, vocab_size_};
   }
 
+  void add_logprobs(std::span<const float> logits, Peak peak, int slot, RowResult& result) const;
   std::span<const float> adjust(std::span<const float> logits, int slot, int lane) const;
   float top_k_cutoff(const Field& field, int k, int lane) const;
   float top_p_cutoff(const Field& field, float p, int lane) const;

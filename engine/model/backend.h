@@ -43,6 +43,10 @@ class Backend {
   virtual void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
                     std::span<const int32_t> prompt) = 0;
 
+  // Replaces a slot's biases by these, and bans each token whose bit in `allowed` is clear.
+  virtual void mask(int slot, std::span<const uint32_t> allowed,
+                    std::span<const TokenBias> biases) = 0;
+
   // Starts a step. At most kMaxStepsInFlight may be submitted and not yet collected.
   virtual void submit(const Batch& batch) = 0;
 

@@ -55,7 +55,7 @@ struct RowResult {
   int32_t token;  // the draw or the target; a valid id even when `finite` is false
   float logprob;  // set for a target, or when the slot's settings ask
   bool finite;    // false if any raw logit was infinite or NaN
-  TokenLogprob top[kMaxTopLogprobs];  // of a draw: the best min(settings.logprobs, vocab_size)
+  TokenLogprob top[kMaxTopLogprobs];  // the best min(settings.logprobs, vocab_size)
 };
 
 }  // namespace warpfuse

@@ -4,6 +4,7 @@ warpfuse_layer(runtime
     drafter.cpp
     engine.cpp
     generation_loop.cpp
+    masker.cpp
     options.cpp
     output_text.cpp
     page_pool.cpp

@@ -245,6 +245,7 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
       .bits_per_weight = bits_per_layer_weight(plan, bits_of(precision)),
       .prefill = std::string(name_of_prefill(plan)),
       .prefill_weight_bytes = prompt_copy_bytes(*device, plan, config),
+      .eos_token_ids = checkpoint.generation.eos_tokens,
   };
   return {std::move(checkpoint),
           std::move(tokenizer),

@@ -10,6 +10,7 @@
 #include "runtime/generation_loop.h"
 #include "runtime/stream.h"
 #include "runtime/task.h"
+#include "text/decoder.h"
 
 namespace warpfuse {
 namespace {
@@ -135,6 +136,22 @@ TokenIds Engine::tokenize(std::string_view text, bool add_special_tokens,
                                                            {add_special_tokens, plain_ranges});
 }
 
+TokenIds Engine::tokenize_mixed(std::string_view text,
+                                std::span<const std::pair<size_t, size_t>> plain) const {
+  std::vector<ByteRange> ranges;
+  ranges.reserve(plain.size());
+  for (const auto& [begin, end] : plain) ranges.push_back({begin, end});
+  return state_->model()->tasks.require_tokenizer().encode(
+      text, {.add_special_tokens = false, .plain_ranges = ranges});
+}
+
+std::string Engine::token_bytes(int32_t id) const {
+  const auto model = state_->model();
+  model->tasks.check_ids({&id, 1}, "token_bytes");
+  const Decoder& decoder = model->tasks.require_tokenizer().decoder();
+  return std::string(decoder.bytes_of(id, /*first=*/false, /*skip_special=*/false).value_or(""));
+}
+
 std::string Engine::detokenize(std::span<const int32_t> ids, bool skip_special_tokens) const {
   const auto model = state_->model();
   model->tasks.check_ids(ids, "ids");
@@ -150,6 +167,8 @@ std::vector<float> Engine::score(const Prompt& prompt, const EvaluateOptions& op
 }
 
 const EngineInfo& Engine::info() const { return state_->info; }
+
+EngineStats Engine::stats() const { return state_->model()->loop.stats(); }
 
 void Engine::close() {
   if (!state_ || state_->guard.forked()) return;

@@ -20,11 +20,23 @@ GenerationLoop::~GenerationLoop() { stop(); }
 void GenerationLoop::submit(RequestQueue requests) {
   {
     const std::lock_guard lock(mutex_);
-    if (stopping_) fail_closed();
-    if (failure_) std::rethrow_exception(failure_);
+    check_alive();
     arrivals_.splice(arrivals_.end(), requests);
   }
   on_work_.notify_one();
+}
+
+EngineStats GenerationLoop::stats() {
+  const std::lock_guard lock(mutex_);
+  check_alive();
+  EngineStats stats = stats_;
+  stats.waiting += static_cast<int>(arrivals_.size());
+  return stats;
+}
+
+void GenerationLoop::check_alive() const {
+  if (stopping_) fail_closed();
+  if (failure_) std::rethrow_exception(failure_);
 }
 
 void GenerationLoop::stop() {
@@ -55,8 +67,11 @@ void GenerationLoop::run() {
 // Sleeps while there is nothing to do. False when it is time to stop.
 bool GenerationLoop::take_arrivals() {
   std::unique_lock lock(mutex_);
-  on_work_.wait(lock, [&] { return stopping_ || !arrivals_.empty() || !scheduler_.idle(); });
-  scheduler_.enqueue(arrivals_);
+  on_work_.wait(lock, [&] {
+    scheduler_.enqueue(arrivals_);
+    stats_ = scheduler_.stats();
+    return stopping_ || !scheduler_.idle();
+  });
   return !stopping_;
 }
 
@@ -65,6 +80,10 @@ void GenerationLoop::advance() {
   for (const auto& [slot, task] : scheduler_.admit()) {
     backend_->open(slot, task->sampler, task->biases, task->prompt);
   }
+  scheduler_.for_each_running([&](int slot, Request& request) {
+    const std::span<const uint32_t> allowed = request.next_mask();
+    if (!allowed.empty()) backend_->mask(slot, allowed, request.task().biases);
+  });
   if (const Batch batch = scheduler_.start_step(); !batch.segments.empty()) {
     backend_->submit(batch);
     if (scheduler_.steps_in_flight() < depth_) return;

@@ -23,10 +23,14 @@ class GenerationLoop {
   // The requests reach the scheduler together. Throws once the loop has stopped or failed.
   void submit(RequestQueue requests);
 
+  // Throws likewise.
+  EngineStats stats();
+
   // Cancels every request, waits for the device and destroys the back end.
   void stop();
 
  private:
+  void check_alive() const;
   void run();
   bool take_arrivals();
   void advance();
@@ -40,6 +44,7 @@ class GenerationLoop {
   std::mutex mutex_;
   std::condition_variable on_work_;
   RequestQueue arrivals_;
+  EngineStats stats_;  // without the arrivals
   bool stopping_ = false;
   std::exception_ptr failure_;
 

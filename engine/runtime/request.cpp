@@ -39,19 +39,33 @@ Request::Request(Task task, Clock::time_point start)
       alternatives_(std::clamp(task_.sampler.logprobs, 0, task_.vocab_size)),
       first_result_(start),
       last_result_(start),
-      ended_(task_.results == 0) {
+      ended_(task_.results + task_.scored_rows == 0) {
   const auto results = static_cast<size_t>(task_.results);
   if (!task_.stop.empty()) stop_watch_.emplace(task_);
   if (task_.most_drafted > 0) drafter_.emplace(task_.prompt, task_.prompt_size() + task_.results);
   if (task_.goal == Goal::kLogits) logits_.resize(results * task_.vocab_size);
-  if (keeps_logprobs_) logprobs_.reserve(results);
+  if (task_.mask) masker_.emplace(task_);
+  if (keeps_logprobs_) reserve(scores_, results);
+  reserve(prompt_scores_, task_.scored_rows);
   tokens_.reserve(results);
-  top_.reserve(results * alternatives_);
 }
 
 float* Request::logits_row(int row) {
   if (task_.goal != Goal::kLogits) return nullptr;
   return logits_.data() + static_cast<size_t>(row) * task_.vocab_size;
+}
+
+// The callback runs without the lock, so it holds up no reader. Only this thread writes the tokens.
+std::span<const uint32_t> Request::next_mask() {
+  if (!masker_ || ended_ || masker_->is_current(tokens_)) return {};
+  try {
+    if (const auto allowed = masker_->update(tokens_); !allowed.empty()) return allowed;
+    const std::lock_guard lock(mutex_);
+    if (!ended_) end(FinishReason::kStop);
+  } catch (...) {
+    fail_with(std::current_exception());
+  }
+  return {};
 }
 
 void Request::set_cached_tokens(int count) {
@@ -64,6 +78,13 @@ void Request::accept(const RowResult& result, bool speculated) {
     const std::lock_guard lock(mutex_);
     if (ended_) return;
     if (!result.finite) return end(FinishReason::kCancelled, overflow_error());
+    last_result_ = Clock::now();
+    if (std::ssize(prompt_scores_.chosen) < task_.scored_rows) {
+      add(result, prompt_scores_);
+      if (std::ssize(prompt_scores_.chosen) == task_.rows() && task_.results == 0)
+        end(FinishReason::kLength);
+      return;
+    }
     record(result);
     if (speculated) ++speculated_tokens_;
     if (stops_at(result.token)) return end(FinishReason::kStop);
@@ -97,15 +118,12 @@ Request::Excerpt Request::read(size_t first, size_t count) const {
   const std::lock_guard lock(mutex_);
   const size_t last = first + std::min(count, tokens_.size() - first);
   Excerpt excerpt;
-  for (size_t index = first; index < last; ++index) {
-    excerpt.results.token_ids.push_back(tokens_[index]);
-    if (keeps_logprobs_) excerpt.results.logprobs.push_back(logprobs_[index]);
-    if (task_.sampler.logprobs < 0) continue;
-    TopLogprobs& top = excerpt.results.top_logprobs.emplace_back();
-    for (const auto& [token, logprob] :
-         std::span(top_).subspan(index * alternatives_, alternatives_)) {
-      top.emplace_back(token, logprob);
-    }
+  Event& event = excerpt.results;
+  event.token_ids.assign(tokens_.data() + first, tokens_.data() + last);
+  if (keeps_logprobs_) copy(scores_, first, last, event.logprobs, event.top_logprobs);
+  if (first == 0) {
+    copy(prompt_scores_, 0, prompt_scores_.chosen.size(), event.prompt_logprobs,
+         event.prompt_top_logprobs);
   }
   if (ended_ && last == tokens_.size()) {
     excerpt.finish = finish_reason_;
@@ -118,13 +136,34 @@ double Request::time_to_first_result() const { return seconds(first_result_ - st
 
 double Request::time_to_last_result() const { return seconds(last_result_ - start_); }
 
+void Request::reserve(Scores& scores, size_t rows) const {
+  scores.chosen.reserve(rows);
+  scores.top.reserve(rows * alternatives_);
+}
+
+void Request::add(const RowResult& result, Scores& scores) const {
+  scores.chosen.push_back(result.logprob);
+  scores.top.insert(scores.top.end(), result.top, result.top + alternatives_);
+}
+
+void Request::copy(const Scores& scores, size_t first, size_t last, std::vector<float>& chosen,
+                   std::vector<TopLogprobs>& top) const {
+  chosen.assign(scores.chosen.data() + first, scores.chosen.data() + last);
+  if (task_.sampler.logprobs < 0) return;
+  for (size_t row = first; row < last; ++row) {
+    TopLogprobs& best = top.emplace_back();
+    for (const auto& [token, logprob] :
+         std::span(scores.top).subspan(row * alternatives_, alternatives_)) {
+      best.emplace_back(token, logprob);
+    }
+  }
+}
+
 void Request::record(const RowResult& result) {
-  last_result_ = Clock::now();
   if (tokens_.empty()) first_result_ = last_result_;
   tokens_.push_back(result.token);
   if (drafter_) drafter_->push(result.token);
-  if (keeps_logprobs_) logprobs_.push_back(result.logprob);
-  top_.insert(top_.end(), result.top, result.top + alternatives_);
+  if (keeps_logprobs_) add(result, scores_);
 }
 
 bool Request::stops_at(int32_t token) {

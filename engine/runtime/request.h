@@ -14,6 +14,7 @@
 
 #include "model/batch.h"
 #include "runtime/drafter.h"
+#include "runtime/masker.h"
 #include "runtime/output_text.h"
 #include "runtime/task.h"
 
@@ -36,6 +37,10 @@ class Request {
   // For the generation loop alone. It has seen every result. Null if the task drafts nothing.
   Drafter* drafter() { return drafter_ ? &*drafter_ : nullptr; }
 
+  // For the generation loop alone. The mask of the next draw, if that needs a new one. Asking for
+  // it may end the request.
+  std::span<const uint32_t> next_mask();
+
   void set_cached_tokens(int count);
 
   // Takes the next result, and ends the request if that is its last. Does not allocate.
@@ -55,7 +60,8 @@ class Request {
     std::optional<FinishReason> finish;  // set when no result will follow these
     std::exception_ptr error;            // set, with `finish`, if the request failed
   };
-  // Copies up to `count` of the results that have arrived, from index `first` on.
+  // Copies up to `count` of the results that have arrived, from index `first` on. The scores of
+  // the prompt come with index 0.
   Excerpt read(size_t first, size_t count) const;
 
   // These are for a request that has ended.
@@ -66,6 +72,17 @@ class Request {
   std::vector<float> take_logits() { return std::move(logits_); }
 
  private:
+  // The log-probabilities of some rows.
+  struct Scores {
+    std::vector<float> chosen;
+    std::vector<TokenLogprob> top;  // [rows, alternatives_]
+  };
+
+  void reserve(Scores& scores, size_t rows) const;
+  void add(const RowResult& result, Scores& scores) const;
+  void copy(const Scores& scores, size_t first, size_t last, std::vector<float>& chosen,
+            std::vector<TopLogprobs>& top) const;
+
   void record(const RowResult& result);
   bool stops_at(int32_t token);
   void end(FinishReason reason, std::exception_ptr error = nullptr);
@@ -76,6 +93,7 @@ class Request {
   const int alternatives_;  // per token
   std::optional<OutputText> stop_watch_;
   std::optional<Drafter> drafter_;
+  std::optional<Masker> masker_;
   std::vector<float> logits_;  // [results, vocab_size]
 
   mutable std::mutex mutex_;
@@ -85,8 +103,7 @@ class Request {
   int cached_tokens_ = 0;
   int speculated_tokens_ = 0;
   TokenIds tokens_;
-  std::vector<float> logprobs_;
-  std::vector<TokenLogprob> top_;  // [tokens, alternatives]
+  Scores prompt_scores_, scores_;
   Clock::time_point first_result_, last_result_;
   std::atomic<bool> ended_ = false;
   FinishReason finish_reason_ = FinishReason::kLength;

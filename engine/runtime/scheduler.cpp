@@ -6,7 +6,7 @@
 namespace warpfuse {
 
 Scheduler::Scheduler(const BackendConfig& config)
-    : max_rows_(config.max_rows), pool_(config.pages), slots_(config.slots) {
+    : max_rows_(config.max_rows), pages_(config.pages), pool_(config.pages), slots_(config.slots) {
   for (Sequence& sequence : slots_) sequence.table.pages.reserve(pages_for(config.max_context));
   running_.reserve(config.slots);
   admissions_.reserve(config.slots);
@@ -50,7 +50,7 @@ void Scheduler::retire() {
 Batch Scheduler::start_step() {
   segments_.clear();
   outputs_.clear();
-  if (drafts_need_results()) return {};
+  if (drafts_need_results() || masks_need_results()) return {};
   recipients_[started_ % kMaxStepsInFlight].clear();
   rows_left_ = max_rows_;
   // Drafts take only rows that cost no further reading of the weights.
@@ -60,13 +60,23 @@ Batch Scheduler::start_step() {
   return {segments_, outputs_};
 }
 
+// Whether a step in flight draws its next token.
+bool Scheduler::is_drawing(const Sequence& sequence) const {
+  return sequence.last_step > finished_ &&
+         sequence.position >= sequence.request->task().prompt_size();
+}
+
+bool Scheduler::masks_need_results() const {
+  return std::ranges::any_of(running_, [&](int slot) {
+    return slots_[slot].request->task().mask && is_drawing(slots_[slot]);
+  });
+}
+
 // A draft starts from the latest token, and where the step after it starts depends on its hits.
 bool Scheduler::drafts_need_results() const {
   const auto has_draft = [&](int slot) {
-    const Sequence& sequence = slots_[slot];
-    const Drafter* drafter = sequence.request->drafter();
-    return drafter != nullptr && drafter->has_draft() && sequence.last_step > finished_ &&
-           sequence.position >= sequence.request->task().prompt_size();
+    const Drafter* drafter = slots_[slot].request->drafter();
+    return drafter != nullptr && drafter->has_draft() && is_drawing(slots_[slot]);
   };
   return drafted_ > finished_ ||
          (std::ssize(running_) < kDecodeRows && std::ranges::any_of(running_, has_draft));
@@ -120,16 +130,19 @@ void Scheduler::add_outputs(Sequence& sequence, const Segment& segment) {
   const Task& task = request.task();
   const bool generates = task.goal == Goal::kGenerate;
   const size_t first_output = outputs_.size();
-  const int first_row = generates ? std::max(task.prompt_size() - 1 - segment.position, 0) : 0;
-  for (int row = first_row; row < std::ssize(segment.tokens); ++row) {
+  const int first_position = generates ? task.prompt_size() - 1 - task.scored_rows : 0;
+  for (int row = std::max(first_position - segment.position, 0); row < std::ssize(segment.tokens);
+       ++row) {
     const int position = segment.position + row;
     // A row that only wants logits still needs some target, or it would sample.
-    const int32_t target = task.goal == Goal::kScore ? task.prompt[position + 1] : 0;
-    outputs_.push_back({static_cast<int>(segments_.size()), row, generates ? -1 : target,
-                        request.logits_row(position)});
+    int32_t target = generates ? -1 : 0;
+    if (task.goal == Goal::kScore || position < task.scored_rows)
+      target = task.prompt[position + 1];
+    outputs_.push_back(
+        {static_cast<int>(segments_.size()), row, target, request.logits_row(position)});
   }
   const size_t results = outputs_.size() - first_output;
-  const size_t guesses = generates && results > 0 ? results - 1 : 0;
+  const size_t guesses = segment.position >= task.prompt_size() ? results - 1 : 0;
   recipients_[started_ % kMaxStepsInFlight].push_back(
       {&sequence, results, segment.tokens.last(guesses)});
 }
@@ -152,6 +165,12 @@ void Scheduler::deliver(const Recipient& recipient, std::span<const RowResult> r
   }
   sequence->position -= misses;
   if (!draft.empty()) sequence->request->drafter()->learn(hits, hits + misses);
+}
+
+EngineStats Scheduler::stats() const {
+  return {.running = static_cast<int>(running_.size()),
+          .waiting = static_cast<int>(waiting_.size()),
+          .kv_cache_tokens_used = int64_t{pages_ - free_pages()} * kPageTokens};
 }
 
 void Scheduler::end_all(const std::exception_ptr& error) {

@@ -35,8 +35,14 @@ class Scheduler {
   // Frees what ended requests held, and moves waiting ones in. The caller opens their slots.
   std::span<const Admission> admit();
 
+  // Calls visit(slot, request) for each admitted request.
+  template <class Visitor>
+  void for_each_running(const Visitor& visit) {
+    for (const int slot : running_) visit(slot, *slots_[slot].request);
+  }
+
   // The next step, valid until the next call. It has no segments if there is nothing to start, or
-  // if a draft needs the results of the steps in flight first.
+  // if a draft or a mask needs the results of the steps in flight first.
   Batch start_step();
 
   // Hands out the results of the oldest step in flight.
@@ -48,6 +54,7 @@ class Scheduler {
   int steps_in_flight() const { return static_cast<int>(started_ - finished_); }
   bool idle() const { return waiting_.empty() && running_.empty(); }
   int free_pages() const { return pool_.free_pages(); }
+  EngineStats stats() const;
 
  private:
   struct Sequence {
@@ -66,7 +73,9 @@ class Scheduler {
   };
 
   void retire();
+  bool is_drawing(const Sequence& sequence) const;
   bool drafts_need_results() const;
+  bool masks_need_results() const;
   void add_segment(int slot);
   std::span<const int32_t> prompt_rows(Sequence& sequence);
   std::span<const int32_t> generated_rows(Sequence& sequence);
@@ -74,6 +83,7 @@ class Scheduler {
   static void deliver(const Recipient& recipient, std::span<const RowResult> results);
 
   const int max_rows_;
+  const int pages_;
   PagePool pool_;
   RequestQueue waiting_;
   std::vector<Sequence> slots_;

@@ -7,6 +7,7 @@ namespace warpfuse {
 namespace {
 
 constexpr auto kForever = std::chrono::milliseconds::max();
+constexpr size_t kAll = std::numeric_limits<size_t>::max();
 
 }  // namespace
 
@@ -30,11 +31,15 @@ Stream::~Stream() {
   if (state_ && state_->guard.forked()) static_cast<void>(state_.release());
 }
 
-std::optional<Event> Stream::next() {
+std::optional<Event> Stream::next() { return take(1); }
+
+std::optional<Event> Stream::next_all() { return take(kAll); }
+
+std::optional<Event> Stream::take(size_t most_tokens) {
   State& state = *state_;
   wait_for_event(kForever);
   if (state.finished) return std::nullopt;
-  auto [event, finish, error] = state.request->read(state.delivered, 1);
+  auto [event, finish, error] = state.request->read(state.delivered, most_tokens);
   if (error && event.token_ids.empty()) std::rethrow_exception(error);
 
   if (!state.text) state.text.emplace(state.request->task());
@@ -42,7 +47,8 @@ std::optional<Event> Stream::next() {
   state.delivered += event.token_ids.size();
   state.finished = finish && !error;
   if (state.finished) event.text += state.text->finish();
-  if (event.token_ids.empty() && event.text.empty()) return std::nullopt;
+  if (event.token_ids.empty() && event.text.empty() && event.prompt_logprobs.empty())
+    return std::nullopt;
   return std::move(event);
 }
 
@@ -59,7 +65,7 @@ bool Stream::wait_for_end(std::chrono::milliseconds timeout) {
 Completion Stream::completion() {
   wait_for_end(kForever);
   const Request& request = *state_->request;
-  auto [all, finish, error] = request.read(0, std::numeric_limits<size_t>::max());
+  auto [all, finish, error] = request.read(0, kAll);
   if (error) std::rethrow_exception(error);
 
   OutputText text(request.task());
@@ -76,6 +82,8 @@ Completion Stream::completion() {
       .time_to_first_token = request.time_to_first_result(),
       .total_time = request.time_to_last_result(),
       .speculated_tokens = request.speculated_tokens(),
+      .prompt_logprobs = std::move(all.prompt_logprobs),
+      .prompt_top_logprobs = std::move(all.prompt_top_logprobs),
   };
 }
 

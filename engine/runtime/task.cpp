@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/host_limits.h"
 #include "core/utf8.h"
+#include "model/token_mask.h"
 
 namespace warpfuse {
 namespace {
@@ -84,7 +85,7 @@ Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params)
   Task task{
       .prompt = tokens_of(prompt),
       .vocab_size = vocab_size,
-      .shares_pages = prefix_cache,
+      .shares_pages = prefix_cache && !params.prompt_logprobs,
       .sampler = sampler_of(params),
       .biases = biases_of(params),
       .eos_tokens = params.ignore_eos ? TokenIds{} : defaults.eos_tokens,
@@ -104,9 +105,14 @@ Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params)
     task.prompt = {bos};
   }
   // A back end counts every draw towards the penalties, even one that follows a wrong guess.
-  if (!task.sampler.penalises()) task.most_drafted = speculate;
+  // And a mask is known for one draw only.
+  if (!task.sampler.penalises() && !params.mask) task.most_drafted = speculate;
+  if (params.prompt_logprobs) task.scored_rows = task.prompt_size() - 1;
   task.results = output_limit(task.prompt_size(), params.max_tokens);
-  if (task.results > 0) refuse_unsupported(defaults.unsupported, task);
+  if (task.results > 0) {
+    refuse_unsupported(defaults.unsupported, task);
+    task.mask = params.mask;
+  }
   for (const std::string& stop : task.stop) {
     if (const auto id = special_token_spelled(stop, *tokenizer)) task.eos_tokens.push_back(*id);
   }
@@ -192,7 +198,6 @@ SamplerSettings TaskFactory::sampler_of(const SamplingParams& params) const {
 }
 
 std::vector<TokenBias> TaskFactory::biases_of(const SamplingParams& params) const {
-  constexpr float kBan = -std::numeric_limits<float>::infinity();
   std::vector<TokenBias> biases;
   for (const auto& [token, bias] : params.logit_bias) {
     check_ids({&token, 1}, "logit_bias");
@@ -200,9 +205,9 @@ std::vector<TokenBias> TaskFactory::biases_of(const SamplingParams& params) cons
       fail<invalid_argument>("logit_bias of token ", token, " must be a number up to ", kMaxBias,
                              ", or minus infinity to ban the token, but is ", bias);
     }
-    biases.push_back({token, bias < -kMaxBias ? kBan : bias});
+    biases.push_back({token, bias < -kMaxBias ? kBanned : bias});
   }
-  if (std::ranges::count(biases, kBan, &TokenBias::bias) == vocab_size) {
+  if (std::ranges::count(biases, kBanned, &TokenBias::bias) == vocab_size) {
     fail<invalid_argument>("logit_bias bans every token; leave at least one");
   }
   return biases;

@@ -22,13 +22,15 @@ struct Task {
   Goal goal = Goal::kGenerate;
   TokenIds prompt;
   RowKind prompt_kind = RowKind::kPrompt;
-  int results = 0;  // the most tokens to generate, or the rows of the prompt to evaluate
+  int results = 0;      // the most tokens to generate, or the rows of the prompt to evaluate
+  int scored_rows = 0;  // of the prompt, whose results come before the generated tokens
   int vocab_size = 0;
   bool shares_pages = false;  // through the prefix cache; only in generation
   int most_drafted = 0;       // in a step
 
   SamplerSettings sampler;
   std::vector<TokenBias> biases;
+  TokenMask mask;
   TokenIds eos_tokens;
   std::vector<std::string> stop;
   std::shared_ptr<const Tokenizer> tokenizer;  // null for a model without one

@@ -43,6 +43,11 @@ struct EngineOptions {
   int speculate = 0;              // the most tokens to draft in a step, by lookup in the context
 };
 
+// Called before each draw with the tokens generated so far. It sets bit `id % 32` of
+// `allowed[id / 32]` for each token that may come next. If it sets none, the request stops; if it
+// throws, the request fails. It runs on the engine's thread, and must not call the engine.
+using TokenMask = std::function<void(std::span<const int32_t> output, std::span<uint32_t> allowed)>;
+
 // Unset values come from the model's generation_config.json.
 struct SamplingParams {
   std::optional<int> max_tokens;  // unset: 256, or up to the context's end
@@ -57,7 +62,9 @@ struct SamplingParams {
   std::optional<uint64_t> seed;
   std::vector<std::string> stop;
   bool ignore_eos = false;
-  std::optional<int> logprobs;  // alternatives per token, 0 to 20
+  std::optional<int> logprobs;   // alternatives per token, 0 to 20
+  bool prompt_logprobs = false;  // scores the prompt too, and so bypasses the prefix cache
+  TokenMask mask;                // each request gets its own copy
 };
 
 using TokenIds = std::vector<int32_t>;
@@ -74,6 +81,9 @@ struct Event {
   TokenIds token_ids;
   std::vector<float> logprobs;
   std::vector<TopLogprobs> top_logprobs;
+  // Only in the first event: as in Completion.
+  std::vector<float> prompt_logprobs;
+  std::vector<TopLogprobs> prompt_top_logprobs;
 };
 
 struct Completion {
@@ -84,9 +94,11 @@ struct Completion {
   int cached_tokens = 0;
   std::vector<float> logprobs;
   std::vector<TopLogprobs> top_logprobs;
-  double time_to_first_token = 0;  // seconds from the call
-  double total_time = 0;           // seconds from the call to the last token
-  int speculated_tokens = 0;       // of the output, which were drafted and needed no step
+  double time_to_first_token = 0;      // seconds from the call
+  double total_time = 0;               // seconds from the call to the last token
+  int speculated_tokens = 0;           // of the output, which were drafted and needed no step
+  std::vector<float> prompt_logprobs;  // of each token but the first
+  std::vector<TopLogprobs> prompt_top_logprobs;
 };
 
 struct EngineInfo {
@@ -107,6 +119,14 @@ struct EngineInfo {
   double bits_per_weight = 0;       // in the layers, scales included
   std::string prefill;              // "exact", or what prompts quantise activations to
   size_t prefill_weight_bytes = 0;  // of a second copy for prompts; weight_bytes includes it
+  TokenIds eos_token_ids;
+};
+
+// What an engine was doing between its last two steps.
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;                   // a cancelled request counts until its turn comes
+  int64_t kv_cache_tokens_used = 0;  // in the pages that running requests hold
 };
 
 // A running request. Destroying it cancels the request.
@@ -118,6 +138,8 @@ class Stream {
 
   // Waits for the next token. Empty once the request has ended; throws if it failed.
   std::optional<Event> next();
+  // As next(), but the event has every token that is ready.
+  std::optional<Event> next_all();
   // True as soon as next() would not block.
   bool wait_for_event(std::chrono::milliseconds timeout);
   // True as soon as completion() would not block.
@@ -134,6 +156,7 @@ class Stream {
   friend class Engine;
   struct State;
   explicit Stream(std::unique_ptr<State> state);
+  std::optional<Event> take(size_t most_tokens);
   std::unique_ptr<State> state_;
 };
 
@@ -171,6 +194,12 @@ class Engine {
 
   TokenIds tokenize(std::string_view text, bool add_special_tokens = true,
                     bool split_special_tokens = false) const;
+  // For a rendered template. It adds no special token, and matches none that overlaps one of the
+  // `plain` ranges of bytes, each from its first to one past its last.
+  TokenIds tokenize_mixed(std::string_view text,
+                          std::span<const std::pair<size_t, size_t>> plain) const;
+  // What a token spells in the middle of a text. It need not be whole characters.
+  std::string token_bytes(int32_t id) const;
   std::string detokenize(std::span<const int32_t> ids, bool skip_special_tokens = true) const;
 
   // [tokens, vocab_size]
@@ -179,6 +208,8 @@ class Engine {
   std::vector<float> score(const Prompt& prompt, const EvaluateOptions& options = {});
 
   const EngineInfo& info() const;
+  // Throws if the engine has failed or is closed.
+  EngineStats stats() const;
 
   // Cancels what is running and returns all memory. Later calls throw, except info() and close().
   void close();

@@ -6,7 +6,7 @@ from warpfuse.engine import InferenceEngine
 from warpfuse.errors import DeviceError, Error, ModelError
 from warpfuse.hub import download
 from warpfuse.quantization import quantize
-from warpfuse.results import Completion, EngineInfo, Event
+from warpfuse.results import Completion, EngineInfo, EngineStats, Event, ToolCall
 from warpfuse.sampling import SamplingParams
 from warpfuse.stream import Stream
 
@@ -17,12 +17,14 @@ __all__ = [
     "Completion",
     "DeviceError",
     "EngineInfo",
+    "EngineStats",
     "Error",
     "Event",
     "InferenceEngine",
     "ModelError",
     "SamplingParams",
     "Stream",
+    "ToolCall",
     "download",
     "quantize",
 ]

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from warpfuse import _native
+from warpfuse._reader import Reader, Tools
 from warpfuse.results import Completion, Event
 
 if TYPE_CHECKING:
@@ -20,8 +21,11 @@ class AsyncStream:
     first event loop that waits on it, until that loop closes.
     """
 
-    def __init__(self, request: _native.Stream, engine: _native.Engine) -> None:
+    def __init__(
+        self, request: _native.Stream, engine: _native.Engine, tools: Tools | None = None
+    ) -> None:
         self._request = request
+        self._reader = Reader(request, tools)
         self._engine = engine  # a request may outlive the caller's last reference to its engine
         self._loop: AbstractEventLoop | None = None
 
@@ -29,14 +33,17 @@ class AsyncStream:
         return self
 
     async def __anext__(self) -> str:
-        while event := await self._next_event():
+        while event := await self._next_event(merge=False):
             if event.text:
                 return event.text
         raise StopAsyncIteration
 
-    async def events(self) -> AsyncIterator[Event]:
-        """The rest of the stream, with token ids and log-probabilities beside the text."""
-        while event := await self._next_event():
+    async def events(self, *, merge: bool = False) -> AsyncIterator[Event]:
+        """The rest of the stream, with token ids and log-probabilities beside the text.
+
+        An event has one token, or with `merge` every token that is ready.
+        """
+        while event := await self._next_event(merge):
             yield event
 
     @property
@@ -54,14 +61,13 @@ class AsyncStream:
     async def __aexit__(self, *exception: object) -> None:
         self.cancel()
 
-    async def _next_event(self) -> Event | None:
+    async def _next_event(self, merge: bool) -> Event | None:
         await self._wait(self._request.wait_for_event)
-        fields = self._request.next()
-        return None if fields is None else Event(**fields)
+        return self._reader.next_event(merge)
 
     async def _complete(self) -> Completion:
         await self._wait(self._request.wait_for_end)
-        return Completion(**self._request.completion())
+        return self._reader.completion()
 
     async def _wait(self, is_ready: Callable[[float], bool]) -> None:
         # Late, since asyncio would slow the import of warpfuse for everyone.

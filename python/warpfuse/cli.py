@@ -1,4 +1,4 @@
-"""The `warpfuse` command: it downloads and quantises, and hands the rest to warpfuse-cli."""
+"""The `warpfuse` command: it downloads, quantises, chats and serves; warpfuse-cli does the rest."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from warpfuse import _native, hub
+from warpfuse import _commands, _native, hub
 from warpfuse.errors import Error
 from warpfuse.quantization import quantize
 from warpfuse.quantization.settings import DEFAULT_TOKENS
@@ -31,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if arguments and arguments[0] in NATIVE_COMMANDS:
             return _run_native(arguments[0], arguments[1:])
         options = vars(_parser().parse_args(arguments))
-        print(options.pop("run")(**options))
+        if (folder := options.pop("run")(**options)) is not None:
+            print(folder)
     except (Error, ValueError) as error:
         print(f"warpfuse: {error}", file=sys.stderr)
         return 1 if isinstance(error, Error) else 2
@@ -64,15 +65,20 @@ def _parser() -> argparse.ArgumentParser:
     download.add_argument("--to", metavar="DIR", help="a folder to fill, in place of the cache")
     _add_hub_options(download)
     download.set_defaults(run=hub.download)
-    _add_quantize_options(
-        commands.add_parser(
-            "quantize",
-            help="write a model with calibrated 4-bit weights",
-            description="Quantises a model's layers with GPTQ into a compressed-tensors folder.",
+    for name, summary, add_options in (
+        ("quantize", "write a model with calibrated 4-bit weights", _add_quantize_options),
+        ("chat", "talk with a model in the terminal", _commands.add_chat_options),
+        ("serve", "answer OpenAI's HTTP protocol", _commands.add_serve_options),
+    ):
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
-    )
+        add_options(command)
+        _add_hub_options(command)
     return parser
 
 
@@ -88,7 +94,6 @@ def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
     add("--device", help="where to sample the text: auto, cpu, cuda or cuda:N")
     add("--threads", metavar="N", type=int, help="(the cores that this process may use)")
     add("--overwrite", action="store_true", help="replace the model that OUT holds")
-    _add_hub_options(parser)
     parser.set_defaults(run=_quantize)
 
 

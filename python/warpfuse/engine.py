@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from warpfuse import _native, hub
@@ -20,7 +21,7 @@ from warpfuse._arguments import (
 )
 from warpfuse.async_stream import AsyncStream
 from warpfuse.progress import Progress
-from warpfuse.results import Completion, EngineInfo
+from warpfuse.results import Completion, EngineInfo, EngineStats
 from warpfuse.sampling import SamplingKeywords, SamplingParams, native_params
 from warpfuse.stream import Stream, wait_for_all
 
@@ -29,6 +30,11 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from typing_extensions import Unpack
 
+    from warpfuse._reader import Tools
+    from warpfuse.chat.prompt import ChatPrompts
+    from warpfuse.constraints import Constraints
+
+    Messages = Sequence[Mapping[str, Any]]
     TokenIds = Sequence[int] | NDArray[np.integer[Any]]
     Prompt = str | TokenIds
     Prompts = Sequence[Prompt]
@@ -104,6 +110,7 @@ class InferenceEngine:
         path = hub.resolve(model, revision=revision, local_files_only=local_files_only)
         self._engine, messages = _native.load(path, options)
         self._info = EngineInfo(**self._engine.info())
+        self._folder = _native.model_folder(path).absolute()
         self._model = os.fspath(model)
         try:
             for message in messages:
@@ -116,6 +123,10 @@ class InferenceEngine:
     def info(self) -> EngineInfo:
         """The device, precision, memory and limits in use."""
         return self._info
+
+    def stats(self) -> EngineStats:
+        """How many requests run and wait, and how much of the cache they hold."""
+        return EngineStats(**self._engine.stats())
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of str
@@ -209,6 +220,63 @@ class InferenceEngine:
         [request] = self._start([as_prompt("prompt", prompt)], params, sampling)
         return AsyncStream(request, self._engine)
 
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        params: SamplingParams | None = None,
+        **sampling: Unpack[SamplingKeywords],
+    ) -> Completion:
+        """The reply to a conversation, through the model's own chat template.
+
+        With `tools`, calls are taken out of the reply's text and put in its `tool_calls`.
+        `template_kwargs` sets variables of the template, such as `enable_thinking`.
+        """
+        prompt = self.chat_prompt(messages, tools=tools, template_kwargs=template_kwargs)
+        [request] = self._start([prompt], params, sampling)
+        return Stream(request, self._engine, tools).completion
+
+    def chat_stream(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        params: SamplingParams | None = None,
+        **sampling: Unpack[SamplingKeywords],
+    ) -> Stream:
+        """As `chat`, but the reply can be read as it is generated."""
+        prompt = self.chat_prompt(messages, tools=tools, template_kwargs=template_kwargs)
+        [request] = self._start([prompt], params, sampling)
+        return Stream(request, self._engine, tools)
+
+    def achat_stream(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        params: SamplingParams | None = None,
+        **sampling: Unpack[SamplingKeywords],
+    ) -> AsyncStream:
+        """As `chat_stream`, for asyncio."""
+        prompt = self.chat_prompt(messages, tools=tools, template_kwargs=template_kwargs)
+        [request] = self._start([prompt], params, sampling)
+        return AsyncStream(request, self._engine, tools)
+
+    def chat_prompt(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The token ids that `chat` starts from. Special tokens spelled in a message stay text."""
+        text, plain = self._chat_prompts.render(messages, tools, template_kwargs)
+        return self._engine.tokenize_mixed(text, plain)
+
     def tokenize(
         self, text: str, *, add_special_tokens: bool = True, split_special_tokens: bool = False
     ) -> list[int]:
@@ -224,6 +292,10 @@ class InferenceEngine:
         return self._engine.detokenize(
             as_token_ids("ids", ids), as_bool("skip_special_tokens", skip_special_tokens)
         )
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token spells in the middle of a text. It need not be whole characters."""
+        return self._engine.token_bytes(as_int("token", token))
 
     def logits(
         self, prompt: Prompt, *, path: Literal["prefill", "decode"] = "prefill"
@@ -255,7 +327,22 @@ class InferenceEngine:
     def _start(
         self, prompts: list[str | list[int]], params: Params, sampling: SamplingKeywords
     ) -> list[_native.Stream]:
-        return self._engine.stream_all(prompts, native_params(params, sampling, len(prompts)))
+        natives = native_params(params, sampling, len(prompts), lambda: self._constraints)
+        return self._engine.stream_all(prompts, natives)
+
+    # These two are made late, since most callers need neither Jinja nor llguidance.
+
+    @cached_property
+    def _chat_prompts(self) -> ChatPrompts:
+        from warpfuse.chat.prompt import ChatPrompts
+
+        return ChatPrompts(self._folder)
+
+    @cached_property
+    def _constraints(self) -> Constraints:
+        from warpfuse.constraints import Constraints
+
+        return Constraints(self._folder, self._info)
 
 
 def _as_array(values: _native.Floats) -> NDArray[np.float32]:

@@ -25,6 +25,7 @@ _OPTIONAL = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
 _LICENCE = re.compile(r"LICENSE[\w.-]*")  # which `quantize` copies to its result
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)

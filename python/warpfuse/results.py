@@ -1,7 +1,15 @@
 """What an engine returns."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A function that the model asks its caller to run."""
+
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,6 +20,10 @@ class Event:
     token_ids: list[int]
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    # Only in the first event: as in Completion.
+    prompt_logprobs: list[float] = field(default_factory=list)
+    prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +32,7 @@ class Completion:
 
     text: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length", "cancelled"]
+    finish_reason: Literal["stop", "length", "cancelled", "tool_calls"]
     prompt_tokens: int
     cached_tokens: int  # of the prompt, which the prefix cache held
     logprobs: list[float]  # one per token if the request set `logprobs`, and otherwise empty
@@ -28,6 +40,9 @@ class Completion:
     time_to_first_token: float  # seconds from the call
     total_time: float  # seconds from the call to the last token
     speculated_tokens: int = 0  # of the output, which were drafted and needed no step
+    tool_calls: list[ToolCall] = field(default_factory=list)  # they are not in `text`
+    prompt_logprobs: list[float] = field(default_factory=list)  # of each token but the first
+    prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
 
     def __str__(self) -> str:
         return self.text
@@ -54,3 +69,13 @@ class EngineInfo:
     has_tokenizer: bool  # without one, prompts are token ids and all text is empty
     prefill: str = "exact"  # or "fp8" or "int8", if prompts quantise their activations
     prefill_weight_bytes: int = 0  # of a second copy for prompts; weight_bytes includes it
+    eos_token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineStats:
+    """What an engine was doing between its last two steps."""
+
+    running: int
+    waiting: int  # a cancelled request counts until its turn comes
+    kv_cache_tokens_used: int  # in the pages that running requests hold

@@ -1,13 +1,19 @@
 """How a request chooses its tokens, and when it stops."""
 
+from __future__ import annotations
+
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
-from typing import TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from warpfuse import _native
 from warpfuse._arguments import UINT64, as_bool, as_float, as_int, as_text, wrong_type
+
+if TYPE_CHECKING:
+    from warpfuse.constraints import Constraints
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +21,8 @@ class SamplingParams:
     """Sampling options. One left at None comes from the model's generation_config.json, or is off.
 
     They apply in this order: logit_bias, repetition_penalty (over the prompt and the output),
-    presence_penalty and frequency_penalty (over the output), temperature, top_k, top_p, min_p.
+    presence_penalty and frequency_penalty (over the output), json_schema or regex, temperature,
+    top_k, top_p, min_p.
     """
 
     max_tokens: int | None = None  # unset: 256, or up to the context's end
@@ -31,9 +38,13 @@ class SamplingParams:
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to report for each token
+    prompt_logprobs: bool = False
+    json_schema: Mapping[str, Any] | str | None = None  # the schema, or its JSON
+    regex: str | None = None  # for the whole text
 
     def __post_init__(self) -> None:
         _to_native(self)  # so that a wrong type is reported where it was written
+        _constraint_of(self)
 
 
 class SamplingKeywords(TypedDict, total=False):
@@ -52,18 +63,23 @@ class SamplingKeywords(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool
     logprobs: int | None
+    prompt_logprobs: bool
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
 
 
 def native_params(
     params: SamplingParams | Sequence[SamplingParams] | None,
     keywords: SamplingKeywords,
     prompt_count: int,
+    constraints: Callable[[], Constraints],
 ) -> list[_native.SamplingParams]:
     """One entry, or one per prompt, with `keywords` overriding the fields of each."""
+    known = SamplingKeywords.__annotations__
     for name in keywords:
-        if name not in _CONVERSIONS:
-            nearest = get_close_matches(name, _CONVERSIONS, n=1)
-            hint = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(_CONVERSIONS)}"
+        if name not in known:
+            nearest = get_close_matches(name, known, n=1)
+            hint = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(known)}"
             raise TypeError(f"unknown sampling option {name!r}; {hint}")
 
     if params is None:
@@ -77,7 +93,32 @@ def native_params(
             f"params has {len(params)} entries for {prompt_count} prompts; "
             "give one SamplingParams, or a list with one per prompt"
         )
-    return [_to_native(replace(entry, **keywords)) for entry in params]
+    entries = [replace(entry, **keywords) for entry in params]
+    if len(entries) == 1 and _constraint_of(entries[0]):
+        entries *= prompt_count  # a mask follows one request
+
+    natives = [_to_native(entry) for entry in entries]
+    for entry, native in zip(entries, natives, strict=True):
+        if constraint := _constraint_of(entry):
+            native.set_mask(constraints().mask(*constraint))
+    return natives
+
+
+def _constraint_of(params: SamplingParams) -> tuple[str, str] | None:
+    """The option that is set, and its text."""
+    schema = params.json_schema
+    if params.regex is not None:
+        if schema is not None:
+            raise ValueError("json_schema and regex are both set; give one")
+        return "regex", as_text("regex", params.regex)
+    if isinstance(schema, Mapping):
+        try:
+            return "json_schema", json.dumps(dict(schema), allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"json_schema is not JSON: {error}") from None
+    if schema is not None and not isinstance(schema, str):
+        wrong_type("json_schema", "a dict, such as model_json_schema() gives, or its JSON", schema)
+    return None if schema is None else ("json_schema", as_text("json_schema", schema))
 
 
 def _as_logit_bias(name: str, value: object) -> dict[int, float]:
@@ -111,6 +152,7 @@ _CONVERSIONS: dict[str, Callable[[str, object], object]] = {
     "stop": _as_stop,
     "ignore_eos": as_bool,
     "logprobs": as_int,
+    "prompt_logprobs": as_bool,
 }
 
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from warpfuse import _native
+from warpfuse._reader import Reader, Tools
 from warpfuse.progress import Progress
 from warpfuse.results import Completion, Event
 
@@ -21,8 +22,11 @@ class Stream:
     and Ctrl-C while waiting on it all cancel the request.
     """
 
-    def __init__(self, request: _native.Stream, engine: _native.Engine) -> None:
+    def __init__(
+        self, request: _native.Stream, engine: _native.Engine, tools: Tools | None = None
+    ) -> None:
         self._request = request
+        self._reader = Reader(request, tools)
         self._engine = engine  # a request may outlive the caller's last reference to its engine
         self._reading = threading.Lock()  # the native stream takes one reader at a time
 
@@ -35,21 +39,24 @@ class Stream:
                 return event.text
         raise StopIteration
 
-    def events(self) -> Iterator[Event]:
-        """The rest of the stream, with token ids and log-probabilities beside the text."""
+    def events(self, *, merge: bool = False) -> Iterator[Event]:
+        """The rest of the stream, with token ids and log-probabilities beside the text.
+
+        An event has one token, or with `merge` every token that is ready.
+        """
         while True:
             self._wait(self._request.wait_for_event)
             with self._reading:
-                fields = self._request.next()
-            if fields is None:
+                event = self._reader.next_event(merge)
+            if event is None:
                 return
-            yield Event(**fields)
+            yield event
 
     @property
     def completion(self) -> Completion:
         """Everything from the first token on. Waits for the request to end."""
         self._wait(self._request.wait_for_end)
-        return Completion(**self._request.completion())
+        return self._reader.completion()
 
     def cancel(self) -> None:
         """Ends the request, if it is still running. Any thread may call this."""

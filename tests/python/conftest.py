@@ -5,6 +5,7 @@ The package is imported inside the fixtures, from wherever Python finds it: an i
 """
 
 import os
+import shutil
 
 import pytest
 
@@ -50,6 +51,19 @@ def tiny_llama_folder(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("tiny_llama")
     random_model("llama").save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def quick_chat_folder(tmp_path_factory, smollm2_folder):
+    """Tiny random weights with SmolLM2's tokenizer and template, a long context, and no end."""
+    from tiny_models import random_model
+
+    folder = tmp_path_factory.mktemp("quick_chat")
+    sizes = {"vocab_size": 49152, "max_position_embeddings": 131072}
+    random_model("llama", "fp16", **sizes).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(smollm2_folder / name, folder / name)
     return folder
 
 

@@ -7,9 +7,11 @@ warpfuse_test(runtime
     fake_device.cpp
     invariance_test.cpp
     loop_test.cpp
+    mask_test.cpp
     options_test.cpp
     page_pool_test.cpp
     prefix_cache_test.cpp
+    reports_test.cpp
     scheduler_test.cpp
     speculation_test.cpp
     text_test.cpp

@@ -7,6 +7,8 @@
 #include <numeric>
 #include <utility>
 
+#include "model/token_mask.h"
+
 namespace warpfuse {
 namespace {
 
@@ -16,7 +18,8 @@ class FakeBackend : public Backend {
       : model_(model),
         config_(config),
         cache_(static_cast<size_t>(config.pages) * kPageTokens),
-        sampled_(config.slots) {
+        sampled_(config.slots),
+        biases_(config.slots) {
     model_.loaded = true;
   }
   ~FakeBackend() override { model_.loaded = false; }
@@ -24,10 +27,17 @@ class FakeBackend : public Backend {
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
             std::span<const int32_t> prompt) override {
     for (const Step& step : steps_) EXPECT_EQ(std::ranges::count(step.rows, slot, &Rows::slot), 0);
+    biases_.at(slot).clear();
     const std::lock_guard lock(model_.mutex);
     model_.last_prompt.assign(prompt.begin(), prompt.end());
     model_.last_sampler = settings;
     model_.last_biases.assign(biases.begin(), biases.end());
+  }
+
+  void mask(int slot, std::span<const uint32_t> allowed,
+            std::span<const TokenBias> biases) override {
+    biases_.at(slot).resize(FakeModel::kVocabSize);
+    write_masked_biases(allowed, biases, biases_[slot]);
   }
 
   void submit(const Batch& batch) override {
@@ -38,7 +48,8 @@ class FakeBackend : public Backend {
                            segment.kind,
                            segment.position,
                            {segment.tokens.begin(), segment.tokens.end()},
-                           {segment.pages.begin(), segment.pages.end()}});
+                           {segment.pages.begin(), segment.pages.end()},
+                           biases_.at(segment.slot)});
       (segment.kind == RowKind::kPrompt ? rows.prompt : rows.generated) +=
           static_cast<int>(segment.tokens.size());
       EXPECT_LE(segment.position + std::ssize(segment.tokens), config_.max_context);
@@ -81,6 +92,7 @@ class FakeBackend : public Backend {
     int position;
     TokenIds tokens;
     std::vector<int32_t> pages;
+    std::vector<float> biases;  // empty without a mask
   };
   struct Step {
     std::vector<Rows> rows;
@@ -98,7 +110,10 @@ class FakeBackend : public Backend {
     if (output.logits != nullptr) {
       std::iota(output.logits, output.logits + FakeModel::kVocabSize, static_cast<float>(next));
     }
-    const int32_t token = output.target < 0 ? std::max(next, 0) : output.target;
+    int32_t token = output.target < 0 ? std::max(next, 0) : output.target;
+    while (output.target < 0 && !rows.biases.empty() && rows.biases[token] == kBanned) {
+      token = (token + 1) % FakeModel::kVocabSize;
+    }
     const bool draws_once = rows.kind == RowKind::kPrompt || rows.tokens.size() == 1;
     if (output.target < 0) sampled_.at(rows.slot) = draws_once ? token : kUndefined;
     return {token, fake_score(next, token), next != FakeModel::kOverflow, {}};
@@ -131,6 +146,7 @@ class FakeBackend : public Backend {
   const BackendConfig config_;
   TokenIds cache_;
   TokenIds sampled_;  // by slot
+  std::vector<std::vector<float>> biases_;
   std::deque<Step> steps_;
   std::vector<RowResult> results_;
 };

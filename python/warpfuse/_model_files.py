@@ -1,0 +1,29 @@
+"""Reads the small files of a checkpoint that only Python needs."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from warpfuse.errors import ModelError
+
+
+def read_text(path: Path) -> str | None:
+    """None if there is no such file."""
+    try:
+        if not path.is_file():
+            return None
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"cannot read {path} ({error}); download the model again") from None
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    text = read_text(path)
+    try:
+        value = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not JSON ({error}); download the model again") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} is not a JSON object; download the model again")
+    return value

@@ -1,0 +1,118 @@
+"""/v1/chat/completions."""
+
+import json
+import uuid
+from collections.abc import Iterator
+
+from warpfuse.async_stream import AsyncStream
+from warpfuse.engine import InferenceEngine
+from warpfuse.results import Completion, Event, ToolCall
+from warpfuse.server.call import Call, Json
+from warpfuse.server.conversation import read_messages, read_tools
+from warpfuse.server.fields import Fields
+from warpfuse.server.settings import ServerSettings
+from warpfuse.server.tokens import spelling_of
+
+
+class ChatCall(Call):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, fields: Fields, engine: InferenceEngine, settings: ServerSettings) -> None:
+        super().__init__(fields, engine, settings)
+        self._messages = read_messages(fields)
+        tools, call_schema = read_tools(fields)
+        self._rendering = {
+            "tools": tools,
+            "template_kwargs": fields.take("chat_template_kwargs", dict),
+        }
+        if call_schema is not None:
+            self.options |= {"json_schema": call_schema, "regex": None}
+        self._most_calls = None if fields.take("parallel_tool_calls", bool, default=True) else 1
+
+        if (limit := fields.take("max_completion_tokens", int)) is not None:
+            self.options["max_tokens"] = limit
+        self._default_max_tokens = settings.default_max_tokens
+        self._scores: bool = fields.take("logprobs", bool, default=False)
+        alternatives = fields.take("top_logprobs", int, default=0)
+        if alternatives and not self._scores:
+            fields.refuse("top_logprobs", "needs logprobs to be true")
+        self.options["logprobs"] = alternatives if self._scores else None
+        fields.one_of("modalities", ["text"])
+        fields.finish()
+        self._calls_sent: dict[int, int] = {}  # by each choice that has sent a chunk
+
+    def start(self) -> Iterator[AsyncStream]:
+        if self.options["max_tokens"] is None:
+            self.options["max_tokens"] = min(self._default_max_tokens, self._room())
+        for options in self.options_of_choices():
+            yield self.engine.achat_stream(self._messages, **self._rendering, **options)
+
+    def whole_choice(self, index: int, completion: Completion) -> Json:
+        message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
+        if calls := completion.tool_calls[: self._most_calls]:
+            message["content"] = completion.text or None
+            message["tool_calls"] = [_show_call(call) for call in calls]
+        return {
+            "index": index,
+            "message": message,
+            "logprobs": self._logprobs(completion),
+            "finish_reason": completion.finish_reason,
+        }
+
+    def chunk_choice(self, index: int, event: Event) -> Json | None:
+        delta = self._opening(index)
+        if event.text:
+            delta["content"] = event.text
+        for call in event.tool_calls:
+            if (sent := self._calls_sent[index]) != self._most_calls:
+                delta.setdefault("tool_calls", []).append({"index": sent, **_show_call(call)})
+                self._calls_sent[index] += 1
+        if not delta and not self._scores:
+            return None
+        logprobs = self._logprobs(event)
+        return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
+
+    def last_choice(self, index: int, completion: Completion) -> Json:
+        return {
+            "index": index,
+            "delta": self._opening(index),
+            "logprobs": None,
+            "finish_reason": completion.finish_reason,
+        }
+
+    def _room(self) -> int:
+        """The engine stops at the context's end by itself, but refuses to outgrow the cache."""
+        info = self.engine.info
+        if info.kv_cache_tokens >= info.max_context:
+            return info.max_context
+        prompt = self.engine.chat_prompt(self._messages, **self._rendering)
+        return max(info.kv_cache_tokens - len(prompt), 1)
+
+    def _opening(self, index: int) -> Json:
+        if index in self._calls_sent:
+            return {}
+        self._calls_sent[index] = 0
+        return {"role": "assistant", "content": ""}
+
+    def _logprobs(self, part: Event | Completion) -> Json | None:
+        if not self._scores:
+            return None
+        content = [
+            {**self._entry(token, logprob), "top_logprobs": [self._entry(*x) for x in top.items()]}
+            for token, logprob, top in zip(
+                part.token_ids, part.logprobs, part.top_logprobs, strict=True
+            )
+            if self.options["ignore_eos"] or token not in self.engine.info.eos_token_ids
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        spelled = self.engine.token_bytes(token)
+        return {"token": spelling_of(spelled), "logprob": logprob, "bytes": list(spelled)}
+
+
+def _show_call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}

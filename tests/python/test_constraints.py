@@ -1,0 +1,136 @@
+"""`json_schema` and `regex`, checked by jsonschema and by Python's own `re`."""
+
+import json
+import math
+import re
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+
+from warpfuse import InferenceEngine, ModelError, SamplingParams
+
+WORD = {"type": "string", "maxLength": 8}
+SCHEMAS = [
+    {
+        "type": "object",
+        "properties": {"name": WORD, "age": {"type": "integer", "minimum": 0, "maximum": 120}},
+        "required": ["name", "age"],
+        "additionalProperties": False,
+    },
+    {"type": "array", "items": {"enum": ["é", "東京", 3, None]}, "minItems": 1, "maxItems": 3},
+    {
+        "anyOf": [
+            {"type": "number", "minimum": -9, "maximum": 9, "multipleOf": 1.5},
+            {"type": "boolean"},
+        ]
+    },
+    {
+        "$defs": {"code": {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{2}$"}},
+        "type": "array",
+        "prefixItems": [{"$ref": "#/$defs/code"}, WORD],
+        "items": False,
+        "minItems": 2,
+    },
+]
+ASK = "Answer in JSON: "
+
+
+@pytest.fixture(scope="module")
+def engine(smollm2_folder, device):
+    with InferenceEngine(smollm2_folder, device=device, precision="int8", speculate=3) as engine:
+        yield engine
+
+
+def test_two_hundred_sampled_replies_obey_their_schemas(engine):
+    params = [SamplingParams(json_schema=SCHEMAS[seed % 4], seed=seed) for seed in range(210)]
+    replies = engine.complete([ASK] * len(params), params=params, temperature=1.2, max_tokens=48)
+    finished = [
+        pair for pair in zip(replies, params, strict=True) if pair[0].finish_reason == "stop"
+    ]
+    assert len(finished) >= 200
+    for reply, each in finished:
+        jsonschema.validate(json.loads(reply.text), each.json_schema)
+    assert len({reply.text for reply in replies}) > 100
+
+
+@pytest.mark.parametrize(
+    "regex", [r"(yes|no)", r"[0-9]{3}-[a-f]{2,4}", r"[😀-😃]é{2}", r"a/b\.c?", ""]
+)
+def test_each_prompt_of_a_list_matches_the_regex(engine, regex):
+    for reply in engine.complete(["A", "The code is", "B"], regex=regex, temperature=1.5, seed=1):
+        assert re.fullmatch(regex, reply.text)
+        assert reply.finish_reason == "stop"
+
+
+def test_constraints_change_no_neighbour_and_no_log_probability(engine):
+    free = SamplingParams(max_tokens=12, temperature=1, seed=3, logprobs=1)
+    bound = SamplingParams(json_schema=json.dumps(SCHEMAS[0]), temperature=1, seed=3, logprobs=1)
+    together = engine.complete([ASK, ASK], params=[free, bound])
+    for params, reply in zip((free, bound), together, strict=True):
+        alone = engine.complete(ASK, params=params)
+        assert (alone.token_ids, alone.logprobs) == (reply.token_ids, reply.logprobs)
+    assert together[0].top_logprobs[0] == together[1].top_logprobs[0]
+    assert "".join(engine.stream(ASK, params=bound)) == together[1].text
+
+
+def test_the_end_of_a_turn_is_allowed_only_once_the_text_matches(engine):
+    [end] = engine.info.eos_token_ids
+    for ignore_eos in (False, True):
+        reply = engine.complete(ASK, regex="x[a-z]*", logit_bias={end: 100}, ignore_eos=ignore_eos)
+        assert (reply.token_ids[1:], reply.text[0], reply.finish_reason) == ([end], "x", "stop")
+    assert engine.complete(ASK, regex="[a-z]{500}", max_tokens=3).finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"regex": "("}, ValueError, "regex cannot be used"),
+        ({"regex": r"(a)\1"}, ValueError, "regex cannot be used"),
+        ({"json_schema": "{"}, ValueError, "json_schema cannot be used"),
+        ({"json_schema": {"type": "text"}}, ValueError, "json_schema cannot be used"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, ValueError, "uniqueItems"),
+        ({"json_schema": {"$ref": "other.json"}}, ValueError, "json_schema cannot be used"),
+        ({"json_schema": {"const": math.nan}}, ValueError, "not JSON"),
+        ({"json_schema": dict}, TypeError, "json_schema must be a dict"),
+        ({"json_schema": {}, "regex": "a"}, ValueError, "give one"),
+        ({"regex": "7", "logit_bias": {39: -math.inf}}, ValueError, "bans every token"),
+    ],
+)
+def test_a_constraint_that_cannot_hold_is_refused(engine, options, error, message):
+    with pytest.raises(error, match=message):
+        engine.complete(ASK, **options)
+
+
+def test_a_constraint_needs_a_tokenizer(tiny_llama_folder):
+    with InferenceEngine(tiny_llama_folder) as engine, pytest.raises(ModelError, match="tokenizer"):
+        engine.complete([1], regex="a")
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "",
+        "engine.close()",
+        # The engine's own thread finds it to be garbage.
+        "cycle = [engine, streams]; cycle.append(cycle); del engine, streams, cycle;"
+        "sweeps.append(True); time.sleep(0.5)",
+    ],
+    ids=["exit", "close", "collect"],
+)
+def test_python_survives_an_engine_that_ends_under_a_constraint(gpt2_folder, ending):
+    source = f"""
+import gc, sys, time, warpfuse, warpfuse.constraints
+gc.disable()
+sweeps, plain = [], warpfuse.constraints.Constraints.mask
+def mask(*arguments):
+    inner = plain(*arguments)
+    return lambda token: (sweeps and gc.collect(), inner(token))[1]
+warpfuse.constraints.Constraints.mask = mask
+engine = warpfuse.InferenceEngine(sys.argv[1], precision="int8")
+streams = [engine.stream("a", regex="[a-z ]{{5000}}", max_tokens=900) for _ in range(4)]
+next(streams[0])
+{ending}
+"""
+    subprocess.run([sys.executable, "-c", source, gpt2_folder], check=True, timeout=60)

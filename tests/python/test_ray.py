@@ -1,0 +1,127 @@
+"""Ray Serve and Ray Data, on a local Ray with two CPU workers."""
+
+import json
+import os
+import runpy
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from servers import MODEL, Server
+from warpfuse import InferenceEngine
+from warpfuse.server import ServerSettings
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def ray(tmp_path_factory):
+    # These keep Ray on the loopback address. Without a cluster file it would ask the clouds'
+    # metadata services where it runs, even with its usage reports off.
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", os.fspath(home))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        import ray
+        from ray._private import ray_constants
+
+        assert not ray_constants.ENABLE_RAY_CLUSTER, "Ray was imported too early"
+        ray.init(
+            "local", num_cpus=3, num_gpus=0, include_dashboard=False, object_store_memory=10**8
+        )
+        yield ray
+        ray.shutdown()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+class EndlessStream(threading.Thread):
+    def __init__(self, server):
+        super().__init__(daemon=True)
+        self.url, self.replica, self.events, self.leaving = server.url, None, 0, False
+        self.start()
+        wait_until(lambda: self.events)
+
+    def run(self):
+        body = {"prompt": "a", "max_tokens": 60_000, "temperature": 1, "stream": True}
+        url = f"{self.url}/v1/completions"
+        with suppress(httpx.HTTPError), httpx.stream("POST", url, json=body, timeout=120) as reply:
+            self.replica = reply.headers["x-replica"]
+            for _ in reply.iter_lines():
+                self.events += 1
+                if self.leaving:
+                    return
+
+
+def test_killing_a_replica_fails_only_its_own_requests(ray, quick_chat_folder):
+    from ray import serve
+
+    from warpfuse.server.ray_serve import application
+
+    with pytest.raises(ValueError, match="no GPU"):
+        application(quick_chat_folder)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = {"device": "cpu", "max_context": 65536, "kv_cache_tokens": 2**20}
+    settings = ServerSettings(model_name=MODEL)
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    streams = []
+    try:
+        serve.run(application(quick_chat_folder, replicas=2, settings=settings, **options))
+        server = Server(f"http://127.0.0.1:{port}")
+        while len(streams) < 4 or len({stream.replica for stream in streams}) < 2:
+            streams.append(EndlessStream(server))
+
+        doomed = streams[0].replica
+        [actor] = [
+            x for x in ray.util.list_named_actors(all_namespaces=True) if doomed in x["name"]
+        ]
+        ray.kill(ray.get_actor(**actor))
+        wait_until(lambda: not any(x.is_alive() for x in streams if x.replica == doomed))
+
+        with InferenceEngine(quick_chat_folder, device="cpu") as engine:
+            expected = engine.chat(HELLO, max_tokens=5).text
+        for _ in range(6):
+            reply = server.client().chat.completions.create(
+                model=MODEL, messages=HELLO, max_tokens=5
+            )
+            assert reply.choices[0].message.content == expected
+        survivors = {stream: stream.events for stream in streams if stream.replica != doomed}
+        wait_until(lambda: all(stream.events > count + 10 for stream, count in survivors.items()))
+
+        for stream in streams:
+            stream.leaving = True
+        wait_until(lambda: not any(server.metrics()["kv_cache_tokens_used"] for _ in range(10)))
+    finally:
+        for stream in streams:
+            stream.leaving = True
+        serve.shutdown()
+
+
+def test_the_ray_data_example_continues_every_line(ray, quick_chat_folder, tmp_path, monkeypatch):
+    prompts = ["2020-01-01", "null", "Grüße aus 東京", *(f"Line {index}" for index in range(20))]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    paths = [quick_chat_folder, tmp_path / "prompts.txt", tmp_path / "out"]
+    flags = ["--cpu", "--workers", "2", "--max-tokens", "4"]
+    monkeypatch.setattr(sys, "argv", ["ray_data.py", *map(str, paths), *flags])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "ray_data.py"), run_name="__main__")
+
+    lines = [
+        line for file in (tmp_path / "out").iterdir() for line in file.read_bytes().splitlines()
+    ]
+    with InferenceEngine(quick_chat_folder, device="cpu") as engine:
+        expected = dict(zip(prompts, engine.generate(prompts, max_tokens=4), strict=True))
+    assert {row["prompt"]: row["text"] for row in map(json.loads, lines)} == expected

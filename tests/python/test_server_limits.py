@@ -1,0 +1,243 @@
+"""What the server refuses, and how it behaves when clients leave, crowd in or are cut short."""
+
+import asyncio
+import http.client
+import json
+import random
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, closing
+
+import httpx
+import openai
+import pytest
+
+from servers import COMMAND, MODEL, serving
+from warpfuse import InferenceEngine
+
+HELLO = [{"role": "user", "content": "Hello"}]
+TOOL = {"type": "function", "function": {"name": "f"}}
+LONG = {"prompt": "a", "max_tokens": 100_000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def folder(quick_chat_folder):
+    return quick_chat_folder
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    limits = ["--max-batch", 1, "--max-queue", 2, "--max-body-bytes", 1_000_000]
+    with serving(folder, "--device", "cpu", "--max-context", 131072, *limits) as server:
+        yield server
+
+
+def connect(server):
+    return closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60))
+
+
+def begin(server, stack, **body):
+    """Sends a request, and reads nothing."""
+    connection = stack.enter_context(connect(server))
+    connection.request("POST", "/v1/completions", json.dumps(body))
+    return connection
+
+
+def expect_error(response, status, phrase):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert phrase in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "phrase"),
+    [
+        ({"messages": None}, "messages is required"),
+        ({"messages": []}, "messages is empty"),
+        ({"messages": ["Hi"]}, "messages[0] must be a JSON object"),
+        ({"messages": [{"role": "<|im_end|>", "content": ""}]}, "messages[0].role must be one of"),
+        ({"messages": [{"role": "user"}]}, "content is required"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not supported"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate"),
+        ({"temperature": "hot"}, "temperature must be a number"),
+        ({"temperature": -1}, "temperature must be 0 or more"),
+        ({"max_tokens": 10**30}, "too large"),
+        ({"n": 0}, "n must be 1 or more"),
+        ({"n": True}, "n must be an integer"),
+        ({"n": 10**9}, "at most 3"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "from 0 to 20"),
+        ({"logit_bias": {"a": 1}}, "token ids"),
+        ({"logit_bias": {"1": "x"}}, "must be a number"),
+        ({"stop": ["a"] * 33}, "up to 32"),
+        ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+        ({"functions": [{"name": "f"}]}, "functions is not supported"),
+        ({"modalities": ["audio"]}, "not supported"),
+        ({"response_format": {"type": "yaml"}}, "not supported"),
+        ({"response_format": {"type": "json_schema"}}, "json_schema.schema is required"),
+        ({"regex": "(", "stream": True}, "regex cannot be used"),
+        ({"tool_choice": "required"}, "tool_choice must be"),
+        ({"tools": [TOOL | {"function": {"name": "f", "strict": True}}]}, "strict"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_chat_request_is_a_400(server, body, phrase):
+    content = json.dumps({"messages": HELLO} | body)
+    expect_error(server.post("chat/completions", content=content), 400, phrase)
+
+
+@pytest.mark.parametrize(
+    ("content", "phrase"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "\xff"}', "not valid JSON"),
+        (b'{"prompt": "a", "temperature": NaN}', "finite"),
+        (b"[]", "must be a JSON object"),
+        (b"[" * 100_000, "nested too deeply"),
+        (b'{"prompt": "a", "user": ' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
+        (b'{"prompt": []}', "prompt must be"),
+        (b'{"prompt": [1, "a"]}', "integer"),
+        (b'{"prompt": [[1], [49152]]}', "out of range"),
+        (b'{"prompt": "a", "suffix": "b"}', "suffix"),
+        (b'{"prompt": "a", "best_of": 2}', "best_of"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_body_is_a_400(server, content, phrase):
+    expect_error(server.post("completions", content=content), 400, phrase)
+    server.wait_until_idle()
+
+
+def test_other_mistakes_have_openais_status_and_code(server):
+    with pytest.raises(openai.NotFoundError) as caught:
+        server.client().completions.create(model="gpt", prompt="a")
+    assert caught.value.code == "model_not_found"
+    with pytest.raises(openai.BadRequestError) as caught:
+        server.client().completions.create(model=MODEL, prompt=[1] * 131073)
+    assert caught.value.code == "context_length_exceeded"
+    expect_error(server.post("embeddings"), 404, "/v1/embeddings")
+    expect_error(httpx.get(f"{server.url}/v1/completions"), 405, "GET")
+    form = {
+        "content": '{"prompt": "a"}',
+        "headers": {"origin": "null", "content-type": "text/plain"},
+    }
+    expect_error(server.post("completions", **form), 400, "application/json")
+
+
+def test_a_large_body_is_refused_before_it_has_all_been_sent(server):
+    for header, start in (
+        (("Content-Length", "2000000"), b""),
+        (("Transfer-Encoding", "chunked"), b"200000\r\n" + b" " * 1_000_001),
+    ):
+        with connect(server) as connection:
+            connection.putrequest("POST", "/v1/completions")
+            connection.putheader(*header)
+            connection.endheaders(start)
+            assert connection.getresponse().status == 413
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("prompt", ["a", [5] * 120_000], ids=["decode", "prefill"])
+def test_a_client_that_leaves_stops_its_work_wherever_it_is(server, prompt, stream):
+    before = server.wait_until_idle().get("requests_total/cancelled", 0)
+    with ExitStack() as stack:
+        begin(server, stack, **LONG | {"prompt": prompt, "stream": stream})
+        assert server.wait_for(requests_running=1)["kv_cache_tokens_used"] > 100_000
+        queued = begin(server, stack, **LONG, stream=stream)
+        server.wait_for(requests_waiting=1)
+        queued.close()
+        server.wait_for(requests_waiting=0, requests_running=1)
+    assert server.wait_until_idle()["requests_total/cancelled"] == before + 2
+
+
+def test_a_full_queue_is_a_429_until_there_is_room(server):
+    with ExitStack() as stack:
+        begin(server, stack, **LONG, n=3)
+        server.wait_for(requests_running=1, requests_waiting=2)
+        with pytest.raises(openai.RateLimitError) as caught:
+            server.client().completions.create(model=MODEL, prompt="a")
+        assert caught.value.response.headers["retry-after"]
+        assert httpx.get(f"{server.url}/health").status_code == 200
+    server.wait_until_idle()
+    assert server.client().completions.create(model=MODEL, prompt="a").usage.completion_tokens == 16
+
+
+def test_64_streams_of_which_a_fifth_leave_each_get_their_solo_reply(folder, device):
+    rng = random.Random(0)
+    jobs = [
+        {
+            "messages": [{"role": "user", "content": "word " * rng.randrange(200)}],
+            "max_tokens": rng.randrange(20, 60) if index % 5 else 400,
+            "temperature": index % 3 / 2,
+            "seed": index,
+        }
+        for index in range(64)
+    ]
+
+    async def read(client, job, leaves):
+        text = ""
+        async with await client.chat.completions.create(model=MODEL, stream=True, **job) as stream:
+            async for chunk in stream:
+                text += chunk.choices[0].delta.content or ""
+                if leaves and text:
+                    break
+        return text
+
+    async def read_all(server):
+        async with server.client(openai.AsyncOpenAI) as client:
+            return await asyncio.gather(*(read(client, x, i % 5 == 0) for i, x in enumerate(jobs)))
+
+    with serving(folder, "--device", device, "--kv-cache-tokens", 6144) as server:
+        texts = asyncio.run(read_all(server))
+        metrics = server.wait_until_idle()
+    assert metrics["requests_total/cancelled"] + metrics["requests_total/length"] == 64
+    assert not [name for name in metrics if name.startswith("errors")]
+    with InferenceEngine(folder, device=device, prefix_cache=False) as engine:
+        for index, (job, text) in enumerate(zip(jobs, texts, strict=True)):
+            alone = engine.chat(**job).text
+            assert text == (alone if index % 5 else alone[: len(text)])
+
+
+def test_the_api_key_guards_the_api_and_sigterm_drains(folder):
+    with serving(folder, "--api-key", "secret", "--device", "cpu") as server:
+        for key in ("secre", "secrets"):
+            with pytest.raises(openai.AuthenticationError):
+                server.client(api_key=key).models.list()
+        expect_error(server.post("completions", json={"prompt": "a"}), 401, "API key")
+        expect_error(server.post("completions", headers={b"authorization": b"\xff"}), 401, "key")
+
+        options = {"max_tokens": 2000, "stream": True, "stream_options": {"include_usage": True}}
+        stream = server.client(api_key="secret").completions.create(
+            model=MODEL, prompt="a", **options
+        )
+        next(stream)
+        server.process.send_signal(signal.SIGTERM)
+        assert list(stream)[-1].usage.completion_tokens == 2000
+        assert server.process.wait(60) == 0
+
+
+def test_a_chat_without_a_limit_fits_a_small_cache_and_a_base_model_is_refused(folder, gpt2_folder):
+    with serving(folder, "--kv-cache-tokens", 128) as server:
+        assert (
+            server.post("chat/completions", json={"messages": HELLO}).json()["usage"][
+                "total_tokens"
+            ]
+            == 128
+        )
+    with serving(gpt2_folder) as server:
+        expect_error(server.post("chat/completions", json={"messages": HELLO}), 400, "generate")
+
+
+def test_the_command_refuses_bad_flags_before_it_loads(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, status, phrase in (
+            (["--port", str(taken.getsockname()[1])], 1, "cannot listen"),
+            (["--port", "70000"], 2, "port must be"),
+            (["--api-key", ""], 2, "api_key is empty"),
+            (["--max-queue", "-1"], 2, "max_queue must be"),
+        ):
+            result = subprocess.run([*COMMAND, tmp_path, *flags], capture_output=True, text=True)
+            assert (result.returncode, phrase in result.stderr) == (status, True), result.stderr
