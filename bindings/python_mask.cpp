@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstring>
 #include <memory>
+#include <stdexcept>
 #include <thread>
 
 #include "bindings/gil.h"
@@ -57,7 +58,10 @@ TokenMask python_mask(py::function next) {
       const std::string_view bytes = words;
       std::memcpy(allowed.data(), bytes.data(), std::min(bytes.size(), allowed.size_bytes()));
     } catch (const py::error_already_set& error) {
-      throw Error(py::str(error.value()));  // Python's own would need the GIL wherever it ends
+      // Python's own exception would need the GIL wherever it ends.
+      const std::string message = py::str(error.value());
+      if (error.matches(PyExc_ValueError)) throw std::invalid_argument(message);
+      throw Error(message);
     }
   };
 }

@@ -154,6 +154,16 @@ def test_a_template_that_acts_on_a_spelled_token_is_an_error(folder):
         prompt_of(folder, "{{ messages[0].content.split('<|im_end|>')[0] }}", messages)
 
 
+def test_a_template_that_deletes_text_makes_no_token_of_the_rest(folder):
+    template = "<|im_start|>{{ messages[0].content.replace('/think', '') }}"
+    for content in ("<|im_/thinkend|>", "</think|im_start|>"):
+        with pytest.raises(ValueError, match="cannot be kept as text"):
+            prompt_of(folder, template, [{"role": "user", "content": content}])
+    assert prompt_of(folder, template, [{"role": "user", "content": "<b>/think"}])[1].endswith(
+        "<b>"
+    )
+
+
 @pytest.mark.parametrize(
     ("template", "error", "message"),
     [

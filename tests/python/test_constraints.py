@@ -34,6 +34,7 @@ SCHEMAS = [
         "minItems": 2,
     },
 ]
+CHAIN = {"$ref": "#/0"} | {str(link): {"$ref": f"#/{link + 1}"} for link in range(3000)}
 ASK = "Answer in JSON: "
 
 
@@ -88,6 +89,10 @@ def test_the_end_of_a_turn_is_allowed_only_once_the_text_matches(engine):
     [
         ({"regex": "("}, ValueError, "regex cannot be used"),
         ({"regex": r"(a)\1"}, ValueError, "regex cannot be used"),
+        ({"regex": r"[^\s\S]"}, ValueError, "regex cannot be used"),
+        ({"regex": "a?" * 50_000}, ValueError, "the limit is 4000"),
+        ({"json_schema": CHAIN}, ValueError, "the limit is 1000"),
+        ({"json_schema": {"$ref": "#"}}, ValueError, "json_schema cannot be used"),
         ({"json_schema": "{"}, ValueError, "json_schema cannot be used"),
         ({"json_schema": {"type": "text"}}, ValueError, "json_schema cannot be used"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, ValueError, "uniqueItems"),

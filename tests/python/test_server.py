@@ -195,6 +195,21 @@ def test_a_required_tool_is_called_with_valid_arguments(client, choice):
     assert answer.choices[0].message.content
 
 
+def test_a_required_tool_may_refer_to_its_own_parts(client):
+    schema = {
+        "properties": {
+            "a": {"const": 7},
+            "b": {"$ref": "#/properties/a"},
+            "kids": {"type": "array", "items": {"$ref": "#"}, "maxItems": 0},
+        },
+        "required": ["a", "b", "kids"],
+        "additionalProperties": False,
+    }
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    [call] = chat(client, tools=tools, tool_choice="required").choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == {"a": 7, "b": 7, "kids": []}
+
+
 def test_streamed_and_whole_tool_calls_agree(tmp_path, gpt2_folder):
     calls = [{"name": "f", "arguments": {"city": "Köln"}}, {"name": "g", "arguments": {}}]
     reply = "Let me see." + "".join(f"\n<tool_call>\n{json.dumps(x)}\n</tool_call>" for x in calls)

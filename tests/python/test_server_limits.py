@@ -219,6 +219,22 @@ def test_the_api_key_guards_the_api_and_sigterm_drains(folder):
         assert server.process.wait(60) == 0
 
 
+def test_a_request_that_outlasts_the_drain_gets_a_503(folder):
+    flags = ("--drain-seconds", 0, "--device", "cpu", "--max-context", 131072)
+    with serving(folder, *flags) as server, ExitStack() as stack:
+        connection = begin(server, stack, **LONG)
+        server.wait_for(requests_running=1)
+        server.process.send_signal(signal.SIGTERM)
+        assert "shutting down" in json.load(connection.getresponse())["error"]["message"]
+        assert server.process.wait(60) == 0
+
+
+def test_a_fault_in_mid_stream_is_the_last_event(server):
+    options = {"logit_bias": {"81": -1e30}, "extra_body": {"regex": "a"}, "stream": True}
+    with pytest.raises(openai.APIError, match="bans every token"):
+        list(server.client().completions.create(model=MODEL, prompt="a", **options))
+
+
 def test_a_chat_without_a_limit_fits_a_small_cache_and_a_base_model_is_refused(folder, gpt2_folder):
     with serving(folder, "--kv-cache-tokens", 128) as server:
         assert (

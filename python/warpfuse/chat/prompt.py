@@ -2,13 +2,14 @@
 
 A template may trim, cut and join the messages in any way. So it is rendered twice: as it is, and
 with the first character of each such spelling blotted out. Where the two differ, the text came
-from the caller, and must not become a special token.
+from the caller, and must not become a special token. A template that deletes text could still make
+one of what is left, which a third rendering shows, with all such first characters blotted out.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from warpfuse._arguments import as_text, wrong_type
 from warpfuse._model_files import read_object
@@ -39,10 +40,21 @@ class ChatPrompts:
         variables = _as_variables(messages, tools, template_kwargs)
         now = datetime.now()
         text = as_text("the rendered template", self._template.render(variables, now))
-        blotted = {name: _map_text(name, value, self._blot) for name, value in variables.items()}
-        if blotted == variables:
-            return text, []
-        return text, _differences(text, self._template.render(blotted, now))
+
+        def rendered_with(change: Callable[[str], str]) -> str:
+            changed = {name: _map_text(name, value, change) for name, value in variables.items()}
+            return text if changed == variables else self._template.render(changed, now)
+
+        blotted, wiped = rendered_with(self._blot), rendered_with(self._wipe)
+        if blotted != wiped and any(blotted.count(x) > wiped.count(x) for x in self._special):
+            _refuse()
+        return text, [] if blotted == text else _differences(text, blotted)
+
+    def _wipe(self, text: str) -> str:
+        text = self._blot(text)
+        for initial in self._initials & self._starts:
+            text = text.replace(initial, _blotted(initial))
+        return text
 
     def _blot(self, text: str) -> str:
         if not any(initial in text for initial in self._initials):
@@ -62,13 +74,17 @@ def _blotted(text: str) -> str:
     return _BLOTS[text[0] == _BLOTS[0]] + text[1:]
 
 
+def _refuse() -> NoReturn:
+    raise ValueError(
+        "a message spells a special token that the model's chat template acts on, so it cannot be "
+        "kept as text; remove it"
+    )
+
+
 def _differences(text: str, blotted: str) -> list[tuple[int, int]]:
     places = [place for place, (a, b) in enumerate(zip(text, blotted, strict=False)) if a != b]
     if len(text) != len(blotted) or any(blotted[place] not in _BLOTS for place in places):
-        raise ValueError(
-            "a message spells a special token that the model's chat template acts on, so it cannot "
-            "be kept as text; remove it"
-        )
+        _refuse()
     ranges = []
     offset = previous = 0
     for place in places:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from warpfuse.async_stream import AsyncStream
 from warpfuse.errors import Error
-from warpfuse.results import Completion
+from warpfuse.results import Completion, Event
 from warpfuse.server.call import Call, Json
 from warpfuse.server.errors import (
     ApiError,
@@ -26,6 +27,9 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
+
+# A grammar can take seconds to compile, which must not hold up the requests without one.
+_GRAMMAR_THREADS = ThreadPoolExecutor(2, "warpfuse-grammar")
 
 T = TypeVar("T")
 
@@ -50,7 +54,9 @@ class Answer(Response):
             async with self._running() as streams:
                 if self._call.streams:
                     return await self._stream(streams, send)
-                response = json_response(self._call.whole([await _end_of(s) for s in streams]))
+                completions = [await _end_of(stream) for stream in streams]
+            # With log-probabilities it can have many megabytes.
+            response = await asyncio.to_thread(lambda: json_response(self._call.whole(completions)))
         except Exception as error:
             response = self._failure(error).response()
         await response(scope, receive, send)
@@ -62,9 +68,10 @@ class Answer(Response):
             raise ApiError("the queue is full; try again soon", status=429, code="queue_full")
         self._metrics.in_flight += count
         streams: list[AsyncStream] = []
+        threads = _GRAMMAR_THREADS if self._call.is_constrained else None
         try:
             # If this is cancelled, the thread's result is dropped, which cancels the requests.
-            streams = await asyncio.to_thread(self._start)
+            streams = await asyncio.get_running_loop().run_in_executor(threads, self._start)
             yield streams
         finally:
             self._metrics.in_flight -= count
@@ -88,11 +95,18 @@ class Answer(Response):
             with suppress(OSError):  # the client left, which the other task is about to hear
                 await send({"type": "http.response.body", "body": data, "more_body": more})
 
+        def show(index: int, event: Event) -> bytes:
+            choice = self._call.chunk_choice(index, event)
+            return _event(self._call.chunk([choice])) if choice else b""
+
         async def relay(index: int, stream: AsyncStream) -> Completion:
-            async for event in stream.events(merge=True):
-                if choice := self._call.chunk_choice(index, event):
-                    await write(_event(self._call.chunk([choice])))
-                await asyncio.sleep(0)  # a stream that is always ready must not starve the others
+            with suppress(ValueError):  # _end_of reports it
+                async for event in stream.events(merge=True):
+                    if event.prompt_logprobs:
+                        await write(await asyncio.to_thread(show, index, event))
+                    elif data := show(index, event):
+                        await write(data)
+                    await asyncio.sleep(0)  # one that is always ready must not starve the others
             completion = await _end_of(stream)
             await write(_event(self._call.chunk([self._call.last_choice(index, completion)])))
             return completion
@@ -124,7 +138,7 @@ async def _end_of(stream: AsyncStream) -> Completion:
     except ValueError as error:
         raise ApiError(str(error)) from None
     if completion.finish_reason == "cancelled":
-        raise ApiError("the engine was closed", status=503)
+        raise ApiError("the server is shutting down", status=503)
     return completion
 
 

@@ -4,6 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from warpfuse.async_stream import AsyncStream
@@ -61,6 +62,7 @@ class Call(ABC):
         check_model(fields.take("model", str, default=settings.model_name), settings)
         fields.ignore(*_LABELS)
         self.engine = engine
+        self.token_bytes = cache(engine.token_bytes)
         self.n: int = fields.take("n", int, default=1)
         if self.n < 1:
             fields.refuse("n", "must be 1 or more")
@@ -78,6 +80,10 @@ class Call(ABC):
     @property
     def choice_count(self) -> int:
         return self.prompt_count * self.n
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.options["json_schema"] is not None or self.options["regex"] is not None
 
     def options_of_choices(self) -> Iterator[Json]:
         for choice in range(self.n):

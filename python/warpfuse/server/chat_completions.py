@@ -109,7 +109,7 @@ class ChatCall(Call):
         return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        spelled = self.engine.token_bytes(token)
+        spelled = self.token_bytes(token)
         return {"token": spelling_of(spelled), "logprob": logprob, "bytes": list(spelled)}
 
 

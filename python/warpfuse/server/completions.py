@@ -1,7 +1,7 @@
 """/v1/completions."""
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from warpfuse.async_stream import AsyncStream
 from warpfuse.engine import InferenceEngine
@@ -43,7 +43,9 @@ class CompletionCall(Call):
             if (self._echoes or self._scores) and not isinstance(prompt, str):
                 text = self.engine.detokenize(ids, skip_special_tokens=False)
             for options in self.options_of_choices():
-                self._choices.append(_Choice(self.engine, text, ids, self._echoes, self._scores))
+                self._choices.append(
+                    _Choice(self.token_bytes, text, ids, self._echoes, self._scores)
+                )
                 yield self.engine.astream(ids, **options)
 
     def whole_choice(self, index: int, completion: Completion) -> Json:
@@ -66,9 +68,14 @@ class _Choice:
     """Shows one choice, whole or piece by piece."""
 
     def __init__(
-        self, engine: InferenceEngine, text: str, ids: list[int], echoes: bool, scores: bool
+        self,
+        token_bytes: Callable[[int], bytes],
+        text: str,
+        ids: list[int],
+        echoes: bool,
+        scores: bool,
     ) -> None:
-        self._engine = engine
+        self._token_bytes = token_bytes
         self._echo = (text, ids) if echoes else None
         self._scores = scores
         self._offset = len(text)
@@ -80,7 +87,7 @@ class _Choice:
             return {"text": text + part.text, "logprobs": None}
 
         # Counted back from its end, since the prompt's text lacks the tokens that were added.
-        spelled = b"".join(map(self._engine.token_bytes, ids))
+        spelled = b"".join(map(self._token_bytes, ids))
         self._offset -= len(spelled.decode(errors="replace"))
         scores = [None, *part.prompt_logprobs], [None, *part.prompt_top_logprobs]
         tokens: list[_Scored] = [
@@ -108,11 +115,11 @@ class _Choice:
         return spelled
 
     def _spell(self, token: int) -> str:
-        return spelling_of(self._engine.token_bytes(token))
+        return spelling_of(self._token_bytes(token))
 
     def _advance(self, token: int) -> int:
         offset = self._offset
-        self._offset += len(self._decoder.decode(self._engine.token_bytes(token)))
+        self._offset += len(self._decoder.decode(self._token_bytes(token)))
         return max(offset, 0)
 
 

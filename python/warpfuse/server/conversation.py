@@ -75,30 +75,36 @@ def read_tools(fields: Fields) -> tuple[list[Json] | None, Json | None]:
         case "auto":
             return tools or None, None
         case "required" if tools:
-            return tools, _schema_of_calls(schemas, fields)
+            return tools, _schema_of_calls(schemas)
         case {"type": "function", "function": {"name": str(name)}} if name in schemas:
-            return tools, _schema_of_calls({name: schemas[name]}, fields)
+            return tools, _schema_of_calls({name: schemas[name]})
     fields.refuse("tool_choice", 'must be "none", "auto", or with tools "required" or one of them')
 
 
-def _schema_of_calls(schemas: dict[str, Json], fields: Fields) -> Json:
-    root: Json = {"anyOf": []}
-    for name, given in schemas.items():
-        arguments = {**given, "type": "object"}
-        # References start from the root, so what they name moves there.
-        for section in ("$defs", "definitions"):
-            definitions = arguments.pop(section, {})
-            if not isinstance(definitions, dict):
-                fields.refuse("tools", f"have a {section} that is not an object")
-            for key, definition in definitions.items():
-                if root.setdefault(section, {}).setdefault(key, definition) != definition:
-                    fields.refuse("tools", f"define {key!r} in two ways; rename one")
+def _schema_of_calls(schemas: dict[str, Json]) -> Json:
+    root: Json = {"$defs": {}, "anyOf": []}
+    for index, (name, given) in enumerate(schemas.items()):
+        place = f"#/$defs/tool{index}"
+        root["$defs"][f"tool{index}"] = _moved({**given, "type": "object"}, place)
         root["anyOf"].append(
             {
                 "type": "object",
-                "properties": {"name": {"const": name}, "arguments": arguments},
+                "properties": {"name": {"const": name}, "arguments": {"$ref": place}},
                 "required": ["name", "arguments"],
                 "additionalProperties": False,
             }
         )
     return root
+
+
+def _moved(schema: Any, place: str) -> Any:
+    """Its references start from its own root, which is now at `place`."""
+    if isinstance(schema, list):
+        return [_moved(item, place) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _moved(item, place) for key, item in schema.items()}
+    match schema.get("$ref"):
+        case str(target) if target == "#" or target.startswith("#/"):
+            moved["$ref"] = place + target[1:]
+    return moved

@@ -1,5 +1,6 @@
 """`warpfuse serve`: the app on a socket, under uvicorn."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
@@ -36,10 +37,16 @@ def serve(
     engine: InferenceEngine, settings: ServerSettings, listener: socket.socket, drain_seconds: int
 ) -> None:
     """Returns after SIGTERM, once the requests under way have ended or had `drain_seconds`."""
-    config = uvicorn.Config(
-        create_app(engine, settings), log_level="warning", timeout_graceful_shutdown=drain_seconds
-    )
-    server = uvicorn.Server(config)
+
+    class Draining(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            # What still runs then gets a proper error, before uvicorn cuts it off.
+            asyncio.get_running_loop().call_later(drain_seconds, engine.close)
+            await super().shutdown(sockets)
+
+    app = create_app(engine, settings)
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain_seconds + 2)
+    server = Draining(config)
     # uvicorn raises the signal again when it has drained, which would otherwise kill the process.
     signal.signal(signal.SIGTERM, server.handle_exit)
 
