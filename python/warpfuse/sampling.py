@@ -1,7 +1,5 @@
 """How a request chooses its tokens, and when it stops."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -72,7 +70,7 @@ def native_params(
     params: SamplingParams | Sequence[SamplingParams] | None,
     keywords: SamplingKeywords,
     prompt_count: int,
-    constraints: Callable[[], Constraints],
+    constraints: Callable[[], "Constraints"],
 ) -> list[_native.SamplingParams]:
     """One entry, or one per prompt, with `keywords` overriding the fields of each."""
     known = SamplingKeywords.__annotations__

@@ -147,4 +147,5 @@ def test_errors_share_a_base_and_cross_processes(kind):
 def test_the_lists_of_sampling_options_agree():
     fields = {field.name: field.type for field in dataclasses.fields(SamplingParams)}
     assert SamplingKeywords.__annotations__ == fields
-    assert {name for name in vars(_native.SamplingParams) if name[0] != "_"} == set(fields)
+    native = {name for name in vars(_native.SamplingParams) if name[0] != "_"}
+    assert native == set(fields) - {"json_schema", "regex"} | {"set_mask"}
