@@ -10,7 +10,7 @@ include(Layers)
 include(Cuda)
 include(Dependencies)
 
-foreach(layer core text quant model checkpoint cpu calibration runtime cli)
+foreach(layer core text quant model checkpoint cpu calibration ops runtime cli)
   add_subdirectory(engine/${layer})
 endforeach()
 add_subdirectory(cuda)

@@ -50,4 +50,6 @@ PYBIND11_MODULE(_native, module) {
   warpfuse::bind_engine(module);
   warpfuse::bind_doorbell(module);
   warpfuse::bind_tokenizer(module);
+  warpfuse::bind_dlpack(module);
+  warpfuse::bind_ops(module);
 }

@@ -3,18 +3,10 @@
 #include <algorithm>
 
 #include "cpu/attention.h"
+#include "cpu/product_tasks.h"
 
 namespace warpfuse::cpu {
 namespace {
-
-// Rows that share one reading of a matrix.
-constexpr int kPassRows = 22 * kMaxTileRows;
-
-// Of the panels in a task with many rows, which must stay in a core's L2 cache.
-constexpr size_t kTaskBytes = size_t{128} << 10;
-
-// Loops that have fewer tasks than this for each thread end unevenly.
-constexpr int kTasksPerThread = 8;
 
 // A spare cache line keeps the rows of a power-of-two width out of each other's cache sets.
 Rows allocate_rows(Arena& arena, int rows, int width) {
@@ -47,11 +39,6 @@ int rows_in_pass(const PackedLinear& stage, std::span<const Row> rows) {
   int count = 1;
   while (count < most && quantizes(stage, rows[count]) == quantizes(stage, rows[0])) ++count;
   return count;
-}
-
-int panels_per_task(const PackedMatrix& matrix, int threads) {
-  const auto fitting = static_cast<int>(kTaskBytes * matrix.panels() / matrix.bytes());
-  return std::max(std::min(fitting, matrix.panels() / (threads * kTasksPerThread)), 1);
 }
 
 // `turns` is [size / 2, {cos, sin}].

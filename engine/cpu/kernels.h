@@ -87,6 +87,33 @@ struct Queries {
   const int32_t* pages = nullptr;
 };
 
+// Attention's backward pass. A score is symmetric in its query and its key, so one kernel takes
+// queries past the keys and keys past the queries, and each gradient has one owner.
+struct GradientTile {
+  using TileRows = float[kMaxTileRows][kMaxHeadSize];
+
+  int rows = 0;
+  Range positions[kMaxTileRows];  // of the other side, that each row meets
+  alignas(64) TileRows heads{};   // queries, or keys
+  TileRows partners{};            // the gradients of their results, or their values
+  TileRows head_gradients{};      // added to
+  TileRows value_gradients{};     // added to, if the rows are keys
+};
+
+struct GradientPass {
+  static constexpr int kHeadLayer = 0;
+  static constexpr int kPartnerLayer = 1;
+
+  bool rows_are_keys = false;
+  float scale = 1;
+  // The other side, with pages in their order. Each layer holds one array, as keys and as values.
+  const KvPool* pool = nullptr;
+  int kv_head = 0;
+  // By query: from the tile's first row on or, if the rows are keys, in whole pages.
+  const float* log_sums = nullptr;
+  const float* offsets = nullptr;  // the result · its gradient
+};
+
 // Sampling, as model/sampling.h specifies it.
 
 struct Peak {
@@ -106,8 +133,13 @@ struct Field {
 struct Kernels {
   const char* name;
 
+  void (*widen_row)(DType dtype, const std::byte* x, float* y, int size);
+  void (*narrow_row)(DType dtype, const float* x, std::byte* y, int size);
+
   // `y` may be `x`.
   void (*normalize)(const Norm& norm, const float* x, float* y, int size);
+  void (*activate_row)(Activation activation, const float* x, float* y, int size);
+  void (*softmax)(const float* x, float* y, int size);
 
   // Every row of x is prepared, by any threads, and then the panels are multiplied.
   void (*prepare)(const Product& product, int row, const float* x);
@@ -115,6 +147,7 @@ struct Kernels {
 
   void (*append)(const KvPool& pool, const KvPool::Entry& entry);
   void (*attend)(const Queries& queries);
+  void (*add_gradients)(const GradientPass& pass, GradientTile& tile);
 
   Peak (*find_peak)(std::span<const float> scores);
   // The first index from `begin` on with a value of at least `floor`, or else the size.

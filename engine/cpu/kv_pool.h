@@ -37,6 +37,7 @@ class KvPool {
 
   DType dtype() const { return keys_.dtype; }
   int head_size() const { return keys_.columns; }
+  size_t page_bytes() const { return page_bytes_; }
 
   // [kPageTokens, head_size]
   PackedMatrix keys(int page, Head head) const { return placed(keys_, offset(page, head)); }

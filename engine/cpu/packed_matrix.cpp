@@ -73,37 +73,49 @@ uint8_t code_in_group(const std::byte* first, int column) {
   return word >> shift_in_word(kCodes, column) & ((1U << bits_of(kCodes)) - 1);
 }
 
-template <Codes kCodes>
-void read_codes(const PackedMatrix& matrix, int panel, int row, float* values) {
-  const size_t offset = row * (kCodes == Codes::kFp8 ? sizeof(uint8_t) : sizeof(uint32_t));
+// Calls visit(the kind of codes, column, code, its group's scale) along a row.
+template <Codes kCodes, class Visitor>
+void visit_codes(const PackedMatrix& matrix, int row, const Visitor& visit) {
+  const int panel = row / kPanelRows;
+  const int place = row % kPanelRows;
+  const size_t offset = place * (kCodes == Codes::kFp8 ? sizeof(uint8_t) : sizeof(uint32_t));
   for (int start = 0; start < matrix.columns; start += matrix.format.group_size) {
-    const GroupScale scale = matrix.scales_at(panel, start)[row];
+    const GroupScale scale = matrix.scales_at(panel, start)[place];
     const std::byte* first = matrix.codes_at<std::byte>(panel, start) + offset;
     const int count = std::min(matrix.format.group_size, matrix.columns - start);
     for (int column = 0; column < count; ++column) {
-      values[start + column] = weight_of(kCodes, code_in_group<kCodes>(first, column), scale);
+      visit(kCodes, start + column, code_in_group<kCodes>(first, column), scale);
     }
   }
+}
+
+template <class Visitor>
+void for_each_code(const PackedMatrix& matrix, int row, const Visitor& visit) {
+  if (matrix.format.codes == Codes::kInt8) return visit_codes<Codes::kInt8>(matrix, row, visit);
+  if (matrix.format.codes == Codes::kFp8) return visit_codes<Codes::kFp8>(matrix, row, visit);
+  visit_codes<Codes::kInt4>(matrix, row, visit);
 }
 
 }  // namespace
 
 void PackedMatrix::read_row(int row, float* values) const {
-  const int panel = row / kPanelRows;
-  switch (format.codes) {
-    case Codes::kInt8:
-      return read_codes<Codes::kInt8>(*this, panel, row % kPanelRows, values);
-    case Codes::kFp8:
-      return read_codes<Codes::kFp8>(*this, panel, row % kPanelRows, values);
-    case Codes::kInt4:
-      return read_codes<Codes::kInt4>(*this, panel, row % kPanelRows, values);
-    case Codes::kNone:
-      return with_element_type(dtype, [&]<class Element>() {
-        for (int column = 0; column < columns; ++column) {
-          values[column] = widen(*address<Element>(row, column));
-        }
-      });
+  if (format.quantized()) {
+    return for_each_code(*this, row, [&](Codes codes, int column, uint8_t code, GroupScale scale) {
+      values[column] = weight_of(codes, code, scale);
+    });
   }
+  with_element_type(dtype, [&]<class Element>() {
+    for (int column = 0; column < columns; ++column) {
+      values[column] = widen(*address<Element>(row, column));
+    }
+  });
+}
+
+void PackedMatrix::read_codes(int row, CodedRows to) const {
+  for_each_code(*this, row, [&](Codes /*codes*/, int column, uint8_t code, GroupScale scale) {
+    to.codes[column] = code;
+    to.scales[column / format.group_size] = scale;
+  });
 }
 
 void PackedMatrix::pack_panel(int panel, std::span<const PanelSlice> slices,
@@ -120,6 +132,12 @@ void PackedMatrix::pack_panel(int panel, std::span<const PanelSlice> slices,
     encode(slice, encoding, {&row_codes[row * width], &row_scales[row * groups]});
   }
   pack_codes({row_codes.data(), row_scales.data()}, *this, panel);
+}
+
+void PackedMatrix::pack_panel(int panel, const Matrix& source) const {
+  const int first = panel * kPanelRows;
+  const PanelSlice slice{source.slice_rows(first, std::min(kPanelRows, rows - first))};
+  pack_panel(panel, {&slice, 1}, {format});
 }
 
 }  // namespace warpfuse::cpu

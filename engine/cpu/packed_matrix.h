@@ -1,6 +1,7 @@
 // The layout of every matrix that the CPU kernels multiply by: weights, keys and values.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -63,6 +64,11 @@ struct PackedMatrix {
   int panels() const { return ceil_div(rows, kPanelRows); }
   size_t bytes() const { return panels() * panel_bytes(); }
 
+  PackedMatrix slice_panels(int first, int count) const {
+    return {dtype, std::min(count * kPanelRows, rows - first * kPanelRows), columns,
+            data + first * panel_bytes(), format};
+  }
+
   // Only for a matrix that is not quantised.
   template <class Element>
   Element* address(size_t row, size_t column) const {
@@ -83,9 +89,11 @@ struct PackedMatrix {
   }
 
   void read_row(int row, float* values) const;
+  void read_codes(int row, CodedRows to) const;  // only of a quantised matrix
 
   // Fills one panel of memory that was zero. Rows that no slice covers stay zero.
   void pack_panel(int panel, std::span<const PanelSlice> slices, const Encoding& encoding) const;
+  void pack_panel(int panel, const Matrix& source) const;  // from a source with the same rows
 
  private:
   static constexpr size_t kScaleBytes = kPanelRows * sizeof(GroupScale);

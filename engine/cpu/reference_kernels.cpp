@@ -10,6 +10,20 @@
 namespace warpfuse::cpu {
 namespace {
 
+// Single rows.
+
+void widen_row(DType dtype, const std::byte* x, float* y, int size) {
+  for (int index = 0; index < size; ++index)
+    y[index] = load_float(dtype, x + index * size_of(dtype));
+}
+
+void narrow_row(DType dtype, const float* x, std::byte* y, int size) {
+  with_element_type(dtype, [&]<class Element>() {
+    for (int index = 0; index < size; ++index)
+      narrow(x[index], reinterpret_cast<Element*>(y)[index]);
+  });
+}
+
 void normalize(const Norm& norm, const float* x, float* y, int size) {
   double mean = 0;
   if (norm.kind == NormKind::kLayer) {
@@ -28,6 +42,28 @@ void normalize(const Norm& norm, const float* x, float* y, int size) {
   }
 }
 
+double activated(Activation activation, double x) {
+  using std::numbers::pi;
+  if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
+  if (activation == Activation::kGeluErf) return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x)));
+}
+
+void activate_row(Activation activation, const float* x, float* y, int size) {
+  for (int index = 0; index < size; ++index) {
+    y[index] = static_cast<float>(activated(activation, x[index]));
+  }
+}
+
+void softmax(const float* x, float* y, int size) {
+  const double peak = *std::max_element(x, x + size);
+  double total = 0;
+  for (int index = 0; index < size; ++index) total += std::exp(x[index] - peak);
+  for (int index = 0; index < size; ++index) {
+    y[index] = static_cast<float>(std::exp(x[index] - peak) / total);
+  }
+}
+
 // Products.
 
 std::span<float> operand(const Product& product, size_t row) {
@@ -39,13 +75,6 @@ void prepare(const Product& product, int row, const float* x) {
   const std::span<float> inputs = operand(product, row);
   std::copy_n(x, inputs.size(), inputs.begin());
   if (product.quantizer.codes != Codes::kNone) round_inputs(product.quantizer, inputs);
-}
-
-double activated(Activation activation, double x) {
-  using std::numbers::pi;
-  if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
-  if (activation == Activation::kGeluErf) return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
-  return x / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x)));
 }
 
 double dot(std::span<const float> x, const float* y) {
@@ -132,6 +161,32 @@ void attend(const Queries& queries) {
   });
 }
 
+void add_gradients(const GradientPass& pass, GradientTile& tile) {
+  const size_t size = pass.pool->head_size();
+  const auto read = [&](int layer, int position) {
+    std::vector<float> values(size);
+    pass.pool->keys(position / kPageTokens, {layer, pass.kv_head})
+        .read_row(position % kPageTokens, values.data());
+    return values;
+  };
+  for (int row = 0; row < tile.rows; ++row) {
+    for (int position = tile.positions[row].begin; position < tile.positions[row].end; ++position) {
+      const std::vector<float> head = read(GradientPass::kHeadLayer, position);
+      const std::vector<float> partner = read(GradientPass::kPartnerLayer, position);
+      const int query = pass.rows_are_keys ? position : row;
+      const double weight =
+          std::exp(dot(head, tile.heads[row]) * pass.scale - pass.log_sums[query]);
+      const double slope = weight * (dot(partner, tile.partners[row]) - pass.offsets[query]);
+      for (size_t index = 0; index < size; ++index) {
+        tile.head_gradients[row][index] += static_cast<float>(slope * pass.scale * head[index]);
+        if (pass.rows_are_keys) {
+          tile.value_gradients[row][index] += static_cast<float>(weight * partner[index]);
+        }
+      }
+    }
+  }
+}
+
 // Sampling.
 
 Peak find_peak(std::span<const float> scores) {
@@ -180,11 +235,16 @@ int32_t race(const Field& field, float lowest_tempered, uint64_t key) {
 
 constinit const Kernels kReferenceKernels{
     .name = "reference",
+    .widen_row = widen_row,
+    .narrow_row = narrow_row,
     .normalize = normalize,
+    .activate_row = activate_row,
+    .softmax = softmax,
     .prepare = prepare,
     .multiply = multiply,
     .append = append,
     .attend = attend,
+    .add_gradients = add_gradients,
     .find_peak = find_peak,
     .find_at_least = find_at_least,
     .sum_exponentials = sum_exponentials,

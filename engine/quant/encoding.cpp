@@ -21,7 +21,8 @@ void quantize_channels(const Matrix& matrix, const Encoding& encoding, CodedRows
       const int input = order.empty() ? column : order[column];
       row[column] = values[start + input] * column_scales[input];
     }
-    const GroupScale scale = quantize_weights(encoding.format.codes, row, to.codes + start);
+    const GroupScale scale =
+        quantize_weights(encoding.format.codes, row, largest_magnitude(row), to.codes + start);
     to.scales = std::fill_n(to.scales, encoding.format.groups(columns), scale);
   }
 }

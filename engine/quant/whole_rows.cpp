@@ -6,6 +6,23 @@
 namespace warpfuse {
 namespace {
 
+float mean_magnitude(std::span<const float> row) {
+  double sum = 0;
+  for (const float value : row) sum += std::abs(value);
+  return static_cast<float>(sum / static_cast<double>(row.size()));
+}
+
+// Levels from -7 to 7.
+GroupScale quantize_to_int4(std::span<const float> row, float largest, uint8_t* to) {
+  constexpr int kZero = 8;
+  const GroupScale scale =
+      GroupScale::of(std::max(largest / (kZero - 1), 0x1p-100F), kZero * kInt4ZeroSteps);
+  for (const float value : row) *to++ = std::lrint(value / scale.scale()) + kZero;
+  return scale;
+}
+
+}  // namespace
+
 // Compared as integers, a NaN is larger than any number, so it is not lost.
 float largest_magnitude(std::span<const float> row) {
   int32_t largest = 0;
@@ -13,17 +30,10 @@ float largest_magnitude(std::span<const float> row) {
   return bits_as<float>(largest);
 }
 
-float mean_magnitude(std::span<const float> row) {
-  double sum = 0;
-  for (const float value : row) sum += std::abs(value);
-  return static_cast<float>(sum / static_cast<double>(row.size()));
-}
-
-}  // namespace
-
-GroupScale quantize_weights(Codes codes, std::span<const float> row, uint8_t* to) {
+GroupScale quantize_weights(Codes codes, std::span<const float> row, float largest, uint8_t* to) {
+  if (codes == Codes::kInt4) return quantize_to_int4(row, largest, to);
   const RowQuantizer quantizer{codes};
-  const GroupScale scale = quantizer.stored_scale(largest_magnitude(row));
+  const GroupScale scale = quantizer.stored_scale(largest);
   const float inverse = 1 / scale.scale();
   for (const float value : row) *to++ = quantizer.code(value * inverse);
   return scale;

@@ -7,8 +7,11 @@
 
 namespace warpfuse {
 
-// Gives the codes of one output's weights, and returns their scale.
-GroupScale quantize_weights(Codes codes, std::span<const float> row, uint8_t* to);
+// NaN if any value is.
+float largest_magnitude(std::span<const float> row);
+
+// Gives the codes of one output's weights, and returns their scale, which reaches to `largest`.
+GroupScale quantize_weights(Codes codes, std::span<const float> row, float largest, uint8_t* to);
 
 // Replaces each input of a prompt row by its level times the row's scale.
 void round_inputs(RowQuantizer quantizer, std::span<float> row);

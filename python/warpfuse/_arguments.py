@@ -1,17 +1,18 @@
 """Turns a caller's values into the plain ones that the native module takes.
 
-Only types are checked here. The engine checks ranges, so that all its front ends agree.
+The engine checks the ranges of its own options, so that all its front ends agree.
 """
 
 import numbers
 import operator
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 INT32 = range(-(2**31), 2**31)
 INT64 = range(-(2**63), 2**63)
 UINT64 = range(2**64)
+FLOAT32_MAX = float.fromhex("0x1.fffffep127")
 
 
 def wrong_type(name: str, expected: str, value: object) -> NoReturn:
@@ -57,6 +58,20 @@ def as_text(name: str, value: object) -> str:
             f"{error.start}; decode its source with the right encoding, or with errors='replace'"
         ) from None
     return value
+
+
+def as_count(name: str, value: object, most: int) -> int:
+    number = as_int(name, value)
+    if not 1 <= number <= most:
+        raise ValueError(f"{name} must be from 1 to {most}, not {number}")
+    return number
+
+
+def as_choice(name: str, value: object, choices: Collection[str]) -> str:
+    text = as_text(name, value)
+    if text not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {text!r}")
+    return text
 
 
 def as_token_ids(name: str, value: object) -> list[int]:

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -129,3 +129,75 @@ class Sublayer:
         first_inputs: NDArray[np.float32] | None = None,
         last_inputs: NDArray[np.float32] | None = None,
     ) -> None: ...
+
+class ArrayView:
+    address: int
+    device_type: int
+    dtype: str
+    shape: list[int]
+    strides: list[int]
+    writable: bool
+    def __init__(self, capsule: object, /) -> None: ...
+
+class DType:
+    __members__: ClassVar[dict[str, DType]]
+
+class Gelu:
+    __members__: ClassVar[dict[str, Gelu]]
+    tanh: ClassVar[Gelu]
+
+class Granularity:
+    __members__: ClassVar[dict[str, Granularity]]
+
+class Rows:
+    def __init__(
+        self, dtype: DType, address: int, shape: Sequence[int], strides: Sequence[int], /
+    ) -> None: ...
+    def transposed(self) -> Rows: ...
+
+class Heads:
+    def __init__(
+        self, dtype: DType, address: int, shape: Sequence[int], strides: Sequence[int], /
+    ) -> None: ...
+
+class Norm:
+    def __init__(self, centred: bool, eps: float, gain: Rows, bias: Rows | None, /) -> None: ...
+
+class AttentionCall:
+    def __init__(
+        self, q: Heads, k: Heads, v: Heads, o: Heads, lse: Heads, scale: float, causal: bool, /
+    ) -> None: ...
+
+class Weights:
+    nbytes: int
+    @staticmethod
+    def plain(values: Rows, dtype: DType, /) -> Weights: ...
+    @staticmethod
+    def quantized(
+        values: Rows, format: str, granularity: Granularity, group_size: int, /
+    ) -> Weights: ...
+    @staticmethod
+    def from_codes(
+        rows: int, columns: int, format: str, group_size: int, codes: int, scales: int, /
+    ) -> Weights: ...
+    def read_rows(self, rows: int, count: int, to: int, /) -> None: ...
+    def read_codes(self, codes: int, scales: int, /) -> None: ...
+
+def linear(
+    x: Rows,
+    weights: Weights | Rows,
+    y: Rows,
+    *,
+    bias: Rows | None = None,
+    norm: Norm | None = None,
+    gelu: Gelu | None = None,
+    reference: bool = False,
+) -> None: ...
+def softmax(x: Rows, y: Rows, /) -> None: ...
+def normalize(norm: Norm, x: Rows, y: Rows, /) -> None: ...
+def gelu(form: Gelu, x: Rows, y: Rows, /) -> None: ...
+def attention(call: AttentionCall, /) -> None: ...
+def attention_backward(
+    call: AttentionCall, grad: Heads, dq: Heads, dk: Heads, dv: Heads, /
+) -> None: ...
+def set_op_threads(threads: int, /) -> None: ...

@@ -56,6 +56,17 @@ inline void clear(float* row, Range range) {
   for (int index = range.begin; index < range.end; index += kLanes) store(Floats{}, row + index);
 }
 
+inline Range hull(Range a, Range b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }
+
+inline Range within_page(Range positions, int index) {
+  return {std::clamp(positions.begin - index * kPageTokens, 0, kPageTokens),
+          std::clamp(positions.end - index * kPageTokens, 0, kPageTokens)};
+}
+
+inline Range whole_panels(Range range) {
+  return {range.begin / kPanelRows * kPanelRows, round_up(range.end, kPanelRows)};
+}
+
 template <class Element>
 class QueryTile {
  public:
@@ -80,9 +91,7 @@ class QueryTile {
 
   void run() {
     Range all = each_.front().positions;
-    for (const Query& query : each_) {
-      all = {std::min(all.begin, query.positions.begin), std::max(all.end, query.positions.end)};
-    }
+    for (const Query& query : each_) all = hull(all, query.positions);
     for (int index = all.begin / kPageTokens; index * kPageTokens < all.end; ++index) {
       if (all.begin < all.end) add_page(index, within_page(all, index));
     }
@@ -90,13 +99,8 @@ class QueryTile {
   }
 
  private:
-  static Range within_page(Range positions, int index) {
-    return {std::clamp(positions.begin - index * kPageTokens, 0, kPageTokens),
-            std::clamp(positions.end - index * kPageTokens, 0, kPageTokens)};
-  }
-
   void add_page(int index, Range tokens) {
-    const Range panels{tokens.begin / kPanelRows * kPanelRows, round_up(tokens.end, kPanelRows)};
+    const Range panels = whole_panels(tokens);
     for (int row = 0; row < tile_rows_; ++row) {
       clear(weights_[row], panels);
       clear(page_sums_[row], padded_);

@@ -1,6 +1,7 @@
 // A Linear's product: the choice of a method, the loop over tiles, and the fused epilogues.
 #pragma once
 
+#include "cpu/simd/activation.h"
 #include "cpu/simd/float_method.h"
 #include "cpu/simd/pair_method.h"
 #include "cpu/simd/quad_method.h"
@@ -52,22 +53,6 @@ inline void prepare(const Product& product, int row, const float* x) {
       Method::prepare(product, x, spans_of_row<Span>(product, row), each);
     }
   });
-}
-
-// SiLU and the tanh form of GELU are both x × sigmoid(something).
-inline Floats activate(Activation activation, Floats x) {
-  if (activation == Activation::kGeluErf) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      x[lane] *= static_cast<float>(std::erfc(-x[lane] / std::numbers::sqrt2) / 2);
-    }
-    return x;
-  }
-  constexpr double kSlope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  constexpr auto kCubic = static_cast<float>(kSlope * 0.044715);
-  const Floats argument = activation == Activation::kSilu
-                              ? x
-                              : x * fused(kCubic * x, x, splat(static_cast<float>(kSlope)));
-  return x / (1 + exponential(-argument));
 }
 
 inline void finish(const Product& product, int panel, Range rows, const Totals& totals) {

@@ -2,9 +2,12 @@
 #pragma once
 
 #include "cpu/simd/attention.h"
+#include "cpu/simd/attention_gradients.h"
+#include "cpu/simd/conversion.h"
 #include "cpu/simd/norm.h"
 #include "cpu/simd/product.h"
 #include "cpu/simd/sampling.h"
+#include "cpu/simd/softmax.h"
 
 namespace warpfuse::cpu {
 namespace {
@@ -12,11 +15,16 @@ namespace {
 constexpr Kernels table_named(const char* name) {
   return {
       .name = name,
+      .widen_row = widen_row,
+      .narrow_row = narrow_row,
       .normalize = normalize,
+      .activate_row = activate_row,
+      .softmax = softmax,
       .prepare = prepare,
       .multiply = multiply,
       .append = append,
       .attend = attend,
+      .add_gradients = add_gradients,
       .find_peak = find_peak,
       .find_at_least = find_at_least,
       .sum_exponentials = sum_exponentials,

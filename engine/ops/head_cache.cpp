@@ -1,0 +1,55 @@
+#include "ops/head_cache.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace warpfuse::ops {
+namespace {
+
+constexpr size_t kHeadCacheBytes = size_t{2} << 20;
+
+int pages_of(const Heads& heads) { return std::max(ceil_div(heads.tokens(), kPageTokens), 1); }
+
+cpu::KvPool place_pool(const Heads& like, int heads, int layers, Arena&& arena) {
+  return {{.kv_heads = heads, .head_size = like.size(), .layers = layers},
+          {.precision = like.dtype, .pages = pages_of(like)},
+          arena};
+}
+
+size_t pool_bytes(const Heads& like, int heads, int layers) {
+  return place_pool(like, heads, layers, Arena()).page_bytes() * pages_of(like);
+}
+
+}  // namespace
+
+HeadCache::HeadCache(const Cpu& cpu, const Heads& like, int group, int layers)
+    : cpu_(cpu),
+      group_(group),
+      groups_(like.count() / group),
+      capacity_(std::min(
+          static_cast<int>(ceil_div(kHeadCacheBytes, pool_bytes(like, group, layers))), groups_)),
+      bytes_(pool_bytes(like, capacity_ * group, layers)),
+      memory_(bytes_),
+      pool_(place_pool(like, capacity_ * group, layers, Arena(memory_.data(), bytes_))),
+      pages_(pages_of(like)) {
+  std::fill_n(memory_.data(), bytes_, std::byte{0});
+  std::iota(pages_.begin(), pages_.end(), 0);
+}
+
+void HeadCache::fill(int layer, const Heads& keys, const Heads& values) const {
+  const int pages = pages_of(keys);
+  cpu_.pool.parallel_for((part_.end - part_.begin) * group_ * pages, [&](int task) {
+    const int head = part_.begin * group_ + task / pages;
+    const int page = task % pages;
+    const int first = page * kPageTokens;
+    float key[kMaxHeadSize];
+    float value[kMaxHeadSize];
+    for (int token = 0; token < std::min(kPageTokens, keys.tokens() - first); ++token) {
+      cpu_.read(keys, head, first + token, key);
+      cpu_.read(values, head, first + token, value);
+      cpu_.kernels.append(pool_, {key, value, page, token, {layer, place_of(head)}});
+    }
+  });
+}
+
+}  // namespace warpfuse::ops

@@ -1,0 +1,119 @@
+"""Matrices that are packed once, for many products."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from warpfuse import _native
+from warpfuse._arguments import as_choice, as_int
+from warpfuse.ops import _libraries
+from warpfuse.ops._codes import WHOLE_ROW_GROUP, Codes
+from warpfuse.ops._libraries import Array
+from warpfuse.ops._operand import Operand
+from warpfuse.ops._outputs import check_stream
+
+PLAIN_FORMATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_GROUP_SIZES = {"int8": (32, 64, 128), "fp8": (64, 128), "int4": (32, 64, 128)}
+
+Format = Literal["int8", "fp8", "int4", "fp16", "bf16", "fp32"]
+Granularity = Literal["tensor", "channel", "group"]
+
+
+class PackedWeights:
+    """What quantize_weights() returns: [outputs, inputs], in the kernels' own layout."""
+
+    def __init__(
+        self,
+        native: _native.Weights,
+        shape: tuple[int, ...],
+        format: str,
+        group_size: int,
+        like: Array,
+    ) -> None:
+        self._native = native
+        self._shape = shape
+        self._format = format
+        self._group_size = group_size
+        self._like = _libraries.empty(like, (0,), "float32")  # stands for its library
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def format(self) -> str:
+        return self._format
+
+    @property
+    def nbytes(self) -> int:
+        """Of memory, with the scales and the padding."""
+        return self._native.nbytes
+
+    def dequantize(self, rows: Array | None = None) -> Array:
+        """The values that it holds, in float32. `rows` picks some, as an embedding does."""
+        outputs, inputs = self.shape
+        indices = np.arange(outputs) if rows is None else np.asarray(rows)
+        if indices.size and indices.dtype.kind not in "iu":
+            raise TypeError(f"rows has dtype {indices.dtype}, but must hold integers")
+        wanted = indices.astype(np.int64, order="C")
+        if (outside := wanted[(wanted < 0) | (wanted >= outputs)]).size:
+            raise IndexError(f"rows holds {outside[0]}, but the weights have {outputs} rows")
+        values = _libraries.empty(self._like, (*wanted.shape, inputs), "float32")
+        result = Operand("the result", values)
+        self._native.read_rows(wanted.ctypes.data, wanted.size, result.address)
+        return values
+
+    def __repr__(self) -> str:
+        return f"PackedWeights(shape={self.shape}, format={self.format!r}, nbytes={self.nbytes})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.format in PLAIN_FORMATS:
+            return quantize_weights, (self.dequantize(), self.format)
+        return _from_codes, (*codes_of(self), self._like)
+
+
+def quantize_weights(
+    w: Array,
+    format: Format = "int8",
+    granularity: Granularity = "channel",
+    group_size: int = 128,
+    *,
+    stream: object = None,
+) -> PackedWeights:
+    """Packs [outputs, inputs] for linear() and fused_inference().
+
+    One scale serves the whole "tensor", a "channel" (a row), or a "group" of `group_size` columns
+    in a row. The formats "fp16", "bf16" and "fp32" have none.
+    """
+    check_stream(stream)
+    as_choice("format", format, [*_GROUP_SIZES, *PLAIN_FORMATS])
+    granularities = _native.Granularity.__members__
+    as_choice("granularity", granularity, granularities)
+    group_size = as_int("group_size", group_size)
+    values = Operand("w", _libraries.detached(w))
+
+    if format in PLAIN_FORMATS:
+        dtype = _native.DType.__members__[PLAIN_FORMATS[format]]
+        native = _native.Weights.plain(values.matrix(), dtype)
+        return PackedWeights(native, values.shape, format, 0, w)
+    if granularity != "group":
+        group_size = WHOLE_ROW_GROUP
+    elif group_size not in _GROUP_SIZES[format]:
+        raise ValueError(f"group_size must be in {_GROUP_SIZES[format]}, not {group_size}")
+    native = _native.Weights.quantized(
+        values.matrix(), format, granularities[granularity], group_size
+    )
+    return PackedWeights(native, values.shape, format, group_size, w)
+
+
+def codes_of(weights: PackedWeights) -> Codes:
+    return Codes.read(weights._native, weights.shape, weights.format, weights._group_size)
+
+
+def pack_codes(codes: Codes, like: Array) -> PackedWeights:
+    return PackedWeights(codes.pack(), codes.codes.shape, codes.format, codes.group_size, like)
+
+
+def _from_codes(*fields: Any) -> PackedWeights:
+    """Pickles name this function."""
+    return pack_codes(Codes(*fields[:-1]), like=fields[-1])

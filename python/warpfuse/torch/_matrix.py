@@ -1,0 +1,141 @@
+"""A weight matrix in INT8, but for its outlier channels."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from warpfuse import ops
+from warpfuse._arguments import as_float, wrong_type
+from warpfuse.ops._operand import Operand
+from warpfuse.ops._weights import codes_of, pack_codes
+from warpfuse.torch._read_only import ReadOnlyTensor
+
+OUTLIERS = 1 / 128  # of the input channels
+
+_SMALLEST_SCALE = 2**-6  # below it, FP16 inputs would too often become subnormal
+_SAVED = ("codes", "scales", "zeros")
+
+
+class QuantizedMatrix(nn.Module):
+    """[outputs, inputs] as column_means + column_scales * INT8. Calling it gives x @ W.T.
+
+    The share `outliers` of the input channels stays in the weight's own type. Those are the ones
+    that would lose most, by the spread of their weights and, if given, their `input_squares`.
+    """
+
+    def __init__(
+        self,
+        weight: torch.Tensor,
+        *,
+        outliers: float = OUTLIERS,
+        input_squares: torch.Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, torch.Tensor) or weight.ndim != 2:
+            wrong_type("weight", "a torch.Tensor with two axes", weight)
+        weight = weight.detach()
+        Operand("weight", weight.contiguous()).matrix()  # refuses a wrong dtype or device
+        if not weight.isfinite().all():
+            raise ValueError("weight holds an infinity or a NaN")
+        if not 0 <= as_float("outliers", outliers) <= 1:
+            raise ValueError(f"outliers must be a share from 0 to 1, not {outliers}")
+        if input_squares is not None and input_squares.shape != weight.shape[1:]:
+            raise ValueError(
+                f"input_squares must have a value for each of {weight.shape[1]} inputs"
+            )
+
+        means = weight.mean(0).bfloat16()
+        rest = weight.to(torch.float32, copy=True).sub_(means)
+        spreads = torch.linalg.vector_norm(rest, dim=0)
+        losses = spreads if input_squares is None else spreads * input_squares.sqrt()
+        count = math.floor(outliers * weight.shape[1])
+        channels = losses.argsort(descending=True, stable=True)[:count].sort().values
+        scales = _powers_of_two(spreads.index_fill(0, channels, 0))
+
+        self.register_buffer("column_means", means.index_fill(0, channels, 0))
+        self.register_buffer("column_scales", scales.bfloat16())
+        self.register_buffer("outlier_channels", channels)
+        self.register_buffer("outlier_weights", weight[:, channels])
+        rest.div_(scales).index_fill_(1, channels, 0)
+        self.packed = ops.quantize_weights(rest, "int8", "group", 128)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.packed.shape
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.packed.nbytes + sum(buffer.nbytes for buffer in self.buffers()))
+
+    def forward(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        if x.shape[-1:] != self.shape[1:]:
+            raise ValueError(f"x has shape {tuple(x.shape)}, but the weights have {self.shape}")
+        rest = nn.functional.linear(
+            x.index_select(-1, self.outlier_channels),
+            self.outlier_weights.to(x.dtype),
+            None if bias is None else bias.to(x.dtype),
+        )
+        rest = rest + x @ self.column_means.to(x.dtype)[:, None]
+        return _PackedProduct.apply(x * self.column_scales.to(x.dtype), self.packed).add_(rest)
+
+    def dequantize(self, rows: torch.Tensor | None = None) -> torch.Tensor:
+        """In the weight's own type. `rows` picks some, as an embedding does."""
+        values = self.packed.dequantize(rows).mul_(self.column_scales).add_(self.column_means)
+        outliers = self.outlier_weights if rows is None else self.outlier_weights[rows]
+        return values.to(outliers.dtype).index_copy_(-1, self.outlier_channels, outliers)
+
+    def lazy(self) -> torch.Tensor:
+        """A read-only tensor that is dequantised only if its values are used."""
+        return ReadOnlyTensor(self.shape, self.outlier_weights, self.dequantize)
+
+    def extra_repr(self) -> str:
+        return f"shape={self.shape}, outlier_channels={len(self.outlier_channels)}"
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        codes = codes_of(self.packed)
+        state.update({prefix + name: torch.from_numpy(getattr(codes, name)) for name in _SAVED})
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        saved = {name: state.pop(prefix + name) for name in _SAVED if prefix + name in state}
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
+        missing += [prefix + name for name in _SAVED if name not in saved]
+        if not saved:
+            return
+        codes = codes_of(self.packed)._replace(**{n: array.numpy() for n, array in saved.items()})
+        try:
+            if codes.codes.shape != self.shape:
+                raise ValueError(f"codes has shape {codes.codes.shape}, not {self.shape}")
+            self.packed = pack_codes(codes, like=self.outlier_weights)
+        except ValueError as error:
+            errors.append(f"{prefix}{error}")
+
+
+def _powers_of_two(spreads: torch.Tensor) -> torch.Tensor:
+    """At most 1, so that scaling the inputs neither rounds them nor overflows."""
+    shares = (spreads / spreads.max()).nan_to_num(1).clamp(min=_SMALLEST_SCALE)
+    return shares.log2().round().exp2()
+
+
+class _PackedProduct(torch.autograd.Function):
+    """The weights are frozen, but a gradient passes through to x."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, packed: ops.PackedWeights) -> torch.Tensor:
+        context.packed = packed
+        return ops.linear(x.contiguous(), packed)
+
+    @staticmethod
+    def backward(context: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad @ context.packed.dequantize().to(grad.dtype), None

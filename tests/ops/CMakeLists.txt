@@ -1,0 +1,1 @@
+warpfuse_test(ops SOURCES ops_test.cpp USES ops)
