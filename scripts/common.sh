@@ -85,6 +85,7 @@ is_up_to_date() {
 }
 
 # build_and_install EXTRAS [CMAKE_VARIABLE=VALUE ...], with EXTRAS such as "[test]" or "".
+# Most modules of the extras are never imported, so each is compiled only when it first is.
 build_and_install() {
   local extras=$1 sources wheel
   shift
@@ -96,6 +97,6 @@ build_and_install() {
     -Cbuild-dir="$build" "${@/#/-Ccmake.define.}" "$root"
   wheel=$(echo "$build"/dist/*.whl)
   "$venv/bin/pip" install --quiet --force-reinstall --no-deps "$wheel"
-  "$venv/bin/pip" install --quiet "$wheel$extras"
+  "$venv/bin/pip" install --quiet ${extras:+--no-compile} "$wheel$extras"
   echo "$sources" >"$venv/fingerprint"
 } >&2 </dev/null

@@ -69,6 +69,9 @@ def measure(name: str, variant: str, text: str, windows: int) -> dict[str, float
     static = static_bytes(model)
     load_peak = resident_bytes("VmHWM") - idle
 
+    # Any tensor that is left in the checkpoint's mapping would keep all of that resident.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
     reset_peak()
     start = time.perf_counter()
     model.generate(scored[0][:, :64], min_new_tokens=64, max_new_tokens=64, do_sample=False)

@@ -28,7 +28,8 @@ class Case(NamedTuple):
 def fused(rows: int) -> Case:
     x, gain = torch.randn(rows, WIDTH).bfloat16(), torch.ones(WIDTH).bfloat16()
     weights = [(torch.randn(WIDTH, WIDTH) / WIDTH**0.5).bfloat16() for _ in range(COPIES)]
-    plain, packed = itertools.cycle(weights), itertools.cycle(map(ops.quantize_weights, weights))
+    plain = itertools.cycle(weights)
+    packed = itertools.cycle([ops.quantize_weights(each) for each in weights])
 
     def theirs() -> object:
         normed = functional.rms_norm(x, (WIDTH,), gain)
@@ -45,14 +46,14 @@ def matmul(size: int) -> Case:
 
 
 def attention(tokens: int) -> Iterator[Case]:
-    qkv = [torch.randn(1, 8, tokens, 64, requires_grad=True) for _ in range(3)]
-    grad = torch.randn_like(qkv[0])
+    q, k, v = qkv = [torch.randn(1, 8, tokens, 64, requires_grad=True) for _ in range(3)]
+    grad = torch.randn_like(q)
 
     def ours() -> torch.Tensor:
-        return warpfuse.torch.attention(*qkv, causal=True)
+        return warpfuse.torch.attention(q, k, v, causal=True)
 
     def theirs() -> torch.Tensor:
-        return functional.scaled_dot_product_attention(*qkv, is_causal=True)
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
     def backward(o: torch.Tensor) -> Callable[[], object]:
         return lambda: torch.autograd.grad(o, qkv, grad, retain_graph=True)

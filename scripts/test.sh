@@ -16,4 +16,4 @@ install_packer() { "$venv/bin/pip" install --quiet --no-deps --target "$WARPFUSE
 
 PATH=$build_venv/bin:$PATH ctest --test-dir "$build" --output-on-failure --no-tests=error \
   --parallel "$(nproc)"
-"$venv/bin/python" -m pytest "$@"
+env -u PYTHONDONTWRITEBYTECODE "$venv/bin/python" -m pytest "$@"

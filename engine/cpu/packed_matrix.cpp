@@ -8,20 +8,40 @@
 namespace warpfuse::cpu {
 namespace {
 
-// Copies at most a panel's rows to `target`, the place of the first one's first element.
+template <class Source, class Target>
+void convert_run(const std::byte* from, int64_t count, Target* to, ptrdiff_t step) {
+  for (int64_t index = 0; index < count; ++index) {
+    Source element;
+    std::memcpy(&element, from + index * sizeof element, sizeof element);
+    if constexpr (std::is_same_v<Source, Target>) {
+      to[index * step] = element;
+    } else {
+      narrow(widen(element), to[index * step]);
+    }
+  }
+}
+
+// Copies at most a panel's rows to `target`, the place of the first one's first element. Lines that
+// lie a power of two apart evict each other, so each is read in one go.
 template <class Source, class Target>
 void interleave(const TensorView source, Target* target) {
-  for (int64_t column = 0; column < source.columns; ++column, target += kPanelRows) {
-    const std::byte* first = source.address(0, column);
-    for (int64_t row = 0; row < source.rows; ++row) {
-      Source element;
-      std::memcpy(&element, first + row * source.row_stride * sizeof element, sizeof element);
-      if constexpr (std::is_same_v<Source, Target>) {
-        target[row] = element;
-      } else {
-        narrow(widen(element), target[row]);
+  constexpr int64_t kRun = 64;
+  constexpr int64_t kColumnsAhead = 16;
+  if (source.column_stride == 1) {
+    for (int64_t column = 0; column < source.columns; column += kRun) {
+      for (int64_t row = 0; row < source.rows; ++row) {
+        convert_run<Source>(source.address(row, column), std::min(kRun, source.columns - column),
+                            target + column * kPanelRows + row, kPanelRows);
       }
     }
+    return;
+  }
+  for (int64_t column = 0; column < source.columns; ++column, target += kPanelRows) {
+    const int64_t later = std::min(column + kColumnsAhead, source.columns - 1);
+    for (const int64_t row : {int64_t{0}, source.rows / 2, source.rows - 1}) {
+      __builtin_prefetch(source.address(row, later));
+    }
+    convert_run<Source>(source.address(0, column), source.rows, target, 1);
   }
 }
 
@@ -134,7 +154,8 @@ void PackedMatrix::pack_panel(int panel, std::span<const PanelSlice> slices,
   pack_codes({row_codes.data(), row_scales.data()}, *this, panel);
 }
 
-void PackedMatrix::pack_panel(int panel, const Matrix& source) const {
+void PackedMatrix::fill_panel(int panel, const Matrix& source) const {
+  std::fill_n(data + panel * panel_bytes(), panel_bytes(), std::byte{0});
   const int first = panel * kPanelRows;
   const PanelSlice slice{source.slice_rows(first, std::min(kPanelRows, rows - first))};
   pack_panel(panel, {&slice, 1}, {format});

@@ -93,7 +93,8 @@ struct PackedMatrix {
 
   // Fills one panel of memory that was zero. Rows that no slice covers stay zero.
   void pack_panel(int panel, std::span<const PanelSlice> slices, const Encoding& encoding) const;
-  void pack_panel(int panel, const Matrix& source) const;  // from a source with the same rows
+  // The same from a source with this matrix's rows, and whatever the memory held.
+  void fill_panel(int panel, const Matrix& source) const;
 
  private:
   static constexpr size_t kScaleBytes = kPanelRows * sizeof(GroupScale);

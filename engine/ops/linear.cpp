@@ -2,6 +2,7 @@
 
 #include "cpu/product_tasks.h"
 #include "ops/ops.h"
+#include "ops/weights.h"
 
 namespace warpfuse::ops {
 namespace {
@@ -12,6 +13,9 @@ using cpu::PackedMatrix;
 
 // A task's results wait in FP32, and must stay in a core's L2 cache too.
 constexpr int kMostPanelsPerTask = 8;
+
+// Each pass packs plain weights again. For more passes, a packed copy of them all is quicker.
+constexpr int kMostRepackedRows = 2 * cpu::kPassRows;
 
 // Some rows of x on their way through a matrix. Only their operands are ever stored.
 class LinearPass {
@@ -97,6 +101,9 @@ void linear(const Cpu& cpu, const LinearCall& call, const PackedMatrix& weights)
 }
 
 void linear(const Cpu& cpu, const LinearCall& call, const TensorView& weights) {
+  if (call.x.rows > kMostRepackedRows) {
+    return linear(cpu, call, Weights(cpu, weights, weights.dtype).matrix());
+  }
   const PackedMatrix shape{weights.dtype, static_cast<int>(weights.rows),
                            static_cast<int>(weights.columns)};
   LinearPass pass(cpu, call, shape);
@@ -105,9 +112,8 @@ void linear(const Cpu& cpu, const LinearCall& call, const TensorView& weights) {
     panels.rows = std::min(count * kPanelRows, shape.rows - first * kPanelRows);
     const Buffer<std::byte> memory(panels.bytes());
     panels.data = memory.data();
-    if (panels.rows % kPanelRows != 0) std::fill_n(panels.data, panels.bytes(), std::byte{0});
     const Matrix source = weights.slice_rows(int64_t{first} * kPanelRows, panels.rows);
-    for (int panel = 0; panel < count; ++panel) panels.pack_panel(panel, source);
+    for (int panel = 0; panel < count; ++panel) panels.fill_panel(panel, source);
     pass.multiply(first, panels);
   });
 }

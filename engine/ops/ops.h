@@ -11,8 +11,7 @@ void softmax(const Cpu& cpu, const TensorView& x, Target y);
 void normalize(const Cpu& cpu, const Norm& norm, const TensorView& x, Target y);
 void activate(const Cpu& cpu, Activation activation, const TensorView& x, Target y);
 
-// The weights are [outputs, inputs]. Plain ones are packed a few panels at a time, as they are
-// used.
+// The weights are [outputs, inputs]. Plain ones are packed during the call.
 void linear(const Cpu& cpu, const LinearCall& call, const cpu::PackedMatrix& weights);
 void linear(const Cpu& cpu, const LinearCall& call, const TensorView& weights);
 

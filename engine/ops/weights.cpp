@@ -83,8 +83,7 @@ Weights::Weights(const Cpu& cpu, const Matrix& source, DType dtype, WeightFormat
     : matrix_{.dtype = dtype, .rows = source.rows(), .columns = source.columns(), .format = format},
       memory_(matrix_.bytes()) {
   matrix_.data = memory_.data();
-  std::fill_n(matrix_.data, matrix_.bytes(), std::byte{0});
-  cpu.pool.parallel_for(matrix_.panels(), [&](int panel) { matrix_.pack_panel(panel, source); });
+  cpu.pool.parallel_for(matrix_.panels(), [&](int panel) { matrix_.fill_panel(panel, source); });
 }
 
 Weights Weights::plain(const Cpu& cpu, const TensorView& values, DType dtype) {
@@ -92,7 +91,7 @@ Weights Weights::plain(const Cpu& cpu, const TensorView& values, DType dtype) {
   if (dtype == DType::kF16 && std::isinf(f16_to_float(float_to_f16(largest)))) {
     fail<std::invalid_argument>("w reaches ", largest, ", which overflows fp16; use \"bf16\"");
   }
-  return {cpu, values, dtype, {}};
+  return {cpu, values, dtype};
 }
 
 Weights Weights::quantized(const Cpu& cpu, const TensorView& values, Quantization how) {

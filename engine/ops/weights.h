@@ -18,6 +18,8 @@ struct Quantization {
 
 class Weights {
  public:
+  Weights(const Cpu& cpu, const Matrix& source, DType dtype, WeightFormat format = {});
+
   // These two throw std::invalid_argument for a value that the result cannot hold.
   static Weights plain(const Cpu& cpu, const TensorView& values, DType dtype);
   static Weights quantized(const Cpu& cpu, const TensorView& values, Quantization how);
@@ -30,8 +32,6 @@ class Weights {
   void read_codes(const Cpu& cpu, CodedRows to) const;  // only if it is quantised
 
  private:
-  Weights(const Cpu& cpu, const Matrix& source, DType dtype, WeightFormat format);
-
   cpu::PackedMatrix matrix_;
   Buffer<std::byte> memory_;
 };

@@ -14,6 +14,7 @@ from warpfuse import ops
 ROW_SHAPES = [(1,), (3, 17), (2, 5, 129), (70, 1000), (1, 50257), (0, 8), (4, 0)]
 # Rows, outputs and inputs, on either side of a tile, a panel, a span and a pass.
 PRODUCTS = [(1, 1, 1), (1, 33, 127), (5, 31, 130), (13, 300, 515), (270, 65, 64), (0, 3, 4)]
+MANY_ROWS = (600, 35, 9)
 QUANTIZED = [
     (format, granularity)
     for format in ("int8", "fp8", "int4")
@@ -69,7 +70,7 @@ def test_layer_norm_keeps_a_small_spread_around_a_large_mean():
 
 
 @each_dtype
-@pytest.mark.parametrize(("m", "n", "k"), PRODUCTS)
+@pytest.mark.parametrize(("m", "n", "k"), [*PRODUCTS, MANY_ROWS])
 def test_products_with_plain_weights(m, n, k, dtype):
     x, w, bias = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype), normal(n, dtype=dtype)
     exact = x.double() @ w.double().T

@@ -10,6 +10,7 @@ from warpfuse.ops import _libraries
 from warpfuse.ops._libraries import Array
 
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+NATIVE_DTYPES = _native.DType.__members__
 MOST_ROWS = 2**30  # and elements along an axis; the kernels count them in 32 bits
 
 _HOST_DEVICES = (1, 3)  # DLPack's codes of plain and of pinned memory
@@ -26,15 +27,15 @@ class Operand:
         self.address = view.address
         self.dtype = view.dtype
         self.shape = tuple(view.shape)
+        self._strides = tuple(view.strides)
         self.size = math.prod(self.shape)
         self.writable = view.writable and not _libraries.is_immutable(array)
         # The stride of an axis that is never stepped along means nothing.
         self.steps = {
             axis: stride
-            for axis, stride in enumerate(view.strides)
+            for axis, stride in enumerate(self._strides)
             if self.shape[axis] > 1 and self.size > 0
         }
-        self._strides = tuple(view.strides)
 
         self.require_dtype(*ELEMENT_BYTES)
         if not self.shape:
@@ -69,7 +70,7 @@ class Operand:
         if any(self.steps[axis] != stride * math.prod(self.shape[axis + 1 : -1]) for axis in axes):
             raise self.wrong_strides("its rows must be evenly spaced")
         shape = (math.prod(self.shape[:-1]), self.shape[-1])
-        return _native.Rows(self._native_dtype(), self.address, shape, (stride, 1))
+        return _native.Rows(NATIVE_DTYPES[self.dtype], self.address, shape, (stride, 1))
 
     def matrix(self) -> _native.Rows:
         """Two axes, by rows or by columns."""
@@ -78,14 +79,14 @@ class Operand:
         strides = (self.steps.get(0, 1), self.steps.get(1, 1))
         if 1 not in strides:
             raise self.wrong_strides("one of them must be 1")
-        return _native.Rows(self._native_dtype(), self.address, self.shape, strides)
+        return _native.Rows(NATIVE_DTYPES[self.dtype], self.address, self.shape, strides)
 
     def heads(self) -> _native.Heads:
         """[batch, heads, tokens, head_dim], or without the last for one number a token."""
         if len(self.shape) == 4:
             self._require_adjacent_elements()
         strides = [self.steps.get(axis, 0) for axis in range(3)]
-        return _native.Heads(self._native_dtype(), self.address, (*self.shape, 1)[:4], strides)
+        return _native.Heads(NATIVE_DTYPES[self.dtype], self.address, (*self.shape, 1)[:4], strides)
 
     def extent(self) -> range:
         """The addresses from its first byte to its last."""
@@ -96,9 +97,6 @@ class Operand:
     def _require_adjacent_elements(self) -> None:
         if self.steps.get(len(self.shape) - 1, 1) != 1:
             raise self.wrong_strides("the last must be 1")
-
-    def _native_dtype(self) -> _native.DType:
-        return _native.DType.__members__[self.dtype]
 
 
 def vector(name: str, array: Array, size: int, x: Operand) -> Operand:

@@ -10,6 +10,8 @@ from warpfuse.ops._libraries import Array
 from warpfuse.ops._operand import Operand, vector
 from warpfuse.ops._outputs import check_stream, output
 
+_GELU_FORMS = _native.Gelu.__members__
+
 
 def softmax(x: Array, *, out: Array | None = None, stream: object = None) -> Array:
     """Reads each row twice: its peak and its total are found together."""
@@ -24,8 +26,7 @@ def gelu(
     stream: object = None,
 ) -> Array:
     """`approximate` is as in PyTorch, but its default is "tanh"."""
-    forms = _native.Gelu.__members__
-    form = forms[as_choice("approximate", approximate, forms)]
+    form = _GELU_FORMS[as_choice("approximate", approximate, _GELU_FORMS)]
     return _run(partial(_native.gelu, form), Operand("x", x), out, stream)
 
 

@@ -9,7 +9,7 @@ from warpfuse._arguments import as_choice, as_int
 from warpfuse.ops import _libraries
 from warpfuse.ops._codes import WHOLE_ROW_GROUP, Codes
 from warpfuse.ops._libraries import Array
-from warpfuse.ops._operand import Operand
+from warpfuse.ops._operand import NATIVE_DTYPES, Operand
 from warpfuse.ops._outputs import check_stream
 
 PLAIN_FORMATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -93,8 +93,7 @@ def quantize_weights(
     values = Operand("w", _libraries.detached(w))
 
     if format in PLAIN_FORMATS:
-        dtype = _native.DType.__members__[PLAIN_FORMATS[format]]
-        native = _native.Weights.plain(values.matrix(), dtype)
+        native = _native.Weights.plain(values.matrix(), NATIVE_DTYPES[PLAIN_FORMATS[format]])
         return PackedWeights(native, values.shape, format, 0, w)
     if granularity != "group":
         group_size = WHOLE_ROW_GROUP

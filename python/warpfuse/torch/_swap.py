@@ -89,7 +89,7 @@ def _observe_inputs(
     def observe(
         layer: nn.Module, args: tuple[torch.Tensor], kwargs: dict[str, torch.Tensor]
     ) -> None:
-        (x,) = *args, *kwargs.values()
+        x = args[0] if args else next(iter(kwargs.values()))
         squares[layer] = squares.get(layer, 0) + x.reshape(-1, x.shape[-1]).float().square().sum(0)
 
     hooks = [layer.register_forward_pre_hook(observe, with_kwargs=True) for layer in layers]
