@@ -34,7 +34,7 @@ def load(name: str, variant: str, calibration: torch.Tensor) -> Any:
     if variant == "warpfuse":
         quantize_model(model)
     if variant == "calibrated":
-        quantize_model(model, calibrate=lambda: model(calibration))
+        quantize_model(model, calibrate=lambda model: model(calibration))
     return model
 
 

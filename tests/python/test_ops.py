@@ -90,9 +90,10 @@ def test_matmul_uses_every_bit_of_float32():
 @each_dtype
 @pytest.mark.parametrize(("format", "granularity"), QUANTIZED)
 def test_products_with_quantised_weights(format, granularity, dtype):
+    group_size = 64 if granularity == "group" else 128
     for m, n, k in PRODUCTS:
         x, bias, gain = (normal(*shape, dtype=dtype) for shape in ((m, k), (n,), (k,)))
-        packed = ops.quantize_weights(normal(n, k) / math.sqrt(k), format, granularity, 64)
+        packed = ops.quantize_weights(normal(n, k) / math.sqrt(k), format, granularity, group_size)
         w = packed.dequantize().double()
         exact = functional.linear(x.double(), w, bias.double())
         assert_rounded(ops.linear(x, packed, bias), exact, dtype, slack_with_codes(dtype))
@@ -158,7 +159,7 @@ def test_a_row_depends_on_neither_its_neighbours_nor_the_threads(format):
 def test_benchmark_counts_bytes_and_operations():
     result = ops.benchmark(3, 64, 128)
     for timing in (result.fused, result.linear):
-        assert timing.flops * timing.seconds == pytest.approx(2 * 3 * 64 * 128)
+        assert timing.flops_per_second * timing.seconds == pytest.approx(2 * 3 * 64 * 128)
     moved = 2 * 3 * 128 + 64 * (128 + 4) + 2 * 3 * 64
     assert result.linear.bytes_per_second * result.linear.seconds == pytest.approx(moved)
     names = [line.split()[0] for line in str(result).splitlines()]

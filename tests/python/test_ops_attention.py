@@ -111,6 +111,13 @@ def test_autograd_takes_any_strides_and_notices_a_changed_result():
         o.sum().backward()
 
 
+def test_autocast_unifies_the_types():
+    q, k, v, _ = inputs(1, 2, 2, 5, 5, 8)
+    with torch.autocast("cpu"):
+        o = warpfuse.torch.attention(q, k, v.bfloat16())
+    assert torch.equal(o, ops.attention(q.bfloat16(), k.bfloat16(), v.bfloat16()))
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

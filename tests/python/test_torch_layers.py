@@ -5,10 +5,12 @@ import io
 import math
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn
 
+import warpfuse.torch
 from arrays import each_dtype, normal
 from sentences import ENGLISH
 from tiny_models import random_model
@@ -17,7 +19,7 @@ from warpfuse.torch import QuantizedEmbedding, QuantizedLinear, QuantizedMatrix,
 
 def mlp(seed=0):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(256, 130), nn.ReLU(), nn.Linear(130, 9, bias=False))
+    return nn.Sequential(nn.Linear(256, 130), nn.ReLU(), nn.Linear(130, 40, bias=False))
 
 
 def error_of(actual, expected):
@@ -58,12 +60,38 @@ def test_narrow_columns_and_offsets_cost_no_accuracy():
     assert not QuantizedMatrix(torch.zeros(3, 5)).dequantize().any()
 
 
+def test_large_rows_do_not_spoil_the_others():
+    weight = normal(256, 256)
+    weight[:8] *= 1000
+    assert error_of(QuantizedMatrix(weight).dequantize()[8:], weight[8:]) < 0.01
+
+
+def test_fp16_holds_whatever_the_result_fits_in():
+    weight = 1 + normal(8, 256) / 100
+    weight[7] *= -1
+    for size in (200, 1e-4):
+        x = torch.full((256,), size).half()
+        assert error_of(QuantizedMatrix(weight.half())(x), weight @ x.float()) < 0.002
+
+
+def test_autocast_and_compile():
+    model, x = quantize_model(mlp()), normal(1, 2, 4, 256)
+    with torch.autocast("cpu"):
+        y = model(x)
+    assert torch.equal(y, model(x.bfloat16()))
+
+    def run(x):
+        return warpfuse.torch.attention(*[model(x)] * 3).relu()
+
+    assert torch.equal(torch.compile(run, backend="eager")(x), run(x))
+
+
 def test_calibration_finds_the_channels_with_large_inputs():
     model, x = mlp(), normal(20, 256)
     x[:, [3, 99]] *= 100
     expected = model[0](x)
     blind = quantize_model(copy.deepcopy(model))
-    quantize_model(model, calibrate=lambda: model(x))
+    quantize_model(model, calibrate=lambda model: model(x))
     assert model[0].matrix.outlier_channels.tolist() == [3, 99]
     assert error_of(model[0](x), expected) < error_of(blind[0](x), expected) / 5
 
@@ -85,7 +113,7 @@ def test_the_saved_form_is_as_documented():
     state = matrix.state_dict()
     scales, zeros = (state[name].repeat_interleave(128, 1)[:, :200] for name in ("scales", "zeros"))
     values = (state["codes"].float() - zeros) * scales
-    values = values * state["column_scales"] + state["column_means"]
+    values = values * state["column_scales"] + state["column_offsets"]
     values[:, state["outlier_channels"]] += state["outlier_weights"]
     assert torch.equal(values, matrix.dequantize())
 
@@ -109,6 +137,10 @@ def test_a_quantised_weight_cannot_be_changed():
         layer.weight.data.mul_(2)
     with pytest.raises(RuntimeError, match="cannot be changed"):
         layer.weight[0] = 1
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        layer.weight.data = torch.zeros(130, 256)
+    values = layer.matrix.dequantize()
+    assert (repr(layer.weight), layer.weight.tolist()) == (repr(values), values.tolist())
 
 
 def test_skipping_and_refusals_leave_layers_as_they_are():
@@ -121,6 +153,14 @@ def test_skipping_and_refusals_leave_layers_as_they_are():
         quantize_model(model, skip=["head"])
     with pytest.raises(ValueError, match="from_linear"):
         quantize_model(model[0])
+    with pytest.raises(TypeError, match="calibrate must be a function"):
+        quantize_model(model, calibrate=normal(3, 256))
+    hook = model[2].register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="2 has hooks"):
+        quantize_model(model)
+    hook.remove()
+    with pytest.warns(UserWarning, match="32 or more outputs"):
+        quantize_model(nn.Sequential(nn.Linear(768, 2)))
     model[2].weight.data[4, 4] = math.nan
     with pytest.raises(ValueError, match=r"cannot quantise 2: .*NaN"):
         quantize_model(model)
@@ -137,7 +177,7 @@ def test_a_layer_that_reads_its_childrens_weights_still_works():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_every_projection_is_swapped_and_a_tied_embedding_is_held_once(family):
+def test_every_projection_is_swapped_and_a_tied_embedding_is_held_once(family, tmp_path):
     model = random_model(family, tie_word_embeddings=True)
     ids = torch.arange(20)[None]
     expected = model(ids).logits
@@ -146,6 +186,16 @@ def test_every_projection_is_swapped_and_a_tied_embedding_is_held_once(family):
     assert not [each for each in model.modules() if type(each).__name__ in ("Linear", "Conv1D")]
     assert isinstance(model.get_input_embeddings(), QuantizedEmbedding)
     assert model.get_input_embeddings().matrix is model.lm_head.matrix
+
+    with pytest.raises(RuntimeError, match="state_dict"):
+        model.save_pretrained(tmp_path)
+    safetensors.torch.save_model(model, tmp_path / "saved")
+    saved = safetensors.torch.load_file(tmp_path / "saved")
+    matrices = [each for each in model.modules() if isinstance(each, QuantizedMatrix)]
+    assert len([key for key in saved if key.endswith("codes")]) == len(matrices)
+    blank = type(model)(model.config).eval()
+    safetensors.torch.load_model(quantize_model(blank), tmp_path / "saved")
+    assert torch.equal(blank(ids).logits, model(ids).logits)
 
 
 def test_t5_translates_as_before_in_half_the_bytes():

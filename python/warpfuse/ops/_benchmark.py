@@ -24,7 +24,7 @@ _SECONDS = 0.2  # for each timing
 class Timing:
     seconds: float  # the median of a call
     bytes_per_second: float  # of its arguments and its result, each counted once
-    flops: float  # per second, counting the matrix product alone
+    flops_per_second: float  # counting the matrix product alone
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Benchmark:
         timings = {field.name: getattr(self, field.name) for field in fields(self)}
         return "\n".join(
             f"{name:8} {each.seconds * 1e6:10.1f} µs {each.bytes_per_second / 1e9:8.1f} GB/s"
-            f" {each.flops / 1e9:8.1f} GFLOP/s"
+            f" {each.flops_per_second / 1e9:8.1f} GFLOP/s"
             for name, each in timings.items()
         )
 

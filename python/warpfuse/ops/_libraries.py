@@ -24,6 +24,8 @@ def detached(array: Array) -> Array:
 
 def export(array: Array) -> object:
     """A DLPack capsule. Only the versioned kind can mark an array as read-only."""
+    if _torch_of(array) and array.is_neg():
+        raise BufferError("its sign is not in its memory; call resolve_neg()")
     try:
         return array.__dlpack__(max_version=(1, 0))
     except TypeError:

@@ -118,7 +118,7 @@ def _exported(name: str, array: Array) -> tuple[object, _native.ArrayView]:
     try:
         capsule = _libraries.export(_libraries.detached(array))
         view = _native.ArrayView(capsule)
-    except (BufferError, RuntimeError) as error:
+    except (BufferError, RuntimeError, TypeError) as error:
         raise ValueError(f"{name} cannot be shared by DLPack: {error}") from None
     if view.device_type not in _HOST_DEVICES:
         device = getattr(array, "device", f"DLPack type {view.device_type}")

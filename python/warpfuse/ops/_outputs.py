@@ -38,7 +38,7 @@ def output(
     is_like = in_place and (result.address, result.steps) == (like.address, like.steps)
     for other in apart_from if is_like else (like, *apart_from):
         if other is not None and _overlap(result.extent(), other.extent()):
-            raise ValueError(f"{name} overlaps {other.name}; give it memory of its own")
+            raise ValueError(f"{name} may overlap {other.name}; give it memory of its own")
     _libraries.mark_written(out)
     return result
 

@@ -90,6 +90,8 @@ def quantize_weights(
     granularities = _native.Granularity.__members__
     as_choice("granularity", granularity, granularities)
     group_size = as_int("group_size", group_size)
+    if group_size != 128 and granularity != "group":
+        raise ValueError(f"group_size is {group_size}, which needs granularity='group'")
     values = Operand("w", _libraries.detached(w))
 
     if format in PLAIN_FORMATS:

@@ -6,8 +6,10 @@ import torch
 
 from warpfuse import ops
 from warpfuse._arguments import wrong_type
+from warpfuse.torch._autocast import autocast
 
 
+@torch.compiler.disable
 def attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -20,7 +22,7 @@ def attention(
     for name, tensor in {"q": q, "k": k, "v": v}.items():
         if not isinstance(tensor, torch.Tensor):
             wrong_type(name, "a torch.Tensor", tensor)
-    return _Attention.apply(_adjacent(q), _adjacent(k), _adjacent(v), causal, scale)
+    return _Attention.apply(*(_adjacent(autocast(each)) for each in (q, k, v)), causal, scale)
 
 
 class _Attention(torch.autograd.Function):

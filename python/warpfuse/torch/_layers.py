@@ -5,6 +5,7 @@ from torch import nn
 
 from warpfuse._arguments import wrong_type
 from warpfuse.torch._matrix import OUTLIERS, QuantizedMatrix
+from warpfuse.torch._read_only import ReadOnlyTensor
 
 
 class QuantizedLinear(nn.Module):
@@ -26,7 +27,7 @@ class QuantizedLinear(nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        return self.matrix.lazy()
+        return _weight_of(self.matrix)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self.matrix(input, self.bias)
@@ -43,7 +44,11 @@ class QuantizedEmbedding(nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        return self.matrix.lazy()
+        return _weight_of(self.matrix)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self.matrix.dequantize(input)
+
+
+def _weight_of(matrix: QuantizedMatrix) -> torch.Tensor:
+    return ReadOnlyTensor(matrix.shape, matrix.outlier_weights, matrix.dequantize)

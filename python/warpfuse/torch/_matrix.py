@@ -10,16 +10,16 @@ from warpfuse import ops
 from warpfuse._arguments import as_float, wrong_type
 from warpfuse.ops._operand import Operand
 from warpfuse.ops._weights import codes_of, pack_codes
-from warpfuse.torch._read_only import ReadOnlyTensor
+from warpfuse.torch._autocast import autocast
 
 OUTLIERS = 1 / 128  # of the input channels
 
-_SMALLEST_SCALE = 2**-6  # below it, FP16 inputs would too often become subnormal
+_SMALLEST_SCALE = 2**-14  # FP16 holds it, should the module be cast
 _SAVED = ("codes", "scales", "zeros")
 
 
 class QuantizedMatrix(nn.Module):
-    """[outputs, inputs] as column_means + column_scales * INT8. Calling it gives x @ W.T.
+    """[outputs, inputs] as column_offsets + column_scales * INT8. Calling it gives x @ W.T.
 
     The share `outliers` of the input channels stays in the weight's own type. Those are the ones
     that would lose most, by the spread of their weights and, if given, their `input_squares`.
@@ -46,16 +46,17 @@ class QuantizedMatrix(nn.Module):
                 f"input_squares must have a value for each of {weight.shape[1]} inputs"
             )
 
-        means = weight.mean(0).bfloat16()
-        rest = weight.to(torch.float32, copy=True).sub_(means)
+        offsets = weight.median(0).values.bfloat16()  # a mean would spread large rows to the others
+        rest = weight.to(torch.float32, copy=True).sub_(offsets)
         spreads = torch.linalg.vector_norm(rest, dim=0)
         losses = spreads if input_squares is None else spreads * input_squares.sqrt()
         count = math.floor(outliers * weight.shape[1])
         channels = losses.argsort(descending=True, stable=True)[:count].sort().values
-        scales = _powers_of_two(spreads.index_fill(0, channels, 0))
+        spreads[channels] = 0
+        scales = (spreads / spreads.max()).nan_to_num(1).clamp(min=_SMALLEST_SCALE).bfloat16()
 
-        self.register_buffer("column_means", means.index_fill(0, channels, 0))
-        self.register_buffer("column_scales", scales.bfloat16())
+        self.register_buffer("column_offsets", offsets.index_fill(0, channels, 0))
+        self.register_buffer("column_scales", scales)
         self.register_buffer("outlier_channels", channels)
         self.register_buffer("outlier_weights", weight[:, channels])
         rest.div_(scales).index_fill_(1, channels, 0)
@@ -69,34 +70,47 @@ class QuantizedMatrix(nn.Module):
     def nbytes(self) -> int:
         return int(self.packed.nbytes + sum(buffer.nbytes for buffer in self.buffers()))
 
+    @torch.compiler.disable
     def forward(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         if x.shape[-1:] != self.shape[1:]:
             raise ValueError(f"x has shape {tuple(x.shape)}, but the weights have {self.shape}")
+        x = autocast(x)
+        with torch.autocast("cpu", enabled=False):
+            # The terms could leave FP16's range where their sum does not.
+            return self._multiply(x.float() if x.dtype == torch.float16 else x, bias).to(x.dtype)
+
+    def _multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        y = _PackedProduct.apply(x * self.column_scales.to(x.dtype), self.packed)
         rest = nn.functional.linear(
             x.index_select(-1, self.outlier_channels),
             self.outlier_weights.to(x.dtype),
             None if bias is None else bias.to(x.dtype),
         )
-        rest = rest + x @ self.column_means.to(x.dtype)[:, None]
-        return _PackedProduct.apply(x * self.column_scales.to(x.dtype), self.packed).add_(rest)
+        return y.add_(rest + x @ self.column_offsets.to(x.dtype)[:, None])
 
+    @torch.compiler.disable
     def dequantize(self, rows: torch.Tensor | None = None) -> torch.Tensor:
         """In the weight's own type. `rows` picks some, as an embedding does."""
-        values = self.packed.dequantize(rows).mul_(self.column_scales).add_(self.column_means)
+        values = self.packed.dequantize(rows).mul_(self.column_scales).add_(self.column_offsets)
         outliers = self.outlier_weights if rows is None else self.outlier_weights[rows]
         return values.to(outliers.dtype).index_copy_(-1, self.outlier_channels, outliers)
-
-    def lazy(self) -> torch.Tensor:
-        """A read-only tensor that is dequantised only if its values are used."""
-        return ReadOnlyTensor(self.shape, self.outlier_weights, self.dequantize)
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, outlier_channels={len(self.outlier_channels)}"
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        # A tied matrix is asked once for each of its names, which must share one copy.
+        earlier = [
+            key.removesuffix("column_scales")
+            for key, value in state.items()
+            if key.endswith("column_scales") and value.is_set_to(self.column_scales)
+        ]
         super()._save_to_state_dict(state, prefix, keep_vars)
-        codes = codes_of(self.packed)
-        state.update({prefix + name: torch.from_numpy(getattr(codes, name)) for name in _SAVED})
+        if earlier:
+            state.update({prefix + name: state[earlier[0] + name] for name in _SAVED})
+        else:
+            codes = codes_of(self.packed)
+            state.update({prefix + name: torch.from_numpy(getattr(codes, name)) for name in _SAVED})
 
     def _load_from_state_dict(
         self,
@@ -120,12 +134,6 @@ class QuantizedMatrix(nn.Module):
             self.packed = pack_codes(codes, like=self.outlier_weights)
         except ValueError as error:
             errors.append(f"{prefix}{error}")
-
-
-def _powers_of_two(spreads: torch.Tensor) -> torch.Tensor:
-    """At most 1, so that scaling the inputs neither rounds them nor overflows."""
-    shares = (spreads / spreads.max()).nan_to_num(1).clamp(min=_SMALLEST_SCALE)
-    return shares.log2().round().exp2()
 
 
 class _PackedProduct(torch.autograd.Function):

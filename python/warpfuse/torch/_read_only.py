@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+_FROZEN = "a quantised weight cannot be changed; change it before quantising"
+
 
 class ReadOnlyTensor(torch.Tensor):
     """Computes its values only if they are used. A write would be lost, so it is refused."""
@@ -21,13 +23,35 @@ class ReadOnlyTensor(torch.Tensor):
         tensor.compute = compute
         return tensor
 
+    def __repr__(self) -> str:
+        return repr(self.compute())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            raise RuntimeError(_FROZEN)
+        super().__setattr__(name, value)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.compute().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.compute().tolist()
+
+    # With this, PyTorch's fused layers call the layer, and do not read these values.
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
     @classmethod
     def __torch_dispatch__(
         cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if function._schema.is_mutable and isinstance(kwargs.get("out", args[0]), cls):
-            raise RuntimeError("a quantised weight cannot be changed; change it before quantising")
+            raise RuntimeError(_FROZEN)
         result = function(*_computed(args), **{k: _computed(v) for k, v in kwargs.items()})
         return _guarded(result) if function.is_view else result
 

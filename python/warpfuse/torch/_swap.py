@@ -1,7 +1,10 @@
 """Swapping a model's layers for quantised ones."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -10,31 +13,59 @@ from warpfuse._arguments import as_text, wrong_type
 from warpfuse.torch._layers import QuantizedEmbedding, QuantizedLinear
 from warpfuse.torch._matrix import OUTLIERS, QuantizedMatrix
 
+_FEWEST_OUTPUTS = 32  # weights are packed for that many at a time, so a narrower layer could grow
+
 
 def quantize_model(
     model: nn.Module,
     *,
     outliers: float = OUTLIERS,
-    calibrate: Callable[[], object] | None = None,
+    calibrate: Callable[[nn.Module], object] | None = None,
     skip: Collection[str] = (),
 ) -> nn.Module:
     """Swaps each nn.Linear for a QuantizedLinear, in place, and returns the model.
 
     The output projection is among them, and an embedding that is tied to it shares its matrix.
-    `calibrate` runs the model on typical inputs, whose sizes then help to choose the outlier
+    `calibrate(model)` runs it on typical inputs, whose sizes then help to choose the outlier
     channels. Modules named in `skip` stay as they are, with all that they hold.
     """
     if not isinstance(model, nn.Module):
         wrong_type("model", "a torch.nn.Module", model)
+    if calibrate is not None and not callable(calibrate):
+        wrong_type("calibrate", "a function that takes the model and runs it", calibrate)
     places = _places(model, skip)
-    linears = [layer for layer in places if type(layer) is nn.Linear or _is_conv1d(layer)]
+    linears = [layer for layer in places if _outputs_of(layer) >= _FEWEST_OUTPUTS]
     if model in linears:
         raise ValueError(
             "model is one layer, and has none to swap; use QuantizedLinear.from_linear"
         )
-    squares = _observe_inputs(linears, calibrate) if calibrate else {}
+    if not linears:
+        warnings.warn(f"model has no nn.Linear of {_FEWEST_OUTPUTS} or more outputs", stacklevel=2)
+        return model
+    squares = {} if calibrate is None else _observe_inputs(linears, partial(calibrate, model))
 
     # Nothing is swapped until every layer has been quantised, so an error leaves the model whole.
+    swaps = _stand_ins(linears, places, outliers, squares)
+    for layer in swaps:
+        if _is_hooked(layer):
+            name = places[layer][0]
+            raise ValueError(f"{name} has hooks, which would be lost; remove them, or skip it")
+    for layer, swap in swaps.items():
+        for name in places[layer]:
+            parent, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(parent), attribute, swap.train(layer.training))
+    for module in model.modules():
+        if hasattr(module, "save_pretrained"):
+            module.save_pretrained = _refuse_save_pretrained
+    return model
+
+
+def _stand_ins(
+    linears: list[nn.Module],
+    places: dict[nn.Module, list[str]],
+    outliers: float,
+    squares: dict[nn.Module, torch.Tensor],
+) -> dict[nn.Module, nn.Module]:
     matrices: dict[tuple[int, bool], QuantizedMatrix] = {}
     swaps: dict[nn.Module, nn.Module] = {}
     for layer in linears:
@@ -52,12 +83,26 @@ def quantize_model(
         is_lookup = type(layer) is nn.Embedding and layer.max_norm is None
         if is_lookup and (matrix := matrices.get((id(layer.weight), False))):
             swaps[layer] = QuantizedEmbedding(matrix, layer.padding_idx)
+    return swaps
 
-    for layer, swap in swaps.items():
-        for name in places[layer]:
-            parent, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(parent), attribute, swap.train(layer.training))
-    return model
+
+def _refuse_save_pretrained(*args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError(
+        "from_pretrained() would replace quantised layers with random ones; save "
+        "model.state_dict(), and load it into a model that has been through quantize_model()"
+    )
+
+
+def _is_hooked(layer: nn.Module) -> bool:
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return "forward" in vars(layer) or any(getattr(layer, kind) for kind in kinds)
+
+
+def _outputs_of(layer: nn.Module) -> int:
+    """0 for what is not a plain linear layer."""
+    if _is_conv1d(layer):
+        return int(layer.nf)
+    return int(layer.out_features) if type(layer) is nn.Linear else 0
 
 
 def _is_conv1d(layer: nn.Module) -> bool:
