@@ -18,8 +18,11 @@ from warpfuse.torch import QuantizedEmbedding, QuantizedLinear, QuantizedMatrix,
 
 
 def mlp(seed=0):
+    """With seed 0, its first layer has an outlier channel."""
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(256, 130), nn.ReLU(), nn.Linear(130, 40, bias=False))
+    model = nn.Sequential(nn.Linear(256, 130), nn.ReLU(), nn.Linear(130, 40, bias=False))
+    model[0].weight.data[:, 50] *= 1 if seed else 10
+    return model
 
 
 def error_of(actual, expected):
@@ -99,6 +102,7 @@ def test_calibration_finds_the_channels_with_large_inputs():
 def test_a_quantised_model_is_saved_copied_and_cast_whole():
     model, x = quantize_model(mlp()), normal(4, 256)
     other = quantize_model(mlp(seed=1))
+    assert [len(each[0].matrix.outlier_channels) for each in (model, other)] == [1, 0]
     file = io.BytesIO()
     torch.save(model.state_dict(), file)
     other.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
@@ -109,9 +113,9 @@ def test_a_quantised_model_is_saved_copied_and_cast_whole():
 
 
 def test_the_saved_form_is_as_documented():
-    matrix = QuantizedMatrix(normal(5, 200))
+    matrix = QuantizedMatrix(normal(5, 200) * torch.where(torch.arange(200) == 9, 50, 1))
     state = matrix.state_dict()
-    scales, zeros = (state[name].repeat_interleave(128, 1)[:, :200] for name in ("scales", "zeros"))
+    scales, zeros = (state[name].repeat_interleave(64, 1)[:, :200] for name in ("scales", "zeros"))
     values = (state["codes"].float() - zeros) * scales
     values = values * state["column_scales"] + state["column_offsets"]
     values[:, state["outlier_channels"]] += state["outlier_weights"]

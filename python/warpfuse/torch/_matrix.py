@@ -12,8 +12,10 @@ from warpfuse.ops._operand import Operand
 from warpfuse.ops._weights import codes_of, pack_codes
 from warpfuse.torch._autocast import autocast
 
-OUTLIERS = 1 / 128  # of the input channels
+OUTLIERS = 1 / 128  # of the input channels, at most
 
+_OUTLIER_RATIO = 6  # to the median channel's error
+_GROUP_SIZE = 64
 _SMALLEST_SCALE = 2**-14  # FP16 holds it, should the module be cast
 _SAVED = ("codes", "scales", "zeros")
 
@@ -21,8 +23,8 @@ _SAVED = ("codes", "scales", "zeros")
 class QuantizedMatrix(nn.Module):
     """[outputs, inputs] as column_offsets + column_scales * INT8. Calling it gives x @ W.T.
 
-    The share `outliers` of the input channels stays in the weight's own type. Those are the ones
-    that would lose most, by the spread of their weights and, if given, their `input_squares`.
+    Input channels that would lose far more than the others stay in the weight's own type, up to the
+    share `outliers`. The loss follows from their weights' spread and, if given, `input_squares`.
     """
 
     def __init__(
@@ -50,7 +52,8 @@ class QuantizedMatrix(nn.Module):
         rest = weight.to(torch.float32, copy=True).sub_(offsets)
         spreads = torch.linalg.vector_norm(rest, dim=0)
         losses = spreads if input_squares is None else spreads * input_squares.sqrt()
-        count = math.floor(outliers * weight.shape[1])
+        found = int((losses > _OUTLIER_RATIO * losses.median()).sum())
+        count = min(found, math.floor(outliers * weight.shape[1]))
         channels = losses.argsort(descending=True, stable=True)[:count].sort().values
         spreads[channels] = 0
         scales = (spreads / spreads.max()).nan_to_num(1).clamp(min=_SMALLEST_SCALE).bfloat16()
@@ -60,7 +63,7 @@ class QuantizedMatrix(nn.Module):
         self.register_buffer("outlier_channels", channels)
         self.register_buffer("outlier_weights", weight[:, channels])
         rest.div_(scales).index_fill_(1, channels, 0)
-        self.packed = ops.quantize_weights(rest, "int8", "group", 128)
+        self.packed = ops.quantize_weights(rest, "int8", "group", _GROUP_SIZE)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -123,6 +126,8 @@ class QuantizedMatrix(nn.Module):
         errors: list[str],
     ) -> None:
         saved = {name: state.pop(prefix + name) for name in _SAVED if prefix + name in state}
+        if (channels := state.get(prefix + "outlier_channels")) is not None:
+            self._resize_outliers(channels.numel())
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, unexpected, errors)
         missing += [prefix + name for name in _SAVED if name not in saved]
         if not saved:
@@ -134,6 +139,13 @@ class QuantizedMatrix(nn.Module):
             self.packed = pack_codes(codes, like=self.outlier_weights)
         except ValueError as error:
             errors.append(f"{prefix}{error}")
+
+    def _resize_outliers(self, count: int) -> None:
+        """How many there are depends on the weights, so a saved matrix may have another number."""
+        if count != len(self.outlier_channels):
+            self.register_buffer("outlier_channels", self.outlier_channels.new_zeros(count))
+            weights = self.outlier_weights.new_zeros(self.shape[0], count)
+            self.register_buffer("outlier_weights", weights)
 
 
 class _PackedProduct(torch.autograd.Function):
