@@ -17,11 +17,10 @@ from tiny_models import random_model
 from warpfuse.torch import QuantizedEmbedding, QuantizedLinear, QuantizedMatrix, quantize_model
 
 
-def mlp(seed=0):
-    """With seed 0, its first layer has an outlier channel."""
+def mlp(seed=0, outlier_gain=10):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(256, 130), nn.ReLU(), nn.Linear(130, 40, bias=False))
-    model[0].weight.data[:, 50] *= 1 if seed else 10
+    model[0].weight.data[:, 50] *= outlier_gain
     return model
 
 
@@ -101,7 +100,7 @@ def test_calibration_finds_the_channels_with_large_inputs():
 
 def test_a_quantised_model_is_saved_copied_and_cast_whole():
     model, x = quantize_model(mlp()), normal(4, 256)
-    other = quantize_model(mlp(seed=1))
+    other = quantize_model(mlp(seed=1, outlier_gain=1))
     assert [len(each[0].matrix.outlier_channels) for each in (model, other)] == [1, 0]
     file = io.BytesIO()
     torch.save(model.state_dict(), file)
