@@ -22,7 +22,7 @@ warpfuse_layer(cuda
     hopper/attention.cu hopper/gemm.cu hopper/quantize.cu hopper/tensor_map.cpp
     load/lowering.cpp load/pack.cu load/resident_model.cpp load/scratch.cpp load/uploader.cpp
     load/wiring.cpp
-    prefill/gemm.cu prefill/prefill.cpp prefill/row_kernels.cu
+    prefill/gemm.cu prefill/prefill.cpp prefill/row_kernels.cu prefill/widen_cache.cu
     sampling/sampler.cu
   USES model
   LINKS CUDA::cudart_static)

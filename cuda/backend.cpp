@@ -99,6 +99,7 @@ class CudaBackend final : public Backend {
         .logits = scratch.logits(),
         .biases = scratch.biases,
         .uses = scratch.uses,
+        .masks = scratch.masks,
         .sampled_tokens = space().sampled_tokens,
         .scratch = scratch.draws,
         .spin_limit = limit,
@@ -119,9 +120,9 @@ class CudaBackend final : public Backend {
   }
 
   void mask(int slot, std::span<const uint32_t> allowed,
-            std::span<const TokenBias> biases) override {
+            std::span<const TokenBias> /*biases*/) override {
     const DeviceScope scope(index_);
-    slots_.mask(slot, allowed, biases);
+    slots_.mask(slot, allowed);
   }
 
   void submit(const Batch& batch) override {
@@ -195,12 +196,10 @@ class CudaBackend final : public Backend {
                  });
     if (pass.row_count == 0) return;
     send(lists.rows, staged.rows, pass.row_count);
-    if (decode_kernel_) {
-      send(lists.tiles, staged.tiles, pass.tile_count);
-    } else {
-      send(lists.head_rows, staged.head_rows, head_rows);
-    }
-    run_prefill(prefill_, prefill_ops().first(head_index()), pass);
+    if (decode_kernel_) send(lists.tiles, staged.tiles, pass.tile_count);
+    run_layers(prefill_, prefill_ops().first(head_index()), pass,
+               std::span(staged.head_rows, head_rows));
+    if (!decode_kernel_) send(lists.head_rows, staged.head_rows, head_rows);
 
     int done = 0;
     for (int output = 0; output < std::ssize(batch.outputs); ++output) {

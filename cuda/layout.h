@@ -58,7 +58,12 @@ enum class KeyOrValue : int { kKey, kValue };
 // slabs. Keys, like queries, keep RoPE's pairs together, which leaves their products unchanged.
 struct CacheLayout {
   int kv_heads = 0;
-  int slabs = 0;  // per head: 1 or 2
+  int slabs = 0;     // per head: 1 or 2
+  bool fp8 = false;  // each element is a byte, at the same index
+
+  WARPFUSE_HOST_DEVICE constexpr unsigned element_bytes(unsigned of_precision) const {
+    return fp8 ? 1 : of_precision;
+  }
 
   WARPFUSE_HOST_DEVICE constexpr size_t head_start(int page, int head, KeyOrValue part) const {
     const size_t keys = (static_cast<size_t>(page) * kv_heads + head) * 2;

@@ -1,6 +1,7 @@
 #include "cuda/slots.h"
 
 #include <algorithm>
+#include <climits>
 
 #include "model/token_mask.h"
 
@@ -11,7 +12,8 @@ Slots::Slots(const Scratch& scratch, int slots, cudaStream_t stream)
       stream_(stream),
       sampling_(slots),
       page_tables_(static_cast<size_t>(slots) * scratch.space.pages_per_slot),
-      row_(allocate_pinned(scratch.vocab_pitch * sizeof(float))) {}
+      row_(allocate_pinned(scratch.vocab_pitch * sizeof(float))),
+      masks_(allocate_pinned(static_cast<size_t>(slots) * scratch.vocab_pitch / CHAR_BIT)) {}
 
 template <class Entry, class Fill>
 void Slots::send_row(Entry* table, int slot, Fill fill) {
@@ -41,10 +43,15 @@ void Slots::open(int slot, const SamplerSettings& settings, std::span<const Toke
   }
 }
 
-void Slots::mask(int slot, std::span<const uint32_t> allowed, std::span<const TokenBias> biases) {
-  sampling_[slot].biased = true;
-  send_row(scratch_.biases, slot,
-           [&](std::span<float> row) { write_masked_biases(allowed, biases, row); });
+void Slots::mask(int slot, std::span<const uint32_t> allowed) {
+  sampling_[slot].masked = true;
+  const size_t words = scratch_.vocab_pitch / kMaskWordBits;
+  const std::span<uint32_t> row(static_cast<uint32_t*>(masks_.get()) + slot * words, words);
+  std::ranges::fill(row, 0U);
+  std::ranges::copy(allowed.first(std::min(words, allowed.size())), row.begin());
+  check(cudaMemcpyAsync(scratch_.masks + slot * words, row.data(), row.size_bytes(),
+                        cudaMemcpyHostToDevice, stream_),
+        "sending a mask");
 }
 
 void Slots::update_pages(const Segment& segment, Arena& staging) {
@@ -72,6 +79,7 @@ Draw Slots::draw_for(const Output& output, const Row& row, int logits_row, int r
       .target = output.target,
       .result = result,
       .biased = sampling.biased,
+      .masked = sampling.masked,
   };
 }
 

@@ -16,7 +16,7 @@ class Slots {
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
             std::span<const int32_t> prompt);
 
-  void mask(int slot, std::span<const uint32_t> allowed, std::span<const TokenBias> biases);
+  void mask(int slot, std::span<const uint32_t> allowed);
 
   // Sends a segment's pages if they are new. `staging` is pinned and lasts as long as the step.
   void update_pages(const Segment& segment, Arena& staging);
@@ -27,6 +27,7 @@ class Slots {
   struct Sampling {
     SamplerSettings settings;
     bool biased = false;
+    bool masked = false;
   };
 
   // Sends one slot's row of a table over the vocabulary, which `fill` makes from zeros.
@@ -39,6 +40,7 @@ class Slots {
   std::vector<int32_t> page_tables_;  // as the GPU will have them
   PinnedMemory row_;
   Event row_sent_ = make_event();
+  PinnedMemory masks_;  // a slot has one draw in flight at most, and so needs one mask
 };
 
 }  // namespace warpfuse::cuda

@@ -17,11 +17,12 @@ inline constexpr float kNoScore = -FLT_MAX;
 // hold NaN there, which a probability of zero would not cancel.
 template <int kTokens, int kThreads, class T>
 __device__ __forceinline__ void copy_tokens(uint32_t to, const T* slab, int position, int last) {
-  const T* from = slab + position % kPageTokens * kBlockColumns;
+  constexpr int kLinePieces = kBlockColumns * sizeof(T) / 16;
+  const auto* from = reinterpret_cast<const uint4*>(slab + position % kPageTokens * kBlockColumns);
 #pragma unroll
-  for (int sweep = 0; sweep < kTokens * 8 / kThreads; ++sweep) {
+  for (int sweep = 0; sweep < kTokens * kLinePieces / kThreads; ++sweep) {
     const int piece = sweep * kThreads + threadIdx.x % kThreads;
-    ptx::copy_16(to + piece * 16, from + piece * 8, position + piece / 8 <= last);
+    ptx::copy_16(to + piece * 16, from + piece, position + piece / kLinePieces <= last);
   }
 }
 

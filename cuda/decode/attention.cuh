@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/decode/merge.cuh"
+#include "cuda/stages/fp8_cache.cuh"
 
 namespace warpfuse::cuda {
 
@@ -29,10 +30,15 @@ class DecodeAttention {
 
   // The one block of this warp's, if any, that the loader left out.
   struct FreshBlock {
-    int position;  // or -1
-    const T* head;
+    int position;   // or -1
+    size_t head;    // in elements of the cache
     uint32_t copy;  // shared address of [key, value][slab]
   };
+
+  __device__ __forceinline__ bool fp8() const { return space_.cache.fp8; }
+  __device__ __forceinline__ int block_bytes() const {
+    return fp8() ? kBlockElements : kBlockBytes;
+  }
 
   __device__ __forceinline__ FreshBlock find_fresh_block() const {
     const int first = first_fresh_block(row_);
@@ -40,26 +46,58 @@ class DecodeAttention {
     const int position = first + index * kBlockRows;
     const int page_index = position / kPageTokens;
     if (position > row_.position || page_index < item_.first_page || page_index > item_.last_page) {
-      return {-1, nullptr, 0};
+      return {-1, 0, 0};
     }
     const int page = page_index == row_.position / kPageTokens
                          ? row_.page
                          : __ldg(space_.pages_of(row_.slot) + page_index);
-    return {position,
-            static_cast<const T*>(op_.cache) +
-                space_.cache.head_start(page, item_.kv_head, KeyOrValue::kKey),
-            ptx::shared_address(decode_shared().work.fresh_blocks[index])};
+    DecodeShared::Work& work = decode_shared().work;
+    return {position, space_.cache.head_start(page, item_.kv_head, KeyOrValue::kKey),
+            fp8() ? ptx::shared_address(work.fp8_blocks.fresh[index])
+                  : ptx::shared_address(work.fresh_blocks[index])};
   }
 
+  template <class Element>
   __device__ __forceinline__ void request_fresh_block(int last_position) const {
-    if (fresh_.position < 0) return;
+    const Element* head = static_cast<const Element*>(op_.cache) + fresh_.head;
 #pragma unroll
     for (int slab = 0; slab < 2 * kSlabs; ++slab) {
-      copy_tokens<kBlockRows, 32>(fresh_.copy + slab * kBlockBytes,
-                                  fresh_.head + slab * kSlabElements, fresh_.position,
-                                  last_position);
+      copy_tokens<kBlockRows, 32>(fresh_.copy + slab * kBlockElements * sizeof(Element),
+                                  head + slab * kSlabElements, fresh_.position, last_position);
     }
     ptx::commit_copies();
+  }
+
+  // `pairs` has this lane's pair of each slab of the row's own key and value.
+  __device__ __forceinline__ void add_newest_token(const uint32_t* pairs) const {
+    const int index = index_in_block(row_.position % kBlockRows, 2 * lane_index());
+#pragma unroll
+    for (int slab = 0; slab < 2 * kSlabs; ++slab) {
+      const int element = slab * kBlockElements + index;
+      if (fp8()) {
+        ptx::store_shared(fresh_.copy + element, narrow_pair<T>(pairs[slab]));
+      } else {
+        ptx::store_shared(fresh_.copy + 2 * element, pairs[slab]);
+      }
+    }
+    __syncwarp();
+  }
+
+  // The address of a block in 16 bits. If that is a copy, it lasts until the next call.
+  __device__ __forceinline__ uint32_t in_16_bits(uint32_t block) const {
+    if (!fp8()) return block;
+    const uint32_t copy =
+        ptx::shared_address(decode_shared().work.fp8_blocks.widened[warp_index()]);
+    constexpr int kSweeps = kBlockElements / 8 / 32;
+    uint2 codes[kSweeps];
+#pragma unroll
+    for (int i = 0; i < kSweeps; ++i)
+      codes[i] = ptx::load_shared_pair(block + 8 * (32 * i + lane_index()));
+#pragma unroll
+    for (int i = 0; i < kSweeps; ++i)
+      ptx::store_shared(copy + 16 * (32 * i + lane_index()), widen_codes<T>(codes[i]));
+    __syncwarp();
+    return copy;
   }
 
   // Without a barrier, this row's key and value may not have reached the cache yet. They then come
@@ -67,7 +105,8 @@ class DecodeAttention {
   __device__ __forceinline__ Tile receive_inputs() const {
     constexpr int kNewestPairs = Worker::kSolo ? 2 * kSlabs : 0;
     worker_.handoff.wait();
-    request_fresh_block(Worker::kSolo ? row_.position - 1 : row_.position);
+    if (const int last = row_.position - (Worker::kSolo ? 1 : 0); fresh_.position >= 0)
+      fp8() ? request_fresh_block<uint8_t>(last) : request_fresh_block<T>(last);
 
     const T* heads = static_cast<const T*>(op_.input) + item_.row * space_.heads_pitch;
     const int head_size = space_.head_size;
@@ -87,13 +126,7 @@ class DecodeAttention {
     if (fresh_.position >= 0) {
       ptx::wait_copies<0>();
       __syncwarp();
-      const uint32_t newest =
-          fresh_.copy + 2 * index_in_block(row_.position % kBlockRows, 2 * lane_index());
-#pragma unroll
-      for (int slab = 0; slab < kNewestPairs; ++slab) {
-        ptx::store_shared(newest + slab * kBlockBytes, pairs[Tile::kQueryPairs + slab]);
-      }
-      __syncwarp();
+      if constexpr (Worker::kSolo) add_newest_token(pairs + Tile::kQueryPairs);
     }
     return Tile([&](int, int index) { return pairs[index]; });
   }
@@ -110,10 +143,10 @@ class DecodeAttention {
         for (int page = 0; page < kSplitPages; ++page) {
           if (item_.first_page + page > item_.last_page) break;
           const int offset = page * kPageTokens;
-          const uint32_t streamed = worker_.ring.acquire_block();
-          const uint32_t copied = fresh_.copy + (first_slab + slab) * kBlockBytes;
+          const uint32_t streamed = worker_.ring.acquire() + warp_index() * block_bytes();
+          const uint32_t copied = fresh_.copy + (first_slab + slab) * block_bytes();
           if (offset <= last)
-            use(page, slab, start + offset == fresh_.position ? copied : streamed);
+            use(page, slab, in_16_bits(start + offset == fresh_.position ? copied : streamed));
           worker_.ring.release();
         }
       }

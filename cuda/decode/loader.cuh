@@ -46,6 +46,7 @@ __device__ __forceinline__ void load_cache(RingWriter& ring, const void* cache, 
                                            const DecodeArguments& arguments, const Row* rows,
                                            Turn turn) {
   const Workspace& space = arguments.space;
+  const int element_bytes = space.cache.element_bytes(2);
   const auto load_item = [&](const AttentionItem& item) {
     const Row& row = rows[item.row];
     // Each lane looks up one page, so that the lookups overlap.
@@ -58,8 +59,9 @@ __device__ __forceinline__ void load_cache(RingWriter& ring, const void* cache, 
         const int page = __shfl_sync(kAllLanes, lanes_page, index - item.first_page);
         const int tokens = min(max(first_fresh_block(row) - index * kPageTokens, 0), kPageTokens);
         const size_t head = space.cache.head_start(page, item.kv_head, KeyOrValue::kKey);
-        ring.push({static_cast<const uint16_t*>(cache) + head + slab * kSlabElements,
-                   tokens * kLineBytes});
+        const size_t start = (head + slab * kSlabElements) * element_bytes;
+        ring.push(
+            {static_cast<const std::byte*>(cache) + start, tokens * kBlockColumns * element_bytes});
       }
     }
   };

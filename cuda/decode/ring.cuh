@@ -102,11 +102,6 @@ class RingReader {
     return data;
   }
 
-  // That of this warp's block, in a slot of 16-bit blocks.
-  __device__ __forceinline__ uint32_t acquire_block() {
-    return acquire() + warp_index() * kBlockBytes;
-  }
-
   __device__ __forceinline__ void release() const { ptx::mbarrier_arrive(held_); }
 
  private:

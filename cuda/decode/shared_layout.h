@@ -40,12 +40,19 @@ struct DecodeShared {
     float outputs[kWorkerWarps][kItemHeads][kMaxHeadSize + 8];  // padded across banks
     float2 sums[kItemHeads][kWorkerWarps];
   };
+  template <int kBytes>
+  using FreshBlocks = std::byte[kMaxFreshBlocks][2 * kMaxHeadSize / kBlockColumns][kBytes];
+  struct Fp8Blocks {
+    FreshBlocks<kBlockElements> fresh;
+    std::byte widened[kWorkerWarps][kBlockBytes];
+  };
   struct Work {
     // The finisher may still be reading these when the workers start on the next op.
     float2 solo_sums[2][kWorkerWarps][kGroupTiles * kTilePairs];
     union {
       Attention attention;
-      std::byte fresh_blocks[kMaxFreshBlocks][2 * kMaxHeadSize / kBlockColumns][kBlockBytes];
+      FreshBlocks<kBlockBytes> fresh_blocks;
+      Fp8Blocks fp8_blocks;
     };
   };
   union {

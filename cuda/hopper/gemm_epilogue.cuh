@@ -42,7 +42,8 @@ class GemmEpilogue {
     using enum Activation;
     if (first_pair_ >= op_.pairs()) return;
     if (op_.finish == kAddToResidual) return add_to_residual(sums);
-    if (op_.finish == kAppendHeads) return append_heads(sums);
+    if (op_.finish == kAppendHeads)
+      return arguments_.space.cache.fp8 ? append_heads<true>(sums) : append_heads<false>(sums);
     if (op_.finish == kStore) return finish_rows<kStore>(sums);
     if (op_.finish == kStoreRounded) return store_rounded(sums);
     if (op_.finish == kActivateGated) {
@@ -185,6 +186,7 @@ class GemmEpilogue {
   }
 
   // Prefill's attention takes all keys and values from the cache, so they go only there.
+  template <bool kFp8>
   __device__ __forceinline__ void append_heads(const Sums& sums) const {
     const PairEpilogue<T> epilogue = epilogue_of(lane_index(), Finish::kAppendHeads);
     const auto fetch = [&](int row) {
@@ -195,8 +197,10 @@ class GemmEpilogue {
       return target;
     };
     for_each_row(sums, fetch, [&](int row, const PairTarget& target, float2 pair) {
-      ptx::store_if(row < end_row_, target.output,
-                    rotate<T>(epilogue.biased(pair), target.operand));
+      const Pair<T> rotated = rotate<T>(epilogue.biased(pair), target.operand);
+      const bool narrows = kFp8 && target.other != nullptr;
+      ptx::store_if(row < end_row_ && !narrows, target.output, rotated);
+      if (kFp8) ptx::store_if(row < end_row_ && narrows, target.output, narrow_pair<T>(rotated));
     });
   }
 

@@ -25,11 +25,11 @@ class Lowering {
 
   std::vector<PrefillOp> run() && {
     for (const Rope& rope : plan_.ropes) ropes_.push_back(place_rope(rope));
-    for (int layer = 0; layer < plan_.dimensions.layers; ++layer) {
-      const size_t elements = cache_layout(plan_.dimensions).elements(config_.pages);
-      caches_.push_back(target_.cache.allocate<std::byte>(elements * size_of(config_.precision),
-                                                          kMatrixAlignment));
-    }
+    const CacheLayout cache = cache_layout(plan_.dimensions, config_);
+    const size_t layer_bytes =
+        cache.elements(config_.pages) * cache.element_bytes(size_of(config_.precision));
+    for (int layer = 0; layer < plan_.dimensions.layers; ++layer)
+      caches_.push_back(target_.cache.allocate<std::byte>(layer_bytes, kMatrixAlignment));
     for (const Stage& stage : plan_.stages) std::visit([&](const auto& s) { add(s); }, stage);
     return std::move(ops_);
   }
@@ -241,8 +241,8 @@ class Lowering {
 
 }  // namespace
 
-CacheLayout cache_layout(const Dimensions& dimensions) {
-  return {dimensions.kv_heads, ceil_div(dimensions.head_size, kBlockColumns)};
+CacheLayout cache_layout(const Dimensions& dimensions, const BackendConfig& config) {
+  return {dimensions.kv_heads, ceil_div(dimensions.head_size, kBlockColumns), config.fp8_cache};
 }
 
 std::vector<PrefillOp> lower(const Plan& plan, const BackendConfig& config,

@@ -18,7 +18,7 @@ struct LoweringTarget {
   int ctas;
 };
 
-CacheLayout cache_layout(const Dimensions& dimensions);
+CacheLayout cache_layout(const Dimensions& dimensions, const BackendConfig& config);
 
 // Every stage but Sample, not yet wired to buffers. The last op is the head.
 std::vector<PrefillOp> lower(const Plan& plan, const BackendConfig& config,

@@ -6,6 +6,7 @@
 #include "cuda/decode/schedule.h"
 #include "cuda/load/lowering.h"
 #include "cuda/load/wiring.h"
+#include "model/token_mask.h"
 
 namespace warpfuse::cuda {
 namespace {
@@ -24,7 +25,7 @@ Workspace place_workspace(const Dimensions& d, const BackendConfig& config, Aren
       .hidden_size = d.hidden_size,
       .heads = d.heads,
       .head_size = d.head_size,
-      .cache = cache_layout(d),
+      .cache = cache_layout(d, config),
       .hidden_pitch = hidden_pitch,
       .heads_pitch = round_up((d.heads + 2 * d.kv_heads) * d.head_size, kBlockColumns),
       .attended_pitch = round_up(d.heads * d.head_size, kBlockColumns),
@@ -125,7 +126,10 @@ Scratch Scratch::place(const Dimensions& dimensions, const BackendConfig& config
       .vocab_pitch = vocab_pitch,
       .biases = arena.allocate<float>(per_token),
       .uses = arena.allocate<uint32_t>(per_token),
+      .masks = arena.allocate<uint32_t>(per_token / kMaskWordBits),
   };
+  if (config.fp8_cache)
+    scratch.widened_cache = place_bytes(arena, 2 * scratch.space.cache.elements(config.pages));
   wire_shared_buffers(scratch, config, arena);
   if (config.precision != DType::kF32) wire_mailboxes(scratch, config.precision, arena);
   return scratch;

@@ -33,6 +33,7 @@ struct Scratch {
   std::vector<PrefillOp> prefill_ops;  // the same
   QuantizedRows quantized_rows;
   float* squares;
+  void* widened_cache;
   std::vector<Program> solo_programs;  // one for each set of mailboxes; none in FP32
   Mailboxes mailboxes;
   std::span<std::byte> mailbox_memory;  // all that must start out empty
@@ -40,13 +41,14 @@ struct Scratch {
   uint64_t* arrivals;
   DrawScratch* draws;
   int vocab_pitch;
-  float* biases;   // [slot][vocab_pitch]
-  uint32_t* uses;  // [slot][vocab_pitch]
+  float* biases;    // [slot][vocab_pitch]
+  uint32_t* uses;   // [slot][vocab_pitch]
+  uint32_t* masks;  // the same, a bit each
 
   const float* logits() const { return static_cast<float*>(program.ops.back().linear.output); }
 
   PrefillContext prefill_context(DType precision, int multiprocessors, cudaStream_t stream) const {
-    return {precision, multiprocessors, stream, space, quantized_rows, squares};
+    return {precision, multiprocessors, stream, space, quantized_rows, squares, widened_cache};
   }
 
   // The arena's memory starts as zeros.

@@ -10,6 +10,14 @@ void launch_gather(const PrefillContext& context, const GatherOp& op, const Pass
 void launch_norm(const PrefillContext& context, const LinearOp& op, const Pass& pass);
 void launch_norm_heads(const PrefillContext& context, const NormHeadsOp& op, const Pass& pass);
 
+// Moves at most kPassRows rows of attention's output and of the residual to the front, in their
+// order.
+void launch_keep_rows(const PrefillContext& context, const AttentionOp& attention, float* residual,
+                      std::span<const Row> rows);
+
+// Copies the pages that a pass attends to from a cache in FP8 to the context's widened cache.
+void launch_widen_cache(const PrefillContext& context, const AttentionOp& op, const Pass& pass);
+
 // On tensor cores, in 16 bits.
 void prepare_gemm(const PrefillContext& context);
 void launch_gemm(const PrefillContext& context, const LinearOp& op, const Pass& pass);

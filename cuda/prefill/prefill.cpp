@@ -32,9 +32,14 @@ void run_linear(const PrefillContext& context, std::span<const PrefillOp> ops, s
   (context.precision == DType::kF32 ? launch_fp32_linear : launch_gemm)(context, op.linear, pass);
 }
 
-auto attention_launch(const PrefillContext& context) {
-  if (context.precision == DType::kF32) return launch_fp32_attention;
-  return context.attends_with_wgmma() ? launch_hopper_attention : launch_flash_attention;
+void run_attention(const PrefillContext& context, AttentionOp op, const Pass& pass) {
+  if (context.precision == DType::kF32) return launch_fp32_attention(context, op, pass);
+  if (context.space.cache.fp8) {
+    launch_widen_cache(context, op, pass);
+    op.cache = context.widened_cache;
+  }
+  (context.attends_with_wgmma() ? launch_hopper_attention : launch_flash_attention)(context, op,
+                                                                                    pass);
 }
 
 }  // namespace
@@ -63,11 +68,27 @@ void run_prefill(const PrefillContext& context, std::span<const PrefillOp> ops, 
         launch_norm_heads(context, op.norm_heads, pass);
         break;
       case OpKind::kAttention:
-        attention_launch(context)(context, op.attention, pass);
+        run_attention(context, op.attention, pass);
         break;
     }
   }
   check(cudaGetLastError(), "launching the prefill kernels");
+}
+
+void run_layers(const PrefillContext& context, std::span<const PrefillOp> ops, Pass pass,
+                std::span<Row> wanted) {
+  size_t last = ops.size() - 1;
+  while (ops[last].kind != OpKind::kAttention) --last;
+  if (wanted.empty()) return run_prefill(context, ops.first(last), pass);
+
+  run_prefill(context, ops.first(last + 1), pass);
+  if (const int count = static_cast<int>(wanted.size());
+      count <= kPassRows && count < pass.row_count) {
+    launch_keep_rows(context, ops[last].attention, ops.back().linear.residual, wanted);
+    for (int row = 0; row < count; ++row) wanted[row].residual = row;
+    pass.row_count = count;
+  }
+  run_prefill(context, ops.subspan(last + 1), pass);
 }
 
 }  // namespace warpfuse::cuda

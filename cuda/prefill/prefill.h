@@ -50,6 +50,7 @@ struct PrefillContext {
   Workspace space;
   QuantizedRows quantized_rows;
   float* squares;       // of a SplitNorm
+  void* widened_cache;  // one layer of a cache in FP8, in 16 bits
   bool hopper = false;  // the sm_90a code is running
 
   // The copy engine needs each head aligned to 16 bytes.
@@ -61,5 +62,10 @@ struct PrefillContext {
 void prepare_prefill(PrefillContext& context);
 
 void run_prefill(const PrefillContext& context, std::span<const PrefillOp> ops, const Pass& pass);
+
+// The same for all ops but the head. Beyond the last layer's keys and values only the `wanted` rows
+// matter, so the others may be dropped. Sets where each one's residual is left.
+void run_layers(const PrefillContext& context, std::span<const PrefillOp> ops, Pass pass,
+                std::span<Row> wanted);
 
 }  // namespace warpfuse::cuda

@@ -48,6 +48,28 @@ __global__ void norm_heads(const __grid_constant__ NormHeadsOp op,
     norm_head<T>(op, space, blockIdx.x, rows[blockIdx.x], head, handoff);
 }
 
+struct KeptRows {
+  int count;
+  int rows[kPassRows];  // ascending
+};
+
+struct Lines {
+  uint4* data;
+  int pitch;
+};
+
+// A thread has one column of one buffer to itself, so the rows can move in place.
+__global__ void keep_rows(const __grid_constant__ KeptRows kept, Lines first, Lines second) {
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  const Lines lines = index < first.pitch ? first : second;
+  const int column = index < first.pitch ? index : index - first.pitch;
+  wait_for_earlier_kernels();
+  for (size_t row = 0; row < kept.count && column < lines.pitch; ++row) {
+    lines.data[row * lines.pitch + column] =
+        lines.data[wide_product(kept.rows[row], lines.pitch) + column];
+  }
+}
+
 }  // namespace
 
 void launch_embed(const PrefillContext& context, const EmbedOp& op, const Pass& pass) {
@@ -74,6 +96,20 @@ void launch_norm_heads(const PrefillContext& context, const NormHeadsOp& op, con
   with_type(context.precision, [&]<class T>() {
     norm_heads<T><<<grid, kThreads, 0, context.stream>>>(op, context.space, pass.rows);
   });
+}
+
+void launch_keep_rows(const PrefillContext& context, const AttentionOp& attention, float* residual,
+                      std::span<const Row> rows) {
+  KeptRows kept{};
+  for (const Row& row : rows) kept.rows[kept.count++] = row.residual;
+  const auto lines = [](void* data, size_t bytes) {
+    return Lines{static_cast<uint4*>(data), static_cast<int>(bytes / sizeof(uint4))};
+  };
+  const Lines attended =
+      lines(attention.output, context.space.attended_pitch * size_of(context.precision));
+  const Lines stream = lines(residual, context.space.hidden_pitch * sizeof(float));
+  launch_early(context, keep_rows, {ceil_div(attended.pitch + stream.pitch, kThreads), kThreads},
+               kept, attended, stream);
 }
 
 }  // namespace warpfuse::cuda

@@ -6,6 +6,7 @@
 
 #include "cuda/handles.h"
 #include "cuda/sampling/threshold.cuh"
+#include "model/token_mask.h"
 
 namespace warpfuse::cuda {
 namespace {
@@ -55,10 +56,13 @@ class Sampler {
       load(logits, logits_);
       if (draw_.biased) load(biases, arguments_.biases + slot_offset());
       if (settings_.penalises()) load(uses, arguments_.uses + slot_offset());
+      const uint32_t allowed =
+          draw_.masked ? arguments_.masks[(slot_offset() + first) / kMaskWordBits] : ~0U;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (first + i >= arguments_.vocab_size) break;
-        visit(first + i, logits[i], penalise(logits[i] + biases[i], uses[i], settings_));
+        const float bias = (allowed >> (first + i) % kMaskWordBits & 1) != 0 ? biases[i] : kBanned;
+        visit(first + i, logits[i], penalise(logits[i] + bias, uses[i], settings_));
       }
     }
   }

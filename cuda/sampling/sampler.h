@@ -35,12 +35,14 @@ struct Draw {
   int32_t target;  // or -1 to sample
   int32_t result;  // index into SampleArguments::results
   bool biased;
+  bool masked;
 };
 
 struct SampleArguments {
-  const float* logits;  // [row of a pass][pitch]
-  const float* biases;  // [slot][pitch]
-  uint32_t* uses;       // [slot][pitch]
+  const float* logits;    // [row of a pass][pitch]
+  const float* biases;    // [slot][pitch]
+  uint32_t* uses;         // [slot][pitch]
+  const uint32_t* masks;  // the same, a bit each
   int32_t* sampled_tokens;
   DrawScratch* scratch;  // [kPassRows]
   RowResult* results;    // in mapped host memory

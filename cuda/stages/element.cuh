@@ -36,6 +36,15 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   }
 }
 
+template <class T>
+__device__ __forceinline__ float2 unpack_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  } else {
+    return __bfloat1622float2(reinterpret_cast<const __nv_bfloat162&>(pair));
+  }
+}
+
 // Two elements as one value: a word, or a float2.
 template <class T>
 __device__ __forceinline__ auto make_pair(float low, float high) {

@@ -6,6 +6,7 @@
 #include "cuda/ops.h"
 #include "cuda/ptx/global.cuh"
 #include "cuda/stages/element.cuh"
+#include "cuda/stages/fp8_cache.cuh"
 #include "cuda/stages/handoff.cuh"
 
 namespace warpfuse::cuda {
@@ -38,14 +39,15 @@ class HeadPair {
     const size_t start = rotates
                              ? cache.head_start(0, key_head, KeyOrValue::kKey)
                              : cache.head_start(0, key_head - cache.kv_heads, KeyOrValue::kValue);
-    first_page_ = static_cast<T*>(sink.cache) + start;
+    first_page_ = static_cast<std::byte*>(sink.cache) + start * cache.element_bytes(sizeof(T));
   }
 
   __device__ __forceinline__ PairTarget target(const Workspace& space, const Row& row,
                                                void* output) const {
     const unsigned position = row.position;
-    const size_t place = wide_product(row.page, space.cache.page_elements()) +
-                         CacheLayout::index_in_head(position % kPageTokens, element_);
+    const unsigned bytes = space.cache.element_bytes(sizeof(T));
+    const size_t place = wide_product(row.page, space.cache.page_elements() * bytes) +
+                         CacheLayout::index_in_head(position % kPageTokens, element_) * bytes;
     const size_t turn = wide_product(position, space.head_size / 2);
     return {output, first_page_ + (first_page_ != nullptr ? place : 0),
             ptx::load_constant_if(rope_ != nullptr, rope_ + turn, {1, 0})};
@@ -54,7 +56,7 @@ class HeadPair {
  private:
   unsigned element_ = 0;
   const float2* rope_ = nullptr;
-  T* first_page_ = nullptr;
+  std::byte* first_page_ = nullptr;
 };
 
 template <class T>
@@ -65,10 +67,10 @@ __device__ __forceinline__ Pair<T> rotate(float2 x, float2 turn) {
 
 template <class T, class Handoff>
 __device__ __forceinline__ void rotate_and_append(const PairTarget& target, float2 x,
-                                                  Handoff& handoff) {
+                                                  const CacheLayout& cache, Handoff& handoff) {
   const Pair<T> rotated = rotate<T>(x, target.operand);
   handoff.send(target.output, rotated);
-  ptx::store_if(target.other != nullptr, target.other, rotated);
+  append_pair_if<T>(target.other != nullptr, cache.fp8, target.other, rotated);
 }
 
 template <class T>
@@ -128,7 +130,7 @@ class PairEpilogue {
       handoff.confirm(target.operand, static_cast<const float2*>(target.other));
       handoff.send(target.output, float2{target.operand.x + y.x, target.operand.y + y.y});
     } else if (finish_ == Finish::kAppendHeads) {
-      rotate_and_append<T>(target, y, handoff);
+      rotate_and_append<T>(target, y, space_.cache, handoff);
     } else if (finish_ == Finish::kActivateGated) {
       handoff.send(target.output, static_cast<T>(activate<T>(activation_, y.x) * y.y));
     } else {

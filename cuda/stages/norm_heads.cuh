@@ -37,7 +37,7 @@ __device__ __forceinline__ void norm_head(const NormHeadsOp& op, const Workspace
   for (int i = 0; i < kLanePairs; ++i) {
     if (element(i) >= space.head_size) break;
     rotate_and_append<T>(target[i], {x[i].x * scale * gain[i].x, x[i].y * scale * gain[i].y},
-                         handoff);
+                         space.cache, handoff);
   }
 }
 

@@ -46,7 +46,8 @@ class Backend {
   virtual void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
                     std::span<const int32_t> prompt) = 0;
 
-  // Replaces a slot's biases by these, and bans each token whose bit in `allowed` is clear.
+  // From now on bans each token whose bit in `allowed` is clear. `biases` are those given to
+  // open().
   virtual void mask(int slot, std::span<const uint32_t> allowed,
                     std::span<const TokenBias> biases) = 0;
 

@@ -28,7 +28,7 @@ VOCABULARY = 128256
 # As `warpfuse bench` and time_prefill have them, with their warm-ups.
 BENCH_RUNS = 11
 SAMPLED_LAYERS = 4
-PART_MILLISECONDS = 125
+PART_MILLISECONDS = 1000
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ using namespace cuda;
 constexpr int kLayers = 4;
 constexpr int kLayerOps = 5;
 constexpr int kAttention = 1;
-constexpr float kMilliseconds = 100;  // for each part
+constexpr float kMilliseconds = 800;  // for each part: long enough for the clock to settle
 
 Plan first_layers(ModelSpec& spec, std::string_view mode) {
   spec.dimensions.layers = kLayers;
