@@ -98,6 +98,7 @@ py::dict to_python(const EngineInfo& info) {
   fields["group_size"] = info.group_size;
   fields["bits_per_weight"] = info.bits_per_weight;
   fields["weight_bytes"] = info.weight_bytes;
+  fields["kv_cache_dtype"] = info.kv_cache_dtype;
   fields["kv_cache_bytes"] = info.kv_cache_bytes;
   fields["scratch_bytes"] = info.scratch_bytes;
   fields["kv_cache_tokens"] = info.kv_cache_tokens;

@@ -140,7 +140,7 @@ const Flag kFlags[] = {
    [](auto& a, Value v) { a.engine.group_size = v.as<int>(); }},
   {kEngineFlags, "prefill", "MODE", "auto, exact, or fp8 or int8 to quantise a prompt's activations",
    [](auto& a, Value v) { a.engine.prefill = v.text; }},
-  {kEngineFlags, "kv-cache-dtype", "DTYPE", "auto, which follows the activations",
+  {kEngineFlags, "kv-cache-dtype", "DTYPE", "auto, which follows the activations, or fp8",
    [](auto& a, Value v) { a.engine.kv_cache_dtype = v.text; }},
   {kEngineFlags, "max-context", "N", "prompt plus output tokens of one request",
    [](auto& a, Value v) { a.engine.max_context = v.as<int>(); }},

@@ -34,6 +34,7 @@ double bytes_per_step(const Deployment& deployment, const Arguments& arguments, 
   const Dimensions& dimensions = deployment.plan.dimensions;
   const double context = arguments.prompt_tokens + (arguments.steps + 1) / 2.0;
   const int float_bits = bits_of(deployment.config.precision);
+  const int cache_bits = deployment.config.fp8_cache ? bits_of(Codes::kFp8) : float_bits;
   double bits = 0;
   for (const Stage& stage : deployment.plan.stages) {
     if (const auto* linear = std::get_if<Linear>(&stage)) {
@@ -42,7 +43,7 @@ double bytes_per_step(const Deployment& deployment, const Arguments& arguments, 
     } else if (const auto* attention = std::get_if<Attention>(&stage)) {
       const double seen =
           attention->window > 0 ? std::min<double>(context, attention->window) : context;
-      bits += 2 * seen * batch * dimensions.kv_heads * dimensions.head_size * float_bits;
+      bits += 2 * seen * batch * dimensions.kv_heads * dimensions.head_size * cache_bits;
     }
   }
   return bits / 8;
@@ -104,10 +105,11 @@ void print_heading(const EngineInfo& info, const Arguments& arguments, double ba
   const size_t copy = info.prefill_weight_bytes;
   print(concat("Memory: weights ", size(info.weight_bytes),
                copy > 0 ? concat(" (", size(copy), " in a second copy for prompts)") : "",
-               ", KV cache ", size(info.kv_cache_bytes), ", scratch ", size(info.scratch_bytes),
-               "\nMeasured read bandwidth: ", fixed(bandwidth / 1e9, 1), " GB/s\nMedians of ",
-               arguments.runs, " runs of a ", arguments.repeats_prompts ? "cached " : "",
-               arguments.prompt_tokens, "-token prompt and ", arguments.steps, " steps:\n"));
+               ", KV cache ", size(info.kv_cache_bytes), " in ", info.kv_cache_dtype, ", scratch ",
+               size(info.scratch_bytes), "\nMeasured read bandwidth: ", fixed(bandwidth / 1e9, 1),
+               " GB/s\nMedians of ", arguments.runs, " runs of a ",
+               arguments.repeats_prompts ? "cached " : "", arguments.prompt_tokens,
+               "-token prompt and ", arguments.steps, " steps:\n"));
   print_row("batch", "first token ms", "ms per step", "tokens/s", "read per step", "of bandwidth");
 }
 
@@ -141,6 +143,7 @@ JsonObject describe(const EngineInfo& info, const Arguments& arguments, double b
       .add("group_size", info.group_size)
       .add("bits_per_weight", info.bits_per_weight)
       .add("prefill", info.prefill)
+      .add("kv_cache_dtype", info.kv_cache_dtype)
       .add("weight_bytes", info.weight_bytes)
       .add("prefill_weight_bytes", info.prefill_weight_bytes)
       .add("kv_cache_bytes", info.kv_cache_bytes)

@@ -8,8 +8,10 @@
 #include <iostream>
 #include <iterator>
 #include <system_error>
+#include <vector>
 
 #include "core/error.h"
+#include "core/join.h"
 #include "core/text_file.h"
 
 namespace warpfuse::cli {
@@ -33,9 +35,13 @@ void show_progress(std::string_view line) {
 }
 
 std::string precision_text(const EngineInfo& info) {
-  if (info.prefill == "exact") return info.precision;
-  return concat(info.precision, " with ", info.prefill, " prefill",
-                info.prefill_weight_bytes > 0 ? " from a second copy" : "");
+  std::vector<std::string> extras;
+  if (info.prefill != "exact") {
+    extras.push_back(concat(info.prefill, " prefill",
+                            info.prefill_weight_bytes > 0 ? " from a second copy" : ""));
+  }
+  if (info.kv_cache_dtype == "fp8") extras.emplace_back("an fp8 cache");
+  return extras.empty() ? info.precision : concat(info.precision, " with ", join(extras, " and "));
 }
 
 void note_engine(const EngineInfo& info) {

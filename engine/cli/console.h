@@ -22,7 +22,7 @@ void note(std::string_view line);
 // Replaces the line shown before, and only on a terminal.
 void show_progress(std::string_view line);
 
-// Such as "int4", or "int4 with fp8 prefill from a second copy".
+// Such as "int4", or "int4 with fp8 prefill from a second copy and an fp8 cache".
 std::string precision_text(const EngineInfo& info);
 
 // Says which model runs on which device.

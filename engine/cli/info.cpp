@@ -70,6 +70,7 @@ void add_model(Facts& facts, const Deployment& deployment) {
   facts.add("group_size", info.group_size, info.group_size ? concat(*info.group_size) : "none");
   facts.add("bits_per_weight", info.bits_per_weight, fixed(info.bits_per_weight, 2));
   facts.add("prefill", info.prefill);
+  facts.add("kv_cache_dtype", info.kv_cache_dtype);
   facts.add("max_context", info.max_context);
   facts.add("max_batch", info.max_batch);
   facts.add("kv_cache_tokens", info.kv_cache_tokens);

@@ -138,6 +138,7 @@ void show(const Totals& totals, const std::vector<TokenIds>& windows, const Engi
       .add("bits_per_weight", info.bits_per_weight)
       .add("prefill", info.prefill)
       .add("prefill_weight_bytes", info.prefill_weight_bytes)
+      .add("kv_cache_dtype", info.kv_cache_dtype)
       .add("path", arguments.decode_path ? "decode" : "prefill");
   std::string text =
       concat("perplexity ", fixed(perplexity, 4), " in ", precision_text(info), " (", totals.tokens,
@@ -177,6 +178,7 @@ void run_perplexity(const Arguments& arguments) {
     options.precision = arguments.against.value_or("fp32");
     options.dtype = "auto";
     options.prefill = "exact";
+    options.kv_cache_dtype = "auto";
     options.group_size.reset();
     const std::string folder = arguments.against_model.value_or(arguments.operands[0]);
     reference.emplace(folder, options);

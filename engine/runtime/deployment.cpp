@@ -98,6 +98,7 @@ class Budget {
       : device_(device),
         plan_(plan),
         precision_(precision),
+        fp8_cache_(choose_fp8_cache(options, precision, is_gpu(device))),
         options_(options),
         context_(
             options.max_context.value_or(std::min(plan.dimensions.max_positions, kDefaultTokens))),
@@ -142,6 +143,7 @@ class Budget {
         .slots = slots,
         .pages = pages,
         .max_rows = std::max(is_gpu(device_) ? kGpuRows : kCpuRows, slots + kMinPromptRows),
+        .fp8_cache = fp8_cache_,
         .poll = options_.poll,
     };
   }
@@ -185,6 +187,7 @@ class Budget {
   const Device& device_;
   const Plan& plan_;
   const DType precision_;
+  const bool fp8_cache_;
   const EngineOptions& options_;
   const int context_;  // before any shrinking
   const size_t free_bytes_;
@@ -246,6 +249,7 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
       .prefill = std::string(name_of_prefill(plan)),
       .prefill_weight_bytes = prompt_copy_bytes(*device, plan, config),
       .eos_token_ids = checkpoint.generation.eos_tokens,
+      .kv_cache_dtype = std::string(config.fp8_cache ? "fp8" : name_of(precision)),
   };
   return {std::move(checkpoint),
           std::move(tokenizer),

@@ -21,13 +21,10 @@ using Names = std::initializer_list<std::string_view>;
 constexpr int kMaxBatch = 4096;
 constexpr int kMaxThreads = 1024;
 
-// `unimplemented` are known values, which deserve a better answer than a misspelling gets.
-void check_choice(std::string_view option, std::string_view value, Names choices,
-                  Names unimplemented = {}) {
+void check_choice(std::string_view option, std::string_view value, Names choices) {
   if (std::ranges::count(choices, value) > 0) return;
-  const bool known = std::ranges::count(unimplemented, value) > 0;
-  fail<invalid_argument>(option, " \"", value, "\" is ", known ? "not implemented" : "unknown",
-                         "; use \"", join(choices, "\" or \""), '"');
+  fail<invalid_argument>(option, " \"", value, "\" is unknown; use \"", join(choices, "\" or \""),
+                         '"');
 }
 
 void check_count(std::string_view option, std::optional<int64_t> value,
@@ -101,7 +98,7 @@ void check_options(const EngineOptions& options) {
                {"auto", "fp32", "fp16", "bf16", "int8", "fp8", "int4"});
   check_choice("dtype", options.dtype, {"auto", "fp32", "fp16", "bf16"});
   check_choice("prefill", options.prefill, {"auto", "exact", "fp8", "int8"});
-  check_choice("kv_cache_dtype", options.kv_cache_dtype, {"auto"}, {"fp8"});
+  check_choice("kv_cache_dtype", options.kv_cache_dtype, {"auto", "fp8"});
   if (dtype_named(options.precision) && options.dtype != "auto" &&
       options.precision != options.dtype) {
     fail<invalid_argument>("dtype \"", options.dtype, "\" conflicts with precision \"",
@@ -167,6 +164,15 @@ DType choose_quantized_dtype(const EngineOptions& options, bool on_gpu) {
                            "\"fp16\" or \"bf16\", device \"cpu\", or precision \"fp32\"");
   }
   return dtype;
+}
+
+bool choose_fp8_cache(const EngineOptions& options, DType precision, bool on_gpu) {
+  const bool fp8 = options.kv_cache_dtype == "fp8";
+  if (fp8 && on_gpu && precision == DType::kF32) {
+    fail<invalid_argument>("kv_cache_dtype \"fp8\" with precision \"fp32\" runs only on the CPU; ",
+                           "use another precision, device \"cpu\", or kv_cache_dtype \"auto\"");
+  }
+  return fp8;
 }
 
 void warn(const EngineOptions& options, const std::string& text) {

@@ -29,6 +29,9 @@ WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored, co
 DType choose_precision(const EngineOptions& options, DType stored, bool on_gpu);
 DType choose_quantized_dtype(const EngineOptions& options, bool on_gpu);
 
+// BackendConfig::fp8_cache, beside that precision.
+bool choose_fp8_cache(const EngineOptions& options, DType precision, bool on_gpu);
+
 void warn(const EngineOptions& options, const std::string& text);
 
 }  // namespace warpfuse

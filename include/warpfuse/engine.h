@@ -27,7 +27,7 @@ struct EngineOptions {
   std::string precision = "auto";       // "fp32", "fp16", "bf16", "int8", "fp8" or "int4"
   std::string dtype = "auto";           // of the activations, which unquantised weights share
   std::string prefill = "auto";         // "exact", or "fp8" or "int8" for a prompt's activations
-  std::string kv_cache_dtype = "auto";  // follows the activations
+  std::string kv_cache_dtype = "auto";  // the activations' type, or "fp8" for a byte an element
   std::optional<int> max_context;       // prompt plus output tokens of one request
   int max_batch = 32;                   // requests decoded together; the rest queue
   std::optional<int64_t> kv_cache_tokens;
@@ -114,12 +114,13 @@ struct EngineInfo {
   int max_batch = 0;
   int vocab_size = 0;
   bool has_tokenizer = false;       // without one, prompts are token ids and all text is empty
-  std::string dtype;                // of the activations and the cache
+  std::string dtype;                // of the activations
   std::optional<int> group_size;    // unset for unquantised weights
   double bits_per_weight = 0;       // in the layers, scales included
   std::string prefill;              // "exact", or what prompts quantise activations to
   size_t prefill_weight_bytes = 0;  // of a second copy for prompts; weight_bytes includes it
   TokenIds eos_token_ids;
+  std::string kv_cache_dtype;  // `dtype`, or "fp8"
 };
 
 // What an engine was doing between its last two steps.

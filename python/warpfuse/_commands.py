@@ -18,7 +18,7 @@ _ENGINE_FLAGS: dict[str, tuple[type, str]] = {
     "dtype": (str, "of the activations: auto, fp16, bf16 or fp32"),
     "group_size": (int, "quantised weights per scale: 32, 64 or 128"),
     "prefill": (str, "auto, exact, fp8 or int8"),
-    "kv_cache_dtype": (str, "auto"),
+    "kv_cache_dtype": (str, "auto, which follows the activations, or fp8"),
     "max_context": (int, "prompt plus output tokens of one request"),
     "max_batch": (int, "requests decoded together (32)"),
     "kv_cache_tokens": (int, "the size of the cache that all requests share"),

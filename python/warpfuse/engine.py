@@ -58,7 +58,9 @@ class InferenceEngine:
             activations too, which on a GPU needs Hopper. Weights of another precision then get a
             second copy, and unquantised ones at precision "auto" take this type. "auto" is exact
             unless the checkpoint declares quantised activations.
-        kv_cache_dtype: The cache's type, which follows the activations.
+        kv_cache_dtype: The cache's type. "auto" is that of the activations, and "fp8" rounds keys
+            and values to a byte each, at some cost in quality. On a GPU, "fp8" needs 16-bit
+            activations.
         revision: A branch, tag or commit of a Hugging Face id.
         local_files_only: Take a Hugging Face id from the cache, without asking the hub.
         max_context: The most prompt plus output tokens of one request.

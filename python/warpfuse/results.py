@@ -56,7 +56,7 @@ class EngineInfo:
     device_description: str
     family: str
     precision: str  # of the layers' weights
-    dtype: str  # of the activations and the cache
+    dtype: str  # of the activations
     group_size: int | None  # None for unquantised weights
     bits_per_weight: float  # in the layers, scales included
     weight_bytes: int
@@ -70,6 +70,7 @@ class EngineInfo:
     prefill: str = "exact"  # or "fp8" or "int8", if prompts quantise their activations
     prefill_weight_bytes: int = 0  # of a second copy for prompts; weight_bytes includes it
     eos_token_ids: tuple[int, ...] = ()
+    kv_cache_dtype: str = ""  # `dtype`, or "fp8"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -41,7 +41,7 @@ TEST(EngineOptions, BadValuesAreRefusedByNameBeforeTheModelIsOpened) {
     refused({.precision = precision, .prefill = "fp8", .group_size = 128},
             {"group_size conflicts with prefill \"fp8\""});
   }
-  refused({.kv_cache_dtype = "fp8"}, {"kv_cache_dtype \"fp8\" is not implemented"});
+  refused({.kv_cache_dtype = "int8"}, {"kv_cache_dtype \"int8\" is unknown", "\"fp8\""});
   refused({.max_context = 0}, {"max_context"});
   refused({.max_batch = -1}, {"max_batch"});
   refused({.kv_cache_tokens = 0}, {"kv_cache_tokens"});
@@ -151,6 +151,24 @@ TEST(EngineOptions, AGpuRunsFp32OnlyWithUnquantisedWeights) {
                {"only on the CPU"});
   expect_error([] { info_of(kStoredInt4, {.dtype = "fp32"}, "cuda:0"); }, {"only on the CPU"});
   EXPECT_EQ(info_of(kStoredInt4, {.precision = "fp32"}, "cuda:0").dtype, "fp32");
+}
+
+TEST(EngineOptions, TheCacheFollowsTheActivationsUnlessItIsFp8) {
+  FakeModel model{.stored_dtype = DType::kBF16};
+  const Deployment usual = model.deployment();
+  EXPECT_FALSE(usual.config.fp8_cache);
+  EXPECT_EQ(usual.info.kv_cache_dtype, "bf16");
+  const Deployment narrow = model.deployment({.kv_cache_dtype = "fp8"});
+  EXPECT_TRUE(narrow.config.fp8_cache);
+  EXPECT_EQ(narrow.info.kv_cache_dtype, "fp8");
+  EXPECT_EQ(narrow.info.dtype, "bf16");
+}
+
+TEST(EngineOptions, AGpuHasAnFp8CacheOnlyWith16BitActivations) {
+  const EngineOptions fp32{.precision = "fp32", .kv_cache_dtype = "fp8"};
+  expect_error([&] { info_of({}, fp32, "cuda:0"); }, {"kv_cache_dtype \"fp8\"", "only on the CPU"});
+  EXPECT_EQ(info_of({}, fp32, "cpu").kv_cache_dtype, "fp8");
+  EXPECT_EQ(info_of(kStoredInt4, {.kv_cache_dtype = "fp8"}, "cuda:0").kv_cache_dtype, "fp8");
 }
 
 class Prefill : public testing::Test {
