@@ -138,7 +138,7 @@ Product Decoder::product_of(const PackedLinear& stage, bool quantized, Range row
       .matrix = quantized ? stage.prompt_matrix : stage.matrix,
       .bias = stage.bias,
       .quantizer = quantized ? stage.prompt_inputs : RowQuantizer{},
-      .exact = cache_.dtype() == DType::kF32,
+      .exact = cache_.precision() == DType::kF32,
       .rows = rows.end - rows.begin,
       .operands = activations_.operands,
   };

@@ -28,37 +28,50 @@ class KvPool {
   };
 
   KvPool(const Dimensions& dimensions, const BackendConfig& config, Arena& arena)
-      : keys_{config.precision, kPageTokens, dimensions.head_size},
-        values_{config.precision, dimensions.head_size, kPageTokens},
-        head_bytes_(keys_.bytes() + values_.bytes()),
+      : precision_(config.precision),
+        fp8_(config.fp8_cache),
+        head_size_(dimensions.head_size),
+        key_bytes_(element_bytes() * kPageTokens * head_size_),
+        head_bytes_(key_bytes_ + element_bytes() * kPageTokens * round_up(head_size_, kPanelRows)),
         layer_bytes_(head_bytes_ * dimensions.kv_heads),
         page_bytes_(layer_bytes_ * dimensions.layers),
         data_(arena.allocate<std::byte>(page_bytes_ * config.pages)) {}
 
-  DType dtype() const { return keys_.dtype; }
-  int head_size() const { return keys_.columns; }
+  // What an entry is rounded to first, and unless the elements are E4m3 their type too.
+  DType precision() const { return precision_; }
+  int head_size() const { return head_size_; }
   size_t page_bytes() const { return page_bytes_; }
 
+  // Calls visit.operator()<Element>() with the type that keys() and values() must be given.
+  template <class Visitor>
+  void with_elements(const Visitor& visit) const {
+    if (fp8_) return visit.template operator()<E4m3>();
+    with_element_type(precision_, visit);
+  }
+
   // [kPageTokens, head_size]
-  PackedMatrix keys(int page, Head head) const { return placed(keys_, offset(page, head)); }
+  template <class Element>
+  Panels<Element> keys(int page, Head head) const {
+    return {reinterpret_cast<Element*>(start_of(page, head)), head_size_};
+  }
 
   // [head_size, kPageTokens]
-  PackedMatrix values(int page, Head head) const {
-    return placed(values_, offset(page, head) + keys_.bytes());
+  template <class Element>
+  Panels<Element> values(int page, Head head) const {
+    return {reinterpret_cast<Element*>(start_of(page, head) + key_bytes_), kPageTokens};
   }
 
  private:
-  size_t offset(int page, Head head) const {
-    return page * page_bytes_ + head.layer * layer_bytes_ + head.kv_head * head_bytes_;
+  size_t element_bytes() const { return fp8_ ? sizeof(E4m3) : size_of(precision_); }
+
+  std::byte* start_of(int page, Head head) const {
+    return data_ + page * page_bytes_ + head.layer * layer_bytes_ + head.kv_head * head_bytes_;
   }
 
-  PackedMatrix placed(PackedMatrix shape, size_t offset) const {
-    shape.data = data_ + offset;
-    return shape;
-  }
-
-  PackedMatrix keys_, values_;  // shapes, with no data
-  size_t head_bytes_, layer_bytes_, page_bytes_;
+  DType precision_;
+  bool fp8_;
+  int head_size_;
+  size_t key_bytes_, head_bytes_, layer_bytes_, page_bytes_;
   std::byte* data_;
 };
 

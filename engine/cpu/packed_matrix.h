@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -18,14 +19,26 @@ struct Half {
 struct BFloat16 {
   uint16_t bits;
 };
+// Of the cache only. Infinities saturate, but a NaN stays one, so that it reaches the logits.
+struct E4m3 {
+  static constexpr uint8_t kNan = 0x7f;  // with either sign
+
+  uint8_t bits;
+};
 
 inline float widen(float element) { return element; }
 inline float widen(Half element) { return f16_to_float(element.bits); }
 inline float widen(BFloat16 element) { return bf16_to_float(element.bits); }
+inline float widen(E4m3 element) {
+  return (element.bits & E4m3::kNan) == E4m3::kNan ? NAN : e4m3_to_float(element.bits);
+}
 
 inline void narrow(float value, float& element) { element = value; }
 inline void narrow(float value, Half& element) { element.bits = float_to_f16(value); }
 inline void narrow(float value, BFloat16& element) { element.bits = float_to_bf16(value); }
+inline void narrow(float value, E4m3& element) {
+  element.bits = std::isnan(value) ? E4m3::kNan : float_to_e4m3(value);
+}
 
 // Calls visit.operator()<Element>() with float, Half or BFloat16.
 template <class Visitor>
@@ -44,6 +57,17 @@ constexpr int columns_per_word(Codes codes) { return 32 / bits_of(codes); }
 constexpr int shift_in_word(Codes codes, int column) {
   return column % 2 * 16 + column % columns_per_word(codes) / 2 * bits_of(codes);
 }
+
+// Plain elements in the order of a PackedMatrix.
+template <class Element>
+struct Panels {
+  Element* data;
+  int columns;
+
+  Element* address(size_t row, size_t column) const {
+    return data + (row / kPanelRows * columns + column) * kPanelRows + row % kPanelRows;
+  }
+};
 
 // Rows of a source, and where the first of them goes in a panel.
 struct PanelSlice {
@@ -72,8 +96,7 @@ struct PackedMatrix {
   // Only for a matrix that is not quantised.
   template <class Element>
   Element* address(size_t row, size_t column) const {
-    return reinterpret_cast<Element*>(data) + (row / kPanelRows * columns + column) * kPanelRows +
-           row % kPanelRows;
+    return Panels<Element>{reinterpret_cast<Element*>(data), columns}.address(row, column);
   }
 
   // Only for a quantised one. Integer codes are found by the first column of their word.

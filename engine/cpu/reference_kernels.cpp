@@ -112,13 +112,30 @@ void multiply(const Product& product, Range panels) {
 
 // Attention.
 
+float rounded_to(DType dtype, float value) {
+  return with_element_type(dtype, [&]<class Element>() {
+    Element element;
+    narrow(value, element);
+    return widen(element);
+  });
+}
+
 void append(const KvPool& pool, const KvPool::Entry& entry) {
-  const PackedMatrix keys = pool.keys(entry.page, entry.head);
-  const PackedMatrix values = pool.values(entry.page, entry.head);
-  with_element_type(pool.dtype(), [&]<class Element>() {
+  pool.with_elements([&]<class Element>() {
+    const Panels keys = pool.keys<Element>(entry.page, entry.head);
+    const Panels values = pool.values<Element>(entry.page, entry.head);
     for (int index = 0; index < pool.head_size(); ++index) {
-      narrow(entry.key[index], *keys.address<Element>(entry.token, index));
-      narrow(entry.value[index], *values.address<Element>(index, entry.token));
+      narrow(rounded_to(pool.precision(), entry.key[index]), *keys.address(entry.token, index));
+      narrow(rounded_to(pool.precision(), entry.value[index]), *values.address(index, entry.token));
+    }
+  });
+}
+
+void read_key(const KvPool& pool, int page, KvPool::Head head, int token, float* key) {
+  pool.with_elements([&]<class Element>() {
+    const Panels keys = pool.keys<Element>(page, head);
+    for (int index = 0; index < pool.head_size(); ++index) {
+      key[index] = widen(*keys.address(token, index));
     }
   });
 }
@@ -129,7 +146,7 @@ void attend_one(const Queries& queries, const Query& query) {
   const auto score_of = [&](int position) {
     const int page = queries.pages[position / kPageTokens];
     std::array<float, kMaxHeadSize> key;
-    queries.pool->keys(page, queries.source).read_row(position % kPageTokens, key.data());
+    read_key(*queries.pool, page, queries.source, position % kPageTokens, key.data());
     return dot({query.head, query.head + size}, key.data()) * queries.scale;
   };
 
@@ -143,10 +160,10 @@ void attend_one(const Queries& queries, const Query& query) {
     const double decay = std::exp(old_peak - peak);
     const double weight = std::exp(score - peak);
     total = total * decay + weight;
-    const PackedMatrix values =
-        queries.pool->values(queries.pages[position / kPageTokens], queries.source);
+    const Panels values =
+        queries.pool->values<Element>(queries.pages[position / kPageTokens], queries.source);
     for (int index = 0; index < size; ++index) {
-      const float value = widen(*values.address<Element>(index, position % kPageTokens));
+      const float value = widen(*values.address(index, position % kPageTokens));
       sums[index] = sums[index] * decay + weight * value;
     }
   }
@@ -156,7 +173,7 @@ void attend_one(const Queries& queries, const Query& query) {
 }
 
 void attend(const Queries& queries) {
-  with_element_type(queries.pool->dtype(), [&]<class Element>() {
+  queries.pool->with_elements([&]<class Element>() {
     for (const Query& query : queries.each) attend_one<Element>(queries, query);
   });
 }
@@ -165,8 +182,8 @@ void add_gradients(const GradientPass& pass, GradientTile& tile) {
   const size_t size = pass.pool->head_size();
   const auto read = [&](int layer, int position) {
     std::vector<float> values(size);
-    pass.pool->keys(position / kPageTokens, {layer, pass.kv_head})
-        .read_row(position % kPageTokens, values.data());
+    read_key(*pass.pool, position / kPageTokens, {layer, pass.kv_head}, position % kPageTokens,
+             values.data());
     return values;
   };
   for (int row = 0; row < tile.rows; ++row) {

@@ -10,16 +10,18 @@ static_assert(kPageTokens == kSpan && kMaxHeadSize == kSpan);
 
 inline void append(const KvPool& pool, const KvPool::Entry& entry) {
   const int size = pool.head_size();
-  const PackedMatrix keys = pool.keys(entry.page, entry.head);
-  const PackedMatrix values = pool.values(entry.page, entry.head);
-  with_element_type(pool.dtype(), [&]<class Element>() {
+  pool.with_elements([&]<class Element>() {
+    const auto put = [&](const float* source, int count, Element* target) {
+      const Floats some = load_some(source, count);
+      store(std::is_same_v<Element, E4m3> ? rounded_to(pool.precision(), some) : some, target);
+    };
+    const Panels values = pool.values<Element>(entry.page, entry.head);
     Element key[kMaxHeadSize];
     for (int index = 0; index < size; index += kLanes) {
-      store(load_some(entry.key + index, size - index), key + index);
-      store(load_some(entry.value + index, size - index),
-            values.address<Element>(index, entry.token));
+      put(entry.key + index, size - index, key + index);
+      put(entry.value + index, size - index, values.address(index, entry.token));
     }
-    Element* column = keys.address<Element>(entry.token, 0);
+    Element* column = pool.keys<Element>(entry.page, entry.head).address(entry.token, 0);
     for (ptrdiff_t index = 0; index < size; ++index) column[index * kPanelRows] = key[index];
   });
 }
@@ -33,7 +35,7 @@ struct CacheProduct {
 
 // Continues each sum of y where it stands, so cutting the inputs anywhere changes no bit.
 template <class Element>
-inline void add_cache_product(CacheProduct product, const PackedMatrix& matrix, Range outputs,
+inline void add_cache_product(CacheProduct product, Panels<Element> matrix, Range outputs,
                               Range inputs) {
   if (inputs.begin >= inputs.end) return;
   with_tile_rows(product.rows, [&]<int kRows>() {
@@ -43,8 +45,7 @@ inline void add_cache_product(CacheProduct product, const PackedMatrix& matrix, 
       for_each_sum<Sums>([&](int row, int vector) {
         tile.sums[row][vector] = load(&product.y[row][output + vector * kLanes]);
       });
-      add_products(tile, product.x, inputs,
-                   PlainWeights<Element>{matrix.address<Element>(output, 0)});
+      add_products(tile, product.x, inputs, PlainWeights<Element>{matrix.address(output, 0)});
       for_each_sum<Sums>([&](int row, int vector) {
         store(tile.sums[row][vector], &product.y[row][output + vector * kLanes]);
       });
@@ -106,8 +107,8 @@ class QueryTile {
       clear(page_sums_[row], padded_);
     }
     const int page = queries_.pages[index];
-    add_cache_product<Element>({heads_, weights_, count_},
-                               queries_.pool->keys(page, queries_.source), panels, {0, size_});
+    add_cache_product({heads_, weights_, count_},
+                      queries_.pool->keys<Element>(page, queries_.source), panels, {0, size_});
 
     Range seen[kTileRows];
     float decays[kTileRows];
@@ -115,7 +116,7 @@ class QueryTile {
       seen[row] = within_page(each_[row].positions, index);
       decays[row] = weigh(row, seen[row]);
     }
-    add_values(queries_.pool->values(page, queries_.source), seen);
+    add_values(queries_.pool->values<Element>(page, queries_.source), seen);
 
     for (int row = 0; row < count_; ++row) {
       float* sums = each_[row].result->sums;
@@ -156,14 +157,14 @@ class QueryTile {
   }
 
   // A weight of zero would not hide a NaN, so the tile shares only the tokens that all rows see.
-  void add_values(const PackedMatrix& values, const Range* seen) {
+  void add_values(Panels<Element> values, const Range* seen) {
     Range shared = seen[0];
     for (int row = 1; row < count_; ++row) {
       shared = {std::max(shared.begin, seen[row].begin), std::min(shared.end, seen[row].end)};
     }
     shared.end = std::max(shared.end, shared.begin);
     const auto add = [&](int row, int rows, Range tokens) {
-      add_cache_product<Element>({weights_ + row, page_sums_ + row, rows}, values, padded_, tokens);
+      add_cache_product({weights_ + row, page_sums_ + row, rows}, values, padded_, tokens);
     };
     for (int row = 0; row < count_; ++row) {
       add(row, 1, {seen[row].begin, std::min(seen[row].end, shared.begin)});
@@ -186,7 +187,7 @@ class QueryTile {
 };
 
 inline void attend(const Queries& queries) {
-  with_element_type(queries.pool->dtype(), [&]<class Element>() {
+  queries.pool->with_elements([&]<class Element>() {
     for (size_t first = 0; first < queries.each.size(); first += kTileRows) {
       const size_t count = std::min<size_t>(kTileRows, queries.each.size() - first);
       QueryTile<Element>(queries, queries.each.subspan(first, count)).run();

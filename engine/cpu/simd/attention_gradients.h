@@ -21,10 +21,10 @@ inline void add_page_gradients(const GradientPass& pass, GradientTile& tile, Ran
   // The scores, and the gradients of their weights.
   alignas(64) float weights[kTileRows][kSpan]{};
   alignas(64) float slopes[kTileRows][kSpan]{};
-  add_cache_product<Element>({tile.heads + first, weights, count}, pool.keys(page, heads), panels,
-                             elements);
-  add_cache_product<Element>({tile.partners + first, slopes, count}, pool.keys(page, partners),
-                             panels, elements);
+  add_cache_product({tile.heads + first, weights, count}, pool.keys<Element>(page, heads), panels,
+                    elements);
+  add_cache_product({tile.partners + first, slopes, count}, pool.keys<Element>(page, partners),
+                    panels, elements);
 
   // The weights, and the gradients of the scores.
   for (int row = 0; row < count; ++row) {
@@ -44,11 +44,11 @@ inline void add_page_gradients(const GradientPass& pass, GradientTile& tile, Ran
     }
   }
 
-  add_cache_product<Element>({slopes, tile.head_gradients + first, count}, pool.values(page, heads),
-                             whole_panels(elements), tokens);
+  add_cache_product({slopes, tile.head_gradients + first, count}, pool.values<Element>(page, heads),
+                    whole_panels(elements), tokens);
   if (!pass.rows_are_keys) return;
-  add_cache_product<Element>({weights, tile.value_gradients + first, count},
-                             pool.values(page, partners), whole_panels(elements), tokens);
+  add_cache_product({weights, tile.value_gradients + first, count},
+                    pool.values<Element>(page, partners), whole_panels(elements), tokens);
 }
 
 inline void add_gradients(const GradientPass& pass, GradientTile& tile) {
@@ -56,7 +56,7 @@ inline void add_gradients(const GradientPass& pass, GradientTile& tile) {
     const Range rows{first, std::min(first + kTileRows, tile.rows)};
     Range all = tile.positions[first];
     for (int row = first; row < rows.end; ++row) all = hull(all, tile.positions[row]);
-    with_element_type(pass.pool->dtype(), [&]<class Element>() {
+    pass.pool->with_elements([&]<class Element>() {
       for (int page = all.begin / kPageTokens; page * kPageTokens < all.end; ++page) {
         add_page_gradients<Element>(pass, tile, rows, page, within_page(all, page));
       }

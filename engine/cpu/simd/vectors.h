@@ -36,12 +36,40 @@ inline Floats load(const BFloat16* source) {
   return Floats(from_shorts(load_as<Shorts>(source)) << 16);
 }
 
+// With a zero above its exponent, a code is an FP16 number 2⁸ times too small, and with a one the
+// NaN code is a NaN. That bit starts as a copy of the sign, which only a NaN plus one changes.
+inline Floats load(const E4m3* source) {
+  const Shorts bits = from_bytes(reinterpret_cast<const int8_t*>(source)) << 7;
+  return from_halves(bits ^ ((bits + 0x80) & 0x4000)) * 0x1p8F;
+}
+
 inline void store(Floats values, float* target) { store_bits(values, target); }
 inline void store(Floats values, Half* target) { store_bits(to_halves(values), target); }
 inline void store(Floats values, BFloat16* target) {
   const auto bits = Words(values);
   const Words rounded = values == values ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
   store_bits(__builtin_convertvector(rounded >> 16, Shorts), target);
+}
+
+// As float_to_e4m3() rounds.
+inline void store(Floats values, E4m3* target) {
+  const auto absolute = Floats(Ints(values) & 0x7fffffff);
+  const Floats magnitude = absolute < kLargestE4m3 ? absolute : splat(kLargestE4m3);
+  const auto bits = Ints(magnitude);
+  const Ints normal = (bits + 0x7ffff + (bits >> 20 & 1) - (120 << 23)) >> 20;
+  const Ints subnormal = Ints(magnitude + 0x1p14F) & 0xf;
+  const Ints finite = (magnitude < 0x1p-6F ? subnormal : normal) | (Ints(values) >> 24 & 0x80);
+  const Ints codes = values == values ? finite : Ints{} + E4m3::kNan;
+  store_bits(__builtin_convertvector(codes, Vector<uint8_t, kLanes>), target);
+}
+
+inline Floats rounded_to(DType dtype, Floats values) {
+  with_element_type(dtype, [&]<class Element>() {
+    Element elements[kLanes];
+    store(values, elements);
+    values = load(elements);
+  });
+  return values;
 }
 
 // These touch only the first `count` elements, which may be more than a vector holds, or none.
