@@ -29,5 +29,5 @@ run_on() {
 }
 
 WARPFUSE_CPU_KERNELS=NEON run_on neoverse-n1 test_cpu '*'
-WARPFUSE_CPU_KERNELS=NEON run_on neoverse-n1 test_backend 'Steps.*/cpu_fp16:*/cpu_fp16*_oddwidths-*LongContext*'
+WARPFUSE_CPU_KERNELS=NEON run_on neoverse-n1 test_backend '*Pages.*/cpu_fp16:Steps.*/cpu_fp16:*/cpu_fp16*_oddwidths-*LongContext*'
 run_on cortex-a53 test_cpu 'CpuDevice.ThreadCount*' # it has no dot products, and must fall back

@@ -5,6 +5,7 @@
 #include <functional>
 #include <iterator>
 #include <limits>
+#include <numeric>
 
 #include "core/error.h"
 #include "cpu/cpu_device.h"
@@ -100,7 +101,7 @@ std::vector<Target> with_models(const std::vector<Target>& targets,
                                 const std::vector<std::string>& models) {
   std::vector<Target> all;
   for (const Target& target : targets) {
-    for (const std::string& model : models) all.push_back({target.device, target.precision, model});
+    for (const std::string& model : models) all.emplace_back(target).model = model;
   }
   return all;
 }
@@ -140,12 +141,26 @@ std::vector<Target> targets_with_quantized_prompts() {
   return with_models(quantized_targets(), quantized_prompt_model_names());
 }
 
+std::vector<Target> fp8_cache_targets() {
+  std::vector<Target> all = quantized_targets();
+  for (Target& target : all) target.fp8_cache = true;
+  return all;
+}
+
+std::vector<Target> fp8_cache_targets_with_models() {
+  return with_models(fp8_cache_targets(), {"gpt2", "head80", "oddwidths", "qwen2", "qwen3"});
+}
+
 Driver load_reference(const ModelSpec& spec, const WeightRecipe& weights) {
   return load_reference(plan_for(spec, weights));
 }
 
 Driver load_reference(const Plan& plan) {
   return {*open_cpu_device(0, cpu::kReferenceKernels), plan, config_for(DType::kF32)};
+}
+
+Driver load_twin(const ModelSpec& spec, const BackendConfig& config) {
+  return {*open_cpu_device(0, cpu::kReferenceKernels), spec, config};
 }
 
 void BackendTest::SetUp() {
@@ -159,7 +174,11 @@ void BackendTest::SetUp() {
   gpu_has_opened |= GetParam().device == "cuda";
 }
 
-BackendConfig BackendTest::config() const { return config_for(GetParam().precision); }
+BackendConfig BackendTest::config() const {
+  BackendConfig config = config_for(GetParam().precision);
+  config.fp8_cache = GetParam().fp8_cache;
+  return config;
+}
 
 testing::AssertionResult BackendTest::near(const Answers& actual, const Answers& reference) const {
   const float tolerance = tolerance_of(GetParam().precision);
@@ -182,6 +201,19 @@ testing::AssertionResult identical(const Answers& actual, const Answers& expecte
            got.result.finite && got.result.token == wanted.result.token &&
            got.result.logprob == wanted.result.logprob;
   });
+}
+
+Distance::Distance(const Answers& left, const Answers& right) {
+  for (size_t row = 0; row < left.size(); ++row) {
+    const std::vector<float>& logits = left[row].logits;
+    const double squares =
+        std::inner_product(logits.begin(), logits.end(), right.at(row).logits.begin(), 0.0,
+                           std::plus(), [](double a, double b) { return (a - b) * (a - b); });
+    const double mean_square = squares / static_cast<double>(logits.size());
+    worst_row = std::max(worst_row, std::sqrt(mean_square));
+    overall += mean_square;
+  }
+  overall = std::sqrt(overall / static_cast<double>(left.size()));
 }
 
 Feed next_rows(const Driver& driver, int slot, RowKind kind, int count, Ask ask) {

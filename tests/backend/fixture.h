@@ -17,6 +17,7 @@ struct Target {
   std::string device;  // "cpu" or "cuda"
   DType precision = DType::kF32;
   std::string model;  // for a test that runs on many
+  bool fp8_cache = false;
 };
 
 // As in "cuda_fp16_llama", which also names the test.
@@ -31,10 +32,16 @@ std::vector<Target> quantized_targets();
 std::vector<Target> targets_with_quantized_models();
 std::vector<Target> targets_with_quantized_prompts();
 
+// The same with a cache in FP8, which a GPU does not have in FP32 either.
+std::vector<Target> fp8_cache_targets();
+std::vector<Target> fp8_cache_targets_with_models();
+
 // The CPU's plain kernels in FP32. Random weights are exact in every precision, and all back ends
 // make the same codes of them, so this is the truth for them all.
 Driver load_reference(const ModelSpec& spec, const WeightRecipe& weights = {});
 Driver load_reference(const Plan& plan);
+// The plain kernels with the cache of `config`.
+Driver load_twin(const ModelSpec& spec, const BackendConfig& config);
 
 inline constexpr int kSlots = 48;
 
@@ -57,6 +64,14 @@ class BackendTest : public testing::TestWithParam<Target> {
 
 // Whether logits, tokens and log-probabilities have the same bits.
 testing::AssertionResult identical(const Answers& actual, const Answers& expected);
+
+// Root mean squares of the differences between logits. A NaN makes `overall` one too.
+struct Distance {
+  Distance(const Answers& left, const Answers& right);
+
+  double overall = 0;
+  double worst_row = 0;
+};
 
 // The next tokens of a fixed text, a different one for each slot.
 Feed next_rows(const Driver& driver, int slot, RowKind kind, int count, Ask ask = Ask::kLogits);

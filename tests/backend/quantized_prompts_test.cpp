@@ -1,8 +1,5 @@
 // Prompt rows that quantise their inputs: near the reference, and the same bits in any company.
-#include <algorithm>
-#include <cmath>
 #include <map>
-#include <numeric>
 #include <string>
 
 #include "backend/fixture.h"
@@ -26,25 +23,6 @@ Plan with_exact_inputs(Plan plan, Weights weights) {
   }
   return plan;
 }
-
-// Root mean squares of the differences between logits. A NaN makes `overall` one too.
-struct Distance {
-  Distance(const Answers& left, const Answers& right) {
-    for (size_t row = 0; row < left.size(); ++row) {
-      const std::vector<float>& logits = left[row].logits;
-      const double squares =
-          std::inner_product(logits.begin(), logits.end(), right.at(row).logits.begin(), 0.0,
-                             std::plus(), [](double a, double b) { return (a - b) * (a - b); });
-      const double mean_square = squares / static_cast<double>(logits.size());
-      worst_row = std::max(worst_row, std::sqrt(mean_square));
-      overall += mean_square;
-    }
-    overall = std::sqrt(overall / static_cast<double>(left.size()));
-  }
-
-  double overall = 0;
-  double worst_row = 0;
-};
 
 class QuantizedPrompts : public BackendTest {
  protected:

@@ -96,7 +96,20 @@ TEST_P(Stages, LongContext) {
   });
 }
 
-TEST_P(Stages, GeneratedRowHasTheSameBitsInAnyBatch) {
+class Cuts : public Stages {
+ protected:
+  // The answers of one sequence whose rows come in steps of these sizes, after some prompt rows.
+  static Answers in_steps(Driver& driver, int context, RowKind kind,
+                          const std::vector<int>& sizes) {
+    driver.open(0);
+    if (context > 0) driver.step({prompt(driver, 0, context, Ask::kNothing)});
+    Answers answers;
+    for (const int rows : sizes) append(answers, driver.step({next_rows(driver, 0, kind, rows)}));
+    return answers;
+  }
+};
+
+TEST_P(Cuts, GeneratedRowHasTheSameBitsInAnyBatch) {
   constexpr int kContext = 300;
   constexpr int kRow = 5;  // the slot under watch
   Driver driver = load_model();
@@ -120,19 +133,6 @@ TEST_P(Stages, GeneratedRowHasTheSameBitsInAnyBatch) {
   }
   EXPECT_TRUE(identical(among(4, true), alone)) << "beside a prompt";
 }
-
-class Cuts : public Stages {
- protected:
-  // The answers of one sequence whose rows come in steps of these sizes, after some prompt rows.
-  static Answers in_steps(Driver& driver, int context, RowKind kind,
-                          const std::vector<int>& sizes) {
-    driver.open(0);
-    if (context > 0) driver.step({prompt(driver, 0, context, Ask::kNothing)});
-    Answers answers;
-    for (const int rows : sizes) append(answers, driver.step({next_rows(driver, 0, kind, rows)}));
-    return answers;
-  }
-};
 
 TEST_P(Cuts, GeneratedRowsHaveTheSameBitsHoweverTheyAreCut) {
   Driver driver = load_model();
@@ -164,6 +164,8 @@ INSTANTIATE_TEST_SUITE_P(, Cuts, testing::ValuesIn(targets_with_models()),
 INSTANTIATE_TEST_SUITE_P(Quantized, Stages, testing::ValuesIn(targets_with_quantized_models()),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Quantized, Cuts, testing::ValuesIn(targets_with_quantized_models()),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Fp8Cache, Cuts, testing::ValuesIn(fp8_cache_targets_with_models()),
                          testing::PrintToStringParamName());
 
 }  // namespace

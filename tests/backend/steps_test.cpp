@@ -37,9 +37,9 @@ Answers converse(Driver& driver, int slot) {
   return answers;
 }
 
-class Steps : public BackendTest {};
+class Pages : public BackendTest {};
 
-TEST_P(Steps, ReusedPagesMayHoldNan) {
+TEST_P(Pages, ReusedPagesMayHoldNan) {
   for (const char* model : {"llama", "head80", "oddwidths"}) {
     Driver driver = load(spoilt_model(recipe_of(model)));
     driver.open(0);
@@ -55,7 +55,7 @@ TEST_P(Steps, ReusedPagesMayHoldNan) {
   }
 }
 
-TEST_P(Steps, APromptMayReadAPageThatAnotherWritesInTheSameStep) {
+TEST_P(Pages, APromptMayReadAPageThatAnotherWritesInTheSameStep) {
   Driver driver = load(random_model({}));
   for (const int slot : {0, 1}) driver.open(slot);
   const Feed whole = prompt(driver, 0, kPageTokens + 20);
@@ -67,7 +67,7 @@ TEST_P(Steps, APromptMayReadAPageThatAnotherWritesInTheSameStep) {
   EXPECT_TRUE(identical(of_slot(both, 1), {first.begin() + kPageTokens, first.end()}));
 }
 
-TEST_P(Steps, NanStaysInItsSequence) {
+TEST_P(Pages, NanStaysInItsSequence) {
   Driver driver = load(spoilt_model());
   for (const RowKind kind : {RowKind::kPrompt, RowKind::kGenerated}) {
     driver.open(1);
@@ -91,6 +91,50 @@ TEST_P(Steps, NanStaysInItsSequence) {
     EXPECT_FALSE(ahead[0].result.finite);
   }
 }
+
+TEST_P(Pages, SequencesMayShareWrittenPages) {
+  Driver driver = load(random_model({}));
+  driver.open(0);
+  driver.open(1);
+  driver.place(0, {11, 3});
+  driver.step({prompt(driver, 0, kPageTokens, Ask::kNothing)});
+  Feed rest = prompt(driver, 0, 9);
+  const Answers first = driver.step({rest});
+
+  driver.place(1, {11, 30}, kPageTokens);
+  rest.slot = 1;
+  EXPECT_TRUE(identical(driver.step({rest}), first));
+}
+
+TEST_P(Pages, PoolMayExceed32BitOffsets) {
+  Recipe recipe;
+  recipe.dimensions.heads = recipe.dimensions.kv_heads = 2;
+  recipe.dimensions.head_size = 128;
+  recipe.dimensions.layers = 1;
+  const ModelSpec spec = random_model(recipe);
+  // A page has 2^15 elements of keys, so an offset that wraps lands on another of these pages.
+  const std::vector<int32_t> pages = {1 << 16, 0, 1 << 15, 1 << 14};
+  BackendConfig large = config();
+  large.pages = pages[0] + 1;
+  const size_t needed = device().memory_for(make_plan(spec), large).total();
+  if (GetParam().device != "cpu" && device().free_bytes() < needed) {
+    GTEST_SKIP() << "needs " << needed << " bytes of GPU memory";
+  }
+  const auto run = [](Driver& driver) {
+    Answers answers = driver.step({prompt(driver, 0, 3 * kPageTokens + 9)});
+    append(answers, driver.step({generated(driver, 0, 2)}));
+    return answers;
+  };
+
+  Driver small = load(spec);
+  small.open(0);
+  Driver driver(device(), spec, large);
+  driver.open(0);
+  driver.place(0, pages);
+  EXPECT_TRUE(identical(run(driver), run(small)));
+}
+
+class Steps : public BackendTest {};
 
 TEST_P(Steps, OneNonFiniteLogitIsFlagged) {
   for (const float bad : {kNan, kInfinity, -kInfinity}) {
@@ -132,20 +176,6 @@ TEST_P(Steps, AttentionScoresMayExceedFp16) {
   EXPECT_TRUE(near(converse(driver, 0), converse(reference, 0)));
 }
 
-TEST_P(Steps, SequencesMayShareWrittenPages) {
-  Driver driver = load(random_model({}));
-  driver.open(0);
-  driver.open(1);
-  driver.place(0, {11, 3});
-  driver.step({prompt(driver, 0, kPageTokens, Ask::kNothing)});
-  Feed rest = prompt(driver, 0, 9);
-  const Answers first = driver.step({rest});
-
-  driver.place(1, {11, 30}, kPageTokens);
-  rest.slot = 1;
-  EXPECT_TRUE(identical(driver.step({rest}), first));
-}
-
 TEST_P(Steps, LastPositionOfTheContextWorks) {
   for (const int ropes : {0, 1}) {
     Recipe recipe{.ropes = ropes};
@@ -168,34 +198,6 @@ TEST_P(Steps, LastPositionOfTheContextWorks) {
       EXPECT_TRUE(near(fill(driver), fill(reference)));
     }
   }
-}
-
-TEST_P(Steps, PoolMayExceed32BitOffsets) {
-  Recipe recipe;
-  recipe.dimensions.heads = recipe.dimensions.kv_heads = 2;
-  recipe.dimensions.head_size = 128;
-  recipe.dimensions.layers = 1;
-  const ModelSpec spec = random_model(recipe);
-  // A page has 2^15 elements of keys, so an offset that wraps lands on another of these pages.
-  const std::vector<int32_t> pages = {1 << 16, 0, 1 << 15, 1 << 14};
-  BackendConfig large = config();
-  large.pages = pages[0] + 1;
-  const size_t needed = device().memory_for(make_plan(spec), large).total();
-  if (GetParam().device != "cpu" && device().free_bytes() < needed) {
-    GTEST_SKIP() << "needs " << needed << " bytes of GPU memory";
-  }
-  const auto run = [](Driver& driver) {
-    Answers answers = driver.step({prompt(driver, 0, 3 * kPageTokens + 9)});
-    append(answers, driver.step({generated(driver, 0, 2)}));
-    return answers;
-  };
-
-  Driver small = load(spec);
-  small.open(0);
-  Driver driver(device(), spec, large);
-  driver.open(0);
-  driver.place(0, pages);
-  EXPECT_TRUE(identical(run(driver), run(small)));
 }
 
 TEST_P(Steps, SampledTokenFeedsAStepSubmittedAhead) {
@@ -366,6 +368,9 @@ TEST_P(QuantizedSteps, WeightsTakeTheirBitsAndATiedEmbeddingIsStoredOnce) {
   }
 }
 
+INSTANTIATE_TEST_SUITE_P(, Pages, testing::ValuesIn(targets()), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Fp8Cache, Pages, testing::ValuesIn(fp8_cache_targets()),
+                         testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, Steps, testing::ValuesIn(targets()), testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, QuantizedSteps, testing::ValuesIn(quantized_targets()),
                          testing::PrintToStringParamName());

@@ -8,26 +8,34 @@
 namespace warpfuse::cpu {
 namespace {
 
+using testing::ElementsAre;
+
 constexpr int kTokens = 300;
 constexpr int32_t kPages[] = {2, 0, 3};
+
+BackendConfig cache_of(DType precision, bool fp8 = false) {
+  return {.precision = precision, .pages = 4, .fp8_cache = fp8};
+}
 
 // One head's cache, in which only `written` holds numbers.
 class Cache {
  public:
-  Cache(const Kernels& kernels, DType dtype, int size, Range written)
+  Cache(const Kernels& kernels, const BackendConfig& config, int size, Range written)
       : kernels_(kernels),
         size_(size),
         memory_(size_t{1} << 20),
         arena_(memory_.data(), memory_.size()),
-        pool_({.kv_heads = 1, .head_size = size, .layers = 1}, {.precision = dtype, .pages = 4},
-              arena_) {
+        pool_({.kv_heads = 1, .head_size = size, .layers = 1}, config, arena_) {
     std::memset(memory_.data(), 0xff, memory_.size());
     const std::vector<float> values = normal_values(2 * kTokens * size);
     for (int position = written.begin; position < written.end; ++position) {
       const float* key = &values[2 * position * size];
-      kernels.append(pool_,
-                     {key, key + size, kPages[position / kPageTokens], position % kPageTokens});
+      append(position, key, key + size);
     }
+  }
+
+  void append(int position, const float* key, const float* value) const {
+    kernels_.append(pool_, {key, value, kPages[position / kPageTokens], position % kPageTokens});
   }
 
   // A query's head depends only on where its positions end.
@@ -57,10 +65,12 @@ class Cache {
 using CachedAttention = KernelTest;
 
 TEST_P(CachedAttention, GivesEachQueryWhatItGetsAloneAmongNaNs) {
-  const std::pair<DType, int> caches[] = {
-      {DType::kF16, 64}, {DType::kBF16, 18}, {DType::kF32, 128}};
-  for (const auto& [dtype, size] : caches) {
-    const Cache whole(kernels(), dtype, size, {0, kTokens});
+  const std::pair<BackendConfig, int> caches[] = {{cache_of(DType::kF16), 64},
+                                                  {cache_of(DType::kBF16), 18},
+                                                  {cache_of(DType::kF32), 128},
+                                                  {cache_of(DType::kBF16, /*fp8=*/true), 42}};
+  for (const auto& [config, size] : caches) {
+    const Cache whole(kernels(), config, size, {0, kTokens});
     for (const auto& [first, count, window] :
          {std::tuple{0, 12, 0}, {122, 12, 0}, {250, 7, 3}, {260, 3, 135}, {288, 12, 40}}) {
       std::vector<Range> seen;
@@ -69,8 +79,8 @@ TEST_P(CachedAttention, GivesEachQueryWhatItGetsAloneAmongNaNs) {
       }
       const auto together = whole.attend(seen);
       for (int row = 0; row < count; ++row) {
-        const auto alone = Cache(kernels(), dtype, size, seen[row]).attend({seen[row]})[0];
-        const auto exact = Cache(kReferenceKernels, dtype, size, seen[row]).attend({seen[row]})[0];
+        const auto alone = Cache(kernels(), config, size, seen[row]).attend({seen[row]})[0];
+        const auto exact = Cache(kReferenceKernels, config, size, seen[row]).attend({seen[row]})[0];
         ASSERT_EQ(together[row], alone) << "position " << first + row << " of size " << size;
         ASSERT_THAT(alone, testing::Pointwise(testing::FloatNear(1e-5F), exact));
       }
@@ -79,11 +89,51 @@ TEST_P(CachedAttention, GivesEachQueryWhatItGetsAloneAmongNaNs) {
 }
 
 TEST_P(CachedAttention, KeepsALaterRowsNaNFromEarlierRows) {
-  const Cache cache(kernels(), DType::kF16, 64, {0, 10});
+  const Cache cache(kernels(), cache_of(DType::kF16), 64, {0, 10});
   const auto results = cache.attend({{0, 9}, {0, 10}, {0, 11}});
   EXPECT_EQ(results[0], cache.attend({{0, 9}})[0]);
   EXPECT_EQ(results[1], cache.attend({{0, 10}})[0]);
   EXPECT_THAT(results[2], testing::Each(testing::IsNan()));
+}
+
+// What attention reads of a value that went into an FP8 cache.
+std::vector<float> through_fp8(const Kernels& kernels, DType precision, std::vector<float> value) {
+  const Cache cache(kernels, cache_of(precision, /*fp8=*/true), std::ssize(value), {});
+  cache.append(0, std::vector<float>(value.size()).data(), value.data());
+  return cache.attend({{0, 1}})[0];
+}
+
+TEST_P(CachedAttention, RoundsToTheNearestFp8WithTiesToEven) {
+  for (const Kernels* each : {&kernels(), &kReferenceKernels}) {
+    for (int code = 0; code < 0xfe; ++code) {
+      if (code == 0x7e || code == 0x7f) continue;  // no finite code follows
+      const float inner = e4m3_to_float(code);
+      const float outer = e4m3_to_float(code + 1);
+      const float tie = (inner + outer) / 2;
+      const std::vector values{inner, std::nextafter(tie, inner), tie, std::nextafter(tie, outer),
+                               outer};
+      ASSERT_THAT(through_fp8(*each, DType::kF32, values),
+                  ElementsAre(inner, inner, code % 2 == 0 ? inner : outer, outer, outer))
+          << each->name;
+    }
+  }
+}
+
+TEST_P(CachedAttention, RoundsToItsPrecisionBeforeFp8) {
+  // Both lie above the tie between 1 and 1.125, until a type is too coarse to say so.
+  const std::vector values{1.0625F + 0x1p-9F, 1.0625F + 0x1p-12F};
+  for (const Kernels* each : {&kernels(), &kReferenceKernels}) {
+    EXPECT_THAT(through_fp8(*each, DType::kF32, values), ElementsAre(1.125F, 1.125F));
+    EXPECT_THAT(through_fp8(*each, DType::kF16, values), ElementsAre(1.125F, 1));
+    EXPECT_THAT(through_fp8(*each, DType::kBF16, values), ElementsAre(1, 1));
+  }
+}
+
+TEST_P(CachedAttention, SaturatesInFp8AndKeepsNaNs) {
+  for (const Kernels* each : {&kernels(), &kReferenceKernels}) {
+    EXPECT_THAT(through_fp8(*each, DType::kF16, {465, -1e6F, INFINITY, NAN, -NAN}),
+                ElementsAre(448, -448, 448, testing::IsNan(), testing::IsNan()));
+  }
 }
 
 TEST_P(CachedAttention, NormsAgreeWithTheReference) {

@@ -182,13 +182,15 @@ def test_against_adds_divergence_and_agreement(run_json, model, tokenizer, devic
     assert result["against_perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
 
 
-def test_the_reference_has_exact_prefill(run_json, model):
+@pytest.mark.parametrize(("option", "usual"), [("prefill", "exact"), ("kv_cache_dtype", "fp32")])
+def test_the_reference_quantises_neither_prompts_nor_its_cache(run_json, model, option, usual):
     def against(*flags):
         flags = ("--windows", 1, "--window", 20, "--device", "cpu", "--against", "fp32", *flags)
         return run_json("perplexity", model, "-", *flags, stdin=TEXT.encode())
 
-    exact, quantized = against(), against("--precision", "fp32", "--prefill", "fp8")
-    assert (exact["prefill"], quantized["prefill"]) == ("exact", "fp8")
+    flag = "--" + option.replace("_", "-")
+    exact, quantized = against("--precision", "fp32"), against("--precision", "fp32", flag, "fp8")
+    assert (exact[option], quantized[option]) == (usual, "fp8")
     assert quantized["against_perplexity"] == exact["against_perplexity"]
     assert quantized["mean_kl"] > 0
 

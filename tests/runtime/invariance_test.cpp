@@ -86,11 +86,15 @@ bool same(const Completion& actual, const Completion& expected) {
          starts(actual.top_logprobs, expected.top_logprobs);
 }
 
-class Invariance : public OnDevice {};
+class Invariance : public OnDevice {
+ protected:
+  static void expect_same_bits_however_requests_run(const std::string& cache);
+};
 
-TEST_P(Invariance, FiftyMixedRequestsGiveTheSameBitsHoweverTheyRun) {
+void Invariance::expect_same_bits_however_requests_run(const std::string& cache) {
   const std::vector<Job> jobs = mixed_jobs(50, 40);
-  const std::vector<Completion> expected = alone(load({.prefix_cache = false}), jobs);
+  const std::vector<Completion> expected =
+      alone(load({.kv_cache_dtype = cache, .prefix_cache = false}), jobs);
   for (const int speculate : {0, 6}) {
     SCOPED_TRACE(speculate);
     const auto check = [&](const char* how, const std::vector<Completion>& all) {
@@ -103,15 +107,25 @@ TEST_P(Invariance, FiftyMixedRequestsGiveTheSameBitsHoweverTheyRun) {
       EXPECT_GT(cached, 0) << how;
       EXPECT_EQ(speculated > 0, speculate > 0) << how;
     };
-    Engine engine = load({.speculate = speculate});
+    Engine engine = load({.kv_cache_dtype = cache, .speculate = speculate});
     check("batched, cold", batched(engine, jobs));
     check("batched, warm", batched(engine, jobs));
     check("at random times", at_random_times(engine, jobs));
     check("alone", alone(std::move(engine), jobs));
-    Engine cramped =
-        load({.max_batch = 5, .kv_cache_tokens = 5 * kPageTokens, .speculate = speculate});
+    Engine cramped = load({.kv_cache_dtype = cache,
+                           .max_batch = 5,
+                           .kv_cache_tokens = 5 * kPageTokens,
+                           .speculate = speculate});
     check("in a small pool", at_random_times(cramped, jobs));
   }
+}
+
+TEST_P(Invariance, FiftyMixedRequestsGiveTheSameBitsHoweverTheyRun) {
+  expect_same_bits_however_requests_run("auto");
+}
+
+TEST_P(Invariance, AnFp8CacheGivesTheSameBitsHoweverRequestsRun) {
+  expect_same_bits_however_requests_run("fp8");
 }
 
 TEST_P(Invariance, ASoakWithCancelsEndsEveryRequestAndLosesNothing) {
