@@ -40,7 +40,7 @@ struct VersionedTensor {
 
 struct ArrayView {
   uintptr_t address;
-  int device_type;
+  int device_type, device_index;
   std::string dtype;
   std::vector<int64_t> shape, strides;
   bool writable;
@@ -63,6 +63,7 @@ ArrayView view_of(const PackedTensor& tensor, bool writable) {
   if (tensor.strides != nullptr) strides.assign(tensor.strides, tensor.strides + tensor.axes);
   return {.address = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset,
           .device_type = tensor.device_type,
+          .device_index = tensor.device_index,
           .dtype = dtype_of(tensor),
           .shape = {tensor.shape, tensor.shape + tensor.axes},
           .strides = std::move(strides),
@@ -90,6 +91,7 @@ void bind_dlpack(py::module_& module) {
       .def(py::init(&read_capsule))
       .def_readonly("address", &ArrayView::address)
       .def_readonly("device_type", &ArrayView::device_type)
+      .def_readonly("device_index", &ArrayView::device_index)
       .def_readonly("dtype", &ArrayView::dtype)
       .def_readonly("shape", &ArrayView::shape)
       .def_readonly("strides", &ArrayView::strides)

@@ -52,4 +52,5 @@ PYBIND11_MODULE(_native, module) {
   warpfuse::bind_tokenizer(module);
   warpfuse::bind_dlpack(module);
   warpfuse::bind_ops(module);
+  warpfuse::bind_gpu_ops(module);
 }

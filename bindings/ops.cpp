@@ -4,9 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
-#include "bindings/gil.h"
-#include "ops/shared_pool.h"
-#include "ops/weights.h"
+#include "bindings/ops.h"
 
 namespace py = pybind11;
 
@@ -17,23 +15,6 @@ using ops::Cpu;
 using ops::Heads;
 using ops::Weights;
 using OptionalView = std::optional<TensorView>;
-
-template <class Element>
-Element* pointer_to(uintptr_t address) {
-  return reinterpret_cast<Element*>(address);
-}
-
-ops::Target target_of(const TensorView& y) {
-  return {y.dtype, const_cast<std::byte*>(y.data), y.row_stride};
-}
-
-template <class Operation>
-auto on_cpu(const Operation& operation, bool reference = false) {
-  static const cpu::Kernels& chosen = cpu::chosen_kernels();
-  const WithoutGil released;
-  const ops::SharedPool pool;
-  return operation(Cpu{reference ? cpu::kReferenceKernels : chosen, pool.get()});
-}
 
 void bind_arguments(py::module_& module) {
   py::enum_<DType>(module, "DType")
@@ -65,6 +46,14 @@ void bind_arguments(py::module_& module) {
         return Norm{centred ? NormKind::kLayer : NormKind::kRms, epsilon, gain,
                     bias.value_or(TensorView{})};
       }));
+  py::class_<ops::LinearCall>(module, "LinearCall")
+      .def(py::init([](const TensorView& x, const TensorView& y, OptionalView bias,
+                       std::optional<Norm> norm, std::optional<Activation> gelu) {
+             return ops::LinearCall{x, ops::Target::over(y), norm.value_or(Norm{}),
+                                    bias.value_or(TensorView{}), gelu};
+           }),
+           py::arg("x"), py::arg("y"), py::kw_only(), py::arg("bias") = py::none(),
+           py::arg("norm") = py::none(), py::arg("gelu") = py::none());
   py::class_<ops::AttentionCall>(module, "AttentionCall")
       .def(py::init<Heads, Heads, Heads, Heads, Heads, float, bool>());
 }
@@ -111,11 +100,8 @@ void bind_weights(py::module_& module) {
       .def("read_codes", read_weight_codes);
 }
 
-void run_linear(const TensorView& x, const std::variant<TensorView, const Weights*>& weights,
-                const TensorView& y, OptionalView bias, std::optional<Norm> norm,
-                std::optional<Activation> gelu, bool reference) {
-  const ops::LinearCall call{x, target_of(y), norm.value_or(Norm{}), bias.value_or(TensorView{}),
-                             gelu};
+void run_linear(const ops::LinearCall& call,
+                const std::variant<TensorView, const Weights*>& weights, bool reference) {
   const auto run = [&](const Cpu& cpu) {
     if (const auto* plain = std::get_if<TensorView>(&weights)) return linear(cpu, call, *plain);
     linear(cpu, call, std::get<const Weights*>(weights)->matrix());
@@ -124,15 +110,15 @@ void run_linear(const TensorView& x, const std::variant<TensorView, const Weight
 }
 
 void run_softmax(const TensorView& x, const TensorView& y) {
-  on_cpu([&](const Cpu& cpu) { softmax(cpu, x, target_of(y)); });
+  on_cpu([&](const Cpu& cpu) { softmax(cpu, x, ops::Target::over(y)); });
 }
 
 void run_norm(const Norm& norm, const TensorView& x, const TensorView& y) {
-  on_cpu([&](const Cpu& cpu) { normalize(cpu, norm, x, target_of(y)); });
+  on_cpu([&](const Cpu& cpu) { normalize(cpu, norm, x, ops::Target::over(y)); });
 }
 
 void run_gelu(Activation form, const TensorView& x, const TensorView& y) {
-  on_cpu([&](const Cpu& cpu) { activate(cpu, form, x, target_of(y)); });
+  on_cpu([&](const Cpu& cpu) { activate(cpu, form, x, ops::Target::over(y)); });
 }
 
 void run_attention(const ops::AttentionCall& call) {
@@ -154,9 +140,8 @@ void set_op_threads(int threads) {
 void bind_ops(py::module_& module) {
   bind_arguments(module);
   bind_weights(module);
-  module.def("linear", run_linear, py::arg("x"), py::arg("weights"), py::arg("y"), py::kw_only(),
-             py::arg("bias") = py::none(), py::arg("norm") = py::none(),
-             py::arg("gelu") = py::none(), py::arg("reference") = false);
+  module.def("linear", run_linear, py::arg("call"), py::arg("weights"),
+             py::arg("reference") = false);
   module.def("softmax", run_softmax);
   module.def("normalize", run_norm);
   module.def("gelu", run_gelu);

@@ -8,6 +8,7 @@
 #include "cuda/decode/decode.h"
 #include "cuda/load/resident_model.h"
 #include "cuda/slots.h"
+#include "cuda/trace.h"
 
 namespace warpfuse::cuda {
 namespace {
@@ -166,6 +167,7 @@ class CudaBackend final : public Backend {
   void submit_decode(const Batch& batch) {
     const auto flush = [&] {
       if (decode_.row_count == 0) return;
+      const TraceRange range("decode");
       launch_decode(0, sample_.draw_count > 0 ? head_index() + 1 : head_index());
       sample(batch);
     };
@@ -195,8 +197,9 @@ class CudaBackend final : public Backend {
                    ++pass.row_count;
                  });
     if (pass.row_count == 0) return;
+    const TraceRange range("prefill");
     send(lists.rows, staged.rows, pass.row_count);
-    if (decode_kernel_) send(lists.tiles, staged.tiles, pass.tile_count);
+    send(lists.tiles, staged.tiles, pass.tile_count);
     run_layers(prefill_, prefill_ops().first(head_index()), pass,
                std::span(staged.head_rows, head_rows));
     if (!decode_kernel_) send(lists.head_rows, staged.head_rows, head_rows);
@@ -226,6 +229,7 @@ class CudaBackend final : public Backend {
   void launch_decode(int first_op, int end_op) {
     decode_.op_count = options_.launch_per_stage ? 1 : end_op - first_op;
     for (int op = first_op; op < end_op; op += decode_.op_count) {
+      const TraceRange range = decode_.op_count == 1 ? TraceRange(ops()[op]) : TraceRange("model");
       decode_.ops = model_.scratch.program.on_device + op;
       decode_kernel_->launch(decode_, op == 0 && decode_.op_count >= head_index(), stream_.get());
     }
@@ -239,6 +243,7 @@ class CudaBackend final : public Backend {
 
   void sample(const Batch& batch) {
     if (sample_.draw_count == 0) return;
+    const TraceRange range("sample");
     launch_sampler(sample_, options_.multiprocessors, stream_.get());
     for (const Draw& draw : std::span(sample_.draws, sample_.draw_count)) {
       float* logits = batch.outputs[draw.result].logits;

@@ -54,6 +54,18 @@ Event make_event(unsigned flags) {
   return Event(event);
 }
 
+float time_launches(cudaStream_t stream, const std::function<void()>& launch) {
+  const Event start = make_event(cudaEventDefault);
+  const Event end = make_event(cudaEventDefault);
+  check(cudaEventRecord(start.get(), stream), "timing kernels");
+  launch();
+  check(cudaEventRecord(end.get(), stream), "timing kernels");
+  check(cudaEventSynchronize(end.get()), "timing kernels");
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "timing kernels");
+  return milliseconds;
+}
+
 void allow_shared_memory(const void* kernel, size_t bytes) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <string_view>
 #include <type_traits>
@@ -30,6 +31,9 @@ DeviceMemory allocate_device(size_t bytes);
 PinnedMemory allocate_pinned(size_t bytes);  // kernels may use the same address
 Stream make_stream();                        // does not wait for the default stream
 Event make_event(unsigned flags = cudaEventDisableTiming);
+
+// The milliseconds that a stream takes for what `launch` gives it. Waits for that.
+float time_launches(cudaStream_t stream, const std::function<void()>& launch);
 
 // Never lowers the limit, which other engines in the process share.
 void allow_shared_memory(const void* kernel, size_t bytes);

@@ -56,7 +56,7 @@ enum class Finish : uint8_t {
   kActivateGated,
   kAddToResidual,
   kStore,
-  kStoreRounded,  // a plain GEMM, to compare with others. Only Hopper's has it
+  kStoreRounded,  // for a single operation. Only Hopper's GEMM has it
 };
 
 WARPFUSE_HOST_DEVICE constexpr bool writes_fp32(Finish finish) {

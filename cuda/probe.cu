@@ -41,8 +41,6 @@ cudaError_t load_probe(int& target) {
 double measure_read_bandwidth(size_t bytes, int multiprocessors) {
   const DeviceMemory memory = allocate_device(bytes);
   const Stream stream = make_stream();
-  const Event start = make_event(cudaEventDefault);
-  const Event end = make_event(cudaEventDefault);
   auto* words = static_cast<ulonglong2*>(memory.get());
   const size_t count = bytes / sizeof *words;
   const int ctas = 4 * multiprocessors;
@@ -50,11 +48,8 @@ double measure_read_bandwidth(size_t bytes, int multiprocessors) {
   fill_with_noise<<<ctas, kThreads, 0, stream.get()>>>(words, count);
   std::array<float, 9> milliseconds{};
   for (float& time : milliseconds) {
-    check(cudaEventRecord(start.get(), stream.get()), "measuring bandwidth");
-    read_all<<<ctas, kThreads, 0, stream.get()>>>(words, count);
-    check(cudaEventRecord(end.get(), stream.get()), "measuring bandwidth");
-    check(cudaEventSynchronize(end.get()), "measuring bandwidth");
-    check(cudaEventElapsedTime(&time, start.get(), end.get()), "measuring bandwidth");
+    time = time_launches(stream.get(),
+                         [&] { read_all<<<ctas, kThreads, 0, stream.get()>>>(words, count); });
   }
   std::sort(milliseconds.begin(), milliseconds.end());
   return static_cast<double>(bytes) / (milliseconds[milliseconds.size() / 2] * 1e-3);

@@ -57,6 +57,10 @@ class PlainBlock {
       steps_[step] = words.weights[index * kBlockSteps + step];
   }
 
+  __device__ __forceinline__ void scale_columns(const BandOperand& factors) {
+    multiply_columns<T>(steps_, factors);
+  }
+
   __device__ __forceinline__ Product times(const BandOperand& band) const {
     return {multiply<T, 0, kBlockSteps>(steps_, band)};
   }
@@ -106,6 +110,10 @@ class CodedBlock {
       steps_[step] = unpack.levels(words.weights[word / 4].quarter + word % 4);
       scales_[step / kGroupSteps] = unpack.scales();
     }
+  }
+
+  __device__ __forceinline__ void scale_columns(const BandOperand& factors) {
+    multiply_columns<T>(steps_, factors);
   }
 
   __device__ __forceinline__ Product times(const BandOperand& band) const {

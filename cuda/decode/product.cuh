@@ -2,6 +2,7 @@
 // Weights are the MMA's A operand and rows its B operand, so no row affects another.
 #pragma once
 
+#include "cuda/ptx/bits.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace warpfuse::cuda {
@@ -46,6 +47,17 @@ __device__ __forceinline__ BandSums multiply(const ptx::Fragment (&weights)[kBlo
     ptx::mma<T>(sums.value, weights[step], quarter[step % 2 * 2], quarter[step % 2 * 2 + 1]);
   }
   return sums;
+}
+
+// `factors` has the same row eight times.
+template <class T>
+__device__ __forceinline__ void multiply_columns(ptx::Fragment (&weights)[kBlockSteps],
+                                                 const BandOperand& factors) {
+#pragma unroll
+  for (int i = 0; i < 4 * kBlockSteps; ++i) {
+    uint32_t& pair = weights[i / 4].quarter[i % 4];
+    pair = ptx::multiply_pairs<T>(pair, factors.half[i / 8].quarter[i / 2 % 4]);
+  }
 }
 
 // `part(warp)` is that warp's sum for a pair.

@@ -17,7 +17,7 @@ __device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& argu
   if (threadIdx.x < kMaxRingSlots) {
     ptx::mbarrier_init(ptx::shared_address(shared.filled + threadIdx.x), ptx::kBulkCopyArrivals);
     ptx::mbarrier_init(ptx::shared_address(shared.emptied + threadIdx.x), kWorkerThreads);
-    ptx::publish_mbarriers();
+    ptx::publish_shared();
   }
   if (threadIdx.x < arguments.row_count) shared.rows[threadIdx.x] = arguments.rows[threadIdx.x];
   if (threadIdx.x == 0) {

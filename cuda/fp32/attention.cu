@@ -1,81 +1,65 @@
-// Attention in true FP32, for validation. A warp takes one head of one row, 32 tokens at a time.
+// Attention in true FP32, for validation. A warp takes one query, 32 keys at a time.
+#include "cuda/attention/paged_heads.cuh"
+#include "cuda/attention/strided_heads.cuh"
+#include "cuda/fp32/head_vector.cuh"
 #include "cuda/prefill/kernels.h"
-#include "cuda/stages/element.cuh"
 
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kLaneElements = kMaxHeadSize / 32;
+constexpr int kWarps = 16;
 
-__device__ float dot(const float* query, const float* keys, int position, int elements) {
-  float2 sums = {0, 0};
-  for (int element = 0; element < elements; element += 2) {
-    const auto q = reinterpret_cast<const float2&>(query[element]);
-    const auto k =
-        reinterpret_cast<const float2&>(keys[CacheLayout::index_in_head(position, element)]);
-    sums = {fmaf(q.x, k.x, sums.x), fmaf(q.y, k.y, sums.y)};
-  }
-  return sums.x + sums.y;
-}
-
-__global__ void fp32_attention(const __grid_constant__ AttentionOp op,
-                               const __grid_constant__ Workspace space, const Row* rows) {
-  const size_t index = blockIdx.x;
-  const Row row = rows[index];
-  const int head = blockIdx.y;
-  const int lane = threadIdx.x;
-  const int elements = space.head_size;
-  const float* query =
-      static_cast<const float*>(op.input) + index * space.heads_pitch + head * elements;
-  const auto cached = [&](int position, KeyOrValue part) {
-    const int page = space.pages_of(row.slot)[position / kPageTokens];
-    const int kv_head = head / space.group_heads;
-    return static_cast<const float*>(op.cache) + space.cache.head_start(page, kv_head, part);
+template <class Heads>
+__device__ void attend(const Heads& heads, const QuerySpan& span, int row) {
+  const auto line = [&](int position, KeyOrValue part) {
+    const float* base = heads.template base<float>(span, position, part);
+    return [=](int element) { return base + Heads::index(position, element); };
   };
-
+  const float* query = heads.template query<float>(span, row);
   float maximum = -INFINITY;
   float sum = 0;
-  float output[kLaneElements] = {};
-  for (int start = first_visible(row.position, op.window); start <= row.position; start += 32) {
-    const int tokens = min(32, row.position + 1 - start);
+  HeadVector output(heads.size());
+  for (int start = span.first_key(row); start < span.end_key(row); start += 32) {
+    const int tokens = min(32, span.end_key(row) - start);
     float score = -INFINITY;
-    if (lane < tokens)
-      score = dot(query, cached(start + lane, KeyOrValue::kKey), start + lane, elements);
+    if (lane_index() < tokens)
+      score = dot(query, line(start + lane_index(), KeyOrValue::kKey), heads.size());
 
     const float new_maximum = fmaxf(maximum, max_lanes(score));
-    const float decay = exp2f((maximum - new_maximum) * op.scale_log2);
-    const float weight = exp2f((score - new_maximum) * op.scale_log2);
+    const float decay = exp2f((maximum - new_maximum) * heads.scale_log2());
+    const float weight = exp2f((score - new_maximum) * heads.scale_log2());
     maximum = new_maximum;
     sum = fmaf(sum, decay, sum_lanes(weight));
-
-    float part[kLaneElements] = {};
-    for (int token = 0; token < tokens; ++token) {
-      const float* values = cached(start + token, KeyOrValue::kValue);
-      const float tokens_weight = __shfl_sync(kAllLanes, weight, token);
-#pragma unroll
-      for (int i = 0; i < kLaneElements; ++i) {
-        if (i * 32 >= elements) break;
-        const float value = values[CacheLayout::index_in_head(start + token, i * 32 + lane)];
-        part[i] = fmaf(tokens_weight, value, part[i]);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kLaneElements; ++i) output[i] = fmaf(output[i], decay, part[i]);
+    output.add(decay, weight, tokens,
+               [&](int token) { return line(start + token, KeyOrValue::kValue); });
   }
+  if (lane_index() == 0) heads.keep_log_sum(span, row, {maximum * heads.scale_log2(), sum});
+  output.store(heads.template result<float>(span, row), output_factor(sum));
+}
 
-  float* to =
-      static_cast<float*>(op.output) + index * space.attended_pitch + head * space.head_size;
-#pragma unroll
-  for (int i = 0; i < kLaneElements; ++i) {
-    if (i * 32 + lane < space.head_size) to[i * 32 + lane] = output[i] / sum;
-  }
+// The CTAs along y share a span's rows.
+template <class Heads>
+__global__ void __launch_bounds__(32 * kWarps) fp32_attention(const __grid_constant__ Heads heads) {
+  heads.template for_each_span<kQueryTileRows>([&](const QuerySpan& span) {
+    const int row = blockIdx.y * kWarps + warp_index();
+    if (row < span.rows) attend(heads, span, row);
+  });
+}
+
+template <class Heads>
+void launch(const LaunchContext& context, const Heads& heads) {
+  const dim3 grid(heads.pieces(kQueryTileRows), kQueryTileRows / kWarps);
+  fp32_attention<<<grid, 32 * kWarps, 0, context.stream>>>(heads);
 }
 
 }  // namespace
 
 void launch_fp32_attention(const PrefillContext& context, const AttentionOp& op, const Pass& pass) {
-  const dim3 grid(pass.row_count, context.space.heads);
-  fp32_attention<<<grid, 32, 0, context.stream>>>(op, context.space, pass.rows);
+  launch(context, PagedHeads{op, context.space, pass});
+}
+
+void launch_fp32_attention(const LaunchContext& context, const StridedAttention& call) {
+  launch(context, StridedHeads{call});
 }
 
 }  // namespace warpfuse::cuda

@@ -42,8 +42,7 @@ class GemmEpilogue {
     using enum Activation;
     if (first_pair_ >= op_.pairs()) return;
     if (op_.finish == kAddToResidual) return add_to_residual(sums);
-    if (op_.finish == kAppendHeads)
-      return arguments_.space.cache.fp8 ? append_heads<true>(sums) : append_heads<false>(sums);
+    if (op_.finish == kAppendHeads) return append_heads(sums);
     if (op_.finish == kStore) return finish_rows<kStore>(sums);
     if (op_.finish == kStoreRounded) return store_rounded(sums);
     if (op_.finish == kActivateGated) {
@@ -145,11 +144,13 @@ class GemmEpilogue {
   }
 
   __device__ __forceinline__ void store_rounded(const Sums& sums) const {
+    const PairEpilogue<T> epilogue = epilogue_of(lane_index(), Finish::kStoreRounded);
     for_each_row(
         sums, [&](int row) { return row < end_row_; },
         [&](int row, bool wanted, float2 pair) {
+          const float2 y = epilogue.biased(pair);
           ptx::store_if(wanted, static_cast<Pair<T>*>(op_.output) + own_place(row),
-                        make_pair<T>(pair.x, pair.y));
+                        make_pair<T>(y.x, y.y));
         });
   }
 
@@ -186,21 +187,20 @@ class GemmEpilogue {
   }
 
   // Prefill's attention takes all keys and values from the cache, so they go only there.
-  template <bool kFp8>
   __device__ __forceinline__ void append_heads(const Sums& sums) const {
     const PairEpilogue<T> epilogue = epilogue_of(lane_index(), Finish::kAppendHeads);
+    const bool narrows = arguments_.space.cache.fp8 && epilogue.is_cached();
     const auto fetch = [&](int row) {
       Settled handoff;
       PairTarget target =
           epilogue.prepare(row, arguments_.pass.rows[min(row, end_row_ - 1)], handoff);
-      if (target.other != nullptr) target.output = target.other;
+      if (epilogue.is_cached()) target.output = target.other;
       return target;
     };
     for_each_row(sums, fetch, [&](int row, const PairTarget& target, float2 pair) {
       const Pair<T> rotated = rotate<T>(epilogue.biased(pair), target.operand);
-      const bool narrows = kFp8 && target.other != nullptr;
       ptx::store_if(row < end_row_ && !narrows, target.output, rotated);
-      if (kFp8) ptx::store_if(row < end_row_ && narrows, target.output, narrow_pair<T>(rotated));
+      ptx::store_if(row < end_row_ && narrows, target.output, narrow_pair<T>(rotated));
     });
   }
 

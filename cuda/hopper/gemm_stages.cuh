@@ -55,7 +55,7 @@ class GemmStages {
 
   // `from` counts bytes of a tile, and `to` bytes of the stage.
   __device__ __forceinline__ void request_tiles(const CUtensorMap& map, int from, int to) const {
-    ptx::copy_box(next_.data() + to, map, {from / 8, piece_.first_tile, 0}, next_.filled());
+    ptx::copy_box(next_.data() + to, map, int3{from / 8, piece_.first_tile, 0}, next_.filled());
   }
 
   // All CTAs reach their epilogues at once, which memory could not keep up with. So the last stages

@@ -52,7 +52,7 @@ struct Pipeline {
       ptx::mbarrier_init(ptx::shared_address(filled + stage), 1);
       ptx::mbarrier_init(ptx::shared_address(emptied + stage), kCtas * kConsumerThreads / 32);
     }
-    ptx::publish_mbarriers();
+    ptx::publish_shared();
   }
 
   // A place in the endless sequence of stages.

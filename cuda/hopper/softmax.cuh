@@ -38,7 +38,9 @@ class RunningSoftmax {
   }
 
   // All lanes must call.
-  __device__ __forceinline__ float sum(int row) const { return sum_lanes<4>(sum_[row]); }
+  __device__ __forceinline__ float2 maximum_and_sum(int row) const {
+    return {maximum_[row], sum_lanes<4>(sum_[row])};
+  }
 
  private:
   float scale_log2_;  // positive

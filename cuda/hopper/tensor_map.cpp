@@ -25,10 +25,10 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 
 CUtensorMap encode(const TensorShape& shape, CUtensorMapDataType type, CUtensorMapSwizzle swizzle) {
   static const auto encoder = find_encoder();
-  constexpr std::array<uint32_t, 3> kDense{1, 1, 1};
+  constexpr std::array<uint32_t, 4> kDense{1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      encoder(&map, type, 3, const_cast<void*>(shape.data), shape.sizes.data(),
+      encoder(&map, type, shape.axes(), const_cast<void*>(shape.data), shape.sizes.data(),
               shape.strides.data(), shape.box.data(), kDense.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
               swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)

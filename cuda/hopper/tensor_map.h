@@ -9,12 +9,14 @@
 
 namespace warpfuse::cuda {
 
-// Three axes, the innermost first.
+// Three or four axes, the innermost first.
 struct TensorShape {
   const void* data;
-  std::array<uint64_t, 3> sizes;    // in elements
-  std::array<uint64_t, 2> strides;  // of the outer two, in bytes: multiples of 16
-  std::array<uint32_t, 3> box;      // that one copy takes
+  std::array<uint64_t, 4> sizes;    // in elements
+  std::array<uint64_t, 3> strides;  // of the outer ones, in bytes: multiples of 16
+  std::array<uint32_t, 4> box;      // that one copy takes
+
+  int axes() const { return sizes[3] == 0 ? 3 : 4; }
 };
 
 // Of 16-bit elements. A box is one line wide, and lands as swizzled blocks.

@@ -48,7 +48,7 @@ struct Scratch {
   const float* logits() const { return static_cast<float*>(program.ops.back().linear.output); }
 
   PrefillContext prefill_context(DType precision, int multiprocessors, cudaStream_t stream) const {
-    return {precision, multiprocessors, stream, space, quantized_rows, squares, widened_cache};
+    return {{multiprocessors, stream}, precision, space, quantized_rows, squares, widened_cache};
   }
 
   // The arena's memory starts as zeros.

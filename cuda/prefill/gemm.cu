@@ -164,7 +164,8 @@ class Gemm {
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce; ++i) {
         const int row = first_row + min(start + i * kRowStep, rows - 1);
-        targets[i] = epilogue.prepare(row, pass_.rows[row], handoff);
+        const Row place = op_.finish == Finish::kAppendHeads ? pass_.rows[row] : Row{};
+        targets[i] = epilogue.prepare(row, place, handoff);
       }
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce; ++i) {

@@ -28,7 +28,7 @@ __device__ __forceinline__ void wait_for_earlier_kernels() {
 }
 
 template <class... Parameters, class... Arguments>
-void launch_early(const PrefillContext& context, void (*kernel)(Parameters...), LaunchShape shape,
+void launch_early(const LaunchContext& context, void (*kernel)(Parameters...), LaunchShape shape,
                   const Arguments&... arguments) {
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                        {cudaLaunchAttributeClusterDimension}};
@@ -37,7 +37,7 @@ void launch_early(const PrefillContext& context, void (*kernel)(Parameters...), 
   const unsigned count = !context.hopper ? 0 : shape.cluster > 1 ? 2 : 1;
   const cudaLaunchConfig_t config{dim3(shape.ctas), dim3(shape.threads), shape.shared_bytes,
                                   context.stream,   attributes,          count};
-  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a prefill kernel");
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 
 }  // namespace warpfuse::cuda

@@ -2,6 +2,7 @@
 
 #include "cuda/handles.h"
 #include "cuda/prefill/kernels.h"
+#include "cuda/trace.h"
 
 namespace warpfuse::cuda {
 
@@ -38,8 +39,8 @@ void run_attention(const PrefillContext& context, AttentionOp op, const Pass& pa
     launch_widen_cache(context, op, pass);
     op.cache = context.widened_cache;
   }
-  (context.attends_with_wgmma() ? launch_hopper_attention : launch_flash_attention)(context, op,
-                                                                                    pass);
+  if (context.attends_with_wgmma()) return launch_hopper_attention(context, op, pass);
+  launch_flash_attention(context, op, pass);
 }
 
 }  // namespace
@@ -54,6 +55,7 @@ void prepare_prefill(PrefillContext& context) {
 void run_prefill(const PrefillContext& context, std::span<const PrefillOp> ops, const Pass& pass) {
   for (size_t index = 0; index < ops.size(); ++index) {
     const Op& op = ops[index];
+    const TraceRange range(op);
     switch (op.kind) {
       case OpKind::kEmbed:
         launch_embed(context, op.embed, pass);

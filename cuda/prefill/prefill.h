@@ -43,15 +43,18 @@ struct SplitNorm {
   }
 };
 
-struct PrefillContext {
-  DType precision;
+struct LaunchContext {
   int multiprocessors;
   cudaStream_t stream;
+  bool hopper = false;  // the sm_90a code is running
+};
+
+struct PrefillContext : LaunchContext {
+  DType precision;
   Workspace space;
   QuantizedRows quantized_rows;
   float* squares;       // of a SplitNorm
   void* widened_cache;  // one layer of a cache in FP8, in 16 bits
-  bool hopper = false;  // the sm_90a code is running
 
   // The copy engine needs each head aligned to 16 bytes.
   bool attends_with_wgmma() const { return hopper && space.head_size % 8 == 0; }

@@ -9,10 +9,20 @@
 
 namespace warpfuse::cuda::ptx {
 
-// Copies 16 bytes past L1. Unless `valid`, reads nothing and writes zeros.
+// Fills 16 bytes with `bytes` that it reads past L1, and then zeros.
+__device__ __forceinline__ void copy_up_to_16(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+// Unless `valid`, these read nothing and write zeros.
 __device__ __forceinline__ void copy_16(uint32_t to, const void* from, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0)
+  copy_up_to_16(to, from, valid ? 16 : 0);
+}
+
+__device__ __forceinline__ void copy_4(uint32_t to, const void* from, bool valid = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 4 : 0)
                : "memory");
 }
 
@@ -24,6 +34,15 @@ __device__ __forceinline__ void commit_copies() {
 template <int kPending>
 __device__ __forceinline__ void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The same for a number that is known only at run time.
+template <int kMost>
+__device__ __forceinline__ void wait_copies(int pending) {
+  if constexpr (kMost > 0) {
+    if (pending < kMost) return wait_copies<kMost - 1>(pending);
+  }
+  wait_copies<kMost>();
 }
 
 // For data that is read once, so that it does not push activations out of L2.

@@ -73,8 +73,8 @@ __device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Shows this thread's new mbarriers to the copy engine.
-__device__ __forceinline__ void publish_mbarriers() {
+// Shows what this thread wrote, new mbarriers too, to the copy engine and to wgmma.
+__device__ __forceinline__ void publish_shared() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif

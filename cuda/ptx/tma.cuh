@@ -34,6 +34,15 @@ __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, in
       : "memory");
 }
 
+__device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, int4 at,
+                                         uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier)
+      : "memory");
+}
+
 // The same to each of a cluster's kCtas, at the same addresses.
 template <int kCtas>
 __device__ __forceinline__ void broadcast_box(uint32_t to, const CUtensorMap& map, int3 at,

@@ -42,6 +42,8 @@ class HeadPair {
     first_page_ = static_cast<std::byte*>(sink.cache) + start * cache.element_bytes(sizeof(T));
   }
 
+  __device__ __forceinline__ bool is_cached() const { return first_page_ != nullptr; }
+
   __device__ __forceinline__ PairTarget target(const Workspace& space, const Row& row,
                                                void* output) const {
     const unsigned position = row.position;
@@ -49,7 +51,7 @@ class HeadPair {
     const size_t place = wide_product(row.page, space.cache.page_elements() * bytes) +
                          CacheLayout::index_in_head(position % kPageTokens, element_) * bytes;
     const size_t turn = wide_product(position, space.head_size / 2);
-    return {output, first_page_ + (first_page_ != nullptr ? place : 0),
+    return {output, first_page_ + (is_cached() ? place : 0),
             ptx::load_constant_if(rope_ != nullptr, rope_ + turn, {1, 0})};
   }
 
@@ -118,6 +120,8 @@ class PairEpilogue {
     float2* residual = reinterpret_cast<float2*>(place(op_.residual));
     return {output, residual, handoff.peek(residual)};
   }
+
+  __device__ __forceinline__ bool is_cached() const { return head_pair_.is_cached(); }
 
   __device__ __forceinline__ float2 biased(float2 sums) const {
     return {sums.x + bias_.x, sums.y + bias_.y};

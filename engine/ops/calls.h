@@ -15,6 +15,10 @@ struct Target {
   std::byte* data = nullptr;
   int64_t row_stride = 0;  // in elements
 
+  static Target over(const TensorView& rows) {
+    return {rows.dtype, const_cast<std::byte*>(rows.data), rows.row_stride};
+  }
+
   std::byte* address(int64_t row, int64_t column = 0) const {
     return data + (row * row_stride + column) * size_of(dtype);
   }

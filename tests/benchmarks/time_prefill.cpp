@@ -86,15 +86,9 @@ class Timer {
   }
 
   float milliseconds(const std::function<void()>& lap, int laps) const {
-    const Event start = make_event(cudaEventDefault);
-    const Event end = make_event(cudaEventDefault);
-    check(cudaEventRecord(start.get(), rig_.context().stream), "timing");
-    for (int done = 0; done < laps; ++done) lap();
-    check(cudaEventRecord(end.get(), rig_.context().stream), "timing");
-    check(cudaEventSynchronize(end.get()), "timing");
-    float time = 0;
-    check(cudaEventElapsedTime(&time, start.get(), end.get()), "timing");
-    return time;
+    return time_launches(rig_.context().stream, [&] {
+      for (int done = 0; done < laps; ++done) lap();
+    });
   }
 
   const PrefillRig& rig_;

@@ -24,6 +24,15 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def default_device(device):
+    """Has PyTorch make its tensors on each device in turn."""
+    import torch
+
+    with torch.device(device):
+        yield device
+
+
 def real_model(model_id):
     """The cached snapshot, which is downloaded first if there is none."""
     from warpfuse import ModelError, download

@@ -8,13 +8,16 @@ import pytest
 import torch
 from torch.nn import functional
 
-from arrays import assert_rounded, each_dtype, normal
+from arrays import assert_rounded, each_dtype, normal, operand_slack
 from warpfuse import ops
+
+pytestmark = pytest.mark.usefixtures("default_device")
 
 ROW_SHAPES = [(1,), (3, 17), (2, 5, 129), (70, 1000), (1, 50257), (0, 8), (4, 0)]
 # Rows, outputs and inputs, on either side of a tile, a panel, a span and a pass.
 PRODUCTS = [(1, 1, 1), (1, 33, 127), (5, 31, 130), (13, 300, 515), (270, 65, 64), (0, 3, 4)]
-MANY_ROWS = (600, 35, 9)
+MANY_ROWS = [(600, 35, 9), (8200, 64, 64)]
+WIDE = (33, 40, 4700)  # more inputs than a GPU has in flight
 QUANTIZED = [
     (format, granularity)
     for format in ("int8", "fp8", "int4")
@@ -24,8 +27,8 @@ PLAIN = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 def slack_with_codes(dtype):
-    """16-bit inputs meet integer codes as 16-bit integers."""
-    return 2e-6 if dtype == torch.float32 else 2**-13
+    """On the CPU, 16-bit inputs meet integer codes as 16-bit integers."""
+    return operand_slack(dtype, 2e-6 if dtype == torch.float32 else 2**-13)
 
 
 @each_dtype
@@ -70,7 +73,7 @@ def test_layer_norm_keeps_a_small_spread_around_a_large_mean():
 
 
 @each_dtype
-@pytest.mark.parametrize(("m", "n", "k"), [*PRODUCTS, MANY_ROWS])
+@pytest.mark.parametrize(("m", "n", "k"), [*PRODUCTS, *MANY_ROWS, WIDE])
 def test_products_with_plain_weights(m, n, k, dtype):
     x, w, bias = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype), normal(n, dtype=dtype)
     exact = x.double() @ w.double().T
@@ -79,6 +82,25 @@ def test_products_with_plain_weights(m, n, k, dtype):
         assert_rounded(ops.linear(x, weights, bias), exact + bias.double(), dtype)
     for b in (by_columns, w.T):
         assert_rounded(ops.matmul(x, b), exact, dtype)
+
+
+@each_dtype
+def test_the_fused_stage_with_plain_weights_and_extreme_rows(dtype):
+    x, w, gain = normal(3, 200, dtype=dtype), normal(70, 200, dtype=dtype) / 14, 4 * normal(200)
+    x[0] *= 10_000
+    x[1] /= 10_000
+    normed = functional.rms_norm(x.double(), (200,), gain.double(), 0)
+    exact = functional.gelu(normed @ w.double().T, approximate="tanh")
+    for call in (ops.fused_inference, ops.cpu_inference):
+        assert_rounded(call(x, w, gain, 0), exact, dtype, operand_slack(dtype, 2e-6))
+
+
+def test_matmul_gives_a_row_the_same_bits_at_any_size():
+    a, b = normal(2100, 70), normal(70, 2100)
+    whole = ops.matmul(a, b)
+    assert_rounded(whole, a.double() @ b.double(), torch.float32)
+    for size in (1, 100, 512, 1024):
+        assert torch.equal(ops.matmul(a[:size], b[:, :size]), whole[:size, :size])
 
 
 def test_matmul_uses_every_bit_of_float32():
@@ -90,8 +112,8 @@ def test_matmul_uses_every_bit_of_float32():
 @each_dtype
 @pytest.mark.parametrize(("format", "granularity"), QUANTIZED)
 def test_products_with_quantised_weights(format, granularity, dtype):
-    group_size = 64 if granularity == "group" else 128
-    for m, n, k in PRODUCTS:
+    group_size = {"int8": 64, "fp8": 64, "int4": 32}[format] if granularity == "group" else 128
+    for m, n, k in [*PRODUCTS, WIDE]:
         x, bias, gain = (normal(*shape, dtype=dtype) for shape in ((m, k), (n,), (k,)))
         packed = ops.quantize_weights(normal(n, k) / math.sqrt(k), format, granularity, group_size)
         w = packed.dequantize().double()
@@ -156,8 +178,8 @@ def test_a_row_depends_on_neither_its_neighbours_nor_the_threads(format):
         ops.set_threads(None)
 
 
-def test_benchmark_counts_bytes_and_operations():
-    result = ops.benchmark(3, 64, 128)
+def test_benchmark_counts_bytes_and_operations(device):
+    result = ops.benchmark(3, 64, 128, device)
     for timing in (result.fused, result.linear):
         assert timing.flops_per_second * timing.seconds == pytest.approx(2 * 3 * 64 * 128)
     moved = 2 * 3 * 128 + 64 * (128 + 4) + 2 * 3 * 64

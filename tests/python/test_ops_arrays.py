@@ -5,13 +5,14 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from arrays import normal
-from warpfuse import DeviceError, ops
+from arrays import each_dtype, normal
+from warpfuse import ops
 
 X, W, GAIN, Q = normal(6, 8), normal(5, 8), normal(8), normal(1, 4, 3, 8)
 
@@ -80,35 +81,43 @@ def test_no_array_is_kept():
     ],
     ids=["columns", "alternate rows", "one of each", "broadcast"],
 )
-def test_views_are_read_in_place(view):
-    x = view(normal(3, 4, 20))
+def test_views_are_read_in_place(view, default_device):
+    x, w = view(normal(3, 4, 20)), normal(5, 8)
     assert torch.equal(ops.softmax(x), ops.softmax(x.contiguous()))
-    assert torch.equal(ops.linear(x, W), ops.linear(x.contiguous(), W))
+    assert torch.equal(ops.linear(x, w), ops.linear(x.contiguous(), w))
 
 
-def test_out_is_written_and_nothing_around_it():
-    for call in (lambda **out: ops.linear(X, W, **out), lambda **out: ops.gelu(X[:, :5], **out)):
-        whole = torch.zeros(8, 9)
-        out = whole[1:7, 2:7]
+@each_dtype
+@pytest.mark.parametrize("rows", [6, 100])
+def test_out_is_written_and_nothing_around_it(rows, dtype, default_device):
+    x, w = normal(rows, 8, dtype=dtype), normal(5, 8, dtype=dtype)
+    for call in (
+        partial(ops.linear, x, w),
+        partial(ops.gelu, x[:, :5]),
+        partial(ops.cpu_inference, x, w, x[0]),
+    ):
+        whole = torch.zeros(rows + 2, 9, dtype=dtype)
+        out = whole[1:-1, 2:7]
         assert call(out=out) is out
         assert torch.equal(whole, torch.nn.functional.pad(call(), (2, 2, 1, 1)))
 
 
-def test_row_operations_work_in_place():
-    for call in (ops.softmax, ops.gelu, lambda x, **out: ops.layer_norm(x, GAIN, GAIN, **out)):
-        x = X.clone()
-        assert torch.equal(call(x, out=x), call(X))
+def test_row_operations_work_in_place(default_device):
+    original, gain = normal(6, 8), normal(8)
+    for call in (ops.softmax, ops.gelu, partial(ops.layer_norm, weight=gain, bias=gain)):
+        x = original.clone()
+        assert torch.equal(call(x, out=x), call(original))
 
 
-def test_attention_writes_to_out():
-    out = torch.empty(1, 3, 4, 8).transpose(1, 2)
-    o, lse = ops.attention(Q, Q, Q, return_lse=True, out=out)
+def test_attention_writes_to_out(default_device):
+    q, out = normal(1, 4, 3, 8), torch.empty(1, 3, 4, 8).transpose(1, 2)
+    o, lse = ops.attention(q, q, q, return_lse=True, out=out)
     assert o is out
-    assert torch.equal(out, ops.attention(Q, Q, Q))
-    dq = torch.empty_like(Q)
-    gradients = ops.attention_backward(Q, Q, Q, Q, o, lse, out=(dq, None, None))
+    assert torch.equal(out, ops.attention(q, q, q))
+    dq = torch.empty(1, 4, 3, 9)[..., 1:]
+    gradients = ops.attention_backward(q, q, q, q, o, lse, out=(dq, None, None))
     assert gradients[0] is dq
-    assert torch.equal(dq, ops.attention_backward(Q, Q, Q, Q, o, lse)[0])
+    assert torch.equal(dq, ops.attention_backward(q, q, q, q, o, lse)[0])
 
 
 def test_parameters_are_taken_where_no_gradient_is_lost():
@@ -188,6 +197,7 @@ REFUSALS = [
     (ValueError, "overflows fp16", lambda: ops.quantize_weights(W * 1e6, "fp16")),
     (ValueError, "threads must be", lambda: ops.set_threads(0)),
     (ValueError, "k must be", lambda: ops.benchmark(1, 1, 0)),
+    (ValueError, "device must be", lambda: ops.benchmark(1, 1, 1, "gpu")),
 ]
 
 
@@ -195,12 +205,6 @@ REFUSALS = [
 def test_a_wrong_argument_is_named(error, message, call):
     with pytest.raises(error, match=message):
         call()
-
-
-@pytest.mark.gpu
-def test_an_array_on_the_gpu_is_refused():
-    with pytest.raises(DeviceError, match="weights is on the device cuda:0"):
-        ops.linear(X, W.cuda())
 
 
 def test_threads_take_turns():

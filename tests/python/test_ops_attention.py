@@ -10,8 +10,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import warpfuse.torch
-from arrays import assert_rounded, each_dtype, normal
+from arrays import assert_rounded, each_dtype, normal, operand_slack
 from warpfuse import ops
+
+pytestmark = pytest.mark.usefixtures("default_device")
 
 # Batch, heads, KV heads, queries, keys and head_dim.
 SHAPES = [
@@ -22,6 +24,7 @@ SHAPES = [
     (1, 2, 2, 50, 261, 128),
     (1, 4, 2, 261, 50, 32),
     (3, 14, 7, 5, 140, 96),  # more heads than are packed at once
+    (1, 2, 1, 390, 390, 128),
 ]
 
 
@@ -39,7 +42,7 @@ def exact_attention(q, k, v, grad, causal, scale, rounded_o=None):
     gradient. That is the same as a gradient for lse, so autograd can follow it exactly."""
     q, k, v = leaves = [each.double().requires_grad_() for each in (q, k, v)]
     k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
-    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     seen = torch.ones(scores.shape[-2:], dtype=torch.bool)
     if causal:
         seen = seen.tril(k.shape[2] - q.shape[2])
@@ -51,19 +54,21 @@ def exact_attention(q, k, v, grad, causal, scale, rounded_o=None):
 
 
 @each_dtype
-@pytest.mark.parametrize(("causal", "scale"), [(False, None), (True, None), (True, -0.3)])
+@pytest.mark.parametrize(
+    ("causal", "scale"), [(False, None), (True, None), (True, -0.3), (True, 0)]
+)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_results_and_gradients(shape, causal, scale, dtype):
     q, k, v, grad = inputs(*shape, dtype)
     o, lse = ops.attention(q, k, v, causal=causal, scale=scale, return_lse=True)
     rounded_o = None if dtype == torch.float32 else o
     exact_o, exact_lse, exact_gradients = exact_attention(q, k, v, grad, causal, scale, rounded_o)
-    assert_rounded(o, exact_o, dtype, slack=5e-6)
+    assert_rounded(o, exact_o, dtype, operand_slack(dtype, 5e-6))
     torch.testing.assert_close(lse, exact_lse.float(), atol=1e-5, rtol=1e-6)
 
     gradients = ops.attention_backward(grad, q, k, v, o, lse, causal=causal, scale=scale)
     for actual, exact in zip(gradients, exact_gradients, strict=True):
-        assert_rounded(actual, exact, dtype, slack=1e-5)
+        assert_rounded(actual, exact, dtype, operand_slack(dtype, 1e-5))
 
 
 def both_passes(q, k, v, grad, **options):
@@ -71,8 +76,9 @@ def both_passes(q, k, v, grad, **options):
     return o, lse, *ops.attention_backward(grad, q, k, v, o, lse, **options)
 
 
-def test_the_bits_depend_on_neither_the_threads_nor_the_batch():
-    arrays = inputs(3, 4, 2, 150, 200, 64)
+@each_dtype
+def test_the_bits_depend_on_neither_the_threads_nor_the_batch(dtype):
+    arrays = inputs(3, 4, 2, 150, 200, 64, dtype)
     together = both_passes(*arrays, causal=True)
     try:
         for threads in (1, 7):
@@ -81,6 +87,20 @@ def test_the_bits_depend_on_neither_the_threads_nor_the_batch():
             assert all(torch.equal(a, b[1:2]) for a, b in zip(alone, together, strict=True))
     finally:
         ops.set_threads(None)
+
+
+@each_dtype
+def test_arrays_that_are_repeated_or_not_aligned(dtype):
+    q, k, v, grad = inputs(2, 4, 2, 70, 90, 41, dtype)
+    arrays = (
+        q[..., 1:],
+        k[:1, ..., :40].contiguous().expand(2, -1, -1, -1),
+        v[..., :40],
+        grad[..., 1:],
+    )
+    actual = both_passes(*arrays, causal=True)
+    expected = both_passes(*(each.contiguous() for each in arrays), causal=True)
+    assert all(map(torch.equal, actual, expected))
 
 
 def test_a_later_token_does_not_reach_an_earlier_query():
@@ -111,9 +131,9 @@ def test_autograd_takes_any_strides_and_notices_a_changed_result():
         o.sum().backward()
 
 
-def test_autocast_unifies_the_types():
+def test_autocast_unifies_the_types(device):
     q, k, v, _ = inputs(1, 2, 2, 5, 5, 8)
-    with torch.autocast("cpu"):
+    with torch.autocast(device, torch.bfloat16):
         o = warpfuse.torch.attention(q, k, v.bfloat16())
     assert torch.equal(o, ops.attention(q.bfloat16(), k.bfloat16(), v.bfloat16()))
 
@@ -151,7 +171,8 @@ def losses_while_learning_to_reverse(model, attend):
     generator = torch.Generator().manual_seed(0)
     losses = []
     for _ in range(150):
-        source = torch.randint(1, 11, (32, 14), generator=generator)
+        source = torch.randint(1, 11, (32, 14), generator=generator, device="cpu")
+        source = source.to(model.positions.device)
         target = source.flip(1)[:, :5]
         loss = cross_entropy(model(attend, source, nn.functional.pad(target, (1, -1))).mT, target)
         optimizer.zero_grad()
@@ -161,12 +182,14 @@ def losses_while_learning_to_reverse(model, attend):
     return losses
 
 
-def test_an_encoder_decoder_trains_to_pytorchs_loss_curve():
+def test_an_encoder_decoder_trains_to_pytorchs_loss_curve(device):
     def theirs(q, k, v, causal=False):
         return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
 
     torch.manual_seed(0)
-    model = EncoderDecoder()
+    with torch.device("cpu"):
+        model = EncoderDecoder()
+    model.to(device)
     expected = losses_while_learning_to_reverse(copy.deepcopy(model), theirs)
     assert expected[-1] < expected[0] / 10
     actual = losses_while_learning_to_reverse(model, warpfuse.torch.attention)

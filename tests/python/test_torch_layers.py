@@ -29,7 +29,7 @@ def error_of(actual, expected):
 
 
 @each_dtype
-def test_a_layer_and_its_gradients_are_those_of_its_dequantised_weights(dtype):
+def test_a_layer_and_its_gradients_are_those_of_its_dequantised_weights(dtype, default_device):
     original = mlp()[0].to(dtype)
     layer = QuantizedLinear.from_linear(original)
     assert error_of(layer.weight, original.weight) < 0.01
@@ -68,7 +68,7 @@ def test_large_rows_do_not_spoil_the_others():
     assert error_of(QuantizedMatrix(weight).dequantize()[8:], weight[8:]) < 0.01
 
 
-def test_fp16_holds_whatever_the_result_fits_in():
+def test_fp16_holds_whatever_the_result_fits_in(default_device):
     weight = 1 + normal(8, 256) / 100
     weight[7] *= -1
     for size in (200, 1e-4):
@@ -98,7 +98,7 @@ def test_calibration_finds_the_channels_with_large_inputs():
     assert error_of(model[0](x), expected) < error_of(blind[0](x), expected) / 5
 
 
-def test_a_quantised_model_is_saved_copied_and_cast_whole():
+def test_a_quantised_model_is_saved_copied_and_cast_whole(default_device):
     model, x = quantize_model(mlp()), normal(4, 256)
     other = quantize_model(mlp(seed=1, outlier_gain=1))
     assert [len(each[0].matrix.outlier_channels) for each in (model, other)] == [1, 0]
@@ -109,6 +109,15 @@ def test_a_quantised_model_is_saved_copied_and_cast_whole():
     twin = copy.deepcopy(model)
     assert torch.equal(twin(x), model(x))
     assert error_of(twin.half()(x.half()), model(x)) < 0.002
+
+
+@pytest.mark.gpu
+def test_a_quantised_model_moves_to_the_gpu_and_back():
+    model, ids = quantize_model(random_model("llama", tie_word_embeddings=True)), torch.arange(20)
+    expected = model(ids[None]).logits
+    assert error_of(model.cuda()(ids[None].cuda()).logits.cpu(), expected) < 1e-5
+    assert model.lm_head.matrix.packed.device == "cuda:0"
+    assert torch.equal(model.cpu()(ids[None]).logits, expected)
 
 
 def test_the_saved_form_is_as_documented():

@@ -1,7 +1,8 @@
-"""The engine's kernels on their own, over NumPy, PyTorch or JAX arrays on the CPU.
+"""The engine's kernels on their own, over NumPy, PyTorch, CuPy or JAX arrays on the CPU or a GPU.
 
-Arrays are passed by DLPack, without a copy. A result is an array of the first argument's library
-and type, or is written to `out`. `stream` names a GPU stream, so CPU arrays leave it at None.
+Arrays are passed by DLPack, without a copy. A result is an array of the first argument's library,
+device and type, or is written to `out`. `stream` is a GPU's: by default the current one of PyTorch
+or CuPy. A call with any other library's arrays returns when its work is done.
 """
 
 from warpfuse.ops._attention import attention, attention_backward

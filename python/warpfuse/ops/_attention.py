@@ -6,7 +6,7 @@ from warpfuse import _native
 from warpfuse._arguments import FLOAT32_MAX, as_bool, as_float, wrong_type
 from warpfuse.ops._libraries import Array
 from warpfuse.ops._operand import Operand
-from warpfuse.ops._outputs import check_stream, new_output, output
+from warpfuse.ops._outputs import new_output, output
 
 _MOST_HEAD_DIM = 128
 
@@ -29,13 +29,12 @@ def attention(
     query that sees none gives zeros. With `return_lse` the result is `(o, lse)`, where lse is each
     query's log-sum-exp in float32.
     """
-    check_stream(stream)
-    inputs = _Inputs(q, k, v, causal, scale)
+    inputs = _Inputs(q, k, v, causal, scale, stream)
     return_lse = as_bool("return_lse", return_lse)
     o = output(out, inputs.q, inputs.q.shape, apart_from=(inputs.k, inputs.v))
     lse = new_output(inputs.q, inputs.q.shape[:3], "float32")
     if o.size:
-        _native.attention(inputs.call(o, lse))
+        inputs.place.kernels.attention(inputs.call(o, lse))
     return (o.array, lse.array) if return_lse else o.array
 
 
@@ -56,9 +55,10 @@ def attention_backward(
 
     `causal` and `scale` must be those of that call. The bits are the same in every run.
     """
-    check_stream(stream)
-    inputs = _Inputs(q, k, v, causal, scale)
-    gradient, result, log_sums = Operand("grad", grad), Operand("o", o), Operand("lse", lse)
+    inputs = _Inputs(q, k, v, causal, scale, stream)
+    place = inputs.place
+    gradient, result = Operand("grad", grad, place), Operand("o", o, place)
+    log_sums = Operand("lse", lse, place)
     for operand in (gradient, result):
         operand.require_dtype(inputs.q.dtype)
         operand.require_shape(inputs.q.shape, "that of q")
@@ -73,17 +73,22 @@ def attention_backward(
         others = given + targets
         targets.append(output(target, like, like.shape, apart_from=others, name=f"out[{index}]"))
     dq, dk, dv = targets
+    scratch = [new_output(inputs.q, log_sums.shape, "float32")] if place.gpu else []
     if dk.size:
-        call = inputs.call(result, log_sums)
-        _native.attention_backward(call, gradient.heads(), dq.heads(), dk.heads(), dv.heads())
+        arrays = (each.heads() for each in (gradient, dq, dk, dv, *scratch))
+        place.kernels.attention_backward(inputs.call(result, log_sums), *arrays)
     return dq.array, dk.array, dv.array
 
 
 class _Inputs:
     """What both passes take."""
 
-    def __init__(self, q: Array, k: Array, v: Array, causal: bool, scale: float | None) -> None:
-        self.q, self.k, self.v = Operand("q", q), Operand("k", k), Operand("v", v)
+    def __init__(
+        self, q: Array, k: Array, v: Array, causal: bool, scale: float | None, stream: object
+    ) -> None:
+        self.q = Operand.first("q", q, stream)
+        self.place = self.q.place
+        self.k, self.v = Operand("k", k, self.place), Operand("v", v, self.place)
         for operand in (self.q, self.k, self.v):
             operand.require_dtype(self.q.dtype)
             if len(operand.shape) != 4 or operand.shape[1] == 0:

@@ -1,6 +1,8 @@
 """Times fused_inference() beside its three parts."""
 
+import copy
 import itertools
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -8,13 +10,15 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from warpfuse._arguments import as_count
-from warpfuse.ops._operand import MOST_ROWS
+from warpfuse import _native
+from warpfuse._arguments import as_count, as_text
+from warpfuse.ops._libraries import Array
+from warpfuse.ops._operand import MOST_ROWS, Operand
 from warpfuse.ops._products import fused_inference, linear
 from warpfuse.ops._rows import gelu, rms_norm
-from warpfuse.ops._weights import quantize_weights
+from warpfuse.ops._weights import PackedWeights, quantize_weights
 
-_ROTATED_BYTES = 256 << 20  # of weights, which is more than a CPU's caches hold
+_ROTATED_BYTES = 256 << 20  # of weights, which is more than caches hold
 _MOST_COPIES = 64
 _FEWEST_RUNS = 5
 _SECONDS = 0.2  # for each timing
@@ -50,41 +54,64 @@ class Benchmark:
         )
 
 
-def benchmark(m: int, n: int, k: int) -> Benchmark:
-    """For FP16 rows [m, k] and INT8 weights [n, k], as called from Python.
+def benchmark(m: int, n: int, k: int, device: str = "auto") -> Benchmark:
+    """For FP16 rows [m, k] and INT8 weights [n, k], on "cpu", "cuda" or "cuda:N".
 
-    Up to 64 copies of the weights take turns, so that those of 4 MB or more come from memory.
+    The CPU's times are of calls from Python, and a GPU's of calls in a CUDA graph. Up to 64 copies
+    of the weights take turns, so that those of 4 MB or more come from memory.
     """
     m, n, k = as_count("m", m, MOST_ROWS), as_count("n", n, MOST_ROWS), as_count("k", k, MOST_ROWS)
+    gpu = _open_gpu(as_text("device", device))
     random = np.random.default_rng(0)
     x = random.standard_normal((m, k), np.float32).astype(np.float16)
-    w = random.standard_normal((n, k), np.float32) * k**-0.5
-    gain = np.ones(k, np.float16)
-    copies = [quantize_weights(w)]
-    count = min(-(-_ROTATED_BYTES // copies[0].nbytes), _MOST_COPIES)
-    copies += [quantize_weights(w) for _ in range(count - 1)]
-    weights = itertools.cycle(copies)
+    weights = quantize_weights(random.standard_normal((n, k), np.float32) * k**-0.5)
+    count = min(-(-_ROTATED_BYTES // weights.nbytes), _MOST_COPIES)
+    if gpu:
+        copies = [gpu.upload(weights._on_host()) for _ in range(count)]
+        seconds = gpu.time_stages(Operand.first("x", x).rows(), copies)
+    else:
+        seconds = _time_on_cpu(x, weights, count)
 
-    normed = rms_norm(x, gain)
-    product = linear(normed, copies[0])
-    y = gelu(product)
-    moved = x.nbytes + copies[0].nbytes + y.nbytes
+    gain_bytes, y_bytes = 2 * k, 2 * m * n
+    moved = x.nbytes + weights.nbytes + y_bytes
     operations = 2 * m * n * k
+    work = [
+        (moved + gain_bytes, operations),
+        (2 * x.nbytes + gain_bytes, 0),
+        (moved, operations),
+        (2 * y_bytes, 0),
+    ]
     return Benchmark(
-        fused=_time(
-            lambda: fused_inference(x, next(weights), gain, out=y), moved + gain.nbytes, operations
-        ),
-        rms_norm=_time(lambda: rms_norm(x, gain, out=normed), 2 * x.nbytes + gain.nbytes),
-        linear=_time(lambda: linear(normed, next(weights), out=product), moved, operations),
-        gelu=_time(lambda: gelu(product, out=y), 2 * y.nbytes),
+        *(Timing(t, size / t, flops / t) for t, (size, flops) in zip(seconds, work, strict=True))
     )
 
 
-def _time(call: Callable[[], object], moved_bytes: int, operations: int = 0) -> Timing:
+def _open_gpu(device: str) -> _native.Gpu | None:
+    if device == "cpu" or (device == "auto" and not _native.nvidia_gpu_present()):
+        return None
+    if not (named := re.fullmatch("auto|cuda(?::([0-9]{1,4}))?", device)):
+        raise ValueError(f'device must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}')
+    return _native.Gpu(int(named[1] or 0), 0, True)
+
+
+def _time_on_cpu(x: Array, packed: PackedWeights, count: int) -> list[float]:
+    weights = itertools.cycle([copy.deepcopy(packed) for _ in range(count)])
+    gain = np.ones(x.shape[1], np.float16)
+    normed = rms_norm(x, gain)
+    product = linear(normed, packed)
+    y = gelu(product)
+    return [
+        _median_seconds(lambda: fused_inference(x, next(weights), gain, out=y)),
+        _median_seconds(lambda: rms_norm(x, gain, out=normed)),
+        _median_seconds(lambda: linear(normed, next(weights), out=product)),
+        _median_seconds(lambda: gelu(product, out=y)),
+    ]
+
+
+def _median_seconds(call: Callable[[], object]) -> float:
     times: list[float] = []
     deadline = time.perf_counter() + _SECONDS
     while (start := time.perf_counter()) < deadline or len(times) < _FEWEST_RUNS:
         call()
         times.append(time.perf_counter() - start)
-    seconds = statistics.median(times)
-    return Timing(seconds, moved_bytes / seconds, operations / seconds)
+    return statistics.median(times)

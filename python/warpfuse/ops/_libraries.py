@@ -1,16 +1,61 @@
 """All that differs between array libraries. None is imported here but NumPy."""
 
 import sys
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 Array: TypeAlias = Any  # anything with __dlpack__
+Context: TypeAlias = Any  # for a `with` statement
+
+# As DLPack numbers them.
+_NO_WAIT = -1
+_DEFAULT_STREAM = 1
 
 
 def _torch_of(array: Array) -> Any:
     torch = sys.modules.get("torch")
     return torch if torch is not None and isinstance(array, torch.Tensor) else None
+
+
+def _cupy_of(array: Array) -> Any:
+    cupy = sys.modules.get("cupy")
+    return cupy if cupy is not None and isinstance(array, cupy.ndarray) else None
+
+
+def current_stream(array: Array) -> int | None:
+    """On the GPU that holds it, if its library has such a thing."""
+    if torch := _torch_of(array):
+        return int(torch.cuda.current_stream(array.device).cuda_stream)
+    if cupy := _cupy_of(array):
+        return int(cupy.cuda.get_current_stream(array.device.id).ptr)
+    return None
+
+
+def on_its_device(array: Array) -> Context:
+    """PyTorch and CuPy share and allocate only on their current GPU."""
+    if (torch := _torch_of(array)) and array.is_cuda:
+        return torch.cuda.device(array.device)
+    return array.device if _cupy_of(array) else nullcontext()
+
+
+def in_stream(array: Array, stream: int) -> Context:
+    """Makes it current, so that the library reuses new memory only in that stream's order."""
+    if current_stream(array) in (None, stream):
+        return nullcontext()
+    if torch := _torch_of(array):
+        cuda = torch.cuda
+        return cuda.stream(cuda.ExternalStream(stream) if stream else cuda.default_stream())
+    return _cupy_of(array).cuda.ExternalStream(stream)
+
+
+def to_numpy(array: Array) -> NDArray[Any]:
+    """From any device."""
+    if _torch_of(array) or _cupy_of(array):
+        array = array.cpu() if _torch_of(array) else array.get()
+    return np.asarray(array)
 
 
 def needs_gradient(array: Array) -> bool:
@@ -22,14 +67,21 @@ def detached(array: Array) -> Array:
     return array.detach() if _torch_of(array) and array.requires_grad else array
 
 
-def export(array: Array) -> object:
-    """A DLPack capsule. Only the versioned kind can mark an array as read-only."""
+def export(array: Array, stream: int | None) -> object:
+    """A DLPack capsule, whose data is ready for work in a GPU's `stream`.
+
+    Only the versioned kind can mark an array as read-only.
+    """
     if _torch_of(array) and array.is_neg():
         raise BufferError("its sign is not in its memory; call resolve_neg()")
-    try:
-        return array.__dlpack__(max_version=(1, 0))
-    except TypeError:
-        return array.__dlpack__()
+    order = {}
+    if stream is not None:
+        order["stream"] = _NO_WAIT if stream == current_stream(array) else stream or _DEFAULT_STREAM
+    with on_its_device(array):
+        try:
+            return array.__dlpack__(max_version=(1, 0), **order)
+        except TypeError:
+            return array.__dlpack__(**order)
 
 
 def is_immutable(array: Array) -> bool:
@@ -47,6 +99,9 @@ def empty(like: Array, shape: tuple[int, ...], dtype: str) -> Array:
     """A new array of `like`'s library and device, or NumPy's if that library has no usual way."""
     if torch := _torch_of(like):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+    if cupy := _cupy_of(like):
+        with like.device:
+            return cupy.empty(shape, dtype)
     if not isinstance(like, np.ndarray) and hasattr(like, "__array_namespace__"):
         library = like.__array_namespace__()
         return library.empty(shape, dtype=getattr(library, dtype), device=like.device)

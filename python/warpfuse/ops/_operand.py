@@ -1,29 +1,31 @@
 """A caller's array, checked and described for the kernels. They trust what passes here."""
 
+import copy
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from warpfuse import _native
-from warpfuse._arguments import wrong_type
-from warpfuse.errors import DeviceError
 from warpfuse.ops import _libraries
 from warpfuse.ops._libraries import Array
+from warpfuse.ops._place import Place, device_named, device_of
 
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 NATIVE_DTYPES = _native.DType.__members__
 MOST_ROWS = 2**30  # and elements along an axis; the kernels count them in 32 bits
 
-_HOST_DEVICES = (1, 3)  # DLPack's codes of plain and of pinned memory
 _COPY = "pass a contiguous copy"
 
 
 class Operand:
     """Keeps the memory alive, so it must outlast the native call."""
 
-    def __init__(self, name: str, array: Array) -> None:
+    def __init__(self, name: str, array: Array, place: Place) -> None:
         self.name = name
+        self.place = place
         self.array = array
-        self._capsule, view = _exported(name, array)
+        self._memory, view = _exported(name, array, place)
         self.address = view.address
         self.dtype = view.dtype
         self.shape = tuple(view.shape)
@@ -46,6 +48,11 @@ class Operand:
             raise ValueError(f"{name} is not aligned to the size of its elements; {_COPY}")
         if any(stride < 0 for stride in self.steps.values()):
             raise self.wrong_strides("none may be negative")
+
+    @classmethod
+    def first(cls, name: str, array: Array, stream: object = None) -> "Operand":
+        """The one that says where a call runs."""
+        return cls(name, array, Place(name, array, stream))
 
     def require_dtype(self, *dtypes: str) -> None:
         if self.dtype not in dtypes:
@@ -94,6 +101,21 @@ class Operand:
         length = (last + 1) * ELEMENT_BYTES[self.dtype] if self.size else 0
         return range(self.address, self.address + length)
 
+    def on_host(self) -> "Operand":
+        """Itself, or else a copy of its extent."""
+        if self.place.gpu is None:
+            return self
+        twin = copy.copy(self)
+        twin._memory = memory = np.empty(len(self.extent()), np.uint8)
+        twin.address = memory.ctypes.data
+        self.place.gpu.copy(twin.address, self.address, memory.size)
+        return twin
+
+    def take_back(self, twin: "Operand") -> None:
+        """What was written to the result of on_host()."""
+        if self.place.gpu is not None:
+            self.place.gpu.copy(self.address, twin.address, len(self.extent()))
+
     def _require_adjacent_elements(self) -> None:
         if self.steps.get(len(self.shape) - 1, 1) != 1:
             raise self.wrong_strides("the last must be 1")
@@ -101,28 +123,25 @@ class Operand:
 
 def vector(name: str, array: Array, size: int, x: Operand) -> Operand:
     """A bias or a norm's weight, in x's type or in FP32."""
-    operand = Operand(name, array)
+    operand = Operand(name, array, x.place)
     operand.require_dtype(x.dtype, "float32")
     operand.require_shape((size,), "one for each column")
     return operand
 
 
-def _exported(name: str, array: Array) -> tuple[object, _native.ArrayView]:
-    if not hasattr(array, "__dlpack__"):
-        wrong_type(name, "an array of NumPy, PyTorch, JAX or another library with DLPack", array)
+def _exported(name: str, array: Array, place: Place) -> tuple[object, _native.ArrayView]:
+    place.require(name, device_of(name, array))
     if _libraries.needs_gradient(array):
         raise ValueError(
             f"{name} requires a gradient, which warpfuse.ops does not record; "
             "use warpfuse.torch, torch.no_grad() or .detach()"
         )
     try:
-        capsule = _libraries.export(_libraries.detached(array))
+        capsule = _libraries.export(_libraries.detached(array), place.stream)
         view = _native.ArrayView(capsule)
     except (BufferError, RuntimeError, TypeError) as error:
         raise ValueError(f"{name} cannot be shared by DLPack: {error}") from None
-    if view.device_type not in _HOST_DEVICES:
-        device = getattr(array, "device", f"DLPack type {view.device_type}")
-        raise DeviceError(f"{name} is on the device {device}; warpfuse.ops runs on the CPU only")
+    place.require(name, device_named(name, view.device_type, view.device_index))
     if view.address == 0 and all(view.shape):
         raise ValueError(f"{name} holds no data of its own; pass a plain array")
     return capsule, view

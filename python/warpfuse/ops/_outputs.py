@@ -7,13 +7,8 @@ from warpfuse.ops._libraries import Array
 from warpfuse.ops._operand import Operand
 
 
-def check_stream(stream: object) -> None:
-    if stream is not None:
-        raise ValueError("stream is given, but the arrays are on the CPU; leave it at None")
-
-
 def new_output(like: Operand, shape: tuple[int, ...], dtype: str) -> Operand:
-    return Operand("the result", _libraries.empty(like.array, shape, dtype))
+    return Operand("the result", like.place.empty(like.array, shape, dtype), like.place)
 
 
 def output(
@@ -28,7 +23,7 @@ def output(
     """Has `like`'s type. With `in_place` it may be `like` itself."""
     if out is None:
         return new_output(like, shape, like.dtype)
-    result = Operand(name, out)
+    result = Operand(name, out, like.place)
     result.require_dtype(like.dtype)
     result.require_shape(shape, "that of the result")
     if not result.writable:

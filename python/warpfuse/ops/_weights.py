@@ -10,7 +10,7 @@ from warpfuse.ops import _libraries
 from warpfuse.ops._codes import WHOLE_ROW_GROUP, Codes
 from warpfuse.ops._libraries import Array
 from warpfuse.ops._operand import NATIVE_DTYPES, Operand
-from warpfuse.ops._outputs import check_stream
+from warpfuse.ops._place import Place
 
 PLAIN_FORMATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _GROUP_SIZES = {"int8": (32, 64, 128), "fp8": (64, 128), "int4": (32, 64, 128)}
@@ -30,11 +30,13 @@ class PackedWeights:
         group_size: int,
         like: Array,
     ) -> None:
-        self._native = native
+        place = Place("like", like)
+        self._native = place.gpu.upload(native) if place.gpu else native
+        self._device = place.device
         self._shape = shape
         self._format = format
         self._group_size = group_size
-        self._like = _libraries.empty(like, (0,), "float32")  # stands for its library
+        self._like = _libraries.empty(like, (0,), "float32")  # stands for its library and device
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -45,23 +47,44 @@ class PackedWeights:
         return self._format
 
     @property
+    def device(self) -> str:
+        """Such as "cpu" or "cuda:0"."""
+        return self._device
+
+    @property
     def nbytes(self) -> int:
         """Of memory, with the scales and the padding."""
         return self._native.nbytes
 
+    def to(self, like: Array) -> "PackedWeights":
+        """The same weights for the device and the library of the array `like`."""
+        return PackedWeights(self._on_host(), self.shape, self.format, self._group_size, like)
+
     def dequantize(self, rows: Array | None = None) -> Array:
         """The values that it holds, in float32. `rows` picks some, as an embedding does."""
         outputs, inputs = self.shape
-        indices = np.arange(outputs) if rows is None else np.asarray(rows)
+        indices = np.arange(outputs) if rows is None else _libraries.to_numpy(rows)
         if indices.size and indices.dtype.kind not in "iu":
             raise TypeError(f"rows has dtype {indices.dtype}, but must hold integers")
         wanted = indices.astype(np.int64, order="C")
         if (outside := wanted[(wanted < 0) | (wanted >= outputs)]).size:
             raise IndexError(f"rows holds {outside[0]}, but the weights have {outputs} rows")
         values = _libraries.empty(self._like, (*wanted.shape, inputs), "float32")
-        result = Operand("the result", values)
-        self._native.read_rows(wanted.ctypes.data, wanted.size, result.address)
+        result = Operand.first("the result", values)
+        where = (wanted.ctypes.data, wanted.size, result.address)
+        if isinstance(self._native, _native.Weights):
+            self._native.read_rows(*where)
+        else:
+            result.place.kernels.read_rows(self._native, *where)
         return values
+
+    def _on_host(self, place: Place | None = None) -> _native.Weights:
+        if isinstance(self._native, _native.Weights):
+            return self._native
+        weights: _native.Weights = (place or Place("like", self._like)).kernels.download(
+            self._native
+        )
+        return weights
 
     def __repr__(self) -> str:
         return f"PackedWeights(shape={self.shape}, format={self.format!r}, nbytes={self.nbytes})"
@@ -83,16 +106,16 @@ def quantize_weights(
     """Packs [outputs, inputs] for linear() and fused_inference().
 
     One scale serves the whole "tensor", a "channel" (a row), or a "group" of `group_size` columns
-    in a row. The formats "fp16", "bf16" and "fp32" have none.
+    in a row. The formats "fp16", "bf16" and "fp32" have none. The codes are chosen on the CPU, so
+    they are the same for every device.
     """
-    check_stream(stream)
     as_choice("format", format, [*_GROUP_SIZES, *PLAIN_FORMATS])
     granularities = _native.Granularity.__members__
     as_choice("granularity", granularity, granularities)
     group_size = as_int("group_size", group_size)
     if group_size != 128 and granularity != "group":
         raise ValueError(f"group_size is {group_size}, which needs granularity='group'")
-    values = Operand("w", _libraries.detached(w))
+    values = Operand.first("w", _libraries.detached(w), stream).on_host()
 
     if format in PLAIN_FORMATS:
         native = _native.Weights.plain(values.matrix(), NATIVE_DTYPES[PLAIN_FORMATS[format]])
@@ -108,7 +131,7 @@ def quantize_weights(
 
 
 def codes_of(weights: PackedWeights) -> Codes:
-    return Codes.read(weights._native, weights.shape, weights.format, weights._group_size)
+    return Codes.read(weights._on_host(), weights.shape, weights.format, weights._group_size)
 
 
 def pack_codes(codes: Codes, like: Array) -> PackedWeights:

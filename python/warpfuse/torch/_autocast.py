@@ -4,6 +4,7 @@ import torch
 
 
 def autocast(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_cpu and tensor.is_floating_point() and torch.is_autocast_enabled("cpu"):
-        return tensor.to(torch.get_autocast_dtype("cpu"))
+    device = "cuda" if tensor.is_cuda else "cpu"
+    if tensor.is_floating_point() and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
     return tensor

@@ -1,6 +1,7 @@
 """A weight matrix in INT8, but for its outlier channels."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ class QuantizedMatrix(nn.Module):
         if not isinstance(weight, torch.Tensor) or weight.ndim != 2:
             wrong_type("weight", "a torch.Tensor with two axes", weight)
         weight = weight.detach()
-        Operand("weight", weight.contiguous()).matrix()  # refuses a wrong dtype or device
+        Operand.first("weight", weight.contiguous()).matrix()  # refuses a wrong dtype or device
         if not weight.isfinite().all():
             raise ValueError("weight holds an infinity or a NaN")
         if not 0 <= as_float("outliers", outliers) <= 1:
@@ -78,7 +79,7 @@ class QuantizedMatrix(nn.Module):
         if x.shape[-1:] != self.shape[1:]:
             raise ValueError(f"x has shape {tuple(x.shape)}, but the weights have {self.shape}")
         x = autocast(x)
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             # The terms could leave FP16's range where their sum does not.
             return self._multiply(x.float() if x.dtype == torch.float16 else x, bias).to(x.dtype)
 
@@ -100,6 +101,13 @@ class QuantizedMatrix(nn.Module):
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, outlier_channels={len(self.outlier_channels)}"
+
+    def _apply(self, change: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """The packed weights follow the buffers to another device."""
+        super()._apply(change, recurse)
+        if str(self.outlier_weights.device) != self.packed.device:
+            self.packed = self.packed.to(self.outlier_weights)
+        return self
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # A tied matrix is asked once for each of its names, which must share one copy.
@@ -132,7 +140,9 @@ class QuantizedMatrix(nn.Module):
         missing += [prefix + name for name in _SAVED if name not in saved]
         if not saved:
             return
-        codes = codes_of(self.packed)._replace(**{n: array.numpy() for n, array in saved.items()})
+        codes = codes_of(self.packed)._replace(
+            **{n: array.cpu().numpy() for n, array in saved.items()}
+        )
         try:
             if codes.codes.shape != self.shape:
                 raise ValueError(f"codes has shape {codes.codes.shape}, not {self.shape}")

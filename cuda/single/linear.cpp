@@ -1,0 +1,116 @@
+// Which kernel a LinearCall takes, and the copies that it needs.
+#include <algorithm>
+
+#include "cuda/prefill/kernels.h"
+#include "cuda/single/kernels.h"
+
+namespace warpfuse::cuda {
+namespace {
+
+constexpr int kFewRows = 64;
+constexpr int kFewFp32Rows = 16;
+constexpr int64_t kGemmRows = 8192;  // of one launch, which bounds the scratch
+
+bool is_fused(const ops::LinearCall& call) {
+  return call.norm.kind != NormKind::kNone || call.activation;
+}
+
+ops::Heads as_lines(const TensorView& rows) {
+  return {rows.dtype,
+          const_cast<std::byte*>(rows.data),
+          {1, 1, static_cast<int>(rows.rows), static_cast<int>(rows.columns)},
+          {0, 0, rows.row_stride}};
+}
+
+// Rows of whole blocks and without gaps, as the engine's GEMMs take them. They are the caller's own
+// where those are like that already.
+class PaddedRows {
+ public:
+  PaddedRows(const SingleContext& context, const TensorView& given, DType dtype)
+      : context_(context), given_(given), padded_(given) {
+    if (!given) return;
+    padded_.dtype = dtype;
+    padded_.columns = padded_.row_stride = round_up<int64_t>(given.columns, kBlockColumns);
+    if (given.dtype == dtype && given.columns == padded_.columns &&
+        given.row_stride == padded_.columns && reinterpret_cast<uintptr_t>(given.data) % 16 == 0) {
+      return;
+    }
+    copy_ = context.allocate(given.rows * padded_.columns * size_of(dtype));
+    padded_.data = copy_.get();
+  }
+
+  void* data() const { return const_cast<std::byte*>(padded_.data); }
+
+  void copy_in() const {
+    if (copy_) launch_copy(context_, as_lines(given_), as_lines(padded_));
+  }
+  void copy_out() const {
+    if (copy_) launch_copy(context_, as_lines(padded_), as_lines(given_));
+  }
+
+ private:
+  const SingleContext& context_;
+  TensorView given_, padded_;
+  Temporary copy_;
+};
+
+void run_gemm(const SingleContext& context, const ops::LinearCall& call,
+              const DeviceMatrix& matrix) {
+  const PrefillContext prefill{context, call.x.dtype};
+  (context.hopper ? prepare_hopper_gemm : prepare_gemm)(prefill);
+  const PaddedRows bias(context, call.bias, DType::kF32);
+  bias.copy_in();
+  for (int64_t first = 0; first < call.x.rows; first += kGemmRows) {
+    const int count = static_cast<int>(std::min(call.x.rows - first, kGemmRows));
+    const PaddedRows x(context, call.x.slice_rows(first, count), call.x.dtype);
+    const PaddedRows y(
+        context, {call.y.dtype, call.y.address(first), count, matrix.outputs, call.y.row_stride},
+        context.hopper ? call.y.dtype : DType::kF32);
+    PrefillOp op{{.kind = OpKind::kLinear}};
+    op.linear = {.matrix = matrix.packed,
+                 .bias = static_cast<const float2*>(bias.data()),
+                 .finish = context.hopper ? Finish::kStoreRounded : Finish::kStore,
+                 .input = x.data(),
+                 .output = y.data()};
+    x.copy_in();
+    if (context.hopper) {
+      launch_hopper_gemm(prefill, op, {}, {.row_count = count});
+    } else {
+      launch_gemm(prefill, op.linear, {.row_count = count});
+    }
+    y.copy_out();
+  }
+}
+
+void run_widened(const SingleContext& context, const ops::LinearCall& call,
+                 const DeviceMatrix& matrix) {
+  const Temporary values = context.allocate(sizeof(float) * matrix.outputs * matrix.inputs);
+  launch_read_rows(context, matrix, nullptr, matrix.outputs,
+                   reinterpret_cast<float*>(values.get()));
+  run_matmul(context, call,
+             {DType::kF32, values.get(), matrix.outputs, matrix.inputs, matrix.inputs});
+}
+
+}  // namespace
+
+void run_linear(const SingleContext& context, const ops::LinearCall& call,
+                const DeviceMatrix& matrix) {
+  if (call.x.rows == 0) return;
+  const bool fp32 = call.x.dtype == DType::kF32;
+  if (is_fused(call) || call.x.rows <= (fp32 ? kFewFp32Rows : kFewRows))
+    return (fp32 ? launch_few_fp32_rows : launch_few_rows)(context, call, matrix);
+  (fp32 ? run_widened : run_gemm)(context, call, matrix);
+}
+
+void run_linear(const SingleContext& context, const ops::LinearCall& call,
+                const TensorView& weights) {
+  if (call.x.rows == 0) return;
+  if (weights.dtype == DType::kF32 && !is_fused(call)) return run_matmul(context, call, weights);
+  DeviceMatrix matrix = DeviceMatrix::of(static_cast<int>(weights.rows),
+                                         static_cast<int>(weights.columns), weights.dtype, {});
+  const Temporary memory = context.allocate(matrix.bytes());
+  matrix.fill(context, memory.get(), weights);
+  run_linear(context, call, matrix);
+}
+
+}  // namespace warpfuse::cuda

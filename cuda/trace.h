@@ -1,0 +1,17 @@
+// Named ranges around launches, which NVIDIA's profilers show. Without one they cost a call.
+#pragma once
+
+#include "cuda/ops.h"
+
+namespace warpfuse::cuda {
+
+class TraceRange {
+ public:
+  explicit TraceRange(const char* name);
+  explicit TraceRange(const Op& stage);
+  TraceRange(const TraceRange&) = delete;
+  TraceRange& operator=(const TraceRange&) = delete;
+  ~TraceRange();
+};
+
+}  // namespace warpfuse::cuda
