@@ -74,7 +74,7 @@ def attenders(tokens: int) -> dict[str, Callable[[], Call]]:
             o = warpfuse.torch.attention(*qkv, causal=True)
         else:
             with sdpa_kernel(back_end):
-                o = functional.scaled_dot_product_attention(*qkv, is_causal=True)
+                o = functional.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], is_causal=True)
         return lambda: torch.autograd.grad(o, qkv, grad, retain_graph=True)
 
     return {name: partial(forward, each) for name, each in ({"warpfuse": None} | BACK_ENDS).items()}
