@@ -11,10 +11,8 @@ set(CMAKE_UNITY_BUILD OFF)
 # function rounds alike.
 add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>)
 
-# A few spilled registers cost the first a tenth of its speed on small models. In the others they
-# show that some part has grown into a call, across which wgmma does not overlap.
-set_source_files_properties(decode/solo/kernel.cu hopper/attention.cu hopper/gemm.cu
-  PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
+# A few spilled registers cost this kernel a tenth of its speed on small models.
+set_source_files_properties(decode/solo/kernel.cu PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
 
 warpfuse_layer(cuda
   SOURCES

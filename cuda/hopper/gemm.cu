@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   ptx::sync_cluster();
   wait_for_earlier_kernels();
   HopperGemm<T, kRows> gemm(arguments, shared);
-  run_roles([&] { gemm.produce(); }, [&] { gemm.consume(); });
+  run_roles([&] { gemm.produce(); }, [&]() WARPFUSE_INLINE { gemm.consume(); });
   ptx::sync_cluster();  // the other CTA may still release a stage here
 #endif
 }

@@ -39,9 +39,9 @@ class HopperGemm {
   }
 
   __device__ __forceinline__ void consume() {
-    for_each_piece([&](Piece piece, uint32_t lap) {
+    for_each_piece([&](Piece piece, uint32_t lap) WARPFUSE_INLINE {
       float sums[kRows / 2];
-      with_product(piece, [&](auto product) { product.consume(sums); });
+      with_product(piece, [&](auto product) WARPFUSE_INLINE { product.consume(sums); });
       if (RowScales<kRows>::needed(arguments_)) shared_.row_scales.apply(sums, lap);
       GemmEpilogue<T, kRows>(arguments_, piece, shared_.trays).finish(sums);
     });

@@ -190,17 +190,24 @@ class GemmEpilogue {
   __device__ __forceinline__ void append_heads(const Sums& sums) const {
     const PairEpilogue<T> epilogue = epilogue_of(lane_index(), Finish::kAppendHeads);
     const bool narrows = arguments_.space.cache.fp8 && epilogue.is_cached();
-    const auto fetch = [&](int row) {
-      Settled handoff;
-      PairTarget target =
-          epilogue.prepare(row, arguments_.pass.rows[min(row, end_row_ - 1)], handoff);
-      if (epilogue.is_cached()) target.output = target.other;
-      return target;
+    Settled handoff;
+    struct Fetched {  // smaller than a PairTarget, of which 16 would not fit in the registers
+      float2 turn;
+      int token;  // of the pool
     };
-    for_each_row(sums, fetch, [&](int row, const PairTarget& target, float2 pair) {
-      const Pair<T> rotated = rotate<T>(epilogue.biased(pair), target.operand);
-      ptx::store_if(row < end_row_ && !narrows, target.output, rotated);
-      ptx::store_if(row < end_row_ && narrows, target.output, narrow_pair<T>(rotated));
+    const auto fetch = [&](int index) {
+      const Row& row = arguments_.pass.rows[min(index, end_row_ - 1)];
+      return Fetched{epilogue.prepare(index, row, handoff).operand,
+                     row.page * kPageTokens + (row.position & (kPageTokens - 1))};
+    };
+    for_each_row(sums, fetch, [&](int index, const Fetched& fetched, float2 pair) {
+      __builtin_assume(fetched.token >= 0);
+      const Row row{.position = fetched.token % kPageTokens, .page = fetched.token / kPageTokens};
+      const PairTarget target = epilogue.prepare(index, row, handoff);
+      void* to = epilogue.is_cached() ? target.other : target.output;
+      const Pair<T> rotated = rotate<T>(epilogue.biased(pair), fetched.turn);
+      ptx::store_if(index < end_row_ && !narrows, to, rotated);
+      ptx::store_if(index < end_row_ && narrows, to, narrow_pair<T>(rotated));
     });
   }
 

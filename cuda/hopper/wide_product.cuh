@@ -30,7 +30,7 @@ class WideProduct : GemmStages<kRows> {
 
   __device__ __forceinline__ void consume(Sums& sums) {
     ptx::clear(sums);
-    with_codes(matrix().layout.codes, [&]<Codes kCodes>() {
+    with_codes(matrix().layout.codes, [&]<Codes kCodes>() WARPFUSE_INLINE {
       if constexpr (kCodes == Codes::kNone) {
         multiply_plain(sums);
       } else {

@@ -26,6 +26,13 @@ __device__ __forceinline__ uint32_t pack_e4m3(float4 values) {
   return word;
 }
 
+// To two FP16 numbers. From sm_89 on.
+__device__ __forceinline__ uint32_t unpack_e4m3(uint16_t codes) {
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  return halves;
+}
+
 // Keeps subnormal numbers.
 template <class T>
 __device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {

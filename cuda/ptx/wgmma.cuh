@@ -5,6 +5,10 @@
 
 #include "cuda/ptx/mma.cuh"
 
+// For a lambda that issues products or touches their sums. In a long kernel the compiler would make
+// it a call, and then have each product wait for the one before.
+#define WARPFUSE_INLINE __attribute__((always_inline))
+
 namespace warpfuse::cuda::ptx {
 
 inline constexpr int kWarpgroupThreads = 128;

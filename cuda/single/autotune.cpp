@@ -1,7 +1,5 @@
 // Choosing the FP32 product's tile: by a trial the first time that a shape comes.
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <tuple>
@@ -19,14 +17,9 @@ float milliseconds(const SingleContext& context, const MatmulTile& tile, ops::Li
                    TensorView weights) {
   call.x.columns = weights.columns = std::min(weights.columns, kTrialInputs);
   tile.launch(context, call, weights);
-  const float time = time_launches(context.stream, [&] {
+  return time_launches(context.stream, [&] {
     for (int run = 0; run < kTrialRuns; ++run) tile.launch(context, call, weights);
   });
-  if (std::getenv("SHOW"))
-    std::printf("%dx%d:%.1f ", tile.rows, tile.columns,
-                2e-9 * call.x.rows * weights.rows * weights.columns * kTrialRuns / time),
-        std::fflush(stdout);  // TEMP
-  return time;
 }
 
 const MatmulTile* fastest(const SingleContext& context, const ops::LinearCall& call,

@@ -9,14 +9,13 @@ namespace {
 
 // A warp's lanes lie 4 by 8, and each has some quads of rows by some quads of columns.
 template <int kWarpsDown, int kWarpsAcross_, int kRowQuads_, int kColumnQuads_, int kDepth_,
-          int kStages_, int kResident_>
+          int kStages_>
 struct Shape {
   static constexpr int kWarpsAcross = kWarpsAcross_;
   static constexpr int kRowQuads = kRowQuads_;
   static constexpr int kColumnQuads = kColumnQuads_;
   static constexpr int kDepth = kDepth_;  // inputs of a stage
   static constexpr int kStages = kStages_;
-  static constexpr int kResident = kResident_;  // CTAs of a multiprocessor
   static constexpr int kThreads = 32 * kWarpsDown * kWarpsAcross;
   static constexpr int kRows = kWarpsDown * kRowQuads * 16;
   static constexpr int kColumns = kWarpsAcross * kColumnQuads * 32;
@@ -214,7 +213,7 @@ class Matmul {
 };
 
 template <class S>
-__global__ void __launch_bounds__(S::kThreads, S::kResident)
+__global__ void __launch_bounds__(S::kThreads, 2)
     matmul(const __grid_constant__ MatmulArguments call) {
   extern __shared__ __align__(16) float shared[];
   Matmul<S>(call, shared).run();
@@ -234,13 +233,9 @@ constexpr MatmulTile kTile{S::kRows, S::kColumns, launch<S>};
 }  // namespace
 
 std::span<const MatmulTile> matmul_tiles() {
-  static constexpr MatmulTile kTiles[] = {
-      kTile<Shape<2, 4, 4, 2, 8, 4, 1>>,  kTile<Shape<2, 4, 4, 2, 16, 3, 1>>,
-      kTile<Shape<2, 2, 4, 2, 8, 4, 2>>,  kTile<Shape<2, 2, 4, 2, 16, 3, 2>>,
-      kTile<Shape<4, 2, 2, 2, 16, 3, 2>>, kTile<Shape<2, 2, 2, 2, 16, 4, 2>>,
-      kTile<Shape<2, 4, 2, 1, 32, 3, 2>>, kTile<Shape<2, 2, 2, 1, 32, 3, 2>>,
-      kTile<Shape<2, 2, 1, 1, 32, 4, 2>>,
-  };
+  static constexpr MatmulTile kTiles[] = {kTile<Shape<4, 2, 2, 2, 16, 3>>,
+                                          kTile<Shape<2, 2, 2, 2, 16, 4>>,
+                                          kTile<Shape<2, 2, 1, 1, 32, 4>>};
   return kTiles;
 }
 

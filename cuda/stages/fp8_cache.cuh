@@ -1,8 +1,11 @@
 // Into and out of a cache in FP8. Attention's products take 16 bits, so codes are widened first.
+// Infinities saturate, but a NaN stays one, so that it reaches the logits.
 #pragma once
 
+#include "cuda/ptx/bits.cuh"
 #include "cuda/ptx/global.cuh"
-#include "cuda/stages/unpack.cuh"
+#include "cuda/stages/element.cuh"
+#include "quant/format.h"
 
 namespace warpfuse::cuda {
 
@@ -13,22 +16,32 @@ __device__ __forceinline__ uint16_t narrow_pair(uint32_t pair) {
 #if __CUDA_ARCH__ >= 890
   return ptx::pack_e4m3({first, second, 0, 0});
 #else
-  return float_to_e4m3(first) | float_to_e4m3(second) << 8;
+  const auto code = [](float value) { return isnan(value) ? 0x7f : float_to_e4m3(value); };
+  return code(first) | code(second) << 8;
 #endif
 }
 
-// The 16-bit values of eight codes.
+template <class T>
+__device__ __forceinline__ uint32_t widen_pair(uint16_t codes) {
+#if __CUDA_ARCH__ >= 890
+  const uint32_t halves = ptx::unpack_e4m3(codes);
+#else
+  // With a zero above its exponent, a code is an FP16 number that is 256 times too small. With a
+  // one, the NaN code is a NaN.
+  const uint32_t bits = ptx::permute(codes, 0x9180) << 7 & 0xbf80bf80U;
+  const uint32_t halves = ptx::multiply_pairs<__half>(bits | (bits + 0x00800080U & 0x40004000U),
+                                                      pack_pair<__half>(256, 256));
+#endif
+  if constexpr (std::is_same_v<T, __half>) return halves;
+  const auto [first, second] = unpack_pair<__half>(halves);
+  return pack_pair<T>(first, second);
+}
+
+// The values of eight codes.
 template <class T>
 __device__ __forceinline__ uint4 widen_codes(uint2 codes) {
-  using Unpack = Unpacker<T, Codes::kFp8>;
-  const uint32_t words[2] = {codes.x, codes.y};
-  const ptx::Fragment levels = Unpack({}).levels(words);
-  const auto value = [&](int quarter) {
-    constexpr float kFactor = Unpack::kDivisor;
-    if constexpr (kFactor == 1) return levels.quarter[quarter];
-    return ptx::multiply_pairs<T>(levels.quarter[quarter], pack_pair<T>(kFactor, kFactor));
-  };
-  return {value(0), value(2), value(1), value(3)};
+  return {widen_pair<T>(codes.x), widen_pair<T>(codes.x >> 16), widen_pair<T>(codes.y),
+          widen_pair<T>(codes.y >> 16)};
 }
 
 // Puts a pair in its place in a cache of either kind.

@@ -21,7 +21,7 @@ struct BackendConfig {
   int pages = 0;                  // in the KV pool
   int max_rows = 0;               // of one batch
   // Keys and values are rounded to `precision`, then to the nearest finite E4M3, with no scale.
-  // Every row attends to those, its own too.
+  // A NaN stays one. Every row attends to those, its own too.
   bool fp8_cache = false;
   // Called often while loading, on the loading thread. It may throw to abandon the load.
   std::function<void()> poll;

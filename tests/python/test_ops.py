@@ -26,9 +26,14 @@ QUANTIZED = [
 PLAIN = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
-def slack_with_codes(dtype):
+def slack_of_sums(inputs):
+    """The roundings of an FP32 sum add up like a random walk."""
+    return 2e-6 * math.sqrt(max(inputs / 1024, 1))
+
+
+def slack_with_codes(dtype, inputs):
     """On the CPU, 16-bit inputs meet integer codes as 16-bit integers."""
-    return operand_slack(dtype, 2e-6 if dtype == torch.float32 else 2**-13)
+    return operand_slack(dtype, slack_of_sums(inputs) if dtype == torch.float32 else 2**-13)
 
 
 @each_dtype
@@ -79,9 +84,9 @@ def test_products_with_plain_weights(m, n, k, dtype):
     exact = x.double() @ w.double().T
     by_columns = w.T.contiguous()
     for weights in (w, by_columns.T, ops.quantize_weights(w, PLAIN[dtype])):
-        assert_rounded(ops.linear(x, weights, bias), exact + bias.double(), dtype)
+        assert_rounded(ops.linear(x, weights, bias), exact + bias.double(), dtype, slack_of_sums(k))
     for b in (by_columns, w.T):
-        assert_rounded(ops.matmul(x, b), exact, dtype)
+        assert_rounded(ops.matmul(x, b), exact, dtype, slack_of_sums(k))
 
 
 @each_dtype
@@ -118,11 +123,13 @@ def test_products_with_quantised_weights(format, granularity, dtype):
         packed = ops.quantize_weights(normal(n, k) / math.sqrt(k), format, granularity, group_size)
         w = packed.dequantize().double()
         exact = functional.linear(x.double(), w, bias.double())
-        assert_rounded(ops.linear(x, packed, bias), exact, dtype, slack_with_codes(dtype))
+        assert_rounded(ops.linear(x, packed, bias), exact, dtype, slack_with_codes(dtype, k))
 
         normed = functional.rms_norm(x.double(), (k,), gain.double(), 1e-6)
         exact = functional.gelu(normed @ w.T, approximate="tanh")
-        assert_rounded(ops.fused_inference(x, packed, gain), exact, dtype, slack_with_codes(dtype))
+        assert_rounded(
+            ops.fused_inference(x, packed, gain), exact, dtype, slack_with_codes(dtype, k)
+        )
         assert_rounded(ops.cpu_inference(x, packed, gain), exact, dtype)
 
 

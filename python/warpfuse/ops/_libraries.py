@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,7 +49,10 @@ def in_stream(array: Array, stream: int) -> Context:
     if torch := _torch_of(array):
         cuda = torch.cuda
         return cuda.stream(cuda.ExternalStream(stream) if stream else cuda.default_stream())
-    return _cupy_of(array).cuda.ExternalStream(stream)
+    cuda = _cupy_of(array).cuda
+    if not hasattr(cuda.Stream, "from_external"):  # before CuPy 14
+        return cuda.ExternalStream(stream)
+    return cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
 
 
 def to_numpy(array: Array) -> NDArray[Any]:
