@@ -7,7 +7,8 @@
 
 namespace warpfuse::cuda {
 
-template <class T, int kSlabs, class Worker>
+// `Cached` is T, or uint8_t for a cache in FP8.
+template <class T, class Cached, int kSlabs, class Worker>
 class DecodeAttention {
  public:
   __device__ __forceinline__ DecodeAttention(Worker& worker, const AttentionOp& op,
@@ -27,18 +28,15 @@ class DecodeAttention {
 
  private:
   using Tile = AttentionTile<T, kSlabs, 1>;
+  static constexpr bool kFp8 = sizeof(Cached) == 1;
+  static constexpr int kCachedBlockBytes = kBlockElements * sizeof(Cached);
 
   // The one block of this warp's, if any, that the loader left out.
   struct FreshBlock {
-    int position;   // or -1
-    size_t head;    // in elements of the cache
+    int position;  // or -1
+    const Cached* head;
     uint32_t copy;  // shared address of [key, value][slab]
   };
-
-  __device__ __forceinline__ bool fp8() const { return space_.cache.fp8; }
-  __device__ __forceinline__ int block_bytes() const {
-    return fp8() ? kBlockElements : kBlockBytes;
-  }
 
   __device__ __forceinline__ FreshBlock find_fresh_block() const {
     const int first = first_fresh_block(row_);
@@ -46,24 +44,26 @@ class DecodeAttention {
     const int position = first + index * kBlockRows;
     const int page_index = position / kPageTokens;
     if (position > row_.position || page_index < item_.first_page || page_index > item_.last_page) {
-      return {-1, 0, 0};
+      return {-1, nullptr, 0};
     }
     const int page = page_index == row_.position / kPageTokens
                          ? row_.page
                          : __ldg(space_.pages_of(row_.slot) + page_index);
     DecodeShared::Work& work = decode_shared().work;
-    return {position, space_.cache.head_start(page, item_.kv_head, KeyOrValue::kKey),
-            fp8() ? ptx::shared_address(work.fp8_blocks.fresh[index])
-                  : ptx::shared_address(work.fresh_blocks[index])};
+    return {position,
+            static_cast<const Cached*>(op_.cache) +
+                space_.cache.head_start(page, item_.kv_head, KeyOrValue::kKey),
+            kFp8 ? ptx::shared_address(work.fp8_blocks.fresh[index])
+                 : ptx::shared_address(work.fresh_blocks[index])};
   }
 
-  template <class Element>
   __device__ __forceinline__ void request_fresh_block(int last_position) const {
-    const Element* head = static_cast<const Element*>(op_.cache) + fresh_.head;
+    if (fresh_.position < 0) return;
 #pragma unroll
     for (int slab = 0; slab < 2 * kSlabs; ++slab) {
-      copy_tokens<kBlockRows, 32>(fresh_.copy + slab * kBlockElements * sizeof(Element),
-                                  head + slab * kSlabElements, fresh_.position, last_position);
+      copy_tokens<kBlockRows, 32>(fresh_.copy + slab * kCachedBlockBytes,
+                                  fresh_.head + slab * kSlabElements, fresh_.position,
+                                  last_position);
     }
     ptx::commit_copies();
   }
@@ -74,7 +74,7 @@ class DecodeAttention {
 #pragma unroll
     for (int slab = 0; slab < 2 * kSlabs; ++slab) {
       const int element = slab * kBlockElements + index;
-      if (fp8()) {
+      if constexpr (kFp8) {
         ptx::store_shared(fresh_.copy + element, narrow_pair<T>(pairs[slab]));
       } else {
         ptx::store_shared(fresh_.copy + 2 * element, pairs[slab]);
@@ -85,7 +85,7 @@ class DecodeAttention {
 
   // The address of a block in 16 bits. If that is a copy, it lasts until the next call.
   __device__ __forceinline__ uint32_t in_16_bits(uint32_t block) const {
-    if (!fp8()) return block;
+    if (!kFp8) return block;
     const uint32_t copy =
         ptx::shared_address(decode_shared().work.fp8_blocks.widened[warp_index()]);
     constexpr int kSweeps = kBlockElements / 8 / 32;
@@ -105,8 +105,7 @@ class DecodeAttention {
   __device__ __forceinline__ Tile receive_inputs() const {
     constexpr int kNewestPairs = Worker::kSolo ? 2 * kSlabs : 0;
     worker_.handoff.wait();
-    if (const int last = row_.position - (Worker::kSolo ? 1 : 0); fresh_.position >= 0)
-      fp8() ? request_fresh_block<uint8_t>(last) : request_fresh_block<T>(last);
+    request_fresh_block(Worker::kSolo ? row_.position - 1 : row_.position);
 
     const T* heads = static_cast<const T*>(op_.input) + item_.row * space_.heads_pitch;
     const int head_size = space_.head_size;
@@ -143,8 +142,8 @@ class DecodeAttention {
         for (int page = 0; page < kSplitPages; ++page) {
           if (item_.first_page + page > item_.last_page) break;
           const int offset = page * kPageTokens;
-          const uint32_t streamed = worker_.ring.acquire() + warp_index() * block_bytes();
-          const uint32_t copied = fresh_.copy + (first_slab + slab) * block_bytes();
+          const uint32_t streamed = worker_.ring.acquire() + warp_index() * kCachedBlockBytes;
+          const uint32_t copied = fresh_.copy + (first_slab + slab) * kCachedBlockBytes;
           if (offset <= last)
             use(page, slab, in_16_bits(start + offset == fresh_.position ? copied : streamed));
           worker_.ring.release();
@@ -201,15 +200,24 @@ class DecodeAttention {
   const FreshBlock fresh_;
 };
 
-template <class T, int kSlabs, class Worker>
-__device__ __forceinline__ void run_attention(Worker& worker, const AttentionOp& op) {
+template <class T, class Cached, int kSlabs, class Worker>
+__device__ __forceinline__ void attend_to_splits(Worker& worker, const AttentionOp& op) {
   bool first_item = true;
   for_each_attention_item(worker.space, decode_shared().rows, worker.row_count, op.window,
                           worker.turn, [&](const AttentionItem& item) {
                             if (!first_item) WorkerBarrier::sync();
                             first_item = false;
-                            DecodeAttention<T, kSlabs, Worker>(worker, op, item).run();
+                            DecodeAttention<T, Cached, kSlabs, Worker>(worker, op, item).run();
                           });
+}
+
+template <class T, int kSlabs, class Worker>
+__device__ __forceinline__ void run_attention(Worker& worker, const AttentionOp& op) {
+  if (__builtin_expect(worker.space.cache.fp8, false)) {
+    attend_to_splits<T, uint8_t, kSlabs>(worker, op);
+  } else {
+    attend_to_splits<T, T, kSlabs>(worker, op);
+  }
   if constexpr (!Worker::kSolo) {
     worker.handoff.arrive();
     worker.handoff.wait();

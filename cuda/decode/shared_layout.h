@@ -17,6 +17,9 @@ inline constexpr int kGroupTiles = 32 / kTilePairs;
 // A warp's queue of activations in a batch.
 inline constexpr int kQueueBytes = kPassRows * kLineBytes;
 
+// Bands whose sums the warps add up at once.
+inline constexpr int kExchangedBands = 2;
+
 // A pass's rows of one sequence touch at most this many blocks of the cache.
 inline constexpr int kMaxFreshBlocks = kPassRows / kBlockRows + 1;
 
@@ -32,9 +35,10 @@ struct DecodeShared {
   int mailbox_set;
   bool courier_dismissed;
 
-  struct alignas(kLineBytes) Batch {
+  union alignas(kLineBytes) Batch {
     std::byte queues[kWorkerWarps][kQueueBytes];
-    float2 sums[kWorkerWarps][kBandRows][kGroupTiles * kTilePairs + 2];  // padded across banks
+    // Padded across banks.
+    float2 sums[kExchangedBands][kWorkerWarps][kBandRows][kGroupTiles * kTilePairs + 2];
   };
   struct Attention {
     float outputs[kWorkerWarps][kItemHeads][kMaxHeadSize + 8];  // padded across banks

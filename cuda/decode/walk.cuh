@@ -1,8 +1,10 @@
-// The workers' walk through the ops, in either form of the kernel.
+// The warps' roles and the workers' walk through the ops, in either form of the kernel.
 #pragma once
 
 #include "cuda/decode/attention.cuh"
 #include "cuda/decode/kernels.h"
+#include "cuda/decode/loader.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/stages/embed.cuh"
 #include "cuda/stages/gather.cuh"
 #include "cuda/stages/norm_heads.cuh"
@@ -27,6 +29,22 @@ __device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& argu
     shared.courier_dismissed = false;
   }
   __syncthreads();
+}
+
+template <bool kSolo, class Work, class Help>
+__device__ __forceinline__ void run_warps(const DecodeArguments& arguments, Work work, Help help) {
+  set_up_shared_memory(arguments);
+  const int role = warp_role();
+  if (role < kWorkerWarps) {
+    ptx::grow_registers<kSolo ? 200 : 216>();
+    work();
+  } else {
+    ptx::shrink_registers<kSolo ? 104 : 72>();
+    if (role > kWatchdogWarp) return;
+    if (role == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
+    role == kLoaderWarp ? run_loader<kSolo>(arguments) : help();
+  }
+  dismiss_watchdog();
 }
 
 template <class T, class Worker>

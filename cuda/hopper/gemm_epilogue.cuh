@@ -143,15 +143,39 @@ class GemmEpilogue {
         });
   }
 
+  // Four rounded pairs of one row, shuffled across the banks.
+  __device__ __forceinline__ float4& rounded_at(unsigned row, int quad) const {
+    return tray_[row * (kPairs / 4) + (quad ^ (row & 6))];
+  }
+
+  // Rounded first, twice as many rows fit on the tray, and they leave it 16 bytes at a time.
   __device__ __forceinline__ void store_rounded(const Sums& sums) const {
-    const PairEpilogue<T> epilogue = epilogue_of(lane_index(), Finish::kStoreRounded);
-    for_each_row(
-        sums, [&](int row) { return row < end_row_; },
-        [&](int row, bool wanted, float2 pair) {
-          const float2 y = epilogue.biased(pair);
-          ptx::store_if(wanted, static_cast<Pair<T>*>(op_.output) + own_place(row),
-                        make_pair<T>(y.x, y.y));
-        });
+    constexpr int kRoundRows = kRows < 2 * kTrayRows ? kRows : 2 * kTrayRows;
+    const PairEpilogue<T> epilogue = epilogue_of(held_pair(), Finish::kStoreRounded);
+    const int quad = lane_index() % 8;
+#pragma unroll
+    for (int start = 0; start < kRows; start += kRoundRows) {
+      sync();
+#pragma unroll
+      for (int i = 0; i < kRoundRows / 4; ++i) {
+        const float* pair = sums + start / 2 + i / 2 * 4 + i % 2;
+        const float2 y = epilogue.biased({pair[0], pair[2]});
+        const float4& unit = rounded_at(lane_index() % 4 * 2 + i % 2, held_pair() / 4);
+        ptx::store_shared(
+            ptx::shared_address(&unit + i / 2 * 8 * (kPairs / 4)) + held_pair() % 4 * 4,
+            pack_pair<T>(y.x, y.y));
+      }
+      sync();
+#pragma unroll
+      for (int sweep = 0; sweep < kRoundRows; sweep += ptx::kWarpgroupThreads / 8) {
+        const int line = sweep + threadIdx.x % ptx::kWarpgroupThreads / 8;
+        const int row = first_row_ + start + line;
+        Pair<T>* to =
+            static_cast<Pair<T>*>(op_.output) + wide_product(row, op_.pairs()) + first_pair_;
+        const float4 results = rounded_at(line, quad);
+        if (row < end_row_) __stcg(reinterpret_cast<float4*>(to) + quad, results);
+      }
+    }
   }
 
   // In place.

@@ -5,8 +5,8 @@
 
 #include "cuda/ptx/mma.cuh"
 
-// For a lambda that issues products or touches their sums. In a long kernel the compiler would make
-// it a call, and then have each product wait for the one before.
+// For a long lambda, which the compiler would make a call. Across one, each product waits for the
+// one before, and a warpgroup cannot use the registers that it has gained.
 #define WARPFUSE_INLINE __attribute__((always_inline))
 
 namespace warpfuse::cuda::ptx {
@@ -153,15 +153,19 @@ __device__ __forceinline__ void wgmma_bytes(Sum (&sums)[kCount], const Fragment&
 }
 // clang-format on
 
-// A whole warpgroup gives up registers, or waits to get more.
+// A whole warpgroup gives up registers, or waits to get more. Before Hopper it keeps its own.
 template <int kRegisters>
 __device__ __forceinline__ void shrink_registers() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+#endif
 }
 
 template <int kRegisters>
 __device__ __forceinline__ void grow_registers() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+#endif
 }
 
 }  // namespace warpfuse::cuda::ptx

@@ -2,7 +2,6 @@
 // as its helper.
 #include "cuda/decode/batch/linear.cuh"
 #include "cuda/decode/kernels.h"
-#include "cuda/decode/loader.cuh"
 #include "cuda/decode/walk.cuh"
 
 namespace warpfuse::cuda {
@@ -11,19 +10,12 @@ namespace {
 template <class T, int kSlabs, int kBands>
 __global__ void __launch_bounds__(kDecodeThreads, 1)
     decode_batch(const __grid_constant__ DecodeArguments arguments) {
-  set_up_shared_memory(arguments);
-  const int role = warp_role();
-  if (role == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
-  if (role == kLoaderWarp) {
-    run_loader<BatchWorker<kBands>::kSolo>(arguments);
-  } else if (role == kHelperWarp) {
-    run_courier(arguments.arrivals);
-  } else {
+  const auto work = [&]() WARPFUSE_INLINE {
     BatchWorker<kBands> worker(arguments);
     walk<T, kSlabs>(worker, arguments.ops, arguments.op_count);
     worker.handoff.dismiss_courier();
-  }
-  dismiss_watchdog();
+  };
+  run_warps<BatchWorker<kBands>::kSolo>(arguments, work, [&] { run_courier(arguments.arrivals); });
 }
 
 template <class T, int kSlabs>

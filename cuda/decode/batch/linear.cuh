@@ -22,9 +22,7 @@ class GroupProduct {
         tiles_(group_size<kTiles>(first, op.matrix, worker.turn)) {}
 
   __device__ __forceinline__ void run() {
-    const StreamedActivations<T, kBands> activations(worker_, op_);
-    activations.start();
-    with_block_type<T>(op_.matrix.layout, [&]<class Block>() { accumulate<Block>(activations); });
+    with_block_type<T>(op_.matrix.layout, [&]<class Block>() { accumulate<Block>(); });
     finish();
   }
 
@@ -32,35 +30,57 @@ class GroupProduct {
   static constexpr int kTiles = kGroupTiles;
   static_assert(kTiles * kTilePairs == 32 && kBandRows == kWorkerWarps);
 
+  // With two warps to a scheduler, only a warp's own products hide each other's latency. So it
+  // takes two tiles without a branch. The second may not exist, and its sums are then dropped.
   template <class Block>
-  __device__ __forceinline__ void accumulate(const StreamedActivations<T, kBands>& activations) {
+  __device__ __forceinline__ void accumulate() {
     constexpr int kPerSlot = rounds_per_slot(Block::kFormat);
     const BlockOffsets offsets = BlockOffsets::of(op_.matrix.layout);
-    const int blocks = op_.matrix.blocks;
-    for (int round = 0; round * kWorkerWarps < blocks; ++round) {
-      const bool has_block = round * kWorkerWarps + warp_index() < blocks;
+    StreamedActivations<T, kBands> activations(worker_, op_);
+#pragma unroll 1
+    for (int left = op_.matrix.blocks; left > 0; left -= kWorkerWarps) {
       BandOperand bands[kBands];
-      if (has_block) activations.take(round, bands);
+      activations.take(bands);
+      StoredWords words = {};
 #pragma unroll
-      for (int first = 0; first < kTiles; first += kPerSlot) {
-        if (first >= tiles_) break;
-        const uint32_t slot = worker_.ring.acquire();
+      for (int first = 0; first < kTiles; first += 2) {
+        if (first > 0 && first >= tiles_) break;
 #pragma unroll
-        for (int i = 0; i < kPerSlot; ++i) {
-          if (!has_block || first + i >= tiles_) break;
-          StoredWords words;
-          Block::fetch(words, slot + i * offsets.next_round, 0, offsets);
-          const Block weights(words, 0);
+        for (int tile = first; tile < first + 2; ++tile) {
+          if (tile % kPerSlot != 0 || (tile > first && tile >= tiles_)) continue;
+          const uint32_t slot = worker_.ring.acquire();
 #pragma unroll
-          for (int band = 0; band < kBands; ++band) {
-            weights.times(bands[band]).add_to(sums_[band][first + i]);
-          }
+          for (int i = 0; i < kPerSlot; ++i)
+            Block::fetch(words, slot + i * offsets.next_round, place_of<Block>(tile + i), offsets);
+          worker_.ring.release();
         }
-        worker_.ring.release();
+        if (first == 0) activations.request();
+        if (warp_index() >= left) continue;
+        multiply<Block>(words, first, bands);
       }
     }
 #pragma unroll
     for (int i = 0; i < kBands * kTiles; ++i) sums_[i / kTiles][i % kTiles] *= Block::kSumsFactor;
+  }
+
+  // Among the stored words, which hold a slot or two tiles.
+  template <class Block>
+  __device__ static constexpr int place_of(int tile) {
+    return Block::kFormat == Codes::kInt4 ? tile : tile % 2;
+  }
+
+  template <class Block>
+  __device__ __forceinline__ void multiply(const StoredWords& words, int first,
+                                           const BandOperand (&bands)[kBands]) {
+#pragma unroll
+    for (int tile = first; tile < first + 2; ++tile) {
+      const Block weights(words, place_of<Block>(tile));
+      typename Block::Product products[kBands];
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) products[band] = weights.times(bands[band]);
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) products[band].add_to(sums_[band][tile]);
+    }
   }
 
   __device__ __forceinline__ void finish() const {
@@ -75,21 +95,35 @@ class GroupProduct {
       targets[band] = epilogue.prepare(row, decode_shared().rows[row], worker_.handoff);
     }
 
-    auto& shared = decode_shared().batch.sums;
-    const auto part = [&](int warp) { return shared[warp][warp_index()][lane_index()]; };
+    float2 totals[kBands];
+#pragma unroll
+    for (int first = 0; first < kBands; first += kExchangedBands) {
+      if (first * kBandRows < worker_.row_count) exchange(first, totals);
+    }
+    WorkerBarrier::sync();  // before the next group fills the queues
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      if (band * kBandRows >= worker_.row_count) break;
-      WorkerBarrier::sync();
+      if (tile < tiles_ && band * kBandRows + warp_index() < worker_.row_count)
+        epilogue.finish(targets[band], totals[band], worker_.handoff);
+    }
+  }
+
+  // Adds up the warps' sums for some bands, through the memory of the queues.
+  __device__ __forceinline__ void exchange(int first, float2 (&totals)[kBands]) const {
+    constexpr int kCount = kBands < kExchangedBands ? kBands : kExchangedBands;
+    auto& shared = decode_shared().batch.sums;
+    WorkerBarrier::sync();
 #pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i) {
-        shared[warp_index()][lane_index() % 4 * 2 + i % 2][i / 2 * kTilePairs + lane_index() / 4] =
-            sums_[band][i / 2].pair(i % 2);
-      }
-      WorkerBarrier::sync();
-      if (tile < tiles_ && band * kBandRows + warp_index() < worker_.row_count) {
-        epilogue.finish(targets[band], add_warps<kWorkerWarps>(part), worker_.handoff);
-      }
+    for (int i = 0; i < kCount * kTiles * 2; ++i) {
+      const int band = i / 2 / kTiles, tile = i / 2 % kTiles;
+      shared[band][warp_index()][lane_index() % 4 * 2 + i % 2]
+            [tile * kTilePairs + lane_index() / 4] = sums_[first + band][tile].pair(i % 2);
+    }
+    WorkerBarrier::sync();
+#pragma unroll
+    for (int band = 0; band < kCount; ++band) {
+      totals[first + band] = add_warps<kWorkerWarps>(
+          [&](int warp) { return shared[band][warp][warp_index()][lane_index()]; });
     }
   }
 

@@ -1,6 +1,5 @@
 // Decode for one row: a CTA per multiprocessor, with the finisher as its helper.
 #include "cuda/decode/kernels.h"
-#include "cuda/decode/loader.cuh"
 #include "cuda/decode/solo/linear.cuh"
 #include "cuda/decode/walk.cuh"
 
@@ -27,25 +26,16 @@ __device__ __forceinline__ void empty_mailboxes(void* words, size_t bytes) {
 template <class T, int kSlabs>
 __global__ void __launch_bounds__(kDecodeThreads, 1)
     decode_solo(const __grid_constant__ DecodeArguments arguments) {
-  set_up_shared_memory(arguments);
-  const int role = warp_role();
-  if (role == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
-  if (role == kLoaderWarp) {
-    run_loader<SoloWorker::kSolo>(arguments);
-    return dismiss_watchdog();
-  }
-
   const Mailboxes& mailboxes = arguments.mailboxes;
-  const int set = claim_mailboxes(mailboxes);
-  const Op* ops = mailboxes.sets[set].ops;
-  if (role == kHelperWarp) {
-    run_finisher<T>(arguments, ops);
-  } else {
+  const auto work = [&]() WARPFUSE_INLINE {
+    const int set = claim_mailboxes(mailboxes);
     empty_mailboxes(mailboxes.sets[1 - set].words, mailboxes.set_bytes);
     SoloWorker worker(arguments);
-    walk<T, kSlabs>(worker, ops, arguments.op_count);
-  }
-  dismiss_watchdog();
+    walk<T, kSlabs>(worker, mailboxes.sets[set].ops, arguments.op_count);
+  };
+  run_warps<SoloWorker::kSolo>(arguments, work, [&] {
+    run_finisher<T>(arguments, mailboxes.sets[claim_mailboxes(mailboxes)].ops);
+  });
 }
 
 }  // namespace
