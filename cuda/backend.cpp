@@ -83,7 +83,7 @@ class CudaBackend final : public Backend {
     if (config.precision != DType::kF32) {
       decode_kernel_.emplace(DecodeConfig{
           .precision = config.precision,
-          .slabs = space().cache.slabs,
+          .cache = space().cache,
           .ops = ops(),
           .ctas = options.multiprocessors,
           .shared_bytes = options.shared_bytes,

@@ -42,7 +42,7 @@ check_sanitizers() (
     run_gtest test_cuda '*OfNormedInputs/int8' "${sanitizer[@]}" --tool $tool
     run_gtest test_backend 'Stages.Prompt/cuda_bf16_head80' "${sanitizer[@]}" --tool $tool
   done
-  run_gtest test_backend '*Stages.*/cuda_fp16*_oddwidths:*/cuda_*_head80' "${sanitizer[@]}" --tool memcheck
+  run_gtest test_backend '*Stages.*/cuda_fp16*_oddwidths:*Cuts.GeneratedRow*/cuda_fp16*_oddwidths:*/cuda_*_head80' "${sanitizer[@]}" --tool memcheck
   run_gtest test_backend '*Fp8Cache.Matches*cuda_bf16*' "${sanitizer[@]}" --tool memcheck
   # Without its cache, each of PyTorch's tensors is an allocation with bounds of its own.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" --kernel-name kns=warpfuse \

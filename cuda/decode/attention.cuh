@@ -211,9 +211,13 @@ __device__ __forceinline__ void attend_to_splits(Worker& worker, const Attention
                           });
 }
 
-template <class T, int kSlabs, class Worker>
+// The kinds of cache that a kernel has code for.
+enum class Caches { k16Bit, kFp8, kBoth };
+
+template <class T, int kSlabs, Caches kCaches, class Worker>
 __device__ __forceinline__ void run_attention(Worker& worker, const AttentionOp& op) {
-  if (__builtin_expect(worker.space.cache.fp8, false)) {
+  if (kCaches == Caches::kBoth ? __builtin_expect(worker.space.cache.fp8, false)
+                               : kCaches == Caches::kFp8) {
     attend_to_splits<T, uint8_t, kSlabs>(worker, op);
   } else {
     attend_to_splits<T, T, kSlabs>(worker, op);

@@ -36,10 +36,10 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
                       ring.offset + kFewestRingSlots * slot_bytes, ". Use the device \"cpu\"");
   }
   const size_t solo_bytes = kSoloInputOffset + size_t{kWorkerWarps} * kLineBytes * most_rounds;
-  solo_ = {solo_kernel(config.precision, config.slabs),
+  solo_ = {solo_kernel(config.precision, config.cache), kSoloThreads,
            fit_ring(std::max(kSoloSharedBytes, solo_bytes), slot_bytes, config.shared_bytes)};
-  one_band_ = {batch_kernel(config.precision, config.slabs, kBandRows), ring};
-  all_bands_ = {batch_kernel(config.precision, config.slabs, kPassRows), ring};
+  one_band_ = {batch_kernel(config.precision, config.cache.slabs, kBandRows), kBatchThreads, ring};
+  all_bands_ = {batch_kernel(config.precision, config.cache.slabs, kPassRows), kBatchThreads, ring};
   if (solo_.ring.slots < kFewestRingSlots) solo_ = one_band_;
   for (const Form& form : {solo_, one_band_, all_bands_}) {
     allow_shared_memory(form.kernel, config.shared_bytes);
@@ -51,7 +51,7 @@ void DecodeKernel::launch(DecodeArguments& arguments, bool whole_model, cudaStre
   const Form& form = arguments.row_count == 1 && whole_model ? solo_ : batch;
   arguments.ring = form.ring;
   void* parameters[] = {&arguments};
-  check(cudaLaunchCooperativeKernel(form.kernel, ctas_, kDecodeThreads, parameters,
+  check(cudaLaunchCooperativeKernel(form.kernel, ctas_, form.threads, parameters,
                                     form.ring.offset + form.ring.slots * form.ring.slot_bytes,
                                     stream),
         "launching the decode kernel");

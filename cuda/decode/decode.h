@@ -48,7 +48,7 @@ struct DecodeArguments {
 
 struct DecodeConfig {
   DType precision;
-  int slabs;  // of a head
+  CacheLayout cache;
   std::span<const Op> ops;
   int ctas;
   size_t shared_bytes;  // that a CTA may use
@@ -64,6 +64,7 @@ class DecodeKernel {
  private:
   struct Form {
     const void* kernel;
+    int threads;
     RingShape ring;
   };
 

@@ -5,14 +5,17 @@
 
 namespace warpfuse::cuda {
 
-// After the workers come a helper that depends on the form, the loader, the watchdog and an idle
-// warp. They make up a warpgroup, which on Hopper passes some of its registers to the workers.
+// After the workers come a helper that depends on the form, the loader and the watchdog.
 inline constexpr int kHelperWarp = kWorkerWarps;
 inline constexpr int kLoaderWarp = kWorkerWarps + 1;
 inline constexpr int kWatchdogWarp = kWorkerWarps + 2;
-inline constexpr int kDecodeThreads = (kWorkerWarps + 4) * 32;
+inline constexpr int kSoloThreads = (kWatchdogWarp + 1) * 32;
 
-const void* solo_kernel(DType precision, int slabs);
+// An idle warp makes those three a warpgroup, which on Hopper passes registers to the workers. That
+// would cost the solo form 1%.
+inline constexpr int kBatchThreads = kSoloThreads + 32;
+
+const void* solo_kernel(DType precision, const CacheLayout& cache);
 const void* batch_kernel(DType precision, int slabs, int rows);
 
 }  // namespace warpfuse::cuda

@@ -36,11 +36,11 @@ __device__ __forceinline__ void run_warps(const DecodeArguments& arguments, Work
   set_up_shared_memory(arguments);
   const int role = warp_role();
   if (role < kWorkerWarps) {
-    ptx::grow_registers<kSolo ? 200 : 216>();
+    if constexpr (!kSolo) ptx::grow_registers<216>();
     work();
   } else {
-    ptx::shrink_registers<kSolo ? 104 : 72>();
-    if (role > kWatchdogWarp) return;
+    if constexpr (!kSolo) ptx::shrink_registers<72>();
+    if (!kSolo && role > kWatchdogWarp) return;
     if (role == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
     role == kLoaderWarp ? run_loader<kSolo>(arguments) : help();
   }
@@ -73,7 +73,7 @@ __device__ __forceinline__ void run_norm_heads(Worker& worker, const NormHeadsOp
 }
 
 // Each op is copied to shared memory during the one before it, so that reading it costs no time.
-template <class T, int kSlabs, class Worker>
+template <class T, int kSlabs, Caches kCaches, class Worker>
 __device__ __forceinline__ void walk(Worker& worker, const Op* ops, int op_count) {
   const auto request = [&](int index) {
     if (threadIdx.x < sizeof(Op) / 16 && index < op_count) {
@@ -96,7 +96,7 @@ __device__ __forceinline__ void walk(Worker& worker, const Op* ops, int op_count
     if (op.kind == OpKind::kLinear) {
       run_linear<T>(worker, op.linear);
     } else if (op.kind == OpKind::kAttention) {
-      run_attention<T, kSlabs>(worker, op.attention);
+      run_attention<T, kSlabs, kCaches>(worker, op.attention);
     } else if (op.kind == OpKind::kNormHeads) {
       run_norm_heads<T>(worker, op.norm_heads);
     } else if (op.kind == OpKind::kGather) {

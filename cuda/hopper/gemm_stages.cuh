@@ -3,6 +3,7 @@
 
 #include "cuda/hopper/pipeline.cuh"
 #include "cuda/prefill/prefill.h"
+#include "cuda/ptx/copy.cuh"
 
 namespace warpfuse::cuda {
 
@@ -53,9 +54,11 @@ class GemmStages {
         {index * kBlockColumns, piece_.first_row + share, plane}, next_.filled());
   }
 
-  // `from` counts bytes of a tile, and `to` bytes of the stage.
+  // `from` counts bytes of a tile, and `to` bytes of the stage. The CTAs that want these weights
+  // run together, while the rows are wanted again by every wave, so the weights leave L2 first.
   __device__ __forceinline__ void request_tiles(const CUtensorMap& map, int from, int to) const {
-    ptx::copy_box(next_.data() + to, map, int3{from / 8, piece_.first_tile, 0}, next_.filled());
+    ptx::copy_box(next_.data() + to, map, int3{from / 8, piece_.first_tile, 0}, next_.filled(),
+                  ptx::evict_first_policy());
   }
 
   // All CTAs reach their epilogues at once, which memory could not keep up with. So the last stages

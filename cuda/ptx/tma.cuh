@@ -34,6 +34,16 @@ __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, in
       : "memory");
 }
 
+// The same, with a policy for L2.
+__device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, int3 at,
+                                         uint32_t barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
 __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, int4 at,
                                          uint32_t barrier) {
   asm volatile(

@@ -48,10 +48,13 @@ const MatmulTile* choose(const SingleContext& context, const ops::LinearCall& ca
   const std::tuple shape{context.index, ceil_div<int64_t>(call.x.rows, matmul_tiles().back().rows),
                          weights.rows, std::min(weights.columns, kTrialInputs),
                          weights.column_stride == 1};
-  const std::scoped_lock lock(mutex);
+  std::unique_lock lock(mutex);
   if (const auto found = known.find(shape); found != known.end()) return found->second;
+  lock.unlock();  // the trial waits for the stream, which may be waiting for another thread's call
   if (context.capturing()) return guess(context, call.x.rows, weights.rows);
-  return known.emplace(shape, fastest(context, call, weights)).first->second;
+  const MatmulTile* tile = fastest(context, call, weights);
+  lock.lock();
+  return known.emplace(shape, tile).first->second;
 }
 
 }  // namespace

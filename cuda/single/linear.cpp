@@ -10,6 +10,7 @@ namespace {
 constexpr int kFewRows = 64;
 constexpr int kFewFp32Rows = 16;
 constexpr int64_t kGemmRows = 8192;  // of one launch, which bounds the scratch
+constexpr int64_t kWidenedBytes = 64 << 20;  // of weights in FP32 at a time
 
 bool is_fused(const ops::LinearCall& call) {
   return call.norm.kind != NormKind::kNone || call.activation;
@@ -84,11 +85,19 @@ void run_gemm(const SingleContext& context, const ops::LinearCall& call,
 
 void run_widened(const SingleContext& context, const ops::LinearCall& call,
                  const DeviceMatrix& matrix) {
-  const Temporary values = context.allocate(sizeof(float) * matrix.outputs * matrix.inputs);
-  launch_read_rows(context, matrix, nullptr, matrix.outputs,
-                   reinterpret_cast<float*>(values.get()));
-  run_matmul(context, call,
-             {DType::kF32, values.get(), matrix.outputs, matrix.inputs, matrix.inputs});
+  const int64_t row_bytes = int64_t{sizeof(float)} * matrix.inputs;
+  const int at_once = round_up(static_cast<int>(ceil_div(kWidenedBytes, row_bytes)), kBlockRows);
+  const Temporary values = context.allocate(std::min(at_once, matrix.outputs) * row_bytes);
+  for (int first = 0; first < matrix.outputs; first += at_once) {
+    const int count = std::min(at_once, matrix.outputs - first);
+    DeviceMatrix rest = matrix;
+    rest.packed.data = matrix.packed.tile(first / kBlockRows);
+    launch_read_rows(context, rest, nullptr, count, reinterpret_cast<float*>(values.get()));
+    ops::LinearCall part = call;
+    part.y.data = call.y.address(0, first);
+    if (call.bias) part.bias = call.bias.slice_columns(first, count);
+    run_matmul(context, part, {DType::kF32, values.get(), count, matrix.inputs, matrix.inputs});
+  }
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from arrays import assert_rounded, each_dtype, normal, operand_slack
-from warpfuse import ops
+from warpfuse import DeviceError, _native, ops
 
 pytestmark = pytest.mark.usefixtures("default_device")
 
@@ -193,3 +193,15 @@ def test_benchmark_counts_bytes_and_operations(device):
     assert result.linear.bytes_per_second * result.linear.seconds == pytest.approx(moved)
     names = [line.split()[0] for line in str(result).splitlines()]
     assert names == ["fused", "rms_norm", "linear", "gelu"]
+
+
+def test_benchmark_falls_back_from_an_unusable_gpu(monkeypatch):
+    def refuse(*arguments):
+        raise DeviceError("too old")
+
+    monkeypatch.setattr(_native, "nvidia_gpu_present", lambda: True)
+    monkeypatch.setattr(_native, "Gpu", refuse)
+    with pytest.warns(RuntimeWarning, match="timing the CPU.*too old"):
+        assert ops.benchmark(3, 64, 128).fused.seconds > 0
+    with pytest.raises(DeviceError):
+        ops.benchmark(3, 64, 128, "cuda")

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 from functools import partial
 
 import pytest
@@ -124,6 +125,20 @@ def test_weights_are_the_same_on_both_devices_and_move_between_them(format):
         assert twin.device == "cuda:0"
         assert torch.equal(twin.dequantize().cpu(), on_cpu.dequantize())
     assert torch.equal(packed.to(w).dequantize(), on_cpu.dequantize())
+
+
+def test_weights_from_a_library_with_nothing_but_dlpack_come_back():
+    w = on_gpu(35, 601)
+    bare = SimpleNamespace(__dlpack__=w.__dlpack__, __dlpack_device__=w.__dlpack_device__)
+    packed, expected = ops.quantize_weights(bare), ops.quantize_weights(w).dequantize()
+    assert packed.device == "cuda:0"
+    assert packed.dequantize().tolist() == expected.tolist()
+    assert torch.equal(packed.to(w).dequantize(), expected)
+
+
+def test_a_large_matrix_is_widened_in_parts():
+    x, bias, packed = on_gpu(20, 4099), on_gpu(9001), ops.quantize_weights(on_gpu(9001, 4099))
+    assert torch.equal(ops.linear(x, packed, bias), ops.linear(x, packed.dequantize(), bias))
 
 
 def test_arguments_on_two_devices_are_named():

@@ -120,6 +120,10 @@ def test_a_quantised_model_moves_to_the_gpu_and_back():
     assert torch.equal(model.cpu()(ids[None]).logits, expected)
 
 
+def test_a_quantised_layer_moves_to_the_meta_device():
+    assert QuantizedLinear.from_linear(nn.Linear(8, 4)).to("meta").bias.is_meta
+
+
 def test_the_saved_form_is_as_documented():
     matrix = QuantizedMatrix(normal(5, 200) * torch.where(torch.arange(200) == 9, 50, 1))
     state = matrix.state_dict()

@@ -8,11 +8,11 @@ namespace warpfuse::cuda {
 namespace {
 
 template <class T, int kSlabs, int kBands>
-__global__ void __launch_bounds__(kDecodeThreads, 1)
+__global__ void __launch_bounds__(kBatchThreads, 1)
     decode_batch(const __grid_constant__ DecodeArguments arguments) {
   const auto work = [&]() WARPFUSE_INLINE {
     BatchWorker<kBands> worker(arguments);
-    walk<T, kSlabs>(worker, arguments.ops, arguments.op_count);
+    walk<T, kSlabs, Caches::kBoth>(worker, arguments.ops, arguments.op_count);
     worker.handoff.dismiss_courier();
   };
   run_warps<BatchWorker<kBands>::kSolo>(arguments, work, [&] { run_courier(arguments.arrivals); });

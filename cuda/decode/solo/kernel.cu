@@ -23,27 +23,34 @@ __device__ __forceinline__ void empty_mailboxes(void* words, size_t bytes) {
   }
 }
 
-template <class T, int kSlabs>
-__global__ void __launch_bounds__(kDecodeThreads, 1)
+// There are no registers to spare for a second kind of cache.
+template <class T, int kSlabs, Caches kCaches>
+__global__ void __launch_bounds__(kSoloThreads, 1)
     decode_solo(const __grid_constant__ DecodeArguments arguments) {
   const Mailboxes& mailboxes = arguments.mailboxes;
   const auto work = [&]() WARPFUSE_INLINE {
     const int set = claim_mailboxes(mailboxes);
     empty_mailboxes(mailboxes.sets[1 - set].words, mailboxes.set_bytes);
     SoloWorker worker(arguments);
-    walk<T, kSlabs>(worker, mailboxes.sets[set].ops, arguments.op_count);
+    walk<T, kSlabs, kCaches>(worker, mailboxes.sets[set].ops, arguments.op_count);
   };
   run_warps<SoloWorker::kSolo>(arguments, work, [&] {
     run_finisher<T>(arguments, mailboxes.sets[claim_mailboxes(mailboxes)].ops);
   });
 }
 
+template <class T, int kSlabs>
+auto kernel_for(bool fp8_cache) {
+  return fp8_cache ? decode_solo<T, kSlabs, Caches::kFp8> : decode_solo<T, kSlabs, Caches::k16Bit>;
+}
+
 }  // namespace
 
-const void* solo_kernel(DType precision, int slabs) {
+const void* solo_kernel(DType precision, const CacheLayout& cache) {
   void (*kernel)(DecodeArguments) = nullptr;
-  with_16_bit_type(precision,
-                   [&]<class T>() { kernel = slabs == 1 ? decode_solo<T, 1> : decode_solo<T, 2>; });
+  with_16_bit_type(precision, [&]<class T>() {
+    kernel = cache.slabs == 1 ? kernel_for<T, 1>(cache.fp8) : kernel_for<T, 2>(cache.fp8);
+  });
   return reinterpret_cast<const void*>(kernel);
 }
 

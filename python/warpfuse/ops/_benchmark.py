@@ -5,6 +5,7 @@ import itertools
 import re
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from warpfuse import _native
 from warpfuse._arguments import as_count, as_text
+from warpfuse.errors import DeviceError
 from warpfuse.ops._libraries import Array
 from warpfuse.ops._operand import MOST_ROWS, Operand
 from warpfuse.ops._products import fused_inference, linear
@@ -91,7 +93,14 @@ def _open_gpu(device: str) -> _native.Gpu | None:
         return None
     if not (named := re.fullmatch("auto|cuda(?::([0-9]{1,4}))?", device)):
         raise ValueError(f'device must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}')
-    return _native.Gpu(int(named[1] or 0), 0, True)
+    try:
+        return _native.Gpu(int(named[1] or 0), 0, True)
+    except DeviceError as error:
+        if device != "auto":
+            raise
+        message = f"timing the CPU, since the GPU is unusable: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return None
 
 
 def _time_on_cpu(x: Array, packed: PackedWeights, count: int) -> list[float]:

@@ -24,8 +24,7 @@ class Place:
         if self.device != "cpu":
             current = _libraries.current_stream(array)
             self.stream = (current or 0) if stream is None else _handle_of(stream)
-            index = int(self.device.removeprefix("cuda:"))
-            self.gpu = _native.Gpu(index, self.stream, current is None)
+            self.gpu = _native.Gpu(gpu_index(self.device), self.stream, current is None)
         elif stream is not None:
             raise ValueError("stream is given, but the arrays are on the CPU; leave it at None")
 
@@ -66,6 +65,10 @@ def device_named(name: str, kind: int, index: int) -> str:
     if kind not in _HOST_TYPES + _CUDA_TYPES:
         raise DeviceError(f"{name} is on a device of DLPack type {kind}; use the CPU or CUDA")
     return "cpu" if kind in _HOST_TYPES else f"cuda:{index}"
+
+
+def gpu_index(device: str) -> int:
+    return int(device.removeprefix("cuda:"))
 
 
 def _handle_of(stream: Any) -> int:

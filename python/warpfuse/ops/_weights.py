@@ -10,7 +10,7 @@ from warpfuse.ops import _libraries
 from warpfuse.ops._codes import WHOLE_ROW_GROUP, Codes
 from warpfuse.ops._libraries import Array
 from warpfuse.ops._operand import NATIVE_DTYPES, Operand
-from warpfuse.ops._place import Place
+from warpfuse.ops._place import Place, gpu_index
 
 PLAIN_FORMATS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _GROUP_SIZES = {"int8": (32, 64, 128), "fp8": (64, 128), "int4": (32, 64, 128)}
@@ -72,19 +72,18 @@ class PackedWeights:
         values = _libraries.empty(self._like, (*wanted.shape, inputs), "float32")
         result = Operand.first("the result", values)
         where = (wanted.ctypes.data, wanted.size, result.address)
-        if isinstance(self._native, _native.Weights):
-            self._native.read_rows(*where)
-        else:
+        if result.place.gpu:
             result.place.kernels.read_rows(self._native, *where)
+        else:
+            self._on_host().read_rows(*where)
         return values
 
     def _on_host(self, place: Place | None = None) -> _native.Weights:
         if isinstance(self._native, _native.Weights):
             return self._native
-        weights: _native.Weights = (place or Place("like", self._like)).kernels.download(
-            self._native
-        )
-        return weights
+        # `_like` is NumPy's if the weights came from a library that has no way to make arrays.
+        gpu = (place or Place("like", self._like)).gpu
+        return (gpu or _native.Gpu(gpu_index(self._device), 0, True)).download(self._native)
 
     def __repr__(self) -> str:
         return f"PackedWeights(shape={self.shape}, format={self.format!r}, nbytes={self.nbytes})"

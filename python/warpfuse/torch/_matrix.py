@@ -105,7 +105,8 @@ class QuantizedMatrix(nn.Module):
     def _apply(self, change: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """The packed weights follow the buffers to another device."""
         super()._apply(change, recurse)
-        if str(self.outlier_weights.device) != self.packed.device:
+        device = self.outlier_weights.device
+        if device.type in ("cpu", "cuda") and str(device) != self.packed.device:
             self.packed = self.packed.to(self.outlier_weights)
         return self
 
