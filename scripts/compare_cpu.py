@@ -7,24 +7,19 @@ median of those within a round.
 """
 
 import argparse
-import multiprocessing
-import random
-import re
+import sys
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from cpu_peers import copies, runners
+from benchmarking import copies, pytorch, runners
+from benchmarking.worker import PROMPT_TOKENS, STEPS, Worker, make_prompts, new_process
 
 import warpfuse
 from warpfuse import _native
-
-PROMPT_TOKENS = 448
-STEPS = 128
 
 # Our options, and the peer that each is held against.
 MATCHES: dict[str, tuple[dict[str, Any], str]] = {
@@ -42,29 +37,16 @@ class Timing(NamedTuple):
     peak_bytes: int  # of the process so far
 
 
-_runner: runners.Runner  # of a worker process
-
-
-def _start(make: Callable[[], runners.Runner]) -> None:
-    global _runner
-    _runner = make()
-
-
-def _time(prompt: list[int]) -> Timing:
-    tokens, first, last = _runner.generate(prompt, 1 + STEPS)
-    kibibytes = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]
-    return Timing(tokens, len(prompt) / first, STEPS / (last - first), int(kibibytes) * 1024)
-
-
-def _process(*start: Any) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *start)
+def time_once(worker: Worker) -> Timing:
+    tokens, first, last = worker.generate(make_prompts(1, PROMPT_TOKENS), 1 + STEPS)
+    return Timing(tokens, PROMPT_TOKENS / first, STEPS / (last - first), worker.peak_host_bytes())
 
 
 def contenders(model: Path, folder: Path, threads: int) -> dict[str, Callable[[], runners.Runner]]:
     """In the order of their turns, each of ours next to its peer."""
     makers: dict[str, Callable[[], runners.Runner]] = {}
     for name, (options, peer) in MATCHES.items():
-        ours = partial(runners.Warpfuse, model, threads, options)
+        ours = partial(runners.Warpfuse, model, options | {"device": "cpu", "threads": threads})
         if peer.startswith("llama.cpp"):
             llama = partial(runners.LlamaCpp, folder / f"{peer.split()[1]}.gguf", threads)
             makers[peer] = partial(llama, flash_attention=False)
@@ -73,20 +55,18 @@ def contenders(model: Path, folder: Path, threads: int) -> dict[str, Callable[[]
         else:
             makers[f"warpfuse {name}"] = ours
             makers[peer] = partial(runners.CTranslate2, folder / "ctranslate2", threads)
-    makers["transformers FP32"] = partial(runners.Transformers, model, threads)
+    makers["transformers FP32"] = partial(pytorch.Eager, model, "cpu", threads)
     return makers
 
 
 def race(makers: dict[str, Callable[[], runners.Runner]], rounds: int) -> dict[str, list[Timing]]:
-    # A model goes on with a repeated pattern, so a bad conversion shows in its tokens.
-    prompt = random.Random(0).sample(range(1000, 10000), PROMPT_TOKENS // 7) * 7
-    workers = {name: _process(_start, (make,)) for name, make in makers.items()}
+    workers = {name: Worker(make) for name, make in makers.items()}
     timings: dict[str, list[Timing]] = {name: [] for name in makers}
     for _ in range(1 + rounds):
         for name, worker in workers.items():
-            timings[name].append(worker.submit(_time, prompt).result())
+            timings[name].append(time_once(worker))
     for worker in workers.values():
-        worker.shutdown()
+        worker.close()
     return {name: runs[1:] for name, runs in timings.items()}  # the first warms up
 
 
@@ -133,8 +113,11 @@ def main() -> None:
         model = warpfuse.download(arguments.model)
     print(f"{arguments.model}, {arguments.threads} threads, {arguments.rounds} rounds")
     with tempfile.TemporaryDirectory() as folder:
-        with _process() as converter:
-            converter.submit(copies.write_copies, model, Path(folder)).result()
+        with new_process() as converter:
+            types = ["F16", "Q8_0", "Q4_0"]
+            if refusal := converter.submit(copies.write_ggufs, model, Path(folder), types).result():
+                sys.exit(refusal)
+            converter.submit(copies.write_ctranslate2, model, Path(folder, "ctranslate2")).result()
         report(race(contenders(model, Path(folder), arguments.threads), arguments.rounds))
 
 

@@ -1,28 +1,41 @@
 """Converts a Hugging Face model to the files that llama.cpp and CTranslate2 read."""
 
 import ctypes
-import sys
+import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-GGUF_TYPES = ("F16", "Q8_0", "Q4_0")
 
-
-def write_copies(model: Path, folder: Path) -> None:
-    """Fills `folder` with TYPE.gguf for each of GGUF_TYPES, and the folder `ctranslate2`."""
+def has_gpu_code() -> bool:
     import llama_cpp
-    from ctranslate2.converters import TransformersConverter
 
+    return bool(llama_cpp.llama_supports_gpu_offload())
+
+
+def write_ggufs(model: Path, folder: Path, types: Iterable[str]) -> str | None:
+    """Writes TYPE.gguf for each of `types`, such as F16 and Q4_0, or says why it cannot."""
+    import llama_cpp
+
+    family = json.loads((model / "config.json").read_bytes())["model_type"]
+    if family not in ("gpt2", "llama"):
+        return f"only gpt2 and llama models are converted, and this is a {family}"
     llama_cpp._logger.set_verbose(False)
     source = folder / "F16.gguf"
     _write_gguf(model, source)
-    for name in GGUF_TYPES[1:]:
+    for name in set(types) - {"F16"}:
         params = llama_cpp.llama_model_quantize_default_params()
         params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")
         target = folder / f"{name}.gguf"
         if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params)):
-            sys.exit(f"llama.cpp could not write {target}")
-    TransformersConverter(str(model)).convert(str(folder / "ctranslate2"), quantization="int8")
+            return f"llama.cpp could not write {target}"
+    return None
+
+
+def write_ctranslate2(model: Path, folder: Path) -> None:
+    from ctranslate2.converters import TransformersConverter
+
+    TransformersConverter(str(model)).convert(str(folder), quantization="int8")
 
 
 def _write_gguf(model: Path, target: Path) -> None:
@@ -32,8 +45,6 @@ def _write_gguf(model: Path, target: Path) -> None:
 
     network = AutoModelForCausalLM.from_pretrained(model)
     config = network.config
-    if config.model_type not in ("gpt2", "llama"):
-        sys.exit(f"only gpt2 and llama models are converted, and this is a {config.model_type}")
     writer = gguf.GGUFWriter(target, config.model_type)
     _describe(config, writer)
 

@@ -1,0 +1,1 @@
+"""What run_benchmark.py and compare_cpu.py are made of."""

@@ -1,0 +1,54 @@
+"""An engine in a process of its own, so that its memory and its threads are its alone."""
+
+import multiprocessing
+import random
+import re
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarking.runners import Prompts, Run, Runner
+
+# Of the standard decode test.
+PROMPT_TOKENS = 448
+STEPS = 128
+
+_runner: Runner  # of a worker process
+
+
+def make_prompts(count: int, length: int) -> Prompts:
+    """A model goes on with a repeated pattern, so a bad conversion shows in its tokens."""
+    patterns = (random.Random(seed).sample(range(1000, 10000), 64) for seed in range(count))
+    return [(pattern * length)[:length] for pattern in patterns]
+
+
+def new_process(*start: Any) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *start)
+
+
+class Worker:
+    def __init__(self, make: Callable[[], Runner]) -> None:
+        self._process = new_process(_start, (make,))
+
+    def generate(self, prompts: Prompts, count: int) -> Run:
+        return self._process.submit(_generate, prompts, count).result()
+
+    def peak_host_bytes(self) -> int:
+        return self._process.submit(_peak_bytes).result()
+
+    def close(self) -> None:
+        self._process.shutdown()
+
+
+def _start(make: Callable[[], Runner]) -> None:
+    global _runner
+    _runner = make()
+
+
+def _generate(prompts: Prompts, count: int) -> Run:
+    return _runner.generate(prompts, count)
+
+
+def _peak_bytes() -> int:
+    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024

@@ -1,1 +1,0 @@
-"""The engines that compare_cpu.py times, and their copies of a model."""
