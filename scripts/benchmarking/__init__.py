@@ -1,1 +1,1 @@
-"""What run_benchmark.py and compare_cpu.py are made of."""
+"""What the benchmark scripts are made of."""

@@ -1,5 +1,6 @@
 """transformers' models, run in three ways. They import PyTorch only when they are made."""
 
+import inspect
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -57,17 +58,20 @@ class Compiled(Eager):
         super().__init__(model, device, threads)
         self._torch._dynamo.config.automatic_dynamic_shapes = False
         self._caches: dict[int, Any] = {}  # by batch
+        renamed = "cache" in inspect.signature(self._network.forward).parameters
+        self._keyword = "cache" if renamed else "past_key_values"
 
-    def _empty_cache(self, batch: int) -> Any:
+    def _empty_cache(self, batch: int) -> dict[str, Any]:
+        """As a keyword argument."""
         from transformers import StaticCache
 
         if batch not in self._caches:
             self._caches[batch] = StaticCache(self._network.config, CONTEXT)
         self._caches[batch].reset()
-        return self._caches[batch]
+        return {self._keyword: self._caches[batch]}
 
     def _continue(self, ids: Any, count: int, clock: _Clock, **options: Any) -> Any:
-        return super()._continue(ids, count, clock, past_key_values=self._empty_cache(len(ids)))
+        return super()._continue(ids, count, clock, **self._empty_cache(len(ids)))
 
 
 class Graph(Compiled):
@@ -81,7 +85,7 @@ class Graph(Compiled):
         batch, length = ids.shape
         clock.put()
         cache = self._empty_cache(batch)
-        first = self._network(ids, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+        first = self._network(ids, logits_to_keep=1, **cache).logits.argmax(-1)
         clock.put(first.cpu())
         if count == 1:
             return first
@@ -105,7 +109,7 @@ class Graph(Compiled):
                 tokens.index_select(1, position),
                 position_ids=position[None],
                 attention_mask=(places <= position).expand(batch, 1, 1, -1),
-                past_key_values=cache,
+                **cache,
             ).logits
             tokens.index_copy_(1, position.add_(1), logits.argmax(-1))
 

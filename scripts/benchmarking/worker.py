@@ -35,7 +35,7 @@ class Worker:
         return self._process.submit(_generate, prompts, count).result()
 
     def peak_host_bytes(self) -> int:
-        return self._process.submit(_peak_bytes).result()
+        return self._process.submit(peak_bytes).result()
 
     def close(self) -> None:
         self._process.shutdown()
@@ -50,5 +50,11 @@ def _generate(prompts: Prompts, count: int) -> Run:
     return _runner.generate(prompts, count)
 
 
-def _peak_bytes() -> int:
+def reset_peak() -> int:
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_bytes()
+
+
+def peak_bytes() -> int:
+    """Of this process's resident set."""
     return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
