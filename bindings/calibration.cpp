@@ -1,4 +1,4 @@
-// What python/warpfuse/quantize/ needs of the engine. Arrays cross as buffers that Python owns.
+// What python/warpfuse/quantization/ needs of the engine. Arrays cross as Python's buffers.
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 

@@ -13,8 +13,6 @@ namespace py = pybind11;
 namespace warpfuse {
 namespace {
 
-using Released = py::call_guard<WithoutGil>;
-
 void bind_options(py::module_& module) {
   py::class_<EngineOptions>(module, "EngineOptions")
       .def(py::init())

@@ -51,6 +51,8 @@ class WithoutGil {
   std::chrono::steady_clock::time_point next_check_;
 };
 
+using Released = pybind11::call_guard<WithoutGil>;
+
 // Set while a thread, perhaps an engine's own, runs Python code on behalf of a request.
 inline thread_local bool visiting_python = false;
 

@@ -12,7 +12,6 @@ namespace {
 
 using ops::Gpu;
 using ops::GpuWeights;
-using Released = py::call_guard<WithoutGil>;
 
 void bind_gpu_kernels(py::class_<Gpu>& type) {
   using ops::Heads;

@@ -1,4 +1,4 @@
-// The tokenizer without a model, so that it can be compared with the `tokenizers` library.
+// The tokenizer without a model, for calibration text and for comparing it with `tokenizers`.
 #include "text/tokenizer.h"
 
 #include <pybind11/stl.h>
@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
 #include "text/detokenizer.h"
 
 namespace py = pybind11;
@@ -40,14 +41,13 @@ std::vector<std::string> stream(const Tokenizer& tokenizer, const Ids& prompt, c
 }  // namespace
 
 void bind_tokenizer(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
   py::class_<Tokenizer>(module, "Tokenizer")
       .def(py::init<const std::filesystem::path&>(), py::arg("path"))
-      .def("encode", encode_text, without_gil, py::arg("text"), py::kw_only(),
+      .def("encode", encode_text, Released(), py::arg("text"), py::kw_only(),
            py::arg("add_special_tokens") = true, py::arg("plain_ranges") = py::tuple())
-      .def("decode", decode, without_gil, py::arg("ids"), py::kw_only(),
+      .def("decode", decode, Released(), py::arg("ids"), py::kw_only(),
            py::arg("skip_special_tokens") = true)
-      .def("stream", stream, without_gil, py::arg("prompt"), py::arg("ids"));
+      .def("stream", stream, Released(), py::arg("prompt"), py::arg("ids"));
 }
 
 }  // namespace warpfuse

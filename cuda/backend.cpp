@@ -7,6 +7,7 @@
 
 #include "cuda/decode/decode.h"
 #include "cuda/load/resident_model.h"
+#include "cuda/prefill/prefill.h"
 #include "cuda/slots.h"
 #include "cuda/trace.h"
 

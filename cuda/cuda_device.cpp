@@ -6,7 +6,7 @@
 #include "cuda/backend.h"
 #include "cuda/handles.h"
 #include "cuda/load/resident_model.h"
-#include "cuda/prefill/kernels.h"
+#include "cuda/pass/kernels.h"
 #include "cuda/probe.h"
 
 namespace warpfuse {

@@ -18,6 +18,7 @@ inline constexpr int kBlockSteps = kBlockColumns / 16;  // of an MMA
 inline constexpr int kBlockElements = kBlockRows * kBlockColumns;
 inline constexpr int kBlockBytes = 2 * kBlockElements;  // in 16 bits
 inline constexpr int kLineBytes = 2 * kBlockColumns;    // one row of a block, in 16 bits
+inline constexpr int kStepBytes = kLineBytes / kBlockSteps;
 
 // `row` may pass 16: blocks that follow each other form one taller block.
 WARPFUSE_HOST_DEVICE constexpr int index_in_block(int row, int column) {

@@ -38,6 +38,11 @@ check_sanitizers() (
     run_gtest test_cuda '*StepsAllocateNothing:*FitsIn*' "${sanitizer[@]}" --tool $tool
   done
   run_gtest test_cuda '*TinyGpu' "${sanitizer[@]}" --tool racecheck
+  gpt2=$("$python" -c 'import warpfuse; print(warpfuse.download("openai-community/gpt2"))')
+  for tool in memcheck racecheck synccheck; do
+    "${sanitizer[@]}" --tool $tool "$build/warpfuse-cli" generate "$gpt2" Once --device cuda \
+      --max-tokens 2
+  done
   for tool in memcheck racecheck; do
     run_gtest test_cuda '*OfNormedInputs/int8' "${sanitizer[@]}" --tool $tool
     run_gtest test_backend 'Stages.Prompt/cuda_bf16_head80' "${sanitizer[@]}" --tool $tool

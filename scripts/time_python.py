@@ -7,10 +7,10 @@ import statistics
 import time
 from collections.abc import Callable
 
+from benchmarking.worker import PROMPT_TOKENS, STEPS
+
 from warpfuse import InferenceEngine, SamplingParams
 
-PROMPT_TOKENS = 448
-STEPS = 128
 RUNS = 10
 
 

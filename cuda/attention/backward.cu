@@ -3,6 +3,8 @@
 #include "cuda/attention/accumulators.cuh"
 #include "cuda/attention/backward_side.cuh"
 #include "cuda/attention/tile_products.cuh"
+#include "cuda/ptx/math.cuh"
+#include "cuda/stages/reduce.cuh"
 
 namespace warpfuse::cuda {
 namespace {
@@ -190,7 +192,7 @@ class BackwardTile {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       const float log_sum = statistic(step, kLogSum, i) * kLog2E;
-      scores[i] = fast_exp2(fmaf(scores[i], heads_.scale_log2(), -log_sum));
+      scores[i] = ptx::fast_exp2(fmaf(scores[i], heads_.scale_log2(), -log_sum));
     }
     const bool all_meet = kQueries ? heads_.meet(first_, step.first + kPassing - 1)
                                    : heads_.meet(first_ + kRows - 1, step.first);

@@ -4,7 +4,7 @@
 #include "cuda/attention/paged_heads.cuh"
 #include "cuda/attention/strided_heads.cuh"
 #include "cuda/handles.h"
-#include "cuda/prefill/kernels.h"
+#include "cuda/pass/kernels.h"
 
 namespace warpfuse::cuda {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "cuda/attention/span.cuh"
 #include "cuda/attention/tile.cuh"
-#include "cuda/prefill/prefill.h"
+#include "cuda/pass/pass.h"
 
 namespace warpfuse::cuda {
 

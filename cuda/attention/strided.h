@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "cuda/prefill/prefill.h"
+#include "cuda/pass/pass.h"
 
 namespace warpfuse::cuda {
 

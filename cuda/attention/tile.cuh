@@ -5,8 +5,10 @@
 #include <cfloat>
 
 #include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/math.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/stages/element.cuh"
+#include "cuda/stages/reduce.cuh"
 
 namespace warpfuse::cuda {
 
@@ -79,10 +81,11 @@ class AttentionTile {
         maximum = fmaxf(maximum, score);
       });
       maximum = max_lanes<4>(maximum);
-      const float decay = fast_exp2(maximum_[half] - maximum);
+      const float decay = ptx::fast_exp2(maximum_[half] - maximum);
       maximum_[half] = maximum;
       sum_[half] *= decay;
-      for_each_score([&](float& score, int) { sum_[half] += score = fast_exp2(score - maximum); });
+      for_each_score(
+          [&](float& score, int) { sum_[half] += score = ptx::fast_exp2(score - maximum); });
 #pragma unroll
       for (auto& output : output_) output[2 * half] *= decay, output[2 * half + 1] *= decay;
     }

@@ -2,7 +2,7 @@
 // lie in shared memory as copy_lines() leaves them, and each warp has 16 of the own rows.
 #pragma once
 
-#include "cuda/prefill/launch.cuh"
+#include "cuda/pass/launch.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace warpfuse::cuda {
@@ -17,13 +17,13 @@ class TileProducts {
   // scores = own passingᵀ
   __device__ __forceinline__ static void start(Scores& scores, uint32_t own, uint32_t passing) {
     if constexpr (kCompiledForHopper) {
-      const int group = __shfl_sync(kAllLanes, threadIdx.x / ptx::kWarpgroupThreads, 0);
+      const int group = ptx::warpgroup_index();
       const auto a = ptx::SharedOperand::at(own + group * ptx::kWarpgroupRows * kLineBytes);
       const auto b = ptx::SharedOperand::at(passing);
       ptx::begin_products();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const int offset = step % kBlockSteps * (kLineBytes / kBlockSteps);
+        const int offset = step % kBlockSteps * kStepBytes;
         ptx::wgmma<T>(scores, a + (slab_of(step, kOwnRows) + offset),
                       b + (slab_of(step, kPassing) + offset), step > 0);
       }

@@ -6,7 +6,6 @@
 namespace warpfuse::cuda {
 
 // After the workers come a helper that depends on the form, the loader and the watchdog.
-inline constexpr int kHelperWarp = kWorkerWarps;
 inline constexpr int kLoaderWarp = kWorkerWarps + 1;
 inline constexpr int kWatchdogWarp = kWorkerWarps + 2;
 inline constexpr int kSoloThreads = (kWatchdogWarp + 1) * 32;

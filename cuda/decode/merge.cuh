@@ -3,6 +3,7 @@
 
 #include "cuda/attention/tile.cuh"
 #include "cuda/decode/worker.cuh"
+#include "cuda/ptx/math.cuh"
 #include "cuda/stages/handoff.cuh"
 
 namespace warpfuse::cuda {
@@ -21,7 +22,7 @@ __device__ __forceinline__ SplitPair join(const SplitPair (&parts)[kParts]) {
   for (const SplitPair& part : parts) total.maximum = fmaxf(total.maximum, part.maximum);
 #pragma unroll
   for (const SplitPair& part : parts) {
-    const float weight = fast_exp2(part.maximum - total.maximum);
+    const float weight = ptx::fast_exp2(part.maximum - total.maximum);
     total.first = fmaf(weight, part.first, total.first);
     total.second = fmaf(weight, part.second, total.second);
     total.sum = fmaf(weight, part.sum, total.sum);

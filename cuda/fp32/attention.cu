@@ -2,7 +2,8 @@
 #include "cuda/attention/paged_heads.cuh"
 #include "cuda/attention/strided_heads.cuh"
 #include "cuda/fp32/head_vector.cuh"
-#include "cuda/prefill/kernels.h"
+#include "cuda/pass/kernels.h"
+#include "cuda/stages/reduce.cuh"
 
 namespace warpfuse::cuda {
 namespace {

@@ -1,5 +1,5 @@
 // A Linear in true FP32, for validation: no tensor cores, and each block summed apart for accuracy.
-#include "cuda/prefill/kernels.h"
+#include "cuda/pass/kernels.h"
 #include "cuda/stages/epilogue.cuh"
 
 namespace warpfuse::cuda {

@@ -3,7 +3,7 @@
 
 #include "cuda/hopper/attention.cuh"
 #include "cuda/hopper/tensor_map.h"
-#include "cuda/prefill/kernels.h"
+#include "cuda/pass/kernels.h"
 
 namespace warpfuse::cuda {
 namespace {

@@ -6,7 +6,8 @@
 #include "cuda/hopper/head_copies.cuh"
 #include "cuda/hopper/pipeline.cuh"
 #include "cuda/hopper/softmax.cuh"
-#include "cuda/prefill/launch.cuh"
+#include "cuda/pass/launch.cuh"
+#include "cuda/ptx/math.cuh"
 
 namespace warpfuse::cuda {
 
@@ -118,8 +119,7 @@ class HopperAttention {
     ptx::begin_products();
 #pragma unroll
     for (int step = 0; step < kSlabs * kBlockSteps; ++step) {
-      const int offset =
-          step / kBlockSteps * kSlabBytes + step % kBlockSteps * (kLineBytes / kBlockSteps);
+      const int offset = step / kBlockSteps * kSlabBytes + step % kBlockSteps * kStepBytes;
       ptx::wgmma<T>(scores, queries + offset, keys + offset, step > 0);
     }
     ptx::commit_products();
@@ -161,14 +161,14 @@ class HopperAttention {
       const float2 maximum_and_sum = softmax.maximum_and_sum(half);
       if (own_row(half) >= span.rows) continue;
       if (lane_index() % 4 == 0) heads_.keep_log_sum(span, own_row(half), maximum_and_sum);
-      const float factor = maximum_and_sum.y == 0 ? 0 : fast_inverse(maximum_and_sum.y);
+      const float factor = maximum_and_sum.y == 0 ? 0 : ptx::fast_inverse(maximum_and_sum.y);
       store_row(heads_.template result<T>(span, own_row(half)), heads_.size(), outputs, half,
                 factor);
     }
   }
 
   const Heads& heads_;
-  const int group_ = warpgroup_index();
+  const int group_ = ptx::warpgroup_index();
   Cursor queries_, keys_, values_;
 };
 

@@ -3,8 +3,8 @@
 
 #include "cuda/hopper/gemm.cuh"
 #include "cuda/hopper/tensor_map.h"
-#include "cuda/prefill/kernels.h"
-#include "cuda/prefill/launch.cuh"
+#include "cuda/pass/kernels.h"
+#include "cuda/pass/launch.cuh"
 
 namespace warpfuse::cuda {
 namespace {

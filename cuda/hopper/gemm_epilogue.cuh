@@ -6,6 +6,7 @@
 
 #include "cuda/hopper/gemm_stages.cuh"
 #include "cuda/stages/epilogue.cuh"
+#include "cuda/stages/reduce.cuh"
 
 namespace warpfuse::cuda {
 
@@ -72,7 +73,7 @@ class GemmEpilogue {
 
   // Of the pair that the lane finishes, among those of all rows.
   __device__ __forceinline__ size_t own_place(int row) const {
-    return wide_product(row, op_.pairs()) + (first_pair_ + lane_index());
+    return widening_multiply(row, op_.pairs()) + (first_pair_ + lane_index());
   }
 
   __device__ __forceinline__ void sync() const {
@@ -171,7 +172,7 @@ class GemmEpilogue {
         const int line = sweep + threadIdx.x % ptx::kWarpgroupThreads / 8;
         const int row = first_row_ + start + line;
         Pair<T>* to =
-            static_cast<Pair<T>*>(op_.output) + wide_product(row, op_.pairs()) + first_pair_;
+            static_cast<Pair<T>*>(op_.output) + widening_multiply(row, op_.pairs()) + first_pair_;
         const float4 results = rounded_at(line, quad);
         if (row < end_row_) __stcg(reinterpret_cast<float4*>(to) + quad, results);
       }
@@ -264,7 +265,8 @@ class GemmEpilogue {
 #pragma unroll
     for (int sweep = 0; sweep < kRows; sweep += 32) {
       const int row = sweep + threadIdx.x % ptx::kWarpgroupThreads / kWarps;
-      auto* to = reinterpret_cast<float4*>(output + wide_product(first_row_ + row, op_.pairs()));
+      auto* to =
+          reinterpret_cast<float4*>(output + widening_multiply(first_row_ + row, op_.pairs()));
       const float4 results = results_at(row, tile);
       if (first_row_ + row < end_row_) __stcg(to, results);
     }
@@ -272,7 +274,7 @@ class GemmEpilogue {
 
   const GemmArguments& arguments_;
   const LinearOp& op_;
-  const int group_ = warpgroup_index();
+  const int group_ = ptx::warpgroup_index();
   float4* const tray_;
   const int first_pair_;
   const int first_row_, end_row_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/hopper/pipeline.cuh"
-#include "cuda/prefill/prefill.h"
+#include "cuda/pass/pass.h"
 #include "cuda/ptx/copy.cuh"
 
 namespace warpfuse::cuda {
@@ -31,7 +31,6 @@ struct Piece {
 
 // A stage has kBlockBytes of room for each tile's weights, and then a line of each row.
 inline constexpr int kStagedRows = kCtaTiles * kBlockBytes;
-inline constexpr int kStepBytes = kLineBytes / kBlockSteps;
 
 template <int kRows, int kStageBytes = kStagedRows + kRows * kLineBytes>
 using GemmPipeline = Pipeline<(192 << 10) / kStageBytes, kStageBytes, kClusterCtas>;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/hopper/gemm_stages.cuh"
+#include "cuda/ptx/math.cuh"
 #include "cuda/stages/element.cuh"
 
 namespace warpfuse::cuda {
@@ -94,8 +95,9 @@ class NarrowProduct : GemmStages<kRows> {
       const int end = min(span + group_spans, spans());
       const float2 next_unit = end < spans() ? units(end) : float2{1, 1};
       multiply(sums, end - span);
-      scale_outputs(sums, {unit.x * fast_inverse(next_unit.x), unit.y * fast_inverse(next_unit.y)},
-                    sums);
+      scale_outputs(
+          sums, {unit.x * ptx::fast_inverse(next_unit.x), unit.y * ptx::fast_inverse(next_unit.y)},
+          sums);
       ptx::pin(sums);
       unit = next_unit;
     }

@@ -12,17 +12,12 @@ inline constexpr int kConsumerGroups = 2;
 inline constexpr int kConsumerThreads = kConsumerGroups * ptx::kWarpgroupThreads;
 inline constexpr int kPipelineThreads = kConsumerThreads + ptx::kWarpgroupThreads;
 
-// In a form that shows the compiler that it is the same for a whole warp.
-__device__ __forceinline__ int warpgroup_index() {
-  return __shfl_sync(kAllLanes, threadIdx.x / ptx::kWarpgroupThreads, 0);
-}
-
 __device__ __forceinline__ bool is_producer() { return threadIdx.x == kConsumerThreads; }
 
 // The producer's warpgroup passes its registers to the consumers. All of it calls `produce`.
 template <class Produce, class Consume>
 __device__ __forceinline__ void run_roles(Produce produce, Consume consume) {
-  if (warpgroup_index() == kConsumerGroups) {
+  if (ptx::warpgroup_index() == kConsumerGroups) {
     ptx::shrink_registers<40>();
     produce();
   } else {

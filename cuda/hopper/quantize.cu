@@ -1,9 +1,11 @@
 // From a Linear's inputs to QuantizedRows, with a CTA for each row.
-#include "cuda/prefill/kernels.h"
-#include "cuda/prefill/launch.cuh"
+#include "cuda/pass/kernels.h"
+#include "cuda/pass/launch.cuh"
 #include "cuda/ptx/bits.cuh"
+#include "cuda/ptx/math.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/stages/norm.cuh"
+#include "cuda/stages/reduce.cuh"
 
 namespace warpfuse::cuda {
 namespace {
@@ -59,7 +61,7 @@ __global__ void __launch_bounds__(kNormThreads)
           x[i] = quad;
 #pragma unroll
           for (const float value : {quad.x, quad.y, quad.z, quad.w}) {
-            largest = larger_magnitude(largest, value);
+            largest = ptx::larger_magnitude(largest, value);
             total += fabsf(value);
           }
         });
@@ -108,7 +110,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
       for (const Two pair : run.pairs) largest = __hmax2_nan(largest, __habs2(pair));
     }
-    const float scale = quantizer.scale(largest_in_cta(larger_magnitude(largest.x, largest.y)), 0);
+    const float scale =
+        quantizer.scale(largest_in_cta(ptx::larger_magnitude(largest.x, largest.y)), 0);
     const float inverse = 1 / scale;
 #pragma unroll
     for (int i = 0; i < kThreadRuns; ++i) {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cuda/attention/tile.cuh"
+#include "cuda/ptx/math.cuh"
+#include "cuda/stages/reduce.cuh"
 
 namespace warpfuse::cuda {
 
@@ -19,13 +21,13 @@ class RunningSoftmax {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float maximum = fmaxf(maximum_[row], max_lanes<4>(highest[row]) * scale_log2_);
-      decay_[row] = fast_exp2(maximum_[row] - maximum);
+      decay_[row] = ptx::fast_exp2(maximum_[row] - maximum);
       maximum_[row] = maximum;
       sum_[row] *= decay_[row];
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale_log2_, -maximum_[i / 2 % 2]));
+      scores[i] = ptx::fast_exp2(fmaf(scores[i], scale_log2_, -maximum_[i / 2 % 2]));
       sum_[i / 2 % 2] += scores[i];
     }
   }

@@ -46,7 +46,7 @@ class WideProduct : GemmStages<kRows> {
 
   // A block's products are issued before those of the block before it have finished.
   __device__ __forceinline__ void multiply_plain(Sums& sums) {
-    const int own_weights = warpgroup_index() * ptx::kWarpgroupRows * kLineBytes;
+    const int own_weights = ptx::warpgroup_index() * ptx::kWarpgroupRows * kLineBytes;
     auto previous = next_;
 #pragma unroll 1
     for (int block = 0; block < matrix().blocks; ++block) {

@@ -11,11 +11,9 @@ namespace {
 
 constexpr size_t kMatrixAlignment = 1024;
 
-bool gated(const Linear& stage) { return stage.parts.size() == 2; }
-
 // Enough to write all of the next op's padded input.
 int padded_outputs(const Linear& stage) {
-  return round_up(stage.outputs(), gated(stage) ? 2 * kBlockColumns : kBlockColumns);
+  return round_up(stage.outputs(), stage.gated() ? 2 * kBlockColumns : kBlockColumns);
 }
 
 class Lowering {
@@ -68,7 +66,7 @@ class Lowering {
                                    place_head_norm(append.key_norm, orders.front()), op.sink};
                    },
                    [&](const Activate& activate) {
-                     op.finish = gated(stage) ? Finish::kActivateGated : Finish::kActivate;
+                     op.finish = stage.gated() ? Finish::kActivateGated : Finish::kActivate;
                      op.activation = activate.activation;
                    },
                    [&](const AddToResidual&) { op.finish = Finish::kAddToResidual; },
@@ -103,7 +101,7 @@ class Lowering {
               {.first = d.heads * d.head_size, .rotary_head_size = d.head_size},
               {.first = (d.heads + d.kv_heads) * d.head_size}};
     }
-    if (gated(stage)) return {{.first = 0, .stride = 2}, {.first = 1, .stride = 2}};
+    if (stage.gated()) return {{.first = 0, .stride = 2}, {.first = 1, .stride = 2}};
     return {{}};
   }
 

@@ -5,7 +5,7 @@
 
 #include "core/arena.h"
 #include "cuda/load/uploader.h"
-#include "cuda/prefill/prefill.h"
+#include "cuda/pass/pass.h"
 #include "model/backend.h"
 
 namespace warpfuse::cuda {

@@ -1,7 +1,9 @@
 #include "cuda/load/pack.h"
 
 #include "cuda/handles.h"
+#include "cuda/ptx/math.cuh"
 #include "cuda/stages/element.cuh"
+#include "cuda/stages/reduce.cuh"
 #include "quant/quantizer.h"
 #include "quant/row_quantizer.h"
 
@@ -72,7 +74,7 @@ __global__ void quantize_channel(const TensorView rows, const ColumnWeights weig
   };
   float largest = 0;
   for (int column = threadIdx.x; column < rows.columns; column += kThreads) {
-    largest = larger_magnitude(largest, value(column));
+    largest = ptx::larger_magnitude(largest, value(column));
   }
   const RowQuantizer quantizer{target.format.codes};
   const GroupScale scale = quantizer.stored_scale(largest_in_cta(largest));

@@ -6,7 +6,7 @@
 
 #include "core/arena.h"
 #include "cuda/decode/decode.h"
-#include "cuda/prefill/prefill.h"
+#include "cuda/pass/pass.h"
 #include "cuda/sampling/sampler.h"
 #include "model/backend.h"
 

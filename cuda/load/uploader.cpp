@@ -96,8 +96,7 @@ TensorView Uploader::send_widened(const Matrix& rows) {
       rows.slice_rows(first, count).read_floats(reinterpret_cast<float*>(buffer) + first * columns);
     });
   });
-  return {DType::kF32, static_cast<const std::byte*>(landing_.get()), rows.rows(), columns,
-          columns};
+  return TensorView::of_floats(landing_.get(), rows.rows(), columns);
 }
 
 CodedRows Uploader::send_codes(const Matrix& rows) {

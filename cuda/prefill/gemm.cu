@@ -1,8 +1,8 @@
 // A Linear over many rows, with mma.sync and cp.async. Each output is summed over the inputs in
 // their order, so it does not depend on the tile size or on the other rows.
 #include "cuda/handles.h"
-#include "cuda/prefill/kernels.h"
-#include "cuda/prefill/launch.cuh"
+#include "cuda/pass/kernels.h"
+#include "cuda/pass/launch.cuh"
 #include "cuda/prefill/staged_weights.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -59,12 +59,12 @@ class Gemm {
 #pragma unroll 1
     for (int block = 0; block < op_.matrix.blocks; ++block) {
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        if (step == kSteps - 1) {
+      for (int step = 0; step < kBlockSteps; ++step) {
+        if (step == kBlockSteps - 1) {
           ptx::commit_copies();
           wait_for_block();
         }
-        operands[(step + 1) % 2] = load(block + (step + 1) / kSteps, (step + 1) % kSteps);
+        operands[(step + 1) % 2] = load(block + (step + 1) / kBlockSteps, (step + 1) % kBlockSteps);
         if (step < 2) request(block + S::kStages - 1, step * kSweeps / 2, kSweeps / 2);
         multiply(operands[step % 2]);
       }
@@ -77,7 +77,6 @@ class Gemm {
 
  private:
   static constexpr int kSweeps = S::kSize / kBlockRows;  // in which the CTA copies an operand
-  static constexpr int kSteps = kBlockColumns / 16;
 
   using Weights = StagedWeights<T, kCodes>;
 

@@ -1,7 +1,7 @@
 #include "cuda/prefill/prefill.h"
 
 #include "cuda/handles.h"
-#include "cuda/prefill/kernels.h"
+#include "cuda/pass/kernels.h"
 #include "cuda/trace.h"
 
 namespace warpfuse::cuda {

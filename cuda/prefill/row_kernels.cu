@@ -1,6 +1,6 @@
 // The stages that treat each row alone, as kernels of their own.
-#include "cuda/prefill/kernels.h"
-#include "cuda/prefill/launch.cuh"
+#include "cuda/pass/kernels.h"
+#include "cuda/pass/launch.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/stages/embed.cuh"
 #include "cuda/stages/gather.cuh"
@@ -66,7 +66,7 @@ __global__ void keep_rows(const __grid_constant__ KeptRows kept, Lines first, Li
   wait_for_earlier_kernels();
   for (size_t row = 0; row < kept.count && column < lines.pitch; ++row) {
     lines.data[row * lines.pitch + column] =
-        lines.data[wide_product(kept.rows[row], lines.pitch) + column];
+        lines.data[widening_multiply(kept.rows[row], lines.pitch) + column];
   }
 }
 

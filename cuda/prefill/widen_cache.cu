@@ -1,6 +1,6 @@
 // Prompts attend in 16 bits. Each row reads every earlier token, so a cache in FP8 is widened once
 // for all of them.
-#include "cuda/prefill/kernels.h"
+#include "cuda/pass/kernels.h"
 #include "cuda/stages/fp8_cache.cuh"
 
 namespace warpfuse::cuda {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/warp.cuh"
 
 // For a long lambda, which the compiler would make a call. Across one, each product waits for the
 // one before, and a warpgroup cannot use the registers that it has gained.
@@ -14,6 +15,11 @@ namespace warpfuse::cuda::ptx {
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kSwizzleBytes = 8 * kLineBytes;  // to which an operand must be aligned
+
+// In a form that shows the compiler that it is the same for a whole warp.
+__device__ __forceinline__ int warpgroup_index() {
+  return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupThreads, 0);
+}
 
 // Describes an operand of swizzled blocks in shared memory.
 struct SharedOperand {

@@ -56,13 +56,17 @@ class Sampler {
       load(logits, logits_);
       if (draw_.biased) load(biases, arguments_.biases + slot_offset());
       if (settings_.penalises()) load(uses, arguments_.uses + slot_offset());
-      const uint32_t allowed =
-          draw_.masked ? arguments_.masks[(slot_offset() + first) / kMaskWordBits] : ~0U;
+      if (draw_.masked) {
+        const uint32_t allowed = arguments_.masks[(slot_offset() + first) / kMaskWordBits];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if ((allowed >> (first + i) % kMaskWordBits & 1) == 0) biases[i] = kBanned;
+        }
+      }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (first + i >= arguments_.vocab_size) break;
-        const float bias = (allowed >> (first + i) % kMaskWordBits & 1) != 0 ? biases[i] : kBanned;
-        visit(first + i, logits[i], penalise(logits[i] + bias, uses[i], settings_));
+        visit(first + i, logits[i], penalise(logits[i] + biases[i], uses[i], settings_));
       }
     }
   }

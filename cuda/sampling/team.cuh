@@ -5,6 +5,7 @@
 #include "cuda/ptx/global.cuh"
 #include "cuda/sampling/sampler.h"
 #include "cuda/stages/element.cuh"
+#include "cuda/stages/reduce.cuh"
 
 namespace warpfuse::cuda {
 

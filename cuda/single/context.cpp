@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "cuda/cuda_device.h"
-#include "cuda/prefill/kernels.h"
+#include "cuda/pass/kernels.h"
 
 namespace warpfuse::cuda {
 namespace {

@@ -2,10 +2,9 @@
 #pragma once
 
 #include <memory>
-#include <string_view>
 
 #include "cuda/handles.h"
-#include "cuda/prefill/prefill.h"
+#include "cuda/pass/pass.h"
 
 namespace warpfuse::cuda {
 

@@ -21,7 +21,7 @@ class Crossing {
   void download() const { context_.copy(host(), device(), bytes()); }
 
   TensorView floats(const std::byte* memory) const {
-    return {DType::kF32, memory, matrix_.outputs, matrix_.inputs, matrix_.inputs};
+    return TensorView::of_floats(memory, matrix_.outputs, matrix_.inputs);
   }
   CodedRows codes(std::byte* memory) const {
     return {reinterpret_cast<uint8_t*>(memory + scale_bytes()),

@@ -1,8 +1,6 @@
 // A caller's matrix in the engine's layout.
 #pragma once
 
-#include <span>
-
 #include "cuda/single/context.h"
 #include "cuda/single/gpu.h"
 

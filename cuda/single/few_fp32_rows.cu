@@ -1,6 +1,7 @@
 // Rows in true FP32 times a packed matrix of any format. A warp takes one output of a few rows.
 #include "cuda/single/kernels.h"
 #include "cuda/single/linear_arguments.cuh"
+#include "cuda/stages/reduce.cuh"
 
 namespace warpfuse::cuda {
 namespace {

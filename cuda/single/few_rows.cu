@@ -8,7 +8,7 @@
 
 #include "cuda/decode/blocks.cuh"
 #include "cuda/decode/shared_layout.h"
-#include "cuda/prefill/launch.cuh"
+#include "cuda/pass/launch.cuh"
 #include "cuda/prefill/staged_weights.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/single/kernels.h"

@@ -1,5 +1,6 @@
-// The single operations on a GPU. They mean what those of ops/ops.h do, and their arrays are in the
-// GPU's memory. A build without CUDA links a stand-in that says why it has none.
+// The single operations on a GPU. They compute what those of ops/ops.h do, on arrays in the GPU's
+// memory, but the number of rows picks a product's kernel and so its rounding. A build without CUDA
+// links a stand-in that says why it has none.
 #pragma once
 
 #include <cstdint>

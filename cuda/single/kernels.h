@@ -1,6 +1,8 @@
 // The launches that only the single operations need, and the choices among all launches.
 #pragma once
 
+#include <span>
+
 #include "cuda/single/device_matrix.h"
 
 namespace warpfuse::cuda {

@@ -1,7 +1,7 @@
 // Which kernel a LinearCall takes, and the copies that it needs.
 #include <algorithm>
 
-#include "cuda/prefill/kernels.h"
+#include "cuda/pass/kernels.h"
 #include "cuda/single/kernels.h"
 
 namespace warpfuse::cuda {
@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kFewRows = 64;
 constexpr int kFewFp32Rows = 16;
-constexpr int64_t kGemmRows = 8192;  // of one launch, which bounds the scratch
+constexpr int64_t kGemmRows = 8192;          // of one launch, which bounds the scratch
 constexpr int64_t kWidenedBytes = 64 << 20;  // of weights in FP32 at a time
 
 bool is_fused(const ops::LinearCall& call) {
@@ -96,7 +96,7 @@ void run_widened(const SingleContext& context, const ops::LinearCall& call,
     ops::LinearCall part = call;
     part.y.data = call.y.address(0, first);
     if (call.bias) part.bias = call.bias.slice_columns(first, count);
-    run_matmul(context, part, {DType::kF32, values.get(), count, matrix.inputs, matrix.inputs});
+    run_matmul(context, part, TensorView::of_floats(values.get(), count, matrix.inputs));
   }
 }
 

@@ -6,6 +6,7 @@
 #include "cuda/single/any_type.cuh"
 #include "cuda/single/kernels.h"
 #include "cuda/stages/epilogue.cuh"
+#include "cuda/stages/reduce.cuh"
 
 namespace warpfuse::cuda {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "cuda/ops.h"
 #include "cuda/ptx/global.cuh"
+#include "cuda/ptx/math.cuh"
 #include "cuda/stages/element.cuh"
 #include "cuda/stages/fp8_cache.cuh"
 #include "cuda/stages/handoff.cuh"
@@ -19,7 +20,9 @@ struct PairTarget {
   float2 operand;  // (cos, sin), or the old residual's values
 };
 
-__device__ __forceinline__ size_t wide_product(unsigned a, unsigned b) { return size_t{a} * b; }
+__device__ __forceinline__ size_t widening_multiply(unsigned a, unsigned b) {
+  return size_t{a} * b;
+}
 
 // Where one pair of one head goes, for any row.
 template <class T>
@@ -48,9 +51,9 @@ class HeadPair {
                                                void* output) const {
     const unsigned position = row.position;
     const unsigned bytes = space.cache.element_bytes(sizeof(T));
-    const size_t place = wide_product(row.page, space.cache.page_elements() * bytes) +
+    const size_t place = widening_multiply(row.page, space.cache.page_elements() * bytes) +
                          CacheLayout::index_in_head(position % kPageTokens, element_) * bytes;
-    const size_t turn = wide_product(position, space.head_size / 2);
+    const size_t turn = widening_multiply(position, space.head_size / 2);
     return {output, first_page_ + (is_cached() ? place : 0),
             ptx::load_constant_if(rope_ != nullptr, rope_ + turn, {1, 0})};
   }
@@ -82,7 +85,7 @@ __device__ __forceinline__ float activate(Activation activation, float x) {
   const float logit =
       activation == Activation::kSilu ? x : x * fmaf(x * x, 0.071354816F, 1.5957691F);
   if constexpr (std::is_same_v<T, float>) return x / (1 + expf(-logit));
-  return x * fast_inverse(1 + fast_exp2(logit * -std::numbers::log2e_v<float>));
+  return x * ptx::fast_inverse(1 + ptx::fast_exp2(logit * -std::numbers::log2e_v<float>));
 }
 
 // One pair of outputs, for any number of rows.
@@ -112,7 +115,7 @@ class PairEpilogue {
     const unsigned pair_bytes = bytes_per_pair(finish_, sizeof(T));
     const auto place = [&](void* buffer) {
       return static_cast<std::byte*>(buffer) + pair_ * pair_bytes +
-             wide_product(index, op_.pairs() * pair_bytes);
+             widening_multiply(index, op_.pairs() * pair_bytes);
     };
     void* output = place(op_.output);
     if (finish_ == Finish::kAppendHeads) return head_pair_.target(space_, row, output);

@@ -4,6 +4,7 @@
 #include "cuda/ops.h"
 #include "cuda/stages/element.cuh"
 #include "cuda/stages/handoff.cuh"
+#include "cuda/stages/reduce.cuh"
 
 namespace warpfuse::cuda {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/stages/epilogue.cuh"
+#include "cuda/stages/reduce.cuh"
 
 namespace warpfuse::cuda {
 

@@ -1,4 +1,4 @@
-// From codes to an MMA's operand, in registers. This is all that tells the formats apart.
+// From codes to an MMA's operand, in registers.
 //
 // A byte in the low bits of a 16-bit float is a subnormal number that is proportional to it, in
 // BF16 too. One FMA scales that into the normal range and subtracts the zero, exactly.

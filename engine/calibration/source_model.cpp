@@ -29,7 +29,7 @@ std::vector<TensorView> other_views(const Plan& plan) {
 
 // The part that a gate multiplies, if the stage has one.
 std::vector<TensorView> gated_views(const Linear& stage) {
-  if (!std::holds_alternative<Activate>(stage.epilogue) || stage.parts.size() == 1) return {};
+  if (!stage.gated()) return {};
   return {stage.parts.back().weight.floats(), stage.parts.back().bias};
 }
 

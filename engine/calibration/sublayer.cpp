@@ -9,17 +9,13 @@
 namespace warpfuse::calibration {
 namespace {
 
-TensorView dense(const float* values, int rows, int columns) {
-  return {DType::kF32, reinterpret_cast<const std::byte*>(values), rows, columns, columns};
-}
-
 void replace_weights(Stage& stage, std::span<const float> weights) {
   auto& linear = std::get<Linear>(stage);
   const int inputs = linear.inputs();
   if (weights.size() != static_cast<size_t>(linear.outputs()) * inputs) {
     fail<std::invalid_argument>("the weights are not [", linear.outputs(), ", ", inputs, ']');
   }
-  const TensorView stacked = dense(weights.data(), linear.outputs(), inputs);
+  const TensorView stacked = TensorView::of_floats(weights.data(), linear.outputs(), inputs);
   int first = 0;
   for (Projection& part : linear.parts) {
     part.weight = stacked.slice_rows(first, part.weight.rows());

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "runtime/budget.h"
 #include "runtime/options.h"
 
 namespace warpfuse::cli {

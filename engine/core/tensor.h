@@ -1,4 +1,4 @@
-// A strided view of a matrix in host memory.
+// A strided view of a matrix.
 #pragma once
 
 #include <cstddef>
@@ -16,6 +16,10 @@ struct TensorView {
   int64_t columns = 0;
   int64_t row_stride = 0;  // in elements
   int64_t column_stride = 1;
+
+  static TensorView of_floats(const void* values, int64_t rows, int64_t columns) {
+    return {DType::kF32, static_cast<const std::byte*>(values), rows, columns, columns};
+  }
 
   explicit operator bool() const { return data != nullptr; }
 

@@ -35,7 +35,7 @@ bool quantizes(const PackedLinear& stage, const Row& row) {
 
 // How many of the first rows can share a pass over a matrix.
 int rows_in_pass(const PackedLinear& stage, std::span<const Row> rows) {
-  const int most = std::min(kPassRows, static_cast<int>(rows.size()));
+  const int most = std::min(kProductRows, static_cast<int>(rows.size()));
   int count = 1;
   while (count < most && quantizes(stage, rows[count]) == quantizes(stage, rows[0])) ++count;
   return count;
@@ -56,7 +56,7 @@ void rotate(const float* turns, float* head, int size) {
 
 Activations::Activations(const ResidentPlan& plan, int max_rows, Arena& arena) {
   const Dimensions& size = plan.dimensions;
-  const int pass_rows = std::min(max_rows, kPassRows);
+  const int pass_rows = std::min(max_rows, kProductRows);
   residual = allocate_rows(arena, max_rows, size.hidden_size);
   attention = allocate_rows(arena, max_rows, size.heads * size.head_size);
   hidden = allocate_rows(arena, max_rows, size.mlp_size);

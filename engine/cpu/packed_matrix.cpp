@@ -51,8 +51,7 @@ void pack_floats(const Matrix& slice, const PackedMatrix& matrix, int first_row)
   if (!source) {
     widened.resize(static_cast<size_t>(slice.rows()) * matrix.columns);
     slice.read_floats(widened.data());
-    source = {DType::kF32, reinterpret_cast<std::byte*>(widened.data()), slice.rows(),
-              matrix.columns, matrix.columns};
+    source = TensorView::of_floats(widened.data(), slice.rows(), matrix.columns);
   }
   with_element_type(source.dtype, [&]<class Source>() {
     with_element_type(matrix.dtype, [&]<class Target>() {

@@ -8,7 +8,7 @@
 namespace warpfuse::cpu {
 
 // Rows that share one reading of a matrix.
-inline constexpr int kPassRows = 22 * kMaxTileRows;
+inline constexpr int kProductRows = 22 * kMaxTileRows;
 
 // Of the panels in a task with many rows, which must stay in a core's L2 cache.
 inline constexpr size_t kTaskBytes = size_t{128} << 10;

@@ -79,8 +79,7 @@ class Loader {
   }
 
   PackedLinear linear(const Linear& stage) {
-    const Arrangement weights{
-        stage.parts, std::holds_alternative<Activate>(stage.epilogue) && stage.parts.size() == 2};
+    const Arrangement weights{stage.parts, stage.gated()};
     const std::vector<int32_t>& order = stage.encoding.input_order;
     PackedLinear packed{.input = stage.input,
                         .prologue = norm(stage.prologue),
@@ -137,7 +136,7 @@ class Loader {
     if (!source) return {};
     auto* values = arena_.allocate<float>(source.columns);
     if (copies()) widen(source, {0, static_cast<int>(source.columns)}, values);
-    return {DType::kF32, reinterpret_cast<std::byte*>(values), 1, source.columns, source.columns};
+    return TensorView::of_floats(values, 1, source.columns);
   }
 
   Norm norm(const Norm& source) {

@@ -66,6 +66,8 @@ class Device {
   virtual std::string description() const = 0;  // the hardware and the kernels in use
   virtual size_t free_bytes() const = 0;
 
+  bool is_gpu() const { return name().starts_with("cuda"); }
+
   // Whether submit() returns before the step has run, so that submitting ahead pays.
   virtual bool asynchronous() const = 0;
 

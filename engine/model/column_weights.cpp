@@ -34,8 +34,7 @@ TensorView divided(const TensorView& vector, const Vector& divisors, Plan& plan)
   const auto values = std::make_shared<Vector>(read(vector));
   std::ranges::transform(*values, divisors, values->begin(), std::divides());
   plan.storage.push_back(values);
-  return {DType::kF32, reinterpret_cast<const std::byte*>(values->data()), 1, vector.columns,
-          vector.columns};
+  return TensorView::of_floats(values->data(), 1, vector.columns);
 }
 
 void scale_columns(Linear& stage, Vector scales, Plan& plan) {

@@ -61,6 +61,7 @@ struct Linear {
 
   int inputs() const;
   int outputs() const;  // of all parts together
+  bool gated() const { return std::holds_alternative<Activate>(epilogue) && parts.size() == 2; }
 };
 
 // Causal attention of each row's query over its sequence's cache.

@@ -162,4 +162,14 @@ double bits_per_layer_weight(const Plan& plan, int float_bits) {
   return bits / weights;
 }
 
+std::string_view name_of_weights(const Plan& plan, DType precision) {
+  const WeightFormat format = layer_format(plan);
+  return format.quantized() ? name_of(format.codes) : name_of(precision);
+}
+
+std::string_view name_of_prefill(const Plan& plan) {
+  const Codes codes = prompt_codes(plan);
+  return codes == Codes::kNone ? "exact" : name_of(codes);
+}
+
 }  // namespace warpfuse

@@ -34,4 +34,8 @@ Codes prompt_codes(const Plan& plan);
 double bits_per_weight(WeightFormat format, int columns, int float_bits);
 double bits_per_layer_weight(const Plan& plan, int float_bits);
 
+// As the options `precision` and `prefill` spell them.
+std::string_view name_of_weights(const Plan& plan, DType precision);
+std::string_view name_of_prefill(const Plan& plan);
+
 }  // namespace warpfuse

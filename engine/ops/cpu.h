@@ -58,7 +58,7 @@ class WideNorm {
     if (!vector) return {};
     values.resize(vector.columns);
     cpu.read(vector, 0, values.data());
-    return {DType::kF32, reinterpret_cast<std::byte*>(values.data()), 1, vector.columns};
+    return TensorView::of_floats(values.data(), 1, vector.columns);
   }
 
   std::vector<float> gain_, bias_;

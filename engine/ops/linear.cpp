@@ -15,7 +15,7 @@ using cpu::PackedMatrix;
 constexpr int kMostPanelsPerTask = 8;
 
 // Each pass packs plain weights again. For more passes, a packed copy of them all is quicker.
-constexpr int kMostRepackedRows = 2 * cpu::kPassRows;
+constexpr int kMostRepackedRows = 2 * cpu::kProductRows;
 
 // Some rows of x on their way through a matrix. Only their operands are ever stored.
 class LinearPass {
@@ -68,7 +68,7 @@ class LinearPass {
 
  private:
   int rows_from(int64_t first) const {
-    return static_cast<int>(std::min<int64_t>(call_.x.rows - first, cpu::kPassRows));
+    return static_cast<int>(std::min<int64_t>(call_.x.rows - first, cpu::kProductRows));
   }
 
   void prepare(int tile) const {

@@ -1,5 +1,6 @@
 warpfuse_layer(runtime
   SOURCES
+    budget.cpp
     deployment.cpp
     drafter.cpp
     engine.cpp

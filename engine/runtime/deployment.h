@@ -12,9 +12,6 @@
 
 namespace warpfuse {
 
-// A step has at least this many rows left for prompts, however many requests are decoding.
-inline constexpr int kMinPromptRows = 128;
-
 // Everything that is settled before a weight is read.
 struct Deployment {
   Checkpoint checkpoint;
@@ -30,7 +27,7 @@ struct Deployment {
 
 Deployment deploy(const std::filesystem::path& model, const EngineOptions& options);
 Deployment deploy(const RandomShape& shape, const EngineOptions& options);
-// Ignores options.device and options.threads.
+// Ignores options.device.
 Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokenizer,
                   std::unique_ptr<Device> device, const EngineOptions& options);
 

@@ -39,7 +39,7 @@ bool StopMatcher::push(std::string_view text, std::string& out) {
         stopped_ = true;
         return true;
       }
-      if (stop.starts_with(rest)) safe_end = std::min(safe_end, offset);
+      if (safe_end == out.size() && stop.starts_with(rest)) safe_end = offset;
     }
   }
   held_.assign(out, safe_end);

@@ -73,12 +73,12 @@ class AsyncStream:
         # Late, since asyncio would slow the import of warpfuse for everyone.
         import asyncio
 
-        from warpfuse import _listener
+        from warpfuse import _doorbell
 
         while not is_ready(0.0):
             self._belong_to(asyncio.get_running_loop())
             try:
-                await _listener.wait(self._request, is_ready)
+                await _doorbell.wait(self._request, is_ready)
             except BaseException:
                 self.cancel()  # the traceback may keep this stream alive for long
                 raise

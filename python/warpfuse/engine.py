@@ -236,9 +236,9 @@ class InferenceEngine:
         With `tools`, calls are taken out of the reply's text and put in its `tool_calls`.
         `template_kwargs` sets variables of the template, such as `enable_thinking`.
         """
-        prompt = self.chat_prompt(messages, tools=tools, template_kwargs=template_kwargs)
-        [request] = self._start([prompt], params, sampling)
-        return Stream(request, self._engine, tools).completion
+        return self.chat_stream(
+            messages, tools=tools, template_kwargs=template_kwargs, params=params, **sampling
+        ).completion
 
     def chat_stream(
         self,
@@ -265,8 +265,7 @@ class InferenceEngine:
     ) -> AsyncStream:
         """As `chat_stream`, for asyncio."""
         prompt = self.chat_prompt(messages, tools=tools, template_kwargs=template_kwargs)
-        [request] = self._start([prompt], params, sampling)
-        return AsyncStream(request, self._engine, tools)
+        return self._areply(prompt, tools, params, **sampling)
 
     def chat_prompt(
         self,
@@ -325,6 +324,17 @@ class InferenceEngine:
     def __repr__(self) -> str:
         device, precision = self._info.device, self._info.precision
         return f"InferenceEngine({self._model!r}, {device=}, {precision=})"
+
+    def _areply(
+        self,
+        prompt: list[int],
+        tools: Tools | None,
+        params: SamplingParams | None = None,
+        **sampling: Unpack[SamplingKeywords],
+    ) -> AsyncStream:
+        """From what `chat_prompt` gave, which the server makes once for all choices."""
+        [request] = self._start([prompt], params, sampling)
+        return AsyncStream(request, self._engine, tools)
 
     def _start(
         self, prompts: list[str | list[int]], params: Params, sampling: SamplingKeywords

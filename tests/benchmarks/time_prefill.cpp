@@ -11,7 +11,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "core/error.h"
-#include "cuda/prefill/kernels.h"
+#include "cuda/pass/kernels.h"
 #include "cuda/prefill_rig.h"
 #include "support/driver.h"
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cuda/load/resident_model.h"
+#include "cuda/prefill/prefill.h"
 #include "support/random_model.h"
 
 namespace warpfuse::test {

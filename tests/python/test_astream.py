@@ -11,7 +11,7 @@ import pytest
 
 import warpfuse
 from tiny_models import random_model
-from warpfuse import InferenceEngine, _listener
+from warpfuse import InferenceEngine, _doorbell
 
 PROMPT = "Alan Turing theorized that computers would one day become"
 ENDLESS = {"max_tokens": 8000}
@@ -125,13 +125,13 @@ def test_a_waiting_stream_leaves_the_loop_asleep(engine):
 
 
 def test_an_end_that_comes_just_before_the_wait_is_not_missed(engine, monkeypatch):
-    expecting = _listener._Listener.expecting
+    expecting = _doorbell._Listener.expecting
 
     def too_late(listener, request):
         request.cancel()
         return expecting(listener, request)
 
-    monkeypatch.setattr(_listener._Listener, "expecting", too_late)
+    monkeypatch.setattr(_doorbell._Listener, "expecting", too_late)
     with occupied(engine):
         assert run(tokens_of(engine.astream([1]))) == []
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import warpfuse
+from tiny_models import log_softmax
 from warpfuse import InferenceEngine, SamplingParams, _native
 
 PROMPT = "Alan Turing theorized that computers would one day become"
@@ -24,11 +25,6 @@ ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
 def engine(gpt2_folder, device):
     with InferenceEngine(gpt2_folder, device=device, precision="fp32") as loaded:
         yield loaded
-
-
-def log_softmax(logits):
-    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 def test_generate_and_complete_give_the_greedy_continuation(engine):

@@ -3,8 +3,8 @@
 import pickle
 import subprocess
 import sys
-from types import SimpleNamespace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch

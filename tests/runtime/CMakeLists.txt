@@ -14,5 +14,6 @@ warpfuse_test(runtime
     reports_test.cpp
     scheduler_test.cpp
     speculation_test.cpp
+    task_test.cpp
     text_test.cpp
   USES runtime test_support)

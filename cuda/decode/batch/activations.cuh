@@ -46,7 +46,7 @@ class StreamedActivations {
       const uint32_t to =
           address(sweep % 2 * kSweepRows + own_row(), own_column()) + sweep / 2 * kBandBytes;
       if (static_cast<int>(sweep * kSweepRows) < own_rows_)
-        ptx::copy_16(to, next_ + wide_product(sweep, sweep_bytes_));
+        ptx::copy_16(to, next_ + widening_multiply(sweep, sweep_bytes_));
     }
     ptx::commit_copies();
     next_ += kWorkerWarps * kLineBytes;

@@ -24,6 +24,7 @@ class ToolCallParser:
         self._names = [each.get("name") for each in functions if isinstance(each, Mapping)]
         self._held = ""
         self._at_start = True
+        self._in_call = False
         self._after_call = False
         self._has_text = False
 
@@ -32,6 +33,8 @@ class ToolCallParser:
         those after it unless they part two texts.
         """
         self._held += piece
+        if self._in_call and not last and _CLOSE not in self._held[-len(piece) - len(_CLOSE) :]:
+            return "", []
         if self._at_start:
             if self._held.lstrip()[:1] in ("", "{") and not last:
                 return "", []
@@ -49,7 +52,8 @@ class ToolCallParser:
             text += self._release(len(self._held[:start].rstrip()))
             inside = self._held.index(_OPEN) + len(_OPEN)
             body = _BODY.match(self._held, inside) if _CLOSE in self._held else None
-            if not body and not last:
+            self._in_call = not body and not last
+            if self._in_call:
                 return text, calls
             end = body.end() if body else len(self._held)
             if found := _read_calls(self._held[inside:end]):

@@ -22,11 +22,8 @@ class ChatCall(Call):
     def __init__(self, fields: Fields, engine: InferenceEngine, settings: ServerSettings) -> None:
         super().__init__(fields, engine, settings)
         self._messages = read_messages(fields)
-        tools, call_schema = read_tools(fields)
-        self._rendering = {
-            "tools": tools,
-            "template_kwargs": fields.take("chat_template_kwargs", dict),
-        }
+        self._tools, call_schema = read_tools(fields)
+        self._template_kwargs = fields.take("chat_template_kwargs", dict)
         if call_schema is not None:
             self.options |= {"json_schema": call_schema, "regex": None}
         self._most_calls = None if fields.take("parallel_tool_calls", bool, default=True) else 1
@@ -44,10 +41,13 @@ class ChatCall(Call):
         self._calls_sent: dict[int, int] = {}  # by each choice that has sent a chunk
 
     def start(self) -> Iterator[AsyncStream]:
+        prompt = self.engine.chat_prompt(
+            self._messages, tools=self._tools, template_kwargs=self._template_kwargs
+        )
         if self.options["max_tokens"] is None:
-            self.options["max_tokens"] = min(self._default_max_tokens, self._room())
+            self.options["max_tokens"] = min(self._default_max_tokens, self._room(len(prompt)))
         for options in self.options_of_choices():
-            yield self.engine.achat_stream(self._messages, **self._rendering, **options)
+            yield self.engine._areply(prompt, self._tools, **options)
 
     def whole_choice(self, index: int, completion: Completion) -> Json:
         message: Json = {"role": "assistant", "content": completion.text, "refusal": None}
@@ -82,13 +82,12 @@ class ChatCall(Call):
             "finish_reason": completion.finish_reason,
         }
 
-    def _room(self) -> int:
+    def _room(self, prompt_tokens: int) -> int:
         """The engine stops at the context's end by itself, but refuses to outgrow the cache."""
         info = self.engine.info
         if info.kv_cache_tokens >= info.max_context:
             return info.max_context
-        prompt = self.engine.chat_prompt(self._messages, **self._rendering)
-        return max(info.kv_cache_tokens - len(prompt), 1)
+        return max(info.kv_cache_tokens - prompt_tokens, 1)
 
     def _opening(self, index: int) -> Json:
         if index in self._calls_sent:

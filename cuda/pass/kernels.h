@@ -1,7 +1,9 @@
-// The launches behind run_prefill.
+// The launch of each op for any number of rows, which prefill and the single operations share.
 #pragma once
 
-#include "cuda/prefill/prefill.h"
+#include <span>
+
+#include "cuda/pass/pass.h"
 
 namespace warpfuse::cuda {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/handles.h"
-#include "cuda/prefill/prefill.h"
+#include "cuda/pass/pass.h"
 
 namespace warpfuse::cuda {
 
