@@ -15,7 +15,6 @@ namespace warpfuse {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
-constexpr double kDefaultTheta = 10000;
 
 float to_float(double value) { return static_cast<float>(value); }
 
@@ -153,7 +152,7 @@ RopeReading scale_rope(const RopeSettings& settings) {
 
 }  // namespace
 
-RopeReading read_rope(const Json& config, int head_size, int max_positions) {
+RopeReading read_rope(const Json& config, int head_size, int max_positions, double default_theta) {
   const Json scaling = config["rope_scaling"];
   const Json parameters = scaling.members().empty() ? config["rope_parameters"] : scaling;
   refuse_other_rotations(config, parameters);
@@ -162,7 +161,7 @@ RopeReading read_rope(const Json& config, int head_size, int max_positions) {
   RopeReading reading = scale_rope({
       .parameters = parameters,
       .head_size = head_size,
-      .theta = read_positive(either(parameters["rope_theta"], config["rope_theta"]), kDefaultTheta),
+      .theta = read_positive(either(parameters["rope_theta"], config["rope_theta"]), default_theta),
       .max_positions = max_positions,
       .trained_positions =
           read_positive(either(config[kTrained], parameters[kTrained]), max_positions),

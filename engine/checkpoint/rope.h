@@ -12,6 +12,6 @@ struct RopeReading {
 };
 
 // Takes transformers 4's "rope_theta" and "rope_scaling", or transformers 5's "rope_parameters".
-RopeReading read_rope(const Json& config, int head_size, int max_positions);
+RopeReading read_rope(const Json& config, int head_size, int max_positions, double default_theta);
 
 }  // namespace warpfuse

@@ -67,7 +67,8 @@ ModelSpec read_llama_variant(const Json& config, const Module& root, const Llama
   Dimensions& sizes = spec.dimensions;
   const auto epsilon = static_cast<float>(read_positive(config["rms_norm_eps"], 1e-6));
   const auto activation = read_activation(config["hidden_act"], Activation::kSilu);
-  const auto [rope, max_positions] = read_rope(config, sizes.head_size, sizes.max_positions);
+  const auto [rope, max_positions] =
+      read_rope(config, sizes.head_size, sizes.max_positions, variant.default_rope_theta);
   spec.ropes = {rope};
   sizes.max_positions = max_positions;
 

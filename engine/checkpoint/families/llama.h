@@ -15,6 +15,7 @@ struct LlamaVariant {
   // What transformers assumes where config.json is silent.
   int default_max_positions = 2048;
   std::optional<int> default_head_size;  // unset: the width over the heads
+  double default_rope_theta = 10000;
 };
 
 ModelSpec read_llama_variant(const Json& config, const Module& root, const LlamaVariant& variant);
