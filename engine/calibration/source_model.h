@@ -24,6 +24,7 @@ struct LinearSpec {
   std::vector<NamedTensor> matrices;  // stacked; one that fuses several parts is listed once
   // Scaling index i of all these tensors scales input i of the matrices, and nothing else. They are
   // a norm's vectors, or the matrix and bias that a gate multiplies. Other inputs have none.
+  // In a matrix that holds the gate too, the indices start after the gate's rows.
   std::vector<NamedTensor> producers;
 };
 

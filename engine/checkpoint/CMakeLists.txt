@@ -6,8 +6,10 @@ warpfuse_layer(checkpoint
     families/gpt2.cpp
     families/llama.cpp
     families/mistral.cpp
+    families/phi3.cpp
     families/qwen2.cpp
     families/qwen3.cpp
+    families/smollm3.cpp
     generation_config.cpp
     module.cpp
     quantized/awq.cpp

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "core/error.h"
+
 namespace warpfuse {
 namespace {
 
@@ -25,6 +27,31 @@ Projection Module::linear(int inputs, int outputs, bool has_bias) const {
   const Matrix codes = source_->codes(name_, outputs, inputs);
   return {.weight = codes ? codes : source_->matrix(name_ + ".weight", outputs, inputs),
           .bias = has_bias ? source_->bias(name_ + ".bias", outputs) : TensorView{}};
+}
+
+std::vector<Projection> Module::linears(std::initializer_list<Part> parts, std::string_view fused,
+                                        int inputs, bool has_bias) const {
+  std::vector<Projection> projections;
+  if (fused.empty()) {
+    for (const auto& [name, outputs] : parts) {
+      projections.push_back((*this)[name].linear(inputs, outputs, has_bias));
+    }
+    return projections;
+  }
+  int64_t all_outputs = 0;
+  for (const Part& part : parts) all_outputs += part.outputs;
+  const Module child = (*this)[fused];
+  if (!std::in_range<int>(all_outputs)) {
+    fail<ModelError>("config.json gives \"", child.name_, "\" ", all_outputs,
+                     " outputs, which is too many; correct the file");
+  }
+  const Projection stack = child.linear(inputs, static_cast<int>(all_outputs), has_bias);
+  int first = 0;
+  for (const Part& part : parts) {
+    projections.push_back(slice_outputs(stack, first, part.outputs));
+    first += part.outputs;
+  }
+  return projections;
 }
 
 Projection Module::conv1d(int inputs, int outputs) const {

@@ -1,9 +1,11 @@
 // The tree of PyTorch modules that a checkpoint's tensor names spell out.
 #pragma once
 
+#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "checkpoint/tensor_source.h"
 #include "model/spec.h"
@@ -13,6 +15,11 @@ namespace warpfuse {
 // A place in the tree, such as root["layers"][3]["mlp"], read as one kind of layer or another.
 class Module {
  public:
+  struct Part {
+    std::string_view name;
+    int outputs;
+  };
+
   explicit Module(TensorSource& source) : source_(&source) {}
 
   Module operator[](std::string_view child) const;
@@ -22,6 +29,9 @@ class Module {
 
   TensorView embedding(int rows, int width) const;
   Projection linear(int inputs, int outputs, bool has_bias) const;
+  // Children that share their inputs. Unless `fused` is empty, that one child stacks them all.
+  std::vector<Projection> linears(std::initializer_list<Part> parts, std::string_view fused,
+                                  int inputs, bool has_bias) const;
   // GPT-2's linear layer, which stores its weight as [inputs, outputs] unless it is quantised.
   Projection conv1d(int inputs, int outputs) const;
   Norm rms_norm(int width, float epsilon) const;

@@ -68,6 +68,9 @@ TEST_F(Config, WindowsFollowEachFamilysRule) {
   EXPECT_THAT(windows("mistral", R"("sliding_window": null)"), ElementsAre(0, 0));
   EXPECT_THAT(windows("mistral", R"("use_cache": true)"), ElementsAre(4096, 4096));
   EXPECT_THAT(windows("mistral", kFirstSlides), ElementsAre(7, 0));
+  EXPECT_THAT(windows("smollm3", R"("use_sliding_window": true, "no_rope_layers": [0, 0])"),
+              ElementsAre(0, 0));
+  EXPECT_THAT(windows("smollm3", kFirstSlides), ElementsAre(7, 0));
   for (const std::string_view qwen : {"qwen2", "qwen3"}) {
     EXPECT_THAT(windows(qwen, R"("sliding_window": 7, "max_window_layers": 0)"), ElementsAre(0, 0));
     EXPECT_THAT(windows(qwen, concat(kFirstSlides, R"(, "layer_types": null)")), ElementsAre(0, 7));
@@ -99,11 +102,17 @@ TEST_F(Config, YarnStretchesTheContext) {
 TEST_F(Config, WhatIsNotImplementedIsRefusedByName) {
   expect_refusals({
       {R"("model_type": "gemma2")", R"("model_type" is "gemma2", which is not supported)"},
-      {R"("model_type": "qwen3_moe")", "gpt2, llama, mistral, qwen2, qwen3"},
+      {R"("model_type": "qwen3_moe")", "gpt2, llama, mistral, phi3, qwen2, qwen3, smollm3"},
       {R"("architectures": ["LlamaForSequenceClassification"])", "does not generate text"},
       {R"("quantization_config": {"quant_method": "hqq"})", R"(quant_method" is "hqq")"},
       {R"("quantization": {"bits": 4})", R"("quantization" is)"},
       {R"("auto_map": {"AutoModelForCausalLM": "a.B"})", "own code is never run"},
+      {R"("auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})", "never run"},
+      {R"("model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "a.B"})", "never run"},
+      {R"("model_type": "phi3", "rope_scaling": {"type": "su"})", "(longrope) is not supported"},
+      {R"("model_type": "phi3", "rope_scaling": {"type": "yarn"})", "(longrope) is not supported"},
+      {R"("model_type": "phi3", "rope_parameters": {"rope_type": "longrope"})", "a 4k context"},
+      {R"("model_type": "phi3", "partial_rotary_factor": 0.75)", R"(rotary_factor" is 0.75)"},
       {R"("is_causal": false)", R"("is_causal" is false)"},
       {R"("per_layer_config": {"1": {"head_dim": 2}})", R"("per_layer_config" is)"},
       {R"("hidden_act": "relu")", R"("hidden_act" is "relu")"},
@@ -119,6 +128,18 @@ TEST_F(Config, WhatIsNotImplementedIsRefusedByName) {
       {R"("model_type": "gpt2", "add_cross_attention": true)", R"("add_cross_attention" is)"},
       {R"("model_type": "gpt2", "activation_function": "relu")", R"("activation_function" is)"},
   });
+}
+
+TEST_F(Config, AFineTunedPhi3MayNameTheCodeOfItsBaseModel) {
+  configure(R"("model_type": "phi3", "auto_map": {
+      "AutoModelForCausalLM": "microsoft/Phi-3-mini-4k-instruct--modeling_phi3.Phi3ForCausalLM"})");
+  EXPECT_THAT(open_error(), HasSubstr(R"(lacks the tensor "model.layers.0.self_attn.qkv_proj)"));
+}
+
+TEST_F(Config, FusedOutputsBeyondAnIntAreRefused) {
+  configure(R"("model_type": "phi3", "head_dim": 128,
+               "num_attention_heads": 8388608, "num_key_value_heads": 8388608)");
+  EXPECT_THAT(open_error(), HasSubstr("3221225472 outputs, which is too many"));
 }
 
 TEST_F(Config, ImpossibleValuesAreRefusedByName) {
@@ -138,6 +159,8 @@ TEST_F(Config, ImpossibleValuesAreRefusedByName) {
       {R"("rope_theta": 1e-30, "rope_scaling": {"type": "linear", "factor": 1e-30})", "not finite"},
       {R"("model_type": "mistral", "sliding_window": 0)", R"("sliding_window" is 0)"},
       {R"("model_type": "mistral", "layer_types": [])", "an entry for each of the 2 layers"},
+      {R"("model_type": "smollm3", "no_rope_layers": [1])", "an entry for each of the 2 layers"},
+      {R"("model_type": "smollm3", "no_rope_layer_interval": 0)", R"(layer_interval" is 0)"},
   });
 }
 

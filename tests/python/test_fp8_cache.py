@@ -23,6 +23,7 @@ MODELS = {
     "llama": {"num_hidden_layers": 1, "head_dim": 80},
     "mistral": {"num_hidden_layers": 1, "head_dim": 64, "sliding_window": 40},
     "qwen3": {"num_hidden_layers": 1, "head_dim": 128},
+    "smollm3": {"num_hidden_layers": 1, "no_rope_layers": [0]},
 }
 
 # Where two programs' keys and values differ by a share p of a step of FP8, that share of their

@@ -52,6 +52,7 @@ NEW_KEYS = ("rope_parameters", "layer_types", "dtype")
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TRAINED = "original_max_position_embeddings"
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+PHI3_CODE = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
 
 CASES = {
     "gpt2": Case("gpt2"),
@@ -99,6 +100,18 @@ CASES = {
         {"sliding_window": 64},
         old_keys={"layer_types": ["sliding_attention", "full_attention"]},
     ),
+    "phi3-head-96-window": Case(
+        "phi3",
+        {"hidden_size": 192, "num_attention_heads": 2, "sliding_window": 47},
+        stored="bf16",
+        old_keys={"auto_map": PHI3_CODE, "rope_theta": 1e4, "rope_scaling": None},
+        dropped_keys=NEW_KEYS,
+    ),
+    "phi3-grouped-odd-sizes-defaults": Case(
+        "phi3",
+        heads(6, 2, 20) | {"intermediate_size": 77},
+        dropped_keys=("rms_norm_eps", "rope_parameters", "sliding_window", "tie_word_embeddings"),
+    ),
     "qwen2-seven-to-one": Case(
         "qwen2",
         {"hidden_size": 224, "num_attention_heads": 7, "num_key_value_heads": 1},
@@ -112,6 +125,24 @@ CASES = {
     "qwen3-head-128": Case("qwen3", {"tie_word_embeddings": True}, stored="bf16"),
     "qwen3-biases-window-head-80": Case(
         "qwen3", heads(4, 2, 80) | QWEN_WINDOW | {"attention_bias": True}
+    ),
+    "smollm3-defaults": Case(
+        "smollm3",
+        {"num_hidden_layers": 4},
+        stored="bf16",
+        old_keys={"sliding_window": 40},
+        dropped_keys=(*NEW_KEYS, "no_rope_layers", "no_rope_layer_interval", "tie_word_embeddings"),
+    ),
+    "smollm3-listed-layers-biases": Case(
+        "smollm3",
+        {"no_rope_layers": [0, 1], "attention_bias": True, "mlp_bias": True},
+        old_keys={"sliding_window": 40, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
+    "smollm3-window-without-rope": Case(
+        "smollm3",
+        heads(2, 1, 128)
+        | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 40},
+        dropped_keys=("layer_types", "no_rope_layers"),
     ),
     "rope-default": long_rope("llama", 32, tokens=4200, rope_type="default", rope_theta=1e5),
     "rope-linear": long_rope("llama", 32, rope_type="linear", rope_theta=1e4, factor=3.0),

@@ -17,8 +17,10 @@ FAMILIES = {
     "gpt2": {},
     "llama": {"stored": "bf16"},
     "mistral": {"sliding_window": 20},
+    "phi3": {"head_dim": 96, "sliding_window": 20, "intermediate_size": 200},
     "qwen2": {"hidden_size": 144, "intermediate_size": 200},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "smollm3": {"no_rope_layer_interval": 2},
 }
 TOKENS = random_tokens(70, 256)
 

@@ -74,6 +74,7 @@ def packed(bits, group_size, **weights):
 
 LONG_ROWS = {"intermediate_size": 1088}  # which repeat a scale that serves a whole row
 ODD_GPT2 = {"n_embd": 108, "n_head": 3, "n_inner": 203}  # splits c_attn inside words
+ODD_PHI3 = {"head_dim": 18, "intermediate_size": 204}  # likewise, and inside blocks
 
 CASES = {
     "gptq-v1": Case(gptq(), layouts.gptq_v1, ("int4", 64)),
@@ -124,6 +125,15 @@ CASES = {
         {"bits": 8, "scattered": True},
         model_type="gpt2",
     ),
+    "gptq-phi3-desc-act": Case(
+        gptq(desc_act=True),
+        layouts.gptq_v1,
+        ("int4", 64),
+        {"scattered": True},
+        model_type="phi3",
+        sizes=ODD_PHI3,
+    ),
+    "awq-phi3": Case(awq(64), layouts.awq, ("int4", 64), model_type="phi3", sizes=ODD_PHI3),
     "awq": Case(awq(64), layouts.awq, ("int4", 64), model_type="qwen3"),
     "awq-gpt2": Case(
         awq(32), layouts.awq, ("int4", 32), {"group": 32}, model_type="gpt2", sizes=ODD_GPT2
@@ -156,6 +166,14 @@ CASES = {
         {"bits": 8, "group": WHOLE, "symmetric": True},
         stored="bf16",
     ),
+    "w8a8-smollm3": Case(
+        compressed("int-quantized", num_bits=8, strategy="channel"),
+        layouts.int_quantized,
+        ("int8", 512),
+        {"bits": 8, "group": WHOLE, "symmetric": True},
+        model_type="smollm3",
+        sizes={"no_rope_layer_interval": 2},
+    ),
     "float-quantized-by-channel": Case(
         compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
         layouts.float_quantized,
@@ -170,6 +188,15 @@ CASES = {
         ("fp8", 128),
         {"fp8": True, "group": 128, "block_rows": 128},
         model_type="qwen3",
+        stored="bf16",
+    ),
+    "fp8-by-block-phi3": Case(
+        {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
+        layouts.fp8_by_block,
+        ("fp8", 128),
+        {"fp8": True, "group": 128, "block_rows": 128},
+        model_type="phi3",
+        sizes=ODD_PHI3,
         stored="bf16",
     ),
     "fp8-by-tensor": Case(

@@ -33,6 +33,8 @@ MODELS = {
     "mistral": ("mistral", "fp16", {"sliding_window": 24}),
     "qwen2": ("qwen2", "fp32", {"tie_word_embeddings": True}),
     "qwen3, with a smaller group": ("qwen3", "bf16", {"head_dim": 32, "intermediate_size": 160}),
+    "phi3": ("phi3", "bf16", {"num_hidden_layers": 1, "sliding_window": 24}),
+    "smollm3": ("smollm3", "bf16", {"no_rope_layer_interval": 2}),
     "gpt2": ("gpt2", "fp32", {}),
     "a short last group": ("llama", "bf16", {"intermediate_size": 100}),
 }
@@ -102,7 +104,7 @@ def test_calibration_beats_quantising_at_load(quantized, name):
     assert_beats_quantising_at_load(*quantized(name))
 
 
-@pytest.mark.parametrize("name", list(MODELS)[:4])
+@pytest.mark.parametrize("name", list(MODELS)[:6])
 def test_transformers_loads_the_result_and_agrees(quantized, name):
     pytest.importorskip("compressed_tensors")
     _, result = quantized(name)

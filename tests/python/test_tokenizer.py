@@ -296,6 +296,15 @@ def test_added_tokens_touching_text_whitespace_and_each_other(variant, style, no
     variant(style, add=added).assert_agree(count=1000)
 
 
+def test_phi3s_markers_swallow_the_whitespace_after_them(variant):
+    names = ["<|user|>", "<|assistant|>", "<|end|>"]
+    markers = [AddedToken(name, special=True, normalized=False, rstrip=True) for name in names]
+    without_bos = processors.TemplateProcessing(single="$A")
+    pair = variant("llama2", add=markers, post_processor=without_bos)
+    pair.assert_agree()
+    assert pair.tokens("<|user|>\nthe<|end|>\n<|assistant|>\n") == [names[0], "▁the", *names[:0:-1]]
+
+
 def test_only_special_tokens_are_hidden(variant):
     ours = variant("qwen").ours
     assert ours.decode(ours.encode("<|im_start|><think>a<|im_end|>")) == "<think>a"

@@ -11,7 +11,7 @@ transformers.logging.disable_progress_bar()
 
 TORCH_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
-NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None}
+NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
 GPT2_SIZES = {"vocab_size": 256, "n_embd": 128, "n_layer": 2, "n_head": 2, "n_positions": 256}
 LLAMA_SIZES = {
     "vocab_size": 256,

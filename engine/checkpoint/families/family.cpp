@@ -13,11 +13,13 @@ namespace warpfuse {
 namespace {
 
 constexpr std::array kFamilies = {
-    Family{"gpt2", read_gpt2},        //
-    Family{"llama", read_llama},      //
-    Family{"mistral", read_mistral},  //
-    Family{"qwen2", read_qwen2},      //
+    Family{"gpt2", read_gpt2},
+    Family{"llama", read_llama},
+    Family{"mistral", read_mistral},
+    Family{"phi3", read_phi3, check_phi3, "modeling_phi3.Phi3ForCausalLM"},
+    Family{"qwen2", read_qwen2},
     Family{"qwen3", read_qwen3},
+    Family{"smollm3", read_smollm3},
 };
 
 void refuse_other_heads(const Json& architectures) {
@@ -31,11 +33,19 @@ void refuse_other_heads(const Json& architectures) {
   }
 }
 
-void refuse_unsupported_settings(const Json& config) {
+// A fine-tuned model names the repository too: "owner/name--module.Class".
+bool is_adopted(const Json& code, const Family& family) {
+  if (family.adopted_code.empty()) return false;
+  const auto name = code.as<std::string>();
+  return name == family.adopted_code || name.ends_with(concat("--", family.adopted_code));
+}
+
+void refuse_unsupported_settings(const Json& config, const Family& family) {
   refuse_other_heads(config["architectures"]);
-  if (const Json code = config["auto_map"]["AutoModelForCausalLM"]) {
+  const Json code = config["auto_map"]["AutoModelForCausalLM"];
+  if (code && !is_adopted(code, family)) {
     code.reject("but a checkpoint's own code is never run; if the model is a plain ",
-                config["model_type"].as<std::string>(), ", remove \"auto_map\"");
+                family.model_type, ", remove \"auto_map\"");
   }
   if (!config["is_causal"].value_or(true)) {
     config["is_causal"].reject("which is not supported; use a causal language model");
@@ -72,7 +82,8 @@ const Family& find_family(const Json& config) {
   const Json model_type = config["model_type"];
   for (const Family& family : kFamilies) {
     if (family.model_type == model_type.as<std::string>()) {
-      refuse_unsupported_settings(config);
+      refuse_unsupported_settings(config, family);
+      if (family.check != nullptr) family.check(config);
       return family;
     }
   }

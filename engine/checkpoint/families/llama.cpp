@@ -42,19 +42,25 @@ LayerSpec read_layer(const Module& layer, const Dimensions& sizes, const LlamaVa
   const auto head_norm = [&](std::string_view name) {
     return variant.query_key_norm ? attention[name].rms_norm(sizes.head_size, epsilon) : Norm{};
   };
+  const std::vector<Projection> query_key_value =
+      attention.linears({{"q_proj", query_width}, {"k_proj", kv_width}, {"v_proj", kv_width}},
+                        variant.fused_query_key_value, width, variant.query_key_value_bias);
+  const std::vector<Projection> gate_up =
+      layer["mlp"].linears({{"gate_proj", sizes.mlp_size}, {"up_proj", sizes.mlp_size}},
+                           variant.fused_gate_up, width, variant.mlp_bias);
   return {
       .attention_norm = layer["input_layernorm"].rms_norm(width, epsilon),
-      .query = attention["q_proj"].linear(width, query_width, variant.query_key_value_bias),
-      .key = attention["k_proj"].linear(width, kv_width, variant.query_key_value_bias),
-      .value = attention["v_proj"].linear(width, kv_width, variant.query_key_value_bias),
+      .query = query_key_value[0],
+      .key = query_key_value[1],
+      .value = query_key_value[2],
       .output = attention["o_proj"].linear(query_width, width, variant.output_bias),
       .query_norm = head_norm("q_norm"),
       .key_norm = head_norm("k_norm"),
       .rope = 0,
       .attention_scale = static_cast<float>(1 / std::sqrt(sizes.head_size)),
       .mlp_norm = layer["post_attention_layernorm"].rms_norm(width, epsilon),
-      .gate = layer["mlp.gate_proj"].linear(width, sizes.mlp_size, variant.mlp_bias),
-      .up = layer["mlp.up_proj"].linear(width, sizes.mlp_size, variant.mlp_bias),
+      .gate = gate_up[0],
+      .up = gate_up[1],
       .down = layer["mlp.down_proj"].linear(sizes.mlp_size, width, variant.mlp_bias),
       .activation = activation,
   };
@@ -65,7 +71,8 @@ LayerSpec read_layer(const Module& layer, const Dimensions& sizes, const LlamaVa
 ModelSpec read_llama_variant(const Json& config, const Module& root, const LlamaVariant& variant) {
   ModelSpec spec{.dimensions = read_dimensions(config, variant)};
   Dimensions& sizes = spec.dimensions;
-  const auto epsilon = static_cast<float>(read_positive(config["rms_norm_eps"], 1e-6));
+  const auto epsilon =
+      static_cast<float>(read_positive(config["rms_norm_eps"], variant.default_epsilon));
   const auto activation = read_activation(config["hidden_act"], Activation::kSilu);
   const auto [rope, max_positions] =
       read_rope(config, sizes.head_size, sizes.max_positions, variant.default_rope_theta);
@@ -74,7 +81,7 @@ ModelSpec read_llama_variant(const Json& config, const Module& root, const Llama
 
   const Module body = root["layers"].exists() ? root : root["model"];
   read_embedding_and_head(spec, body["embed_tokens"], root["lm_head"],
-                          config["tie_word_embeddings"].value_or(false));
+                          config["tie_word_embeddings"].value_or(variant.tied_by_default));
   for (int index = 0; index < sizes.layers; ++index) {
     spec.layers.push_back(read_layer(body["layers"][index], sizes, variant, epsilon, activation));
   }

@@ -133,12 +133,10 @@ def _balance(linear: _native.LinearSpec, weights: Floats, energies: Floats) -> F
 
 def _row_divisors(spec: _native.SublayerSpec, last_balance: Floats) -> Floats:
     """[the first matrix's outputs, 1]"""
-    producers = {tensor.name for tensor in spec.last.producers}
-    parts = [
-        last_balance if matrix.name in producers else np.ones(matrix.shape[0], np.float32)
-        for matrix in spec.first.matrices
-    ]
-    return np.concatenate(parts)[:, None]
+    divisors = np.ones((sum(matrix.shape[0] for matrix in spec.first.matrices), 1), np.float32)
+    if spec.last.producers:  # the up projection, which comes last even where the gate is fused in
+        divisors[-len(last_balance) :, 0] = last_balance
+    return divisors
 
 
 def _rows_for(matrix: Floats, count: int) -> Floats:
