@@ -103,6 +103,7 @@ void bind_calibration(py::module_& module) {
   module.def("model_folder", &model_folder);
   module.def("usable_cores", [] { return usable_cores(); });
   module.def("decode_text", &decode_text);
+  module.def("read_model_text", &read_model_text);
 }
 
 }  // namespace warpfuse

@@ -17,7 +17,8 @@ constexpr std::string_view kLfsPointerStart = "version https://git-lfs.github.co
 
 [[noreturn]] void fail_to_open(const std::filesystem::path& path, int error) {
   if (error != ENOENT) {
-    fail<ModelError>("cannot read ", path.string(), ": ", std::generic_category().message(error));
+    fail<ModelError>("cannot read ", path.string(), ": ", std::generic_category().message(error),
+                     error == EACCES ? "; get permission to read it" : "; check the path");
   }
   std::error_code ignored;
   fail<ModelError>(path.string(),

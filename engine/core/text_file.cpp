@@ -9,6 +9,7 @@
 #include <system_error>
 
 #include "core/error.h"
+#include "core/mapped_file.h"
 #include "core/utf8.h"
 
 namespace warpfuse {
@@ -94,6 +95,15 @@ std::string read_text_file(const std::filesystem::path& path) {
     fail<Error>("cannot read ", path.string(), ": ", cause, "; check the path");
   }
   return decode_text(bytes, path.string());
+}
+
+std::string read_model_text(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  try {
+    return decode_text(file.text(), path.string());
+  } catch (const Error& error) {
+    fail<ModelError>(error.what(), ", or download it again");
+  }
 }
 
 }  // namespace warpfuse

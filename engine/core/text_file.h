@@ -14,4 +14,7 @@ std::string decode_text(std::string_view bytes, std::string_view source);
 // Decodes a whole file or pipe. Throws Error.
 std::string read_text_file(const std::filesystem::path& path);
 
+// Decodes one of a model's files. Throws ModelError, also as a MappedFile does.
+std::string read_model_text(const std::filesystem::path& path);
+
 }  // namespace warpfuse

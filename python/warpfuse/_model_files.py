@@ -1,20 +1,17 @@
 """Reads the small files of a checkpoint that only Python needs."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
+from warpfuse import _native
 from warpfuse.errors import ModelError
 
 
 def read_text(path: Path) -> str | None:
-    """None if there is no such file."""
-    try:
-        if not path.is_file():
-            return None
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise ModelError(f"cannot read {path} ({error}); download the model again") from None
+    """None if there is no such file. A link that leads nowhere is a broken download."""
+    return _native.read_model_text(path) if os.path.lexists(path) else None
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -98,7 +98,8 @@ class ChatTemplate:
                 self._compiled[name] = _SANDBOX.from_string(self._sources[name]), names
             except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
                 raise ModelError(
-                    f"the chat template of {self._folder} cannot be compiled: {error}"
+                    f"the chat template of {self._folder} cannot be compiled: {error}; "
+                    "correct it, or download the model again"
                 ) from None
         return self._compiled[name]
 

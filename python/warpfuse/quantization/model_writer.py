@@ -10,22 +10,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warpfuse._model_files import read_object, read_text
 from warpfuse.quantization.gptq import Int4Matrix
 from warpfuse.quantization.shards import ShardWriter
 from warpfuse.quantization.tensors import HalfType
 
 _FORMAT = "pack-quantized"
-_COPIED = (
+# As plain UTF-8, since transformers reads no other form.
+_REWRITTEN = (
     "generation_config.json",
     "tokenizer.json",
-    "tokenizer.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "chat_template.jinja",
+)
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_COPIED = (
+    "tokenizer.model",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
     "chat_template.*",
-    "additional_chat_templates/*.jinja",
     "LICENSE*",
 )
 
@@ -34,13 +39,16 @@ class ModelWriter:
     def __init__(self, source: Path, folder: Path, half: HalfType) -> None:
         self._folder = folder
         self._half = half
-        self._config = json.loads((source / "config.json").read_bytes())
+        self._config = read_object(source / "config.json")
         self._shards = ShardWriter(folder)
         self._modules: dict[int, list[str]] = defaultdict(list)  # by group size
         for file in (file for name in _COPIED for file in source.glob(name) if file.is_file()):
-            copy = folder / file.relative_to(source)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
+            shutil.copyfile(file, folder / file.name)
+        templates = (file.relative_to(source) for file in source.glob(_NAMED_TEMPLATES))
+        for name in (*_REWRITTEN, *templates):
+            if (text := read_text(source / name)) is not None:
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).write_bytes(text.encode())
 
     def add_floats(self, name: str, bits: NDArray[np.uint16]) -> None:
         self._shards.add(name, self._half.stored_name, bits)

@@ -1,5 +1,6 @@
 """The token sequences to calibrate on, all of one length: from a file, or from the model itself."""
 
+import os
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -101,7 +102,7 @@ def _length(model: _native.SourceModel) -> int:
 
 def _tokenizer(source: Path) -> _native.Tokenizer | None:
     file = _native.model_folder(source) / "tokenizer.json"
-    return _native.Tokenizer(file) if file.exists() else None
+    return _native.Tokenizer(file) if os.path.lexists(file) else None
 
 
 def _opening(tokenizer: _native.Tokenizer | None) -> list[int]:
