@@ -16,6 +16,12 @@ namespace fs = std::filesystem;
 constexpr std::string_view kIndexName = "model.safetensors.index.json";
 constexpr std::string_view kSingleName = "model.safetensors";
 
+std::string_view cure_for(std::error_code error) {
+  return error == std::errc::permission_denied
+             ? "get permission to read it"
+             : "check the path, or fetch the model with `warpfuse download`";
+}
+
 std::vector<fs::path> list_folder(const fs::path& folder) {
   std::vector<fs::path> files;
   std::error_code error;
@@ -23,7 +29,9 @@ std::vector<fs::path> list_folder(const fs::path& folder) {
        entry.increment(error)) {
     files.push_back(entry->path());
   }
-  if (error) fail<ModelError>("cannot read ", folder.string(), ": ", error.message());
+  if (error) {
+    fail<ModelError>("cannot read ", folder.string(), ": ", error.message(), "; ", cure_for(error));
+  }
   std::ranges::sort(files);
   return files;
 }
@@ -53,6 +61,10 @@ void explain_other_format(const fs::path& file) {
       fail<ModelError>(folder.string(), " holds an adapter, not a whole model; merge it into its ",
                        "base model with PEFT's merge_and_unload, and save that");
     }
+    if (file.filename() == "snapshots") {
+      fail<ModelError>(folder.string(), " is an entry of the hub's cache; give one of the folders ",
+                       "in its \"snapshots\", which `warpfuse download` prints");
+    }
     if (is_shard(file)) {
       fail<ModelError>(folder.string(), " has shards but no ", kIndexName,
                        "; download the model again");
@@ -77,8 +89,8 @@ fs::path find_weights(const fs::path& model) {
   std::error_code error;
   const fs::file_status status = fs::status(model, error);
   if (error) {
-    fail<ModelError>("cannot open the model ", model.string(), ": ", error.message(),
-                     "; check the path, or fetch the model with `warpfuse download`");
+    fail<ModelError>("cannot open the model ", model.string(), ": ", error.message(), "; ",
+                     cure_for(error));
   }
   if (!fs::is_directory(status)) {
     if (model.extension() == ".safetensors") return model;

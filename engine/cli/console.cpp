@@ -25,7 +25,8 @@ void print(std::string_view text) {
   if (text.empty()) return;
   if (std::fwrite(text.data(), text.size(), 1, stdout) == 1 && std::fflush(stdout) == 0) return;
   if (errno == EPIPE) throw OutputClosed();
-  fail<Error>("cannot write to standard output: ", std::generic_category().message(errno));
+  fail<Error>("cannot write to standard output: ", std::generic_category().message(errno),
+              "; make room, or send it elsewhere");
 }
 
 void note(std::string_view line) { std::fputs(concat(line, '\n').c_str(), stderr); }

@@ -1,7 +1,10 @@
 // The commands that take a text: generate and tokenize.
+#include <filesystem>
 #include <stdexcept>
+#include <system_error>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/stored_tensors.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/json_writer.h"
@@ -95,7 +98,11 @@ void run_generate(const Arguments& arguments) {
 
 void run_tokenize(const Arguments& arguments) {
   const std::string text = read_prompt(arguments, "TEXT");
-  const Tokenizer tokenizer(model_folder(arguments.operands[0]) / "tokenizer.json");
+  const std::filesystem::path model = arguments.operands[0];
+  const std::filesystem::path file = model_folder(model) / "tokenizer.json";
+  // What is wrong with the model as a whole, such as that it is GGUF, is the better explanation.
+  if (std::error_code ignored; !exists(symlink_status(file, ignored))) find_weights(model);
+  const Tokenizer tokenizer(file);
   const TokenIds ids = tokenizer.encode(text);
   if (arguments.json) return print_json(JsonObject().add("token_ids", ids));
   print(join(ids, " ") + '\n');
