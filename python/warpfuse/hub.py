@@ -12,6 +12,7 @@ from pathlib import Path
 
 from warpfuse import _native
 from warpfuse._arguments import as_bool, as_text, wrong_type
+from warpfuse._model_files import read_text
 from warpfuse.errors import ModelError
 
 _CONFIG = "config.json"
@@ -61,7 +62,8 @@ def download(
 ) -> Path:
     """Fetches a model into the Hugging Face cache, or into the folder `to`, and returns its folder.
 
-    Files that are there already are kept. If the hub cannot be reached, the cached copy is used.
+    Files that are there already are kept, but for weights that are cut off. If the hub cannot be
+    reached, the cached copy is used.
     """
     if not _HUB_ID.fullmatch(as_text("model", model)):
         raise ModelError(f"{model!r} is not a Hugging Face id, which looks like owner/name")
@@ -73,12 +75,11 @@ def download(
     cause = None
     if not as_bool("local_files_only", local_files_only):
         import httpx
-        from huggingface_hub.errors import HFValidationError
 
         try:
             return _from_hub(model, revision, target)
         # The hub's Xet transfers report some failures as a RuntimeError.
-        except (OSError, RuntimeError, httpx.HTTPError, HFValidationError) as error:
+        except (OSError, RuntimeError, ValueError, httpx.HTTPError) as error:
             problem, cause = _explain(error, model, revision, target), error
     try:
         folder = _from_cache(model, revision, target)
@@ -92,8 +93,11 @@ def download(
 def _from_hub(model: str, revision: str | None, target: Path | None) -> Path:
     import huggingface_hub
 
-    info = huggingface_hub.model_info(model, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
-    available = {file.rfilename for file in info.siblings or ()}
+    info = huggingface_hub.model_info(
+        model, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS, files_metadata=True
+    )
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    available = sizes.keys()
     _check_usable(model, available)
 
     # Asking for one file by branch or tag records the commit that it means, for use offline.
@@ -105,11 +109,18 @@ def _from_hub(model: str, revision: str | None, target: Path | None) -> Path:
     _native.check_config(config)  # before gigabytes of weights
     _check_target(target, config)
 
-    def fetch(name: str) -> Path:
-        return Path(huggingface_hub.hf_hub_download(model, name, revision=commit, local_dir=target))
+    def fetch(name: str, *, again: bool = False) -> Path:
+        return Path(
+            huggingface_hub.hf_hub_download(
+                model, name, revision=commit, local_dir=target, force_download=again
+            )
+        )
 
     for name in _needed_files(model, available, fetch):
-        fetch(name)
+        file = fetch(name)
+        # The client trusts a file that it has. Other files than weights may be edited on purpose.
+        if file.suffix == ".safetensors" and file.stat().st_size < sizes[name]:
+            fetch(name, again=True)
     return target or config.parent
 
 
@@ -183,7 +194,7 @@ def _complete_files(model: str, folder: Path) -> list[str]:
 def _check_target(target: Path | None, config: Path) -> None:
     if target is None or not (target / _CONFIG).exists():
         return
-    if (target / _CONFIG).read_bytes() != config.read_bytes():
+    if read_text(target / _CONFIG) != read_text(config):
         raise ModelError(f"{target} holds another model; remove it, or choose another folder")
 
 
@@ -220,6 +231,13 @@ def _explain(error: Exception, model: str, revision: str | None, target: Path | 
             refused = status in (401, 403, 404)
             cure = "check the spelling and your access to it" if refused else "try again later"
             return f"the Hugging Face hub answered HTTP {status} for {model}; {cure}"
+        case errors.LocalEntryNotFoundError(__cause__=Exception() as cause):
+            return _explain(cause, model, revision, target)
+        case json.JSONDecodeError():
+            return (
+                f"cannot download {model} (a web page answered in place of the hub); sign in to "
+                "the network, or check the proxy and HF_ENDPOINT"
+            )
         case OSError(strerror=str(reason)) if not isinstance(error, ConnectionError | TimeoutError):
             place = target or constants.HF_HUB_CACHE
             return (

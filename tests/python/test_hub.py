@@ -12,6 +12,7 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils._http import default_client_factory
 
+from permissions import read_only
 from warpfuse import InferenceEngine, ModelError, cli, download, hub
 
 INDEX = "model.safetensors.index.json"
@@ -73,6 +74,8 @@ class FakeHub:
         commit, files = self.revisions[model, revision]
         if listing:
             siblings = [{"rfilename": name} for name in files]
+            if request.url.params.get("blobs"):
+                siblings = [{"rfilename": name, "size": len(files[name])} for name in files]
             return httpx.Response(200, json={"id": model, "sha": commit, "siblings": siblings})
         if model in self.gated:
             return httpx.Response(401, headers={"X-Error-Code": "GatedRepo"})
@@ -87,6 +90,25 @@ class FakeHub:
 
 def no_network(request):
     raise httpx.ConnectError("Name or service not known")
+
+
+def login_page(request):
+    return httpx.Response(200, html="<!DOCTYPE html>")
+
+
+def drop_the_weights(request):
+    if request.method == "GET" and request.url.path.endswith(".safetensors"):
+        raise httpx.ReadError("Connection reset by peer")
+
+
+def shorten_the_weights(request):
+    if request.method == "GET" and request.url.path.endswith(".safetensors"):
+        return httpx.Response(200, content=b"all")
+
+
+def fail_after_the_listing(request):
+    if "/resolve/" in request.url.path:
+        return httpx.Response(403)
 
 
 def contents(folder):
@@ -121,6 +143,7 @@ def test_only_the_needed_files_are_fetched_and_only_once(fake_hub, needed, to):
     ("config", "culprit"),
     [
         ({"model_type": "gemma3"}, "gemma3"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantization_config"),
         (
             {"model_type": "llama", "quantization_config": {"quant_method": "gptq", "bits": 3}},
@@ -157,8 +180,8 @@ def test_a_revision_is_honoured_online_and_offline(fake_hub):
 
 @pytest.mark.parametrize(
     "failure",
-    [no_network, lambda _: httpx.Response(503), lambda _: httpx.Response(429)],
-    ids=["no network", "outage", "rate limit"],
+    [no_network, lambda _: httpx.Response(503), lambda _: httpx.Response(429), login_page],
+    ids=["no network", "outage", "rate limit", "login page"],
 )
 def test_a_cached_model_survives_the_hub(fake_hub, failure):
     fake_hub.publish("acme/tiny", SHARDED)
@@ -207,6 +230,41 @@ def test_an_interrupted_download_is_no_model_until_it_is_resumed(fake_hub):
     assert fake_hub.downloads() == sorted(SHARDED)
 
 
+@pytest.mark.parametrize("to", [None, "folder"])
+def test_weights_that_were_cut_off_later_are_fetched_again(fake_hub, to):
+    fake_hub.publish("acme/tiny", SHARDED)
+    for folder in (download("acme/tiny"), download("acme/tiny", to=to)):
+        (folder / "part-2.safetensors").write_bytes(b"sec")
+    assert contents(download("acme/tiny", to=to)) == SHARDED
+
+
+def test_a_clone_from_windows_gets_the_weights_that_its_pointers_stand_for(fake_hub):
+    files = {**SINGLE, "config.json": b'{\n"model_type": "llama"\n}\n'}
+    fake_hub.publish("acme/tiny", files)
+    (clone := Path("clone")).mkdir()
+    (clone / "config.json").write_bytes(files["config.json"].replace(b"\n", b"\r\n"))
+    (clone / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert contents(download("acme/tiny", to=clone)) == files
+
+
+def test_an_index_may_come_from_windows(fake_hub):
+    files = {**SHARDED, INDEX: f"{SHARDED[INDEX].decode()}\r\n".encode("utf-8-sig")}
+    fake_hub.publish("acme/tiny", files)
+    assert contents(download("acme/tiny")) == files
+
+
+def test_a_read_only_cache_serves_what_it_has(fake_hub):
+    fake_hub.publish("acme/tiny", SHARDED)
+    fake_hub.publish("acme/other", SINGLE)
+    folder = download("acme/tiny")
+    with read_only(Path("cache")) as as_user:
+        assert as_user(download, "acme/tiny") == folder
+        fake_hub.publish("acme/tiny", SINGLE)
+        assert as_user(download, "acme/tiny") == folder
+        with pytest.raises(ModelError, match=r"cannot save acme/other .*Permission.*HF_HOME"):
+            as_user(download, "acme/other")
+
+
 def test_a_folder_that_holds_another_model_is_left_alone(fake_hub):
     fake_hub.publish("acme/tiny", SHARDED)
     fake_hub.publish("acme/other", {**SINGLE, "config.json": b'{"model_type": "gpt2"}'})
@@ -244,9 +302,13 @@ def test_an_unusable_repository_is_refused_before_its_weights_are_fetched(fake_h
         ("acme/tiny", "v9", None, "acme/tiny has no revision 'v9'"),
         ("acme/tiny", None, no_network, r"cannot download acme/tiny \(Name or.*network"),
         ("acme/tiny", None, lambda _: httpx.Response(503), "HTTP 503 for acme/tiny; try again"),
+        ("acme/tiny", None, login_page, "a web page answered.*; sign in to the network"),
+        ("acme/tiny", None, fail_after_the_listing, "HTTP 403 for acme/tiny; check .* access"),
+        ("acme/tiny", None, drop_the_weights, r"\(Connection reset by peer\); check .* retry"),
+        ("acme/tiny", None, shorten_the_weights, "of size 15 but has size 3.*; check .* retry"),
     ],
 )
-def test_a_failed_download_gets_one_sentence(fake_hub, model, revision, failure, message):
+def test_a_failed_download_gets_one_sentence(fake_hub, capsys, model, revision, failure, message):
     fake_hub.publish("acme/tiny", SINGLE)
     fake_hub.publish("acme/gated", SINGLE)
     fake_hub.gated.add("acme/gated")
@@ -254,6 +316,10 @@ def test_a_failed_download_gets_one_sentence(fake_hub, model, revision, failure,
     with pytest.raises(ModelError, match=message) as caught:
         InferenceEngine(model, revision=revision)
     assert "\n" not in str(caught.value)
+
+    flags = [] if revision is None else ["--revision", revision]
+    assert cli.main(["download", model, *flags]) == 1
+    assert capsys.readouterr().err.endswith(f"warpfuse: {caught.value}\n")
 
 
 def test_a_full_disk_is_named(fake_hub, monkeypatch):
