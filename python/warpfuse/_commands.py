@@ -7,7 +7,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from warpfuse._model_files import read_text
+from warpfuse._console import text_argument
+from warpfuse._text_files import read_input
 from warpfuse.engine import InferenceEngine
 from warpfuse.errors import Error
 from warpfuse.sampling import SamplingParams
@@ -46,7 +47,7 @@ _LIMIT_FLAGS: dict[str, tuple[type, str]] = {
 
 
 def add_chat_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--system", metavar="TEXT", type=text_argument, help="a system message")
     parser.add_argument("--json-schema", metavar="FILE", type=Path, help="that each reply obeys")
     _add_flags(parser.add_argument_group("Sampling"), _SAMPLING_FLAGS)
     _add_engine_options(parser)
@@ -77,15 +78,14 @@ def _add_engine_options(parser: argparse.ArgumentParser) -> None:
 def _add_flags(group: argparse._ArgumentGroup, flags: dict[str, tuple[type, str]]) -> None:
     for name, (kind, summary) in flags.items():
         metavar = {int: "N", float: "X", str: "TEXT"}[kind]
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=summary)
+        parse = text_argument if kind is str else kind
+        group.add_argument(f"--{name.replace('_', '-')}", type=parse, metavar=metavar, help=summary)
 
 
 def _chat(system: str | None = None, json_schema: Path | None = None, **options: Any) -> None:
     from warpfuse.chat.terminal import converse
 
-    schema = None if json_schema is None else read_text(json_schema)
-    if json_schema is not None and schema is None:
-        raise Error(f"there is no file {json_schema}")
+    schema = None if json_schema is None else read_input(json_schema)
     params = SamplingParams(json_schema=schema, **_take(options, _SAMPLING_FLAGS))
     with _load(options) as engine:
         converse(engine, system, params)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from warpfuse import _commands, _native, hub
+from warpfuse import _commands, _console, _native, hub
 from warpfuse.errors import Error
 from warpfuse.quantization import quantize
 from warpfuse.quantization.settings import DEFAULT_TOKENS
@@ -27,12 +27,15 @@ NATIVE_COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    _console.use_utf8()
     try:
         if arguments and arguments[0] in NATIVE_COMMANDS:
             return _run_native(arguments[0], arguments[1:])
         options = vars(_parser().parse_args(arguments))
         if (folder := options.pop("run")(**options)) is not None:
-            print(folder)
+            _console.write(f"{folder}\n")
+    except _console.OutputClosed:
+        return 0
     except (Error, ValueError) as error:
         print(f"warpfuse: {error}", file=sys.stderr)
         return 1 if isinstance(error, Error) else 2
@@ -126,7 +129,7 @@ def _run_native(command: str, arguments: Sequence[str]) -> int:
     help_text = f"{_native_help(command)}\n{hub_parser.format_help()}"
     flags, operands = _split(arguments, help_text)
     if "--help" in flags:
-        print(help_text, end="")
+        _console.write(help_text)
         return 0
 
     hub_options, native_flags = hub_parser.parse_known_args(flags)

@@ -1,8 +1,10 @@
 """`warpfuse chat`: a conversation in the terminal."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 
+from warpfuse._console import piped_lines, write
 from warpfuse.engine import InferenceEngine
 from warpfuse.sampling import SamplingParams
 
@@ -13,13 +15,11 @@ def converse(engine: InferenceEngine, system: str | None, params: SamplingParams
     opening = [] if system is None else [{"role": "system", "content": system}]
     # A missing template or a bad option is reported before anything is typed.
     engine.chat([*opening, {"role": "user", "content": ""}], params=params, max_tokens=0)
-    if sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401 (importing it gives input() editing and history)
-        _note(_HELP)
 
     messages = opening
-    while (line := _read_line()) != "/exit":
+    for line in _typed_lines() if sys.stdin.isatty() else piped_lines():
+        if line == "/exit":
+            break
         if line == "/reset":
             messages = opening
         elif line.strip():
@@ -32,17 +32,17 @@ def converse(engine: InferenceEngine, system: str | None, params: SamplingParams
                 _note(f"warpfuse: {error}\n{_HELP}")
 
 
-def _read_line() -> str:
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (importing it gives input() editing and history)
+    _note(_HELP)
     while True:
         try:
-            return input("> " if sys.stdin.isatty() else "")
+            yield input("> ")
         except EOFError:
-            if sys.stdin.isatty():
-                _note("")
-            return "/exit"
+            _note("")
+            return
         except KeyboardInterrupt:
-            if not sys.stdin.isatty():
-                raise
             _note("")
 
 
@@ -56,14 +56,14 @@ def _reply(engine: InferenceEngine, messages: list[dict[str, str]], params: Samp
         with engine.stream(prompt, params=params, max_tokens=limit) as stream:
             for piece in stream:
                 shown += piece
-                print(piece, end="", flush=True)
-        print(flush=True)
+                write(piece)
+        write("\n")
         if stream.completion.finish_reason == "length":
             _note("(the reply reached --max-tokens or the end of the context)")
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise
-        print(flush=True)
+        write("\n")
     return shown
 
 

@@ -1,17 +1,14 @@
 """The choices of one run."""
 
-import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from warpfuse import _native
-from warpfuse.errors import Error
+from warpfuse._text_files import name_of, read_input
 
 DEFAULT_TOKENS = 32768
 FEWEST_TOKENS = 1024
 GROUP_SIZES = (32, 64, 128)
-STANDARD_INPUT = Path("-")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,16 +39,7 @@ class Settings:
 
     @property
     def calibration_name(self) -> str:
-        return "standard input" if self.calibration == STANDARD_INPUT else str(self.calibration)
+        return name_of(self.calibration)
 
     def read_calibration(self) -> str | None:
-        if self.calibration is None:
-            return None
-        try:
-            piped = self.calibration == STANDARD_INPUT
-            contents = sys.stdin.buffer.read() if piped else self.calibration.read_bytes()
-        except OSError as error:
-            raise Error(
-                f"cannot read {self.calibration_name}: {error.strerror}; check the path"
-            ) from error
-        return _native.decode_text(contents, os.fsencode(self.calibration_name))
+        return None if self.calibration is None else read_input(self.calibration)
