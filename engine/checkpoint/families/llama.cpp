@@ -42,6 +42,7 @@ LayerSpec read_layer(const Module& layer, const Dimensions& sizes, const LlamaVa
   const auto head_norm = [&](std::string_view name) {
     return variant.query_key_norm ? attention[name].rms_norm(sizes.head_size, epsilon) : Norm{};
   };
+  const Norm attention_norm = layer["input_layernorm"].rms_norm(width, epsilon);
   const std::vector<Projection> query_key_value =
       attention.linears({{"q_proj", query_width}, {"k_proj", kv_width}, {"v_proj", kv_width}},
                         variant.fused_query_key_value, width, variant.query_key_value_bias);
@@ -49,7 +50,7 @@ LayerSpec read_layer(const Module& layer, const Dimensions& sizes, const LlamaVa
       layer["mlp"].linears({{"gate_proj", sizes.mlp_size}, {"up_proj", sizes.mlp_size}},
                            variant.fused_gate_up, width, variant.mlp_bias);
   return {
-      .attention_norm = layer["input_layernorm"].rms_norm(width, epsilon),
+      .attention_norm = attention_norm,
       .query = query_key_value[0],
       .key = query_key_value[1],
       .value = query_key_value[2],
