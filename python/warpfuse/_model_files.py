@@ -20,7 +20,9 @@ def read_object(path: Path) -> dict[str, Any]:
     try:
         value = {} if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not JSON ({error}); download the model again") from None
+        raise ModelError(
+            f"{path} is not JSON ({error}); correct it, or download the model again"
+        ) from None
     if not isinstance(value, dict):
         raise ModelError(f"{path} is not a JSON object; download the model again")
     return value

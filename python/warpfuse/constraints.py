@@ -89,7 +89,10 @@ def _compile(tokenizer: llguidance.LLTokenizer, option: str, source: str) -> llg
 def _check_schema_size(source: str) -> None:
     _check_size(len(source), _MAX_SCHEMA_CHARACTERS, "characters")
     objects: list[dict[str, Any]] = []
-    json.loads(source, object_hook=objects.append)
+    try:
+        json.loads(source, object_hook=objects.append)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON ({error})") from None
     _check_size(len(objects), _MAX_SCHEMA_OBJECTS, "objects")
     _check_size(sum(map(len, objects)), _MAX_SCHEMA_KEYS, "keys")
     patterns = {each["pattern"] for each in objects if isinstance(each.get("pattern"), str)}

@@ -93,7 +93,7 @@ def test_the_end_of_a_turn_is_allowed_only_once_the_text_matches(engine):
         ({"regex": "a?" * 50_000}, ValueError, "the limit is 4000"),
         ({"json_schema": CHAIN}, ValueError, "the limit is 1000"),
         ({"json_schema": {"$ref": "#"}}, ValueError, "json_schema cannot be used"),
-        ({"json_schema": "{"}, ValueError, "json_schema cannot be used"),
+        ({"json_schema": "{"}, ValueError, "json_schema cannot be used: it is not JSON"),
         ({"json_schema": {"type": "text"}}, ValueError, "json_schema cannot be used"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, ValueError, "uniqueItems"),
         ({"json_schema": {"$ref": "other.json"}}, ValueError, "json_schema cannot be used"),

@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import re
+import resource
 from pathlib import Path
 
 import httpx
@@ -330,6 +331,21 @@ def test_a_full_disk_is_named(fake_hub, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", write)
     with pytest.raises(ModelError, match=r"cannot save acme/tiny in .*cache \(No space left"):
         download("acme/tiny")
+
+
+@pytest.mark.parametrize("to", [None, "folder"])
+def test_weights_that_do_not_fit_leave_no_model(fake_hub, to):
+    files = {**SINGLE, "model.safetensors": bytes(2_000_000)}
+    fake_hub.publish("acme/tiny", files)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
+    try:
+        with pytest.raises(ModelError, match=r"cannot save acme/tiny .*too large\); make room"):
+            download("acme/tiny", to=to)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(Path().rglob("model.safetensors"))
+    assert contents(download("acme/tiny", to=to)) == files
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ class ModelWriter:
         self._modules: dict[int, list[str]] = defaultdict(list)  # by group size
         for file in (file for name in _COPIED for file in source.glob(name) if file.is_file()):
             shutil.copyfile(file, folder / file.name)
-        templates = (file.relative_to(source) for file in source.glob(_NAMED_TEMPLATES))
+        templates = (str(file.relative_to(source)) for file in source.glob(_NAMED_TEMPLATES))
         for name in (*_REWRITTEN, *templates):
             if (text := read_text(source / name)) is not None:
                 (folder / name).parent.mkdir(exist_ok=True)
