@@ -43,6 +43,30 @@ def test_a_second_copy_is_reported_and_serves_prompts_alone(folder, device, prec
         assert (engine.logits(TOKENS) != exact.logits(TOKENS)).any()
 
 
+@pytest.fixture(scope="module")
+def phi3_folder(tmp_path_factory):
+    """The same model as `folder`, with its projections fused."""
+    llama, phi3 = random_model("llama", "bf16"), random_model("phi3", "bf16", rms_norm_eps=1e-6)
+    weights = llama.state_dict()
+    for name in phi3.state_dict():
+        for fused, parts in {"qkv": "qkv", "gate_up": ["gate", "up"]}.items():
+            if f".{fused}_proj" in name:
+                weights[name] = torch.cat([weights.pop(name.replace(fused, x)) for x in parts])
+    phi3.load_state_dict(weights)
+    phi3.save_pretrained(fused_folder := tmp_path_factory.mktemp("phi3"))
+    return fused_folder
+
+
+@pytest.mark.parametrize(("precision", "prefill"), [("int4", "fp8"), ("auto", "int8")])
+def test_phi3s_fused_projections_change_no_bit(folder, phi3_folder, device, precision, prefill):
+    with (
+        load(folder, device, precision=precision, prefill=prefill) as separate,
+        load(phi3_folder, device, precision=precision, prefill=prefill) as fused,
+    ):
+        for path in ("prefill", "decode"):
+            assert (fused.logits(TOKENS, path=path) == separate.logits(TOKENS, path=path)).all()
+
+
 def test_the_commands_show_a_second_copy(folder, cli):
     def run(command, *flags):
         words = [cli, command, folder, "--device", "cpu", "--precision=int4", "--prefill=int8"]
