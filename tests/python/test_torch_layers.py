@@ -120,6 +120,16 @@ def test_a_quantised_model_moves_to_the_gpu_and_back():
     assert torch.equal(model.cpu()(ids[None]).logits, expected)
 
 
+def test_a_weight_may_lie_unaligned_as_in_gpt2s_file():
+    weight = normal(4, 8)
+    unaligned = torch.frombuffer(
+        bytearray(b"." + weight.numpy().tobytes()), dtype=weight.dtype, offset=1
+    ).view(4, 8)
+    assert torch.equal(
+        QuantizedMatrix(unaligned).dequantize(), QuantizedMatrix(weight).dequantize()
+    )
+
+
 def test_a_quantised_layer_moves_to_the_meta_device():
     assert QuantizedLinear.from_linear(nn.Linear(8, 4)).to("meta").bias.is_meta
 

@@ -39,7 +39,8 @@ class QuantizedMatrix(nn.Module):
         if not isinstance(weight, torch.Tensor) or weight.ndim != 2:
             wrong_type("weight", "a torch.Tensor with two axes", weight)
         weight = weight.detach()
-        Operand.first("weight", weight.contiguous()).matrix()  # refuses a wrong dtype or device
+        # Refuses a wrong dtype or device. The weight itself may lie unaligned in a mapped file.
+        Operand.first("weight", weight.new_empty(weight.shape)).matrix()
         if not weight.isfinite().all():
             raise ValueError("weight holds an infinity or a NaN")
         if not 0 <= as_float("outliers", outliers) <= 1:
