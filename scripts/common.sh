@@ -74,7 +74,7 @@ PYTHON
 fingerprint() {
   (
     cd "$root"
-    echo "$root ${WARPFUSE_CUDA:-} ${CUDAARCHS:-}"
+    echo "$root ${WARPFUSE_CUDA:-} ${CUDAARCHS:-} ${CUDAFLAGS:-}"
     find CMakeLists.txt pyproject.toml bindings cmake cuda engine include python \
       -name __pycache__ -prune -o -type f -printf '%p %s %T@\n' | sort
   ) | cksum
@@ -94,7 +94,8 @@ build_and_install() {
   install_build_requirements
   rm -rf "$build/dist" "$venv/fingerprint"
   PATH=$build_venv/bin:$PATH python -m build --wheel --no-isolation --outdir "$build/dist" \
-    -Cbuild-dir="$build" "${@/#/-Ccmake.define.}" "$root"
+    -Cbuild-dir="$build" -Ccmake.define.CMAKE_CUDA_FLAGS="${CUDAFLAGS:-}" \
+    "${@/#/-Ccmake.define.}" "$root"
   wheel=$(echo "$build"/dist/*.whl)
   "$venv/bin/pip" install --quiet --force-reinstall --no-deps "$wheel"
   "$venv/bin/pip" install --quiet ${extras:+--no-compile} "$wheel$extras"
