@@ -1,11 +1,9 @@
 #include "core/json.h"
 
-#include <algorithm>
-#include <array>
 #include <cmath>
-#include <limits>
 #include <nlohmann/json.hpp>
 
+#include "core/json_parser.h"
 #include "core/mapped_file.h"
 #include "core/text_file.h"
 
@@ -18,109 +16,24 @@ struct Json::Document {
 
 namespace {
 
-constexpr std::string_view kCure = "correct the file, or download it again";
-
-// transformers 4 writes these as bare words, and transformers 5 as {"__float__": "Infinity"}.
-constexpr std::string_view kFloatTag = "__float__";
-constexpr std::array<std::pair<std::string_view, double>, 3> kFloatWords = {{
-    {"Infinity", std::numeric_limits<double>::infinity()},
-    {"-Infinity", -std::numeric_limits<double>::infinity()},
-    {"NaN", std::numeric_limits<double>::quiet_NaN()},
-}};
-
-// Bytes in the string that starts `text`, with its quotes; all of them if it never ends.
-size_t quoted_size(std::string_view text) {
-  size_t end = 1;
-  while (end < text.size() && text[end] != '"') end += text[end] == '\\' ? 2 : 1;
-  return std::min(end + 1, text.size());
-}
-
-// Tags bare float words, and bounds the nesting so that nothing later can overflow the stack.
-std::string to_strict_json(std::string_view text, std::string_view source) {
-  std::string strict;
-  strict.reserve(text.size());
-  int64_t depth = 0;
-  while (!text.empty()) {
-    const auto* const word = std::ranges::find_if(
-        kFloatWords, [&](const auto& entry) { return text.starts_with(entry.first); });
-    if (word != kFloatWords.end()) {
-      strict += concat("{\"", kFloatTag, "\":\"", word->first, "\"}");
-      text.remove_prefix(word->first.size());
-      continue;
-    }
-    const char first = text.front();
-    if (first == '}' || first == ']') --depth;
-    if ((first == '{' || first == '[') && ++depth > Json::kMaxDepth) {
-      fail<ModelError>(source, " nests more than ", Json::kMaxDepth, " levels deep; ", kCure);
-    }
-    const size_t size = first == '"' ? quoted_size(text) : 1;
-    strict += text.substr(0, size);
-    text.remove_prefix(size);
-  }
-  return strict;
-}
-
-// A parser callback that hands each table its entries, and keeps everything else.
-class TableFilter {
- public:
-  explicit TableFilter(std::span<const Json::Table> tables) : tables_(tables) {}
-
-  bool operator()(int depth, nlohmann::json::parse_event_t event, const nlohmann::json& parsed) {
-    using enum nlohmann::json::parse_event_t;
-    if (event == key && depth == 1) {
-      parent_ = parsed.get<std::string>();
-      table_ = nullptr;
-    } else if (event == key && depth == 2) {
-      enter(parsed.get_ref<const std::string&>());
-    }
-    if (table_ == nullptr || depth != 3) return true;
-
-    if (event == key) {
-      name_ = parsed.get_ref<const std::string&>();
-    } else if ((event == array_start || event == object_start) && !name_) {
-      return true;  // a list's entry is taken whole, at its end
-    } else {
-      table_->take(name_.value_or(""), parsed);
-    }
-    return false;
-  }
-
- private:
-  void enter(std::string_view key) {
-    name_.reset();
-    table_ = nullptr;
-    for (const Json::Table& table : tables_) {
-      if (table.parent == parent_ && table.key == key) table_ = &table;
+// The way from `tree` down to `place`, such as ".added_tokens[3].id".
+std::optional<std::string> path_to(const nlohmann::json* place, const nlohmann::json& tree) {
+  if (&tree == place) return "";
+  if (!tree.is_structured()) return std::nullopt;
+  size_t index = 0;
+  for (auto child = tree.begin(); child != tree.end(); ++child, ++index) {
+    if (const std::optional<std::string> rest = path_to(place, *child)) {
+      return tree.is_array() ? concat('[', index, ']', *rest) : concat('.', child.key(), *rest);
     }
   }
-
-  std::span<const Json::Table> tables_;
-  std::string parent_;
-  const Json::Table* table_ = nullptr;
-  std::optional<std::string> name_;  // unset in a list
-};
-
-nlohmann::json parse_strict(const std::string& text, std::string_view source,
-                            std::span<const Json::Table> tables) {
-  try {
-    return tables.empty() ? nlohmann::json::parse(text)
-                          : nlohmann::json::parse(text, TableFilter(tables));
-  } catch (const nlohmann::json::parse_error& error) {
-    if (error.byte > text.size()) {
-      fail<ModelError>(source, text.empty() ? " is empty" : " is cut off", "; download it again");
-    }
-    const std::string_view before = std::string_view(text).substr(0, error.byte - 1);
-    fail<ModelError>(source, " is not valid JSON (line ", std::ranges::count(before, '\n') + 1,
-                     "); ", kCure);
-  } catch (const nlohmann::json::out_of_range&) {
-    fail<ModelError>(source, " holds a number too large to read; ", kCure);
-  }
+  return std::nullopt;
 }
 
 }  // namespace
 
 Json Json::read(const std::filesystem::path& path, std::span<const Table> tables) {
   const MappedFile file(path);
+  check_json_size(file.bytes().size(), path.string());
   std::string text;
   try {
     text = decode_text(file.text(), path.string());
@@ -132,9 +45,9 @@ Json Json::read(const std::filesystem::path& path, std::span<const Table> tables
 
 Json Json::parse(std::string_view text, std::string source, std::span<const Table> tables) {
   auto document = std::make_shared<Document>();
-  document->root = parse_strict(to_strict_json(text, source), source, tables);
+  document->root = parse_json(text, source, tables);
   document->source = std::move(source);
-  Json root(document, &document->root, "");
+  Json root(document, &document->root);
   root.require(root.is_object(), "an object");
   return root;
 }
@@ -145,21 +58,23 @@ bool Json::is_array() const { return exists() && value_->is_array(); }
 bool Json::is_object() const { return exists() && value_->is_object(); }
 
 Json Json::operator[](std::string_view key) const {
-  const nlohmann::json* member = nullptr;
   if (*this) {
     require(is_object(), "an object");
-    if (const auto found = value_->find(key); found != value_->end()) member = &*found;
+    if (const auto found = value_->find(key); found != value_->end()) return {document_, &*found};
   }
-  return {document_, member, (key_.empty() ? key_ : key_ + '.') + std::string(key)};
+  Json missing = *this;
+  missing.missing_keys_.append(".").append(key);
+  return missing;
 }
+
+size_t Json::size() const { return is_array() || is_object() ? value_->size() : 0; }
 
 std::vector<Json> Json::items() const {
   std::vector<Json> items;
   if (!*this) return items;
   require(is_array(), "a list");
-  for (const nlohmann::json& item : *value_) {
-    items.push_back({document_, &item, key_ + '[' + std::to_string(items.size()) + ']'});
-  }
+  items.reserve(size());
+  for (const nlohmann::json& item : *value_) items.push_back({document_, &item});
   return items;
 }
 
@@ -167,8 +82,9 @@ std::vector<std::pair<std::string, Json>> Json::members() const {
   std::vector<std::pair<std::string, Json>> members;
   if (!*this) return members;
   require(is_object(), "an object");
-  for (const auto& member : value_->items()) {
-    members.emplace_back(member.key(), (*this)[member.key()]);
+  members.reserve(size());
+  for (auto member = value_->begin(); member != value_->end(); ++member) {
+    members.emplace_back(member.key(), Json(document_, &*member));
   }
   return members;
 }
@@ -182,10 +98,7 @@ bool Json::as<bool>() const {
 template <>
 double Json::as<double>() const {
   if (is_object() && (*this)[kFloatTag].is_string()) {
-    const auto tagged = (*this)[kFloatTag].as<std::string>();
-    for (const auto& [word, number] : kFloatWords) {
-      if (word == tagged) return number;
-    }
+    if (const auto number = float_named((*this)[kFloatTag].as<std::string>())) return *number;
   }
   require(exists() && value_->is_number(), "a number");
   return value_->get<double>();
@@ -220,11 +133,13 @@ std::string Json::describe() const {
   constexpr size_t kLongestValue = 80;
   std::string value = exists() ? value_->dump(-1, ' ', /*ensure_ascii=*/true) : "missing";
   if (value.size() > kLongestValue) value = value.substr(0, kLongestValue) + "...";
-  return concat(source(), ": ", key_.empty() ? "the top level" : '"' + key_ + '"', " is ", value);
+  const std::string path = path_to(value_, document_->root).value_or("") + missing_keys_;
+  const std::string place = path.empty() ? "the top level" : '"' + path.substr(1) + '"';
+  return concat(source(), ": ", place, " is ", value);
 }
 
 void Json::require(bool holds, std::string_view kind) const {
-  if (!holds) reject("but must be ", kind, "; ", kCure);
+  if (!holds) reject("but must be ", kind, "; ", kJsonCure);
 }
 
 }  // namespace warpfuse

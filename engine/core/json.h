@@ -26,13 +26,16 @@ concept JsonScalar = std::same_as<T, bool> || std::same_as<T, int> || std::same_
 // `config["rope_scaling"]["factor"].value_or(1.0)` needs no checks. Every error is a ModelError.
 class Json {
  public:
+  // Each is checked before any of the tree is built.
+  static constexpr size_t kMaxBytes = 100'000'000;
   static constexpr int kMaxDepth = 64;
+  static constexpr int kMaxValues = 5'000'000;
 
   // A list or object at `parent.key` that is too large to keep, since building its tree takes far
   // longer than parsing it. Its entries go to `take`, and the document holds it empty.
   struct Table {
     std::string_view parent, key;
-    // `name` is empty in a list. In an object, an entry that is not a scalar arrives discarded.
+    // `name` is empty in a list.
     std::function<void(std::string_view name, const nlohmann::json& entry)> take;
   };
 
@@ -43,12 +46,14 @@ class Json {
   // False where the key is missing or null.
   explicit operator bool() const;
   // True for a null too.
-  bool exists() const { return value_ != nullptr; }
+  bool exists() const { return missing_keys_.empty(); }
   bool is_string() const;
   bool is_array() const;
   bool is_object() const;
 
   Json operator[](std::string_view key) const;
+  // Of a list or an object, and otherwise 0.
+  size_t size() const;
   // Both are empty where the key is missing or null. Members come sorted by key.
   std::vector<Json> items() const;
   std::vector<std::pair<std::string, Json>> members() const;
@@ -70,7 +75,7 @@ class Json {
   // The file's path, or what `parse` was given.
   const std::string& source() const;
 
-  // Such as `config.json: "rope_scaling.type" is "dynamic"`.
+  // Such as `config.json: "rope_scaling.type" is "dynamic"`. It searches the whole document.
   std::string describe() const;
 
   // Throws that description, a comma and `parts`.
@@ -82,14 +87,15 @@ class Json {
  private:
   struct Document;
 
-  Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string key)
-      : document_(std::move(document)), value_(value), key_(std::move(key)) {}
+  Json(std::shared_ptr<const Document> document, const nlohmann::json* value)
+      : document_(std::move(document)), value_(value) {}
 
   void require(bool holds, std::string_view kind) const;
 
   std::shared_ptr<const Document> document_;
-  const nlohmann::json* value_;  // null where the key is missing
-  std::string key_;              // from the root: "added_tokens[3].id"
+  // A place that exists holds no path, since each item of a list would have a copy of it.
+  const nlohmann::json* value_;  // or, where the key is missing, the last value on the way to it
+  std::string missing_keys_;     // from `value_` on: ".rope_scaling.factor"
 };
 
 template <>
