@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/join.h"
 #include "core/json.h"
+#include "core/json_parser.h"
 
 namespace warpfuse {
 namespace {
@@ -16,7 +17,6 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "the format is little-endian");
 
 constexpr size_t kSizeBytes = sizeof(uint64_t);
-constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 constexpr std::string_view kCure = "download it again";
 
 [[noreturn]] void fail_as_cut_off(const std::string& path, size_t size, uint64_t needed) {
@@ -28,8 +28,10 @@ std::string_view header_of(std::string_view file, const std::string& path) {
   if (file.size() <= kSizeBytes) fail_as_cut_off(path, file.size(), kSizeBytes + 2);
   uint64_t size = 0;
   std::memcpy(&size, file.data(), kSizeBytes);
-  if (size > kMaxHeaderBytes || file[kSizeBytes] != '{') {
-    fail<ModelError>(path, " is not a safetensors file; ", kCure);
+  if (file[kSizeBytes] != '{') fail<ModelError>(path, " is not a safetensors file; ", kCure);
+  if (size > Json::kMaxBytes) {  // which is the format's own limit too
+    fail<ModelError>(path, " is not a safetensors file: it states a header of ", size,
+                     " bytes, and the limit is ", Json::kMaxBytes, "; ", kCure);
   }
   if (size > file.size() - kSizeBytes) fail_as_cut_off(path, file.size(), kSizeBytes + size);
   return file.substr(kSizeBytes, size);
@@ -37,6 +39,10 @@ std::string_view header_of(std::string_view file, const std::string& path) {
 
 std::vector<int64_t> read_sizes(const Json& list) {
   if (!list.is_array()) list.reject("but must be a list; ", kCure);
+  if (list.size() > kMaxDimensions) {
+    list.reject("which has ", list.size(), " sizes, but at most ", kMaxDimensions, " are read; ",
+                kCure);
+  }
   std::vector<int64_t> sizes;
   for (const Json& item : list.items()) {
     sizes.push_back(item.as<int64_t>());
@@ -81,6 +87,13 @@ std::string spell(const std::vector<int64_t>& shape) { return concat('[', join(s
 
 }  // namespace
 
+void check_tensor_count(size_t count, std::string_view source) {
+  if (count > kMaxTensors) {
+    fail<ModelError>(source, " has ", count, " entries, but at most ", kMaxTensors,
+                     " tensors are read; use a model with fewer, or ", kCure);
+  }
+}
+
 std::optional<DType> float_type(std::string_view name) {
   if (name == "F32") return DType::kF32;
   if (name == "F16") return DType::kF16;
@@ -91,7 +104,9 @@ std::optional<DType> float_type(std::string_view name) {
 SafetensorsFile::SafetensorsFile(std::filesystem::path path)
     : path_(std::move(path)), file_(path_) {
   const std::string_view header = header_of(file_.text(), path_.string());
-  auto tensors = Json::parse(header, "the header of " + path_.string()).members();
+  const std::string source = "the header of " + path_.string();
+  check_tensor_count(outline_json(header).members, source);
+  auto tensors = Json::parse(header, source).members();
   std::erase_if(tensors, [](const auto& member) { return member.first == "__metadata__"; });
 
   std::vector<Extent> extents;

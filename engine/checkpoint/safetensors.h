@@ -15,6 +15,13 @@
 
 namespace warpfuse {
 
+// In one header, or in one index of shards.
+inline constexpr int kMaxTensors = 100'000;
+inline constexpr int kMaxDimensions = 16;  // of one tensor
+
+// Throws a ModelError that names `source`.
+void check_tensor_count(size_t count, std::string_view source);
+
 // Of "F32", "F16" and "BF16".
 std::optional<DType> float_type(std::string_view name);
 
