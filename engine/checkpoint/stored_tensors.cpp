@@ -104,6 +104,7 @@ StoredTensors::StoredTensors(fs::path weights) : weights_(std::move(weights)) {
 void StoredTensors::open_shards() {
   const Json weight_map = Json::read(weights_)["weight_map"];
   if (!weight_map) weight_map.reject("but must list the shards; download the file again");
+  check_tensor_count(weight_map.size(), weights_.string());
   for (const auto& [name, shard] : weight_map.members()) {
     const fs::path relative = fs::path(shard.as<std::string>()).lexically_normal();
     if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
