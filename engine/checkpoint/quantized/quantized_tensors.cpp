@@ -22,10 +22,25 @@ constexpr std::array kMethods = {
     Method{"gptq", read_gptq},
 };
 
+// A config may repeat its settings for every layer.
+std::vector<Scheme> distinct_schemes(const std::vector<Scheme>& schemes, const Json& settings) {
+  std::vector<Scheme> distinct;
+  for (const Scheme& scheme : schemes) {
+    const auto is_same = [&](const Scheme& other) { return scheme.same_as(other); };
+    if (std::ranges::any_of(distinct, is_same)) continue;
+    if (distinct.size() == kMaxSchemes) {
+      settings.reject("which quantises layers in more than ", kMaxSchemes,
+                      " ways; use a model with fewer");
+    }
+    distinct.push_back(scheme);
+  }
+  return distinct;
+}
+
 std::vector<Scheme> read_method(const Json& settings, std::string_view fallback) {
   const std::string name = read_name(settings["quant_method"], fallback);
   for (const Method& method : kMethods) {
-    if (method.name == name) return method.read(settings);
+    if (method.name == name) return distinct_schemes(method.read(settings), settings);
   }
   settings["quant_method"].reject("which is not supported; use the unquantised model, or one of ",
                                   "these methods: ", join(kMethods, ", ", &Method::name));
@@ -80,6 +95,12 @@ TensorView QuantizedTensors::matrix(const std::string& name, int64_t rows, int64
 
 Matrix QuantizedTensors::codes(const std::string& module, int outputs, int inputs) const {
   if (!is_quantized(module)) return {};
+  // A config bounds its own sizes, but not products such as the heads times their size.
+  if (std::max(outputs, inputs) > kWhole) {
+    fail<ModelError>(path().string(), ": config.json makes \"", module, "\" ", outputs, " by ",
+                     inputs, ", but a quantised matrix has at most ", kWhole,
+                     " rows and columns; use the config.json that came with these weights");
+  }
   const auto read_as = [&](const Scheme& scheme) {
     return StoredModule{*this, module, outputs, inputs, scheme};
   };

@@ -11,6 +11,9 @@
 
 namespace warpfuse {
 
+// That differ from each other. Every module is tried against each.
+inline constexpr size_t kMaxSchemes = 64;
+
 // The schemes that config.json declares, or else a quantize_config.json in `folder`. None for a
 // model that is not quantised. Throws ModelError for any that is not supported.
 std::vector<Scheme> read_schemes(const Json& config, const std::filesystem::path& folder);

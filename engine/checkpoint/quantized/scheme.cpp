@@ -2,8 +2,18 @@
 
 #include <cctype>
 #include <numeric>
+#include <tuple>
 
 namespace warpfuse {
+
+bool Scheme::same_as(const Scheme& other) const {
+  const auto settings = [](const Scheme& scheme) {
+    // A binding, so that a new member cannot be forgotten here.
+    const auto& [layout, codes, rows, columns, place, zeros, groups, middle, inputs] = scheme;
+    return std::tuple(layout, codes, rows, columns, zeros, groups, middle, inputs);
+  };
+  return settings(*this) == settings(other);
+}
 
 WeightFormat Scheme::format(int columns) const {
   const int smallest = codes == Codes::kFp8 ? 2 * kSmallestGroup : kSmallestGroup;

@@ -47,6 +47,8 @@ struct Scheme {
   InputScales inputs = InputScales::kNone;
 
   int codes_per_word() const { return 32 / bits_of(codes); }
+  // In all but where the config states it.
+  bool same_as(const Scheme& other) const;
   // Throws ModelError where no format has groups that fit within the scheme's.
   WeightFormat format(int columns) const;
 };
