@@ -11,6 +11,9 @@
 namespace warpfuse {
 namespace {
 
+// A search may read this far ahead from every byte of a text.
+constexpr size_t kLongestAddedToken = 1024;
+
 bool is_space(std::string_view character) {
   static const Pattern kSpace = Pattern::regex(R"(\p{White_Space})");
   return kSpace.find(character).has_value();
@@ -27,8 +30,9 @@ bool touches_word(std::string_view text, ByteRange range) {
 }
 
 // `taken` is where the previous token ended, with all the whitespace that it swallowed.
+// `spaces_end` is the furthest that any token has swallowed, so that no run is read twice.
 ByteRange swallow_spaces(const AddedToken& token, std::string_view text, ByteRange range,
-                         size_t taken) {
+                         size_t taken, size_t spaces_end) {
   if (token.lstrip) {
     range.begin = std::max(range.begin, taken);
     while (range.begin > taken && is_space(utf8::character_before(text, range.begin))) {
@@ -36,7 +40,7 @@ ByteRange swallow_spaces(const AddedToken& token, std::string_view text, ByteRan
     }
   }
   if (token.rstrip) {
-    range.end = std::max(range.end, taken);
+    range.end = std::max(range.end, spaces_end);
     while (range.end < text.size() && is_space(utf8::character_at(text, range.end))) {
       range.end += utf8::character_at(text, range.end).size();
     }
@@ -70,6 +74,10 @@ std::vector<AddedToken> read_added_tokens(const Json& added_tokens, const Vocabu
     token.rstrip = entry["rstrip"].value_or(false);
     const MarkedText unmarked{content, std::vector<uint8_t>(content.size())};
     token.text = token.normalized ? normalizer.normalize(unmarked).bytes : content;
+    if (token.text.size() > kLongestAddedToken) {
+      entry["content"].reject("which gives a token of ", token.text.size(), " bytes, but at most ",
+                              kLongestAddedToken, " are matched; correct the file");
+    }
   }
   std::vector<AddedToken> tokens;
   tokens.reserve(by_content.size());
@@ -91,16 +99,17 @@ AddedTokenMatcher::AddedTokenMatcher(std::span<const AddedToken> tokens, bool no
 const AddedToken* AddedTokenMatcher::longest_at(const MarkedText& text, size_t offset) const {
   const AddedToken* longest = nullptr;
   std::span<const AddedToken> candidates = tokens_;  // those that start with the bytes seen so far
+  size_t plain = 0;                                  // of those bytes
   for (size_t seen = 0; !candidates.empty() && offset + seen < text.bytes.size(); ++seen) {
     const auto next_byte = [&](const AddedToken& token) {
       return seen < token.text.size() ? static_cast<uint8_t>(token.text[seen]) : -1;
     };
     const int byte = static_cast<uint8_t>(text.bytes[offset + seen]);
+    if ((text.marks[offset + seen] & MarkedText::kPlain) != 0) ++plain;
     candidates = std::ranges::equal_range(candidates, byte, {}, next_byte);
     if (candidates.empty() || candidates.front().text.size() != seen + 1) continue;
 
     const AddedToken& token = candidates.front();
-    const size_t plain = count_plain(text, {offset, offset + token.text.size()});
     if (!token.special || plain == 0 || plain == token.text.size()) longest = &token;
   }
   return longest;
@@ -112,6 +121,7 @@ std::vector<TextSegment> AddedTokenMatcher::split(const MarkedText& text) const 
     if (!range.empty()) segments.push_back({range, id});
   };
   size_t taken = 0;
+  size_t spaces_end = 0;
   for (size_t offset = 0; offset < text.bytes.size();) {
     const bool may_start = first_bytes_[static_cast<uint8_t>(text.bytes[offset])];
     const AddedToken* token = may_start ? longest_at(text, offset) : nullptr;
@@ -124,10 +134,11 @@ std::vector<TextSegment> AddedTokenMatcher::split(const MarkedText& text) const 
     if (token->special && count_plain(text, match) > 0) continue;
     if (token->single_word && touches_word(text.bytes, match)) continue;
 
-    const ByteRange swallowed = swallow_spaces(*token, text.bytes, match, taken);
+    const ByteRange swallowed = swallow_spaces(*token, text.bytes, match, taken, spaces_end);
     add({taken, swallowed.begin}, kNoToken);
     add(swallowed, token->id);
     taken = swallowed.end;
+    spaces_end = std::max(spaces_end, taken);
   }
   add({taken, text.bytes.size()}, kNoToken);
   return segments;

@@ -24,7 +24,7 @@ struct AddedToken {
   bool rstrip = false;       // swallows the whitespace after it
 };
 
-// Throws ModelError.
+// Throws ModelError, and what the normalizer throws.
 std::vector<AddedToken> read_added_tokens(const Json& added_tokens, const Vocabulary& vocabulary,
                                           const Normalizer& normalizer);
 

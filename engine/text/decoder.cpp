@@ -8,16 +8,19 @@
 #include "core/utf8.h"
 #include "text/byte_tokens.h"
 #include "text/components.h"
+#include "text/growth.h"
 
 namespace warpfuse {
 namespace {
 
-void replace_all(std::string& token, std::string_view from, std::string_view to) {
+void replace_all(std::string& token, std::string_view from, std::string_view to,
+                 const GrowthLimit* limit = nullptr) {
   std::string replaced;
   std::string_view rest = token;
   for (size_t at = rest.find(from); at != std::string_view::npos; at = rest.find(from)) {
     replaced.append(rest.substr(0, at)).append(to);
     rest.remove_prefix(at + from.size());
+    if (limit != nullptr) limit->check(replaced.size() + rest.size());
   }
   token = std::move(replaced.append(rest));
 }
@@ -85,12 +88,10 @@ void Decoder::apply(std::span<const Json> steps) {
     return std::exchange(steps, steps.subspan(1)).data();
   };
 
-  while (const Json* step = take("Replace")) {
-    const auto from = (*step)["pattern"]["String"].value_or<std::string>("");
-    const auto to = (*step)["content"].as<std::string>();
-    if (from.empty()) refuse((*step)["pattern"], "a String pattern there");
-    change_each_token([&](std::string& token) { replace_all(token, from, to); });
-  }
+  const std::span<const Json> all_steps = steps;
+  size_t replacements = 0;
+  while (take("Replace") != nullptr) ++replacements;
+  apply_replacements(all_steps.first(replacements));
   if (const Json* step = take("Metaspace")) apply_metaspace(*step);
 
   bool joined = false;
@@ -113,6 +114,20 @@ void Decoder::apply(std::span<const Json> steps) {
            "these decoders, in this order: Replace, Metaspace, ByteLevel or ByteFallback, Fuse, "
            "and Strip after ByteLevel or Fuse");
   }
+}
+
+void Decoder::apply_replacements(std::span<const Json> steps) {
+  std::vector<std::pair<std::string, std::string>> replacements;
+  for (const Json& step : steps) {
+    auto from = step["pattern"]["String"].value_or<std::string>("");
+    auto to = step["content"].as<std::string>();
+    if (from.empty()) refuse(step["pattern"], "a String pattern there");
+    replacements.emplace_back(std::move(from), std::move(to));
+  }
+  change_each_token([&](std::string& token) {
+    const GrowthLimit limit("decoder", token.size());
+    for (const auto& [from, to] : replacements) replace_all(token, from, to, &limit);
+  });
 }
 
 void Decoder::apply_metaspace(const Json& step) {

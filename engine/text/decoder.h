@@ -23,7 +23,7 @@ class Decoder {
     bool replace_each_byte = false;  // U+FFFD for each byte of a broken character, not one for all
   };
 
-  // Throws ModelError.
+  // Throws ModelError, or std::invalid_argument if a token grows too much.
   Decoder(const Json& decoder, const Vocabulary& vocabulary, std::span<const AddedToken> added);
 
   // Not always whole characters. Some decoders treat the `first` token of a text differently.
@@ -36,6 +36,7 @@ class Decoder {
   enum class Kind : uint8_t { kAbsent, kOrdinary, kSpecial };
 
   void apply(std::span<const Json> steps);
+  void apply_replacements(std::span<const Json> steps);
   void apply_metaspace(const Json& step);
   template <class Change>
   void change_each_token(const Change& change);

@@ -11,7 +11,7 @@ namespace warpfuse {
 namespace {
 
 Normalizer::Step prepend(std::string prefix) {
-  return [prefix = std::move(prefix)](const MarkedText& text) {
+  return [prefix = std::move(prefix)](const MarkedText& text, const GrowthLimit& /*limit*/) {
     MarkedText result;
     result.append_in_place_of(text, {0, 1}, prefix);
     result.append(text, {0, text.bytes.size()});
@@ -20,7 +20,8 @@ Normalizer::Step prepend(std::string prefix) {
 }
 
 Normalizer::Step replace(Pattern pattern, std::string content) {
-  return [pattern = std::move(pattern), content = std::move(content)](const MarkedText& text) {
+  return [pattern = std::move(pattern), content = std::move(content)](const MarkedText& text,
+                                                                      const GrowthLimit& limit) {
     MarkedText result;
     pattern.partition(text.bytes, [&](ByteRange range, bool is_match) {
       if (is_match) {
@@ -28,6 +29,7 @@ Normalizer::Step replace(Pattern pattern, std::string content) {
       } else {
         result.append(text, range);
       }
+      limit.check(result.bytes.size());
     });
     return result;
   };
@@ -35,7 +37,9 @@ Normalizer::Step replace(Pattern pattern, std::string content) {
 
 Normalizer::Step read_step(const Json& step) {
   const std::string type = type_of(step);
-  if (type == "NFC") return to_nfc;
+  if (type == "NFC") {
+    return [](const MarkedText& text, const GrowthLimit& /*limit*/) { return to_nfc(text); };
+  }
   if (type == "Prepend") return prepend(step["prepend"].as<std::string>());
   if (type == "Replace") {
     return replace(Pattern::read(step["pattern"]), step["content"].as<std::string>());
@@ -50,8 +54,10 @@ Normalizer::Normalizer(const Json& normalizer) {
 }
 
 MarkedText Normalizer::normalize(MarkedText text) const {
+  const GrowthLimit limit("normalizer", text.bytes.size());
   for (const Step& step : steps_) {
-    if (!text.bytes.empty()) text = step(text);
+    if (!text.bytes.empty()) text = step(text, limit);
+    limit.check(text.bytes.size());
   }
   return text;
 }

@@ -29,6 +29,9 @@ constexpr uint32_t kRegexOptions = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE;
 // Backtracking steps in one search. The default is too few to cross a long run of spaces.
 constexpr uint32_t kMatchLimit = 200'000'000;
 
+// KiB that one search may hold for backtracking. The default is 20 GB.
+constexpr uint32_t kHeapLimit = 1 << 19;
+
 std::string describe_error(int code) {
   std::array<char, 256> message{};
   pcre2_get_error_message(code, reinterpret_cast<PCRE2_UCHAR*>(message.data()), message.size());
@@ -112,6 +115,7 @@ struct Pattern::Compiled {
       : source(source), context(pcre2_match_context_create(nullptr)) {
     if (!context) throw std::bad_alloc();
     pcre2_set_match_limit(context.get(), kMatchLimit);
+    pcre2_set_heap_limit(context.get(), kHeapLimit);
     int error = 0;
     PCRE2_SIZE error_offset = 0;
     code.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(this->source.c_str()), source.size(),
@@ -144,8 +148,8 @@ Pattern Pattern::read(const Json& pattern) {
 }
 
 std::optional<ByteRange> Pattern::find(std::string_view text, size_t offset) const {
-  thread_local const std::unique_ptr<pcre2_match_data, FreeWith<pcre2_match_data_free>> match(
-      pcre2_match_data_create(1, nullptr));
+  thread_local std::unique_ptr<pcre2_match_data, FreeWith<pcre2_match_data_free>> match;
+  if (!match) match.reset(pcre2_match_data_create(1, nullptr));
   if (!match) throw std::bad_alloc();
 
   // PCRE2's own UTF-8 check would read the whole text on every call.
@@ -159,6 +163,7 @@ std::optional<ByteRange> Pattern::find(std::string_view text, size_t offset) con
   if (status == PCRE2_ERROR_JIT_STACKLIMIT) status = search(PCRE2_NO_JIT);
   if (status == PCRE2_ERROR_NOMATCH) return std::nullopt;
   if (status < 0) {
+    match.reset();  // it keeps the memory that backtracking took
     fail<std::invalid_argument>("the tokenizer's pattern ", compiled_->source,
                                 " gave up on this text (", describe_error(status),
                                 "); pass the text in shorter parts");

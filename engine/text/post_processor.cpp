@@ -7,8 +7,15 @@
 namespace warpfuse {
 namespace {
 
+// On either side of the text. A template may name a token with many ids many times.
+constexpr size_t kMaxTemplateIds = 1024;
+
 void append_ids(const Json& special_token, std::vector<int32_t>& ids) {
   if (!special_token["ids"]) special_token.reject("but the template uses it; give it \"ids\"");
+  if (ids.size() + special_token["ids"].size() > kMaxTemplateIds) {
+    special_token["ids"].reject("which makes the template add more than ", kMaxTemplateIds,
+                                " ids; use a tokenizer that adds fewer");
+  }
   for (const Json& id : special_token["ids"].items()) {
     if (id.as<int>() < 0) id.reject("but an id cannot be negative; correct the file");
     ids.push_back(id.as<int>());

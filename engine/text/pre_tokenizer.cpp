@@ -44,35 +44,37 @@ bool joins(Behavior behavior, bool left_is_match, bool right_is_match) {
 }
 
 PreTokenizer::Step split_on(Pattern pattern, Behavior behavior, bool invert = false) {
-  return [pattern = std::move(pattern), behavior, invert](Words& words) {
-    std::vector<ByteRange> parts;
-    for (const ByteRange word : words.ranges) {
-      std::optional<bool> left_is_match;
-      pattern.partition(word.of(words.text), [&](ByteRange part, bool found) {
-        const bool is_match = found != invert;
-        if (left_is_match && joins(behavior, *left_is_match, is_match)) {
-          parts.back().end = word.begin + part.end;
-        } else if (behavior != Behavior::kRemoved || !is_match) {
-          parts.push_back({word.begin + part.begin, word.begin + part.end});
+  return
+      [pattern = std::move(pattern), behavior, invert](Words& words, const GrowthLimit& /*limit*/) {
+        std::vector<ByteRange> parts;
+        for (const ByteRange word : words.ranges) {
+          std::optional<bool> left_is_match;
+          pattern.partition(word.of(words.text), [&](ByteRange part, bool found) {
+            const bool is_match = found != invert;
+            if (left_is_match && joins(behavior, *left_is_match, is_match)) {
+              parts.back().end = word.begin + part.end;
+            } else if (behavior != Behavior::kRemoved || !is_match) {
+              parts.push_back({word.begin + part.begin, word.begin + part.end});
+            }
+            left_is_match = is_match;
+          });
         }
-        left_is_match = is_match;
-      });
-    }
-    std::erase_if(parts, [](ByteRange part) { return part.empty(); });
-    words.ranges = std::move(parts);
-  };
+        std::erase_if(parts, [](ByteRange part) { return part.empty(); });
+        words.ranges = std::move(parts);
+      };
 }
 
 // `write(word, opens_input, out)` appends the new spelling of one word.
 template <class Write>
 PreTokenizer::Step rewrite_words(Write write) {
-  return [write = std::move(write)](Words& words) {
+  return [write = std::move(write)](Words& words, const GrowthLimit& limit) {
     words.opens_input &= !words.ranges.empty() && words.ranges.front().begin == 0;
     std::string text;
     text.reserve(words.text.size());
     for (ByteRange& word : words.ranges) {
       const size_t begin = text.size();
       write(word.of(words.text), words.opens_input && begin == 0, text);
+      limit.check(text.size());
       word = {begin, text.size()};
     }
     words.text = std::move(text);
@@ -166,7 +168,8 @@ void PreTokenizer::add_metaspace(const Json& step) {
 
 Words PreTokenizer::split(std::string_view text, bool opens_input) const {
   Words words{.text = std::string(text), .ranges = {{0, text.size()}}, .opens_input = opens_input};
-  for (const Step& step : steps_) step(words);
+  const GrowthLimit limit("pre_tokenizer", text.size());
+  for (const Step& step : steps_) step(words, limit);
   return words;
 }
 

@@ -8,6 +8,7 @@
 
 #include "core/json.h"
 #include "text/byte_range.h"
+#include "text/growth.h"
 
 namespace warpfuse {
 
@@ -22,9 +23,10 @@ class PreTokenizer {
   explicit PreTokenizer(const Json& pre_tokenizer);
 
   // `text` must not be empty. The words come back spelled as the vocabulary spells them.
+  // Throws std::invalid_argument if they grow too much, or a pattern gives up on them.
   Words split(std::string_view text, bool opens_input) const;
 
-  using Step = std::function<void(Words&)>;
+  using Step = std::function<void(Words&, const GrowthLimit&)>;
 
  private:
   void add_byte_level(const Json& step);

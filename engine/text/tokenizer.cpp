@@ -86,8 +86,14 @@ struct Tokenizer::Pipeline {
   Decoder decoder;
 };
 
-Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json)
-    : pipeline_(std::make_unique<Pipeline>(TokenizerFile::read(tokenizer_json))) {}
+Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json) {
+  try {
+    pipeline_ = std::make_unique<Pipeline>(TokenizerFile::read(tokenizer_json));
+  } catch (const std::invalid_argument& error) {
+    // The components have run on the file's own tokens, so no caller's text is at fault.
+    fail<ModelError>(tokenizer_json.string(), " fails on one of its own tokens: ", error.what());
+  }
+}
 
 Tokenizer::~Tokenizer() = default;
 

@@ -28,7 +28,8 @@ class Tokenizer {
   explicit Tokenizer(const std::filesystem::path& tokenizer_json);
   ~Tokenizer();
 
-  // Throws std::invalid_argument unless `text` is UTF-8 and holds every plain range.
+  // Throws std::invalid_argument unless `text` is UTF-8 and holds every plain range, and if a
+  // component grows it too much or gives up on it.
   std::vector<int32_t> encode(std::string_view text, const EncodeOptions& options = {}) const;
 
   // Always valid UTF-8. An id without a token, such as an embedding's padding, gives no text.

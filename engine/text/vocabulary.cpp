@@ -1,5 +1,6 @@
 #include "text/vocabulary.h"
 
+#include <algorithm>
 #include <bit>
 #include <functional>
 #include <iomanip>
@@ -9,6 +10,7 @@ namespace {
 
 // Far above any real vocabulary. Tables are indexed by id, so a wild one would exhaust memory.
 constexpr int32_t kIdLimit = 1 << 22;
+constexpr size_t kMaxUnusedIds = 1 << 18;
 
 size_t table_size(size_t entries) { return std::bit_ceil(2 * entries + 1); }
 
@@ -30,9 +32,10 @@ void Vocabulary::read_tokens(const TokenizerFile& file) {
   }
   ids_.assign(table_size(file.vocab.size()), kNoToken);
   tokens_.resize(file.vocab.size());
+  const size_t limit = std::min<size_t>(kIdLimit, file.vocab.size() + kMaxUnusedIds);
   for (const auto& [text, id] : file.vocab) {
-    if (!id || *id >= kIdLimit) {
-      reject(file, "the token ", std::quoted(text), " needs an id from 0 to ", kIdLimit - 1);
+    if (!id || *id >= limit) {
+      reject(file, "the token ", std::quoted(text), " needs an id from 0 to ", limit - 1);
     }
     if (*id >= tokens_.size()) tokens_.resize(*id + 1);
     if (!tokens_[*id].empty()) {
