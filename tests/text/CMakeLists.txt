@@ -1,1 +1,3 @@
-warpfuse_test(text SOURCES streaming_test.cpp tokenizer_test.cpp USES text test_support)
+warpfuse_test(text
+  SOURCES limits_test.cpp streaming_test.cpp tokenizer_test.cpp
+  USES text test_support)
