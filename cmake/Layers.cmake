@@ -14,6 +14,16 @@ option(CMAKE_UNITY_BUILD "Compile each layer as one file" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
+# The fuzzer is steered by the edges that an input takes, and reports the lines that it covers.
+if(WARPFUSE_FUZZ)
+  set(WARPFUSE_SANITIZE address,undefined,fuzzer-no-link)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_compile_options(-fprofile-instr-generate -fcoverage-mapping)
+  add_link_options(-fprofile-instr-generate)
+  # Clang alone warns of the NFC tables' braces, and of libstdc++'s own stable_sort.
+  add_compile_options(-Wno-missing-braces -Wno-deprecated-declarations)
+endif()
+
 if(WARPFUSE_SANITIZE)
   add_compile_options(
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${WARPFUSE_SANITIZE};-fno-sanitize-recover=all>"

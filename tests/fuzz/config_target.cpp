@@ -1,0 +1,134 @@
+// Sections: config.json and generation_config.json. Every tensor that the config calls for exists,
+// so that no size is refused only because the weights disagree.
+#include <algorithm>
+#include <cmath>
+#include <memory>
+
+#include "checkpoint/families/family.h"
+#include "checkpoint/generation_config.h"
+#include "checkpoint/quantized/quantized_tensors.h"
+#include "input.h"
+#include "scratch_folder.h"
+#include "targets.h"
+
+namespace warpfuse::fuzz {
+namespace {
+
+// Every element of every tensor is the same zero. It runs out after a few layers, as files do.
+class AnyTensors final : public TensorSource {
+ public:
+  bool has_module(const std::string& /*name*/) const override { return false; }
+  TensorView matrix(const std::string& name, int64_t rows, int64_t columns) override {
+    require(rows > 0 && columns > 0, "a tensor's sizes are positive");
+    require(std::max(rows, columns) <= INT32_MAX, "a tensor's sizes fit an int");
+    if (++given_ > 64) fail<ModelError>("the weights lack ", name);
+    return {DType::kF32, zero_.data(), rows, columns, /*row_stride=*/0, /*column_stride=*/0};
+  }
+  TensorView bias(const std::string& name, int64_t size) override { return matrix(name, 1, size); }
+  TensorView gain(const std::string& name, int64_t size) override { return matrix(name, 1, size); }
+
+ private:
+  std::array<std::byte, sizeof(float)> zero_{};
+  int given_ = 0;
+};
+
+void check_spec(const ModelSpec& spec) {
+  const Dimensions& sizes = spec.dimensions;
+  require(std::min({sizes.vocab_size, sizes.hidden_size, sizes.mlp_size, sizes.heads,
+                    sizes.kv_heads, sizes.head_size, sizes.layers, sizes.max_positions}) > 0,
+          "a model's sizes are positive");
+  require(sizes.heads % sizes.kv_heads == 0, "the KV heads divide the heads");
+  require(sizes.head_size % 2 == 0 && sizes.head_size <= kMaxHeadSize, "a head fits the kernels");
+  require(std::ssize(spec.layers) == sizes.layers, "every layer is read");
+  for (const Rope& rope : spec.ropes) {
+    require(std::ssize(rope.inverse_frequencies) == sizes.head_size / 2, "each pair rotates");
+    require(std::isfinite(rope.magnitude), "RoPE's magnitude is finite");
+    for (const float frequency : rope.inverse_frequencies) {
+      require(std::isfinite(frequency), "RoPE's frequencies are finite");
+    }
+  }
+  for (const LayerSpec& layer : spec.layers) {
+    require(layer.query.weight.rows() == int64_t{sizes.heads} * sizes.head_size,
+            "the query holds every head");
+    require(!layer.rope || *layer.rope < std::ssize(spec.ropes), "a layer's RoPE exists");
+    require(layer.window >= 0, "a window is not negative");
+    require(std::isnormal(layer.attention_scale) && std::isnormal(layer.mlp_norm.epsilon),
+            "scales and epsilons are normal numbers");
+  }
+}
+
+void check_defaults(const GenerationDefaults& defaults, int vocab_size) {
+  std::vector<int32_t> tokens = defaults.eos_tokens;
+  tokens.push_back(defaults.bos_token.value_or(0));
+  for (const int32_t token : tokens) {
+    require(token >= 0 && token < vocab_size, "default tokens are in the vocabulary");
+  }
+  require(defaults.top_k.value_or(0) >= 0, "top_k is not negative");
+  for (const auto& [changes, refusal] : defaults.unsupported) {
+    require(is_utf8(refusal), "a refusal is UTF-8");
+    require(changes({true, true, 1}) || changes({false, true, 1}), "a refusal can apply");
+  }
+}
+
+bool run_config(std::string_view input) {
+  const std::filesystem::path path = write_scratch("config.json", take_section(input));
+  write_scratch("generation_config.json", input);
+  return accepts([&] {
+    const Json config = Json::read(path);
+    const Family& family = find_family(config);
+    read_schemes(config, scratch_folder());
+    const ModelSpec spec = read_spec(family, config, std::make_shared<AnyTensors>());
+    check_spec(spec);
+    const int vocab_size = spec.dimensions.vocab_size;
+    check_defaults(read_generation_defaults(scratch_folder(), config, vocab_size), vocab_size);
+  });
+}
+
+std::string llama_style(std::string_view type, std::string_view settings) {
+  return concat(R"({"model_type":")", type,
+                R"(","vocab_size":100,"hidden_size":64,"intermediate_size":96,)"
+                R"("num_hidden_layers":2,"num_attention_heads":4,)",
+                settings, "}");
+}
+
+std::vector<std::string> config_seeds() {
+  return {
+      R"({"model_type":"gpt2","architectures":["GPT2LMHeadModel"],"vocab_size":100,"n_embd":48,)"
+      R"("n_head":3,"n_layer":2,"n_positions":64,"n_inner":null,"layer_norm_epsilon":1e-5,)"
+      R"("activation_function":"gelu_new","scale_attn_weights":true,"add_cross_attention":false,)"
+      R"("scale_attn_by_inverse_layer_idx":true,"bos_token_id":99,"eos_token_id":99})",
+      llama_style("llama",
+                  R"("num_key_value_heads":2,"head_dim":8,"attention_bias":true,"mlp_bias":true,)"
+                  R"("rope_theta":5e5,"rope_scaling":{"rope_type":"llama3","factor":8.0,)"
+                  R"("low_freq_factor":1,"high_freq_factor":4,)"
+                  R"("original_max_position_embeddings":8192})"),
+      llama_style("llama",
+                  R"("hidden_act":"gelu","rms_norm_eps":1e-6,"tie_word_embeddings":true,)"
+                  R"("auto_map":{"AutoModelForCausalLM":null},"is_causal":true,)"
+                  R"("per_layer_config":{},"rope_interleaved":false,"quantization":null)") +
+          kSeparator +
+          R"({"eos_token_id":[2,7,100],"bos_token_id":1,"do_sample":true,"temperature":0.6,)"
+          R"("top_k":-1,"top_p":0.9,"min_p":NaN,"repetition_penalty":1.1,"num_beams":4,)"
+          R"("typical_p":0.5,"penalty_alpha":0.6,"min_length":5,"min_new_tokens":2,)"
+          R"("suppress_tokens":[3],"bad_words_ids":[],"forced_bos_token_id":0})",
+      llama_style("mistral", R"("sliding_window":16,"rope_scaling":{"type":"linear","factor":2},)"
+                             R"("layer_types":["sliding_attention","full_attention"])"),
+      llama_style("qwen2",
+                  R"("use_sliding_window":true,"max_window_layers":1,)"
+                  R"("max_position_embeddings":512,"rope_parameters":{"rope_type":"yarn",)"
+                  R"("rope_theta":1e6,"factor":4,"beta_fast":32,"beta_slow":1,"truncate":false,)"
+                  R"("mscale":1,"mscale_all_dim":0.7,"attention_factor":null,)"
+                  R"("partial_rotary_factor":1.0,"mrope_section":null})"),
+      "\xEF\xBB\xBF" +
+          llama_style("qwen3",
+                      R"("use_sliding_window":true,"sliding_window":null,"limit":-Infinity,)"
+                      R"("top_p":{"__float__":"Infinity"},"rope_scaling":{"type":"yarn"},)"
+                      R"("quantization_config":{"quant_method":"gptq","bits":4,"group_size":32})"),
+  };
+}
+
+}  // namespace
+
+const Target kConfigTarget{"config", run_config, config_seeds};
+
+}  // namespace warpfuse::fuzz
