@@ -108,7 +108,7 @@ TEST(Tokenizer, APatternBacktracksInBoundedMemory) {
               testing::ThrowsMessage<std::invalid_argument>(testing::HasSubstr("heap limit")));
 }
 
-// Anything quadratic would run for minutes in these two.
+// Anything quadratic would stall these two.
 
 TEST(Tokenizer, ReadsALongListOfObjectsOnce) {
   EXPECT_EQ(load({.settings = R"("unread": )" + list_of("{}", 300'000)}).encode("a").size(), 1);
