@@ -1,4 +1,4 @@
-// What python/warpfuse/quantize/ needs of the engine. Arrays cross as buffers that Python owns.
+// What python/warpfuse/quantization/ needs of the engine. Arrays cross as Python's buffers.
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
@@ -103,6 +103,7 @@ void bind_calibration(py::module_& module) {
   module.def("model_folder", &model_folder);
   module.def("usable_cores", [] { return usable_cores(); });
   module.def("decode_text", &decode_text);
+  module.def("read_model_text", &read_model_text);
 }
 
 }  // namespace warpfuse

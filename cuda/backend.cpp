@@ -7,6 +7,7 @@
 
 #include "cuda/decode/decode.h"
 #include "cuda/load/resident_model.h"
+#include "cuda/prefill/prefill.h"
 #include "cuda/slots.h"
 #include "cuda/trace.h"
 
@@ -83,7 +84,7 @@ class CudaBackend final : public Backend {
     if (config.precision != DType::kF32) {
       decode_kernel_.emplace(DecodeConfig{
           .precision = config.precision,
-          .slabs = space().cache.slabs,
+          .cache = space().cache,
           .ops = ops(),
           .ctas = options.multiprocessors,
           .shared_bytes = options.shared_bytes,

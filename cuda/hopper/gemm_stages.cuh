@@ -2,7 +2,8 @@
 #pragma once
 
 #include "cuda/hopper/pipeline.cuh"
-#include "cuda/prefill/prefill.h"
+#include "cuda/pass/pass.h"
+#include "cuda/ptx/copy.cuh"
 
 namespace warpfuse::cuda {
 
@@ -30,7 +31,6 @@ struct Piece {
 
 // A stage has kBlockBytes of room for each tile's weights, and then a line of each row.
 inline constexpr int kStagedRows = kCtaTiles * kBlockBytes;
-inline constexpr int kStepBytes = kLineBytes / kBlockSteps;
 
 template <int kRows, int kStageBytes = kStagedRows + kRows * kLineBytes>
 using GemmPipeline = Pipeline<(192 << 10) / kStageBytes, kStageBytes, kClusterCtas>;
@@ -53,9 +53,11 @@ class GemmStages {
         {index * kBlockColumns, piece_.first_row + share, plane}, next_.filled());
   }
 
-  // `from` counts bytes of a tile, and `to` bytes of the stage.
+  // `from` counts bytes of a tile, and `to` bytes of the stage. The CTAs that want these weights
+  // run together, while the rows are wanted again by every wave, so the weights leave L2 first.
   __device__ __forceinline__ void request_tiles(const CUtensorMap& map, int from, int to) const {
-    ptx::copy_box(next_.data() + to, map, int3{from / 8, piece_.first_tile, 0}, next_.filled());
+    ptx::copy_box(next_.data() + to, map, int3{from / 8, piece_.first_tile, 0}, next_.filled(),
+                  ptx::evict_first_policy());
   }
 
   // All CTAs reach their epilogues at once, which memory could not keep up with. So the last stages
