@@ -2,9 +2,9 @@
 
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <system_error>
 
 #include "core/json_parser.h"
-#include "core/mapped_file.h"
 #include "core/text_file.h"
 
 namespace warpfuse {
@@ -32,15 +32,10 @@ std::optional<std::string> path_to(const nlohmann::json* place, const nlohmann::
 }  // namespace
 
 Json Json::read(const std::filesystem::path& path, std::span<const Table> tables) {
-  const MappedFile file(path);
-  check_json_size(file.bytes().size(), path.string());
-  std::string text;
-  try {
-    text = decode_text(file.text(), path.string());
-  } catch (const Error& error) {
-    fail<ModelError>(error.what(), ", or download it again");
-  }
-  return parse(text, path.string(), tables);
+  std::error_code unreadable;  // which reading it explains
+  const size_t bytes = std::filesystem::file_size(path, unreadable);
+  if (!unreadable) check_json_size(bytes, path.string());
+  return parse(read_model_text(path), path.string(), tables);
 }
 
 Json Json::parse(std::string_view text, std::string source, std::span<const Table> tables) {

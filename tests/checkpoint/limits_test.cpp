@@ -48,8 +48,7 @@ TEST_F(Limits, AHeaderOrAJsonFileOfTooManyBytesIsNotCopied) {
   EXPECT_THAT(capped_error(128),
               HasSubstr("header of 100000001 bytes, and the limit is 100000000"));
   std::filesystem::resize_file(folder_ / "config.json", kBytes);
-  EXPECT_THAT(capped_error(128),
-              HasSubstr("config.json has 100000001 bytes, but at most 100000000"));
+  EXPECT_THAT(capped_error(), HasSubstr("config.json has 100000001 bytes, but at most 100000000"));
 }
 
 TEST_F(Limits, DeepOrCrowdedJsonBuildsNoTree) {
