@@ -3,6 +3,10 @@ set(targets
   tokenizer_target.cpp)
 
 if(NOT WARPFUSE_FUZZ)
+  # Once is enough to show that the targets work. The fuzzer runs them under sanitizers.
+  if(WARPFUSE_SANITIZE)
+    return()
+  endif()
   add_executable(test_fuzz run_seeds.cpp ${targets})
   target_link_libraries(test_fuzz PRIVATE warpfuse_checkpoint warpfuse_text)
   target_compile_options(test_fuzz PRIVATE -O0)

@@ -119,6 +119,11 @@ std::vector<std::string> config_seeds() {
                   R"("rope_theta":1e6,"factor":4,"beta_fast":32,"beta_slow":1,"truncate":false,)"
                   R"("mscale":1,"mscale_all_dim":0.7,"attention_factor":null,)"
                   R"("partial_rotary_factor":1.0,"mrope_section":null})"),
+      llama_style("phi3",
+                  R"("sliding_window":2047,"rope_scaling":{"type":"default"},)"
+                  R"("auto_map":{"AutoModelForCausalLM":"a/b--modeling_phi3.Phi3ForCausalLM"})"),
+      llama_style("smollm3", R"("no_rope_layers":[1,0],"no_rope_layer_interval":2,)"
+                             R"("use_sliding_window":true,"sliding_window":8)"),
       "\xEF\xBB\xBF" +
           llama_style("qwen3",
                       R"("use_sliding_window":true,"sliding_window":null,"limit":-Infinity,)"
