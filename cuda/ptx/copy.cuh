@@ -9,15 +9,11 @@
 
 namespace warpfuse::cuda::ptx {
 
-// Fills 16 bytes with `bytes` that it reads past L1, and then zeros.
-__device__ __forceinline__ void copy_up_to_16(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
-}
-
-// Unless `valid`, these read nothing and write zeros.
+// Unless `valid`, these read nothing and write zeros. The first reads past L1.
 __device__ __forceinline__ void copy_16(uint32_t to, const void* from, bool valid = true) {
-  copy_up_to_16(to, from, valid ? 16 : 0);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
 }
 
 __device__ __forceinline__ void copy_4(uint32_t to, const void* from, bool valid = true) {

@@ -123,7 +123,8 @@ class FewRows {
     constexpr DType kType = std::is_same_v<T, __half> ? DType::kF16 : DType::kBF16;
     const int columns = static_cast<int>(from.columns) - block * kBlockColumns;
     const size_t start = first_row * from.row_stride + block * kBlockColumns;
-    if (from.dtype != kType || !is_aligned(from.data, 2 * from.row_stride)) {
+    const bool ragged = columns < kBlockColumns && columns % 8 != 0;
+    if (from.dtype != kType || ragged || !is_aligned(from.data, 2 * from.row_stride)) {
 #pragma unroll 1
       for (int row = 0, column = 2 * lane_index(); row < rows; ++row) {
         const auto value = [&](int i) {
@@ -136,13 +137,12 @@ class FewRows {
       return;
     }
     const int column = lane_index() % 8 * 8;
-    const int bytes = 2 * min(max(columns - column, 0), 8);
     const T* piece =
         reinterpret_cast<const T*>(from.data) + start + lane_index() / 8 * from.row_stride + column;
 #pragma unroll
     for (int first = 0; first < kMostRows; first += 4, piece += 4 * from.row_stride) {
       const int row = first + lane_index() / 8;
-      if (row < rows) ptx::copy_up_to_16(to + 2 * index_in_block(row, column), piece, bytes);
+      if (row < rows) ptx::copy_16(to + 2 * index_in_block(row, column), piece, column < columns);
     }
   }
 
