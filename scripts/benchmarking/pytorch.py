@@ -79,6 +79,7 @@ class Graph(Compiled):
 
     def __init__(self, model: Path, device: str, threads: int) -> None:
         super().__init__(model, device, threads)
+        self._places = self._torch.arange(CONTEXT, device=device)  # which the graphs read
         self._graphs: dict[int, tuple[Any, Any, Callable[[], None]]] = {}  # by batch
 
     def _continue(self, ids: Any, count: int, clock: _Clock, **options: Any) -> Any:
@@ -100,8 +101,7 @@ class Graph(Compiled):
         return tokens[:, : length + count]
 
     def _capture(self, batch: int, cache: Any) -> tuple[Any, Any, Callable[[], None]]:
-        torch = self._torch
-        places = torch.arange(CONTEXT, device=self._device)
+        torch, places = self._torch, self._places
         tokens, position = places.new_zeros(batch, CONTEXT), places.new_zeros(1)
 
         def step() -> None:

@@ -56,15 +56,18 @@ def save_plots(report: Report, folder: Path) -> None:
 
 
 def _plot_lines(axes: Any, engines: dict[str, Any], key: str, across: str, up: str) -> None:
+    from matplotlib.ticker import LogLocator
+
     for name, engine in engines.items():
         places = [int(place) for place in engine[key]]
         style = "o-" if name.startswith("warpfuse") else "s--"
         axes.loglog(places, list(engine[key].values()), style, markersize=4, label=name)
     axes.set_xticks(places, map(str, places))
-    axes.set_xticks([], minor=True)
+    axes.minorticks_off()
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:,g}")
     axes.set(xlabel=across, ylabel=up)
-    axes.grid(alpha=0.3, which="both")
+    axes.grid(alpha=0.3)
 
 
 def _plot_bars(axes: Any, engines: dict[str, Any], key: str, unit: float, label: str) -> None:
