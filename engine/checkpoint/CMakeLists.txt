@@ -10,6 +10,7 @@ warpfuse_layer(checkpoint
     families/qwen2.cpp
     families/qwen3.cpp
     families/smollm3.cpp
+    find_weights.cpp
     generation_config.cpp
     module.cpp
     quantized/awq.cpp

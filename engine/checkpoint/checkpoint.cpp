@@ -4,6 +4,7 @@
 #include <system_error>
 
 #include "checkpoint/families/family.h"
+#include "checkpoint/find_weights.h"
 #include "checkpoint/generation_config.h"
 #include "checkpoint/quantized/quantized_tensors.h"
 

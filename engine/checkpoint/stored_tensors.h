@@ -11,10 +11,6 @@
 
 namespace warpfuse {
 
-// The shard index or .safetensors file that `model` means. Without one, a ModelError says what is
-// there instead.
-std::filesystem::path find_weights(const std::filesystem::path& model);
-
 class StoredTensors : public TensorSource {
  public:
   // Takes what find_weights gives.

@@ -4,7 +4,7 @@
 #include <system_error>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/stored_tensors.h"
+#include "checkpoint/find_weights.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/json_writer.h"

@@ -7,10 +7,11 @@ import json
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from warpfuse import _native
+from warpfuse import _hub_cache, _native
 from warpfuse._arguments import as_bool, as_text, wrong_type
 from warpfuse._model_files import read_text
 from warpfuse.errors import ModelError
@@ -70,10 +71,13 @@ def download(
     if revision is not None:
         as_text("revision", revision)
     target = None if to is None else Path(to)
+    asks = not as_bool("local_files_only", local_files_only)
+    if target is None and revision is None and (folder := _without_the_client(model, asks)):
+        return folder
 
     problem = f"{model} is not in the cache, or not all of it; run `warpfuse download {model}`"
     cause = None
-    if not as_bool("local_files_only", local_files_only):
+    if asks:
         import httpx
 
         try:
@@ -88,6 +92,30 @@ def download(
     if folder is None:
         raise ModelError(problem) from cause
     return folder
+
+
+def _without_the_client(model: str, asks: bool) -> Path | None:
+    """The cached copy, if there is plainly nothing to fetch."""
+    if "huggingface_hub" in sys.modules:  # it costs little then, and may have been given settings
+        return None
+    snapshot = _hub_cache.main_snapshot(model)
+    if snapshot is None or not (files := _complete_files(model, snapshot)):
+        return None
+    if not asks or _hub_cache.is_offline():
+        return snapshot
+    sizes = _hub_cache.listed_sizes(model, snapshot.name)
+    if sizes is None or {*_small_files(sizes), *sizes.keys() & {_INDEX}} - set(files):
+        return None
+    return (
+        None
+        if any(_is_cut_off(snapshot / name, sizes.get(name, 0)) for name in files)
+        else snapshot
+    )
+
+
+def _is_cut_off(file: Path, listed_size: int) -> bool:
+    """Other files than weights may be edited on purpose."""
+    return file.suffix == ".safetensors" and file.stat().st_size < listed_size
 
 
 def _from_hub(model: str, revision: str | None, target: Path | None) -> Path:
@@ -117,9 +145,7 @@ def _from_hub(model: str, revision: str | None, target: Path | None) -> Path:
         )
 
     for name in _needed_files(model, available, fetch):
-        file = fetch(name)
-        # The client trusts a file that it has. Other files than weights may be edited on purpose.
-        if file.suffix == ".safetensors" and file.stat().st_size < sizes[name]:
+        if _is_cut_off(fetch(name), sizes[name]):  # the client trusts a file that it has
             fetch(name, again=True)
     return target or config.parent
 
@@ -163,12 +189,16 @@ def _check_usable(model: str, available: Collection[str]) -> None:
     raise ModelError(f"{model} {problem}")
 
 
+def _small_files(available: Collection[str]) -> list[str]:
+    licences = sorted(filter(_LICENCE.fullmatch, available))
+    return [_CONFIG, *(name for name in _OPTIONAL if name in available), *licences]
+
+
 def _needed_files(
     model: str, available: Collection[str], fetch: Callable[[str], Path]
 ) -> list[str]:
     """The weights come last, so a folder that has them all has the other files too."""
-    licences = sorted(filter(_LICENCE.fullmatch, available))
-    small = [_CONFIG, *(name for name in _OPTIONAL if name in available), *licences]
+    small = _small_files(available)
     if _INDEX not in available:
         return [*small, _WEIGHTS]
     try:

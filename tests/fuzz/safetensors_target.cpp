@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "checkpoint/find_weights.h"
 #include "checkpoint/stored_tensors.h"
 #include "input.h"
 #include "scratch_folder.h"

@@ -3,8 +3,13 @@
 import errno
 import hashlib
 import json
+import os
 import re
 import resource
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import httpx
@@ -190,6 +195,56 @@ def test_a_cached_model_survives_the_hub(fake_hub, failure):
     fake_hub.failure = failure
     assert download("acme/tiny") == folder
     assert contents(download("acme/tiny", to="copy")) == SHARDED
+
+
+@pytest.fixture
+def download_in_a_new_process(fake_hub, tmp_path):
+    """Gives the files of the folder, and whether huggingface_hub was imported."""
+
+    class Relay(BaseHTTPRequestHandler):
+        def do_GET(self):
+            reply = fake_hub(httpx.Request(self.command, f"http://hub{self.path}"))
+            self.send_response(reply.status_code)
+            for header in reply.headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+        do_HEAD = do_GET
+
+    def run(**settings):
+        source = (
+            "import sys, warpfuse; "
+            "print(warpfuse.download('acme/tiny'), 'huggingface_hub' in sys.modules, sep='|')"
+        )
+        settings |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "no_proxy": "*"}
+        settings = {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path / "cache"), **settings}
+        output = subprocess.check_output([sys.executable, "-c", source], env=os.environ | settings)
+        folder, imported = output.decode().strip().split("|")
+        return contents(Path(folder)), imported == "True"
+
+    with HTTPServer(("127.0.0.1", 0), Relay) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield run
+        server.shutdown()
+
+
+def test_the_client_is_imported_only_when_there_is_something_to_fetch(
+    fake_hub, download_in_a_new_process
+):
+    fake_hub.publish("acme/tiny", SHARDED)
+    folder = download("acme/tiny")
+    fake_hub.requests.clear()
+    assert download_in_a_new_process() == (SHARDED, False)
+    assert download_in_a_new_process(HF_HUB_OFFLINE="1") == (SHARDED, False)
+    assert len(fake_hub.requests) == 1
+
+    (folder / "part-2.safetensors").write_bytes(b"sec")
+    assert download_in_a_new_process() == (SHARDED, True)
+    (folder / "chat_template.jinja").unlink()
+    assert download_in_a_new_process() == (SHARDED, True)
+    fake_hub.publish("acme/tiny", SINGLE)
+    assert download_in_a_new_process() == (SINGLE, True)
 
 
 def test_local_files_only_sends_no_request(fake_hub):
