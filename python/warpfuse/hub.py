@@ -106,11 +106,9 @@ def _without_the_client(model: str, asks: bool) -> Path | None:
     sizes = _hub_cache.listed_sizes(model, snapshot.name)
     if sizes is None or {*_small_files(sizes), *sizes.keys() & {_INDEX}} - set(files):
         return None
-    return (
-        None
-        if any(_is_cut_off(snapshot / name, sizes.get(name, 0)) for name in files)
-        else snapshot
-    )
+    if any(_is_cut_off(snapshot / name, sizes.get(name, 0)) for name in files):
+        return None
+    return snapshot
 
 
 def _is_cut_off(file: Path, listed_size: int) -> bool:
