@@ -1,8 +1,8 @@
 // The promise that nothing around a request changes its tokens or log-probabilities.
 #include <malloc.h>
 
+#include <algorithm>
 #include <atomic>
-#include <cmath>
 #include <random>
 #include <thread>
 
@@ -97,15 +97,14 @@ void Invariance::expect_same_bits_however_requests_run(const std::string& cache)
       alone(load({.kv_cache_dtype = cache, .prefix_cache = false}), jobs);
   for (const int speculate : {0, 6}) {
     SCOPED_TRACE(speculate);
-    const auto check = [&](const char* how, const std::vector<Completion>& all) {
-      int cached = 0;
-      int speculated = 0;
-      for (size_t index = 0; index < all.size(); ++index) {
+    const auto expect_same = [&](const char* how, const std::vector<Completion>& all) {
+      for (size_t index = 0; index < all.size(); ++index)
         EXPECT_TRUE(same(all[index], expected[index])) << how << ", request " << index;
-        cached += all[index].cached_tokens, speculated += all[index].speculated_tokens;
-      }
-      EXPECT_GT(cached, 0) << how;
-      EXPECT_EQ(speculated > 0, speculate > 0) << how;
+    };
+    const auto check = [&](const char* how, const std::vector<Completion>& all) {
+      expect_same(how, all);
+      EXPECT_TRUE(std::ranges::any_of(all, &Completion::cached_tokens)) << how;
+      EXPECT_EQ(std::ranges::any_of(all, &Completion::speculated_tokens), speculate > 0) << how;
     };
     Engine engine = load({.kv_cache_dtype = cache, .speculate = speculate});
     check("batched, cold", batched(engine, jobs));
@@ -116,7 +115,9 @@ void Invariance::expect_same_bits_however_requests_run(const std::string& cache)
                            .max_batch = 5,
                            .kv_cache_tokens = 5 * kPageTokens,
                            .speculate = speculate});
-    check("in a small pool", at_random_times(cramped, jobs));
+    check("batched in a small pool", batched(cramped, jobs));
+    // In some orders of arrival, this pool evicts each prefix before its next use.
+    expect_same("at random times in a small pool", at_random_times(cramped, jobs));
   }
 }
 
