@@ -5,27 +5,19 @@
 
 #include <cstddef>
 #include <functional>
-#include <memory>
 #include <string_view>
-#include <type_traits>
+
+#include "core/handle.h"
 
 namespace warpfuse::cuda {
 
 // Throws DeviceError unless `status` is success. `action` reads like "copying the weights".
 void check(cudaError_t status, std::string_view action);
 
-template <auto kRelease>
-struct Releaser {
-  template <class Handle>
-  void operator()(Handle handle) const {
-    kRelease(handle);
-  }
-};
-
-using DeviceMemory = std::unique_ptr<void, Releaser<cudaFree>>;
-using PinnedMemory = std::unique_ptr<void, Releaser<cudaFreeHost>>;
-using Stream = std::unique_ptr<std::remove_pointer_t<cudaStream_t>, Releaser<cudaStreamDestroy>>;
-using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Releaser<cudaEventDestroy>>;
+using DeviceMemory = Handle<void*, cudaFree>;
+using PinnedMemory = Handle<void*, cudaFreeHost>;
+using Stream = Handle<cudaStream_t, cudaStreamDestroy>;
+using Event = Handle<cudaEvent_t, cudaEventDestroy>;
 
 DeviceMemory allocate_device(size_t bytes);
 PinnedMemory allocate_pinned(size_t bytes);  // kernels may use the same address

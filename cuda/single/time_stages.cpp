@@ -8,9 +8,8 @@
 namespace warpfuse::cuda {
 namespace {
 
-using Graph = std::unique_ptr<std::remove_pointer_t<cudaGraph_t>, Releaser<cudaGraphDestroy>>;
-using Replay =
-    std::unique_ptr<std::remove_pointer_t<cudaGraphExec_t>, Releaser<cudaGraphExecDestroy>>;
+using Graph = Handle<cudaGraph_t, cudaGraphDestroy>;
+using Replay = Handle<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 constexpr int kCalls = 64;
 

@@ -5,10 +5,10 @@
 #include <cerrno>
 #include <cstdint>
 #include <cstdio>
-#include <memory>
 #include <system_error>
 
 #include "core/error.h"
+#include "core/handle.h"
 #include "core/mapped_file.h"
 #include "core/utf8.h"
 
@@ -65,10 +65,6 @@ void drop_returns_before_newlines(std::string& text) {
   text.resize(kept);
 }
 
-struct CloseFile {
-  void operator()(std::FILE* file) const { std::fclose(file); }
-};
-
 }  // namespace
 
 std::string decode_text(std::string_view bytes, std::string_view source) {
@@ -84,7 +80,7 @@ std::string decode_text(std::string_view bytes, std::string_view source) {
 }
 
 std::string read_text_file(const std::filesystem::path& path) {
-  const std::unique_ptr<std::FILE, CloseFile> file(std::fopen(path.c_str(), "rbe"));
+  const Handle<std::FILE*, std::fclose> file(std::fopen(path.c_str(), "rbe"));
   std::string bytes;
   std::array<char, 16384> block{};
   while (file && std::feof(file.get()) == 0 && std::ferror(file.get()) == 0) {

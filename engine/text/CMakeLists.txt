@@ -15,6 +15,7 @@ warpfuse_layer(text
     detokenizer.cpp
     nfc.cpp
     normalizer.cpp
+    oniguruma.cpp
     pattern.cpp
     post_processor.cpp
     pre_tokenizer.cpp

@@ -3,23 +3,18 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-#include <algorithm>
 #include <array>
-#include <cctype>
 #include <new>
 #include <stdexcept>
 #include <string>
 
-#include "text/components.h"
+#include "core/error.h"
+#include "core/handle.h"
+#include "text/oniguruma.h"
 
 static_assert(PCRE2_MAJOR * 100 + PCRE2_MINOR >= 1040, "\\p{White_Space} needs PCRE2 10.40");
 
 namespace warpfuse {
-
-template <auto Free>
-struct FreeWith {
-  void operator()(auto* handle) const { Free(handle); }
-};
 
 namespace {
 
@@ -37,75 +32,6 @@ std::string describe_error(int code) {
   pcre2_get_error_message(code, reinterpret_cast<PCRE2_UCHAR*>(message.data()), message.size());
   return message.data();
 }
-
-// Rewrites an Oniguruma expression for PCRE2, refusing what the two would read differently.
-class Translator {
- public:
-  explicit Translator(const Json& regex) : regex_(regex), source_(regex.as<std::string>()) {}
-
-  std::string translate() {
-    std::string result;
-    while (!rest().empty()) result += rest().front() == '\\' ? escape() : unescaped();
-    return result;
-  }
-
- private:
-  std::string_view rest() const { return std::string_view(source_).substr(offset_); }
-
-  std::string take(size_t size) {
-    std::string taken(rest().substr(0, size));
-    offset_ += taken.size();
-    return taken;
-  }
-
-  bool next_is_one_of(std::initializer_list<std::string_view> starts) const {
-    return std::ranges::any_of(starts, [&](auto start) { return rest().starts_with(start); });
-  }
-
-  [[noreturn]] void refuse_next(size_t size) const {
-    while (size < rest().size() && utf8::is_continuation(rest()[size])) ++size;
-    refuse(regex_, concat("no ", rest().substr(0, size), " in its patterns"));
-  }
-
-  std::string unescaped() {
-    if (in_class_) {
-      if (next_is_one_of({"[", "&&"})) refuse_next(2);  // nested and intersected classes
-    } else if (next_is_one_of({"}+", "}?", "{,", "(*"})) {
-      refuse_next(2);
-    } else if (next_is_one_of({"(?"})) {
-      if (!next_is_one_of({"(?:", "(?i:", "(?=", "(?!", "(?<", "(?>"})) refuse_next(3);
-    }
-    in_class_ = rest().front() == '[' || (in_class_ && rest().front() != ']');
-    return take(1);
-  }
-
-  std::string escape() {
-    if (next_is_one_of({"\\p{", "\\P{", "\\x{"})) return braced_escape();
-    // PCRE2's own \s takes in U+180E as well.
-    if (next_is_one_of({"\\s", "\\S"})) {
-      return take(2) == "\\s" ? "\\p{White_Space}" : "\\P{White_Space}";
-    }
-    if (next_is_one_of({"\\u"})) return "\\x{" + take(6).substr(2) + "}";
-    const bool alphanumeric = rest().size() > 1 && std::isalnum(uint8_t(rest()[1])) != 0;
-    if (alphanumeric && !next_is_one_of({"\\d", "\\D", "\\f", "\\n", "\\r", "\\t", "\\x"})) {
-      refuse_next(2);
-    }
-    return take(2);
-  }
-
-  // Without "sc:", PCRE2 counts the punctuation that a script shares as part of that script.
-  std::string braced_escape() {
-    const std::string opening = take(3);
-    const std::string name = take(rest().find('}'));
-    const bool is_script = opening != "\\x{" && name.size() > 2;
-    return opening + (is_script ? "sc:" : "") + name + take(1);
-  }
-
-  Json regex_;
-  std::string source_;
-  size_t offset_ = 0;
-  bool in_class_ = false;
-};
 
 }  // namespace
 
@@ -126,8 +52,8 @@ struct Pattern::Compiled {
   }
 
   std::string source;
-  std::unique_ptr<pcre2_match_context, FreeWith<pcre2_match_context_free>> context;
-  std::unique_ptr<pcre2_code, FreeWith<pcre2_code_free>> code;
+  Handle<pcre2_match_context*, pcre2_match_context_free> context;
+  Handle<pcre2_code*, pcre2_code_free> code;
 };
 
 Pattern Pattern::literal(std::string_view text) {
@@ -141,14 +67,14 @@ Pattern Pattern::regex(std::string_view expression) {
 Pattern Pattern::read(const Json& pattern) {
   try {
     if (const Json text = pattern["String"]) return literal(text.as<std::string>());
-    return regex(Translator(pattern["Regex"]).translate());
+    return regex(translate_oniguruma(pattern["Regex"]));
   } catch (const std::invalid_argument& error) {
     pattern.reject("which does not compile: ", error.what(), "; correct the pattern");
   }
 }
 
 std::optional<ByteRange> Pattern::find(std::string_view text, size_t offset) const {
-  thread_local std::unique_ptr<pcre2_match_data, FreeWith<pcre2_match_data_free>> match;
+  thread_local Handle<pcre2_match_data*, pcre2_match_data_free> match;
   if (!match) match.reset(pcre2_match_data_create(1, nullptr));
   if (!match) throw std::bad_alloc();
 
