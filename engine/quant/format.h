@@ -65,6 +65,9 @@ struct GroupScale {
   WARPFUSE_HOST_DEVICE static GroupScale of(float scale, int zero) {
     return {((bits_as<uint32_t>(scale) + 0x80U) & ~0xffU) | static_cast<uint32_t>(zero)};
   }
+  // For values that are not all finite, which must show in the logits.
+  WARPFUSE_HOST_DEVICE static GroupScale not_a_number() { return {0x7fc00000U}; }
+
   WARPFUSE_HOST_DEVICE float scale() const { return bits_as<float>(word & ~0xffU); }
   WARPFUSE_HOST_DEVICE int zero() const { return static_cast<int>(word & 0xffU); }
   bool operator==(const GroupScale&) const = default;
@@ -72,6 +75,15 @@ struct GroupScale {
 
 inline constexpr int kInt4ZeroSteps = 16;  // of an INT4 zero, from one code to the next
 inline constexpr float kLargestE4m3 = 448;
+
+// NaN gives `lowest`.
+WARPFUSE_HOST_DEVICE float clamp_number(float value, float lowest, float highest) {
+  value = value > lowest ? value : lowest;
+  return value < highest ? value : highest;
+}
+
+// Ties go to even. `value` must be below 2^22 in magnitude.
+WARPFUSE_HOST_DEVICE float round_to_integer(float value) { return value + 0x1.8p23F - 0x1.8p23F; }
 
 // The two NaN codes read as ±480. Readers of checkpoints refuse them.
 WARPFUSE_HOST_DEVICE float e4m3_to_float(uint8_t code) {

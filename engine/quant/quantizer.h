@@ -48,13 +48,6 @@ class GroupQuantizer {
 
   WARPFUSE_HOST_DEVICE static float larger(float a, float b) { return a > b ? a : b; }
 
-  WARPFUSE_HOST_DEVICE static float clamp(float value, float lowest, float highest) {
-    value = larger(value, lowest);
-    return value < highest ? value : highest;
-  }
-
-  WARPFUSE_HOST_DEVICE static float round(float value) { return value + 0x1.8p23F - 0x1.8p23F; }
-
   // To FP16's 11 bits, since the GPU's prefill rounds scales to the operands' type.
   WARPFUSE_HOST_DEVICE static float shorten(float scale) {
     return bits_as<float>((bits_as<uint32_t>(scale) + 0x1000U) & ~0x1fffU);
@@ -66,12 +59,13 @@ class GroupQuantizer {
   }
 
   WARPFUSE_HOST_DEVICE float nearest(float value, Grid grid) const {
-    return round(clamp(value * grid.inverse_scale + grid.zero, 0, top_code()));
+    return round_to_integer(clamp_number(value * grid.inverse_scale + grid.zero, 0, top_code()));
   }
 
   WARPFUSE_HOST_DEVICE GroupScale store(float scale, float zero) const {
-    return GroupScale::of(shorten(scale),
-                          static_cast<int>(round(clamp(zero * zero_steps(), 0, 255))));
+    return GroupScale::of(
+        shorten(scale),
+        static_cast<int>(round_to_integer(clamp_number(zero * zero_steps(), 0, 255))));
   }
 
   WARPFUSE_HOST_DEVICE Grid grid_of(GroupScale stored) const {
@@ -111,8 +105,7 @@ class GroupQuantizer {
 
   WARPFUSE_HOST_DEVICE GroupScale fit() const {
     constexpr float kSmallestRange = 0x1p-100F;
-    constexpr uint32_t kNotANumber = 0x7fc00000U;  // which must reach the logits
-    if (sum([&](int i) { return values_[i] * 0; }) != 0) return {kNotANumber};
+    if (sum([&](int i) { return values_[i] * 0; }) != 0) return GroupScale::not_a_number();
     const float above = largest([&](int i) { return values_[i]; });
     const float below = largest([&](int i) { return -values_[i]; });
     if (above + below < kSmallestRange) return {};

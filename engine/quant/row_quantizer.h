@@ -26,7 +26,7 @@ struct RowQuantizer {
     if (fixed_scale > 0) return fixed_scale + not_finite;
     float scale = largest / (codes == Codes::kFp8 ? kLargestE4m3 : kTopLevel);
     if (keeps_outliers) {
-      scale = clamp(mean * (kOutlierRatio / kTopLevel), largest / kTopOutlierLevel, scale);
+      scale = clamp_number(mean * (kOutlierRatio / kTopLevel), largest / kTopOutlierLevel, scale);
     }
     return (scale > kSmallestScale ? scale : kSmallestScale) + not_finite;
   }
@@ -39,7 +39,7 @@ struct RowQuantizer {
 
   WARPFUSE_HOST_DEVICE float integer_level(float scaled) const {
     const float top = top_integer_level();
-    return clamp(scaled, -top - 1, top) + 0x1.8p23F - 0x1.8p23F;
+    return round_to_integer(clamp_number(scaled, -top - 1, top));
   }
 
   WARPFUSE_HOST_DEVICE float level(float scaled) const {
@@ -54,20 +54,13 @@ struct RowQuantizer {
 
   // The scale of such a row. Its values are to be multiplied by the inverse of this one's scale().
   WARPFUSE_HOST_DEVICE GroupScale stored_scale(float largest) const {
-    constexpr uint32_t kNotANumber = 0x7fc00000U;
-    if (largest * 0 != 0) return {kNotANumber};
+    if (largest * 0 != 0) return GroupScale::not_a_number();
     return GroupScale::of(scale(largest, 0), codes == Codes::kInt8 ? kMiddleCode : 0);
   }
 
  private:
   static constexpr float kTopLevel = 127;
   static constexpr float kTopOutlierLevel = 256 * kTopLevel;  // both of its bytes may be signed
-
-  // NaN gives `lowest`.
-  WARPFUSE_HOST_DEVICE static float clamp(float value, float lowest, float highest) {
-    value = value > lowest ? value : lowest;
-    return value < highest ? value : highest;
-  }
 };
 
 // Whether 8-bit inputs can be multiplied by codes of this format, as they are.

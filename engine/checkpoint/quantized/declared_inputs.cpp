@@ -15,15 +15,13 @@ bool has_zero_point(const StoredModule& module) {
 }
 
 float read_fixed_scale(const StoredModule& module) {
-  // F32 stands in for a type that no scale has, so that the error names one that would do.
-  const std::string_view stored = module.type_of(kScale);
-  const uint8_t* data =
-      module.data(kScale, float_type(stored) ? stored : "F32", module.find(kScale)->shape);
-  const float scale = load_float(float_type(stored).value_or(DType::kF32),
-                                 reinterpret_cast<const std::byte*>(data));
+  const std::string_view type = module.float_type_of(kScale);
+  const uint8_t* data = module.data(kScale, type, module.find(kScale)->shape);
+  const float scale =
+      load_float(float_type(type).value_or(DType::kF32), reinterpret_cast<const std::byte*>(data));
   if (std::isnormal(scale) && scale > 0) return scale;
-  fail<ModelError>(module.describe(kScale), " holds ", scale,
-                   ", which cannot be a scale; download the model again, or quantise it again");
+  fail<ModelError>(module.describe(kScale), " holds ", scale, ", which cannot be a scale",
+                   kCureForDamage);
 }
 
 }  // namespace

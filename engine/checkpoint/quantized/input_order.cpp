@@ -27,8 +27,7 @@ std::vector<int32_t> read_input_order(const StoredModule& module) {
     const auto group = static_cast<int32_t>(load_word(group_of_input, input));
     if (group < 0 || group >= std::ssize(filled)) {
       fail<ModelError>(module.describe(tensor), " puts input ", input, " in group ", group,
-                       ", but the groups are 0 to ", filled.size() - 1,
-                       "; download the model again, or quantise it again");
+                       ", but the groups are 0 to ", filled.size() - 1, kCureForDamage);
     }
     const int size = std::min(group_size, module.columns - group * group_size);
     if (filled[group] == size) {

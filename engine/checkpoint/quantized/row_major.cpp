@@ -40,8 +40,7 @@ class IntegerCodes : public GroupedCodes {
     for (const uint8_t byte : std::span(signed_zeros_, module.blocks() * groups_)) {
       if (const int zero = static_cast<int8_t>(byte); zero < -offset() || zero >= offset()) {
         fail<ModelError>(module.describe(module.layout().zeros), " holds ", zero,
-                         ", which does not fit ", bits(),
-                         " bits; download the model again, or quantise it again");
+                         ", which does not fit ", bits(), " bits", kCureForDamage);
       }
     }
   }
@@ -91,8 +90,7 @@ class Fp8Bytes final : public GroupedCodes {
         *to++ = code;
       }
       if (largest == kNan) {
-        fail<ModelError>(description_, " holds a NaN in row ", row,
-                         "; download the model again, or quantise it again");
+        fail<ModelError>(description_, " holds a NaN in row ", row, kCureForDamage);
       }
     }
   }

@@ -10,16 +10,12 @@ constexpr std::string_view kE8m0 = "F8_E8M0";
 // GroupScale could round anything larger up to infinity.
 constexpr float kLargestScale = 0x1p127F;
 
-// F32 stands in for a type that no scale has, so that the error names one that would do.
-std::string_view expected_type(std::string_view stored) {
-  return float_type(stored) || stored == kE8m0 ? stored : "F32";
-}
-
 }  // namespace
 
 Scales::Scales(const StoredModule& module) {
   const Layout& layout = module.layout();
-  const std::string_view type = expected_type(module.type_of(layout.scales));
+  const std::string_view type =
+      module.type_of(layout.scales) == kE8m0 ? kE8m0 : module.float_type_of(layout.scales);
   description_ = module.describe(layout.scales);
   type_ = float_type(type);
   data_ = module.per_block(layout.scales, type);
@@ -35,7 +31,7 @@ float Scales::at(int block, int group) const {
           : std::ldexp(1.0F, data_[index] - 127);
   if (std::abs(scale) <= kLargestScale) return scale;
   fail<ModelError>(description_, " holds ", scale, " at element ", index,
-                   ", which cannot be a scale; download the model again, or quantise it again");
+                   ", which cannot be a scale", kCureForDamage);
 }
 
 }  // namespace warpfuse

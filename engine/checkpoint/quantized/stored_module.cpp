@@ -27,6 +27,10 @@ std::string_view StoredModule::type_of(std::string_view tensor) const {
   return entry != nullptr ? entry->dtype : std::string_view();
 }
 
+std::string_view StoredModule::float_type_of(std::string_view tensor) const {
+  return float_type(type_of(tensor)) ? type_of(tensor) : "F32";
+}
+
 // Libraries store one as [], [1] or [1, 1].
 bool StoredModule::is_lone_number(std::string_view tensor) const {
   const auto* entry = find(tensor);

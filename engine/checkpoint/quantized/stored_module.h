@@ -12,6 +12,10 @@
 
 namespace warpfuse {
 
+// Ends a message about a value that no sound checkpoint holds.
+inline constexpr std::string_view kCureForDamage =
+    "; download the model again, or quantise it again";
+
 // How well a module's tensors match a scheme. Earlier members count for more.
 struct Fit {
   bool has_codes = false;
@@ -42,6 +46,10 @@ struct StoredModule {
   const SafetensorsFile::Entry* find(std::string_view tensor) const;
   std::string_view type_of(std::string_view tensor) const;
   bool is_lone_number(std::string_view tensor) const;
+
+  // F32 stands in for a type that is no float, so that the error of reading names one that would
+  // do.
+  std::string_view float_type_of(std::string_view tensor) const;
 
   // The file and the tensor's full name.
   std::string describe(std::string_view tensor) const;
