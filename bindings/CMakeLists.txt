@@ -11,7 +11,7 @@ set(package ${PROJECT_BINARY_DIR}/python/warpfuse)
 
 # Conversions gain nothing from link-time optimisation or from -O3, and compile faster without.
 pybind11_add_module(_native NO_EXTRAS
-  calibration.cpp dlpack.cpp doorbell.cpp engine.cpp gpu_ops.cpp module.cpp ops.cpp
+  calibration.cpp dlpack.cpp doorbell.cpp engine.cpp gpu_ops.cpp host.cpp module.cpp ops.cpp
   python_mask.cpp tokenizer.cpp)
 target_compile_options(_native PRIVATE -O1)
 target_link_libraries(_native PRIVATE warpfuse_calibration warpfuse_gpu_ops warpfuse_runtime)

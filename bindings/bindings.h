@@ -10,6 +10,7 @@ void bind_dlpack(pybind11::module_& module);
 void bind_doorbell(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 void bind_gpu_ops(pybind11::module_& module);
+void bind_host(pybind11::module_& module);
 void bind_ops(pybind11::module_& module);
 void bind_tokenizer(pybind11::module_& module);
 

@@ -7,8 +7,6 @@
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
 #include "calibration/sublayer.h"
-#include "core/host_limits.h"
-#include "core/text_file.h"
 
 namespace py = pybind11;
 
@@ -101,9 +99,6 @@ void bind_calibration(py::module_& module) {
       .def("run", run_sublayer, py::arg("residual"), py::kw_only(),
            py::arg("first_inputs") = py::none(), py::arg("last_inputs") = py::none());
   module.def("model_folder", &model_folder);
-  module.def("usable_cores", [] { return usable_cores(); });
-  module.def("decode_text", &decode_text);
-  module.def("read_model_text", &read_model_text);
 }
 
 }  // namespace warpfuse

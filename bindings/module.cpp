@@ -46,6 +46,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("nvidia_gpu_present", &warpfuse::nvidia_gpu_present);
   module.def("check_config", &warpfuse::check_config);
   module.def("check_options", &warpfuse::check_options);
+  warpfuse::bind_host(module);
   warpfuse::bind_calibration(module);
   warpfuse::bind_engine(module);
   warpfuse::bind_doorbell(module);

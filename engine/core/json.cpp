@@ -29,13 +29,23 @@ std::optional<std::string> path_to(const nlohmann::json* place, const nlohmann::
   return std::nullopt;
 }
 
-}  // namespace
-
-Json Json::read(const std::filesystem::path& path, std::span<const Table> tables) {
+std::string read_within_size(const std::filesystem::path& path) {
   std::error_code unreadable;  // which reading it explains
   const size_t bytes = std::filesystem::file_size(path, unreadable);
   if (!unreadable) check_json_size(bytes, path.string());
-  return parse(read_model_text(path), path.string(), tables);
+  return read_model_text(path);
+}
+
+}  // namespace
+
+std::string read_json_text(const std::filesystem::path& path) {
+  std::string text = read_within_size(path);
+  check_json_limits(text, path.string());
+  return text;
+}
+
+Json Json::read(const std::filesystem::path& path, std::span<const Table> tables) {
+  return parse(read_within_size(path), path.string(), tables);
 }
 
 Json Json::parse(std::string_view text, std::string source, std::span<const Table> tables) {

@@ -109,4 +109,7 @@ double Json::as<double>() const;
 template <>
 std::string Json::as<std::string>() const;
 
+// For another parser, held to the limits of Json. Throws ModelError.
+std::string read_json_text(const std::filesystem::path& path);
+
 }  // namespace warpfuse

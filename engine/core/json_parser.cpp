@@ -143,16 +143,6 @@ class TreeBuilder {
   Tree entry_;
 };
 
-void check_outline(const JsonOutline& outline, std::string_view source) {
-  if (outline.depth > Json::kMaxDepth) {
-    fail<ModelError>(source, " nests more than ", Json::kMaxDepth, " levels deep; ", kJsonCure);
-  }
-  if (outline.values > Json::kMaxValues) {
-    fail<ModelError>(source, " holds ", outline.values, " values, but at most ", Json::kMaxValues,
-                     " are read; ", kJsonCure);
-  }
-}
-
 }  // namespace
 
 std::optional<double> float_named(std::string_view word) {
@@ -189,10 +179,21 @@ void check_json_size(size_t bytes, std::string_view source) {
   }
 }
 
+void check_json_limits(std::string_view text, std::string_view source) {
+  check_json_size(text.size(), source);
+  const JsonOutline outline = outline_json(text);
+  if (outline.depth > Json::kMaxDepth) {
+    fail<ModelError>(source, " nests more than ", Json::kMaxDepth, " levels deep; ", kJsonCure);
+  }
+  if (outline.values > Json::kMaxValues) {
+    fail<ModelError>(source, " holds ", outline.values, " values, but at most ", Json::kMaxValues,
+                     " are read; ", kJsonCure);
+  }
+}
+
 nlohmann::json parse_json(std::string_view text, std::string_view source,
                           std::span<const Json::Table> tables) {
-  check_json_size(text.size(), source);
-  check_outline(outline_json(text), source);
+  check_json_limits(text, source);
   const std::string strict = tag_float_words(text);
   try {
     nlohmann::json root;

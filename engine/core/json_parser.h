@@ -27,8 +27,9 @@ struct JsonOutline {
 
 JsonOutline outline_json(std::string_view text);
 
-// Both throw a ModelError that names `source`.
+// All throw a ModelError that names `source`.
 void check_json_size(size_t bytes, std::string_view source);
+void check_json_limits(std::string_view text, std::string_view source);
 nlohmann::json parse_json(std::string_view text, std::string_view source,
                           std::span<const Json::Table> tables);
 

@@ -16,10 +16,10 @@ def read_text(path: Path) -> str | None:
 
 def read_object(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
-    text = read_text(path)
+    text = _native.read_json_text(path) if os.path.lexists(path) else "{}"
     try:
-        value = {} if text is None else json.loads(text)
-    except (ValueError, RecursionError) as error:
+        value = json.loads(text)
+    except ValueError as error:
         raise ModelError(
             f"{path} is not JSON ({error}); correct it, or download the model again"
         ) from None

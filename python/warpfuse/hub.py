@@ -199,9 +199,10 @@ def _needed_files(
     small = _small_files(available)
     if _INDEX not in available:
         return [*small, _WEIGHTS]
+    index = _native.read_json_text(fetch(_INDEX))
     try:
-        shards = sorted(set(json.loads(fetch(_INDEX).read_bytes())["weight_map"].values()))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        shards = sorted(set(json.loads(index)["weight_map"].values()))
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise ModelError(f"{_INDEX} of {model} is damaged; try another revision") from None
     for shard in shards:
         if shard not in available:

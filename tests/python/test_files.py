@@ -270,6 +270,16 @@ def test_each_damaged_file_is_named(folder, name, damage, message):
     assert "\n" not in str(caught.value)
 
 
+@pytest.mark.parametrize("name", [name for name in TEXT_FILES if name.endswith(".json")])
+def test_each_json_file_is_held_to_the_limits(folder, name):
+    (folder / name).write_text('{"a": ' + "[" * 64 + "]" * 64 + "}")
+    with pytest.raises(ModelError, match=f"{name} nests more than 64 levels"):
+        use_every_file(folder)
+    os.truncate(folder / name, 100_000_001)
+    with pytest.raises(ModelError, match=f"{name} has 100000001 bytes"):
+        use_every_file(folder)
+
+
 def only(name):
     def keep(folder):
         for file in [*folder.glob("*.safetensors*"), folder / "tokenizer.json"]:

@@ -1,12 +1,13 @@
 """From a source model to the finished folder."""
 
-import json
 import math
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from warpfuse import _native
+from warpfuse._model_files import read_object
+from warpfuse.errors import ModelError
 from warpfuse.progress import Progress
 from warpfuse.quantization.calibrator import Calibrator
 from warpfuse.quantization.destination import Destination
@@ -44,8 +45,8 @@ def _source_files(folder: Path) -> set[Path]:
     """Those in the folder itself, and the shards, which its index may place further down."""
     files = {path for path in folder.iterdir() if path.is_file()}
     # An index that is absent or damaged is not one that the model was opened with.
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+    with suppress(ModelError, LookupError, TypeError, AttributeError):
+        index = read_object(folder / "model.safetensors.index.json")
         files |= {folder / shard for shard in index["weight_map"].values()}
     return files
 
