@@ -7,7 +7,9 @@ import random
 import signal
 import socket
 import subprocess
+import threading
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -15,6 +17,8 @@ import pytest
 
 from servers import COMMAND, MODEL, serving
 from warpfuse import InferenceEngine
+from warpfuse.server.answer import Answer
+from warpfuse.server.metrics import Metrics
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -153,6 +157,23 @@ def test_a_client_that_leaves_stops_its_work_wherever_it_is(server, prompt, stre
     assert server.wait_until_idle()["requests_total/cancelled"] == before + 2
 
 
+def test_a_client_that_leaves_while_its_request_starts_is_counted(folder):
+    left = threading.Event()
+    call = SimpleNamespace(choice_count=2, is_constrained=False, start=lambda: left.wait() and [])
+
+    async def disconnect():
+        return {"type": "http.disconnect"}
+
+    async def answer(metrics):
+        await Answer(call, metrics, capacity=2)({}, disconnect, None)
+        left.set()
+
+    with InferenceEngine(folder, device="cpu") as engine:
+        asyncio.run(answer(metrics := Metrics(engine)))
+        assert '"cancelled"} 2\n' in metrics.text()
+    assert metrics.in_flight == 0
+
+
 def test_a_full_queue_is_a_429_until_there_is_room(server):
     with ExitStack() as stack:
         begin(server, stack, **LONG, n=3)
@@ -176,6 +197,7 @@ def test_64_streams_of_which_a_fifth_leave_each_get_their_solo_reply(folder, dev
         }
         for index in range(64)
     ]
+    jobs[60]["max_tokens"] = 5000  # so that one at least leaves before its end
 
     async def read(client, job, leaves):
         text = ""
@@ -197,7 +219,8 @@ def test_64_streams_of_which_a_fifth_leave_each_get_their_solo_reply(folder, dev
     assert not [name for name in metrics if name.startswith("errors")]
     with InferenceEngine(folder, device=device, prefix_cache=False) as engine:
         for index, (job, text) in enumerate(zip(jobs, texts, strict=True)):
-            alone = engine.chat(**job).text
+            enough = min(job["max_tokens"], len(text) + 400)
+            alone = engine.chat(**job | {"max_tokens": enough}).text
             assert text == (alone if index % 5 else alone[: len(text)])
 
 

@@ -73,6 +73,9 @@ class Answer(Response):
             # If this is cancelled, the thread's result is dropped, which cancels the requests.
             streams = await asyncio.get_running_loop().run_in_executor(threads, self._start)
             yield streams
+        except asyncio.CancelledError:
+            self._metrics.count_dropped(count - len(streams))
+            raise
         finally:
             self._metrics.in_flight -= count
             for stream in streams:

@@ -13,6 +13,9 @@ from warpfuse.errors import Error
 from warpfuse.server.app import create_app
 from warpfuse.server.settings import ServerSettings
 
+# Longer than clients keep an idle connection, so that none sends on one that is closing.
+_KEEP_ALIVE_SECONDS = 75
+
 
 def bind(host: str, port: int) -> socket.socket:
     """It refuses connections until `serve` has it, so it may be bound before a model loads."""
@@ -45,7 +48,12 @@ def serve(
             await super().shutdown(sockets)
 
     app = create_app(engine, settings)
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain_seconds + 2)
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=drain_seconds + 2,
+    )
     server = Draining(config)
     # uvicorn raises the signal again when it has drained, which would otherwise kill the process.
     signal.signal(signal.SIGTERM, server.handle_exit)

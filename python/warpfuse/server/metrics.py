@@ -57,6 +57,10 @@ class Metrics:
             decoding = completion.total_time - completion.time_to_first_token
             self._per_token.add(decoding / (tokens - 1))
 
+    def count_dropped(self, count: int) -> None:
+        """Requests whose client left before they had started."""
+        self._ends.update(["cancelled"] * count)
+
     def count_error(self, status: int) -> None:
         self._errors[status] += 1
 
