@@ -5,11 +5,8 @@ Each variant runs in its own process. Needs `pip install ".[peers]"`.
 """
 
 import argparse
-import ctypes
-import gc
 import json
 import math
-import re
 import subprocess
 import sys
 import time
@@ -18,6 +15,7 @@ from typing import Any
 
 import torch
 import transformers
+from benchmarking.memory import peak_bytes, reset_peak
 
 from warpfuse.torch import QuantizedMatrix, quantize_model
 
@@ -46,28 +44,16 @@ def static_bytes(model: Any) -> int:
     return sum(each.nbytes for each in (*tensors, *packed))
 
 
-def resident_bytes(field: str) -> int:
-    status = Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) << 10
-
-
-def reset_peak() -> None:
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-
-
 def measure(name: str, variant: str, text: str, windows: int) -> dict[str, float]:
     import bitsandbytes  # noqa: F401  (so that no variant's peak includes it)
 
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     *scored, calibration = ids.split(WINDOW, 1)[: windows + 1]
     transformers.AutoModelForCausalLM.from_pretrained(name)  # imports the model's code
-    reset_peak()
-    idle = resident_bytes("VmRSS")
+    idle = reset_peak()
     model = load(name, variant, calibration)
     static = static_bytes(model)
-    load_peak = resident_bytes("VmHWM") - idle
+    load_peak = peak_bytes() - idle
 
     # Any tensor that is left in the checkpoint's mapping would keep all of that resident.
     for parameter in model.parameters():
@@ -76,7 +62,7 @@ def measure(name: str, variant: str, text: str, windows: int) -> dict[str, float
     start = time.perf_counter()
     model.generate(scored[0][:, :64], min_new_tokens=64, max_new_tokens=64, do_sample=False)
     seconds = time.perf_counter() - start
-    peak = resident_bytes("VmHWM") - idle
+    peak = peak_bytes() - idle
 
     loss = sum(model(window, labels=window).loss.item() for window in scored) / len(scored)
     return {

@@ -6,14 +6,14 @@ Nothing else may be using GPU 0, since its memory is read from the driver's coun
 
 import argparse
 import ctypes
-import os
 import statistics
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
+
+from benchmarking.memory import resident_bytes
 
 from warpfuse import InferenceEngine
 
@@ -36,10 +36,6 @@ def seconds_to_print(source: str) -> float:
             return time.perf_counter() - start
 
     return statistics.median([run() for _ in range(1 + RUNS)][1:])
-
-
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
 
 class Gpu:

@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from benchmarking.worker import make_prompts, new_process, peak_bytes, reset_peak
+from benchmarking.memory import peak_bytes, reset_peak
+from benchmarking.worker import make_prompts, new_process
 
 from warpfuse import InferenceEngine
 

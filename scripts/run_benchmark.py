@@ -7,10 +7,10 @@ itself. Nothing else may be using the GPU, since its memory is read from the dri
 
 import argparse
 import json
-import os
 import re
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -20,8 +20,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarking import copies, pytorch, runners
-from benchmarking.measurements import Plan, ask_gpus, measure
-from benchmarking.report import save_plots, table
+from benchmarking.measurements import Plan, measure
+from benchmarking.memory import ask_gpus
+from benchmarking.report import Report, save_plots, table
 from benchmarking.worker import new_process
 
 LIBRARIES = ("warpfuse", "torch", "transformers", "llama-cpp-python")
@@ -56,7 +57,8 @@ def llama_cpp_peers(
 ) -> Iterator[Contender]:
     types = list(dict.fromkeys(GGUF_TYPES.get(each, "F16") for each in arguments.precision))
     with new_process() as converter:
-        if refusal := converter.submit(copies.write_ggufs, model, folder, types).result():
+        conversion = converter.submit(copies.write_ggufs, model, folder, types)
+        if refusal := conversion.exception() or conversion.result():
             print(f"Leaving llama.cpp out: {refusal}", file=sys.stderr)
             return
         on_gpu = arguments.device == "cuda" and converter.submit(copies.has_gpu_code).result()
@@ -106,6 +108,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=int, default=_native.usable_cores())
     add("--seconds", type=float, default=1, help="for which each measurement is repeated")
     add("--output", type=Path, default=Path("benchmark-results"), help="a folder")
+    add("--resume", action="store_true", help="measure only the engines that --output lacks")
     arguments = parser.parse_args()
     if not 1 <= min(arguments.tokens) <= max(arguments.tokens) <= 1000:
         parser.error("--tokens must be from 1 to 1000")
@@ -115,20 +118,15 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def main() -> None:
-    # The workers import this module, and their start must not pay for warpfuse.
-    from warpfuse import download
-
-    arguments = parse_arguments()
-    model = Path(arguments.model) if Path(arguments.model).exists() else download(arguments.model)
-    for file in model.glob("*.safetensors"):
-        with file.open("rb") as weights:
-            os.posix_fadvise(weights.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
-    arguments.output.mkdir(parents=True, exist_ok=True)
-
+def open_report(file: Path, arguments: argparse.Namespace) -> Report:
+    if arguments.resume and file.exists():
+        report: Report = json.loads(file.read_text())
+        if report["model"] != arguments.model:
+            sys.exit(f"{file} is of {report['model']}; choose another --output")
+        return report
     installed = {each.name.replace("_", "-"): each.version for each in metadata.distributions()}
     processors = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    report = {
+    return {
         "command": sys.argv[1:],
         "model": arguments.model,
         "gpu": ask_gpus("name")[0] if arguments.device == "cuda" else None,
@@ -136,14 +134,36 @@ def main() -> None:
         "versions": {name: installed[name] for name in LIBRARIES if name in installed},
         "engines": {},
     }
-    plan = Plan(arguments.tokens, arguments.batch, arguments.seconds)
+
+
+def main() -> None:
+    # The workers import this module, and their start must not pay for warpfuse.
+    from warpfuse import download
+
+    arguments = parse_arguments()
+    model = Path(arguments.model) if Path(arguments.model).exists() else download(arguments.model)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    file = arguments.output / "results.json"
+    report = open_report(file, arguments)
+    engines, failed = report["engines"], []
+    whole = Plan(arguments.tokens, arguments.batch, arguments.seconds)
     with tempfile.TemporaryDirectory() as folder:
         for name, make, on_gpu in contenders(model, Path(folder), arguments):
+            if name in engines:
+                continue
             print(f"Measuring {name}", file=sys.stderr)
-            report["engines"][name] = asdict(measure(make, on_gpu, plan))
-            (arguments.output / "results.json").write_text(json.dumps(report) + "\n")
-    print(table(report))
-    save_plots(report, arguments.output)
+            plan = whole if on_gpu or arguments.device == "cpu" else whole.shortened()
+            try:
+                engines[name] = asdict(measure(make, on_gpu, plan))
+            except Exception:
+                traceback.print_exc()
+                failed.append(name)
+            file.write_text(json.dumps(report) + "\n")
+    if engines:
+        print(table(report))
+        save_plots(report, arguments.output)
+    if failed:
+        sys.exit(f"Not measured: {'; '.join(failed)}. --resume tries these again.")
 
 
 if __name__ == "__main__":

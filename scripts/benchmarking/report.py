@@ -9,9 +9,9 @@ Report = dict[str, Any]
 def table(report: Report) -> str:
     """In Markdown."""
     columns = {name: _cells(each, report) for name, each in report["engines"].items()}
-    headings = ["", *next(iter(columns.values()))]
-    rows = [headings, ["---"] * len(headings)]
-    rows += [[name, *cells.values()] for name, cells in columns.items()]
+    headings = max(columns.values(), key=len)
+    rows = [["", *headings], ["---"] * (1 + len(headings))]
+    rows += [[name, *(cells.get(each, "") for each in headings)] for name, cells in columns.items()]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -34,7 +34,7 @@ def save_plots(report: Report, folder: Path) -> None:
     from matplotlib.figure import Figure
 
     engines = report["engines"]
-    title = f"{report['model']} on {report['gpu'] or report['cpu']}"
+    title = f"{Path(report['model']).name} on {report['gpu'] or report['cpu']}"
 
     speed = Figure((11, 4), layout="constrained")
     left, right = speed.subplots(1, 2)
@@ -62,7 +62,8 @@ def _plot_lines(axes: Any, engines: dict[str, Any], key: str, across: str, up: s
         places = [int(place) for place in engine[key]]
         style = "o-" if name.startswith("warpfuse") else "s--"
         axes.loglog(places, list(engine[key].values()), style, markersize=4, label=name)
-    axes.set_xticks(places, map(str, places))
+    ticks = sorted({int(place) for engine in engines.values() for place in engine[key]})
+    axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:,g}")

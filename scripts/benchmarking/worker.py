@@ -2,12 +2,10 @@
 
 import multiprocessing
 import random
-import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import Any
 
+from benchmarking.memory import peak_bytes
 from benchmarking.runners import Prompts, Run, Runner
 
 # Of the standard decode test.
@@ -23,15 +21,17 @@ def make_prompts(count: int, length: int) -> Prompts:
     return [(pattern * length)[:length] for pattern in patterns]
 
 
-def new_process(*start: Any) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *start)
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 class Worker:
     def __init__(self, make: Callable[[], Runner]) -> None:
-        self._process = new_process(_start, (make,))
+        self._process = new_process()
+        self._started = self._process.submit(_start, make)
 
     def generate(self, prompts: Prompts, count: int) -> Run:
+        self._started.result()
         return self._process.submit(_generate, prompts, count).result()
 
     def peak_host_bytes(self) -> int:
@@ -48,13 +48,3 @@ def _start(make: Callable[[], Runner]) -> None:
 
 def _generate(prompts: Prompts, count: int) -> Run:
     return _runner.generate(prompts, count)
-
-
-def reset_peak() -> int:
-    Path("/proc/self/clear_refs").write_text("5")
-    return peak_bytes()
-
-
-def peak_bytes() -> int:
-    """Of this process's resident set."""
-    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
