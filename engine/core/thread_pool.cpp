@@ -59,7 +59,9 @@ std::optional<int> ThreadPool::Share::claim(End end) {
   return std::nullopt;
 }
 
+// A thread's start may allocate, so it is over before the first loop.
 ThreadPool::ThreadPool(int threads) : shares_(threads == 0 ? usable_cores() : threads) {
+  unfinished_ = this->threads() - 1;
   try {
     for (int thread = 1; thread < this->threads(); ++thread) {
       workers_.emplace_back([this, thread] { work(thread); });
@@ -69,6 +71,7 @@ ThreadPool::ThreadPool(int threads) : shares_(threads == 0 ? usable_cores() : th
     fail<DeviceError>("cannot start ", this->threads(), " threads (", error.what(),
                       "). Ask for fewer with the option `threads`");
   }
+  finished_.wait_until([this] { return unfinished_ == 0; });
 }
 
 ThreadPool::~ThreadPool() { stop(); }
@@ -113,6 +116,7 @@ void ThreadPool::take_tasks(int thread) {
 }
 
 void ThreadPool::work(int thread) {
+  if (--unfinished_ == 0) finished_.notify();
   for (uint64_t seen = 0; !stopping_;) {
     started_.wait_until([&] { return loops_ != seen || stopping_; });
     seen = loops_;

@@ -1,1 +1,3 @@
-warpfuse_test(core SOURCES dtype_test.cpp memory_test.cpp threads_test.cpp USES core test_support)
+warpfuse_test(core
+  SOURCES dtype_test.cpp host_limits_test.cpp memory_test.cpp threads_test.cpp
+  USES core test_support)

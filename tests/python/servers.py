@@ -27,7 +27,8 @@ class Server:
         return httpx.post(f"{self.url}/v1/{route}", timeout=120, **options)
 
     def metrics(self):
-        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics").text)
+        reply = httpx.get(f"{self.url}/metrics", timeout=120)
+        families = text_string_to_metric_families(reply.text)
         return {
             "/".join([sample.name.removeprefix("warpfuse_"), *sample.labels.values()]): sample.value
             for family in families

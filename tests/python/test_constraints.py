@@ -3,12 +3,11 @@
 import json
 import math
 import re
-import subprocess
-import sys
 
 import jsonschema
 import pytest
 
+from processes import run_python
 from warpfuse import InferenceEngine, ModelError, SamplingParams
 
 WORD = {"type": "string", "maxLength": 8}
@@ -138,4 +137,4 @@ streams = [engine.stream("a", regex="[a-z ]{{5000}}", max_tokens=900) for _ in r
 next(streams[0])
 {ending}
 """
-    subprocess.run([sys.executable, "-c", source, gpt2_folder], check=True, timeout=60)
+    run_python(source, gpt2_folder)

@@ -4,12 +4,12 @@ import json
 import os
 import re
 import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import warpfuse
+from processes import run_python
 
 PROMPT = "The transformer architecture was introduced in a paper whose title says that"
 
@@ -61,6 +61,6 @@ def test_the_checkpoint_does_not_stay_in_memory_beside_its_packed_copy(gpt2_fold
         "engine.complete([1] * 448, max_tokens=2);"
         "print(engine.info.weight_bytes, open('/proc/self/status').read())"
     )
-    output = subprocess.check_output([sys.executable, "-c", source, gpt2_folder], text=True)
+    output = run_python(source, gpt2_folder)
     peak = int(re.search(r"VmHWM:\s+(\d+)", output)[1]) * 1024
     assert peak < int(output.split()[0]) + 150e6

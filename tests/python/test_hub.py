@@ -3,11 +3,8 @@
 import errno
 import hashlib
 import json
-import os
 import re
 import resource
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -19,6 +16,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils._http import default_client_factory
 
 from permissions import read_only
+from processes import run_python
 from warpfuse import InferenceEngine, ModelError, cli, download, hub
 
 INDEX = "model.safetensors.index.json"
@@ -219,8 +217,8 @@ def download_in_a_new_process(fake_hub, tmp_path):
         )
         settings |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "no_proxy": "*"}
         settings = {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path / "cache"), **settings}
-        output = subprocess.check_output([sys.executable, "-c", source], env=os.environ | settings)
-        folder, imported = output.decode().strip().split("|")
+        output = run_python(source, **settings)
+        folder, imported = output.strip().split("|")
         return contents(Path(folder)), imported == "True"
 
     with HTTPServer(("127.0.0.1", 0), Relay) as server:

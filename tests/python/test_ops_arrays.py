@@ -1,8 +1,6 @@
 """How arrays cross into warpfuse.ops: libraries, strides, `out`, refusals, threads and forks."""
 
 import math
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,13 +10,10 @@ import pytest
 import torch
 
 from arrays import each_dtype, normal
+from processes import run_python
 from warpfuse import ops
 
 X, W, GAIN, Q = normal(6, 8), normal(5, 8), normal(8), normal(1, 4, 3, 8)
-
-
-def run_python(source):
-    return subprocess.check_output([sys.executable, "-c", source], text=True, timeout=120)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

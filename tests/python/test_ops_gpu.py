@@ -1,8 +1,6 @@
 """What only a GPU has: streams, graphs, launches, and moves between devices."""
 
 import pickle
-import subprocess
-import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -10,6 +8,7 @@ import pytest
 import torch
 
 from arrays import each_dtype, normal
+from processes import run_python
 from warpfuse import DeviceError, ops
 
 pytestmark = pytest.mark.gpu
@@ -66,7 +65,7 @@ with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
 graph.replay()
 print(y.unique().tolist())
 """
-    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "[140.0]\n"
+    assert run_python(source) == "[140.0]\n"
 
 
 def test_what_needs_the_host_refuses_to_be_captured():
@@ -183,4 +182,4 @@ y, other = ops.softmax(x * 2), ops.softmax(-x)
 np.testing.assert_allclose(y, jax.nn.softmax(x * 2), 1e-5)
 print(y.device.platform)
 """
-    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "gpu\n"
+    assert run_python(source) == "gpu\n"

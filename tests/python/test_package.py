@@ -2,12 +2,12 @@
 
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import warpfuse
+from processes import run_python
 from warpfuse import _native
 
 # Every Linux system has these. A build without pip also links the system's PCRE2.
@@ -43,5 +43,5 @@ def test_the_engine_works_beside_torch(gpt2_folder, imports):
         f"import sys, {imports}; engine = warpfuse.InferenceEngine(sys.argv[1]); "
         "print(torch.from_numpy(engine.logits(torch.tensor([16, 11, 362, 11])))[-1].argmax())"
     )
-    output = subprocess.check_output([sys.executable, "-c", source, gpt2_folder], text=True)
+    output = run_python(source, gpt2_folder)
     assert output == "tensor(513)\n"  # "1, 2," is followed by " 3"

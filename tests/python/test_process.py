@@ -5,13 +5,13 @@ import re
 import signal
 import subprocess
 import sys
-import textwrap
 import threading
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from processes import run_python
 from warpfuse import DeviceError, InferenceEngine, ModelError
 
 ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
@@ -22,18 +22,6 @@ def cpu_engine(gpt2_folder):
     """Slow enough that its calls can be caught in the act."""
     with InferenceEngine(gpt2_folder, device="cpu", max_batch=1) as engine:
         yield engine
-
-
-def run_python(source, *arguments, **environment):
-    result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(source), *arguments],
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 @contextmanager
@@ -230,18 +218,25 @@ def test_long_calls_release_the_gil(cpu_engine, gpt2_folder, name):
         "score": lambda: cpu_engine.score([13] * 32),
         "tokenize": lambda: cpu_engine.tokenize("many words " * 100_000),
     }[name]
-    results = []
-    worker = threading.Thread(target=lambda: results.append(call()))
+    calls, we_ran = 0, False
+
+    def repeat():
+        """One call may be over before the system gives the other thread a turn."""
+        nonlocal calls
+        while not we_ran and calls < 20:
+            call()
+            calls += 1
+
+    worker = threading.Thread(target=repeat)
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)  # threads now switch only where one gives the GIL up
     try:
         worker.start()
-        ran_during_the_call = not results
+        we_ran = True
         worker.join()
     finally:
         sys.setswitchinterval(interval)
-    assert ran_during_the_call
-    assert len(results) == 1
+    assert 0 < calls < 20
 
 
 def test_a_shortage_reports_the_bytes_needed_and_free(gpt2_folder, device):

@@ -66,6 +66,14 @@ class EndlessStream(threading.Thread):
                     return
 
 
+def free_port():
+    """Below those that the system and Ray hand out, so that it stays free while Ray starts."""
+    for port in range(9000, 10_000):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    pytest.fail("no port is free")
+
+
 def test_killing_a_replica_fails_only_its_own_requests(ray, quick_chat_folder):
     from ray import serve
 
@@ -73,8 +81,7 @@ def test_killing_a_replica_fails_only_its_own_requests(ray, quick_chat_folder):
 
     with pytest.raises(ValueError, match="no GPU"):
         application(quick_chat_folder)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     options = {"device": "cpu", "max_context": 65536, "kv_cache_tokens": 2**20}
     settings = ServerSettings(model_name=MODEL)
     serve.start(http_options={"host": "127.0.0.1", "port": port})

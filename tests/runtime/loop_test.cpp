@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <latch>
 #include <random>
 #include <thread>
 
@@ -230,7 +231,10 @@ TEST(Loop, AForkedChildGetsAnErrorAndCanDestroyEverything) {
   FakeModel model{.allowed_steps = 1};
   std::optional engine = model.engine();
   std::optional stream = engine->stream(kPrompt, {.max_tokens = 5});
-  std::thread waiter([&] { stream->completion(); });
+  // A thread that is still starting may hold a sanitizer's lock, which the child would inherit.
+  std::latch started(1);
+  std::thread waiter([&] { started.count_down(), stream->completion(); });
+  started.wait();
   model.wait_until_held();
 
   const pid_t child = fork();
