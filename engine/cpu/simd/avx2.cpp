@@ -33,7 +33,9 @@ Ints from_shorts(Shorts bits) { return Ints(_mm256_cvtepu16_epi32(__m128i(bits))
 
 Ints dot_pairs(Ints sums, Ints codes, const int16_t* x) {
   const __m256i pair = _mm256_set1_epi32(word_at(x));
-  return sums + Ints(_mm256_madd_epi16(__m256i(codes), pair));
+  sums += Ints(_mm256_madd_epi16(__m256i(codes), pair));
+  asm("" : "+x"(sums));  // or GCC gathers the products before it adds them, and spills the tile
+  return sums;
 }
 
 using Quads = void;  // its products of bytes saturate
