@@ -13,69 +13,85 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 
+// Neighbouring elements, which move together where they are aligned.
+template <class T, int kSize>
+struct alignas(kSize * sizeof(T) < 16 ? kSize * sizeof(T) : 16) Run {
+  T values[kSize];
+
+  template <class Visitor>
+  __device__ __forceinline__ static void for_each(Visitor visit) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) visit(i);
+  }
+};
+
+// Elements past the row's end read as `padding`.
+template <class T, int kSize>
+__device__ __forceinline__ Run<float, kSize> load_run(const void* row, int first, int columns,
+                                                      float padding) {
+  const T* from = static_cast<const T*>(row) + first;
+  Run<float, kSize> run;
+  if (is_aligned(row) && first + kSize <= columns) {
+    const auto stored = *reinterpret_cast<const Run<T, kSize>*>(from);
+    run.for_each([&](int i) { run.values[i] = stored.values[i]; });
+  } else {
+    run.for_each([&](int i) { run.values[i] = first + i < columns ? float{from[i]} : padding; });
+  }
+  return run;
+}
+
+// Of a gain or a bias that may be absent.
+template <int kSize>
+__device__ __forceinline__ Run<float, kSize> run_or(const TensorView& vector, int first,
+                                                    float otherwise) {
+  const int columns = vector.data == nullptr ? 0 : vector.columns;
+  if (vector.dtype == DType::kF32)
+    return load_run<float, kSize>(vector.data, first, columns, otherwise);
+  if (vector.dtype == DType::kF16)
+    return load_run<__half, kSize>(vector.data, first, columns, otherwise);
+  return load_run<__nv_bfloat16, kSize>(vector.data, first, columns, otherwise);
+}
+
 // A thread has the same columns whatever the alignment, so sums keep their order.
 template <class T>
 class OwnColumns {
  public:
+  static constexpr int kRun = 16 / sizeof(T);
+  using Floats = Run<float, kRun>;
+
   __device__ __forceinline__ OwnColumns(const TensorView& x, const ops::Target& y)
       : from_(reinterpret_cast<const T*>(x.data) + blockIdx.x * x.row_stride),
         to_(reinterpret_cast<T*>(y.data) + blockIdx.x * y.row_stride),
         columns_(x.columns) {}
 
-  // Calls `visit(value)`.
+  // Calls `visit(run, first_column)`.
   template <class Visitor>
-  __device__ __forceinline__ void read(Visitor visit) const {
-    for_each_run([&](int first) {
-      const Run run = load(first);
-      for_each_in(first, [&](int i) { visit(static_cast<float>(run.values[i])); });
-    });
+  __device__ __forceinline__ void read(float padding, Visitor visit) const {
+#pragma unroll 1
+    for (int first = (blockIdx.y * blockDim.x + threadIdx.x) * kRun; first < columns_;
+         first += gridDim.y * blockDim.x * kRun) {
+      visit(load_run<T, kRun>(from_, first, columns_, padding), first);
+    }
   }
 
-  // Writes `map(value, column)`.
-  template <class Map>
-  __device__ __forceinline__ void write(Map map) const {
-    for_each_run([&](int first) {
-      Run run = load(first);
-      for_each_in(first, [&](int i) { run.values[i] = map(run.values[i], first + i); });
-      if (is_whole(to_, first)) return void(*reinterpret_cast<Run*>(to_ + first) = run);
-      for_each_in(first, [&](int i) { to_[first + i] = run.values[i]; });
+  // Writes what `change(run, first_column)` leaves in each run.
+  template <class Change>
+  __device__ __forceinline__ void write(Change change) const {
+    read(0, [&](Floats run, int first) {
+      change(run, first);
+      Run<T, kRun> rounded;
+      run.for_each([&](int i) { rounded.values[i] = run.values[i]; });
+      if (is_aligned(to_) && first + kRun <= columns_) {
+        *reinterpret_cast<Run<T, kRun>*>(to_ + first) = rounded;
+      } else {
+        run.for_each([&](int i) {
+          if (first + i < columns_) to_[first + i] = rounded.values[i];
+        });
+      }
     });
   }
 
  private:
-  static constexpr int kRun = 16 / sizeof(T);
-  struct alignas(16) Run {
-    T values[kRun];
-  };
-
-  template <class Visitor>
-  __device__ __forceinline__ void for_each_run(Visitor visit) const {
-#pragma unroll 1
-    for (int first = (blockIdx.y * blockDim.x + threadIdx.x) * kRun; first < columns_;
-         first += gridDim.y * blockDim.x * kRun) {
-      visit(first);
-    }
-  }
-
-  template <class Visitor>
-  __device__ __forceinline__ void for_each_in(int first, Visitor visit) const {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      if (first + i < columns_) visit(i);
-    }
-  }
-
-  __device__ __forceinline__ bool is_whole(const T* row, int first) const {
-    return is_aligned(row) && first + kRun <= columns_;
-  }
-
-  __device__ __forceinline__ Run load(int first) const {
-    if (is_whole(from_, first)) return *reinterpret_cast<const Run*>(from_ + first);
-    Run run{};
-    for_each_in(first, [&](int i) { run.values[i] = from_[first + i]; });
-    return run;
-  }
-
   const T* from_;
   T* to_;
   int columns_;
@@ -86,15 +102,18 @@ __global__ void __launch_bounds__(kMostThreads) softmax(const TensorView x, cons
   const OwnColumns<T> columns(x, y);
   float own_peak = -FLT_MAX;
   float own_total = 0;
-  columns.read([&](float value) {
-    const float ratio = expf(-fabsf(value - own_peak));
-    own_total = value > own_peak ? fmaf(own_total, ratio, 1) : own_total + ratio;
-    own_peak = fmaxf(own_peak, value);
+  columns.read(-INFINITY, [&](const auto& run, int /*first*/) {
+    const float earlier_peak = own_peak;
+    for (const float value : run.values) own_peak = fmaxf(own_peak, value);
+    own_total *= expf(earlier_peak - own_peak);
+    for (const float value : run.values) own_total += expf(value - own_peak);
   });
   const float peak = reduce_cta(own_peak, [](float a, float b) { return fmaxf(a, b); });
   const float share =
       1 / reduce_cta(own_total * expf(own_peak - peak), [](float a, float b) { return a + b; });
-  columns.write([&](float value, int /*column*/) { return expf(value - peak) * share; });
+  columns.write([&](auto& run, int /*first*/) {
+    for (float& value : run.values) value = expf(value - peak) * share;
+  });
 }
 
 // The mean is taken off before the squares are, which keeps a small spread around a large one.
@@ -104,16 +123,23 @@ __global__ void __launch_bounds__(kMostThreads)
   const OwnColumns<T> columns(x, y);
   float mean = 0;
   if (norm.kind == NormKind::kLayer) {
-    columns.read([&](float value) { mean += value; });
+    columns.read(0, [&](const auto& run, int /*first*/) {
+      for (const float value : run.values) mean += value;
+    });
     mean = reduce_cta(mean, [](float a, float b) { return a + b; }) / x.columns;
   }
   float squares = 0;
-  columns.read([&](float value) { squares = fmaf(value - mean, value - mean, squares); });
+  columns.read(mean, [&](const auto& run, int /*first*/) {
+    for (const float value : run.values) squares = fmaf(value - mean, value - mean, squares);
+  });
   squares = reduce_cta(squares, [](float a, float b) { return a + b; });
   const float scale = rsqrtf(squares / x.columns + norm.epsilon);
-  columns.write([&](float value, int column) {
-    return fmaf((value - mean) * scale, element_or(norm.gain, column, 1),
-                element_or(norm.bias, column, 0));
+  columns.write([&](auto& run, int first) {
+    const auto gain = run_or<OwnColumns<T>::kRun>(norm.gain, first, 1);
+    const auto bias = run_or<OwnColumns<T>::kRun>(norm.bias, first, 0);
+    run.for_each([&](int i) {
+      run.values[i] = fmaf((run.values[i] - mean) * scale, gain.values[i], bias.values[i]);
+    });
   });
 }
 
@@ -121,8 +147,10 @@ __global__ void __launch_bounds__(kMostThreads)
 template <class T>
 __global__ void __launch_bounds__(kMostThreads)
     activate_rows(const TensorView x, const ops::Target y, const Activation activation) {
-  OwnColumns<T>(x, y).write(
-      [&](float value, int /*column*/) { return activate<float>(activation, value); });
+  OwnColumns<T>(x, y).write([&](auto& run, int /*first*/) {
+#pragma unroll
+    for (float& value : run.values) value = activate<float>(activation, value);
+  });
 }
 
 // Each has two runs of 16 bytes, as far as there are threads.
