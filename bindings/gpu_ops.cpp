@@ -3,7 +3,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/ops.h"
-#include "cuda/single/gpu.h"
+#include "cuda/ops/gpu.h"
 
 namespace py = pybind11;
 

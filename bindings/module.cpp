@@ -7,7 +7,7 @@
 
 #include "bindings/bindings.h"
 #include "checkpoint/checkpoint.h"
-#include "cuda/cuda_device.h"
+#include "cuda/runtime/cuda_device.h"
 #include "runtime/options.h"
 
 namespace py = pybind11;

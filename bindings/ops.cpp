@@ -68,13 +68,13 @@ Weights pack_plain(const TensorView& values, DType dtype) {
 
 Weights pack_quantized(const TensorView& values, std::string_view format,
                        ops::Granularity granularity, int group_size) {
-  const ops::Quantization how{codes_named(format).value(), granularity, group_size};
+  const ops::Quantization how{quant_type_named(format).value(), granularity, group_size};
   return on_cpu([&](const Cpu& cpu) { return Weights::quantized(cpu, values, how); });
 }
 
 Weights pack_codes(int rows, int columns, std::string_view format, int group_size, uintptr_t codes,
                    uintptr_t scales) {
-  const StoredCodes::Header header{rows, columns, {codes_named(format).value(), group_size}};
+  const StoredCodes::Header header{rows, columns, {quant_type_named(format).value(), group_size}};
   return on_cpu([&](const Cpu& cpu) {
     return Weights::from_codes(cpu, header, coded_rows_at(codes, scales));
   });

@@ -12,7 +12,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # A target's files compile as one, in half the time, so their private names must differ.
 option(CMAKE_UNITY_BUILD "Compile each layer as one file" ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch;-Wno-missing-field-initializers>")
 
 # The fuzzer is steered by the edges that an input takes, and reports the lines that it covers.
 if(WARPFUSE_FUZZ)

@@ -1,6 +1,6 @@
-// Attention's backward pass runs one kernel twice: the queries stay while the keys pass them, and
-// then the keys stay. That takes seven products in place of five, but each gradient has one owner,
-// so no sum depends on the order in which CTAs run.
+// Attention's backward pass runs one kernel twice: a CTA owns some queries and streams the keys
+// past them, and then the other way round. That takes seven products in place of five, but each
+// gradient has one owner, so no sum depends on the order in which CTAs run.
 //
 // With P the weights and D = P ∘ (dO Vᵀ - delta): dQ = scale D K, dK = scale Dᵀ Q, and dV = Pᵀ dO.
 #pragma once
@@ -11,8 +11,8 @@ namespace warpfuse::cuda {
 
 enum class Side { kQueries, kKeys };
 
-// The tokens that pass some of the side that stays.
-struct Passers {
+// The other side's tokens that meet some of a CTA's own.
+struct Streamed {
   int first_head, heads;
   int first, end;
 };
@@ -24,13 +24,13 @@ struct BackwardSide : StridedHeads {
   StridedGradients gradients;
 
   // A side's first array gives the scores, and its second the gradients of the weights.
-  __device__ __forceinline__ const HeadLines& own(int index) const {
-    return lines_of(kQueries, index);
+  __device__ __forceinline__ const HeadArray& own(int index) const {
+    return array_of(kQueries, index);
   }
-  __device__ __forceinline__ const HeadLines& passing(int index) const {
-    return lines_of(!kQueries, index);
+  __device__ __forceinline__ const HeadArray& streamed_array(int index) const {
+    return array_of(!kQueries, index);
   }
-  __device__ __forceinline__ const HeadLines& first_gradient() const {
+  __device__ __forceinline__ const HeadArray& first_gradient() const {
     return kQueries ? gradients.queries : gradients.keys;
   }
 
@@ -39,18 +39,18 @@ struct BackwardSide : StridedHeads {
     return {batch, kQueries ? heads : kv_heads, own_tokens(), rows, causal};
   }
 
-  __device__ __forceinline__ Passers passers(int head, int first, int last) const {
+  __device__ __forceinline__ Streamed streamed_past(int head, int first, int last) const {
     if (kQueries) return {head / group(), 1, 0, max(min(last_key_of(last) + 1, key_tokens), 0)};
     return {head * group(), group(), first_query_of(first), query_tokens};
   }
 
-  __device__ __forceinline__ bool meet(int own_token, int passing_token) const {
-    const int key = kQueries ? passing_token : own_token;
-    return key <= min(last_key_of(kQueries ? own_token : passing_token), key_tokens - 1);
+  __device__ __forceinline__ bool attends(int own_token, int streamed_token) const {
+    const int key = kQueries ? streamed_token : own_token;
+    return key <= min(last_key_of(kQueries ? own_token : streamed_token), key_tokens - 1);
   }
 
  private:
-  __device__ __forceinline__ const HeadLines& lines_of(bool of_queries, int index) const {
+  __device__ __forceinline__ const HeadArray& array_of(bool of_queries, int index) const {
     if (of_queries) return index == 0 ? queries : gradients.results;
     return index == 0 ? keys : values;
   }

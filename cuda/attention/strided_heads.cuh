@@ -3,30 +3,30 @@
 
 #include <numbers>
 
-#include "cuda/attention/span.cuh"
-#include "cuda/attention/strided.h"
-#include "cuda/ptx/copy.cuh"
+#include "cuda/attention/attention.h"
+#include "cuda/attention/query_block.cuh"
+#include "cuda/common/ptx/copy.cuh"
 
 namespace warpfuse::cuda {
 
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
-// A CTA starts copying kRows lines to swizzled blocks, a slab after the other. What lies beyond
-// `rows` or `size` becomes zeros.
-template <int kSlabs, int kRows, int kThreads, class T>
-__device__ __forceinline__ void copy_lines(uint32_t to, const T* from, int64_t stride, int rows,
-                                           int size) {
-  constexpr int kLinePieces = kSlabs * kBlockColumns / 8;
-  constexpr int kSweepRows = kThreads / kLinePieces;
-  const int row = threadIdx.x / kLinePieces;
-  const int column = threadIdx.x % kLinePieces * 8;
-  to +=
-      column / kBlockColumns * kRows * kLineBytes + 2 * index_in_block(row, column % kBlockColumns);
+// A CTA starts copying kRows rows to swizzled blocks, a head chunk after the other. What lies
+// beyond `rows` or `size` becomes zeros.
+template <int kHeadChunks, int kRows, int kThreads, class T>
+__device__ __forceinline__ void copy_rows(uint32_t to, const T* from, int64_t stride, int rows,
+                                          int size) {
+  constexpr int kRowVectors = kHeadChunks * kBlockColumns / 8;
+  constexpr int kCopyRows = kThreads / kRowVectors;
+  const int row = threadIdx.x / kRowVectors;
+  const int column = threadIdx.x % kRowVectors * 8;
+  to += column / kBlockColumns * kRows * kBlockRowBytes +
+        2 * index_in_block(row, column % kBlockColumns);
   from += row * stride + column;
   const int own_rows = column < size ? rows - row : 0;
 #pragma unroll
-  for (int done = 0; done < kRows; done += kSweepRows, from += kSweepRows * stride) {
-    ptx::copy_16(to + done * kLineBytes, from, done < own_rows);
+  for (int done = 0; done < kRows; done += kCopyRows, from += kCopyRows * stride) {
+    ptx::cp_async_16(to + done * kBlockRowBytes, from, done < own_rows);
   }
 }
 
@@ -37,16 +37,18 @@ struct HeadTiles {
   bool paired;
 
   WARPFUSE_HOST_DEVICE int tiles() const { return ceil_div(tokens, rows); }
-  WARPFUSE_HOST_DEVICE int head_pieces() const { return paired ? ceil_div(tiles(), 2) : tiles(); }
-  WARPFUSE_HOST_DEVICE int pieces() const { return batch * heads * head_pieces(); }
+  WARPFUSE_HOST_DEVICE int head_work_tiles() const {
+    return paired ? ceil_div(tiles(), 2) : tiles();
+  }
+  WARPFUSE_HOST_DEVICE int work_tiles() const { return batch * heads * head_work_tiles(); }
 
   // Calls `visit(sequence, head, first_token)`.
   template <class Visitor>
   __device__ __forceinline__ void for_each(Visitor visit) const {
 #pragma unroll 1
-    for (int piece = blockIdx.x; piece < pieces(); piece += gridDim.x) {
-      const int head = piece / head_pieces();
-      const int early = piece % head_pieces();
+    for (int item = blockIdx.x; item < work_tiles(); item += gridDim.x) {
+      const int head = item / head_work_tiles();
+      const int early = item % head_work_tiles();
 #pragma unroll 1
       for (int tile = paired ? tiles() - 1 - early : early;; tile = early) {
         visit(head / heads, head % heads, tile * rows);
@@ -64,7 +66,7 @@ struct StridedHeads : StridedAttention {
   WARPFUSE_HOST_DEVICE HeadTiles query_tiles(int rows) const {
     return {batch, heads, query_tokens, rows, causal};
   }
-  WARPFUSE_HOST_DEVICE int pieces(int rows) const { return query_tiles(rows).pieces(); }
+  WARPFUSE_HOST_DEVICE int work_tiles(int rows) const { return query_tiles(rows).work_tiles(); }
 
   // It may lie on either side of the keys that exist.
   __device__ __forceinline__ int last_key_of(int query) const {
@@ -75,47 +77,47 @@ struct StridedHeads : StridedAttention {
   }
 
   template <int kRows, class Visitor>
-  __device__ __forceinline__ void for_each_span(Visitor visit) const {
+  __device__ __forceinline__ void for_each_query_block(Visitor visit) const {
     query_tiles(kRows).for_each([&](int sequence, int head, int first) {
-      visit(QuerySpan{sequence, head, first, min(kRows, query_tokens - first), last_key_of(first),
-                      0, key_tokens});
+      visit(QueryBlock{sequence, head, first, min(kRows, query_tokens - first), last_key_of(first),
+                       0, key_tokens});
     });
   }
 
   template <class T>
-  __device__ __forceinline__ const T* query(const QuerySpan& span, int row) const {
-    return queries.at<T>(span.sequence, span.head, span.first_row + row);
+  __device__ __forceinline__ const T* query(const QueryBlock& work, int row) const {
+    return queries.at<T>(work.sequence, work.head, work.first_row + row);
   }
 
   template <class T>
-  __device__ __forceinline__ T* result(const QuerySpan& span, int row) const {
-    return results.at<T>(span.sequence, span.head, span.first_row + row);
+  __device__ __forceinline__ T* result(const QueryBlock& work, int row) const {
+    return results.at<T>(work.sequence, work.head, work.first_row + row);
   }
 
   // The maximum is of the scores times scale_log2().
-  __device__ __forceinline__ void keep_log_sum(const QuerySpan& span, int row,
-                                               float2 maximum_and_sum) const {
-    *log_sums.at<float>(span.sequence, span.head, span.first_row + row) =
+  __device__ __forceinline__ void store_log_sum_exp(const QueryBlock& work, int row,
+                                                    float2 maximum_and_sum) const {
+    *log_sums.at<float>(work.sequence, work.head, work.first_row + row) =
         (maximum_and_sum.x + log2f(maximum_and_sum.y)) * (1 / kLog2E);
   }
 
-  __device__ __forceinline__ const HeadLines& lines(KeyOrValue part) const {
+  __device__ __forceinline__ const HeadArray& array(KeyOrValue part) const {
     return part == KeyOrValue::kKey ? keys : values;
   }
 
   template <class T>
-  __device__ __forceinline__ const T* base(const QuerySpan& span, int position,
+  __device__ __forceinline__ const T* base(const QueryBlock& work, int position,
                                            KeyOrValue part) const {
-    return lines(part).at<T>(span.sequence, span.head / group(), position);
+    return array(part).at<T>(work.sequence, work.head / group(), position);
   }
 
   __device__ __forceinline__ static int index(int /*position*/, int element) { return element; }
 
-  template <class T, int kSlabs, int kTokens, int kThreads>
-  __device__ __forceinline__ void request(uint32_t to, const QuerySpan& span, int position,
+  template <class T, int kHeadChunks, int kTokens, int kThreads>
+  __device__ __forceinline__ void request(uint32_t to, const QueryBlock& work, int position,
                                           KeyOrValue part) const {
-    copy_lines<kSlabs, kTokens, kThreads>(to, base<T>(span, position, part),
-                                          lines(part).token_stride, key_tokens - position, size());
+    copy_rows<kHeadChunks, kTokens, kThreads>(
+        to, base<T>(work, position, part), array(part).token_stride, key_tokens - position, size());
   }
 };
 

@@ -1,20 +1,44 @@
-// Split-KV attention. An item is one split of one KV head: each warp attends to its own block of
-// every page, and the CTA joins the warps. Then the splits are merged.
+// Split-KV attention, in two steps. In a work item each warp attends to its own 16 tokens of every
+// page, and the CTA merges the warps. Then each pair of outputs merges its splits, in their order.
 #pragma once
 
-#include "cuda/decode/merge.cuh"
-#include "cuda/stages/fp8_cache.cuh"
+#include "cuda/attention/warp_attention.cuh"
+#include "cuda/common/fp8_cache.cuh"
+#include "cuda/common/handoff.cuh"
+#include "cuda/decode/features.h"
+#include "cuda/decode/worker.cuh"
 
 namespace warpfuse::cuda {
 
-// `Cached` is T, or uint8_t for a cache in FP8.
-template <class T, class Cached, int kSlabs, class Worker>
-class DecodeAttention {
+__device__ __forceinline__ SplitPair* split_pairs(const AttentionOp& op, const Workspace& space,
+                                                  int row, int split) {
+  return op.splits +
+         static_cast<size_t>(row * space.splits_per_row + split) * (op.output_pitch / 2);
+}
+
+// Softmax over the union of the parts' keys. A part without keys has the maximum kNoScore.
+template <int kParts>
+__device__ __forceinline__ SplitPair merge(const SplitPair (&parts)[kParts]) {
+  SplitPair total = {0, 0, parts[0].maximum, 0};
+#pragma unroll
+  for (const SplitPair& part : parts) total.maximum = fmaxf(total.maximum, part.maximum);
+#pragma unroll
+  for (const SplitPair& part : parts) {
+    const float weight = ptx::fast_exp2(part.maximum - total.maximum);
+    total.first = fmaf(weight, part.first, total.first);
+    total.second = fmaf(weight, part.second, total.second);
+    total.sum = fmaf(weight, part.sum, total.sum);
+  }
+  return total;
+}
+
+// One work item. `Cached` is T, or uint8_t for a cache in FP8.
+template <class T, class Cached, int kHeadChunks, class Worker>
+class SplitAttention {
  public:
-  __device__ __forceinline__ DecodeAttention(Worker& worker, const AttentionOp& op,
-                                             const AttentionItem& item)
+  __device__ __forceinline__ SplitAttention(Worker& worker, const AttentionOp& op,
+                                            const AttentionItem& item)
       : worker_(worker),
-        space_(worker.space),
         op_(op),
         item_(item),
         row_(decode_shared().rows[item.row]),
@@ -23,11 +47,11 @@ class DecodeAttention {
   __device__ __forceinline__ void run() {
     Tile tile = receive_inputs();
     attend(tile);
-    join_warps(tile);
+    merge_warps(tile);
   }
 
  private:
-  using Tile = AttentionTile<T, kSlabs, 1>;
+  using Tile = WarpAttention<T, kHeadChunks, 1>;
   static constexpr bool kFp8 = sizeof(Cached) == 1;
   static constexpr int kCachedBlockBytes = kBlockElements * sizeof(Cached);
 
@@ -35,7 +59,7 @@ class DecodeAttention {
   struct FreshBlock {
     int position;  // or -1
     const Cached* head;
-    uint32_t copy;  // shared address of [key, value][slab]
+    uint32_t copy;  // shared address of [key, value][chunk]
   };
 
   __device__ __forceinline__ FreshBlock find_fresh_block() const {
@@ -48,11 +72,11 @@ class DecodeAttention {
     }
     const int page = page_index == row_.position / kPageTokens
                          ? row_.page
-                         : __ldg(space_.pages_of(row_.slot) + page_index);
+                         : __ldg(worker_.space.pages_of(row_.slot) + page_index);
     DecodeShared::Work& work = decode_shared().work;
     return {position,
             static_cast<const Cached*>(op_.cache) +
-                space_.cache.head_start(page, item_.kv_head, KeyOrValue::kKey),
+                op_.layout.head_start(page, item_.kv_head, KeyOrValue::kKey),
             kFp8 ? ptx::shared_address(work.fp8_blocks.fresh[index])
                  : ptx::shared_address(work.fresh_blocks[index])};
   }
@@ -60,24 +84,24 @@ class DecodeAttention {
   __device__ __forceinline__ void request_fresh_block(int last_position) const {
     if (fresh_.position < 0) return;
 #pragma unroll
-    for (int slab = 0; slab < 2 * kSlabs; ++slab) {
-      copy_tokens<kBlockRows, 32>(fresh_.copy + slab * kCachedBlockBytes,
-                                  fresh_.head + slab * kSlabElements, fresh_.position,
+    for (int chunk = 0; chunk < 2 * kHeadChunks; ++chunk) {
+      copy_tokens<kBlockRows, 32>(fresh_.copy + chunk * kCachedBlockBytes,
+                                  fresh_.head + chunk * kChunkElements, fresh_.position,
                                   last_position);
     }
-    ptx::commit_copies();
+    ptx::cp_async_commit();
   }
 
-  // `pairs` has this lane's pair of each slab of the row's own key and value.
+  // `pairs` has this lane's pair of each chunk of the row's own key and value.
   __device__ __forceinline__ void add_newest_token(const uint32_t* pairs) const {
     const int index = index_in_block(row_.position % kBlockRows, 2 * lane_index());
 #pragma unroll
-    for (int slab = 0; slab < 2 * kSlabs; ++slab) {
-      const int element = slab * kBlockElements + index;
+    for (int chunk = 0; chunk < 2 * kHeadChunks; ++chunk) {
+      const int element = chunk * kBlockElements + index;
       if constexpr (kFp8) {
-        ptx::store_shared(fresh_.copy + element, narrow_pair<T>(pairs[slab]));
+        ptx::store_shared(fresh_.copy + element, quantize_e4m3x2<T>(pairs[chunk]));
       } else {
-        ptx::store_shared(fresh_.copy + 2 * element, pairs[slab]);
+        ptx::store_shared(fresh_.copy + 2 * element, pairs[chunk]);
       }
     }
     __syncwarp();
@@ -87,98 +111,110 @@ class DecodeAttention {
   __device__ __forceinline__ uint32_t in_16_bits(uint32_t block) const {
     if (!kFp8) return block;
     const uint32_t copy =
-        ptx::shared_address(decode_shared().work.fp8_blocks.widened[warp_index()]);
-    constexpr int kSweeps = kBlockElements / 8 / 32;
-    uint2 codes[kSweeps];
+        ptx::shared_address(decode_shared().work.fp8_blocks.dequantized[warp_index()]);
+    constexpr int kLaneVectors = kBlockElements / 8 / 32;
+    uint2 codes[kLaneVectors];
 #pragma unroll
-    for (int i = 0; i < kSweeps; ++i)
+    for (int i = 0; i < kLaneVectors; ++i)
       codes[i] = ptx::load_shared_pair(block + 8 * (32 * i + lane_index()));
 #pragma unroll
-    for (int i = 0; i < kSweeps; ++i)
-      ptx::store_shared(copy + 16 * (32 * i + lane_index()), widen_codes<T>(codes[i]));
+    for (int i = 0; i < kLaneVectors; ++i)
+      ptx::store_shared(copy + 16 * (32 * i + lane_index()), dequantize_e4m3x8<T>(codes[i]));
     __syncwarp();
     return copy;
   }
 
-  // Without a barrier, this row's key and value may not have reached the cache yet. They then come
-  // with the query, a pair of each slab to a lane.
+  // Without a grid barrier, this row's key and value may not have reached the cache yet. They then
+  // come with the query, a pair of each chunk to a lane.
   __device__ __forceinline__ Tile receive_inputs() const {
-    constexpr int kNewestPairs = Worker::kSolo ? 2 * kSlabs : 0;
-    worker_.handoff.wait();
-    request_fresh_block(Worker::kSolo ? row_.position - 1 : row_.position);
+    constexpr int kNewestPairs = Worker::kOneRow ? 2 * kHeadChunks : 0;
+    const int head_size = op_.head_size;
+    const T* query = static_cast<const T*>(op_.queries) + item_.row * op_.query_pitch +
+                     (item_.first_head + lane_index() / 4) * head_size;
+    const T* key = static_cast<const T*>(op_.keys) + item_.kv_head * head_size;
+    const T* value = static_cast<const T*>(op_.values) + item_.kv_head * head_size;
 
-    const T* heads = static_cast<const T*>(op_.input) + item_.row * space_.heads_pitch;
-    const int head_size = space_.head_size;
-    const T* query = heads + (item_.first_head + lane_index() / 4) * head_size;
-    const T* key = heads + (space_.heads + item_.kv_head) * head_size;
+    // Start on the fresh block, which then arrives while the query is awaited
+    worker_.handoff.wait();
+    request_fresh_block(Worker::kOneRow ? row_.position - 1 : row_.position);
+
     uint32_t pairs[Tile::kQueryPairs + kNewestPairs];
     worker_.handoff.receive(pairs, [&](int i) {
       if (const int element = Tile::query_element(i); i < Tile::kQueryPairs) {
         return Source{query + element, lane_index() / 4 < item_.heads && element < head_size};
       }
-      const int slab = i - Tile::kQueryPairs;
-      const int element = slab % kSlabs * kBlockColumns + 2 * lane_index();
-      return Source{key + slab / kSlabs * space_.cache.kv_heads * head_size + element,
+      const int chunk = i - Tile::kQueryPairs;
+      const int element = chunk % kHeadChunks * kBlockColumns + 2 * lane_index();
+      return Source{(chunk < kHeadChunks ? key : value) + element,
                     fresh_.position >= 0 && element < head_size};
     });
 
     if (fresh_.position >= 0) {
-      ptx::wait_copies<0>();
+      ptx::cp_async_wait<0>();
       __syncwarp();
-      if constexpr (Worker::kSolo) add_newest_token(pairs + Tile::kQueryPairs);
+      if constexpr (Worker::kOneRow) add_newest_token(pairs + Tile::kQueryPairs);
     }
     return Tile([&](int, int index) { return pairs[index]; });
   }
 
-  // The ring brings a slab of each page, then the next slab.
+  // All scores of the split come first, so it needs one softmax and no rescaling.
   __device__ __forceinline__ void attend(Tile& tile) const {
     const int start = item_.first_page * kPageTokens + warp_index() * kBlockRows;
     const int first = first_visible(row_.position, op_.window) - start;
     const int last = min(row_.position, (item_.last_page + 1) * kPageTokens - 1) - start;
-    const auto for_each_block = [&](int first_slab, auto use) {
+    const float scale_log2 = op_.scale_log2;
+    const auto for_each_block = [&](int first_chunk, auto use) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
+      for (int chunk = 0; chunk < kHeadChunks; ++chunk) {
 #pragma unroll
         for (int page = 0; page < kSplitPages; ++page) {
           if (item_.first_page + page > item_.last_page) break;
           const int offset = page * kPageTokens;
           const uint32_t streamed = worker_.ring.acquire() + warp_index() * kCachedBlockBytes;
-          const uint32_t copied = fresh_.copy + (first_slab + slab) * kCachedBlockBytes;
+          const uint32_t copied = fresh_.copy + (first_chunk + chunk) * kCachedBlockBytes;
           if (offset <= last)
-            use(page, slab, in_16_bits(start + offset == fresh_.position ? copied : streamed));
+            use(page, chunk, in_16_bits(start + offset == fresh_.position ? copied : streamed));
           worker_.ring.release();
         }
       }
     };
 
+    // S = Q Kᵀ
     typename Tile::Scores scores[kSplitPages] = {};
     for_each_block(
-        0, [&](int page, int slab, uint32_t keys) { tile.score(scores[page], slab, keys); });
-    tile.softmax(scores, op_.scale_log2, [&](int, int token) {
+        0, [&](int page, int chunk, uint32_t keys) { tile.score(scores[page], chunk, keys); });
+
+    // P = softmax(S), masked
+    tile.softmax(scores, scale_log2, [&](int, int token) {
       const int offset = token / kBlockRows * kPageTokens + token % kBlockRows;
       return offset >= first && offset <= last;
     });
-    for_each_block(kSlabs, [&](int page, int slab, uint32_t values) {
-      tile.accumulate(scores[page], slab, values);
+
+    // O = P V
+    for_each_block(kHeadChunks, [&](int page, int chunk, uint32_t values) {
+      tile.accumulate(scores[page], chunk, values);
     });
   }
 
-  __device__ __forceinline__ void join_warps(const Tile& tile) const {
+  __device__ __forceinline__ void merge_warps(const Tile& tile) const {
+    // Each warp stores its partial result, over the fresh blocks once all are done with those
     DecodeShared::Attention& shared = decode_shared().work.attention;
     const float2 own_sums = tile.maximum_and_sum(0);
-    WorkerBarrier::sync();  // the fresh blocks lie in the same memory
+    WorkerBarrier::sync();
     if (const int head = lane_index() / 4; head < item_.heads) {
       if (lane_index() % 4 == 0) shared.sums[head][warp_index()] = own_sums;
       tile.for_each_output(0, [&](int element, float first, float second) {
         store_pair(&shared.outputs[warp_index()][head][element], first, second);
       });
     }
-    SplitPair* to = split_pairs(op_, space_, item_.row, item_.split);
+    SplitPair* to = split_pairs(op_, worker_.space, item_.row, item_.split);
+    const int head_size = op_.head_size;
     WorkerBarrier::sync();
 
-    constexpr int kHeadThreads = kSlabs * kBlockColumns / 2;
+    // A thread merges one pair of a head
+    constexpr int kHeadThreads = kHeadChunks * kBlockColumns / 2;
     const int element = threadIdx.x % kHeadThreads * 2;
-    if (element >= space_.head_size) return;
+    if (element >= head_size) return;
     for (int head = threadIdx.x / kHeadThreads; head < item_.heads;
          head += kWorkerThreads / kHeadThreads) {
       SplitPair parts[kWorkerWarps];
@@ -187,46 +223,91 @@ class DecodeAttention {
         const auto output = reinterpret_cast<const float2&>(shared.outputs[warp][head][element]);
         parts[warp] = {output.x, output.y, shared.sums[head][warp].x, shared.sums[head][warp].y};
       }
-      worker_.handoff.send(to + ((item_.first_head + head) * space_.head_size + element) / 2,
-                           join(parts));
+      worker_.handoff.send(to + ((item_.first_head + head) * head_size + element) / 2,
+                           merge(parts));
     }
   }
 
   Worker& worker_;
-  const Workspace& space_;
   const AttentionOp& op_;
   const AttentionItem& item_;
   const Row row_;
   const FreshBlock fresh_;
 };
 
-template <class T, class Cached, int kSlabs, class Worker>
+template <class T, class Cached, int kHeadChunks, class Worker>
 __device__ __forceinline__ void attend_to_splits(Worker& worker, const AttentionOp& op) {
   bool first_item = true;
-  for_each_attention_item(worker.space, decode_shared().rows, worker.row_count, op.window,
-                          worker.turn, [&](const AttentionItem& item) {
+  for_each_attention_item(op, decode_shared().rows, worker.row_count, worker.cta,
+                          [&](const AttentionItem& item) WARPFUSE_INLINE {
                             if (!first_item) WorkerBarrier::sync();
                             first_item = false;
-                            DecodeAttention<T, Cached, kSlabs, Worker>(worker, op, item).run();
+                            SplitAttention<T, Cached, kHeadChunks, Worker>(worker, op, item).run();
                           });
 }
 
-// The kinds of cache that a kernel has code for.
-enum class Caches { k16Bit, kFp8, kBoth };
+// One pair of one row's output, by one thread.
+template <class T, class Worker>
+__device__ __forceinline__ void merge_splits(Worker& worker, const AttentionOp& op, int row,
+                                             int pair) {
+  const SplitRange splits = SplitRange::of(decode_shared().rows[row], op.window);
+  const int pitch = op.output_pitch / 2;
+  const bool padding = 2 * pair >= op.heads * op.head_size;
+  uint32_t* output = static_cast<uint32_t*>(op.output) + row * pitch + pair;
 
-template <class T, int kSlabs, Caches kCaches, class Worker>
-__device__ __forceinline__ void run_attention(Worker& worker, const AttentionOp& op) {
-  if (kCaches == Caches::kBoth ? __builtin_expect(worker.space.cache.fp8, false)
-                               : kCaches == Caches::kFp8) {
-    attend_to_splits<T, uint8_t, kSlabs>(worker, op);
-  } else {
-    attend_to_splits<T, T, kSlabs>(worker, op);
+  SplitPair total = {0, 0, kNoScore, 0};
+#pragma unroll 1
+  for (int start = splits.first; start <= splits.last; start += kMergedSplits) {
+    SplitPair* from = split_pairs(op, worker.space, row, start) + pair;
+    const int count = padding ? 0 : splits.last + 1 - start;
+    SplitPair received[kMergedSplits];
+    worker.handoff.receive(received, [&](int i) { return Source{from + i * pitch, i < count}; });
+    SplitPair parts[1 + kMergedSplits] = {total};
+#pragma unroll
+    for (int i = 0; i < kMergedSplits; ++i) {
+      parts[1 + i] = received[i];
+      if (i >= count) parts[1 + i].maximum = kNoScore;
+    }
+    total = merge(parts);
+
+    // The result goes first, since the next op waits for it
+    if (start + kMergedSplits > splits.last) {
+      const float scale = padding ? 0 : __fdividef(1, total.sum);
+      worker.handoff.send(output, pack_pair<T>(total.first * scale, total.second * scale));
+    }
+#pragma unroll
+    for (int i = 0; i < kMergedSplits; ++i) {
+      if (i < count) worker.handoff.discard(from + i * pitch);
+    }
   }
-  if constexpr (!Worker::kSolo) {
+}
+
+// Calls `visit.operator()<kChosen>()` with kSecond or kFirst. It has code only for those among
+// kFeatures, and looks at `second` only if both are.
+template <unsigned kFeatures, Feature kFirst, Feature kSecond, class Visitor>
+__device__ __forceinline__ void with_either(bool second, Visitor visit) {
+  if constexpr ((kFeatures & kSecond) != 0) {
+    if ((kFeatures & kFirst) == 0 || second) return visit.template operator()<kSecond>();
+  }
+  if constexpr ((kFeatures & kFirst) != 0) visit.template operator()<kFirst>();
+}
+
+template <class T, unsigned kFeatures, class Worker>
+__device__ __forceinline__ void run_op(Worker& worker, const AttentionOp& op) {
+  with_either<kFeatures, kHeadsTo64, kHeadsTo128>(
+      op.layout.head_chunks > 1, [&]<Feature kHeads>() WARPFUSE_INLINE {
+        with_either<kFeatures, k16BitCache, kFp8Cache>(
+            op.layout.fp8, [&]<Feature kCache>() WARPFUSE_INLINE {
+              using Cached = std::conditional_t<kCache == kFp8Cache, uint8_t, T>;
+              attend_to_splits<T, Cached, kHeads == kHeadsTo64 ? 1 : 2>(worker, op);
+            });
+      });
+  if constexpr (!Worker::kOneRow) {
     worker.handoff.arrive();
     worker.handoff.wait();
   }
-  run_merge<T>(worker, op);
+  for_each_item(worker, op.output_pitch / 2,
+                [&](int row, int pair) { merge_splits<T>(worker, op, row, pair); });
 }
 
 }  // namespace warpfuse::cuda

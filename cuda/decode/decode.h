@@ -1,5 +1,5 @@
-// The persistent kernel that walks a range of ops for up to kPassRows rows. It comes in two forms
-// with the same arithmetic: solo/ has the least latency for one row, and batch/ takes any number.
+// The persistent kernel that runs a range of ops for up to kDecodeRows rows. It comes in two forms
+// with the same arithmetic: one_row.cu has the least latency, and batch.cu takes any number.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -8,26 +8,28 @@
 #include <cstdint>
 #include <span>
 
-#include "cuda/ops.h"
+#include "cuda/common/ops.h"
 
 namespace warpfuse::cuda {
 
+// The ring of buffers through which weights and cached tokens are pipelined.
 struct RingShape {
   int offset;  // in shared memory
-  int slots;
-  int slot_bytes;
+  int buffers;
+  int buffer_bytes;
 };
 
 // No arithmetic gives this word: it is a NaN in every type, but not the NaN that a GPU produces.
 inline constexpr uint32_t kEmptyMailbox = 0xffffffffU;
 
-// A copy of all ops, wired so that each has an output of its own, empty at the start of a launch.
+// A copy of all ops in which each has an output of its own, empty at the start of a launch.
+// mailbox.cuh says why.
 struct MailboxSet {
   const Op* ops;
   void* words;
 };
 
-// Solo launches use the sets in turn, and each empties the other.
+// One-row launches alternate between the sets, and each empties the other.
 struct Mailboxes {
   MailboxSet sets[2];
   size_t set_bytes;
@@ -43,12 +45,11 @@ struct DecodeArguments {
   uint64_t* arrivals;  // at the grid barrier: counts like Mailboxes::starts
   SpinLimit spin_limit;
   Workspace space;
-  Row rows[kPassRows];
+  Row rows[kDecodeRows];
 };
 
 struct DecodeConfig {
-  DType precision;
-  CacheLayout cache;
+  DType dtype;
   std::span<const Op> ops;
   int ctas;
   size_t shared_bytes;  // that a CTA may use
@@ -69,9 +70,9 @@ class DecodeKernel {
   };
 
   int ctas_;
-  Form solo_;
-  Form one_band_;
-  Form all_bands_;
+  Form one_row_;
+  Form narrow_batch_;  // of one MMA's rows
+  Form wide_batch_;
 };
 
 }  // namespace warpfuse::cuda

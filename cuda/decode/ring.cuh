@@ -1,60 +1,60 @@
-// The ring of shared-memory slots through which weights and cached tokens reach the workers.
+// The pipeline through which weights and cached tokens reach the workers: a ring of shared-memory
+// buffers, each with a "full" and an "empty" mbarrier.
 #pragma once
 
+#include "cuda/common/ptx/copy.cuh"
 #include "cuda/decode/decode.h"
 #include "cuda/decode/watchdog.cuh"
-#include "cuda/ptx/copy.cuh"
-#include "cuda/stages/element.cuh"
 
 namespace warpfuse::cuda {
 
-// A place in the endless sequence of slots.
+// A place in the endless sequence of buffers.
 class RingCursor {
  public:
   __device__ explicit RingCursor(const RingShape& shape)
-      : offset_(shape.offset), slots_(shape.slots), slot_bytes_(shape.slot_bytes) {}
+      : offset_(shape.offset), buffers_(shape.buffers), buffer_bytes_(shape.buffer_bytes) {}
 
   __device__ uint32_t data() const {
-    return ptx::shared_address(&decode_shared()) + offset_ + slot_ * slot_bytes_;
+    return ptx::shared_address(&decode_shared()) + offset_ + index_ * buffer_bytes_;
   }
-  __device__ uint32_t filled() const {
-    return ptx::shared_address(decode_shared().filled) + slot_ * 8;
+  __device__ uint32_t full() const {
+    return ptx::shared_address(decode_shared().full) + index_ * 8;
   }
-  __device__ uint32_t emptied() const {
-    return ptx::shared_address(decode_shared().emptied) + slot_ * 8;
+  __device__ uint32_t empty() const {
+    return ptx::shared_address(decode_shared().empty) + index_ * 8;
   }
 
-  __device__ bool is_filled() const { return ptx::mbarrier_passed(filled(), lap_); }
-  __device__ bool is_filled_now() const { return ptx::mbarrier_passed_now(filled(), lap_); }
-  // True at once on the first lap.
-  __device__ bool is_emptied() const { return ptx::mbarrier_passed(emptied(), lap_ ^ 1); }
+  __device__ bool is_full() const { return ptx::mbarrier_try_wait(full(), phase_); }
+  __device__ bool is_full_now() const { return ptx::mbarrier_test_wait(full(), phase_); }
+  // True at once on the first time round.
+  __device__ bool is_empty() const { return ptx::mbarrier_try_wait(empty(), phase_ ^ 1); }
 
   __device__ __forceinline__ void advance() {
-    if (++slot_ == slots_) slot_ = 0, lap_ ^= 1;
+    if (++index_ == buffers_) index_ = 0, phase_ ^= 1;
   }
 
  private:
   int offset_;
-  int slots_;
-  int slot_bytes_;
-  int slot_ = 0;
-  uint32_t lap_ = 0;  // its parity
+  int buffers_;
+  int buffer_bytes_;
+  int index_ = 0;
+  uint32_t phase_ = 0;
 };
 
 // The loader warp's end.
-class RingWriter {
+class RingProducer {
  public:
-  __device__ explicit RingWriter(const RingShape& shape)
-      : slots_(shape.slots), next_(shape), oldest_(shape) {}
+  __device__ explicit RingProducer(const RingShape& shape)
+      : buffers_(shape.buffers), next_(shape), oldest_(shape) {}
 
   __device__ __forceinline__ void start_op() { pushed_ = 0; }
 
-  __device__ __forceinline__ void push(const ptx::Pieces& pieces) {
-    const int depth = pushed_++ < slots_ ? kHandoffDepth : min(kStreamingDepth, slots_);
+  __device__ __forceinline__ void push(const ptx::StridedCopy& copy) {
+    const int depth = pushed_++ < buffers_ ? kHandoffDepth : min(kStreamingDepth, buffers_);
     wait_until_in_flight(depth - 1);
-    spin_until([&] { return next_.is_emptied(); });
+    spin_until([&] { return next_.is_empty(); });
     if (__any_sync(kAllLanes, past_deadline())) return;
-    ptx::bulk_copy(next_.data(), pieces, next_.filled(), policy_);
+    ptx::bulk_copy(next_.data(), copy, next_.full(), policy_);
     next_.advance();
     ++in_flight_;
   }
@@ -63,21 +63,21 @@ class RingWriter {
   __device__ __forceinline__ void wait_until_in_flight(int most) {
 #pragma unroll 1
     for (; in_flight_ > most; --in_flight_) {
-      while (!oldest_.is_filled()) {
+      while (!oldest_.is_full()) {
       }
       oldest_.advance();
     }
   }
 
  private:
-  // Slots in flight. Memory streams fastest with many requests queued, but a handoff between ops
-  // then waits in the same queues. So the loader holds back for an op's first lap of the ring,
-  // after which it knows that the workers have started on that op.
+  // Copies in flight. Memory streams fastest with many requests queued, but a handoff between ops
+  // then waits in the same queues. So the loader holds back until an op has been once round the
+  // ring, after which it knows that the workers have started on that op.
   static constexpr int kHandoffDepth = 2;
   static constexpr int kStreamingDepth = 4;
-  static_assert(kHandoffDepth <= kFewestRingSlots);
+  static_assert(kHandoffDepth <= kFewestRingBuffers);
 
-  const int slots_;
+  const int buffers_;
   RingCursor next_;
   RingCursor oldest_;  // of those in flight
   int in_flight_ = 0;
@@ -85,20 +85,20 @@ class RingWriter {
   uint64_t policy_ = ptx::evict_first_policy();
 };
 
-// A worker warp's end. Every thread acquires and releases every slot.
-class RingReader {
+// A worker warp's end. Every thread acquires and releases every buffer.
+class RingConsumer {
  public:
-  __device__ explicit RingReader(const RingShape& shape) : cursor_(shape) {}
+  __device__ explicit RingConsumer(const RingShape& shape) : cursor_(shape) {}
 
-  // The slot's shared address. It also asks after the next slot, so that the answer, which is slow
-  // to come, is there when it is needed.
+  // The buffer's shared address. It also polls the next buffer's mbarrier early, so that the
+  // answer, which is slow to come, is there when it is needed.
   __device__ __forceinline__ uint32_t acquire() {
-    if (__builtin_expect(!known_filled_, false)) spin_until([&] { return cursor_.is_filled(); });
+    if (__builtin_expect(!known_full_, false)) spin_until([&] { return cursor_.is_full(); });
     __syncwarp();
     const uint32_t data = cursor_.data();
-    held_ = cursor_.emptied();
+    held_ = cursor_.empty();
     cursor_.advance();
-    known_filled_ = cursor_.is_filled_now();
+    known_full_ = cursor_.is_full_now();
     return data;
   }
 
@@ -106,8 +106,8 @@ class RingReader {
 
  private:
   RingCursor cursor_;
-  uint32_t held_ = 0;  // the mbarrier that frees the slot last acquired
-  bool known_filled_ = false;
+  uint32_t held_ = 0;  // the mbarrier that frees the buffer last acquired
+  bool known_full_ = false;
 };
 
 }  // namespace warpfuse::cuda

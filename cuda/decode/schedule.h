@@ -1,68 +1,78 @@
-// Which CTA does what in a decode op, and in which order. The loader and the workers both follow
-// it.
+// Which CTA and warp does what in a decode op, and in which order. The loader and the workers both
+// follow it.
 //
 // The order of every sum is fixed here, by a matrix's shape or a row's own position. Neither the
 // other rows nor the size of the grid have a say, which makes a row's result repeatable.
 #pragma once
 
-#include "cuda/ops.h"
+#include "cuda/common/ops.h"
 
 namespace warpfuse::cuda {
 
-// The worker warps. A round is as many consecutive blocks of a tile, one for each.
+// Warp roles. After the workers come a helper that depends on the kernel's form, the loader and the
+// watchdog.
 inline constexpr int kWorkerWarps = 8;
 inline constexpr int kWorkerThreads = 32 * kWorkerWarps;
-static_assert(kLargestGroup <= kWorkerWarps * kBlockColumns, "a round starts with a cell");
+inline constexpr int kLoaderWarp = kWorkerWarps + 1;
+inline constexpr int kWatchdogWarp = kWorkerWarps + 2;
 
-// A slot of the ring holds this much of weights. Quantised ones bring their scales besides.
-inline constexpr int kPlainSlotBytes = kWorkerWarps * kBlockBytes;
-static_assert(kPlainSlotBytes == 2 * kSlabElements, "a slab of the cache fills one slot");
-
-// For one row these are consecutive rounds of a tile. For more they are one round of several tiles.
-WARPFUSE_HOST_DEVICE constexpr int rounds_per_slot(Codes codes) {
-  return codes == Codes::kNone ? 1 : 16 / bits_of(codes);
-}
-
-// For one row a warp multiplies this many rounds of a tile at once, so that their latencies
-// overlap.
-WARPFUSE_HOST_DEVICE constexpr int rounds_per_turn(Codes codes) {
-  return codes == Codes::kNone ? 3 : rounds_per_slot(codes);
-}
-
-WARPFUSE_HOST_DEVICE int slot_bytes_for(const TileLayout& layout) {
-  return layout.bytes(rounds_per_slot(layout.codes) * kWorkerWarps);
-}
-
-// A CTA's turn among `ctas` that take an op's pieces in rotation.
-struct Turn {
+// A CTA's place among `ctas` that take an op's work items round-robin.
+struct CtaRank {
   int rank;
   int ctas;
 
-  WARPFUSE_HOST_DEVICE static Turn of(int cta, int ctas, int first_cta) {
+  WARPFUSE_HOST_DEVICE static CtaRank of(int cta, int ctas, int first_cta) {
     return {cta >= first_cta ? cta - first_cta : cta - first_cta + ctas, ctas};
   }
 };
 
-// A CTA takes a matrix's tiles `rank`, `rank + ctas` and so on. Warp w multiplies block w of each
-// round and adds that to its sums; then the warps' sums are added in their order.
-WARPFUSE_HOST_DEVICE constexpr int rounds_of(const PackedMatrix& matrix) {
+// Linear. A CTA takes a matrix's tiles `rank`, `rank + ctas` and so on. Its workers split K: a K
+// iteration is a block for each of them, which it adds to its own sums. In the end the warps' sums
+// are added in their order.
+WARPFUSE_HOST_DEVICE constexpr int k_iterations(const PackedMatrix& matrix) {
   return ceil_div(matrix.blocks, kWorkerWarps);
 }
+static_assert(kLargestGroup <= kWorkerWarps * kBlockColumns,
+              "a K iteration starts on a quantisation group");
 
-// How many tiles a CTA has from tile `first` on, up to kLimit. Such a group goes round by round.
-template <int kLimit>
-WARPFUSE_HOST_DEVICE int group_size(int first, const PackedMatrix& matrix, Turn turn) {
+// Of one row's 16-bit inputs.
+inline constexpr int kIterationInputBytes = kWorkerWarps * kBlockRowBytes;
+
+// A buffer of the ring holds this much of weights. Quantised ones bring their scales besides.
+inline constexpr int kPlainBufferBytes = kWorkerWarps * kBlockBytes;
+static_assert(kPlainBufferBytes == 2 * kChunkElements, "a head chunk of the cache fills a buffer");
+
+// For one row these are consecutive K iterations of a tile. For more, the same one of several
+// tiles.
+WARPFUSE_HOST_DEVICE constexpr int iterations_per_buffer(QuantType type) {
+  return 16 / bits_of(type);
+}
+
+WARPFUSE_HOST_DEVICE int buffer_bytes_for(const TileLayout& layout) {
+  return layout.bytes(iterations_per_buffer(layout.type) * kWorkerWarps);
+}
+
+// For one row a warp runs this many K iterations at once, so that their latencies overlap.
+WARPFUSE_HOST_DEVICE constexpr int k_unroll(QuantType type) {
+  return type == QuantType::kNone ? 3 : iterations_per_buffer(type);
+}
+
+// A CTA finishes up to this many of its tiles together, a pair of outputs to a lane.
+inline constexpr int kGroupTiles = 32 / kTilePairs;
+
+// In the group that starts with tile `first`.
+WARPFUSE_HOST_DEVICE int tiles_in_group(int first, const PackedMatrix& matrix, CtaRank cta) {
   int count = 0;
-  for (int i = 0; i < kLimit; ++i) count += first + i * turn.ctas < matrix.tiles ? 1 : 0;
+  for (int i = 0; i < kGroupTiles; ++i) count += first + i * cta.ctas < matrix.tiles ? 1 : 0;
   return count;
 }
 
-// Attention cuts a sequence at fixed positions.
+// Attention is split-KV, with a sequence cut at fixed positions.
 inline constexpr int kSplitPages = 2;
 inline constexpr int kSplitTokens = kSplitPages * kPageTokens;
 
 // Splits are merged this many at a time, onto the total of those before.
-inline constexpr int kJoinedSplits = 7;
+inline constexpr int kMergedSplits = 7;
 
 // Query heads that read a KV head together.
 inline constexpr int kItemHeads = 8;
@@ -78,6 +88,7 @@ struct SplitRange {
   WARPFUSE_HOST_DEVICE int count() const { return last - first + 1; }
 };
 
+// A work item: some query heads of one row against one split of their KV head.
 struct AttentionItem {
   int row;
   int kv_head;
@@ -88,22 +99,22 @@ struct AttentionItem {
   int last_page;
 };
 
+WARPFUSE_DISPATCH
 template <class Visitor>
-WARPFUSE_HOST_DEVICE void for_each_attention_item(const Workspace& space, const Row* rows,
-                                                  int row_count, int window, Turn turn,
-                                                  Visitor visit) {
-  const int group = space.group_heads;
-  const int per_split = space.split_items.value;
-  int index = turn.rank;
+WARPFUSE_HOST_DEVICE void for_each_attention_item(const AttentionOp& op, const Row* rows,
+                                                  int row_count, CtaRank cta, Visitor visit) {
+  const int group = op.group_heads;
+  const int per_split = op.split_items.value;
+  int index = cta.rank;
   for (int row = 0; row < row_count; ++row) {
-    const SplitRange splits = SplitRange::of(rows[row], window);
-    const int first_page = first_visible(rows[row].position, window) / kPageTokens;
+    const SplitRange splits = SplitRange::of(rows[row], op.window);
+    const int first_page = first_visible(rows[row].position, op.window) / kPageTokens;
     const int last_page = rows[row].position / kPageTokens;
-    for (; index < splits.count() * per_split; index += turn.ctas) {
-      const int split = splits.first + space.split_items.divide(index);
+    for (; index < splits.count() * per_split; index += cta.ctas) {
+      const int split = splits.first + op.split_items.divide(index);
       const int within = index - (split - splits.first) * per_split;
-      const int kv_head = space.group_items.divide(within);
-      const int skipped = (within - kv_head * space.group_items.value) * kItemHeads;
+      const int kv_head = op.group_items.divide(within);
+      const int skipped = (within - kv_head * op.group_items.value) * kItemHeads;
       const int start = split * kSplitPages;
       visit(AttentionItem{
           .row = row,
@@ -119,8 +130,8 @@ WARPFUSE_HOST_DEVICE void for_each_attention_item(const Workspace& space, const 
   }
 }
 
-// Blocks of the cache from this position on are written during the launch. The loader, which never
-// waits for a result, leaves them to the workers.
+// Blocks of the cache from this position on are fresh: they are written during the launch. The
+// loader, which never waits for a result, leaves them to the workers.
 WARPFUSE_HOST_DEVICE constexpr int first_fresh_block(const Row& row) {
   return row.first_fresh / kBlockRows * kBlockRows;
 }

@@ -3,10 +3,10 @@
 // the host to discard. A trap would instead poison the whole process's CUDA context.
 #pragma once
 
-#include "cuda/decode/shared_memory.cuh"
-#include "cuda/ptx/global.cuh"
-#include "cuda/ptx/shared.cuh"
-#include "cuda/stages/element.cuh"
+#include "cuda/common/element.cuh"
+#include "cuda/common/ptx/global.cuh"
+#include "cuda/common/ptx/shared.cuh"
+#include "cuda/decode/shared_layout.h"
 
 namespace warpfuse::cuda {
 
@@ -39,7 +39,7 @@ __device__ __forceinline__ void run_watchdog(const SpinLimit& limit) {
   if (lane_index() != 0) return;
   const uint64_t deadline = ptx::nanoseconds() + limit.nanoseconds;
   while (ptx::nanoseconds() < deadline) {
-    if (ptx::mbarrier_passed_after_sleep(ptx::shared_address(&decode_shared().finished), 0)) return;
+    if (ptx::mbarrier_sleep_wait(ptx::shared_address(&decode_shared().finished), 0)) return;
   }
   *limit.expired = 1;
   atomicExch(&decode_shared().past_deadline, 1);

@@ -1,4 +1,4 @@
-// What a worker thread carries from op to op.
+// What a worker thread carries from op to op, and how it waits for the CTA's other warps.
 #pragma once
 
 #include "cuda/decode/ring.cuh"
@@ -7,14 +7,14 @@ namespace warpfuse::cuda {
 
 using WorkerBarrier = ptx::NamedBarrier<1, kWorkerThreads>;
 
-// The workers and the helper warp meet here, with `parity` 0 and 1 in turn. A second named barrier
-// would do, but compute-sanitizer's race checker cannot follow it beside the first.
-inline constexpr int kMeetingThreads = kWorkerThreads + 32;
+inline constexpr int kThreadsWithHelper = kWorkerThreads + 32;
 
-__device__ __forceinline__ void meet(int parity) {
-  const uint32_t barrier = ptx::shared_address(&decode_shared().meeting);
+// A barrier of the workers and the helper warp, whose `phase` alternates from 0. A second named
+// barrier would do, but compute-sanitizer's race checker cannot follow it beside the first.
+__device__ __forceinline__ void sync_with_helper(int phase) {
+  const uint32_t barrier = ptx::shared_address(&decode_shared().with_helper);
   ptx::mbarrier_arrive(barrier);
-  while (!ptx::mbarrier_passed(barrier, parity)) {
+  while (!ptx::mbarrier_try_wait(barrier, phase)) {
   }
   __syncwarp();
 }
@@ -25,18 +25,18 @@ struct WorkerBase {
 
   const Workspace& space;
   const int row_count;
-  RingReader ring;
-  Turn turn;  // in the current op
+  RingConsumer ring;
+  CtaRank cta;  // in the current op
 };
 
 // Calls `visit(row, item)` for a thread's share of `items` in every row.
 template <class Visitor>
 __device__ __forceinline__ void for_each_item(const WorkerBase& worker, int items, Visitor visit) {
-  const int pieces = ceil_div(items, kWorkerThreads);
-  for (int row = 0, piece = worker.turn.rank; row < worker.row_count; ++row, piece -= pieces) {
+  const int shares = ceil_div(items, kWorkerThreads);
+  for (int row = 0, share = worker.cta.rank; row < worker.row_count; ++row, share -= shares) {
 #pragma unroll 1
-    for (; piece < pieces; piece += worker.turn.ctas) {
-      const int item = piece * kWorkerThreads + threadIdx.x;
+    for (; share < shares; share += worker.cta.ctas) {
+      const int item = share * kWorkerThreads + threadIdx.x;
       if (item < items) visit(row, item);
     }
   }

@@ -4,14 +4,14 @@
 
 #include <algorithm>
 
-#include "cuda/handles.h"
+#include "cuda/common/handles.h"
 #include "cuda/sampling/threshold.cuh"
 #include "model/token_mask.h"
 
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kSweepTokens = 4 * kTeamThreads;
+constexpr int kCtaTokens = 4 * kTeamThreads;
 
 class Sampler {
  public:
@@ -26,7 +26,7 @@ class Sampler {
   __device__ __forceinline__ void run() {
     find_best();
     if (random() || reports_logprobs()) team_.sync();
-    if (reports_logprobs()) weigh_logits();
+    if (reports_logprobs()) find_logprobs();
     if (random()) draw_token();
     if (!team_.leave()) return;
     report();
@@ -45,8 +45,8 @@ class Sampler {
   // Calls `visit(token, logit, score)` for this CTA's tokens.
   template <class Visitor>
   __device__ __forceinline__ void for_each_token(Visitor visit) const {
-    for (int first = blockIdx.x * kSweepTokens + threadIdx.x * 4; first < arguments_.vocab_size;
-         first += gridDim.x * kSweepTokens) {
+    for (int first = blockIdx.x * kCtaTokens + threadIdx.x * 4; first < arguments_.vocab_size;
+         first += gridDim.x * kCtaTokens) {
       alignas(16) float logits[4];
       alignas(16) float biases[4] = {};
       alignas(16) uint32_t uses[4] = {};
@@ -84,7 +84,7 @@ class Sampler {
   }
 
   // The softmax's denominator, then the runners-up one by one.
-  __device__ __forceinline__ void weigh_logits() {
+  __device__ __forceinline__ void find_logprobs() {
     const float best = Ranked{scratch_.best_logits[0]}.value();
     uint64_t mass = 0;
     for_each_token([&](int, float logit, float) { mass += mass_of(logit - best); });
@@ -116,6 +116,7 @@ class Sampler {
       });
     };
 
+    // Raise the threshold for top-k, and then for top-p among what is left
     if (settings_.top_k > 0 && settings_.top_k < arguments_.vocab_size) {
       threshold = find_threshold(
           team_, histogram, scratch_.top_k_bins, for_each_kept, [](float) { return uint64_t{1}; },
@@ -128,6 +129,7 @@ class Sampler {
           [&](uint64_t total) { return top_p_limit(settings_.top_p, total); });
     }
 
+    // Gumbel-max over the kept tokens, less those below min-p
     const float lowest = logf(settings_.min_p);
     const uint64_t key = draw_key(settings_.seed, draw_.position);
     uint64_t winner = 0;
@@ -186,7 +188,7 @@ __global__ void __launch_bounds__(kTeamThreads, 2)
 void launch_sampler(SampleArguments& arguments, int multiprocessors, cudaStream_t stream) {
   // A team of one never waits for another CTA, so it need not be resident with the rest.
   const int team = std::clamp(2 * multiprocessors / arguments.draw_count, 1,
-                              ceil_div(arguments.vocab_size, kSweepTokens));
+                              ceil_div(arguments.vocab_size, kCtaTokens));
   const dim3 grid(team, arguments.draw_count);
   const auto* kernel = reinterpret_cast<const void*>(sample);
   void* parameters[] = {&arguments};

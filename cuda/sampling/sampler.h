@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "cuda/ops.h"
+#include "cuda/common/ops.h"
 
 namespace warpfuse::cuda {
 
@@ -14,7 +14,7 @@ inline constexpr int kDigitBits = 11;
 inline constexpr int kDigitBins = 1 << kDigitBits;
 inline constexpr int kDigits = 3;
 
-// Where the CTAs of one draw meet. All zeros between launches.
+// What the CTAs of one draw share. All zeros between launches.
 struct DrawScratch {
   uint64_t arrivals;
   uint64_t departures;
@@ -44,13 +44,13 @@ struct SampleArguments {
   uint32_t* uses;         // [slot][pitch]
   const uint32_t* masks;  // the same, a bit each
   int32_t* sampled_tokens;
-  DrawScratch* scratch;  // [kPassRows]
+  DrawScratch* scratch;  // [kDecodeRows]
   RowResult* results;    // in mapped host memory
   SpinLimit spin_limit;
   int vocab_size;
   int pitch;
   int draw_count;
-  Draw draws[kPassRows];
+  Draw draws[kDecodeRows];
 };
 
 void launch_sampler(SampleArguments& arguments, int multiprocessors, cudaStream_t stream);

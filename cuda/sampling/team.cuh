@@ -2,10 +2,10 @@
 // depend on how many they are.
 #pragma once
 
-#include "cuda/ptx/global.cuh"
+#include "cuda/common/element.cuh"
+#include "cuda/common/ptx/global.cuh"
+#include "cuda/common/reduce.cuh"
 #include "cuda/sampling/sampler.h"
-#include "cuda/stages/element.cuh"
-#include "cuda/stages/reduce.cuh"
 
 namespace warpfuse::cuda {
 

@@ -42,12 +42,14 @@ __device__ __forceinline__ Crossing find_crossing(const uint64_t* bins, LimitFor
   __shared__ uint64_t warp_sums[kTeamWarps];
   __shared__ Crossing crossing;
 
+  // Each thread adds up its bins
   const uint32_t top = kDigitBins - 1 - threadIdx.x * kThreadBins;
   uint64_t weights[kThreadBins];
   uint64_t own = 0;
 #pragma unroll
   for (int i = 0; i < kThreadBins; ++i) own += weights[i] = bins[top - i];
 
+  // Scan over the warp, and then over the warps
   uint64_t running = own;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -65,6 +67,8 @@ __device__ __forceinline__ Crossing find_crossing(const uint64_t* bins, LimitFor
     total += warp_sums[warp];
     if (warp < warp_index()) higher += warp_sums[warp];
   }
+
+  // One thread has the bin
   const uint64_t limit = limit_for(total);
 #pragma unroll
   for (int i = 0; i < kThreadBins; ++i) {
@@ -84,7 +88,7 @@ __device__ __forceinline__ uint32_t find_threshold(Team& team, SharedHistogram& 
                                                    LimitFor limit_for) {
   static_assert(kDigits * kDigitBits >= 32);
   uint32_t threshold = 0;
-  uint32_t settled = 0;  // mask of the threshold's known bits
+  uint32_t known = 0;  // mask of the threshold's known bits
   uint64_t remaining = 0;
 #pragma unroll 1
   for (int digit = 0; digit < kDigits; ++digit) {
@@ -92,9 +96,9 @@ __device__ __forceinline__ uint32_t find_threshold(Team& team, SharedHistogram& 
     histogram.clear();
     for_each_score([&](int, float score) {
       const uint32_t key = key_of(score);
-      if ((key & settled) != threshold) return;
+      if ((key & known) != threshold) return;
       if (const uint64_t weight = weigh(score); weight != 0) {
-        histogram.add((key & ~settled) >> shift, weight);
+        histogram.add((key & ~known) >> shift, weight);
       }
     });
     histogram.add_to(bins[digit]);
@@ -102,7 +106,7 @@ __device__ __forceinline__ uint32_t find_threshold(Team& team, SharedHistogram& 
     const Crossing crossing = find_crossing(
         bins[digit], [&](uint64_t total) { return digit == 0 ? limit_for(total) : remaining; });
     threshold |= crossing.bin << shift;
-    settled = ~0U << shift;
+    known = ~0U << shift;
     remaining = crossing.remaining;
   }
   return threshold;

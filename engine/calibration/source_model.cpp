@@ -19,10 +19,8 @@ std::vector<TensorView> other_views(const Plan& plan) {
     const auto add = [&](const Norm& norm) { views.insert(views.end(), {norm.gain, norm.bias}); };
     add(linear->prologue);
     for (const Projection& part : linear->parts) views.push_back(part.bias);
-    if (const auto* append = std::get_if<AppendToCache>(&linear->epilogue)) {
-      add(append->query_norm);
-      add(append->key_norm);
-    }
+    add(linear->cache_write.query_norm);
+    add(linear->cache_write.key_norm);
   }
   return views;
 }
@@ -46,7 +44,7 @@ SourceModel::SourceModel(const std::filesystem::path& model)
     if (std::ranges::any_of(linear->parts, [](auto& part) { return !part.weight.floats(); })) {
       fail<ModelError>(model.string(), " is quantised already; give the model it was made from");
     }
-    if (!std::holds_alternative<AddToResidual>(linear->epilogue)) continue;
+    if (linear->epilogue != Epilogue::kAddResidual) continue;
     const auto& opening = std::get<Linear>(*first);
     sublayers_.push_back({
         .stages = {first, stage + 1},

@@ -23,25 +23,18 @@ void replace_weights(Stage& stage, std::span<const float> weights) {
   }
 }
 
-// A model of just this sublayer. It keeps one row of the embedding and the head, which never run.
 Plan plan_of(const SourceModel& model, int index, const SublayerOptions& options) {
-  Plan plan{model.plan().dimensions, model.plan().ropes};
-  plan.dimensions.layers = 1;
-  plan.dimensions.vocab_size = 1;
-  const TensorView token = model.plan().embed().tokens.slice_rows(0, 1);
-
-  plan.stages.emplace_back(Embed{token});
-  for (Stage stage : model.sublayers().at(index).stages) {
-    if (auto* attention = std::get_if<Attention>(&stage)) {
-      attention->layer = 0;
-      std::get<AppendToCache>(std::get<Linear>(plan.stages.back()).epilogue).layer = 0;
-    }
-    plan.stages.push_back(std::move(stage));
+  const std::span<const Stage> stages = model.sublayers().at(index).stages;
+  Plan plan{.ropes = model.plan().ropes,
+            .values = model.plan().values,
+            .stages = {stages.begin(), stages.end()},
+            .outputs = {std::get<Linear>(stages.back()).output}};
+  for (Stage& stage : plan.stages) {
+    if (auto* attention = std::get_if<Attention>(&stage)) attention->cache = 0;
   }
-  replace_weights(plan.stages[1], options.first_weights);
+  for_each_linear(plan.stages, [](Linear& stage) { stage.cache_write.cache = 0; });
+  replace_weights(plan.stages.front(), options.first_weights);
   replace_weights(plan.stages.back(), options.last_weights);
-  plan.stages.emplace_back(Linear{.parts = {Projection{token}}, .epilogue = WriteLogits{}});
-  plan.stages.emplace_back(Sample{});
   return plan;
 }
 
@@ -54,8 +47,8 @@ void copy_rows(cpu::Rows from, cpu::Rows to, int count, size_t width) {
 Sublayer::Resident::Resident(const Plan& source, int length, Arena arena, ThreadPool* pool)
     : config{.max_context = length, .pages = ceil_div(length, kPageTokens)},
       plan(cpu::make_resident(source, config, arena, pool)),
-      cache(source.dimensions, config, arena),
-      activations(plan, length, arena),
+      caches(cpu::KvPool::place(source.caches(), config, arena)),
+      activations(source, length, length, arena),
       bytes(arena.used()) {}
 
 Sublayer::Sublayer(const SourceModel& model, int index, const SublayerOptions& options)
@@ -66,8 +59,10 @@ Sublayer::Sublayer(const Plan& plan, const SublayerOptions& options)
       memory_(Resident(plan, options.length, Arena(), nullptr).bytes),
       resident_(plan, options.length, Arena(memory_.data(), memory_.size()), &pool_),
       pages_(resident_.config.pages),
-      first_width_(plan.dimensions.hidden_size),
-      last_width_(std::get<Linear>(plan.stages[plan.stages.size() - 3]).inputs()) {
+      input_(std::get<Linear>(plan.stages.front()).input),
+      output_(plan.outputs.front()),
+      first_width_(plan.values[input_].width),
+      last_width_(std::get<Linear>(plan.stages.back()).inputs()) {
   std::iota(pages_.begin(), pages_.end(), 0);
   for (int position = 0; position < options.length; ++position) {
     sequence_.push_back({.position = position, .pages = pages_.data()});
@@ -87,11 +82,11 @@ void Sublayer::run(const SublayerRows& rows, const std::function<void()>& poll) 
 
   cpu::Rows first_inputs{rows.first_inputs.data(), first_width_};
   cpu::Rows last_inputs{rows.last_inputs.data(), last_width_};
-  cpu::Decoder decoder(resident_.plan, resident_.cache, resident_.activations,
-                       cpu::chosen_kernels(), pool_);
-  decoder.observe([&](const cpu::PackedLinear& stage, cpu::Rows inputs, int count) {
+  cpu::Executor executor(resident_.plan, resident_.caches, resident_.activations,
+                         cpu::chosen_kernels(), pool_);
+  executor.observe([&](const cpu::PackedLinear& stage, cpu::Rows inputs, int count) {
     poll();
-    const bool is_first = stage.input == Input::kResidual;
+    const bool is_first = stage.input == input_;
     if ((is_first ? rows.first_inputs : rows.last_inputs).empty()) return;
     cpu::Rows& next = is_first ? first_inputs : last_inputs;
     copy_rows(inputs, next, count, next.stride);
@@ -100,9 +95,9 @@ void Sublayer::run(const SublayerRows& rows, const std::function<void()>& poll) 
 
   for (size_t sequence = 0; sequence < sequences; ++sequence) {
     const cpu::Rows residual{&rows.residual[sequence * length * first_width_], first_width_};
-    copy_rows(residual, resident_.activations.residual, length, first_width_);
-    for (const auto& stage : resident_.plan.layers) decoder.run_stage(stage, sequence_);
-    copy_rows(resident_.activations.residual, residual, length, first_width_);
+    copy_rows(residual, resident_.activations.values[input_], length, first_width_);
+    executor.run(resident_.plan.stages, sequence_);
+    copy_rows(resident_.activations.values[output_], residual, length, first_width_);
   }
 }
 

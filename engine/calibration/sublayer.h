@@ -7,7 +7,7 @@
 
 #include "calibration/source_model.h"
 #include "core/host_memory.h"
-#include "cpu/decoder.h"
+#include "cpu/executor.h"
 
 namespace warpfuse::calibration {
 
@@ -39,7 +39,7 @@ class Sublayer {
 
     BackendConfig config;
     cpu::ResidentPlan plan;
-    cpu::KvPool cache;
+    std::vector<cpu::KvPool> caches;
     cpu::Activations activations;
     size_t bytes;
   };
@@ -51,6 +51,7 @@ class Sublayer {
   Resident resident_;
   std::vector<int32_t> pages_;
   std::vector<cpu::Row> sequence_;
+  ValueId input_, output_;           // the residual, before and after
   size_t first_width_, last_width_;  // of the two matrices' inputs
 };
 

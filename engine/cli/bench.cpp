@@ -31,21 +31,22 @@ Deployment deploy_for_bench(const Arguments& arguments) {
 // What a step must read at the least: each matrix once, and the keys and values that its rows see
 // halfway through a run.
 double bytes_per_step(const Deployment& deployment, const Arguments& arguments, int batch) {
-  const Dimensions& dimensions = deployment.plan.dimensions;
   const double context = arguments.prompt_tokens + (arguments.steps + 1) / 2.0;
-  const int float_bits = bits_of(deployment.config.precision);
-  const int cache_bits = deployment.config.fp8_cache ? bits_of(Codes::kFp8) : float_bits;
+  const int float_bits = bits_of(deployment.config.dtype);
+  const int cache_bits = deployment.config.fp8_cache ? bits_of(QuantType::kFp8) : float_bits;
   double bits = 0;
-  for (const Stage& stage : deployment.plan.stages) {
-    if (const auto* linear = std::get_if<Linear>(&stage)) {
-      bits += bits_per_weight(linear->encoding.format, linear->inputs(), float_bits) *
-              linear->inputs() * linear->outputs();
-    } else if (const auto* attention = std::get_if<Attention>(&stage)) {
-      const double seen =
-          attention->window > 0 ? std::min<double>(context, attention->window) : context;
-      bits += 2 * seen * batch * dimensions.kv_heads * dimensions.head_size * cache_bits;
-    }
-  }
+  const Overloaded bits_read{
+      [&](const Linear& linear) {
+        return bits_per_weight(linear.encoding.format, linear.inputs(), float_bits) *
+               linear.inputs() * linear.outputs();
+      },
+      [&](const Attention& attention) {
+        const double seen =
+            attention.window > 0 ? std::min<double>(context, attention.window) : context;
+        return 2 * seen * batch * attention.shape.kv_heads * attention.shape.head_size * cache_bits;
+      },
+      [](const Embed&) { return 0.0; }, [](const Sample&) { return 0.0; }};
+  for (const Stage& stage : deployment.plan.stages) bits += std::visit(bits_read, stage);
   return bits / 8;
 }
 

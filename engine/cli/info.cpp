@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "core/join.h"
 #include "cpu/cpu_device.h"
-#include "cuda/cuda_device.h"
+#include "cuda/runtime/cuda_device.h"
 #include "runtime/deployment.h"
 #include "runtime/options.h"
 
@@ -55,12 +55,12 @@ void add_machine(Facts& facts, const EngineOptions& options) {
 
 void add_model(Facts& facts, const Deployment& deployment) {
   const EngineInfo& info = deployment.info;
-  const Dimensions& dimensions = deployment.plan.dimensions;
+  const ModelSpec& spec = deployment.checkpoint.spec;
   facts.add("family", info.family);
-  facts.add("layers", dimensions.layers);
-  facts.add("hidden_size", dimensions.hidden_size);
-  facts.add("heads", dimensions.heads);
-  facts.add("kv_heads", dimensions.kv_heads);
+  facts.add("layers", static_cast<int>(spec.layers.size()));
+  facts.add("hidden_size", spec.dimensions.hidden_size);
+  facts.add("heads", spec.layers.front().heads.heads);
+  facts.add("kv_heads", spec.layers.front().heads.kv_heads);
   facts.add("vocab_size", info.vocab_size);
   facts.add("has_tokenizer", info.has_tokenizer);
   facts.add("device", info.device);

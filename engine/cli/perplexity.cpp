@@ -118,7 +118,7 @@ void warn_if_quantized(const std::string& reference, const EngineOptions& option
   const Checkpoint checkpoint = open_checkpoint(reference);
   const WeightFormat stored = stored_layer_format(make_plan(checkpoint.spec));
   if (!stored.quantized()) return;
-  warn(options, concat("the reference, ", reference, ", is stored in ", name_of(stored.codes),
+  warn(options, concat("the reference, ", reference, ", is stored in ", name_of(stored.type),
                        ", so this comparison leaves out what quantising it lost; give the ",
                        "unquantised model with --against-model"));
 }

@@ -7,8 +7,15 @@
 namespace warpfuse {
 
 std::string_view name_of(DType dtype) {
-  if (dtype == DType::kF32) return "fp32";
-  return dtype == DType::kF16 ? "fp16" : "bf16";
+  switch (dtype) {
+    case DType::kF32:
+      return "fp32";
+    case DType::kF16:
+      return "fp16";
+    case DType::kBF16:
+      return "bf16";
+  }
+  __builtin_unreachable();
 }
 
 float f16_to_float(uint16_t bits) {
@@ -42,14 +49,19 @@ uint16_t float_to_bf16(float value) {
 }
 
 float load_float(DType dtype, const std::byte* element) {
-  if (dtype == DType::kF32) {
-    float value = 0;
+  const auto read = [&](auto value) {
     std::memcpy(&value, element, sizeof value);
     return value;
+  };
+  switch (dtype) {
+    case DType::kF32:
+      return read(float{});
+    case DType::kF16:
+      return f16_to_float(read(uint16_t{}));
+    case DType::kBF16:
+      return bf16_to_float(read(uint16_t{}));
   }
-  uint16_t bits = 0;
-  std::memcpy(&bits, element, sizeof bits);
-  return dtype == DType::kF16 ? f16_to_float(bits) : bf16_to_float(bits);
+  __builtin_unreachable();
 }
 
 }  // namespace warpfuse

@@ -9,7 +9,17 @@ namespace warpfuse {
 
 enum class DType : uint8_t { kF32, kF16, kBF16 };
 
-constexpr size_t size_of(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
+constexpr size_t size_of(DType dtype) {
+  switch (dtype) {
+    case DType::kF32:
+      return 4;
+    case DType::kF16:
+    case DType::kBF16:
+      return 2;
+  }
+  __builtin_unreachable();
+}
+
 constexpr int bits_of(DType dtype) { return 8 * static_cast<int>(size_of(dtype)); }
 
 // "fp32", "fp16" or "bf16", as the options spell them.

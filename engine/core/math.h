@@ -5,8 +5,12 @@
 
 #ifdef __CUDACC__
 #define WARPFUSE_HOST_DEVICE __host__ __device__ __forceinline__
+// nvcc does not check a switch in device code for missing cases. So kernels dispatch through
+// templates that the host compiler sees too, and this lets those call a device-only visitor.
+#define WARPFUSE_DISPATCH _Pragma("nv_exec_check_disable")
 #else
 #define WARPFUSE_HOST_DEVICE inline
+#define WARPFUSE_DISPATCH
 #endif
 
 namespace warpfuse {

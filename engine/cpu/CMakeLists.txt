@@ -4,7 +4,7 @@ warpfuse_layer(cpu
     cpu_backend.cpp
     cpu_device.cpp
     cutoff.cpp
-    decoder.cpp
+    executor.cpp
     kernel_choice.cpp
     packed_matrix.cpp
     reference_kernels.cpp

@@ -40,92 +40,95 @@ void merge(std::span<const WeightedSum> parts, std::span<float> head) {
 
 }  // namespace
 
-WeightedSum* allocate_splits(const Dimensions& size, int max_rows, Arena& arena) {
-  return arena.allocate<WeightedSum>(size_t{kSplits} * size.heads *
-                                     std::min(max_rows, kDecodeRows));
+WeightedSum* allocate_splits(std::span<const HeadShape> layers, int max_rows, Arena& arena) {
+  int heads = 0;
+  for (const HeadShape& shape : layers) heads = std::max(heads, shape.heads);
+  return arena.allocate<WeightedSum>(size_t{kSplits} * heads * std::min(max_rows, kDecodeRows));
 }
 
-void AttentionStep::run(std::span<const Row> rows, Rows heads) const {
+void AttentionStep::run(std::span<const Row> rows, Rows queries, Rows results) const {
   while (!rows.empty()) {
     const RowKind kind = rows.front().kind;
     const auto other = std::ranges::find_if(rows, [&](const Row& row) { return row.kind != kind; });
     auto count = static_cast<int>(other - rows.begin());
     if (kind == RowKind::kPrompt) {
-      run_prompt_rows(rows.first(count), heads);
+      run_prompt_rows(rows.first(count), queries, results);
     } else {
       count = std::min(count, kDecodeRows);
-      run_generated_rows(rows.first(count), heads);
+      run_generated_rows(rows.first(count), queries, results);
     }
     rows = rows.subspan(count);
-    heads = heads.from(count);
+    queries = queries.from(count);
+    results = results.from(count);
   }
 }
 
 // A task has consecutive queries of one KV head, from several rows. A thread's tasks follow each
 // other along the rows, and so find their keys and values in its cache.
-void AttentionStep::run_prompt_rows(std::span<const Row> rows, Rows heads) const {
+void AttentionStep::run_prompt_rows(std::span<const Row> rows, Rows queries, Rows results) const {
   const int per_kv_head = static_cast<int>(rows.size()) * group();
   const int tiles = ceil_div(per_kv_head, kMaxTileRows);
-  pool.parallel_for(size.kv_heads * tiles, [&](int task) {
+  pool.parallel_for(stage.shape.kv_heads * tiles, [&](int task) {
     const int kv_head = task / tiles;
     const int end = std::min((task % tiles + 1) * kMaxTileRows, per_kv_head);
     for (int next = task % tiles * kMaxTileRows; next < end;) {
       const int32_t* pages = rows[next / group()].pages;
-      std::array<float*, kMaxTileRows> places;
-      std::array<Query, kMaxTileRows> queries;
-      std::array<WeightedSum, kMaxTileRows> results;
+      std::array<std::span<float>, kMaxTileRows> places;
+      std::array<Query, kMaxTileRows> tile;
+      std::array<WeightedSum, kMaxTileRows> sums;
       size_t count = 0;
       for (; next < end && rows[next / group()].pages == pages; ++next, ++count) {
+        const int row = next / group();
         const int head = kv_head * group() + next % group();
-        places[count] = heads.from(next / group(), head * size.head_size).data;
-        queries[count] = {places[count], seen_by(rows[next / group()]), &results[count]};
+        places[count] = head_of(results, row, head);
+        tile[count] = {head_of(queries, row, head).data(), seen_by(rows[row]), &sums[count]};
       }
-      attend(std::span(queries).first(count), kv_head, pages);
-      for (size_t index = 0; index < count; ++index) {
-        merge({&results[index], 1}, {places[index], places[index] + size.head_size});
-      }
+      attend(std::span(tile).first(count), kv_head, pages);
+      for (size_t index = 0; index < count; ++index) merge({&sums[index], 1}, places[index]);
     }
   });
 }
 
-void AttentionStep::run_generated_rows(std::span<const Row> rows, Rows heads) const {
+void AttentionStep::run_generated_rows(std::span<const Row> rows, Rows queries,
+                                       Rows results) const {
   const auto count = static_cast<int>(rows.size());
+  const HeadShape shape = stage.shape;
   const auto splits_of = [&](int row, int head) {
-    return std::span(splits + ptrdiff_t{kSplits} * (row * size.heads + head), kSplits);
-  };
-  const auto head_of = [&](int row, int head) {
-    return std::span(heads.from(row, head * size.head_size).data, size.head_size);
+    return std::span(splits + ptrdiff_t{kSplits} * (row * shape.heads + head), kSplits);
   };
 
   // The heads of a page follow each other in memory, and so do their tasks.
-  pool.parallel_for(count * size.kv_heads * kSplits, [&](int task) {
-    const int kv_head = task % size.kv_heads;
-    const int split = task / size.kv_heads % kSplits;
-    const int row = task / kSplits / size.kv_heads;
+  pool.parallel_for(count * shape.kv_heads * kSplits, [&](int task) {
+    const int kv_head = task % shape.kv_heads;
+    const int split = task / shape.kv_heads % kSplits;
+    const int row = task / kSplits / shape.kv_heads;
     const Range positions = split_of(seen_by(rows[row]), split);
-    std::array<Query, kMaxTileRows> queries;
+    std::array<Query, kMaxTileRows> tile;
     for (int first = 0; first < group(); first += kMaxTileRows) {
-      const auto some = std::span(queries).first(std::min(kMaxTileRows, group() - first));
+      const auto some = std::span(tile).first(std::min(kMaxTileRows, group() - first));
       int head = kv_head * group() + first;
       for (Query& query : some) {
-        query = {head_of(row, head).data(), positions, &splits_of(row, head)[split]};
+        query = {head_of(queries, row, head).data(), positions, &splits_of(row, head)[split]};
         ++head;
       }
       attend(some, kv_head, rows[row].pages);
     }
   });
   pool.parallel_for(count, [&](int row) {
-    for (int head = 0; head < size.heads; ++head) merge(splits_of(row, head), head_of(row, head));
+    for (int head = 0; head < shape.heads; ++head)
+      merge(splits_of(row, head), head_of(results, row, head));
   });
 }
 
 void AttentionStep::attend(std::span<const Query> queries, int kv_head,
                            const int32_t* pages) const {
-  kernels.attend({.each = queries,
-                  .scale = stage.scale,
-                  .pool = &cache,
-                  .source = {stage.layer, kv_head},
-                  .pages = pages});
+  kernels.attend(
+      {.each = queries, .scale = stage.scale, .pool = &cache, .kv_head = kv_head, .pages = pages});
+}
+
+std::span<float> AttentionStep::head_of(Rows heads, int row, int head) const {
+  const size_t size = stage.shape.head_size;
+  return {heads[row] + head * size, size};
 }
 
 Range AttentionStep::seen_by(const Row& row) const {

@@ -6,30 +6,36 @@
 #include "core/arena.h"
 #include "core/thread_pool.h"
 #include "cpu/kernels.h"
-#include "cpu/row.h"
 
 namespace warpfuse::cpu {
 
-// Room for what the splits of some generated rows give.
-WeightedSum* allocate_splits(const Dimensions& size, int max_rows, Arena& arena);
+// One token of a batch.
+struct Row {
+  int32_t token;
+  int position;
+  const int32_t* pages;
+  RowKind kind = RowKind::kPrompt;
+};
+
+// Room for what the splits of some generated rows give, in any of these layers.
+WeightedSum* allocate_splits(std::span<const HeadShape> layers, int max_rows, Arena& arena);
 
 struct AttentionStep {
   const Attention& stage;
-  const Dimensions& size;
   const KvPool& cache;
   const Kernels& kernels;
   ThreadPool& pool;
   WeightedSum* splits;
 
-  // Replaces the query heads of each row by their results.
-  void run(std::span<const Row> rows, Rows heads) const;
+  void run(std::span<const Row> rows, Rows queries, Rows results) const;
 
  private:
-  void run_prompt_rows(std::span<const Row> rows, Rows heads) const;
-  void run_generated_rows(std::span<const Row> rows, Rows heads) const;
+  void run_prompt_rows(std::span<const Row> rows, Rows queries, Rows results) const;
+  void run_generated_rows(std::span<const Row> rows, Rows queries, Rows results) const;
   void attend(std::span<const Query> queries, int kv_head, const int32_t* pages) const;
   Range seen_by(const Row& row) const;
-  int group() const { return size.heads / size.kv_heads; }
+  int group() const { return stage.shape.group(); }
+  std::span<float> head_of(Rows heads, int row, int head) const;
 };
 
 }  // namespace warpfuse::cpu

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "core/host_memory.h"
-#include "cpu/decoder.h"
+#include "cpu/executor.h"
 #include "cpu/sampler.h"
 
 namespace warpfuse::cpu {
@@ -14,8 +14,8 @@ namespace {
 
 // All that a step writes, the cache aside.
 struct Scratch {
-  Scratch(const ResidentPlan& plan, const BackendConfig& config, Processor processor, Arena& arena)
-      : activations(plan, config.max_rows, arena),
+  Scratch(const Plan& plan, const BackendConfig& config, Processor processor, Arena& arena)
+      : activations(plan, config.max_rows, std::min(config.max_rows, kMaxHeadRows), arena),
         sampler(plan.dimensions.vocab_size, config.slots, std::min(processor.threads, kMaxHeadRows),
                 processor.kernels, arena),
         rows(arena.allocate<Row>(config.max_rows)),
@@ -39,9 +39,13 @@ class CpuBackend final : public Backend {
         arena_(memory_.data(), memory_.size()),
         pool_(processor.threads),
         plan_(make_resident(plan, config, arena_, &pool_)),
-        cache_(plan.dimensions, config, arena_),
-        scratch_(plan_, config, processor, arena_),
-        decoder_(plan_, cache_, scratch_.activations, processor.kernels, pool_),
+        caches_(KvPool::place(plan.caches(), config, arena_)),
+        scratch_(plan, config, processor, arena_),
+        executor_(plan_, caches_, scratch_.activations, processor.kernels, pool_),
+        drop_rows_from_(plan.drop_rows_from()),
+        head_(plan.head_stage()),
+        kept_values_(plan.dataflow().live_before(drop_rows_from_)),
+        vocab_size_(plan.dimensions.vocab_size),
         max_rows_(config.max_rows) {}
 
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
@@ -59,14 +63,19 @@ class CpuBackend final : public Backend {
       fail<std::logic_error>(kMaxStepsInFlight, " steps are in flight already: collect one first");
     }
     const std::span<Row> rows = flatten(batch.segments);
-    decoder_.run_layers(rows, wanted_rows(batch));
+    const std::span<const int> wanted = wanted_rows(batch);
+    const auto layers = std::span<const ResidentStage>(plan_.stages).first(head_);
+    executor_.run(layers.first(drop_rows_from_), rows);
+    executor_.keep_rows(rows, wanted, kept_values_);
+    executor_.run(layers.subspan(drop_rows_from_), rows.first(wanted.size()));
 
     const size_t step = submitted_ % kMaxStepsInFlight;
+    const auto& head = std::get<PackedLinear>(plan_.stages[head_]);
     const auto outputs = static_cast<int>(batch.outputs.size());
     for (int first = 0; first < outputs; first += kMaxHeadRows) {
       const int count = std::min(kMaxHeadRows, outputs - first);
       answer({batch.segments, batch.outputs.subspan(first, count)},
-             decoder_.run_head({first, first + count}), scratch_.results[step] + first);
+             executor_.run_head(head, {first, first + count}), scratch_.results[step] + first);
     }
     result_counts_[step] = batch.outputs.size();
     ++submitted_;
@@ -113,7 +122,7 @@ class CpuBackend final : public Backend {
         const Output& output = batch.outputs[index];
         const Segment& segment = batch.segments[output.segment];
         if (output.logits != nullptr) {
-          std::copy_n(logits[index], plan_.dimensions.vocab_size, output.logits);
+          std::copy_n(logits[index], vocab_size_, output.logits);
         }
         results[index] =
             output.target >= 0
@@ -132,9 +141,12 @@ class CpuBackend final : public Backend {
   Arena arena_;
   ThreadPool pool_;
   ResidentPlan plan_;
-  KvPool cache_;
+  std::vector<KvPool> caches_;
   Scratch scratch_;
-  Decoder decoder_;
+  Executor executor_;
+  size_t drop_rows_from_, head_;      // stages
+  std::vector<ValueId> kept_values_;  // whose wanted rows go on from the first of those
+  int vocab_size_;
   int max_rows_;
   size_t submitted_ = 0;
   size_t collected_ = 0;
@@ -147,9 +159,9 @@ MemoryUse backend_memory(const Plan& plan, const BackendConfig& config, Processo
   Arena weights;
   Arena cache;
   Arena scratch;
-  const ResidentPlan resident = make_resident(plan, config, weights, nullptr);
-  const KvPool counted_cache(plan.dimensions, config, cache);
-  const Scratch counted_scratch(resident, config, processor, scratch);
+  make_resident(plan, config, weights, nullptr);
+  KvPool::place(plan.caches(), config, cache);
+  const Scratch counted(plan, config, processor, scratch);
   return {round_up(weights.used(), Arena::kAlignment), cache.used(), scratch.used()};
 }
 

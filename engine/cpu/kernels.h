@@ -10,7 +10,7 @@
 #include "cpu/cutoff.h"
 #include "cpu/kv_pool.h"
 #include "cpu/packed_matrix.h"
-#include "model/spec.h"
+#include "model/plan.h"
 
 namespace warpfuse::cpu {
 
@@ -37,14 +37,6 @@ inline constexpr int kSpan = 128;
 
 // Products.
 
-// What a product does with v = x Wᵀ + bias.
-enum class Finish : uint8_t {
-  kStore,     // y = v
-  kAdd,       // y += v
-  kActivate,  // y = act(v)
-  kGate,      // y = act(the first half of each panel's v) × its second half
-};
-
 struct Product {
   PackedMatrix matrix;
   const float* bias = nullptr;  // [panels × kPanelRows]
@@ -54,9 +46,10 @@ struct Product {
   int rows = 0;
   std::byte* operands = nullptr;  // x, in a form of the kernels' own
 
-  Finish finish = Finish::kStore;
+  // A gate is the first half of each panel. Heads that are to join the cache are only stored.
+  Epilogue epilogue = Epilogue::kStore;
   Activation activation = Activation::kSilu;
-  Rows y;  // has room for whole panels
+  Rows aux, y;  // have room for whole panels, and may be the same
 };
 
 constexpr size_t operand_bytes(int rows, int columns) {
@@ -83,7 +76,7 @@ struct Queries {
   std::span<const Query> each;
   float scale = 1;
   const KvPool* pool = nullptr;
-  KvPool::Head source;
+  int kv_head = 0;
   const int32_t* pages = nullptr;
 };
 
@@ -101,14 +94,13 @@ struct GradientTile {
 };
 
 struct GradientPass {
-  static constexpr int kHeadLayer = 0;
-  static constexpr int kPartnerLayer = 1;
-
   bool rows_are_keys = false;
   float scale = 1;
-  // The other side, with pages in their order. Each layer holds one array, as keys and as values.
+  // The other side, with pages in their order. Each of its two arrays is a head of the pool, both
+  // as keys and as values.
   const KvPool* pool = nullptr;
-  int kv_head = 0;
+  int head = 0;
+  int partner = 0;
   // By query: from the tile's first row on or, if the rows are keys, in whole pages.
   const float* log_sums = nullptr;
   const float* offsets = nullptr;  // the result · its gradient
@@ -121,8 +113,8 @@ struct Peak {
   bool finite = false;  // whether every score is
 };
 
-// The tokens with a score of at least `lowest`.
-struct Field {
+// The tokens that may be drawn: those with a score of at least `lowest`.
+struct Candidates {
   std::span<const float> scores;
   float lowest = std::numeric_limits<float>::lowest();
   float best = 0;
@@ -154,11 +146,12 @@ struct Kernels {
   size_t (*find_at_least)(std::span<const float> values, size_t begin, float floor);
   // Σ exp(score - peak)
   double (*sum_exponentials)(std::span<const float> scores, float peak);
-  // Gives each token's mass before it is cut to an integer, or 0, and the sum of those integers.
-  uint64_t (*weigh)(const Field& field, float* masses);
+  // Gives each token's unnormalised probability before it is cut to an integer, or 0, and the sum
+  // of those integers.
+  uint64_t (*fill_masses)(const Candidates& candidates, float* masses);
   float (*cutoff)(std::span<Candidate> candidates, uint64_t limit);
-  // The winner among those whose tempered score is at least `lowest_tempered`.
-  int32_t (*race)(const Field& field, float lowest_tempered, uint64_t key);
+  // The Gumbel-max draw among those whose tempered score is at least `lowest_tempered`.
+  int32_t (*gumbel_max)(const Candidates& candidates, float lowest_tempered, uint64_t key);
 };
 
 // Plain loops in double precision: the specification.

@@ -47,11 +47,11 @@ void interleave(const TensorView source, Target* target) {
 
 void pack_floats(const Matrix& slice, const PackedMatrix& matrix, int first_row) {
   TensorView source = slice.floats();
-  std::vector<float> widened;
+  std::vector<float> dequantized;
   if (!source) {
-    widened.resize(static_cast<size_t>(slice.rows()) * matrix.columns);
-    slice.read_floats(widened.data());
-    source = TensorView::of_floats(widened.data(), slice.rows(), matrix.columns);
+    dequantized.resize(static_cast<size_t>(slice.rows()) * matrix.columns);
+    slice.read_floats(dequantized.data());
+    source = TensorView::of_floats(dequantized.data(), slice.rows(), matrix.columns);
   }
   with_element_type(source.dtype, [&]<class Source>() {
     with_element_type(matrix.dtype, [&]<class Target>() {
@@ -62,16 +62,16 @@ void pack_floats(const Matrix& slice, const PackedMatrix& matrix, int first_row)
 
 // `source` has a whole panel's rows.
 void pack_codes(const CodedRows source, const PackedMatrix& matrix, int panel) {
-  const Codes codes = matrix.format.codes;
+  const QuantType type = matrix.format.type;
   const size_t columns = matrix.columns;
   for (int column = 0; column < matrix.columns; ++column) {
     const uint8_t* code = source.codes + column;
-    if (codes == Codes::kFp8) {
+    if (!lies_in_words(type)) {
       auto* bytes = matrix.codes_at<uint8_t>(panel, column);
       for (int row = 0; row < kPanelRows; ++row) bytes[row] = code[row * columns];
     } else {
-      auto* words = matrix.codes_at<uint32_t>(panel, column - column % columns_per_word(codes));
-      const int shift = shift_in_word(codes, column);
+      auto* words = matrix.codes_at<uint32_t>(panel, column - column % columns_per_word(type));
+      const int shift = shift_in_word(type, column);
       for (int row = 0; row < kPanelRows; ++row)
         words[row] |= uint32_t{code[row * columns]} << shift;
     }
@@ -84,44 +84,46 @@ void pack_codes(const CodedRows source, const PackedMatrix& matrix, int panel) {
 }
 
 // Of the row whose first byte or word in a group is at `first`.
-template <Codes kCodes>
+template <QuantType kType>
 uint8_t code_in_group(const std::byte* first, int column) {
-  if (kCodes == Codes::kFp8) return static_cast<uint8_t>(first[column * kPanelRows]);
+  static_assert(kMaxWordColumns % columns_per_word(kType) == 0);
+  if (!lies_in_words(kType)) return static_cast<uint8_t>(first[column * kPanelRows]);
   const auto* words = reinterpret_cast<const uint32_t*>(first);
-  const uint32_t word = words[column / columns_per_word(kCodes) * kPanelRows];
-  return word >> shift_in_word(kCodes, column) & ((1U << bits_of(kCodes)) - 1);
+  const uint32_t word = words[column / columns_per_word(kType) * kPanelRows];
+  return word >> shift_in_word(kType, column) & ((1U << bits_of(kType)) - 1);
 }
 
-// Calls visit(the kind of codes, column, code, its group's scale) along a row.
-template <Codes kCodes, class Visitor>
+// Calls visit(the type, column, code, its group's scale) along a row.
+template <QuantType kType, class Visitor>
 void visit_codes(const PackedMatrix& matrix, int row, const Visitor& visit) {
   const int panel = row / kPanelRows;
   const int place = row % kPanelRows;
-  const size_t offset = place * (kCodes == Codes::kFp8 ? sizeof(uint8_t) : sizeof(uint32_t));
+  const size_t offset = place * (lies_in_words(kType) ? sizeof(uint32_t) : sizeof(uint8_t));
   for (int start = 0; start < matrix.columns; start += matrix.format.group_size) {
     const GroupScale scale = matrix.scales_at(panel, start)[place];
     const std::byte* first = matrix.codes_at<std::byte>(panel, start) + offset;
     const int count = std::min(matrix.format.group_size, matrix.columns - start);
     for (int column = 0; column < count; ++column) {
-      visit(kCodes, start + column, code_in_group<kCodes>(first, column), scale);
+      visit(kType, start + column, code_in_group<kType>(first, column), scale);
     }
   }
 }
 
 template <class Visitor>
 void for_each_code(const PackedMatrix& matrix, int row, const Visitor& visit) {
-  if (matrix.format.codes == Codes::kInt8) return visit_codes<Codes::kInt8>(matrix, row, visit);
-  if (matrix.format.codes == Codes::kFp8) return visit_codes<Codes::kFp8>(matrix, row, visit);
-  visit_codes<Codes::kInt4>(matrix, row, visit);
+  with_quant_type(matrix.format.type, [&]<QuantType kType>() {
+    if constexpr (kType != QuantType::kNone) visit_codes<kType>(matrix, row, visit);
+  });
 }
 
 }  // namespace
 
 void PackedMatrix::read_row(int row, float* values) const {
   if (format.quantized()) {
-    return for_each_code(*this, row, [&](Codes codes, int column, uint8_t code, GroupScale scale) {
-      values[column] = weight_of(codes, code, scale);
-    });
+    return for_each_code(*this, row,
+                         [&](QuantType type, int column, uint8_t code, GroupScale scale) {
+                           values[column] = weight_of(type, code, scale);
+                         });
   }
   with_element_type(dtype, [&]<class Element>() {
     for (int column = 0; column < columns; ++column) {
@@ -131,7 +133,7 @@ void PackedMatrix::read_row(int row, float* values) const {
 }
 
 void PackedMatrix::read_codes(int row, CodedRows to) const {
-  for_each_code(*this, row, [&](Codes /*codes*/, int column, uint8_t code, GroupScale scale) {
+  for_each_code(*this, row, [&](QuantType /*type*/, int column, uint8_t code, GroupScale scale) {
     to.codes[column] = code;
     to.scales[column / format.group_size] = scale;
   });

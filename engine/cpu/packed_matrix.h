@@ -43,9 +43,15 @@ inline void narrow(float value, E4m3& element) {
 // Calls visit.operator()<Element>() with float, Half or BFloat16.
 template <class Visitor>
 decltype(auto) with_element_type(DType dtype, const Visitor& visit) {
-  if (dtype == DType::kF32) return visit.template operator()<float>();
-  if (dtype == DType::kF16) return visit.template operator()<Half>();
-  return visit.template operator()<BFloat16>();
+  switch (dtype) {
+    case DType::kF32:
+      return visit.template operator()<float>();
+    case DType::kF16:
+      return visit.template operator()<Half>();
+    case DType::kBF16:
+      return visit.template operator()<BFloat16>();
+  }
+  __builtin_unreachable();
 }
 
 inline constexpr int kPanelRows = 32;
@@ -53,9 +59,24 @@ inline constexpr int kPanelRows = 32;
 // Integer codes lie in 32-bit words, each with consecutive columns of one row. The even ones fill
 // its low half and the odd ones its high half, so a shift and a mask leave two neighbours as 16-bit
 // numbers, which is what a dot-product instruction takes.
-constexpr int columns_per_word(Codes codes) { return 32 / bits_of(codes); }
-constexpr int shift_in_word(Codes codes, int column) {
-  return column % 2 * 16 + column % columns_per_word(codes) / 2 * bits_of(codes);
+constexpr int columns_per_word(QuantType type) { return 32 / bits_of(type); }
+constexpr int shift_in_word(QuantType type, int column) {
+  return column % 2 * 16 + column % columns_per_word(type) / 2 * bits_of(type);
+}
+
+// The most columns in a word of any type, to a multiple of which a row is padded.
+inline constexpr int kMaxWordColumns = 8;
+
+// Other codes lie a byte each, as plain elements do.
+constexpr bool lies_in_words(QuantType type) {
+  switch (traits_of(type).kind) {
+    case CodeKind::kInteger:
+      return true;
+    case CodeKind::kNone:
+    case CodeKind::kE4m3:
+      return false;
+  }
+  __builtin_unreachable();
 }
 
 // Plain elements in the order of a PackedMatrix.
@@ -122,12 +143,11 @@ struct PackedMatrix {
  private:
   static constexpr size_t kScaleBytes = kPanelRows * sizeof(GroupScale);
 
-  size_t code_bytes(size_t count) const { return count * kPanelRows / 8 * bits_of(format.codes); }
+  size_t code_bytes(size_t count) const { return count * kPanelRows / 8 * bits_of(format.type); }
 
   size_t panel_bytes() const {
     if (!format.quantized()) return static_cast<size_t>(columns) * kPanelRows / 8 * bits_of(dtype);
-    return format.groups(columns) * kScaleBytes +
-           code_bytes(round_up(columns, columns_per_word(Codes::kInt4)));
+    return format.groups(columns) * kScaleBytes + code_bytes(round_up(columns, kMaxWordColumns));
   }
 };
 

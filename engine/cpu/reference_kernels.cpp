@@ -26,7 +26,7 @@ void narrow_row(DType dtype, const float* x, std::byte* y, int size) {
 
 void normalize(const Norm& norm, const float* x, float* y, int size) {
   double mean = 0;
-  if (norm.kind == NormKind::kLayer) {
+  if (subtracts_mean(norm.kind)) {
     for (int index = 0; index < size; ++index) mean += x[index];
     mean /= size;
   }
@@ -44,9 +44,15 @@ void normalize(const Norm& norm, const float* x, float* y, int size) {
 
 double activated(Activation activation, double x) {
   using std::numbers::pi;
-  if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
-  if (activation == Activation::kGeluErf) return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
-  return x / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x)));
+  switch (activation) {
+    case Activation::kSilu:
+      return x / (1 + std::exp(-x));
+    case Activation::kGeluErf:
+      return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
+    case Activation::kGeluTanh:
+      return x / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x)));
+  }
+  __builtin_unreachable();
 }
 
 void activate_row(Activation activation, const float* x, float* y, int size) {
@@ -74,7 +80,7 @@ std::span<float> operand(const Product& product, size_t row) {
 void prepare(const Product& product, int row, const float* x) {
   const std::span<float> inputs = operand(product, row);
   std::copy_n(x, inputs.size(), inputs.begin());
-  if (product.quantizer.codes != Codes::kNone) round_inputs(product.quantizer, inputs);
+  if (product.quantizer.type != QuantType::kNone) round_inputs(product.quantizer, inputs);
 }
 
 double dot(std::span<const float> x, const float* y) {
@@ -84,7 +90,7 @@ double dot(std::span<const float> x, const float* y) {
 }
 
 void multiply(const Product& product, Range panels) {
-  const int outputs = product.finish == Finish::kGate ? kPanelRows / 2 : kPanelRows;
+  const int outputs = product.epilogue == Epilogue::kActivateGated ? kPanelRows / 2 : kPanelRows;
   const size_t columns = product.matrix.columns;
   std::vector<float> weights(kPanelRows * columns);
   for (int panel = panels.begin; panel < panels.end; ++panel) {
@@ -96,15 +102,26 @@ void multiply(const Product& product, Range panels) {
         return dot(operand(product, row), &weights[output * columns]) +
                product.bias[panel * kPanelRows + output];
       };
-      for (int output = 0; output < outputs; ++output) {
-        float& y = product.y[row][panel * outputs + output];
-        double value = value_of(output);
-        if (product.finish == Finish::kAdd) value += y;
-        if (product.finish == Finish::kActivate) value = activated(product.activation, value);
-        if (product.finish == Finish::kGate) {
-          value = activated(product.activation, value) * value_of(outputs + output);
+      const auto result_of = [&](int output, int column) {
+        const double y = value_of(output);
+        switch (product.epilogue) {
+          case Epilogue::kStore:
+          case Epilogue::kAppendToCache:
+            return y;
+          case Epilogue::kAddResidual:
+            return y + product.aux[row][column];
+          case Epilogue::kActivate:
+            return activated(product.activation, y);
+          case Epilogue::kActivateGated:
+            return activated(product.activation, y) * value_of(outputs + output);
+          case Epilogue::kActivateTimes:
+            return activated(product.activation, y) * product.aux[row][column];
         }
-        y = static_cast<float>(value);
+        __builtin_unreachable();
+      };
+      for (int output = 0; output < outputs; ++output) {
+        const int column = panel * outputs + output;
+        product.y[row][column] = static_cast<float>(result_of(output, column));
       }
     }
   }
@@ -125,13 +142,16 @@ void append(const KvPool& pool, const KvPool::Entry& entry) {
     const Panels keys = pool.keys<Element>(entry.page, entry.head);
     const Panels values = pool.values<Element>(entry.page, entry.head);
     for (int index = 0; index < pool.head_size(); ++index) {
-      narrow(rounded_to(pool.precision(), entry.key[index]), *keys.address(entry.token, index));
-      narrow(rounded_to(pool.precision(), entry.value[index]), *values.address(index, entry.token));
+      const auto put = [&](const float* head, Element* place) {
+        if (head != nullptr) narrow(rounded_to(pool.dtype(), head[index]), *place);
+      };
+      put(entry.key, keys.address(entry.token, index));
+      put(entry.value, values.address(index, entry.token));
     }
   });
 }
 
-void read_key(const KvPool& pool, int page, KvPool::Head head, int token, float* key) {
+void read_key(const KvPool& pool, int page, int head, int token, float* key) {
   pool.with_elements([&]<class Element>() {
     const Panels keys = pool.keys<Element>(page, head);
     for (int index = 0; index < pool.head_size(); ++index) {
@@ -146,7 +166,7 @@ void attend_one(const Queries& queries, const Query& query) {
   const auto score_of = [&](int position) {
     const int page = queries.pages[position / kPageTokens];
     std::array<float, kMaxHeadSize> key;
-    read_key(*queries.pool, page, queries.source, position % kPageTokens, key.data());
+    read_key(*queries.pool, page, queries.kv_head, position % kPageTokens, key.data());
     return dot({query.head, query.head + size}, key.data()) * queries.scale;
   };
 
@@ -161,7 +181,7 @@ void attend_one(const Queries& queries, const Query& query) {
     const double weight = std::exp(score - peak);
     total = total * decay + weight;
     const Panels values =
-        queries.pool->values<Element>(queries.pages[position / kPageTokens], queries.source);
+        queries.pool->values<Element>(queries.pages[position / kPageTokens], queries.kv_head);
     for (int index = 0; index < size; ++index) {
       const float value = widen(*values.address(index, position % kPageTokens));
       sums[index] = sums[index] * decay + weight * value;
@@ -180,16 +200,15 @@ void attend(const Queries& queries) {
 
 void add_gradients(const GradientPass& pass, GradientTile& tile) {
   const size_t size = pass.pool->head_size();
-  const auto read = [&](int layer, int position) {
+  const auto read = [&](int head, int position) {
     std::vector<float> values(size);
-    read_key(*pass.pool, position / kPageTokens, {layer, pass.kv_head}, position % kPageTokens,
-             values.data());
+    read_key(*pass.pool, position / kPageTokens, head, position % kPageTokens, values.data());
     return values;
   };
   for (int row = 0; row < tile.rows; ++row) {
     for (int position = tile.positions[row].begin; position < tile.positions[row].end; ++position) {
-      const std::vector<float> head = read(GradientPass::kHeadLayer, position);
-      const std::vector<float> partner = read(GradientPass::kPartnerLayer, position);
+      const std::vector<float> head = read(pass.head, position);
+      const std::vector<float> partner = read(pass.partner, position);
       const int query = pass.rows_are_keys ? position : row;
       const double weight =
           std::exp(dot(head, tile.heads[row]) * pass.scale - pass.log_sums[query]);
@@ -222,23 +241,25 @@ double sum_exponentials(std::span<const float> scores, float peak) {
   return total;
 }
 
-uint64_t weigh(const Field& field, float* masses) {
+uint64_t fill_masses(const Candidates& candidates, float* masses) {
   uint64_t total = 0;
-  for (const float score : field.scores) {
-    const uint64_t mass =
-        score < field.lowest ? 0 : mass_of(temper(score, field.best, field.temperature));
+  for (const float score : candidates.scores) {
+    const uint64_t mass = score < candidates.lowest
+                              ? 0
+                              : mass_of(temper(score, candidates.best, candidates.temperature));
     *masses++ = static_cast<float>(mass);
     total += mass;
   }
   return total;
 }
 
-int32_t race(const Field& field, float lowest_tempered, uint64_t key) {
+int32_t gumbel_max(const Candidates& candidates, float lowest_tempered, uint64_t key) {
   int32_t winner = 0;
   float highest = -std::numeric_limits<float>::infinity();
-  for (int32_t token = 0; token < std::ssize(field.scores); ++token) {
-    const float tempered = temper(field.scores[token], field.best, field.temperature);
-    if (field.scores[token] < field.lowest || tempered < lowest_tempered) continue;
+  for (int32_t token = 0; token < std::ssize(candidates.scores); ++token) {
+    const float tempered =
+        temper(candidates.scores[token], candidates.best, candidates.temperature);
+    if (candidates.scores[token] < candidates.lowest || tempered < lowest_tempered) continue;
     const float noisy = tempered + gumbel_noise(key, token);
     if (noisy > highest) {
       highest = noisy;
@@ -265,9 +286,9 @@ constinit const Kernels kReferenceKernels{
     .find_peak = find_peak,
     .find_at_least = find_at_least,
     .sum_exponentials = sum_exponentials,
-    .weigh = weigh,
+    .fill_masses = fill_masses,
     .cutoff = cutoff_by_sorting,
-    .race = race,
+    .gumbel_max = gumbel_max,
 };
 
 }  // namespace warpfuse::cpu

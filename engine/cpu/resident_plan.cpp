@@ -49,7 +49,7 @@ class Loader {
       : config_(config), arena_(arena), pool_(pool) {}
 
   PackedMatrix matrix(const Arrangement& source, const Encoding& encoding) {
-    PackedMatrix packed{.dtype = config_.precision,
+    PackedMatrix packed{.dtype = config_.dtype,
                         .rows = source.rows(),
                         .columns = source.parts.front().weight.columns(),
                         .format = encoding.format};
@@ -78,22 +78,30 @@ class Loader {
     return matrix({{&only, 1}}, encoding);
   }
 
+  PackedEmbed embed(const Embed& stage) {
+    embedding_ = table(stage.tokens, stage.encoding);
+    return {embedding_, stage.positions ? table(stage.positions) : PackedMatrix{},
+            copy(stage.encoding.column_scales), stage.output};
+  }
+
   PackedLinear linear(const Linear& stage) {
     const Arrangement weights{stage.parts, stage.gated()};
     const std::vector<int32_t>& order = stage.encoding.input_order;
     PackedLinear packed{.input = stage.input,
                         .prologue = norm(stage.prologue),
-                        .gated = weights.gated,
-                        .matrix = matrix(weights, stage.encoding),
+                        .matrix = stage.tied ? embedding_ : matrix(weights, stage.encoding),
                         .bias = bias(weights),
                         .epilogue = stage.epilogue,
-                        .input_order = {copy(order), order.size()}};
-    packed.prompt_inputs = stage.prompt_inputs;
-    packed.prompt_matrix = stage.prompt_copy ? matrix(weights, *stage.prompt_copy) : packed.matrix;
-    if (auto* append = std::get_if<AppendToCache>(&packed.epilogue)) {
-      append->query_norm = norm(append->query_norm);
-      append->key_norm = norm(append->key_norm);
-    }
+                        .activation = stage.activation,
+                        .aux = stage.aux,
+                        .cache_write = stage.cache_write,
+                        .output = stage.output,
+                        .input_order = {copy(order), order.size()},
+                        .prefill_quantizer = stage.prefill_quantizer};
+    packed.prefill_matrix =
+        stage.prefill_copy ? matrix(weights, *stage.prefill_copy) : packed.matrix;
+    packed.cache_write.query_norm = norm(stage.cache_write.query_norm);
+    packed.cache_write.key_norm = norm(stage.cache_write.key_norm);
     return packed;
   }
 
@@ -146,6 +154,7 @@ class Loader {
   const BackendConfig& config_;
   Arena& arena_;
   ThreadPool* pool_;
+  PackedMatrix embedding_;
 };
 
 }  // namespace
@@ -153,23 +162,17 @@ class Loader {
 ResidentPlan make_resident(const Plan& plan, const BackendConfig& config, Arena& arena,
                            ThreadPool* pool) {
   Loader loader(config, arena, pool);
-  ResidentPlan resident{plan.dimensions};
+  ResidentPlan resident;
   for (const Rope& rope : plan.ropes) resident.ropes.push_back(loader.rope_table(rope));
 
-  for (const Stage& stage : plan.layers()) {
-    if (const auto* linear = std::get_if<Linear>(&stage)) {
-      resident.layers.emplace_back(loader.linear(*linear));
-    } else {
-      resident.layers.emplace_back(std::get<Attention>(stage));
-    }
+  std::vector<ResidentStage>& stages = resident.stages;
+  for (const Stage& stage : plan.stages) {
+    std::visit(Overloaded{[&](const Embed& embed) { stages.emplace_back(loader.embed(embed)); },
+                          [&](const Linear& linear) { stages.emplace_back(loader.linear(linear)); },
+                          [&](const Attention& attention) { stages.emplace_back(attention); },
+                          [](const Sample&) {}},
+               stage);
   }
-  resident.head = loader.linear(plan.head());
-
-  const Embed& embed = plan.embed();
-  resident.embed.tokens =
-      plan.tied() ? resident.head.matrix : loader.table(embed.tokens, embed.encoding);
-  resident.embed.column_scales = loader.copy(embed.encoding.column_scales);
-  if (embed.positions) resident.embed.positions = loader.table(embed.positions);
   return resident;
 }
 

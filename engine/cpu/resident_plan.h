@@ -12,32 +12,33 @@
 namespace warpfuse::cpu {
 
 struct PackedEmbed {
-  PackedMatrix tokens;                   // the head's matrix when the two are tied
+  PackedMatrix tokens;
   PackedMatrix positions;                // no rows if the model has none
   const float* column_scales = nullptr;  // of `tokens`, as in Encoding; null if it has none
+  ValueId output = 0;
 };
 
-// Its norms, those of the epilogue too, view aligned FP32 vectors.
+// As a Linear. Its norms, those of the cache write too, view aligned FP32 vectors.
 struct PackedLinear {
-  Input input = Input::kResidual;
+  ValueId input = 0;
   Norm prologue;
-  bool gated = false;           // each panel then has half of its rows from either part
-  PackedMatrix matrix;          // otherwise, the parts are stacked
+  PackedMatrix matrix;  // the parts are stacked, unless gated: then each has half of every panel
   const float* bias = nullptr;  // for every row of its panels, with zeros for a part that has none
-  Epilogue epilogue;
+  Epilogue epilogue = Epilogue::kStore;
+  Activation activation = Activation::kSilu;
+  std::optional<ValueId> aux;
+  CacheWrite cache_write;
+  ValueId output = 0;
   std::span<const int32_t> input_order;  // as in Encoding
-  RowQuantizer prompt_inputs;
-  PackedMatrix prompt_matrix;  // what prompt rows multiply: `matrix`, or a second copy
+  RowQuantizer prefill_quantizer;
+  PackedMatrix prefill_matrix;  // what prompt rows multiply: `matrix`, or a second copy
 };
 
-using ResidentStage = std::variant<PackedLinear, Attention>;
+using ResidentStage = std::variant<PackedEmbed, PackedLinear, Attention>;
 
 struct ResidentPlan {
-  Dimensions dimensions;
-  std::vector<const float*> ropes;  // as model/rope_table.h fills them
-  PackedEmbed embed;
-  std::vector<ResidentStage> layers;  // the stages of all of them
-  PackedLinear head;
+  std::vector<const float*> ropes;    // as model/rope_table.h fills them
+  std::vector<ResidentStage> stages;  // all but Sample
 };
 
 // Without `pool`, only lays the tensors out, for an arena that counts.

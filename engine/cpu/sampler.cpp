@@ -98,12 +98,13 @@ RowResult Sampler::draw(const float* logits, int slot, int position, int lane) {
   RowResult result{.token = peak.token, .finite = raw_peak.finite};
 
   // Biases and penalties can push even the best score out of range, which leaves nothing to draw.
-  Field field{.scores = scores, .best = scores[peak.token], .temperature = settings.temperature};
-  if (settings.temperature > 0 && result.finite && std::isfinite(field.best)) {
-    if (settings.top_k > 0) field.lowest = top_k_cutoff(field, settings.top_k, lane);
-    if (settings.top_p < 1) field.lowest = top_p_cutoff(field, settings.top_p, lane);
-    result.token =
-        kernels_.race(field, std::log(settings.min_p), draw_key(settings.seed, position));
+  Candidates candidates{
+      .scores = scores, .best = scores[peak.token], .temperature = settings.temperature};
+  if (settings.temperature > 0 && result.finite && std::isfinite(candidates.best)) {
+    if (settings.top_k > 0) candidates.lowest = top_k_cutoff(candidates, settings.top_k, lane);
+    if (settings.top_p < 1) candidates.lowest = top_p_cutoff(candidates, settings.top_p, lane);
+    result.token = kernels_.gumbel_max(candidates, std::log(settings.min_p),
+                                       draw_key(settings.seed, position));
   }
   if (settings.penalises()) ++part(uses_, slot)[result.token];
 
@@ -138,27 +139,27 @@ std::span<const float> Sampler::adjust(std::span<const float> logits, int slot, 
 
 // Step 2. Each of k stretches has a score as high as the lowest of their peaks, so no lower one
 // can be among the best k. A banned token is below any result.
-float Sampler::top_k_cutoff(const Field& field, int k, int lane) const {
+float Sampler::top_k_cutoff(const Candidates& candidates, int k, int lane) const {
   const size_t stretch = vocab_size_ / k;
-  float floor = stretch == 0 ? field.lowest : field.best;
+  float floor = stretch == 0 ? candidates.lowest : candidates.best;
   for (size_t first = 0; first < k * stretch; first += stretch) {
-    const std::span<const float> some = field.scores.subspan(first, stretch);
+    const std::span<const float> some = candidates.scores.subspan(first, stretch);
     floor = std::min(floor, some[kernels_.find_peak(some).token]);
   }
-  const auto counted = [&](size_t token) { return Candidate{field.scores[token], 1}; };
-  return kernels_.cutoff(gather(field.scores, std::max(floor, field.lowest), kernels_,
+  const auto counted = [&](size_t token) { return Candidate{candidates.scores[token], 1}; };
+  return kernels_.cutoff(gather(candidates.scores, std::max(floor, candidates.lowest), kernels_,
                                 part(candidates_, lane).data(), counted),
                          k);
 }
 
 // Step 3. Tokens so light that all of them together fit in the dropped mass cannot hold the cutoff.
-float Sampler::top_p_cutoff(const Field& field, float p, int lane) const {
+float Sampler::top_p_cutoff(const Candidates& candidates, float p, int lane) const {
   const std::span<float> masses = part(masses_, lane);
-  const uint64_t total = kernels_.weigh(field, masses.data());
+  const uint64_t total = kernels_.fill_masses(candidates, masses.data());
   const uint64_t limit = top_p_limit(p, total);
   const uint64_t light = std::max<uint64_t>((total - limit) / vocab_size_ / 2, 1);
   const auto weighed = [&](size_t token) {
-    return Candidate{field.scores[token], static_cast<uint64_t>(masses[token])};
+    return Candidate{candidates.scores[token], static_cast<uint64_t>(masses[token])};
   };
   return kernels_.cutoff(
       gather(masses, static_cast<float>(light), kernels_, part(candidates_, lane).data(), weighed),

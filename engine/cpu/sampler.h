@@ -45,8 +45,8 @@ class Sampler {
 
   void add_logprobs(std::span<const float> logits, Peak peak, int slot, RowResult& result) const;
   std::span<const float> adjust(std::span<const float> logits, int slot, int lane) const;
-  float top_k_cutoff(const Field& field, int k, int lane) const;
-  float top_p_cutoff(const Field& field, float p, int lane) const;
+  float top_k_cutoff(const Candidates& candidates, int k, int lane) const;
+  float top_p_cutoff(const Candidates& candidates, float p, int lane) const;
 
   size_t vocab_size_;
   int lanes_;

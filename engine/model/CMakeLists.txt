@@ -1,1 +1,3 @@
-warpfuse_layer(model SOURCES column_weights.cpp plan.cpp recipe.cpp USES core quant)
+warpfuse_layer(model
+  SOURCES column_weights.cpp dataflow.cpp fp16_range.cpp plan.cpp recipe.cpp row_norms.cpp
+  USES core quant)

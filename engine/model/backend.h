@@ -15,12 +15,12 @@ namespace warpfuse {
 inline constexpr int kMaxStepsInFlight = 2;
 
 struct BackendConfig {
-  DType precision = DType::kF32;  // of the cache, of operands and of unquantised matrices
-  int max_context = 0;            // positions of one sequence
-  int slots = 0;                  // sequences open at once
-  int pages = 0;                  // in the KV pool
-  int max_rows = 0;               // of one batch
-  // Keys and values are rounded to `precision`, then to the nearest finite E4M3, with no scale.
+  DType dtype = DType::kF32;  // of the cache, of operands and of unquantised matrices
+  int max_context = 0;        // positions of one sequence
+  int slots = 0;              // sequences open at once
+  int pages = 0;              // in the KV pool
+  int max_rows = 0;           // of one batch
+  // Keys and values are rounded to `dtype`, then to the nearest finite E4M3, with no scale.
   // A NaN stays one. Every row attends to those, its own too.
   bool fp8_cache = false;
   // Called often while loading, on the loading thread. It may throw to abandon the load.

@@ -3,21 +3,15 @@
 #include "model/column_weights.h"
 
 #include <algorithm>
-#include <array>
+
 #include <cmath>
-#include <numeric>
-#include <span>
+
+#include "model/row_norms.h"
 
 namespace warpfuse {
 namespace {
 
 using Vector = std::vector<float>;
-
-Vector read(const TensorView& vector) {
-  Vector values(vector.columns);
-  Matrix(vector).read_floats(values.data());
-  return values;
-}
 
 // Magnitudes in units of their median, within limits.
 Vector relative(Vector sizes, float smallest, float largest) {
@@ -31,7 +25,7 @@ Vector relative(Vector sizes, float smallest, float largest) {
 
 TensorView divided(const TensorView& vector, const Vector& divisors, Plan& plan) {
   if (!vector) return vector;
-  const auto values = std::make_shared<Vector>(read(vector));
+  const auto values = std::make_shared<Vector>(read_vector(vector));
   std::ranges::transform(*values, divisors, values->begin(), std::divides());
   plan.storage.push_back(values);
   return TensorView::of_floats(values->data(), 1, vector.columns);
@@ -40,7 +34,7 @@ TensorView divided(const TensorView& vector, const Vector& divisors, Plan& plan)
 void scale_columns(Linear& stage, Vector scales, Plan& plan) {
   stage.prologue.gain = divided(stage.prologue.gain, scales, plan);
   stage.prologue.bias = divided(stage.prologue.bias, scales, plan);
-  if (stage.prompt_copy) stage.prompt_copy->column_scales = scales;
+  if (stage.prefill_copy) stage.prefill_copy->column_scales = scales;
   stage.encoding.column_scales = std::move(scales);
 }
 
@@ -50,19 +44,19 @@ bool is_quantized_here(const Linear& stage) {
 }
 
 bool becomes_int4(const Linear& stage) {
-  return stage.encoding.format.codes == Codes::kInt4 && is_quantized_here(stage);
+  return stage.encoding.format.type == QuantType::kInt4 && is_quantized_here(stage);
 }
 
 // A few of the head's inputs are huge, by about the square of their gain.
 void weigh_head(Plan& plan) {
   Linear& head = plan.head();
   Vector scales;
-  for (const float gain : relative(read(head.prologue.gain), 1, 256)) {
+  for (const float gain : relative(read_vector(head.prologue.gain), 1, 256)) {
     scales.push_back(std::sqrt(gain));
     head.encoding.importance.push_back(gain * gain * gain);
   }
   scale_columns(head, std::move(scales), plan);
-  if (plan.tied()) plan.embed().encoding = head.encoding;
+  if (head.tied) plan.embed().encoding = head.encoding;
 }
 
 // Over an even sample of the rows.
@@ -72,7 +66,7 @@ Vector column_variances(const TensorView& table) {
   Vector squares(table.columns);
   float count = 0;
   for (int64_t row = 0; row < table.rows; row += ceil_div(table.rows, kSamples), ++count) {
-    const Vector values = read(table.slice_rows(row, 1));
+    const Vector values = read_vector(table.slice_rows(row, 1));
     for (size_t i = 0; i < values.size(); ++i)
       sums[i] += values[i], squares[i] += values[i] * values[i];
   }
@@ -82,41 +76,37 @@ Vector column_variances(const TensorView& table) {
   return squares;
 }
 
-// The Euclidean length of the elementwise product.
-float length_of_product(const float* row, const Vector& sizes) {
-  constexpr size_t kLanes = 16;  // lets the compiler use vectors
-  std::array<float, kLanes> sums{};
-  const auto add = [&](size_t lane, size_t i) {
-    sums[lane] += (row[i] * sizes[i]) * (row[i] * sizes[i]);
-  };
-  const size_t whole = sizes.size() / kLanes * kLanes;
-  for (size_t first = 0; first < whole; first += kLanes) {
-    for (size_t lane = 0; lane < kLanes; ++lane) add(lane, first + lane);
-  }
-  for (size_t i = whole; i < sizes.size(); ++i) add(0, i);
-  return std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0F));
-}
-
 // Follows the sizes of the activations through the layers.
 class LayerWeigher {
  public:
   LayerWeigher(Plan& plan, ThreadPool& pool)
       : plan_(plan), pool_(pool), residual_variances_(column_variances(plan.embed().tokens)) {}
 
-  void weigh(Linear& stage) {
-    stage.input == Input::kResidual ? weigh_reader(stage) : weigh_writer(stage);
+  void weigh(Stage& stage) {
+    std::visit(
+        Overloaded{[](const Embed&) {}, [&](Linear& linear) { weigh(linear); },
+                   [&](const Attention& attention) { follow(attention); }, [](const Sample&) {}},
+        stage);
   }
 
  private:
   static constexpr float kWidestRatio = 16;
 
-  // Only the columns behind a norm can be scaled for free.
-  void weigh_reader(Linear& stage) {
-    const Vector gains = read(stage.prologue.gain);
-    const bool attends = std::holds_alternative<AppendToCache>(stage.epilogue);
-    inner_sizes_ = attends ? attended_sizes(stage, gains) : hidden_sizes(stage, gains);
-    if (!becomes_int4(stage)) return;
+  void weigh(Linear& stage) {
+    const Vector input_sizes =
+        stage.prologue ? read_vector(stage.prologue.gain) : sizes_[stage.input];
+    if (becomes_int4(stage)) {
+      if (stage.prologue) {
+        weigh_normed_columns(stage, input_sizes);
+      } else {
+        stage.encoding.importance = relative(input_sizes, 1 / kWidestRatio, kWidestRatio);
+      }
+    }
+    follow(stage, input_sizes);
+  }
 
+  // Only the columns behind a norm can be scaled for free.
+  void weigh_normed_columns(Linear& stage, const Vector& gains) {
     Vector sizes = relative(gains, 1 / kWidestRatio, kWidestRatio);
     for (size_t i = 0; i < sizes.size(); ++i) sizes[i] *= std::sqrt(residual_variances_[i]);
     sizes = relative(sizes, 1 / kWidestRatio, kWidestRatio);
@@ -127,57 +117,49 @@ class LayerWeigher {
     scale_columns(stage, std::move(scales), plan_);
   }
 
-  void weigh_writer(Linear& stage) {
+  void follow(const Linear& stage, const Vector& input_sizes) {
+    const auto sizes_of = [&](const Projection& part) {
+      return weighted_row_norms(part.weight, input_sizes, pool_);
+    };
+    switch (stage.epilogue) {
+      case Epilogue::kAppendToCache:  // the values are the last part of the last such stage
+        value_sizes_ = sizes_of(stage.parts.back());
+        return;
+      case Epilogue::kAddResidual:
+        return add_to_residual(sizes_of(stage.parts.front()));
+      case Epilogue::kStore:
+      case Epilogue::kActivate:
+      case Epilogue::kActivateGated:
+      case Epilogue::kActivateTimes:
+        Vector& sizes = sizes_[stage.output];
+        sizes = stage.aux ? sizes_[*stage.aux] : Vector(plan_.values[stage.output].width, 1);
+        for (const Projection& part : stage.parts) {
+          std::ranges::transform(sizes, sizes_of(part), sizes.begin(), std::multiplies());
+        }
+        return;
+    }
+  }
+
+  void follow(const Attention& stage) {
+    const HeadShape shape = stage.shape;
+    Vector& sizes = sizes_[stage.output];
+    for (int head = 0; head < shape.heads; ++head) {
+      const auto first = value_sizes_.begin() + ptrdiff_t{head / shape.group()} * shape.head_size;
+      sizes.insert(sizes.end(), first, first + shape.head_size);
+    }
+  }
+
+  void add_to_residual(const Vector& added) {
     constexpr float kShare = 0.05F;  // left by averaging over tokens, or by the activation
-    if (becomes_int4(stage))
-      stage.encoding.importance = relative(inner_sizes_, 1 / kWidestRatio, kWidestRatio);
-    const Vector added = output_sizes(stage.parts.front().weight, inner_sizes_);
     for (size_t i = 0; i < added.size(); ++i)
       residual_variances_[i] += kShare * added[i] * added[i];
-  }
-
-  Vector attended_sizes(const Linear& stage, const Vector& gains) const {
-    const Dimensions& d = plan_.dimensions;
-    const Vector values = output_sizes(stage.parts.back().weight, gains);
-    Vector sizes;
-    for (int head = 0; head < d.heads; ++head) {
-      const auto first = values.begin() + ptrdiff_t{head / (d.heads / d.kv_heads)} * d.head_size;
-      sizes.insert(sizes.end(), first, first + d.head_size);
-    }
-    return sizes;
-  }
-
-  Vector hidden_sizes(const Linear& stage, const Vector& gains) const {
-    Vector sizes(plan_.dimensions.mlp_size, 1);
-    for (const Projection& part : stage.parts) {
-      std::ranges::transform(sizes, output_sizes(part.weight, gains), sizes.begin(),
-                             std::multiplies());
-    }
-    return sizes;
-  }
-
-  Vector output_sizes(const Matrix& matrix, const Vector& input_sizes) const {
-    constexpr int kRowsAtOnce = 16;
-    Vector sizes(matrix.rows());
-    const int share = ceil_div(matrix.rows(), pool_.threads());
-    pool_.parallel_for(pool_.threads(), [&](int task) {
-      Vector rows(kRowsAtOnce * input_sizes.size());
-      const int end = std::min((task + 1) * share, matrix.rows());
-      for (int first = task * share; first < end; first += kRowsAtOnce) {
-        const int count = std::min(kRowsAtOnce, end - first);
-        matrix.slice_rows(first, count).read_floats(rows.data());
-        for (int row = 0; row < count; ++row) {
-          sizes[first + row] = length_of_product(&rows[row * input_sizes.size()], input_sizes);
-        }
-      }
-    });
-    return sizes;
   }
 
   Plan& plan_;
   ThreadPool& pool_;
   Vector residual_variances_;
-  Vector inner_sizes_;  // of attention's output or the hidden units, whichever comes next
+  Vector value_sizes_;                              // of the latest value heads
+  std::vector<Vector> sizes_{plan_.values.size()};  // of each element, by value
 };
 
 }  // namespace
@@ -191,7 +173,7 @@ void weigh_columns(Plan& plan, ThreadPool& pool, const std::function<void()>& po
   LayerWeigher weigher(plan, pool);
   for (Stage& stage : plan.layers()) {
     if (poll) poll();
-    if (auto* linear = std::get_if<Linear>(&stage)) weigher.weigh(*linear);
+    weigher.weigh(stage);
   }
 }
 

@@ -8,67 +8,111 @@
 #include <vector>
 
 #include "core/math.h"
+#include "model/dataflow.h"
 #include "model/spec.h"
 #include "quant/encoding.h"
 #include "quant/row_quantizer.h"
 
 namespace warpfuse {
 
-// residual = tokens[token] + positions[position]
+// output = tokens[token] + positions[position]
 struct Embed {
   TensorView tokens;
   TensorView positions;  // optional
   Encoding encoding;     // of `tokens`, whose column scales a lookup divides out again
+  ValueId output = 0;
 };
 
-// The epilogues of a Linear.
+// What a Linear does with y = x Wᵀ + b.
+enum class Epilogue : uint8_t {
+  kStore,          // output = y
+  kAddResidual,    // output = aux + y
+  kActivate,       // output = act(y)
+  kActivateGated,  // output = act(y of the first part) × y of the second
+  kActivateTimes,  // output = act(y) × aux
+  kAppendToCache,  // as CacheWrite says
+};
 
-// The parts are query, key and value. Norms and rotates the heads of the first two, keeps the query
-// for Attention and appends the key and the value to the cache.
-struct AppendToCache {
-  int layer = 0;
+// Calls `visit.operator()<kEpilogue>()`.
+WARPFUSE_DISPATCH
+template <class Visitor>
+WARPFUSE_HOST_DEVICE decltype(auto) with_epilogue(Epilogue epilogue, Visitor visit) {
+  switch (epilogue) {
+    case Epilogue::kStore:
+      return visit.template operator()<Epilogue::kStore>();
+    case Epilogue::kAddResidual:
+      return visit.template operator()<Epilogue::kAddResidual>();
+    case Epilogue::kActivate:
+      return visit.template operator()<Epilogue::kActivate>();
+    case Epilogue::kActivateGated:
+      return visit.template operator()<Epilogue::kActivateGated>();
+    case Epilogue::kActivateTimes:
+      return visit.template operator()<Epilogue::kActivateTimes>();
+    case Epilogue::kAppendToCache:
+      return visit.template operator()<Epilogue::kAppendToCache>();
+  }
+  __builtin_unreachable();
+}
+
+WARPFUSE_HOST_DEVICE constexpr bool reads_aux(Epilogue epilogue) {
+  switch (epilogue) {
+    case Epilogue::kAddResidual:
+    case Epilogue::kActivateTimes:
+      return true;
+    case Epilogue::kStore:
+    case Epilogue::kActivate:
+    case Epilogue::kActivateGated:
+    case Epilogue::kAppendToCache:
+      return false;
+  }
+  __builtin_unreachable();
+}
+
+// y holds consecutive ones of a layer's query, key and value heads, usually all of them. Queries
+// and keys are normed and rotated, and keys and values join the cache. The output has the heads'
+// results in the same places, but only its queries are to be read.
+struct CacheWrite {
+  int cache = 0;  // index into Plan::caches()
+  HeadShape shape;
+  int first_head = 0;
   Norm query_norm, key_norm;
   std::optional<int> rope;  // index into Plan::ropes
 };
 
-// hidden = act(part 0), times part 1 if there is one
-struct Activate {
-  Activation activation = Activation::kSilu;
-};
-
-struct AddToResidual {};
-
-struct WriteLogits {};
-
-using Epilogue = std::variant<AppendToCache, Activate, AddToResidual, WriteLogits>;
-
-enum class Input : uint8_t { kResidual, kAttention, kHidden };
-
-// epilogue(prologue(input) Wᵀ + b), where W stacks the parts. The residual, and only the residual,
-// is read through a norm.
+// output = epilogue(prologue(input) Wᵀ + b), where W stacks the parts.
 struct Linear {
-  Input input = Input::kResidual;
+  const char* name = "";  // for profilers
+  ValueId input = 0;      // FP32 if there is a prologue, and otherwise an operand
   Norm prologue;
   std::vector<Projection> parts;
-  Epilogue epilogue;
+  bool tied = false;  // its one part is the embedding's table
+  Epilogue epilogue = Epilogue::kStore;
+  Activation activation = Activation::kSilu;
+  std::optional<ValueId> aux;  // an epilogue's second input, in FP32
+  CacheWrite cache_write;
+  ValueId output = 0;
+
   Encoding encoding;
 
-  // Prompt rows may quantise their inputs, after the norm. They then multiply a matrix with the
-  // same codes that takes_quantized_inputs(): that of `encoding`, or else a second copy, which is
-  // per channel and has the same input order and column scales.
-  RowQuantizer prompt_inputs;
-  std::optional<Encoding> prompt_copy;
+  // W8A8 prefill: prompt rows may quantise their inputs, after the norm. They then multiply a
+  // matrix of the same type that takes_quantized_inputs(): that of `encoding`, or else a second
+  // copy, which is per-channel and has the same input order and column scales.
+  RowQuantizer prefill_quantizer;
+  std::optional<Encoding> prefill_copy;
 
   int inputs() const;
   int outputs() const;  // of all parts together
-  bool gated() const { return std::holds_alternative<Activate>(epilogue) && parts.size() == 2; }
+  bool gated() const { return epilogue == Epilogue::kActivateGated; }
 };
 
-// Causal attention of each row's query over its sequence's cache.
+// Causal attention of each row's queries over its sequence's cache.
 struct Attention {
-  int layer = 0;
+  ValueId queries = 0;  // its first heads
+  int cache = 0;
+  HeadShape shape;
   float scale = 1;
   int window = 0;  // as in LayerSpec
+  ValueId output = 0;
 };
 
 // The lowest position that a row at `position` attends to.
@@ -77,37 +121,62 @@ WARPFUSE_HOST_DEVICE constexpr int first_visible(int position, int window) {
 }
 
 // Turns logits into a RowResult, as model/sampling.h specifies.
-struct Sample {};
+struct Sample {
+  ValueId logits = 0;
+};
 
 using Stage = std::variant<Embed, Linear, Attention, Sample>;
 
-// The last two stages are the head and Sample, and run only for rows with an Output.
-// Views the spec's tensors, which must live until a back end has loaded them.
-struct Plan {
-  Dimensions dimensions;
-  std::vector<Rope> ropes;
-  std::vector<Stage> stages;
-  std::vector<std::shared_ptr<const void>> storage;  // of tensors that are not the spec's
-
-  const Embed& embed() const { return std::get<Embed>(stages.front()); }
-  const Linear& head() const { return std::get<Linear>(stages[stages.size() - 2]); }
-  std::span<const Stage> layers() const { return {stages.begin() + 1, stages.end() - 2}; }
-  Embed& embed() { return std::get<Embed>(stages.front()); }
-  Linear& head() { return std::get<Linear>(stages[stages.size() - 2]); }
-  std::span<Stage> layers() { return {stages.begin() + 1, stages.end() - 2}; }
-
-  bool tied() const { return embed().tokens.data == head().parts.front().weight.floats().data; }
-};
-
-// Every matrix is to be held in floating point, until model/recipe.h says otherwise.
-Plan make_plan(const ModelSpec& spec);
-
-// Joins lambdas into one visitor for a Stage or an Epilogue.
+// Joins lambdas into one visitor, which does not compile unless each kind has one.
 template <class... Lambdas>
 struct Overloaded : Lambdas... {
   using Lambdas::operator()...;
 };
 template <class... Lambdas>
 Overloaded(Lambdas...) -> Overloaded<Lambdas...>;
+
+Access access_of(const Stage& stage);
+
+// Views the spec's tensors, which must live until a back end has loaded them.
+struct Plan {
+  Dimensions dimensions;
+  std::vector<Rope> ropes;
+  std::vector<Value> values;
+  std::vector<Stage> stages;
+  std::vector<ValueId> outputs;
+  std::vector<std::shared_ptr<const void>> storage;  // of tensors that are not the spec's
+
+  ValueId add_value(int width, ValueType type);
+  Dataflow dataflow() const;  // with a step for each stage
+  std::vector<HeadShape> caches() const;
+
+  // No stage from this one on changes a sequence's state, so rows without an Output may be dropped.
+  size_t drop_rows_from() const;
+
+  // The rest is for a plan that samples. Its head is the Linear that writes the logits, and its
+  // layers lie between the Embed and the head.
+  size_t head_stage() const;
+  const Embed& embed() const { return std::get<Embed>(stages.front()); }
+  const Linear& head() const { return std::get<Linear>(stages[head_stage()]); }
+  std::span<const Stage> layers() const { return std::span(stages).subspan(1, head_stage() - 1); }
+  Embed& embed() { return std::get<Embed>(stages.front()); }
+  Linear& head() { return std::get<Linear>(stages[head_stage()]); }
+  std::span<Stage> layers() { return std::span(stages).subspan(1, head_stage() - 1); }
+};
+
+// Calls `visit(linear)` for each Linear among some stages.
+template <class Stages, class Visitor>
+void for_each_linear(Stages&& stages, Visitor visit) {
+  for (auto& stage : stages) {
+    if (auto* linear = std::get_if<Linear>(&stage)) visit(*linear);
+  }
+}
+
+// Every matrix is to be held in floating point, until model/recipe.h says otherwise.
+Plan make_plan(const ModelSpec& spec);
+
+// Stages that together do what `whole` does, so that each can have an encoding of its own. They are
+// Linears with `counts` of its parts in turn.
+std::vector<Stage> split_linear(Plan& plan, const Linear& whole, std::span<const int> counts);
 
 }  // namespace warpfuse

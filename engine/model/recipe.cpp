@@ -14,108 +14,137 @@ namespace {
 // From this hidden size on, INT4 takes groups of 128.
 constexpr int kWideModel = 4096;
 
-template <class AnyPlan, class Visitor>
-void for_each_layer_linear(AnyPlan& plan, Visitor visit) {
-  for (auto& stage : plan.layers()) {
-    if (auto* linear = std::get_if<Linear>(&stage)) visit(*linear);
-  }
+Encoding stored_encoding(const Matrix& matrix) {
+  return {matrix.format(), {matrix.input_order().begin(), matrix.input_order().end()}};
 }
 
-// Parts that cannot share an encoding are widened.
-Encoding stored_encoding(const Linear& stage) {
-  const Matrix& first = stage.parts.front().weight;
-  WeightFormat format = first.format();
-  for (const Projection& part : stage.parts) {
-    if (!part.weight.format().per_channel) format.per_channel = false;
-    if (!format.includes(part.weight.format()) ||
-        !std::ranges::equal(part.weight.input_order(), first.input_order())) {
-      return {};
-    }
-  }
-  return {format, {first.input_order().begin(), first.input_order().end()}};
+WeightFormat per_channel(QuantType type) { return {type, kLargestGroup, /*per_channel=*/true}; }
+
+bool takes_inputs_in(QuantType type, WeightFormat format) {
+  return format.type == type && takes_quantized_inputs(format);
 }
 
-WeightFormat per_channel(Codes codes) { return {codes, kLargestGroup, /*per_channel=*/true}; }
-
-bool takes_inputs_in(Codes codes, WeightFormat format) {
-  return format.codes == codes && takes_quantized_inputs(format);
-}
-
-int default_group_size(Codes codes, int hidden_size) {
-  if (codes == Codes::kInt4) return hidden_size >= kWideModel ? 128 : 64;
+int default_group_size(QuantType type, int hidden_size) {
+  if (bits_of(type) == 4) return hidden_size >= kWideModel ? 128 : 64;
   return hidden_size % 128 == 0 ? 128 : 64;
 }
 
-void quantize_head_and_embedding(Plan& plan) {
-  constexpr WeightFormat kFormat{Codes::kInt8, 64};
-  if (!plan.head().encoding.format.quantized()) plan.head().encoding = {kFormat};
-  plan.embed().encoding = {kFormat};
-}
+// Chooses the encodings in a plan's layers.
+class LayerEncoder {
+ public:
+  LayerEncoder(const WeightRecipe& recipe, Plan& plan)
+      : recipe_(recipe),
+        plan_(plan),
+        stored_(stored_layer_format(plan).type),
+        type_(recipe.type.value_or(stored_)) {}
+
+  // The Linear itself, or one for each run of its parts that can share an encoding.
+  std::vector<Stage> encode(const Linear& stage) const {
+    std::vector<int> counts;
+    for (size_t index = 0; index < stage.parts.size(); ++index) {
+      if (index == 0 || !can_share(stage.parts[index - 1], stage.parts[index])) counts.push_back(0);
+      ++counts.back();
+    }
+    std::vector<Stage> stages =
+        counts.size() == 1 ? std::vector<Stage>{stage} : split_linear(plan_, stage, counts);
+    for_each_linear(stages, [&](Linear& linear) {
+      linear.encoding = encoding_of(linear.parts.front());
+      for (const Projection& part : linear.parts) {
+        linear.encoding.format.per_channel &= encoding_of(part).format.per_channel;
+      }
+    });
+    return stages;
+  }
+
+ private:
+  Encoding encoding_of(const Projection& part) const {
+    const WeightFormat format = part.weight.format();
+    if (type_ != QuantType::kNone && type_ == recipe_.prefill_type) {
+      if (!takes_inputs_in(type_, format)) return {per_channel(type_)};
+    } else if (type_ != stored_ && type_ != format.type) {
+      const int usual = default_group_size(type_, plan_.dimensions.hidden_size);
+      return {.format = {type_, recipe_.group_size.value_or(usual)}};
+    }
+    return stored_encoding(part.weight);
+  }
+
+  // Per-channel weights are also weights in groups, all with the same scale.
+  bool can_share(const Projection& first, const Projection& second) const {
+    const Encoding a = encoding_of(first);
+    const Encoding b = encoding_of(second);
+    return (a.format.includes(b.format) || b.format.includes(a.format)) &&
+           a.input_order == b.input_order;
+  }
+
+  const WeightRecipe& recipe_;
+  Plan& plan_;
+  const QuantType stored_;  // of most weights
+  const QuantType type_;
+};
 
 void choose_encodings(const WeightRecipe& recipe, Plan& plan) {
-  const Codes stored = stored_layer_format(plan).codes;
-  const Codes codes = recipe.codes.value_or(stored);
-  const bool shared_with_prompts = codes != Codes::kNone && codes == recipe.prompt_codes;
-  for_each_layer_linear(plan, [&](Linear& stage) {
-    stage.encoding = stored_encoding(stage);
-    if (shared_with_prompts) {
-      if (!takes_inputs_in(codes, stage.encoding.format)) stage.encoding = {per_channel(codes)};
-    } else if (codes != stored && codes != stage.encoding.format.codes) {
-      const int usual = default_group_size(codes, plan.dimensions.hidden_size);
-      stage.encoding = {.format = {codes, recipe.group_size.value_or(usual)}};
-    }
-  });
+  const LayerEncoder encoder(recipe, plan);
+  for (size_t index = plan.head_stage(); index-- > 0;) {
+    const auto* linear = std::get_if<Linear>(&plan.stages[index]);
+    if (linear == nullptr) continue;
+    const std::vector<Stage> encoded = encoder.encode(*linear);
+    const auto place = plan.stages.erase(plan.stages.begin() + static_cast<ptrdiff_t>(index));
+    plan.stages.insert(place, encoded.begin(), encoded.end());
+  }
 
   // The head runs alone after a prompt, with no step ahead of it that could gather its inputs.
   Linear& head = plan.head();
-  if (head.parts.front().weight.input_order().empty()) head.encoding = stored_encoding(head);
-  if (recipe.codes) quantize_head_and_embedding(plan);
+  const Matrix& head_weights = head.parts.front().weight;
+  if (head_weights.input_order().empty()) head.encoding = stored_encoding(head_weights);
+  if (!recipe.type) return;
+  constexpr WeightFormat kHeadFormat{QuantType::kInt8, 64};
+  if (!head.encoding.format.quantized()) head.encoding = {kHeadFormat};
+  plan.embed().encoding = {kHeadFormat};
 }
 
 // What the checkpoint declares for every part, if their codes are kept and can take such inputs.
 // The parts share their inputs, and the largest of their fixed scales clips the fewest.
 RowQuantizer declared_inputs(const Linear& stage) {
   RowQuantizer shared = stage.parts.front().weight.declared_inputs();
-  if (!takes_inputs_in(shared.codes, stage.encoding.format)) return {};
+  if (!takes_inputs_in(shared.type, stage.encoding.format)) return {};
   for (const Projection& part : stage.parts) {
     const RowQuantizer own = part.weight.declared_inputs();
-    if (own.codes != shared.codes || !stage.encoding.keeps(part.weight)) return {};
+    if (own.type != shared.type || !stage.encoding.keeps(part.weight)) return {};
     const bool fixed = own.fixed_scale > 0 && shared.fixed_scale > 0;
     shared.fixed_scale = fixed ? std::max(own.fixed_scale, shared.fixed_scale) : 0;
   }
   return shared;
 }
 
-void choose_prompt_inputs(std::optional<Codes> wanted, Linear& stage) {
+void choose_prefill_quantizer(std::optional<QuantType> wanted, Linear& stage) {
   const RowQuantizer declared = declared_inputs(stage);
-  const Codes codes = wanted.value_or(declared.codes);
-  if (codes == Codes::kNone) return;
-  RowQuantizer& inputs = stage.prompt_inputs;
-  inputs = codes == declared.codes ? declared : RowQuantizer{codes};
+  const QuantType type = wanted.value_or(declared.type);
+  if (type == QuantType::kNone) return;
+  RowQuantizer& inputs = stage.prefill_quantizer;
+  inputs = type == declared.type ? declared : RowQuantizer{type};
   // Behind a norm, outliers lie in few columns, so their extra bits are cheap. The hidden units
   // have them everywhere.
-  inputs.keeps_outliers =
-      codes == Codes::kInt8 && stage.input == Input::kResidual && inputs.fixed_scale == 0;
-  if (takes_inputs_in(codes, stage.encoding.format)) return;
-  stage.prompt_copy = Encoding{per_channel(codes), stage.encoding.input_order};
+  inputs.keeps_outliers = type == QuantType::kInt8 && stage.prologue && inputs.fixed_scale == 0;
+  if (takes_inputs_in(type, stage.encoding.format)) return;
+  stage.prefill_copy = Encoding{per_channel(type), stage.encoding.input_order};
 }
 
 template <class FormatOf>
 WeightFormat commonest_format(const Plan& plan, FormatOf format_of) {
-  std::map<std::tuple<Codes, int, bool>, int64_t> weights;
-  for_each_layer_linear(plan, [&](const Linear& stage) {
+  std::map<std::tuple<QuantType, int, bool>, int64_t> weights;
+  for_each_linear(plan.layers(), [&](const Linear& stage) {
     for (const Projection& part : stage.parts) {
       const WeightFormat format = format_of(stage, part);
       if (!format.quantized()) continue;
-      weights[{format.codes, format.group_size, format.per_channel}] +=
+      weights[{format.type, format.group_size, format.per_channel}] +=
           int64_t{part.weight.rows()} * stage.inputs();
     }
   });
   if (weights.empty()) return {};
   const auto most =
       std::ranges::max_element(weights, {}, [](const auto& entry) { return entry.second; });
-  const auto [codes, group_size, is_per_channel] = most->first;
-  return {codes, group_size, is_per_channel};
+  const auto [type, group_size, is_per_channel] = most->first;
+  return {type, group_size, is_per_channel};
 }
 
 }  // namespace
@@ -124,9 +153,9 @@ void apply_recipe(const WeightRecipe& recipe, Plan& plan) {
   if (recipe.group_size > kLargestFittedGroup) {
     fail<std::logic_error>("the quantiser takes no groups of ", *recipe.group_size);
   }
-  if (recipe.codes != Codes::kNone) choose_encodings(recipe, plan);
-  for_each_layer_linear(plan,
-                        [&](Linear& stage) { choose_prompt_inputs(recipe.prompt_codes, stage); });
+  if (recipe.type != QuantType::kNone) choose_encodings(recipe, plan);
+  for_each_linear(plan.layers(),
+                  [&](Linear& stage) { choose_prefill_quantizer(recipe.prefill_type, stage); });
 }
 
 WeightFormat stored_layer_format(const Plan& plan) {
@@ -139,22 +168,22 @@ WeightFormat layer_format(const Plan& plan) {
       plan, [](const Linear& stage, const Projection&) { return stage.encoding.format; });
 }
 
-Codes prompt_codes(const Plan& plan) {
+QuantType prefill_type(const Plan& plan) {
   const auto format_of = [](const Linear& stage, const Projection&) {
-    return WeightFormat{stage.prompt_inputs.codes};
+    return WeightFormat{stage.prefill_quantizer.type};
   };
-  return commonest_format(plan, format_of).codes;
+  return commonest_format(plan, format_of).type;
 }
 
 double bits_per_weight(WeightFormat format, int columns, int float_bits) {
   if (!format.quantized()) return float_bits;
-  return bits_of(format.codes) + 8.0 * sizeof(GroupScale) * format.groups(columns) / columns;
+  return bits_of(format.type) + 8.0 * sizeof(GroupScale) * format.groups(columns) / columns;
 }
 
 double bits_per_layer_weight(const Plan& plan, int float_bits) {
   double bits = 0;
   double weights = 0;
-  for_each_layer_linear(plan, [&](const Linear& stage) {
+  for_each_linear(plan.layers(), [&](const Linear& stage) {
     const double count = static_cast<double>(stage.outputs()) * stage.inputs();
     bits += count * bits_per_weight(stage.encoding.format, stage.inputs(), float_bits);
     weights += count;
@@ -162,14 +191,14 @@ double bits_per_layer_weight(const Plan& plan, int float_bits) {
   return bits / weights;
 }
 
-std::string_view name_of_weights(const Plan& plan, DType precision) {
+std::string_view name_of_weights(const Plan& plan, DType dtype) {
   const WeightFormat format = layer_format(plan);
-  return format.quantized() ? name_of(format.codes) : name_of(precision);
+  return format.quantized() ? name_of(format.type) : name_of(dtype);
 }
 
 std::string_view name_of_prefill(const Plan& plan) {
-  const Codes codes = prompt_codes(plan);
-  return codes == Codes::kNone ? "exact" : name_of(codes);
+  const QuantType type = prefill_type(plan);
+  return type == QuantType::kNone ? "exact" : name_of(type);
 }
 
 }  // namespace warpfuse

@@ -8,19 +8,19 @@
 namespace warpfuse {
 
 struct WeightRecipe {
-  // Of the layers. Matrices that are stored with these codes stay as they are, and so do all layers
-  // if most are. The embedding and an unquantised head become INT8. kNone widens every matrix, and
-  // unset keeps every one as it is stored.
-  std::optional<Codes> codes;
+  // Of the layers. Matrices that are stored in this type stay as they are, and so do all layers if
+  // most are. The embedding and an unquantised head become INT8. kNone dequantises every matrix,
+  // and unset keeps every one as it is stored.
+  std::optional<QuantType> type;
   std::optional<int> group_size;  // of layers that are quantised here: 32, 64 or 128
   // What prompt rows quantise their inputs to in the layers: kFp8, kInt8 or kNone. Unset, whatever
-  // the checkpoint declares. If the layers have these codes too, all of their matrices that cannot
+  // the checkpoint declares. If the layers have this type too, all of their matrices that cannot
   // take such inputs are quantised per channel. Otherwise those get a second copy.
-  std::optional<Codes> prompt_codes = Codes::kNone;
+  std::optional<QuantType> prefill_type = QuantType::kNone;
 };
 
-// Sets the encodings of a plan that make_plan() gave. It reads no weights: model/column_weights.h
-// completes them when it is time to load.
+// Sets the encodings of a plan that make_plan() gave, and splits each Linear whose parts cannot
+// share one. It reads no weights: model/column_weights.h completes them when it is time to load.
 void apply_recipe(const WeightRecipe& recipe, Plan& plan);
 
 // That of most quantised weights in the layers: as stored, or once the recipe is applied.
@@ -28,14 +28,14 @@ WeightFormat stored_layer_format(const Plan& plan);
 WeightFormat layer_format(const Plan& plan);
 
 // What prompt rows quantise the inputs of most weights to, or kNone if they quantise none.
-Codes prompt_codes(const Plan& plan);
+QuantType prefill_type(const Plan& plan);
 
-// Codes and scales included. `float_bits` is the width of matrices that are not quantised.
+// Scales included. `float_bits` is the width of matrices that are not quantised.
 double bits_per_weight(WeightFormat format, int columns, int float_bits);
 double bits_per_layer_weight(const Plan& plan, int float_bits);
 
 // As the options `precision` and `prefill` spell them.
-std::string_view name_of_weights(const Plan& plan, DType precision);
+std::string_view name_of_weights(const Plan& plan, DType dtype);
 std::string_view name_of_prefill(const Plan& plan);
 
 }  // namespace warpfuse

@@ -14,23 +14,43 @@ namespace warpfuse {
 struct Dimensions {
   int vocab_size = 0;  // rows of the embedding, which may exceed the tokenizer's ids
   int hidden_size = 0;
-  int mlp_size = 0;
-  int heads = 0;
-  int kv_heads = 0;   // divides `heads`; query head h reads KV head h / (heads / kv_heads)
-  int head_size = 0;  // even, and at most kMaxHeadSize
-  int layers = 0;
   int max_positions = 0;
 };
 
 inline constexpr int kMaxHeadSize = 128;
 
+// Of one attention layer.
+struct HeadShape {
+  int heads = 0;
+  int kv_heads = 0;   // divides `heads`; query head h reads KV head h / group()
+  int head_size = 0;  // even, and at most kMaxHeadSize
+
+  int group() const { return heads / kv_heads; }
+  // Where the query, key and value heads are numbered in one run, in that order.
+  int first_key() const { return heads; }
+  int first_value() const { return heads + kv_heads; }
+};
+
 enum class NormKind : uint8_t { kNone, kRms, kLayer };
+
+WARPFUSE_HOST_DEVICE constexpr bool subtracts_mean(NormKind kind) {
+  switch (kind) {
+    case NormKind::kLayer:
+      return true;
+    case NormKind::kNone:
+    case NormKind::kRms:
+      return false;
+  }
+  __builtin_unreachable();
+}
 
 struct Norm {
   NormKind kind = NormKind::kNone;
   float epsilon = 0;
   TensorView gain;
   TensorView bias;  // optional
+
+  explicit operator bool() const { return kind != NormKind::kNone; }
 };
 
 // y = x Wᵀ + b
@@ -47,7 +67,23 @@ struct Rope {
 
 enum class Activation : uint8_t { kGeluTanh, kGeluErf, kSilu };
 
+// Calls `visit.operator()<kActivation>()`.
+WARPFUSE_DISPATCH
+template <class Visitor>
+WARPFUSE_HOST_DEVICE decltype(auto) with_activation(Activation activation, Visitor visit) {
+  switch (activation) {
+    case Activation::kSilu:
+      return visit.template operator()<Activation::kSilu>();
+    case Activation::kGeluTanh:
+      return visit.template operator()<Activation::kGeluTanh>();
+    case Activation::kGeluErf:
+      return visit.template operator()<Activation::kGeluErf>();
+  }
+  __builtin_unreachable();
+}
+
 struct LayerSpec {
+  HeadShape heads;
   Norm attention_norm;
   Projection query, key, value, output;
   Norm query_norm, key_norm;  // RMS over each head before RoPE, for both or neither
@@ -61,7 +97,7 @@ struct LayerSpec {
 
 struct ModelSpec {
   Dimensions dimensions;
-  DType stored_dtype = DType::kF32;  // of the layers' matrices, unless they are quantised
+  DType stored_dtype = DType::kF32;  // of the layers' matrices, or else of the embedding
   TensorView token_embedding;        // [vocab_size, hidden_size]
   TensorView position_embedding;     // optional, [max_positions, hidden_size]
   std::vector<Rope> ropes;

@@ -27,7 +27,7 @@ void attend_tile(const Cpu& cpu, const AttentionCall& call, const HeadCache& cac
   cpu.kernels.attend({.each = std::span(queries).first(count),
                       .scale = call.scale,
                       .pool = &cache.pool(),
-                      .source = {0, cache.place_of(kv_head)},
+                      .kv_head = cache.place_of(0, kv_head),
                       .pages = cache.pages()});
 
   for (int row = 0; row < count; ++row) {
@@ -44,7 +44,7 @@ void attend_tile(const Cpu& cpu, const AttentionCall& call, const HeadCache& cac
 
 void attention(const Cpu& cpu, const AttentionCall& call) {
   const int tiles = ceil_div(call.queries.tokens() * call.group(), kMaxTileRows);
-  HeadCache cache(cpu, call.keys, /*group=*/1, /*layers=*/1);
+  HeadCache cache(cpu, call.keys, /*group=*/1, /*pairs=*/1);
   cache.for_each_part([&](cpu::Range kv_heads) {
     cache.fill(0, call.keys, call.values);
     cpu.pool.parallel_for((kv_heads.end - kv_heads.begin) * tiles, [&](int task) {

@@ -11,6 +11,10 @@ using cpu::GradientPass;
 using cpu::GradientTile;
 using cpu::kMaxTileRows;
 
+// The arrays of the other side, in its HeadCache.
+constexpr int kHeads = 0;
+constexpr int kPartners = 1;
+
 // The weights are computed twice, once for each side. In return no two tasks add to one gradient.
 class Backward {
  public:
@@ -59,10 +63,10 @@ class Backward {
 
   void run_side(Side own, Side other, void (Backward::*finish)(Work&) const) const {
     const int tiles = ceil_div(own.heads.tokens(), kMaxTileRows);
-    HeadCache cache(cpu_, other.heads, other.group, /*layers=*/2);
+    HeadCache cache(cpu_, other.heads, other.group, /*pairs=*/2);
     cache.for_each_part([&](cpu::Range kv_heads) {
-      cache.fill(GradientPass::kHeadLayer, other.heads, other.heads);
-      cache.fill(GradientPass::kPartnerLayer, other.partners, other.partners);
+      cache.fill(kHeads, other.heads, other.heads);
+      cache.fill(kPartners, other.partners, other.partners);
       cpu_.pool.parallel_for((kv_heads.end - kv_heads.begin) * own.group * tiles, [&](int task) {
         Work work{cache, kv_heads.begin * own.group + task / tiles, task % tiles * kMaxTileRows};
         GradientTile& tile = work.tile;
@@ -105,7 +109,8 @@ class Backward {
     cpu_.kernels.add_gradients({.rows_are_keys = rows_are_keys,
                                 .scale = call_.scale,
                                 .pool = &work.others.pool(),
-                                .kv_head = work.others.place_of(other_head),
+                                .head = work.others.place_of(kHeads, other_head),
+                                .partner = work.others.place_of(kPartners, other_head),
                                 .log_sums = log_sums_.data() + first_query,
                                 .offsets = offsets_.data() + first_query},
                                work.tile);

@@ -10,33 +10,33 @@ constexpr size_t kHeadCacheBytes = size_t{2} << 20;
 
 int pages_of(const Heads& heads) { return std::max(ceil_div(heads.tokens(), kPageTokens), 1); }
 
-cpu::KvPool place_pool(const Heads& like, int heads, int layers, Arena&& arena) {
-  return {{.kv_heads = heads, .head_size = like.size(), .layers = layers},
-          {.precision = like.dtype, .pages = pages_of(like)},
-          arena};
+cpu::KvPool place_pool(const Heads& like, int heads, Arena&& arena) {
+  const HeadShape shape{heads, heads, like.size()};
+  return cpu::KvPool::place({&shape, 1}, {.dtype = like.dtype, .pages = pages_of(like)}, arena)
+      .front();
 }
 
-size_t pool_bytes(const Heads& like, int heads, int layers) {
-  return place_pool(like, heads, layers, Arena()).page_bytes() * pages_of(like);
+size_t pool_bytes(const Heads& like, int heads) {
+  return place_pool(like, heads, Arena()).page_bytes() * pages_of(like);
 }
 
 }  // namespace
 
-HeadCache::HeadCache(const Cpu& cpu, const Heads& like, int group, int layers)
+HeadCache::HeadCache(const Cpu& cpu, const Heads& like, int group, int pairs)
     : cpu_(cpu),
       group_(group),
       groups_(like.count() / group),
       capacity_(std::min(
-          static_cast<int>(ceil_div(kHeadCacheBytes, pool_bytes(like, group, layers))), groups_)),
-      bytes_(pool_bytes(like, capacity_ * group, layers)),
+          static_cast<int>(ceil_div(kHeadCacheBytes, pool_bytes(like, group * pairs))), groups_)),
+      bytes_(pool_bytes(like, capacity_ * group * pairs)),
       memory_(bytes_),
-      pool_(place_pool(like, capacity_ * group, layers, Arena(memory_.data(), bytes_))),
+      pool_(place_pool(like, capacity_ * group * pairs, Arena(memory_.data(), bytes_))),
       pages_(pages_of(like)) {
   std::fill_n(memory_.data(), bytes_, std::byte{0});
   std::iota(pages_.begin(), pages_.end(), 0);
 }
 
-void HeadCache::fill(int layer, const Heads& keys, const Heads& values) const {
+void HeadCache::fill(int pair, const Heads& keys, const Heads& values) const {
   const int pages = pages_of(keys);
   cpu_.pool.parallel_for((part_.end - part_.begin) * group_ * pages, [&](int task) {
     const int head = part_.begin * group_ + task / pages;
@@ -47,7 +47,7 @@ void HeadCache::fill(int layer, const Heads& keys, const Heads& values) const {
     for (int token = 0; token < std::min(kPageTokens, keys.tokens() - first); ++token) {
       cpu_.read(keys, head, first + token, key);
       cpu_.read(values, head, first + token, value);
-      cpu_.kernels.append(pool_, {key, value, page, token, {layer, place_of(head)}});
+      cpu_.kernels.append(pool_, {key, value, page, token, place_of(pair, head)});
     }
   });
 }

@@ -9,8 +9,8 @@ namespace warpfuse::ops {
 
 class HeadCache {
  public:
-  // Has room for `layers` pairs of arrays like `like`, for a few MB of heads or for one group.
-  HeadCache(const Cpu& cpu, const Heads& like, int group, int layers);
+  // Has room for `pairs` pairs of arrays like `like`, for a few MB of heads or for one group.
+  HeadCache(const Cpu& cpu, const Heads& like, int group, int pairs);
 
   // Calls visit(groups) for as many at a time as there is room for.
   template <class Visitor>
@@ -22,8 +22,10 @@ class HeadCache {
   }
 
   // These two concern the part that is being visited.
-  void fill(int layer, const Heads& keys, const Heads& values) const;
-  int place_of(int head) const { return head - part_.begin * group_; }
+  void fill(int pair, const Heads& keys, const Heads& values) const;
+  int place_of(int pair, int head) const {
+    return (pair * capacity_ - part_.begin) * group_ + head;
+  }
 
   const cpu::KvPool& pool() const { return pool_; }
   const int32_t* pages() const { return pages_.data(); }

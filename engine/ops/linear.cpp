@@ -30,7 +30,7 @@ class LinearPass {
         product_{.matrix = matrix,
                  .exact = call.x.dtype == DType::kF32,
                  .operands = operands_.data(),
-                 .finish = call.activation ? cpu::Finish::kActivate : cpu::Finish::kStore,
+                 .epilogue = call.activation ? Epilogue::kActivate : Epilogue::kStore,
                  .activation = call.activation.value_or(Activation{})} {
     if (call.bias) cpu.read(call.bias, 0, bias_.data());
   }

@@ -52,7 +52,7 @@ class SymmetricCodes final : public StoredCodes {
     const WeightFormat format = header().format;
     for (int row = first_row; row < first_row + count; ++row, to.codes += values_.columns()) {
       const GroupScale scale =
-          quantize_weights(format.codes, row_of(values_, row), reach_[row], to.codes);
+          quantize_weights(format.type, row_of(values_, row), reach_[row], to.codes);
       to.scales = std::fill_n(to.scales, format.groups(values_.columns()), scale);
     }
   }
@@ -97,10 +97,10 @@ Weights Weights::plain(const Cpu& cpu, const TensorView& values, DType dtype) {
 Weights Weights::quantized(const Cpu& cpu, const TensorView& values, Quantization how) {
   std::vector<float> reach = reach_of_rows(cpu, values);
   if (how.granularity == Granularity::kGroup) {
-    return {cpu, values, DType::kF32, {how.codes, how.group_size}};
+    return {cpu, values, DType::kF32, {how.type, how.group_size}};
   }
   if (how.granularity == Granularity::kTensor) std::ranges::fill(reach, std::ranges::max(reach));
-  const WeightFormat format{how.codes, kLargestGroup};
+  const WeightFormat format{how.type, kLargestGroup};
   const Matrix codes(std::make_shared<SymmetricCodes>(values, format, std::move(reach)));
   return {cpu, codes, DType::kF32, format};
 }

@@ -11,7 +11,7 @@ namespace warpfuse::ops {
 enum class Granularity : uint8_t { kTensor, kChannel, kGroup };
 
 struct Quantization {
-  Codes codes = Codes::kInt8;
+  QuantType type = QuantType::kInt8;
   Granularity granularity = Granularity::kChannel;
   int group_size = 0;  // only for kGroup, and at most kLargestFittedGroup
 };

@@ -22,7 +22,7 @@ void quantize_channels(const Matrix& matrix, const Encoding& encoding, CodedRows
       row[column] = values[start + input] * column_scales[input];
     }
     const GroupScale scale =
-        quantize_weights(encoding.format.codes, row, largest_magnitude(row), to.codes + start);
+        quantize_weights(encoding.format.type, row, largest_magnitude(row), to.codes + start);
     to.scales = std::fill_n(to.scales, encoding.format.groups(columns), scale);
   }
 }

@@ -1,5 +1,4 @@
 // The forms in which back ends hold a matrix. Every published layout is converted to one of them.
-//
 // A quantised weight is the level of its code times the scale of its group, which is a run of one
 // row's columns. Levels are exact in FP16 and in BF16, so a kernel adds no error by unpacking them.
 #pragma once
@@ -13,39 +12,91 @@
 
 namespace warpfuse {
 
-enum class Codes : uint8_t {
-  kNone,  // plain floating-point numbers
-  kInt8,  // level = code - zero
-  kFp8,   // level = the code read as E4M3
-  kInt4,  // level = code - zero / 16
+enum class QuantType : uint8_t { kNone, kInt8, kFp8, kInt4 };
+
+inline constexpr QuantType kQuantTypes[] = {QuantType::kInt8, QuantType::kFp8, QuantType::kInt4};
+
+// How a code becomes a level.
+enum class CodeKind : uint8_t {
+  kNone,     // the weights are plain floating-point numbers
+  kInteger,  // level = code - zero point
+  kE4m3,     // level = the code read as an 8-bit float
 };
 
-WARPFUSE_HOST_DEVICE constexpr int bits_of(Codes codes) { return codes == Codes::kInt4 ? 4 : 8; }
+// All that packing, unpacking and the quantisers know of a type. Both back ends derive its block
+// layout from `bits`, and its dequantisation from `kind` and `zero_steps`.
+struct QuantTraits {
+  const char* name;  // as the options spell it
+  CodeKind kind;
+  int bits;            // of a code, or of a tensor core's operand if there is none
+  int zero_steps;      // a GroupScale counts its zero point in this many steps from code to code
+  int smallest_group;  // that the kernels take
 
-// "int8", "fp8" or "int4", as the options spell them.
-std::string_view name_of(Codes codes);
-std::optional<Codes> codes_named(std::string_view name);
+  WARPFUSE_HOST_DEVICE constexpr float zero_unit() const {
+    return 1.0F / static_cast<float>(zero_steps);
+  }
+};
 
 inline constexpr int kSmallestGroup = 32;
 inline constexpr int kLargestGroup = 512;  // a scale for more columns is repeated
 inline constexpr int kMiddleCode = 128;
 
+WARPFUSE_HOST_DEVICE constexpr QuantTraits traits_of(QuantType type) {
+  switch (type) {
+    case QuantType::kNone:
+      return {"unquantised", CodeKind::kNone, 16, 1, kSmallestGroup};
+    case QuantType::kInt8:
+      return {"int8", CodeKind::kInteger, 8, 1, kSmallestGroup};
+    case QuantType::kFp8:
+      return {"fp8", CodeKind::kE4m3, 8, 1, 2 * kSmallestGroup};
+    case QuantType::kInt4:
+      return {"int4", CodeKind::kInteger, 4, 16, kSmallestGroup};
+  }
+  __builtin_unreachable();
+}
+
+// Calls `visit.operator()<kType>()`, so that a kernel is compiled for each type.
+WARPFUSE_DISPATCH
+template <class Visitor>
+WARPFUSE_HOST_DEVICE decltype(auto) with_quant_type(QuantType type, Visitor visit) {
+  switch (type) {
+    case QuantType::kNone:
+      return visit.template operator()<QuantType::kNone>();
+    case QuantType::kInt8:
+      return visit.template operator()<QuantType::kInt8>();
+    case QuantType::kFp8:
+      return visit.template operator()<QuantType::kFp8>();
+    case QuantType::kInt4:
+      return visit.template operator()<QuantType::kInt4>();
+  }
+  __builtin_unreachable();
+}
+
+WARPFUSE_HOST_DEVICE constexpr int bits_of(QuantType type) { return traits_of(type).bits; }
+constexpr std::string_view name_of(QuantType type) { return traits_of(type).name; }
+
+constexpr std::optional<QuantType> quant_type_named(std::string_view name) {
+  for (const QuantType type : kQuantTypes) {
+    if (name == name_of(type)) return type;
+  }
+  return std::nullopt;
+}
+
 struct WeightFormat {
-  Codes codes = Codes::kNone;
-  // A power of two from kSmallestGroup to kLargestGroup, and at least 64 in FP8. A row's last group
-  // may be short.
+  QuantType type = QuantType::kNone;
+  // A power of two from the type's smallest group to kLargestGroup. A row's last one may be short.
   int group_size = 0;
-  // All groups of a row have one scale, and in INT8 the zero kMiddleCode. Only with 8-bit codes in
-  // groups of kLargestGroup.
+  // All groups of a row have one scale, and in INT8 the zero point kMiddleCode. Only with 8-bit
+  // codes in groups of kLargestGroup.
   bool per_channel = false;
 
-  bool quantized() const { return codes != Codes::kNone; }
+  bool quantized() const { return type != QuantType::kNone; }
   WARPFUSE_HOST_DEVICE int groups(int columns) const { return ceil_div(columns, group_size); }
   bool operator==(const WeightFormat&) const = default;
 
   // Whether a matrix in the other format is in this one too.
   bool includes(WeightFormat other) const {
-    return codes == other.codes && group_size == other.group_size &&
+    return type == other.type && group_size == other.group_size &&
            (other.per_channel || !per_channel);
   }
 };
@@ -58,7 +109,7 @@ WARPFUSE_HOST_DEVICE To bits_as(From from) {
   return to;
 }
 
-// An FP32 scale whose lowest byte gives way to the zero. FP16 and BF16 scales stay exact.
+// An FP32 scale whose lowest byte gives way to the zero point. FP16 and BF16 scales stay exact.
 struct GroupScale {
   uint32_t word = 0;
 
@@ -73,7 +124,6 @@ struct GroupScale {
   bool operator==(const GroupScale&) const = default;
 };
 
-inline constexpr int kInt4ZeroSteps = 16;  // of an INT4 zero, from one code to the next
 inline constexpr float kLargestE4m3 = 448;
 
 // NaN gives `lowest`.
@@ -104,14 +154,21 @@ WARPFUSE_HOST_DEVICE uint8_t float_to_e4m3(float value) {
   return static_cast<uint8_t>(sign | (magnitude < 0x1p-6F ? subnormal : normal));
 }
 
-WARPFUSE_HOST_DEVICE float level_of(Codes codes, uint8_t code, int zero) {
-  if (codes == Codes::kFp8) return e4m3_to_float(code);
-  if (codes == Codes::kInt8) return static_cast<float>(code - zero);
-  return static_cast<float>(code * kInt4ZeroSteps - zero) / kInt4ZeroSteps;
+WARPFUSE_HOST_DEVICE float level_of(QuantType type, uint8_t code, int zero) {
+  const QuantTraits traits = traits_of(type);
+  switch (traits.kind) {
+    case CodeKind::kInteger:
+      return static_cast<float>(code) - static_cast<float>(zero) * traits.zero_unit();
+    case CodeKind::kE4m3:
+      return e4m3_to_float(code);
+    case CodeKind::kNone:
+      break;
+  }
+  __builtin_unreachable();
 }
 
-WARPFUSE_HOST_DEVICE float weight_of(Codes codes, uint8_t code, GroupScale group) {
-  return level_of(codes, code, group.zero()) * group.scale();
+WARPFUSE_HOST_DEVICE float weight_of(QuantType type, uint8_t code, GroupScale group) {
+  return level_of(type, code, group.zero()) * group.scale();
 }
 
 // A view of consecutive rows of a quantised matrix, in no back end's layout.

@@ -27,9 +27,15 @@ void widen_all(const TensorView& tensor, float* to, Widen widen) {
 }
 
 void widen_all(const TensorView& tensor, float* to) {
-  if (tensor.dtype == DType::kF32) return widen_all<float>(tensor, to, [](float x) { return x; });
-  if (tensor.dtype == DType::kF16) return widen_all<uint16_t>(tensor, to, f16_to_float);
-  widen_all<uint16_t>(tensor, to, [](uint32_t bits) { return bits_as<float>(bits << 16); });
+  switch (tensor.dtype) {
+    case DType::kF32:
+      return widen_all<float>(tensor, to, [](float x) { return x; });
+    case DType::kF16:
+      return widen_all<uint16_t>(tensor, to, f16_to_float);
+    case DType::kBF16:
+      return widen_all<uint16_t>(tensor, to,
+                                 [](uint32_t bits) { return bits_as<float>(bits << 16); });
+  }
 }
 
 }  // namespace
@@ -74,7 +80,7 @@ void Matrix::read_floats(float* to) const {
   for (size_t row = 0; row < static_cast<size_t>(rows_); ++row) {
     for (int column = 0; column < columns; ++column) {
       to[row * columns + (order.empty() ? column : order[column])] =
-          weight_of(format.codes, codes[row * columns + column],
+          weight_of(format.type, codes[row * columns + column],
                     scales[row * groups + column / format.group_size]);
     }
   }

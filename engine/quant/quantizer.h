@@ -13,7 +13,7 @@ class GroupQuantizer {
   // `importance` is what an error in each value costs. A short group is padded with zeros in both.
   WARPFUSE_HOST_DEVICE GroupQuantizer(WeightFormat format, const float* values,
                                       const float* importance)
-      : codes_(format.codes),
+      : traits_(traits_of(format.type)),
         count_(format.group_size),
         values_(values),
         importance_(importance),
@@ -23,14 +23,14 @@ class GroupQuantizer {
   WARPFUSE_HOST_DEVICE GroupScale scale() const { return scale_; }
 
   WARPFUSE_HOST_DEVICE uint8_t code(int i) const {
-    if (codes_ == Codes::kFp8) return float_to_e4m3(values_[i] * grid_.inverse_scale);
+    if (traits_.kind == CodeKind::kE4m3) return float_to_e4m3(values_[i] * grid_.inverse_scale);
     return static_cast<uint8_t>(nearest(values_[i], grid_));
   }
 
  private:
   static constexpr int kLanes = 8;  // sums are interleaved, so that the host can use vectors
 
-  // code = value × inverse_scale + zero. Only GroupScale counts an INT4 zero in sixteenths.
+  // code = value × inverse_scale + zero. Only GroupScale counts the zero point in steps.
   struct Grid {
     float inverse_scale;
     float zero;
@@ -53,10 +53,10 @@ class GroupQuantizer {
     return bits_as<float>((bits_as<uint32_t>(scale) + 0x1000U) & ~0x1fffU);
   }
 
-  WARPFUSE_HOST_DEVICE float top_code() const { return codes_ == Codes::kInt4 ? 15 : 255; }
-  WARPFUSE_HOST_DEVICE float zero_steps() const {
-    return codes_ == Codes::kInt4 ? kInt4ZeroSteps : 1;
+  WARPFUSE_HOST_DEVICE float top_code() const {
+    return static_cast<float>((1 << traits_.bits) - 1);
   }
+  WARPFUSE_HOST_DEVICE float zero_steps() const { return static_cast<float>(traits_.zero_steps); }
 
   WARPFUSE_HOST_DEVICE float nearest(float value, Grid grid) const {
     return round_to_integer(clamp_number(value * grid.inverse_scale + grid.zero, 0, top_code()));
@@ -109,10 +109,16 @@ class GroupQuantizer {
     const float above = largest([&](int i) { return values_[i]; });
     const float below = largest([&](int i) { return -values_[i]; });
     if (above + below < kSmallestRange) return {};
-    if (codes_ == Codes::kFp8) return store(larger(above, below) / kLargestE4m3, 0);
-    const float scale = (above + below) / top_code();
-    if (codes_ == Codes::kInt8) return align_outliers(scale, below);
-    return fit_int4(above, below);
+    switch (traits_.kind) {
+      case CodeKind::kE4m3:
+        return store(larger(above, below) / kLargestE4m3, 0);
+      case CodeKind::kInteger:  // with few levels, clipping the range pays
+        return traits_.bits < 8 ? fit_with_clipping(above, below)
+                                : align_outliers((above + below) / top_code(), below);
+      case CodeKind::kNone:
+        break;
+    }
+    __builtin_unreachable();
   }
 
   WARPFUSE_HOST_DEVICE float cost(GroupScale candidate) const {
@@ -140,7 +146,7 @@ class GroupQuantizer {
   }
 
   // Refines grids that clip either end or neither, and takes the best.
-  WARPFUSE_HOST_DEVICE GroupScale fit_int4(float above, float below) const {
+  WARPFUSE_HOST_DEVICE GroupScale fit_with_clipping(float above, float below) const {
     constexpr float kStarts[][2] = {{1, 1}, {0.9F, 1}, {1, 0.9F}, {0.9F, 0.9F}, {1.04F, 1.04F}};
     const float total = sum([&](int i) { return importance_[i]; });
     const float mean_value = sum([&](int i) { return importance_[i] * values_[i]; }) / total;
@@ -173,7 +179,7 @@ class GroupQuantizer {
     return store(scale, zero);
   }
 
-  Codes codes_;
+  QuantTraits traits_;
   int count_;
   const float* values_;
   const float* importance_;

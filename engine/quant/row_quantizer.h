@@ -1,5 +1,5 @@
-// Quantising a whole row to 8 bits with one scale and no zero: the weights of one output, or the
-// inputs of one prompt row. The host and the GPU both run this code.
+// Quantising a whole row to 8 bits with one scale and no zero point: the weights of one output, or
+// the inputs of one prompt row. The host and the GPU both run this code.
 #pragma once
 
 #include "quant/format.h"
@@ -11,8 +11,8 @@ namespace warpfuse {
 inline constexpr float kOutlierRatio = 12;
 
 struct RowQuantizer {
-  Codes codes = Codes::kNone;  // kFp8 or kInt8, unless nothing is to be quantised
-  float fixed_scale = 0;       // from the checkpoint; if zero, each row has its own
+  QuantType type = QuantType::kNone;  // kFp8 or kInt8, unless nothing is to be quantised
+  float fixed_scale = 0;              // from the checkpoint; if zero, each row has its own
   // The scale then suits the bulk of an INT8 row, and the levels of its outliers take 16 bits.
   bool keeps_outliers = false;
 
@@ -24,7 +24,7 @@ struct RowQuantizer {
     constexpr float kSmallestScale = 0x1p-100F;
     const float not_finite = largest * 0;
     if (fixed_scale > 0) return fixed_scale + not_finite;
-    float scale = largest / (codes == Codes::kFp8 ? kLargestE4m3 : kTopLevel);
+    float scale = largest / (type == QuantType::kFp8 ? kLargestE4m3 : kTopLevel);
     if (keeps_outliers) {
       scale = clamp_number(mean * (kOutlierRatio / kTopLevel), largest / kTopOutlierLevel, scale);
     }
@@ -43,19 +43,19 @@ struct RowQuantizer {
   }
 
   WARPFUSE_HOST_DEVICE float level(float scaled) const {
-    return codes == Codes::kFp8 ? e4m3_to_float(float_to_e4m3(scaled)) : integer_level(scaled);
+    return type == QuantType::kFp8 ? e4m3_to_float(float_to_e4m3(scaled)) : integer_level(scaled);
   }
 
   // Of a weight in a per-channel format.
   WARPFUSE_HOST_DEVICE uint8_t code(float scaled) const {
-    if (codes == Codes::kFp8) return float_to_e4m3(scaled);
+    if (type == QuantType::kFp8) return float_to_e4m3(scaled);
     return static_cast<uint8_t>(integer_level(scaled) + kMiddleCode);
   }
 
   // The scale of such a row. Its values are to be multiplied by the inverse of this one's scale().
   WARPFUSE_HOST_DEVICE GroupScale stored_scale(float largest) const {
     if (largest * 0 != 0) return GroupScale::not_a_number();
-    return GroupScale::of(scale(largest, 0), codes == Codes::kInt8 ? kMiddleCode : 0);
+    return GroupScale::of(scale(largest, 0), type == QuantType::kInt8 ? kMiddleCode : 0);
   }
 
  private:
@@ -65,7 +65,7 @@ struct RowQuantizer {
 
 // Whether 8-bit inputs can be multiplied by codes of this format, as they are.
 constexpr bool takes_quantized_inputs(WeightFormat format) {
-  return format.per_channel || (format.codes == Codes::kFp8 && format.group_size >= 128);
+  return format.per_channel || (format.type == QuantType::kFp8 && format.group_size >= 128);
 }
 
 }  // namespace warpfuse

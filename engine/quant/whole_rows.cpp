@@ -12,11 +12,19 @@ float mean_magnitude(std::span<const float> row) {
   return static_cast<float>(sum / static_cast<double>(row.size()));
 }
 
+GroupScale quantize_to_8_bits(RowQuantizer quantizer, std::span<const float> row, float largest,
+                              uint8_t* to) {
+  const GroupScale scale = quantizer.stored_scale(largest);
+  const float inverse = 1 / scale.scale();
+  for (const float value : row) *to++ = quantizer.code(value * inverse);
+  return scale;
+}
+
 // Levels from -7 to 7.
 GroupScale quantize_to_int4(std::span<const float> row, float largest, uint8_t* to) {
   constexpr int kZero = 8;
-  const GroupScale scale =
-      GroupScale::of(std::max(largest / (kZero - 1), 0x1p-100F), kZero * kInt4ZeroSteps);
+  const GroupScale scale = GroupScale::of(std::max(largest / (kZero - 1), 0x1p-100F),
+                                          kZero * traits_of(QuantType::kInt4).zero_steps);
   for (const float value : row) *to++ = std::lrint(value / scale.scale()) + kZero;
   return scale;
 }
@@ -30,13 +38,18 @@ float largest_magnitude(std::span<const float> row) {
   return bits_as<float>(largest);
 }
 
-GroupScale quantize_weights(Codes codes, std::span<const float> row, float largest, uint8_t* to) {
-  if (codes == Codes::kInt4) return quantize_to_int4(row, largest, to);
-  const RowQuantizer quantizer{codes};
-  const GroupScale scale = quantizer.stored_scale(largest);
-  const float inverse = 1 / scale.scale();
-  for (const float value : row) *to++ = quantizer.code(value * inverse);
-  return scale;
+GroupScale quantize_weights(QuantType type, std::span<const float> row, float largest,
+                            uint8_t* to) {
+  switch (type) {
+    case QuantType::kInt8:
+    case QuantType::kFp8:
+      return quantize_to_8_bits({type}, row, largest, to);
+    case QuantType::kInt4:
+      return quantize_to_int4(row, largest, to);
+    case QuantType::kNone:
+      break;
+  }
+  __builtin_unreachable();
 }
 
 void round_inputs(RowQuantizer quantizer, std::span<float> row) {

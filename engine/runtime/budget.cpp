@@ -26,11 +26,11 @@ std::string bytes_text(double bytes) {
 // Chooses the sizes of one model on one device.
 class Budget {
  public:
-  Budget(const Device& device, const Plan& plan, DType precision, const EngineOptions& options)
+  Budget(const Device& device, const Plan& plan, DType dtype, const EngineOptions& options)
       : device_(device),
         plan_(plan),
-        precision_(precision),
-        fp8_cache_(choose_fp8_cache(options, precision, device.is_gpu())),
+        dtype_(dtype),
+        fp8_cache_(choose_fp8_cache(options, dtype, device.is_gpu())),
         options_(options),
         context_(
             options.max_context.value_or(std::min(plan.dimensions.max_positions, kDefaultTokens))),
@@ -70,7 +70,7 @@ class Budget {
     const int slots = std::min(options_.max_batch, pages);  // a request takes a page at least
     const bool context_follows_pool = !options_.max_context && !options_.kv_cache_tokens;
     return {
-        .precision = precision_,
+        .dtype = dtype_,
         .max_context = context_follows_pool ? std::min(context_, pages * kPageTokens) : context_,
         .slots = slots,
         .pages = pages,
@@ -87,7 +87,7 @@ class Budget {
     const double cache = static_cast<double>(memory.kv_cache_bytes) * cache_scale;
     const auto rest = static_cast<double>(memory.weight_bytes + memory.scratch_bytes);
     std::string weights = concat(bytes_text(static_cast<double>(memory.weight_bytes - copy)),
-                                 " in ", name_of_weights(plan_, precision_));
+                                 " in ", name_of_weights(plan_, dtype_));
     std::string_view cure = "Use a smaller model or precision, or free some memory";
     if (copy > 0) {
       weights += concat(", their ", name_of_prefill(plan_), " copy for prompts ",
@@ -118,7 +118,7 @@ class Budget {
 
   const Device& device_;
   const Plan& plan_;
-  const DType precision_;
+  const DType dtype_;
   const bool fp8_cache_;
   const EngineOptions& options_;
   const int context_;  // before any shrinking
@@ -127,19 +127,17 @@ class Budget {
 
 }  // namespace
 
-BackendConfig fit_to_memory(const Device& device, const Plan& plan, DType precision,
+BackendConfig fit_to_memory(const Device& device, const Plan& plan, DType dtype,
                             const EngineOptions& options) {
-  return Budget(device, plan, precision, options).fit();
+  return Budget(device, plan, dtype, options).fit();
 }
 
 size_t prompt_copy_bytes(const Device& device, Plan plan, const BackendConfig& config) {
   const size_t with_copies = device.memory_for(plan, config).weight_bytes;
-  for (Stage& stage : plan.layers()) {
-    auto* linear = std::get_if<Linear>(&stage);
-    if (linear == nullptr || !linear->prompt_copy) continue;
-    linear->prompt_copy.reset();
-    linear->prompt_inputs = {};
-  }
+  for_each_linear(plan.layers(), [](Linear& stage) {
+    if (stage.prefill_copy) stage.prefill_quantizer = {};
+    stage.prefill_copy.reset();
+  });
   return with_copies - device.memory_for(plan, config).weight_bytes;
 }
 

@@ -11,7 +11,7 @@ inline constexpr int kMinPromptRows = 128;
 
 // Sizes that the options leave unset shrink, with a warning. Throws DeviceError if that is not
 // enough.
-BackendConfig fit_to_memory(const Device& device, const Plan& plan, DType precision,
+BackendConfig fit_to_memory(const Device& device, const Plan& plan, DType dtype,
                             const EngineOptions& options);
 
 // Of the matrices that are held a second time, for prompts.

@@ -12,48 +12,22 @@
 namespace warpfuse {
 namespace {
 
-DType precision_for(const Plan& plan, DType stored, bool on_gpu, const EngineOptions& options) {
-  const bool quantized = layer_format(plan).quantized() || plan.head().encoding.format.quantized();
-  return quantized ? choose_quantized_dtype(options, on_gpu)
-                   : choose_precision(options, stored, on_gpu);
-}
-
-bool is_widened(const Stage& stage) {
-  const auto* linear = std::get_if<Linear>(&stage);
-  return linear != nullptr && !linear->encoding.format.quantized() &&
-         std::ranges::any_of(linear->parts, [](const Projection& part) {
-           return part.weight.format().quantized();
-         });
-}
-
-bool is_regrouped(const Stage& stage) {
+bool is_requantized(const Stage& stage) {
   const auto* linear = std::get_if<Linear>(&stage);
   return linear != nullptr && linear->encoding.format.per_channel &&
          std::ranges::any_of(linear->parts, [&](const Projection& part) {
-           return part.weight.format().codes == linear->encoding.format.codes &&
+           return part.weight.format().type == linear->encoding.format.type &&
                   !linear->encoding.keeps(part.weight);
          });
 }
 
-// A recipe that keeps codes still widens those of parts that cannot share an encoding.
-void warn_of_widening(const Plan& plan, DType precision, const EngineOptions& options) {
-  const auto count = std::ranges::count_if(plan.layers(), is_widened);
+// Prompts that share the weights of decode cannot multiply every stored format.
+void warn_of_requantizing(const Plan& plan, const EngineOptions& options) {
+  const auto count = std::ranges::count_if(plan.layers(), is_requantized);
   if (count == 0) return;
-  warn(options,
-       concat("the stored codes of ", count, " of the fused matrices (query, key and value, ",
-              "or gate and up) are widened to ", name_of(precision), ", since their parts ",
-              "differ in bits, group size or activation order. The layers take ", std::fixed,
-              std::setprecision(2), bits_per_layer_weight(plan, bits_of(precision)),
-              " bits a weight; for fewer, use a model that quantises those parts alike"));
-}
-
-// Prompts that share the weights of decode cannot multiply every kind of stored codes.
-void warn_of_regrouping(const Plan& plan, const EngineOptions& options) {
-  const auto count = std::ranges::count_if(plan.layers(), is_regrouped);
-  if (count == 0) return;
-  warn(options, concat("the stored codes of ", count, " matrices are quantised again with one ",
-                       "scale per output, as prefill \"", name_of_prefill(plan), "\" needs, which ",
-                       "adds to their error. To keep them, use prefill \"exact\""));
+  warn(options, concat(count, " quantised matrices are quantised again per channel, as prefill \"",
+                       name_of_prefill(plan),
+                       "\" needs, which adds to their error. To keep them, use prefill \"exact\""));
 }
 
 }  // namespace
@@ -87,17 +61,16 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
   const WeightRecipe recipe = choose_recipe(options, stored_layer_format(plan), *device);
   apply_recipe(recipe, plan);
   const WeightFormat format = layer_format(plan);
-  const DType precision =
-      precision_for(plan, checkpoint.spec.stored_dtype, device->is_gpu(), options);
-  if (recipe.codes != Codes::kNone) warn_of_widening(plan, precision, options);
-  warn_of_regrouping(plan, options);
-  BackendConfig config = fit_to_memory(*device, plan, precision, options);
+  const bool quantized = format.quantized() || plan.head().encoding.format.quantized();
+  const DType dtype = choose_dtype(options, checkpoint.spec, quantized, device->is_gpu());
+  warn_of_requantizing(plan, options);
+  BackendConfig config = fit_to_memory(*device, plan, dtype, options);
   const MemoryUse memory = device->memory_for(plan, config);
   EngineInfo info{
       .device = device->name(),
       .device_description = device->description(),
       .family = checkpoint.family,
-      .precision = std::string(name_of_weights(plan, precision)),
+      .precision = std::string(name_of_weights(plan, dtype)),
       .weight_bytes = memory.weight_bytes,
       .kv_cache_bytes = memory.kv_cache_bytes,
       .scratch_bytes = memory.scratch_bytes,
@@ -106,13 +79,13 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
       .max_batch = config.slots,
       .vocab_size = dimensions.vocab_size,
       .has_tokenizer = tokenizer != nullptr,
-      .dtype = std::string(name_of(precision)),
+      .dtype = std::string(name_of(dtype)),
       .group_size = format.quantized() ? std::optional(format.group_size) : std::nullopt,
-      .bits_per_weight = bits_per_layer_weight(plan, bits_of(precision)),
+      .bits_per_weight = bits_per_layer_weight(plan, bits_of(dtype)),
       .prefill = std::string(name_of_prefill(plan)),
       .prefill_weight_bytes = prompt_copy_bytes(*device, plan, config),
       .eos_token_ids = checkpoint.generation.eos_tokens,
-      .kv_cache_dtype = std::string(config.fp8_cache ? "fp8" : name_of(precision)),
+      .kv_cache_dtype = std::string(config.fp8_cache ? "fp8" : name_of(dtype)),
   };
   return {std::move(checkpoint),
           std::move(tokenizer),

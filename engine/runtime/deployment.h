@@ -1,4 +1,4 @@
-// From EngineOptions to a device, a precision and sizes that fit.
+// From EngineOptions to a device, types and sizes that fit.
 #pragma once
 
 #include <warpfuse/engine.h>
@@ -12,7 +12,7 @@
 
 namespace warpfuse {
 
-// Everything that is settled before a weight is read.
+// Everything that is settled before the weights are loaded.
 struct Deployment {
   Checkpoint checkpoint;
   std::shared_ptr<const Tokenizer> tokenizer;  // null for a model without one

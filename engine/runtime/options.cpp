@@ -10,7 +10,8 @@
 #include "core/error.h"
 #include "core/join.h"
 #include "cpu/cpu_device.h"
-#include "cuda/cuda_device.h"
+#include "cuda/runtime/cuda_device.h"
+#include "model/fp16_range.h"
 
 namespace warpfuse {
 namespace {
@@ -37,43 +38,50 @@ void check_count(std::string_view option, std::optional<int64_t> value,
 }
 
 std::optional<DType> dtype_named(std::string_view name) {
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
-    if (name == name_of(dtype)) return dtype;
-  }
+  if (name == "fp32" || name == "float32") return DType::kF32;
+  if (name == "fp16" || name == "float16") return DType::kF16;
+  if (name == "bf16" || name == "bfloat16") return DType::kBF16;
   return std::nullopt;
 }
 
 void check_group_size(int size, std::string_view precision, std::string_view prefill) {
-  if (codes_named(prefill) && (precision == prefill || precision == "auto")) {
-    fail<invalid_argument>(
-        "group_size conflicts with prefill \"", prefill, "\" at precision \"", precision,
-        "\", since weights that prompts share with decode have one scale for each output; ",
-        "leave group_size unset, or use prefill \"exact\"");
+  if (quant_type_named(prefill) && (precision == prefill || precision == "auto")) {
+    fail<invalid_argument>("group_size conflicts with prefill \"", prefill, "\" at precision \"",
+                           precision, "\", since W8A8 prefill needs per-channel weights; ",
+                           "leave group_size unset, or use prefill \"exact\"");
   }
-  const std::optional<Codes> codes = codes_named(precision);
-  if (!codes) {
+  const std::optional<QuantType> type = quant_type_named(precision);
+  if (!type) {
     fail<invalid_argument>(
         "group_size needs precision \"int8\", \"fp8\" or \"int4\", but that is \"", precision,
         "\"; set one of those, or leave group_size unset");
   }
-  const bool takes_32 = codes != Codes::kFp8;
+  const bool takes_32 = traits_of(*type).smallest_group <= 32;
   if (size == 64 || size == 128 || (size == 32 && takes_32)) return;
   fail<invalid_argument>("group_size must be ", takes_32 ? "32, " : "", "64 or 128 in ", precision,
                          ", but is ", size);
 }
 
 // Unset, the checkpoint decides. Whoever asks for FP32 activations does not mean 8-bit ones.
-std::optional<Codes> choose_prompt_codes(const EngineOptions& options, const Device& device) {
-  const std::optional<Codes> codes = codes_named(options.prefill);
-  if (codes && !device.quantizes_inputs()) {
+std::optional<QuantType> choose_prefill_type(const EngineOptions& options, const Device& device) {
+  const std::optional<QuantType> type = quant_type_named(options.prefill);
+  if (type && !device.quantizes_inputs()) {
     fail<DeviceError>("prefill \"", options.prefill, "\" needs a Hopper GPU (H100 or H200) and a ",
                       "build for sm_90a, but ", device.name(), " is ", device.description(),
                       "; use prefill \"exact\", or device \"cpu\"");
   }
-  if (codes) return codes;
-  const bool follows_checkpoint =
-      options.prefill == "auto" && options.dtype != "fp32" && device.quantizes_inputs();
-  return follows_checkpoint ? std::nullopt : std::optional(Codes::kNone);
+  if (type) return type;
+  const bool follows_checkpoint = options.prefill == "auto" &&
+                                  dtype_named(options.dtype) != DType::kF32 &&
+                                  device.quantizes_inputs();
+  return follows_checkpoint ? std::nullopt : std::optional(QuantType::kNone);
+}
+
+// FP16 is the more accurate, but only a model that was stored in it is known to run in it.
+DType safe_16_bit_dtype(const ModelSpec& spec, const EngineOptions& options) {
+  if (spec.stored_dtype != DType::kF32) return spec.stored_dtype;
+  ThreadPool pool(options.threads.value_or(0));
+  return operands_fit_fp16(spec, pool) ? DType::kF16 : DType::kBF16;
 }
 
 }  // namespace
@@ -94,13 +102,16 @@ void check_options(const EngineOptions& options) {
     fail<invalid_argument>("device \"", options.device, "\" is unknown; use \"auto\", \"cpu\", ",
                            "\"cuda\", or a GPU's number as in \"cuda:0\"");
   }
-  check_choice("precision", options.precision,
-               {"auto", "fp32", "fp16", "bf16", "int8", "fp8", "int4"});
-  check_choice("dtype", options.dtype, {"auto", "fp32", "fp16", "bf16"});
+  if (!dtype_named(options.precision)) {
+    check_choice("precision", options.precision,
+                 {"auto", "fp32", "fp16", "bf16", "int8", "fp8", "int4"});
+  }
+  if (!dtype_named(options.dtype))
+    check_choice("dtype", options.dtype, {"auto", "fp32", "fp16", "bf16"});
   check_choice("prefill", options.prefill, {"auto", "exact", "fp8", "int8"});
   check_choice("kv_cache_dtype", options.kv_cache_dtype, {"auto", "fp8"});
   if (dtype_named(options.precision) && options.dtype != "auto" &&
-      options.precision != options.dtype) {
+      dtype_named(options.precision) != dtype_named(options.dtype)) {
     fail<invalid_argument>("dtype \"", options.dtype, "\" conflicts with precision \"",
                            options.precision, "\", since unquantised weights compute in their own ",
                            "type; set only one of the two");
@@ -130,45 +141,42 @@ std::unique_ptr<Device> choose_device(const EngineOptions& options) {
 
 WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored,
                            const Device& device) {
-  const std::optional<Codes> prompt_codes = choose_prompt_codes(options, device);
+  const std::optional<QuantType> prefill = choose_prefill_type(options, device);
   if (options.precision == "auto") {
-    // Weights in the prompts' codes spare a second copy.
-    return {.codes = stored.quantized() ? std::nullopt : codes_named(options.prefill),
-            .prompt_codes = prompt_codes};
+    // Weights in the prompts' type spare a second copy.
+    return {.type = stored.quantized() ? std::nullopt : quant_type_named(options.prefill),
+            .prefill_type = prefill};
   }
-  const Codes codes = codes_named(options.precision).value_or(Codes::kNone);
-  if (codes == stored.codes && options.group_size && options.group_size != stored.group_size) {
+  const QuantType type = quant_type_named(options.precision).value_or(QuantType::kNone);
+  if (type == stored.type && options.group_size && options.group_size != stored.group_size) {
     fail<invalid_argument>("group_size is ", *options.group_size, ", but the model's layers are ",
-                           "already ", name_of(codes), " in groups of ", stored.group_size,
+                           "already ", name_of(type), " in groups of ", stored.group_size,
                            "; leave it unset, or load the unquantised model");
   }
-  return {codes, options.group_size, prompt_codes};
+  return {type, options.group_size, prefill};
 }
 
-DType choose_precision(const EngineOptions& options, DType stored, bool on_gpu) {
-  const DType usual = on_gpu && stored == DType::kF32 ? DType::kF16 : stored;
-  const DType precision =
-      dtype_named(options.precision).value_or(dtype_named(options.dtype).value_or(usual));
-  if (on_gpu && precision == DType::kF32 && codes_named(options.prefill)) {
+DType choose_dtype(const EngineOptions& options, const ModelSpec& spec, bool quantized,
+                   bool on_gpu) {
+  std::optional<DType> dtype = dtype_named(options.precision);
+  if (!dtype) dtype = dtype_named(options.dtype);
+  if (!dtype) return quantized || on_gpu ? safe_16_bit_dtype(spec, options) : spec.stored_dtype;
+  if (!on_gpu || dtype != DType::kF32) return *dtype;
+  if (quantized) {
+    fail<invalid_argument>("dtype \"fp32\" with quantised weights runs only on the CPU; use dtype ",
+                           "\"fp16\" or \"bf16\", device \"cpu\", or precision \"fp32\"");
+  }
+  if (quant_type_named(options.prefill)) {
     fail<invalid_argument>("prefill \"", options.prefill,
                            "\" with precision \"fp32\" runs only on the CPU; ",
                            "use another precision, device \"cpu\", or prefill \"exact\"");
   }
-  return precision;
+  return *dtype;
 }
 
-DType choose_quantized_dtype(const EngineOptions& options, bool on_gpu) {
-  const DType dtype = dtype_named(options.dtype).value_or(DType::kF16);
-  if (on_gpu && dtype == DType::kF32) {
-    fail<invalid_argument>("dtype \"fp32\" with quantised weights runs only on the CPU; use dtype ",
-                           "\"fp16\" or \"bf16\", device \"cpu\", or precision \"fp32\"");
-  }
-  return dtype;
-}
-
-bool choose_fp8_cache(const EngineOptions& options, DType precision, bool on_gpu) {
+bool choose_fp8_cache(const EngineOptions& options, DType dtype, bool on_gpu) {
   const bool fp8 = options.kv_cache_dtype == "fp8";
-  if (fp8 && on_gpu && precision == DType::kF32) {
+  if (fp8 && on_gpu && dtype == DType::kF32) {
     fail<invalid_argument>("kv_cache_dtype \"fp8\" with precision \"fp32\" runs only on the CPU; ",
                            "use another precision, device \"cpu\", or kv_cache_dtype \"auto\"");
   }

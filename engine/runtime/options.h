@@ -25,12 +25,12 @@ std::unique_ptr<Device> choose_device(const EngineOptions& options);
 // `stored` is the format of the checkpoint's layers.
 WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored, const Device& device);
 
-// BackendConfig::precision, where no weight is quantised and where some are.
-DType choose_precision(const EngineOptions& options, DType stored, bool on_gpu);
-DType choose_quantized_dtype(const EngineOptions& options, bool on_gpu);
+// BackendConfig::dtype. `quantized` says that some weights are. It may read a checkpoint in FP32.
+DType choose_dtype(const EngineOptions& options, const ModelSpec& spec, bool quantized,
+                   bool on_gpu);
 
-// BackendConfig::fp8_cache, beside that precision.
-bool choose_fp8_cache(const EngineOptions& options, DType precision, bool on_gpu);
+// BackendConfig::fp8_cache, beside that type.
+bool choose_fp8_cache(const EngineOptions& options, DType dtype, bool on_gpu);
 
 void warn(const EngineOptions& options, const std::string& text);
 

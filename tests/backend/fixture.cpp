@@ -9,27 +9,22 @@
 
 #include "core/error.h"
 #include "cpu/cpu_device.h"
-#include "cuda/cuda_device.h"
+#include "cuda/runtime/cuda_device.h"
 
 namespace warpfuse::test {
 namespace {
 
-bool gpu_has_opened = false;
-
-BackendConfig config_for(DType precision) {
-  return {.precision = precision,
-          .max_context = kMaxContext,
-          .slots = kSlots,
-          .pages = 64,
-          .max_rows = 640};
+BackendConfig config_for(DType dtype) {
+  return {
+      .dtype = dtype, .max_context = kMaxContext, .slots = kSlots, .pages = 64, .max_rows = 640};
 }
 
 // Logits have a standard deviation of about 1. In 16 bits a back end may round both operands of
 // every product, which moves the worst logit of these models by 4 to 17 units of roundoff. In FP32
 // the order of the sums counts for more than that.
-float tolerance_of(DType precision) {
-  if (precision == DType::kF32) return 1e-4F;
-  return 32 * (precision == DType::kF16 ? 0x1p-11F : 0x1p-8F);
+float tolerance_of(DType dtype) {
+  if (dtype == DType::kF32) return 1e-4F;
+  return 32 * (dtype == DType::kF16 ? 0x1p-11F : 0x1p-8F);
 }
 
 std::string describe(const Answer& answer) {
@@ -109,15 +104,15 @@ std::vector<Target> with_models(const std::vector<Target>& targets,
 }  // namespace
 
 std::ostream& operator<<(std::ostream& stream, const Target& target) {
-  stream << target.device << "_" << name_of(target.precision);
+  stream << target.device << "_" << name_of(target.dtype);
   return target.model.empty() ? stream : stream << "_" << target.model;
 }
 
 std::vector<Target> targets() {
   std::vector<Target> all;
   for (const char* device : {"cpu", "cuda"}) {
-    for (const DType precision : {DType::kF32, DType::kF16, DType::kBF16}) {
-      all.push_back({device, precision});
+    for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+      all.push_back({device, dtype});
     }
   }
   return all;
@@ -128,7 +123,7 @@ std::vector<Target> targets_with_models() { return with_models(targets(), model_
 std::vector<Target> quantized_targets() {
   std::vector<Target> all = targets();
   std::erase_if(all, [](const Target& target) {
-    return target.device != "cpu" && target.precision == DType::kF32;
+    return target.device != "cpu" && target.dtype == DType::kF32;
   });
   return all;
 }
@@ -164,24 +159,20 @@ Driver load_twin(const ModelSpec& spec, const BackendConfig& config) {
 }
 
 void BackendTest::SetUp() {
-  try {
-    device_ = GetParam().device == "cpu" ? open_cpu_device(0) : open_cuda_device(0);
-  } catch (const DeviceError& error) {
-    // A GPU that worked earlier in this process was broken by a test, which is no reason to skip.
-    if (gpu_has_opened) throw;
-    GTEST_SKIP() << "no usable GPU: " << error.what();
-  }
-  gpu_has_opened |= GetParam().device == "cuda";
+  const bool on_gpu = GetParam().device == "cuda";
+  // A GPU that is present but unusable fails the test.
+  if (on_gpu && !nvidia_gpu_present()) GTEST_SKIP() << "needs an NVIDIA GPU";
+  device_ = on_gpu ? open_cuda_device(0) : open_cpu_device(0);
 }
 
 BackendConfig BackendTest::config() const {
-  BackendConfig config = config_for(GetParam().precision);
+  BackendConfig config = config_for(GetParam().dtype);
   config.fp8_cache = GetParam().fp8_cache;
   return config;
 }
 
 testing::AssertionResult BackendTest::near(const Answers& actual, const Answers& reference) const {
-  const float tolerance = tolerance_of(GetParam().precision);
+  const float tolerance = tolerance_of(GetParam().dtype);
   float largest = 0;
   auto result = compare(actual, reference, [&](size_t row) {
     const float gap = Gap(actual[row], reference[row]).largest;

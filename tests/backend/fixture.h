@@ -15,7 +15,7 @@ namespace warpfuse::test {
 
 struct Target {
   std::string device;  // "cpu" or "cuda"
-  DType precision = DType::kF32;
+  DType dtype = DType::kF32;
   std::string model;  // for a test that runs on many
   bool fp8_cache = false;
 };

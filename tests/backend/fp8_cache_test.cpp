@@ -30,10 +30,10 @@ Answers of_kind(Answers answers, RowKind kind) {
 
 // Makes one element of each value of the first KV head larger, and its effect no larger.
 void scale_value(const ModelSpec& spec, int element, float factor) {
-  const Dimensions& size = spec.dimensions;
+  const HeadShape size = spec.layers.front().heads;
   const TensorView& value = spec.layers.front().value.weight.floats();
   const TensorView& output = spec.layers.front().output.weight.floats();
-  for (int index = 0; index < size.hidden_size; ++index) {
+  for (int index = 0; index < spec.dimensions.hidden_size; ++index) {
     set_element(value, element, index, value.at(element, index) * factor);
     for (int head = 0; head < size.heads / size.kv_heads; ++head) {
       const int column = head * size.head_size + element;
@@ -46,7 +46,7 @@ void scale_value(const ModelSpec& spec, int element, float factor) {
 // FP32, so all back ends store the same codes. Some values saturate, and some are subnormal.
 ModelSpec model_with_exact_cache(int head_size, int window) {
   Recipe recipe{.windows = {window}};
-  Dimensions& size = recipe.dimensions;
+  Sizes& size = recipe.sizes;
   size.heads = 4;
   size.kv_heads = 2;
   size.head_size = head_size;
@@ -81,7 +81,7 @@ TEST_P(Fp8Cache, TakesOneByteForEachElement) {
     const ModelSpec spec = random_model(recipe_of(model));
     const MemoryUse narrow = device().memory_for(make_plan(spec), config());
     const MemoryUse usual = device().memory_for(make_plan(spec), usual_config());
-    EXPECT_EQ(narrow.kv_cache_bytes * size_of(GetParam().precision), usual.kv_cache_bytes) << model;
+    EXPECT_EQ(narrow.kv_cache_bytes * size_of(GetParam().dtype), usual.kv_cache_bytes) << model;
     EXPECT_EQ(narrow.weight_bytes, usual.weight_bytes) << model;
   }
 }

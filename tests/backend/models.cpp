@@ -5,13 +5,13 @@
 namespace warpfuse::test {
 namespace {
 
-using enum Codes;
+using enum QuantType;
 
 struct Heads {
   int query, kv, size;
 };
 
-Dimensions sized(int vocab, int hidden, int mlp, Heads heads, int layers = 2) {
+Sizes sized(int vocab, int hidden, int mlp, Heads heads, int layers = 2) {
   return {vocab, hidden, mlp, heads.query, heads.kv, heads.size, layers, kMaxContext};
 }
 
@@ -23,14 +23,20 @@ const std::map<std::string, Recipe>& recipes() {
       {"qwen2", qwen2_like(sized(515, 200, 328, {12, 1, 32}), {100, 300})},
       {"qwen3", qwen3_like(sized(333, 136, 264, {4, 2, 128}))},
       {"head80",
-       {.dimensions = sized(301, 160, 200, {3, 1, 80}, 3),
+       {.sizes = sized(301, 160, 200, {3, 1, 80}, 3),
         .ropes = 2,
         .other_biases = true,
         .windows = {7, 0, 128}}},
+      // Later layers are wider than the first, and need another kernel for their heads.
+      {"unevenlayers",
+       {.sizes = sized(301, 136, 0, {}, 4),
+        .qkv_biases = true,
+        .windows = {0, 200},
+        .layer_sizes = {{{2, 1, 40}, 72}, {{3, 3, 128}, 328}, {{10, 1, 24}, 130}}}},
       {"mlp16424", llama_like(sized(131, 24, 16424, {1, 1, 32}, 1))},
       {"hidden4200", llama_like(sized(67, 4200, 24, {1, 1, 32}, 1))},
       {"oddwidths",
-       {.dimensions = sized(67, 75, 101, {3, 3, 42}),
+       {.sizes = sized(67, 75, 101, {3, 3, 42}),
         .norm = NormKind::kLayer,
         .activation = Activation::kGeluErf,
         .gated = false,
@@ -89,16 +95,21 @@ std::map<std::string, QuantizedModel> make_quantized_models() {
       {"ordered_mlp4416", {stored(mlp4416, {{{kInt4, 128}, 1}}, ordered)}},
       {"ordered_qwen3", {stored(qwen3, {{{kInt8, 256}, 1}})}},
 
-      // A line for each layer. The first's Linears with several parts must be widened, and the
-      // second has an unquantised one.
+      // A line for each layer. The first's Linears with several parts are split, and the second has
+      // an unquantised one.
       {"mixed_qwen2",
        {stored(qwen2,
                {int4, int8, floats, fp8, ordered, reordered, int8,  //
                 fp8, fp8, fp8, floats, int4, int4, ordered},
                int8)}},
+      // With Q/K norms, and with only the queries or only the values apart.
+      {"mixed_qwen3",
+       {stored(qwen3_like(sized(133, 200, 136, {2, 1, 80})),
+               {int8, int4, int4, int4, floats, int4, int4,  //
+                int4, int4, int8, int4, fp8, floats, int4})}},
       // Codes that become other codes, or floats.
       {"requantized_oddwidths", {stored(odd, {ordered}), {kFp8}}},
-      {"widened_oddwidths",
+      {"dequantized_oddwidths",
        {stored(odd, {ordered, ordered, ordered, int8, fp8, int4}, int8), {kNone}}},
   };
 }
@@ -134,9 +145,10 @@ std::map<std::string, QuantizedModel> make_quantized_prompt_models() {
       {"ordered_fp8_oddwidths", {stored(odd, {{{kInt4, 32}, 1}}), {{}, {}, kFp8}}},
 
       // Stored codes, which are kept.
+      {"mixed_fp8_llama", {stored(llama, {{{kFp8, 128}}, {{kFp8, 256}}}), {{}, {}, kFp8}}},
       {"storedfp8g128_hidden600", {stored(hidden600, {{{kFp8, 128}}}), {{}, {}, kFp8}}},
-      {"fixedfp8_qwen3", {stored(qwen3, {fixed_fp8}), {.prompt_codes = std::nullopt}}},
-      {"fixedint8_hidden600", {stored(hidden600, {fixed_int8}), {.prompt_codes = std::nullopt}}},
+      {"fixedfp8_qwen3", {stored(qwen3, {fixed_fp8}), {.prefill_type = std::nullopt}}},
+      {"fixedint8_hidden600", {stored(hidden600, {fixed_int8}), {.prefill_type = std::nullopt}}},
   };
 }
 

@@ -15,11 +15,11 @@ Plan with_exact_inputs(Plan plan, Weights weights) {
   for (Stage& stage : plan.layers()) {
     auto* linear = std::get_if<Linear>(&stage);
     if (linear == nullptr) continue;
-    if (linear->prompt_copy && weights == Weights::kOfPrompts) {
-      linear->encoding = *linear->prompt_copy;
+    if (linear->prefill_copy && weights == Weights::kOfPrompts) {
+      linear->encoding = *linear->prefill_copy;
     }
-    linear->prompt_inputs = {};
-    linear->prompt_copy.reset();
+    linear->prefill_quantizer = {};
+    linear->prefill_copy.reset();
   }
   return plan;
 }

@@ -307,7 +307,7 @@ TEST_P(Sampler, TargetsLeaveTheSlotsStateAlone) {
 std::vector<Target> sampler_targets() {
   std::vector<Target> some = targets();
   std::erase_if(some, [](const Target& target) {
-    return target.device == "cpu" && target.precision != DType::kF32;
+    return target.device == "cpu" && target.dtype != DType::kF32;
   });
   return some;
 }

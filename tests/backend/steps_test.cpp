@@ -108,9 +108,9 @@ TEST_P(Pages, SequencesMayShareWrittenPages) {
 
 TEST_P(Pages, PoolMayExceed32BitOffsets) {
   Recipe recipe;
-  recipe.dimensions.heads = recipe.dimensions.kv_heads = 2;
-  recipe.dimensions.head_size = 128;
-  recipe.dimensions.layers = 1;
+  recipe.sizes.heads = recipe.sizes.kv_heads = 2;
+  recipe.sizes.head_size = 128;
+  recipe.sizes.layers = 1;
   const ModelSpec spec = random_model(recipe);
   // A page has 2^15 elements of keys, so an offset that wraps lands on another of these pages.
   const std::vector<int32_t> pages = {1 << 16, 0, 1 << 15, 1 << 14};
@@ -156,7 +156,7 @@ TEST_P(Steps, OneNonFiniteLogitIsFlagged) {
 
 TEST_P(Steps, AttentionScoresMayExceedFp16) {
   Recipe recipe;
-  recipe.dimensions.layers = 1;
+  recipe.sizes.layers = 1;
   recipe.ropes = 0;
   recipe.qkv_biases = true;
   ModelSpec spec = random_model(recipe);
@@ -179,10 +179,10 @@ TEST_P(Steps, AttentionScoresMayExceedFp16) {
 TEST_P(Steps, LastPositionOfTheContextWorks) {
   for (const int ropes : {0, 1}) {
     Recipe recipe{.ropes = ropes};
-    recipe.dimensions.max_positions = kPageTokens + 1;
+    recipe.sizes.max_positions = kPageTokens + 1;
     const ModelSpec spec = random_model(recipe);
     Driver driver(device(), spec,
-                  {.precision = GetParam().precision,
+                  {.dtype = GetParam().dtype,
                    .max_context = kPageTokens + 1,
                    .slots = 1,
                    .pages = 2,
@@ -305,11 +305,11 @@ TEST_P(Steps, AllocateNothingOnTheHost) {
 TEST_P(Steps, TiedEmbeddingIsStoredOnce) {
   const auto weight_bytes = [&](bool tied) {
     Recipe recipe{.tied = tied};
-    recipe.dimensions.vocab_size = 1024;
-    recipe.dimensions.hidden_size = 512;
+    recipe.sizes.vocab_size = 1024;
+    recipe.sizes.hidden_size = 512;
     return device().memory_for(make_plan(random_model(recipe)), config()).weight_bytes;
   };
-  EXPECT_GE(weight_bytes(false), weight_bytes(true) + 1024 * 512 * size_of(GetParam().precision));
+  EXPECT_GE(weight_bytes(false), weight_bytes(true) + 1024 * 512 * size_of(GetParam().dtype));
 }
 
 TEST_P(Steps, LoadCanBeAbandonedAndKeepsNoViewOfTheModel) {
@@ -334,7 +334,7 @@ TEST_P(Steps, LoadCanBeAbandonedAndKeepsNoViewOfTheModel) {
 class QuantizedSteps : public BackendTest {};
 
 TEST_P(QuantizedSteps, NonFiniteWeightIsFlagged) {
-  for (const Codes codes : {Codes::kInt8, Codes::kFp8, Codes::kInt4}) {
+  for (const QuantType codes : {QuantType::kInt8, QuantType::kFp8, QuantType::kInt4}) {
     for (const float bad : {kNan, kInfinity}) {
       const ModelSpec spec = random_model({});
       set_element(spec.layers[1].down.weight.floats(), 5, 70, bad);
@@ -356,11 +356,11 @@ TEST_P(QuantizedSteps, AllocateNothingOnTheHost) {
 }
 
 TEST_P(QuantizedSteps, WeightsTakeTheirBitsAndATiedEmbeddingIsStoredOnce) {
-  const Dimensions size{4096, 1024, 1024, 8, 8, 128, 1, kPageTokens};
+  const Sizes size{4096, 1024, 1024, 8, 8, 128, 1, kPageTokens};
   const ModelSpec spec = random_model(qwen3_like(size));
   BackendConfig small = config();
   small.max_context = size.max_positions;
-  for (const Codes codes : {Codes::kInt8, Codes::kFp8, Codes::kInt4}) {
+  for (const QuantType codes : {QuantType::kInt8, QuantType::kFp8, QuantType::kInt4}) {
     // Seven square matrices and the embedding, with 32 bits more for every 128 weights.
     const double bytes = 1024 * (7 * 1024 * (bits_of(codes) + 0.25) + 4096 * 8.25) / 8;
     const size_t taken = device().memory_for(plan_for(spec, {codes, 128}), small).weight_bytes;

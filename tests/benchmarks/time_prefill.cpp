@@ -11,7 +11,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "core/error.h"
-#include "cuda/pass/kernels.h"
+#include "cuda/gemm/gemm.h"
 #include "cuda/prefill_rig.h"
 #include "support/driver.h"
 
@@ -26,12 +26,12 @@ constexpr int kAttention = 1;
 constexpr float kMilliseconds = 800;  // for each part: long enough for the clock to settle
 
 Plan first_layers(ModelSpec& spec, std::string_view mode) {
-  spec.dimensions.layers = kLayers;
+  spec.layers.resize(kLayers);
   spec.dimensions.vocab_size = 1024;
   spec.token_embedding = spec.token_embedding.slice_rows(0, spec.dimensions.vocab_size);
   spec.head = {spec.token_embedding};
-  const Codes codes = codes_named(mode).value_or(Codes::kNone);
-  return plan_for(spec, {.codes = codes, .prompt_codes = codes});
+  const QuantType type = quant_type_named(mode).value_or(QuantType::kNone);
+  return plan_for(spec, {.type = type, .prefill_type = type});
 }
 
 class Timer {
@@ -58,16 +58,15 @@ class Timer {
     const auto whole = [&](int layer) { rig_.run(ops_of(layer).subspan(index, 1)); };
     whole(0);
     report(name, whole);
-    report(name + "_gemm", [&](int layer) {
-      launch_hopper_gemm(rig_.context(), ops_of(layer)[index], {}, rig_.pass());
-    });
+    report(name + "_gemm",
+           [&](int layer) { launch_sm90_gemm(rig_.context(), ops_of(layer)[index], rig_.pass()); });
     const DeviceMemory outputs =
         allocate_device(size_t{4} * rig_.pass().row_count * ops_of(0)[index].linear.pairs());
     report(name + "_plain", [&](int layer) {
       PrefillOp op = ops_of(layer)[index];
-      op.linear.finish = Finish::kStoreRounded;
+      op.linear.epilogue = Epilogue::kStore;
       op.linear.output = outputs.get();
-      launch_hopper_gemm(rig_.context(), op, {}, rig_.pass());
+      launch_sm90_gemm(rig_.context(), op, rig_.pass(), {.stores_16_bits = true});
     });
   }
 
@@ -102,7 +101,7 @@ void run(std::span<char*> arguments) {
   Checkpoint checkpoint = random_checkpoint(arguments[1]);
   const PrefillRig rig(first_layers(checkpoint.spec, arguments[2]), DType::kBF16,
                        std::stoi(arguments[3]));
-  if (!rig.context().hopper) fail<DeviceError>("this needs a Hopper GPU and a build for sm_90a");
+  if (!rig.context().sm90) fail<DeviceError>("this needs a Hopper GPU and a build for sm_90a");
   Timer(rig, arguments.subspan(4)).time_all();
 }
 

@@ -38,7 +38,7 @@ class Config : public ModelFolderTest {
 
 TEST_F(Config, AStatedHeadSizeSetsProjectionsRopeAndScale) {
   const ModelSpec spec = open_with("").spec;
-  EXPECT_EQ(spec.dimensions.head_size, 4);
+  EXPECT_EQ(spec.layers[0].heads.head_size, 4);
   EXPECT_EQ(spec.layers[0].query.weight.rows(), 16);
   EXPECT_EQ(spec.layers[0].attention_scale, 0.5F);
   EXPECT_THAT(spec.ropes.at(0).inverse_frequencies, ElementsAre(1, FloatEq(0.01F)));

@@ -200,7 +200,7 @@ TEST_F(Quantized, AwqInterleavesTheOutputsInAWord) {
   for (int row = 0; row < 16; ++row) {
     const Rows rows(matrix.slice_rows(row, 1));
     EXPECT_THAT(rows.codes, Each(row % 8));
-    EXPECT_EQ(rows.scales[0].zero(), row % 8 * kInt4ZeroSteps);
+    EXPECT_EQ(rows.scales[0].zero(), row % 8 * traits_of(QuantType::kInt4).zero_steps);
   }
 }
 
@@ -263,7 +263,7 @@ TEST_F(Quantized, TheFormatsGroupDividesTheFilesOrSpansTheRow) {
     const int groups = stored < 0 ? 1 : ceil_div(kColumns, stored);
     specimen.tensors["qzeros"] = noise(groups, ceil_div(kRows, 8), "I32");
     specimen.tensors["scales"] = {{groups, kRows}};
-    EXPECT_EQ(open(specimen).format(), (WeightFormat{Codes::kInt4, held})) << stored;
+    EXPECT_EQ(open(specimen).format(), (WeightFormat{QuantType::kInt4, held})) << stored;
   }
   Specimen specimen = awq();
   specimen.settings += R"(, "group_size": 150)";  // which spans only the model's width
@@ -290,12 +290,14 @@ TEST_F(Quantized, BytesWithOneScaleForARowAndMiddleZerosArePerChannel) {
 
 TEST_F(Quantized, InputsAreDeclaredOnlyInTheWeightsOwnCodes) {
   const auto declared = [&](const Specimen& specimen) { return open(specimen).declared_inputs(); };
-  EXPECT_EQ(declared(w8a8(R"({"num_bits": 8})")), (RowQuantizer{Codes::kInt8, 0.25F}));
+  EXPECT_EQ(declared(w8a8(R"({"num_bits": 8})")), (RowQuantizer{QuantType::kInt8, 0.25F}));
   for (const char* inputs :
        {R"({"dynamic": true})", R"({"dynamic": "local"})", R"({"strategy": "token"})"}) {
-    EXPECT_EQ(declared(w8a8(inputs)), RowQuantizer{Codes::kInt8}) << inputs;
+    EXPECT_EQ(declared(w8a8(inputs)), RowQuantizer{QuantType::kInt8}) << inputs;
   }
-  for (const char* inputs : {"null", R"({"num_bits": 4})", R"({"type": "float"})"}) {
+  for (const char* inputs : {"null", R"({"num_bits": 4})", R"({"type": "float"})",
+                             R"({"dynamic": true, "symmetric": false})",
+                             R"({"dynamic": true, "strategy": "group", "group_size": 128})"}) {
     EXPECT_EQ(declared(w8a8(inputs)), RowQuantizer{}) << inputs;
   }
   Specimen w4a8 = packed();
@@ -305,22 +307,23 @@ TEST_F(Quantized, InputsAreDeclaredOnlyInTheWeightsOwnCodes) {
 
   Specimen floats = fp8();
   floats.tensors["input_scale"] = filled(1, 1, "BF16", float_to_bf16(3));
-  EXPECT_EQ(declared(floats), RowQuantizer{Codes::kFp8});
+  EXPECT_EQ(declared(floats), RowQuantizer{QuantType::kFp8});
   floats.settings += R"(, "activation_scheme": "static")";
-  EXPECT_EQ(declared(floats), (RowQuantizer{Codes::kFp8, 3}));
+  EXPECT_EQ(declared(floats), (RowQuantizer{QuantType::kFp8, 3}));
 }
 
 TEST_F(Quantized, AStaticScaleMustBeSingleAndWithoutAZeroPointToBeUsed) {
   Specimen specimen = w8a8(R"({"symmetric": false})");
   for (const auto& [zero, scale] : {std::pair<int8_t, float>{0, 0.25F}, {-3, 0}}) {
     specimen.tensors["input_zero_point"] = filled(1, 1, "I8", zero);
-    EXPECT_EQ(open(specimen).declared_inputs(), (RowQuantizer{Codes::kInt8, scale}));
+    EXPECT_EQ(open(specimen).declared_inputs(),
+              (zero == 0 ? RowQuantizer{QuantType::kInt8, scale} : RowQuantizer{}));
   }
   specimen = w8a8("{}");
   specimen.tensors["input_scale"] = filled(1, kColumns, "F32", 0.25F);
-  EXPECT_EQ(open(specimen).declared_inputs(), RowQuantizer{Codes::kInt8});
+  EXPECT_EQ(open(specimen).declared_inputs(), RowQuantizer{});
   specimen.tensors.erase("input_scale");
-  EXPECT_EQ(open(specimen).declared_inputs(), RowQuantizer{Codes::kInt8});
+  EXPECT_EQ(open(specimen).declared_inputs(), RowQuantizer{});
 }
 
 TEST_F(Quantized, AStaticScaleMustBeFiniteAndPositive) {

@@ -187,16 +187,16 @@ TEST_F(Folder, ATensorThatDisagreesWithTheConfigIsNamed) {
 }
 
 TEST_F(Folder, ATiedHeadIsTheEmbeddingUnlessItDiffers) {
-  EXPECT_FALSE(make_plan(open_checkpoint(folder_).spec).tied());
+  EXPECT_FALSE(make_plan(open_checkpoint(folder_).spec).head().tied);
   configure(R"("tie_word_embeddings": true)");
   for (const std::string absent : {"neither", "lm_head.weight", "model.embed_tokens.weight"}) {
     TestTensors tensors = llama_tensors();
     tensors.erase(absent);
-    EXPECT_TRUE(make_plan(open_tensors(tensors).spec).tied()) << absent;
+    EXPECT_TRUE(make_plan(open_tensors(tensors).spec).head().tied) << absent;
   }
   TestTensors tensors = llama_tensors();
   tensors["lm_head.weight"].dtype = "F16";
-  EXPECT_FALSE(make_plan(open_tensors(tensors).spec).tied());
+  EXPECT_FALSE(make_plan(open_tensors(tensors).spec).head().tied);
 }
 
 TEST_F(Folder, TheStoredTypeIsThatOfTheMatrices) {
@@ -213,7 +213,7 @@ TEST_F(Folder, TheStoredTypeIsThatOfTheMatrices) {
 std::vector<TensorView> tensors_of(const ModelSpec& spec) {
   std::vector<TensorView> views = {spec.token_embedding, spec.position_embedding,
                                    spec.final_norm.gain, spec.final_norm.bias};
-  if (!make_plan(spec).tied()) views.push_back(spec.head.weight.floats());
+  if (!make_plan(spec).head().tied) views.push_back(spec.head.weight.floats());
   for (const LayerSpec& layer : spec.layers) {
     for (const Norm& norm :
          {layer.attention_norm, layer.query_norm, layer.key_norm, layer.mlp_norm}) {

@@ -13,8 +13,8 @@ using testing::ElementsAre;
 constexpr int kTokens = 300;
 constexpr int32_t kPages[] = {2, 0, 3};
 
-BackendConfig cache_of(DType precision, bool fp8 = false) {
-  return {.precision = precision, .pages = 4, .fp8_cache = fp8};
+BackendConfig cache_of(DType dtype, bool fp8 = false) {
+  return {.dtype = dtype, .pages = 4, .fp8_cache = fp8};
 }
 
 // One head's cache, in which only `written` holds numbers.
@@ -25,7 +25,7 @@ class Cache {
         size_(size),
         memory_(size_t{1} << 20),
         arena_(memory_.data(), memory_.size()),
-        pool_({.kv_heads = 1, .head_size = size, .layers = 1}, config, arena_) {
+        pool_(KvPool::place(std::array{HeadShape{1, 1, size}}, config, arena_).front()) {
     std::memset(memory_.data(), 0xff, memory_.size());
     const std::vector<float> values = normal_values(2 * kTokens * size);
     for (int position = written.begin; position < written.end; ++position) {
@@ -97,8 +97,8 @@ TEST_P(CachedAttention, KeepsALaterRowsNaNFromEarlierRows) {
 }
 
 // What attention reads of a value that went into an FP8 cache.
-std::vector<float> through_fp8(const Kernels& kernels, DType precision, std::vector<float> value) {
-  const Cache cache(kernels, cache_of(precision, /*fp8=*/true), std::ssize(value), {});
+std::vector<float> through_fp8(const Kernels& kernels, DType dtype, std::vector<float> value) {
+  const Cache cache(kernels, cache_of(dtype, /*fp8=*/true), std::ssize(value), {});
   cache.append(0, std::vector<float>(value.size()).data(), value.data());
   return cache.attend({{0, 1}})[0];
 }

@@ -16,23 +16,23 @@ namespace {
 
 using testing::HasSubstr;
 
-constexpr Dimensions kSize{.vocab_size = 37,
-                           .hidden_size = 44,
-                           .mlp_size = 70,
-                           .heads = 4,
-                           .kv_heads = 2,
-                           .head_size = 18,
-                           .layers = 2,
-                           .max_positions = 256};
+constexpr Sizes kSize{.vocab_size = 37,
+                      .hidden_size = 44,
+                      .mlp_size = 70,
+                      .heads = 4,
+                      .kv_heads = 2,
+                      .head_size = 18,
+                      .layers = 2,
+                      .max_positions = 256};
 constexpr int kTokens = 200;
 
-BackendConfig config_for(DType precision) {
-  return {.precision = precision, .max_context = 256, .slots = 2, .pages = 4, .max_rows = 256};
+BackendConfig config_for(DType dtype) {
+  return {.dtype = dtype, .max_context = 256, .slots = 2, .pages = 4, .max_rows = 256};
 }
 
-Answers run_prompt(const Device& device, const ModelSpec& spec, DType precision,
+Answers run_prompt(const Device& device, const ModelSpec& spec, DType dtype,
                    const WeightRecipe& weights = {}) {
-  Driver driver(device, spec, config_for(precision), weights);
+  Driver driver(device, spec, config_for(dtype), weights);
   driver.open(0);
   return driver.step({{0, RowKind::kPrompt, random_tokens(kTokens, kSize.vocab_size, 1)}});
 }
@@ -51,7 +51,7 @@ void expect_float64_logits(const ModelSpec& spec, const WeightRecipe& weights,
 
 TEST(CpuDevice, ReferenceMatchesAFloat64ModelThatSharesNoCodeWithIt) {
   const Recipe rarer{
-      .dimensions = kSize, .activation = Activation::kGeluErf, .ropes = 2, .other_biases = true};
+      .sizes = kSize, .activation = Activation::kGeluErf, .ropes = 2, .other_biases = true};
   int index = 0;
   for (const Recipe& recipe : {gpt2_like(kSize), llama_like(kSize), qwen2_like(kSize, {9, 150}),
                                qwen3_like(kSize), rarer}) {
@@ -62,14 +62,14 @@ TEST(CpuDevice, ReferenceMatchesAFloat64ModelThatSharesNoCodeWithIt) {
 }
 
 TEST(CpuDevice, ReferenceMatchesFloat64OnStoredCodesKeptOrWidened) {
-  const Coding ordered{{Codes::kInt4, 32}, 1};
-  const Coding int8{{Codes::kInt8, 32}};
-  const Coding fp8{{Codes::kFp8, 64}, 1};
-  const ModelSpec spec = random_model({.dimensions = kSize,
+  const Coding ordered{{QuantType::kInt4, 32}, 1};
+  const Coding int8{{QuantType::kInt8, 32}};
+  const Coding fp8{{QuantType::kFp8, 64}, 1};
+  const ModelSpec spec = random_model({.sizes = kSize,
                                        .codings = {ordered, ordered, ordered, int8, {}, fp8, fp8},
                                        .head_coding = int8});
   expect_float64_logits(spec, {}, spec);
-  expect_float64_logits(spec, {Codes::kNone}, spec);
+  expect_float64_logits(spec, {QuantType::kNone}, spec);
 }
 
 // The float64 model keeps the final norm as it is stored, so column scales must cancel.
@@ -77,7 +77,7 @@ TEST(CpuDevice, ReferenceMatchesFloat64OnWeightsQuantisedAtLoad) {
   for (Recipe recipe : {gpt2_like(kSize), llama_like(kSize)}) {
     recipe.outlier_gains = true;
     const ModelSpec spec = random_model(recipe);
-    const WeightRecipe weights{recipe.tied ? Codes::kInt4 : Codes::kFp8, 64};
+    const WeightRecipe weights{recipe.tied ? QuantType::kInt4 : QuantType::kFp8, 64};
     const Plan plan = plan_for(spec, weights);
     std::deque<std::vector<float>> storage;
     const auto rounded = [&](const Matrix& matrix, const Encoding& encoding) {
@@ -106,13 +106,13 @@ TEST(CpuDevice, ReferenceMatchesFloat64OnWeightsQuantisedAtLoad) {
 TEST(CpuDevice, ThreadCountChangesNoBit) {
   const ModelSpec spec = random_model(qwen3_like(kSize));
   const std::pair<DType, WeightRecipe> loads[] = {
-      {DType::kF32, {}}, {DType::kF16, {}}, {DType::kBF16, {}}, {DType::kF16, {Codes::kInt4}}};
+      {DType::kF32, {}}, {DType::kF16, {}}, {DType::kBF16, {}}, {DType::kF16, {QuantType::kInt4}}};
   for (const cpu::Kernels* kernels : {&cpu::chosen_kernels(), &cpu::kReferenceKernels}) {
-    for (const auto& [precision, weights] : loads) {
-      const Answers one = run_prompt(*open_cpu_device(1, *kernels), spec, precision, weights);
-      const Answers many = run_prompt(*open_cpu_device(5, *kernels), spec, precision, weights);
+    for (const auto& [dtype, weights] : loads) {
+      const Answers one = run_prompt(*open_cpu_device(1, *kernels), spec, dtype, weights);
+      const Answers many = run_prompt(*open_cpu_device(5, *kernels), spec, dtype, weights);
       for (int row = 0; row < kTokens; ++row) {
-        ASSERT_EQ(many[row].logits, one[row].logits) << name_of(precision) << " row " << row;
+        ASSERT_EQ(many[row].logits, one[row].logits) << name_of(dtype) << " row " << row;
       }
     }
   }

@@ -70,7 +70,7 @@ struct Past {
 
 Vector attention(const ModelSpec& spec, const LayerSpec& layer, const Vector& x,
                  std::vector<Past>& past) {
-  const Dimensions& size = spec.dimensions;
+  const HeadShape size = layer.heads;
   const int position = static_cast<int>(past.size());
   const auto heads_of = [&](const Projection& projection, const Norm& norm) {
     Heads heads = split(projected(projection, x), size.head_size);

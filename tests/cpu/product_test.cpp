@@ -43,12 +43,12 @@ struct OwnedMatrix {
   HostMemory memory;
 };
 
-constexpr WeightFormat kFormats[] = {{Codes::kInt8, 32},
-                                     {Codes::kInt8, 512},
-                                     {Codes::kFp8, 64},
-                                     {Codes::kInt4, 32},
-                                     {Codes::kInt4, 128}};
-constexpr WeightFormat kPerChannel{Codes::kInt8, kLargestGroup, true};
+constexpr WeightFormat kFormats[] = {{QuantType::kInt8, 32},
+                                     {QuantType::kInt8, 512},
+                                     {QuantType::kFp8, 64},
+                                     {QuantType::kInt4, 32},
+                                     {QuantType::kInt4, 128}};
+constexpr WeightFormat kPerChannel{QuantType::kInt8, kLargestGroup, true};
 
 TEST(PackedMatrix, RoundsToNearest) {
   const Values values = normal_values(37 * 37);
@@ -89,7 +89,7 @@ Values multiply(const Kernels& kernels, Product product, std::span<const float> 
   std::memset(operands.data(), 0xff, operands.size());
   Values y(product.rows * width, 1);
   product.operands = operands.data();
-  product.y = {y.data(), width};
+  product.aux = product.y = {y.data(), width};
   if (product.bias == nullptr) product.bias = no_bias.data();
   for (int row = 0; row < product.rows; ++row) kernels.prepare(product, row, &x[row * columns]);
   kernels.multiply(product, {0, 1});
@@ -131,7 +131,7 @@ TEST_P(Products, OfFloats) {
 // These weights are √603 times smaller, so the results are about 1.
 TEST_P(Products, OfCodesWithExactInputs) {
   for (const WeightFormat format : kFormats) {
-    SCOPED_TRACE(concat(warpfuse::name_of(format.codes), ' ', format.group_size));
+    SCOPED_TRACE(concat(warpfuse::name_of(format.type), ' ', format.group_size));
     expect_the_reference_in_every_tile({.matrix = coded(format).matrix, .exact = true}, x_, 3e-6F);
   }
 }
@@ -139,7 +139,7 @@ TEST_P(Products, OfCodesWithExactInputs) {
 // A level is 3 / 32767 wide, so an input's error has a deviation of 2.6e-5. FP16's is 2e-4.
 TEST_P(Products, OfCodesWithInputsIn16Bits) {
   for (const WeightFormat format : kFormats) {
-    SCOPED_TRACE(concat(warpfuse::name_of(format.codes), ' ', format.group_size));
+    SCOPED_TRACE(concat(warpfuse::name_of(format.type), ' ', format.group_size));
     expect_the_reference_in_every_tile({coded(format).matrix}, x_, 1.5e-4F);
   }
 }
@@ -152,25 +152,25 @@ TEST_P(Products, OfInt8PromptsWithOutliersInSomeRows) {
   const float outliers[] = {128, -129, 383, -384, 32512, -32513, 1000};
   for (int index = 0; index < 7; ++index) x[index * 1301 + 602] = outliers[index] * kScale;
   for (const bool keeps : {false, true}) {
-    const RowQuantizer quantizer{Codes::kInt8, kScale, keeps};
+    const RowQuantizer quantizer{QuantType::kInt8, kScale, keeps};
     expect_the_reference_in_every_tile(
         {.matrix = coded(kPerChannel).matrix, .quantizer = quantizer}, x, 1e-5F);
   }
 }
 
 TEST_P(Products, OfQuantisedPromptsWithScalesOfTheirOwn) {
-  for (const WeightFormat format : {kPerChannel, WeightFormat{Codes::kFp8, 128}}) {
-    expect_the_reference_in_every_tile(
-        {.matrix = coded(format).matrix, .quantizer = {format.codes}}, x_, 3e-6F);
+  for (const WeightFormat format : {kPerChannel, WeightFormat{QuantType::kFp8, 128}}) {
+    expect_the_reference_in_every_tile({.matrix = coded(format).matrix, .quantizer = {format.type}},
+                                       x_, 3e-6F);
   }
 }
 
 TEST_P(Products, OfTheLargestLevelsDoNotOverflow) {
   constexpr int kColumns = 4096;
   const Values ones(kPanelRows * kColumns, 1);
-  for (const WeightFormat format : {WeightFormat{Codes::kInt8, 128}, kPerChannel}) {
+  for (const WeightFormat format : {WeightFormat{QuantType::kInt8, 128}, kPerChannel}) {
     const OwnedMatrix packed(DType::kF16, view_of(ones, kColumns), format);
-    const RowQuantizer quantizer{format.per_channel ? Codes::kInt8 : Codes::kNone};
+    const RowQuantizer quantizer{format.per_channel ? QuantType::kInt8 : QuantType::kNone};
     for (const float input : {1.0F, -1.0F}) {
       const Product product{.matrix = packed.matrix, .quantizer = quantizer};
       EXPECT_NEAR(multiply(kernels(), product, Values(kColumns, input))[0] / kColumns, input, 1e-3);
@@ -179,11 +179,11 @@ TEST_P(Products, OfTheLargestLevelsDoNotOverflow) {
 }
 
 TEST_P(Products, PassOnInputsThatAreNotFiniteToTheirOwnRowAlone) {
-  const OwnedMatrix grouped = coded({Codes::kInt4, 64});
+  const OwnedMatrix grouped = coded({QuantType::kInt4, 64});
   const OwnedMatrix per_channel = coded(kPerChannel);
   for (const Product& product :
        {Product{grouped.matrix},
-        Product{.matrix = per_channel.matrix, .quantizer = {Codes::kInt8, 0, true}}}) {
+        Product{.matrix = per_channel.matrix, .quantizer = {QuantType::kInt8, 0, true}}}) {
     const Values clean = multiply(kernels(), product, x_);
     const size_t width = clean.size() / kRows;
     for (const float poison : {std::nanf(""), -std::numeric_limits<float>::infinity()}) {
@@ -198,11 +198,12 @@ TEST_P(Products, PassOnInputsThatAreNotFiniteToTheirOwnRowAlone) {
 }
 
 TEST_P(Products, RunTheirEpilogues) {
-  const OwnedMatrix packed = coded({Codes::kFp8, 64});
+  const OwnedMatrix packed = coded({QuantType::kFp8, 64});
   const Values bias = normal_values(3 * kPanelRows);
-  for (const Finish finish : {Finish::kStore, Finish::kAdd, Finish::kActivate, Finish::kGate}) {
+  for (const Epilogue epilogue : {Epilogue::kStore, Epilogue::kAddResidual, Epilogue::kActivate,
+                                  Epilogue::kActivateGated, Epilogue::kActivateTimes}) {
     expect_the_reference_in_every_tile(
-        {.matrix = packed.matrix, .bias = bias.data(), .finish = finish}, x_, 1e-5F);
+        {.matrix = packed.matrix, .bias = bias.data(), .epilogue = epilogue}, x_, 1e-5F);
   }
 }
 
@@ -237,7 +238,7 @@ TEST_P(Products, ActivateOverTheWholeRange) {
   for (const Activation activation :
        {Activation::kSilu, Activation::kGeluTanh, Activation::kGeluErf}) {
     const Product product{
-        .matrix = packed.matrix, .finish = Finish::kActivate, .activation = activation};
+        .matrix = packed.matrix, .epilogue = Epilogue::kActivate, .activation = activation};
     const Values fast = multiply(kernels(), product, Values{1});
     const Values exact = multiply(kReferenceKernels, product, Values{1});
     for (size_t index = 0; index < inputs.size(); ++index) {

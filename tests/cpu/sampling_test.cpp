@@ -61,11 +61,11 @@ TEST_P(Passes, SumExponentialsAndMasses) {
         kernels().sum_exponentials(scores, best) / kReferenceKernels.sum_exponentials(scores, best),
         1, 1e-6);
 
-    const Field field{scores, std::min(best, -3.0F), best, 1.3F};
+    const Candidates candidates{scores, std::min(best, -3.0F), best, 1.3F};
     std::vector<float> fast(size);
     std::vector<float> exact(size);
-    uint64_t total = kernels().weigh(field, fast.data());
-    kReferenceKernels.weigh(field, exact.data());
+    uint64_t total = kernels().fill_masses(candidates, fast.data());
+    kReferenceKernels.fill_masses(candidates, exact.data());
     for (int token = 0; token < size; ++token) {
       ASSERT_NEAR(fast[token], exact[token], 1 + 3e-7 * exact[token]);
       total -= static_cast<uint64_t>(fast[token]);
@@ -78,13 +78,13 @@ TEST_P(Passes, SkipNoTokenThatWouldWinTheRace) {
   std::vector<float> scores = normal_values(203);
   scores[0] = scores[77] = -kInfinity;
   for (int trial = 0; trial < 3000; ++trial) {
-    Field field{.scores = scores, .best = std::ranges::max(scores)};
-    field.temperature = std::array{1e-30F, 0.1F, 1.0F, 1e30F}[trial % 4];
-    if (trial % 3 == 0) field.lowest = 0.5F;
+    Candidates candidates{.scores = scores, .best = std::ranges::max(scores)};
+    candidates.temperature = std::array{1e-30F, 0.1F, 1.0F, 1e30F}[trial % 4];
+    if (trial % 3 == 0) candidates.lowest = 0.5F;
     const float lowest_tempered = trial % 5 == 0 ? -1.5F : -kInfinity;
     const uint64_t key = draw_key(1, trial);
-    ASSERT_EQ(kernels().race(field, lowest_tempered, key),
-              kReferenceKernels.race(field, lowest_tempered, key))
+    ASSERT_EQ(kernels().gumbel_max(candidates, lowest_tempered, key),
+              kReferenceKernels.gumbel_max(candidates, lowest_tempered, key))
         << trial;
   }
 }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/error.h"
-#include "cuda/cuda_device.h"
+#include "cuda/runtime/cuda_device.h"
 #include "support/driver.h"
 #include "support/random_model.h"
 
@@ -21,7 +21,7 @@ class CudaTest : public testing::Test {
     if (!nvidia_gpu_present()) GTEST_SKIP() << "needs an NVIDIA GPU";
   }
 
-  static Dimensions dimensions(int head_size) {
+  static Sizes sizes_with(int head_size) {
     return {.vocab_size = 2500,
             .hidden_size = 576,
             .mlp_size = 1100,
@@ -32,9 +32,8 @@ class CudaTest : public testing::Test {
             .max_positions = 512};
   }
 
-  static BackendConfig config(DType precision = DType::kF16) {
-    return {
-        .precision = precision, .max_context = 512, .slots = kSlots, .pages = 24, .max_rows = 384};
+  static BackendConfig config(DType dtype = DType::kF16) {
+    return {.dtype = dtype, .max_context = 512, .slots = kSlots, .pages = 24, .max_rows = 384};
   }
 
   // A prompt of two splits, then steps of 1, 3 and kSlots rows. Gives the generated rows' logits.

@@ -18,8 +18,8 @@ class CudaLaunch : public CudaTest {
 
   // Every kind of block, and gathered inputs.
   static Recipe quantised() {
-    using enum Codes;
-    Recipe recipe = llama_like(dimensions(64));
+    using enum QuantType;
+    Recipe recipe = llama_like(sizes_with(64));
     const Coding ordered{{kInt4, 128}, 1};
     const Coding halves{{kInt4, 32}};
     recipe.codings = {ordered, ordered, ordered, {{kFp8, 64}}, halves, halves, {{kInt8, 512}, 2}};
@@ -28,7 +28,7 @@ class CudaLaunch : public CudaTest {
   }
 
   static std::vector<Recipe> recipes() {
-    return {gpt2_like(dimensions(64)), qwen3_like(dimensions(128)), quantised()};
+    return {gpt2_like(sizes_with(64)), qwen3_like(sizes_with(128)), quantised()};
   }
 
   static void expect_usual_logits(CudaOptions options) {
@@ -37,7 +37,7 @@ class CudaLaunch : public CudaTest {
     for (const Recipe& recipe : recipes()) {
       const ModelSpec spec = random_model(recipe);
       EXPECT_TRUE(logits_with(spec, options) == logits_with(spec, usual))
-          << "with heads of " << recipe.dimensions.head_size
+          << "with heads of " << recipe.sizes.head_size
           << (recipe.codings.empty() ? "" : ", quantised");
     }
   }
@@ -50,9 +50,9 @@ TEST_F(CudaLaunch, FitsInTheSharedMemoryOfSmallGpus) {
 // One row's input leaves room for a ring of two slots, and then for none.
 TEST_F(CudaLaunch, FitsWideInputsThere) {
   for (const int mlp_size : {20000, 28672, 33000}) {
-    for (Recipe wide : {llama_like(dimensions(64)), quantised()}) {
-      wide.dimensions.hidden_size = 64;
-      wide.dimensions.mlp_size = mlp_size;
+    for (Recipe wide : {llama_like(sizes_with(64)), quantised()}) {
+      wide.sizes.hidden_size = 64;
+      wide.sizes.mlp_size = mlp_size;
       const ModelSpec spec = random_model(wide);
       EXPECT_TRUE(logits_with(spec, {.shared_bytes = 99 * 1024}) == logits_with(spec, {}))
           << mlp_size;
@@ -71,9 +71,9 @@ TEST_F(CudaLaunch, RepeatsItselfOnATinyGpu) {
   tiny.multiprocessors = 3;
   tiny.shared_bytes = 99 * 1024;
   for (Recipe recipe : recipes()) {
-    recipe.dimensions.vocab_size = 300;
-    recipe.dimensions.hidden_size = 96;
-    recipe.dimensions.mlp_size = 600;
+    recipe.sizes.vocab_size = 300;
+    recipe.sizes.hidden_size = 96;
+    recipe.sizes.mlp_size = 600;
     Driver driver(*open_cuda_device(0, tiny), random_model(recipe), config());
     EXPECT_TRUE(exercise(driver) == exercise(driver));
   }
@@ -86,16 +86,13 @@ TEST_F(CudaLaunch, GivesTheSameBitsWithALaunchPerStage) {
 // Beyond kJoinedSplits splits the merge takes several turns.
 TEST_F(CudaLaunch, LongContextAgreesWithFp32AloneAndInABatch) {
   constexpr int kPrompt = 3900;
-  Dimensions sizes = dimensions(128);
+  Sizes sizes = sizes_with(128);
   sizes.max_positions = 4096;
   const ModelSpec spec = random_model(qwen2_like(sizes, {0, 2000}));
-  const auto last_logits = [&](DType precision, int rows) {
-    Driver driver(*open_cuda_device(0), spec,
-                  {.precision = precision,
-                   .max_context = 4096,
-                   .slots = 1,
-                   .pages = 32,
-                   .max_rows = kPrompt});
+  const auto last_logits = [&](DType dtype, int rows) {
+    Driver driver(
+        *open_cuda_device(0), spec,
+        {.dtype = dtype, .max_context = 4096, .slots = 1, .pages = 32, .max_rows = kPrompt});
     driver.open(0);
     driver.step(
         {{0, RowKind::kPrompt, random_tokens(kPrompt, sizes.vocab_size, 1), Ask::kNothing}});
@@ -119,7 +116,7 @@ TEST_F(CudaLaunch, RefusesTooLittleSharedMemory) {
 }
 
 TEST_F(CudaLaunch, TwoModelsShareTheGpu) {
-  const ModelSpec spec = random_model(llama_like(dimensions(64)));
+  const ModelSpec spec = random_model(llama_like(sizes_with(64)));
   const std::vector<float> alone = logits_with(spec, {});
   const auto repeats = [&] {
     Driver driver(*open_cuda_device(0), spec, config());
@@ -133,7 +130,7 @@ TEST_F(CudaLaunch, TwoModelsShareTheGpu) {
 }
 
 TEST_F(CudaLaunch, MissedDeadlineIsAnErrorThatLeavesTheGpuUsable) {
-  const ModelSpec spec = random_model(llama_like(dimensions(64)));
+  const ModelSpec spec = random_model(llama_like(sizes_with(64)));
   const std::vector<float> before = logits_with(spec, {});
   for (const size_t rows : {1, 5, 20}) {
     Driver driver(*open_cuda_device(0, {.spin_seconds = 0}), spec, config());
@@ -146,7 +143,7 @@ TEST_F(CudaLaunch, MissedDeadlineIsAnErrorThatLeavesTheGpuUsable) {
 }
 
 TEST_F(CudaLaunch, NanThatLooksLikeAnEmptyMailboxIsStillDelivered) {
-  const ModelSpec spec = random_model(gpt2_like(dimensions(64)));
+  const ModelSpec spec = random_model(gpt2_like(sizes_with(64)));
   set_element(spec.position_embedding, 0, 3, std::bit_cast<float>(0xffffffffU));
   Driver driver(*open_cuda_device(0), spec, config());
   driver.open(0);

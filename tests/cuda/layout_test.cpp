@@ -1,5 +1,5 @@
 // The index maps of packed matrices and of the cache. No GPU is needed.
-#include "cuda/layout.h"
+#include "cuda/common/layout.h"
 
 #include <gmock/gmock.h>
 
@@ -26,7 +26,7 @@ TEST(Layout, MatrixFillsItsBlocksExactly) {
 TEST(Layout, BlockIsTheTensorCoresSwizzle) {
   for (int row = 0; row < kPageTokens; ++row) {
     for (int column = 0; column < kBlockColumns; ++column) {
-      const int plain = row * kLineBytes + column * 2;
+      const int plain = row * kBlockRowBytes + column * 2;
       ASSERT_EQ(2 * index_in_block(row, column), plain ^ ((plain >> 7 & 7) << 4));
     }
   }
@@ -51,12 +51,12 @@ TEST(Layout, RowOrderPairsWhatAnEpilogueCombines) {
 }
 
 TEST(Layout, CacheGivesEachElementItsOwnPlace) {
-  const CacheLayout cache{.kv_heads = 3, .slabs = 2};
+  const CacheLayout cache{.kv_heads = 3, .head_chunks = 2};
   std::vector<int> uses(cache.elements(2));
   for (int position = 0; position < 2 * kPageTokens; ++position) {
     for (int head = 0; head < 2 * cache.kv_heads; ++head) {
       const size_t start = cache.head_start(position / kPageTokens, head / 2, KeyOrValue{head % 2});
-      for (int element = 0; element < cache.slabs * kBlockColumns; ++element) {
+      for (int element = 0; element < cache.head_chunks * kBlockColumns; ++element) {
         ++uses.at(start + CacheLayout::index_in_head(position, element));
       }
     }

@@ -44,17 +44,17 @@ class CudaMemory : public CudaTest {
  protected:
   CudaMemory() { allocations = releases = 0; }
 
-  ModelSpec spec_ = random_model(qwen3_like(dimensions(64)));
+  ModelSpec spec_ = random_model(qwen3_like(sizes_with(64)));
 };
 
 TEST_F(CudaMemory, StepsAllocateNothing) {
-  for (const DType precision : {DType::kF32, DType::kF16, DType::kBF16}) {
-    Driver driver(*open_cuda_device(0), spec_, config(precision));
+  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+    Driver driver(*open_cuda_device(0), spec_, config(dtype));
     const int after_load = allocations;
     ASSERT_GT(after_load, 0);
     exercise(driver);
-    EXPECT_EQ(allocations, after_load) << name_of(precision);
-    EXPECT_EQ(driver.allocations(), 0U) << name_of(precision);
+    EXPECT_EQ(allocations, after_load) << name_of(dtype);
+    EXPECT_EQ(driver.allocations(), 0U) << name_of(dtype);
   }
 }
 

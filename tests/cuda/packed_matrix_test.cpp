@@ -1,5 +1,5 @@
 // Where a quantised matrix's codes and scales lie. No GPU is needed.
-#include "cuda/packed_matrix.h"
+#include "cuda/common/packed_matrix.h"
 
 #include <gmock/gmock.h>
 
@@ -12,7 +12,7 @@ namespace {
 
 template <class Visitor>
 void for_each_format(Visitor visit) {
-  for (const Codes codes : {Codes::kInt4, Codes::kInt8}) {
+  for (const QuantType codes : {QuantType::kInt4, QuantType::kInt8}) {
     for (int size = kSmallestGroup; size <= kLargestGroup; size *= 2) {
       SCOPED_TRACE(testing::Message() << name_of(codes) << " in groups of " << size);
       visit(WeightFormat{codes, size}, TileLayout::of({codes, size}, 2));
@@ -34,7 +34,7 @@ TEST(PackedMatrix, CodesAndScalesUseEveryBitOnce) {
     for (int output = 0; output < matrix.tiles * kBlockRows; ++output) {
       for (int input = 0; input < matrix.padded_inputs(); ++input) {
         const auto [word, shift] = matrix.code_of(output, input);
-        claim(word, ((1U << bits_of(format.codes)) - 1) << shift);
+        claim(word, ((1U << bits_of(format.type)) - 1) << shift);
         const int first = input - input % format.group_size;
         ASSERT_EQ(matrix.scale_of(output, input), matrix.scale_of(output, first));
         if (input == first) claim(&matrix.scale_of(output, input)->word, ~0U);
@@ -48,7 +48,7 @@ TEST(PackedMatrix, CodesAndScalesUseEveryBitOnce) {
 TEST(PackedMatrix, EveryRoundHasTheSameAlignedLayout) {
   for_each_format([](WeightFormat /*format*/, TileLayout layout) {
     const int round_bytes = layout.bytes(kWorkerWarps);
-    EXPECT_EQ(slot_bytes_for(layout) % kLineBytes, 0);
+    EXPECT_EQ(slot_bytes_for(layout) % kBlockRowBytes, 0);
     for (int block = 0; block < 3 * kWorkerWarps; ++block) {
       EXPECT_EQ(layout.bytes(block + 1) % 16, 0);
       EXPECT_EQ(layout.block_offset(block + kWorkerWarps),

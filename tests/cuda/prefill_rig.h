@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "cuda/load/resident_model.h"
-#include "cuda/prefill/prefill.h"
+#include "cuda/runtime/prefill.h"
+#include "cuda/runtime/resident_model.h"
 #include "support/random_model.h"
 
 namespace warpfuse::test {
@@ -15,13 +15,13 @@ namespace warpfuse::test {
 class PrefillRig {
  public:
   // `multiprocessors` of 0 is all of them.
-  PrefillRig(const Plan& plan, DType precision, int rows, int multiprocessors = 0)
-      : model_(cuda::ResidentModel::load(plan, config(precision, rows), 1, stream_.get())),
-        context_(model_.scratch.prefill_context(precision, multiprocessors, stream_.get())) {
+  PrefillRig(const Plan& plan, DType dtype, int rows, int multiprocessors = 0)
+      : model_(cuda::ResidentModel::load(plan, config(dtype, rows), 1, stream_.get())),
+        context_(model_.scratch.prefill_context(dtype, multiprocessors, stream_.get())) {
     if (multiprocessors == 0) {
       cudaDeviceGetAttribute(&context_.multiprocessors, cudaDevAttrMultiProcessorCount, 0);
     }
-    prepare_prefill(context_);
+    prepare_prefill(context_, ops());
     place_prompt(random_tokens(rows, plan.dimensions.vocab_size, 1));
   }
 
@@ -48,8 +48,8 @@ class PrefillRig {
   }
 
  private:
-  static BackendConfig config(DType precision, int rows) {
-    return {precision, rows, /*slots=*/1, ceil_div(rows, kPageTokens), rows};
+  static BackendConfig config(DType dtype, int rows) {
+    return {dtype, rows, /*slots=*/1, ceil_div(rows, kPageTokens), rows};
   }
 
   void place_prompt(const std::vector<int32_t>& tokens) {

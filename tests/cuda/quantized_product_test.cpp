@@ -4,6 +4,7 @@
 #include <random>
 
 #include "cuda/fixture.h"
+#include "cuda/gemm/gemm.h"
 #include "cuda/prefill_rig.h"
 #include "quant/whole_rows.h"
 #include "support/dequantized.h"
@@ -26,7 +27,7 @@ struct Weights {
   float fixed_scale = 0;
 };
 
-using enum Codes;
+using enum QuantType;
 
 const Weights kWeights[] = {
     {"fp8", {kFp8, {}, kFp8}},
@@ -74,8 +75,8 @@ class CudaQuantizedProduct : public CudaTest, public testing::WithParamInterface
     plan_ = plan_for(spec_, GetParam().recipe);
     if (GetParam().fixed_scale == 0) return;
     for (const int index : {kUp, kDown}) {
-      RowQuantizer& inputs = stage(index).prompt_inputs;
-      inputs = {inputs.codes, GetParam().fixed_scale};
+      RowQuantizer& inputs = stage(index).prefill_quantizer;
+      inputs = {inputs.type, GetParam().fixed_scale};
     }
   }
 
@@ -101,7 +102,7 @@ class CudaQuantizedProduct : public CudaTest, public testing::WithParamInterface
                               const std::vector<float>& outputs, double share) {
     const int columns = stage.inputs();
     const int parts = static_cast<int>(stage.parts.size());
-    Encoding encoding = stage.prompt_copy.value_or(stage.encoding);
+    Encoding encoding = stage.prefill_copy.value_or(stage.encoding);
     std::vector<std::vector<float>> weights;
     for (const Projection& part : stage.parts)
       weights.push_back(dequantized(part.weight, encoding));
@@ -112,9 +113,9 @@ class CudaQuantizedProduct : public CudaTest, public testing::WithParamInterface
     for (int row = 0; row < kRows; ++row) {
       const std::span x(&inputs[row * inputs.size() / kRows], columns);
       // The GPU's norm rounds differently from the one here.
-      if (stage.input == Input::kResidual && has_tie(stage.prompt_inputs, x)) continue;
+      if (stage.prologue && has_tie(stage.prefill_quantizer, x)) continue;
       ++checked;
-      round_inputs(stage.prompt_inputs, x);
+      round_inputs(stage.prefill_quantizer, x);
       for (int output = row % 3; output < stage.outputs(); output += 3) {
         const float* w = &weights[output % parts][output / parts * columns];
         double sum = 0;
@@ -147,7 +148,7 @@ class CudaQuantizedProduct : public CudaTest, public testing::WithParamInterface
     cuda::PrefillOp op = rig.ops()[kUp];
     const size_t count = kRows * 2 * op.linear.pairs();
     const cuda::DeviceMemory sums = cuda::allocate_device(count * sizeof(float));
-    op.linear.finish = cuda::Finish::kStore;
+    op.linear.epilogue = Epilogue::kStore;
     op.linear.output = sums.get();
     rig.write(op.linear.input, residual);
     rig.run({&op, 1});
@@ -166,7 +167,7 @@ TEST_P(CudaQuantizedProduct, OfPlainInputs) {
   const std::vector<float> inputs = random_rows(kUnits, round_up(kUnits, cuda::kBlockColumns));
   const std::vector<float> outputs = run_down(inputs);
   expect_products(stage(kDown), inputs, outputs,
-                  stage(kDown).prompt_inputs.codes == kInt8 ? kExactly : kRoughly);
+                  stage(kDown).prefill_quantizer.type == kInt8 ? kExactly : kRoughly);
   for (const int size : kGpuSizes) EXPECT_TRUE(run_down(inputs, size) == outputs) << size;
 }
 
@@ -191,9 +192,10 @@ TEST_P(CudaQuantizedProduct, APlainGemmRoundsTheSameSums) {
   const std::vector<float> sums = run_down(inputs);
   const PrefillRig rig(plan_, DType::kF16, kRows);
   cuda::PrefillOp op = rig.ops()[kDown];
-  op.linear.finish = cuda::Finish::kStoreRounded;
+  op.linear.epilogue = Epilogue::kStore;
   rig.write(op.linear.input, halves_of(inputs));
-  rig.run({&op, 1});
+  launch_sm90_quantize(rig.context(), op, rig.pass());
+  launch_sm90_gemm(rig.context(), op, rig.pass(), {.stores_16_bits = true});
   const std::vector<uint16_t> rounded = rig.read<uint16_t>(op.linear.output, sums.size());
   EXPECT_TRUE(std::ranges::equal(rounded, halves_of(sums), {}, f16_to_float, f16_to_float));
 }

@@ -25,9 +25,10 @@ TEST(Schedule, EachTileIsTakenOnce) {
       const PackedMatrix matrix{nullptr, tiles, 1};
       std::vector<int> taken(tiles);
       for (int cta = 0; cta < ctas; ++cta) {
-        const Turn turn = Turn::of(cta, ctas, ctas / 3);
-        for (int first = turn.rank; first < tiles; first += 4 * ctas) {
-          for (int i = 0; i < group_size<4>(first, matrix, turn); ++i) ++taken.at(first + i * ctas);
+        const CtaRank place = CtaRank::of(cta, ctas, ctas / 3);
+        for (int first = place.rank; first < tiles; first += 4 * ctas) {
+          for (int i = 0; i < tiles_in_group(first, matrix, place); ++i)
+            ++taken.at(first + i * ctas);
         }
       }
       EXPECT_THAT(taken, testing::Each(1)) << tiles << " tiles on " << ctas;
@@ -42,10 +43,11 @@ TEST(Schedule, EachHeadReadsEachVisiblePageOnceInItsFixedSplit) {
     const int kv_heads = up_to(4);
     const int group = up_to(20);
     const int items = ceil_div(group, kItemHeads);
-    const Workspace space{.group_heads = group,
-                          .group_items = Divisor::of(items),
-                          .split_items = Divisor::of(items * kv_heads)};
     const int window = trial % 2 == 0 ? 0 : up_to(700);
+    const AttentionOp op{.window = window,
+                         .group_items = Divisor::of(items),
+                         .split_items = Divisor::of(items * kv_heads),
+                         .group_heads = group};
     const int ctas = up_to(140);
 
     std::vector<Row> rows(up_to(5));
@@ -69,7 +71,7 @@ TEST(Schedule, EachHeadReadsEachVisiblePageOnceInItsFixedSplit) {
       }
     };
     for (int rank = 0; rank < ctas; ++rank) {
-      for_each_attention_item(space, rows.data(), std::ssize(rows), window, {rank, ctas}, record);
+      for_each_attention_item(op, rows.data(), std::ssize(rows), {rank, ctas}, record);
     }
     ASSERT_TRUE(read == expected) << "trial " << trial;
   }

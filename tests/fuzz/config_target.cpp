@@ -34,20 +34,24 @@ class AnyTensors final : public TensorSource {
 
 void check_spec(const ModelSpec& spec) {
   const Dimensions& sizes = spec.dimensions;
-  require(std::min({sizes.vocab_size, sizes.hidden_size, sizes.mlp_size, sizes.heads,
-                    sizes.kv_heads, sizes.head_size, sizes.layers, sizes.max_positions}) > 0,
+  require(std::min({sizes.vocab_size, sizes.hidden_size, sizes.max_positions}) > 0 &&
+              !spec.layers.empty(),
           "a model's sizes are positive");
-  require(sizes.heads % sizes.kv_heads == 0, "the KV heads divide the heads");
-  require(sizes.head_size % 2 == 0 && sizes.head_size <= kMaxHeadSize, "a head fits the kernels");
-  require(std::ssize(spec.layers) == sizes.layers, "every layer is read");
   for (const Rope& rope : spec.ropes) {
-    require(std::ssize(rope.inverse_frequencies) == sizes.head_size / 2, "each pair rotates");
     require(std::isfinite(rope.magnitude), "RoPE's magnitude is finite");
     for (const float frequency : rope.inverse_frequencies) {
       require(std::isfinite(frequency), "RoPE's frequencies are finite");
     }
   }
   for (const LayerSpec& layer : spec.layers) {
+    const auto [heads, kv_heads, head_size] = layer.heads;
+    require(std::min({heads, kv_heads, head_size, layer.up.weight.rows()}) > 0,
+            "a layer's sizes are positive");
+    require(heads % kv_heads == 0, "the KV heads divide the heads");
+    require(head_size % 2 == 0 && head_size <= kMaxHeadSize, "a head fits the kernels");
+    require(
+        !layer.rope || std::ssize(spec.ropes.at(*layer.rope).inverse_frequencies) == head_size / 2,
+        "each pair rotates");
     require(layer.query.weight.rows() == int64_t{sizes.heads} * sizes.head_size,
             "the query holds every head");
     require(!layer.rope || *layer.rope < std::ssize(spec.ropes), "a layer's RoPE exists");

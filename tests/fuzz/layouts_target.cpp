@@ -33,8 +33,8 @@ class ModuleWriter {
         blocks_(ceil_div(rows, scheme.block_rows)),
         groups_(ceil_div(columns, scheme.group_size)),
         choices_(choices) {
-    add(layout_.codes, layout_.code_type,
-        layout_.code_shape(rows, columns, scheme.codes_per_word()), harmless_bytes(61));
+    add(layout_.type, layout_.code_type, layout_.code_shape(rows, columns, scheme.codes_per_word()),
+        harmless_bytes(61));
     add(layout_.scales, choices.one_of({"F16", "BF16", "F32", "F8_E8M0"}), scale_shape(),
         harmless_bytes(13));
     if (scheme.needs_zeros || choices.rarely()) add_zeros();
@@ -177,8 +177,8 @@ void check_matrix(const Matrix& matrix, Choices& choices) {
   slice.slice_rows(0, 1).read_floats(weights.data());
   for (int column = 0; column < matrix.columns(); ++column) {
     const uint8_t code = some.codes[column];
-    require(code >> bits_of(format.codes) == 0, "a code fits its bits");
-    require(format.codes != Codes::kFp8 || (code & 0x7f) != 0x7f, "no FP8 code is NaN");
+    require(code >> bits_of(format.type) == 0, "a code fits its bits");
+    require(format.type != QuantType::kFp8 || (code & 0x7f) != 0x7f, "no FP8 code is NaN");
     require(!std::isnan(weights[column]), "no weight is NaN");
   }
 }

@@ -13,16 +13,16 @@
 namespace warpfuse::test {
 namespace {
 
-using enum Codes;
+using enum QuantType;
 
-constexpr Dimensions kWeighed{.vocab_size = 101,
-                              .hidden_size = 96,
-                              .mlp_size = 160,
-                              .heads = 2,
-                              .kv_heads = 1,
-                              .head_size = 32,
-                              .layers = 1,
-                              .max_positions = 16};
+constexpr Sizes kWeighed{.vocab_size = 101,
+                         .hidden_size = 96,
+                         .mlp_size = 160,
+                         .heads = 2,
+                         .kv_heads = 1,
+                         .head_size = 32,
+                         .layers = 1,
+                         .max_positions = 16};
 
 enum Place : uint8_t { kQkv = 1, kOutput = 3, kUp, kDown };
 
@@ -44,7 +44,7 @@ void scale_row(const Projection& projection, int row, float factor) {
 }
 
 TEST(ColumnWeights, ImportanceFollowsWhatMakesAnInputLarge) {
-  const ModelSpec spec = random_model({.dimensions = kWeighed});
+  const ModelSpec spec = random_model({.sizes = kWeighed});
   const LayerSpec& layer = spec.layers[0];
   set_element(layer.attention_norm.gain, 0, 5, -12);
   scale_row(layer.value, 7, 16);
@@ -73,7 +73,7 @@ TEST(ColumnWeights, ScalesOfALayerAreUndoneByItsNorm) {
 }
 
 TEST(ColumnWeights, DoNotDependOnTheThreads) {
-  const ModelSpec spec = random_model({.dimensions = kWeighed});
+  const ModelSpec spec = random_model({.sizes = kWeighed});
   const Plan alone = plan_for(spec, {kInt4});
   Plan shared = make_plan(spec);
   apply_recipe({kInt4}, shared);
@@ -85,7 +85,7 @@ TEST(ColumnWeights, DoNotDependOnTheThreads) {
 }
 
 TEST(ColumnWeights, LeaveStoredCodesAlone) {
-  const ModelSpec spec = random_model({.dimensions = kWeighed, .codings = {{{kInt4, 64}}}});
+  const ModelSpec spec = random_model({.sizes = kWeighed, .codings = {{{kInt4, 64}}}});
   const Plan plan = plan_for(spec, {kInt4});
   EXPECT_TRUE(linear(plan, kUp).encoding.keeps(spec.layers[0].up.weight));
 }
@@ -96,7 +96,7 @@ TEST(ColumnWeights, ScalesOfATiedHeadLeaveEveryProductAsItWas) {
   const ModelSpec spec = random_model(recipe);
   const Plan plan = plan_for(spec, {kInt4});
   const std::vector<float>& scales = plan.head().encoding.column_scales;
-  EXPECT_TRUE(plan.tied());
+  EXPECT_TRUE(plan.head().tied);
   EXPECT_EQ(plan.embed().encoding.format, plan.head().encoding.format);
   EXPECT_EQ(plan.embed().encoding.column_scales, scales);
   ASSERT_EQ(std::ssize(scales), kWeighed.hidden_size);
@@ -111,7 +111,7 @@ TEST(ColumnWeights, ScalesOfATiedHeadLeaveEveryProductAsItWas) {
 TEST(ColumnWeights, ScalesStayUsableWhateverTheGains) {
   for (const int spoilt : {1, kWeighed.hidden_size}) {
     for (const float gain : {0.0F, -3.0F, 1e30F, INFINITY, NAN}) {
-      const ModelSpec spec = random_model({.dimensions = kWeighed});
+      const ModelSpec spec = random_model({.sizes = kWeighed});
       for (int column = 0; column < spoilt; ++column)
         set_element(spec.final_norm.gain, 0, column, gain);
       const Plan plan = plan_for(spec, {kInt8});

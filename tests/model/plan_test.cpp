@@ -16,27 +16,22 @@ namespace {
 
 using testing::ElementsAre;
 
-constexpr Dimensions kTiny{.vocab_size = 11,
-                           .hidden_size = 24,
-                           .mlp_size = 40,
-                           .heads = 4,
-                           .kv_heads = 2,
-                           .head_size = 8,
-                           .layers = 2,
-                           .max_positions = 16};
+constexpr test::Sizes kTiny{.vocab_size = 11,
+                            .hidden_size = 24,
+                            .mlp_size = 40,
+                            .heads = 4,
+                            .kv_heads = 2,
+                            .head_size = 8,
+                            .layers = 2,
+                            .max_positions = 16};
 
 std::string describe(const Linear& linear) {
-  const char* inputs[] = {"residual", "attention", "hidden"};
   const char* norms[] = {"", " rms", " layer"};
-  const std::string epilogue = std::visit(
-      Overloaded{[](const AppendToCache& append) { return concat("cache ", append.layer); },
-                 [](const Activate&) { return concat("activate"); },
-                 [](const AddToResidual&) { return concat("add"); },
-                 [](const WriteLogits&) { return concat("logits"); }},
-      linear.epilogue);
-  return concat(inputs[static_cast<int>(linear.input)],
-                norms[static_cast<int>(linear.prologue.kind)], " ", linear.inputs(), "x",
-                linear.outputs(), " ", epilogue);
+  const char* epilogues[] = {"store", "add", "activate", "gated", "times", "cache"};
+  const bool appends = linear.epilogue == Epilogue::kAppendToCache;
+  return concat(linear.name, norms[static_cast<int>(linear.prologue.kind)], " ", linear.inputs(),
+                "x", linear.outputs(), " ", epilogues[static_cast<int>(linear.epilogue)],
+                appends ? concat(" ", linear.cache_write.cache) : "");
 }
 
 std::vector<std::string> describe(const Plan& plan) {
@@ -47,7 +42,7 @@ std::vector<std::string> describe(const Plan& plan) {
             [](const Embed& embed) { return concat("embed", embed.positions ? " positions" : ""); },
             [](const Linear& linear) { return describe(linear); },
             [](const Attention& each) {
-              return concat("attend ", each.layer, " window ", each.window);
+              return concat("attend ", each.cache, " window ", each.window);
             },
             [](const Sample&) { return concat("sample"); }},
         stage));
@@ -58,23 +53,32 @@ std::vector<std::string> describe(const Plan& plan) {
 TEST(Plan, HasFiveStagesForEachLayer) {
   EXPECT_THAT(describe(make_plan(test::random_model(test::qwen2_like(kTiny, {0, 5})))),
               ElementsAre("embed",  //
-                          "residual rms 24x64 cache 0", "attend 0 window 0", "attention 32x24 add",
-                          "residual rms 24x80 activate", "hidden 40x24 add",  //
-                          "residual rms 24x64 cache 1", "attend 1 window 5", "attention 32x24 add",
-                          "residual rms 24x80 activate", "hidden 40x24 add",  //
-                          "residual rms 24x11 logits", "sample"));
+                          "qkv rms 24x64 cache 0", "attend 0 window 0", "out 32x24 add",
+                          "up rms 24x80 gated", "down 40x24 add",  //
+                          "qkv rms 24x64 cache 1", "attend 1 window 5", "out 32x24 add",
+                          "up rms 24x80 gated", "down 40x24 add",  //
+                          "head rms 24x11 store", "sample"));
 }
 
 TEST(Plan, HasOnePartForAnMlpWithoutAGate) {
   const std::vector<std::string> lines =
       describe(make_plan(test::random_model(test::gpt2_like(kTiny))));
   EXPECT_EQ(lines[0], "embed positions");
-  EXPECT_EQ(lines[4], "residual layer 24x40 activate");
+  EXPECT_EQ(lines[4], "up layer 24x40 activate");
 }
 
 TEST(Plan, IsTiedOnlyIfTheHeadViewsTheEmbedding) {
-  EXPECT_TRUE(make_plan(test::random_model(test::qwen3_like(kTiny))).tied());
-  EXPECT_FALSE(make_plan(test::random_model(test::llama_like(kTiny))).tied());
+  EXPECT_TRUE(make_plan(test::random_model(test::qwen3_like(kTiny))).head().tied);
+  EXPECT_FALSE(make_plan(test::random_model(test::llama_like(kTiny))).head().tied);
+}
+
+TEST(Plan, DropsRowsFromTheLastAttentionOnAndKeepsItsQueriesAndTheResidual) {
+  const ModelSpec spec = test::random_model(test::llama_like(kTiny));
+  const Plan plan = make_plan(spec);
+  ASSERT_EQ(plan.drop_rows_from(), 7);
+  EXPECT_THAT(plan.dataflow().live_before(7),
+              ElementsAre(std::get<Linear>(plan.stages[6]).input,
+                          std::get<Attention>(plan.stages[7]).queries));
 }
 
 TEST(RopeTable, RoundsTheAngleToFp32AndScalesByTheMagnitude) {

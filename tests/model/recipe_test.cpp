@@ -1,4 +1,4 @@
-// Which matrices are kept, quantised or widened.
+// Which matrices are kept, quantised or dequantised.
 #include "model/recipe.h"
 
 #include <gtest/gtest.h>
@@ -13,45 +13,45 @@
 namespace warpfuse::test {
 namespace {
 
-using enum Codes;
+using enum QuantType;
 
-constexpr Dimensions kSize{.vocab_size = 11,
-                           .hidden_size = 96,
-                           .mlp_size = 160,
-                           .heads = 2,
-                           .kv_heads = 1,
-                           .head_size = 32,
-                           .layers = 1,
-                           .max_positions = 16};
+constexpr Sizes kSize{.vocab_size = 11,
+                      .hidden_size = 96,
+                      .mlp_size = 160,
+                      .heads = 2,
+                      .kv_heads = 1,
+                      .head_size = 32,
+                      .layers = 1,
+                      .max_positions = 16};
 constexpr Coding kPlain{{kInt4, 32}};
 constexpr Coding kOrdered{{kInt4, 32}, 1};
 constexpr Coding kWide{{kInt8, 256}};
 constexpr Coding kFp8Blocks{.format = {kFp8, 128}, .declared_inputs = {kFp8}};
-constexpr WeightRecipe kAsDeclared{.prompt_codes = std::nullopt};
+constexpr WeightRecipe kAsDeclared{.prefill_type = std::nullopt};
 
 constexpr Coding w8a8(float fixed_scale) {
   return {.format = {kInt8, kLargestGroup, true}, .declared_inputs = {kInt8, fixed_scale}};
 }
 
 ModelSpec stored(const std::vector<Coding>& codings, Coding head = {}) {
-  return random_model({.dimensions = kSize, .codings = codings, .head_coding = head});
+  return random_model({.sizes = kSize, .codings = codings, .head_coding = head});
 }
 
 // A star marks an input order.
 std::string text_of(const Encoding& encoding) {
-  const auto [codes, group_size, per_channel] = encoding.format;
-  if (codes == kNone) return "float";
-  return concat(name_of(codes), '/', per_channel ? "row" : concat(group_size),
+  const auto [type, group_size, per_channel] = encoding.format;
+  if (type == kNone) return "float";
+  return concat(name_of(type), '/', per_channel ? "row" : concat(group_size),
                 encoding.input_order.empty() ? "" : "*");
 }
 
-// Of the layer's four Linears.
+// Of the layer's Linears.
 template <class Describe>
 std::string describe_linears(const Plan& plan, Describe describe) {
   std::string text;
-  for (const int stage : {1, 3, 4, 5}) {
-    text += concat(text.empty() ? "" : " ", describe(std::get<Linear>(plan.stages[stage])));
-  }
+  for_each_linear(plan.layers(), [&](const Linear& stage) {
+    text += concat(text.empty() ? "" : " ", describe(stage));
+  });
   return text;
 }
 
@@ -61,29 +61,29 @@ std::string layers_of(const Plan& plan) {
 
 std::string copies_of(const Plan& plan) {
   return describe_linears(plan, [](const Linear& stage) {
-    return stage.prompt_copy ? text_of(*stage.prompt_copy) : "-";
+    return stage.prefill_copy ? text_of(*stage.prefill_copy) : "-";
   });
 }
 
 // A plus marks kept outliers, and a fixed scale follows an at sign.
 std::string inputs_of(const Plan& plan) {
   return describe_linears(plan, [](const Linear& stage) -> std::string {
-    const auto [codes, fixed_scale, keeps_outliers] = stage.prompt_inputs;
-    if (codes == kNone) return "exact";
-    return concat(name_of(codes), keeps_outliers ? "+" : "",
+    const auto [type, fixed_scale, keeps_outliers] = stage.prefill_quantizer;
+    if (type == kNone) return "exact";
+    return concat(name_of(type), keeps_outliers ? "+" : "",
                   fixed_scale > 0 ? concat('@', fixed_scale) : "");
   });
 }
 
-Codes head_codes(const Plan& plan) { return plan.head().encoding.format.codes; }
-Codes embedding_codes(const Plan& plan) { return plan.embed().encoding.format.codes; }
+QuantType head_type(const Plan& plan) { return plan.head().encoding.format.type; }
+QuantType embedding_type(const Plan& plan) { return plan.embed().encoding.format.type; }
 
 TEST(Recipe, QuantisesTheLayersAsAskedAndTheHeadAndEmbeddingToInt8) {
   const ModelSpec spec = stored({});
   const Plan plan = plan_for(spec, {kFp8, 128});
   EXPECT_EQ(layers_of(plan), "fp8/128 fp8/128 fp8/128 fp8/128");
-  EXPECT_EQ(head_codes(plan), kInt8);
-  EXPECT_EQ(embedding_codes(plan), kInt8);
+  EXPECT_EQ(head_type(plan), kInt8);
+  EXPECT_EQ(embedding_type(plan), kInt8);
   EXPECT_TRUE(plan.embed().encoding.column_scales.empty());
   EXPECT_EQ(layer_format(plan), (WeightFormat{kFp8, 128}));
   EXPECT_FALSE(stored_layer_format(plan).quantized());
@@ -96,15 +96,15 @@ TEST(Recipe, UnsetKeepsWhatIsStored) {
   EXPECT_TRUE(std::ranges::equal(std::get<Linear>(plan.stages[1]).encoding.input_order,
                                  spec.layers[0].key.weight.input_order()));
   EXPECT_EQ(plan.head().encoding.format, kWide.format);
-  EXPECT_EQ(embedding_codes(plan), kNone);
+  EXPECT_EQ(embedding_type(plan), kNone);
   EXPECT_EQ(layer_format(plan), kPlain.format);
 }
 
 TEST(Recipe, TheStoredCodesKeepTheLayersAndQuantiseOnlyAFloatHead) {
   const Plan plan = plan_for(stored({kOrdered}), {kInt4});
   EXPECT_EQ(layers_of(plan), "int4/32* int4/32* int4/32* int4/32*");
-  EXPECT_EQ(head_codes(plan), kInt8);
-  EXPECT_EQ(head_codes(plan_for(stored({kOrdered}, kPlain), {kInt4})), kInt4);
+  EXPECT_EQ(head_type(plan), kInt8);
+  EXPECT_EQ(head_type(plan_for(stored({kOrdered}, kPlain), {kInt4})), kInt4);
 }
 
 TEST(Recipe, OtherCodesReplaceTheStoredOnesAndTheirOrder) {
@@ -121,18 +121,27 @@ TEST(Recipe, AMixedCheckpointKeepsTheMatricesThatHaveTheCodes) {
   EXPECT_FALSE(std::get<Linear>(plan.stages[4]).encoding.column_scales.empty());
 }
 
-TEST(Recipe, NoCodesWidenEverything) {
+TEST(Recipe, NoTypeDequantisesEverything) {
   const Plan plan = plan_for(stored({kOrdered}, kWide), {kNone});
   EXPECT_EQ(layers_of(plan), "float float float float");
-  EXPECT_EQ(head_codes(plan), kNone);
-  EXPECT_EQ(embedding_codes(plan), kNone);
+  EXPECT_EQ(head_type(plan), kNone);
+  EXPECT_EQ(embedding_type(plan), kNone);
 }
 
-TEST(Recipe, PartsThatDisagreeAreWidened) {
-  for (const Coding other : {Coding{}, kPlain, kWide, Coding{kOrdered.format, 2}}) {
+TEST(Recipe, PartsThatDisagreeAreSplitAndKeepTheirFormats) {
+  const std::pair<Coding, std::string> others[] = {
+      {{}, "float"}, {kPlain, "int4/32"}, {kWide, "int8/256"}, {{kOrdered.format, 2}, "int4/32*"}};
+  for (const auto& [other, name] : others) {
     const ModelSpec spec = stored({kOrdered, kOrdered, other, kPlain, other, kOrdered, kPlain});
-    EXPECT_EQ(layers_of(plan_for(spec, {})), "float int4/32 float int4/32");
+    // The query and key, the value, the output, then up ahead of the gate, and down.
+    EXPECT_EQ(layers_of(plan_for(spec, {})),
+              concat("int4/32* ", name, " int4/32 int4/32* ", name, " int4/32"));
   }
+}
+
+TEST(Recipe, PartsThatAreQuantisedAlikeStayTogether) {
+  const ModelSpec spec = stored({kOrdered, kPlain, {}, kPlain, {}, kOrdered, kPlain});
+  EXPECT_EQ(layers_of(plan_for(spec, {kFp8, 64})), "fp8/64 fp8/64 fp8/64 fp8/64");
 }
 
 TEST(Recipe, TheHeadNeverHasAnInputOrder) {
@@ -158,9 +167,9 @@ TEST(Recipe, PromptsShareWeightsThatHaveTheirCodesAndSpareTheHead) {
   EXPECT_EQ(layers_of(plan), "int8/row int8/row int8/row int8/row");
   EXPECT_EQ(inputs_of(plan), "int8+ int8 int8+ int8");
   EXPECT_EQ(copies_of(plan), "- - - -");
-  EXPECT_EQ(prompt_codes(plan), kInt8);
+  EXPECT_EQ(prefill_type(plan), kInt8);
   EXPECT_EQ(plan.head().encoding.format, (WeightFormat{kInt8, 64}));
-  EXPECT_EQ(plan.head().prompt_inputs, RowQuantizer{});
+  EXPECT_EQ(plan.head().prefill_quantizer, RowQuantizer{});
 }
 
 TEST(Recipe, SharedWeightsKeepOnlyStoredCodesThatTakeQuantisedInputs) {
@@ -186,8 +195,8 @@ TEST(Recipe, OtherWeightsGetACopyWithTheirOrderAndColumnScales) {
   const Plan plan = plan_for(floats, {kInt4, {}, kFp8});
   const auto& reader = std::get<Linear>(plan.stages[1]);
   EXPECT_FALSE(reader.encoding.column_scales.empty());
-  EXPECT_EQ(reader.prompt_copy->column_scales, reader.encoding.column_scales);
-  EXPECT_FALSE(plan.head().prompt_copy);
+  EXPECT_EQ(reader.prefill_copy->column_scales, reader.encoding.column_scales);
+  EXPECT_FALSE(plan.head().prefill_copy);
 }
 
 TEST(Recipe, DeclaredInputsCountOnlyWhereStoredCodesAreKeptAndTakeThem) {
@@ -199,10 +208,10 @@ TEST(Recipe, DeclaredInputsCountOnlyWhereStoredCodesAreKeptAndTakeThem) {
   EXPECT_EQ(inputs_of(plan), "fp8 exact exact int8@2");
   EXPECT_EQ(layers_of(plan), layers_of(plan_for(spec, {})));
   EXPECT_EQ(copies_of(plan), "- - - -");
-  EXPECT_EQ(plan.head().prompt_inputs, RowQuantizer{});
-  EXPECT_EQ(prompt_codes(plan_for(spec, {})), kNone);
-  for (const Codes other : {kNone, kInt4}) {
-    EXPECT_EQ(prompt_codes(plan_for(spec, {other, {}, std::nullopt})), kNone);
+  EXPECT_EQ(plan.head().prefill_quantizer, RowQuantizer{});
+  EXPECT_EQ(prefill_type(plan_for(spec, {})), kNone);
+  for (const QuantType other : {kNone, kInt4}) {
+    EXPECT_EQ(prefill_type(plan_for(spec, {other, {}, std::nullopt})), kNone);
   }
 }
 

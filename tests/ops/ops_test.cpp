@@ -105,9 +105,9 @@ TEST_P(Ops, MultiplyByPlainAndPackedWeights) {
       linear(cpu, call(0), w.view());
       linear(cpu, call(1), by_columns.view().transposed());
       int index = 2;
-      for (const Quantization how : {Quantization{Codes::kInt8, Granularity::kChannel},
-                                     Quantization{Codes::kFp8, Granularity::kTensor},
-                                     Quantization{Codes::kInt4, Granularity::kGroup, 32}}) {
+      for (const Quantization how : {Quantization{QuantType::kInt8, Granularity::kChannel},
+                                     Quantization{QuantType::kFp8, Granularity::kTensor},
+                                     Quantization{QuantType::kInt4, Granularity::kGroup, 32}}) {
         linear(cpu, call(index++), Weights::quantized(cpu, w.view(), how).matrix());
       }
       return y;

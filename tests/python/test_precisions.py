@@ -62,7 +62,8 @@ def test_logits_suffer_no_more_than_from_plain_rounding(folder_and_model, device
     plain = rms_error(reference_logits(rounded_plainly(model, precision), TOKENS), exact)
     with InferenceEngine(folder, device=device, precision=precision, group_size=GROUP) as engine:
         info = engine.info
-        assert (info.precision, info.dtype, info.group_size) == (precision, "fp16", GROUP)
+        dtype = "bf16" if model.config.model_type == "llama" else "fp16"  # as it is stored
+        assert (info.precision, info.dtype, info.group_size) == (precision, dtype, GROUP)
         for path in ("prefill", "decode"):
             # The two make different errors of the same size. Far less would mean no quantisation.
             assert 0.5 < rms_error(engine.logits(TOKENS, path=path), exact) / plain < 1.25, path
@@ -81,16 +82,18 @@ def test_weights_shrink_as_promised(gpt2_folder, cli, device):
     assert int8["weight_bytes"] - int4["weight_bytes"] == pytest.approx(saved, rel=0.02)
 
 
-def test_an_overflow_of_fp16_names_the_dtype_that_cures_it(tmp_path, device):
-    model = random_model("llama", stored="bf16")
+@pytest.mark.parametrize("stored", ["bf16", "fp32"])
+def test_activations_beyond_fp16_run_by_default(tmp_path, device, stored):
+    model = random_model("llama", stored=stored)
     model.model.layers[0].self_attn.v_proj.weight.data *= 2**20
     model.model.layers[0].self_attn.o_proj.weight.data /= 2**20
     model.save_pretrained(tmp_path)
+    exact = reference_logits(model.float(), TOKENS)
+    for precision in ("auto", "int8"):
+        with InferenceEngine(tmp_path, device=device, precision=precision) as engine:
+            assert rms_error(engine.logits(TOKENS), exact) < 0.05 * exact.std(), precision
     with (
-        InferenceEngine(tmp_path, device=device, precision="int8") as engine,
+        InferenceEngine(tmp_path, device=device, precision="int8", dtype="float16") as engine,
         pytest.raises(ModelError, match='dtype="bf16"'),
     ):
         engine.logits(TOKENS)
-    exact = reference_logits(model.float(), TOKENS)
-    with InferenceEngine(tmp_path, device=device, precision="int8", dtype="bf16") as engine:
-        assert rms_error(engine.logits(TOKENS), exact) < 0.05 * exact.std()

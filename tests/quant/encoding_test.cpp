@@ -16,7 +16,7 @@
 namespace warpfuse {
 
 std::ostream& operator<<(std::ostream& stream, WeightFormat format) {
-  return stream << name_of(format.codes) << "g" << format.group_size;
+  return stream << name_of(format.type) << "g" << format.group_size;
 }
 
 namespace {
@@ -43,16 +43,16 @@ class Quantizer : public testing::TestWithParam<WeightFormat> {
   static float plain_step(std::span<const float> group, float value) {
     const float lowest = std::min(std::ranges::min(group), 0.0F);
     const float highest = std::max(std::ranges::max(group), 0.0F);
-    if (GetParam().codes == Codes::kFp8) {
+    if (GetParam().type == QuantType::kFp8) {
       return std::max(std::abs(value) / 8, std::max(highest, -lowest) / kLargestE4m3 / 512);
     }
-    return (highest - lowest) / (GetParam().codes == Codes::kInt4 ? 15 : 255);
+    return (highest - lowest) / (GetParam().type == QuantType::kInt4 ? 15 : 255);
   }
 
   // A fitted INT4 grid may give up the extremes for the sake of the rest. Others round, with a
   // little to spare for the rounding of the scale.
   static void expect_near_grid(const Values& values) {
-    const float steps = GetParam().codes == Codes::kInt4 ? 1.5F : 0.65F;
+    const float steps = GetParam().type == QuantType::kInt4 ? 1.5F : 0.65F;
     const Values rounded = round_trip(values);
     const size_t size = GetParam().group_size;
     for (size_t index = 0; index < values.size(); ++index) {
@@ -139,7 +139,7 @@ TEST_P(Quantizer, ColumnScalesMultiplyBeforeRounding) {
 }
 
 TEST_P(Quantizer, ImportantColumnsGetSmallerErrors) {
-  if (GetParam().codes == Codes::kFp8) return;  // whose grid is not fitted
+  if (GetParam().type == QuantType::kFp8) return;  // whose grid is not fitted
   const Values values = normal_values(1 << 14);
   Values importance(values.size(), 1);
   for (size_t index = 0; index < values.size(); index += 32) importance[index] = 1000;
@@ -162,17 +162,17 @@ TEST_P(Quantizer, StoredCodesAreKeptOnlyInTheirOwnFormatAndOrder) {
   const Matrix same = test::random_codes({1, 300, GetParam()}, 1);
   EXPECT_EQ(dequantized(same, {GetParam()}), floats_of(same));
   for (const Matrix& other :
-       {test::random_codes({1, 300, {GetParam().codes, 256}}, 1),
+       {test::random_codes({1, 300, {GetParam().type, 256}}, 1),
         test::random_codes({1, 300, GetParam(), test::random_order(300, 1)}, 1)}) {
     EXPECT_EQ(dequantized(other, {GetParam()}), round_trip(floats_of(other)));
   }
 }
 
-constexpr WeightFormat kFormats[] = {{Codes::kInt8, 32},
-                                     {Codes::kInt8, 128},
-                                     {Codes::kFp8, 64},
-                                     {Codes::kInt4, 32},
-                                     {Codes::kInt4, 128}};
+constexpr WeightFormat kFormats[] = {{QuantType::kInt8, 32},
+                                     {QuantType::kInt8, 128},
+                                     {QuantType::kFp8, 64},
+                                     {QuantType::kInt4, 32},
+                                     {QuantType::kInt4, 128}};
 INSTANTIATE_TEST_SUITE_P(, Quantizer, testing::ValuesIn(kFormats),
                          testing::PrintToStringParamName());
 

@@ -73,13 +73,13 @@ TEST(GroupScale, RoundsOtherScalesToNearest) {
 }
 
 TEST(Levels, CountFromTheZero) {
-  EXPECT_EQ(weight_of(Codes::kInt8, 3, GroupScale::of(0.5F, 200)), -98.5F);
-  EXPECT_EQ(weight_of(Codes::kInt4, 3, GroupScale::of(2, 120)), -9);
-  EXPECT_EQ(weight_of(Codes::kFp8, 0xc4, GroupScale::of(2, 0)), -6);
+  EXPECT_EQ(weight_of(QuantType::kInt8, 3, GroupScale::of(0.5F, 200)), -98.5F);
+  EXPECT_EQ(weight_of(QuantType::kInt4, 3, GroupScale::of(2, 120)), -9);
+  EXPECT_EQ(weight_of(QuantType::kFp8, 0xc4, GroupScale::of(2, 0)), -6);
 }
 
 TEST(Levels, AreExactInBoth16BitTypes) {
-  for (const Codes codes : {Codes::kInt8, Codes::kFp8, Codes::kInt4}) {
+  for (const QuantType codes : {QuantType::kInt8, QuantType::kFp8, QuantType::kInt4}) {
     for (int code = 0; code < 1 << bits_of(codes); ++code) {
       for (int zero = 0; zero < 256; ++zero) {
         const float level = level_of(codes, code, zero);
@@ -108,7 +108,7 @@ TEST(Matrix, WidensSlicesOfTensorsThatLieEitherWay) {
 }
 
 TEST(Matrix, SlicesOfSlicesOfCodesAreTheSameRows) {
-  const Matrix whole = test::random_codes({9, 70, {Codes::kInt4, 32}}, 1);
+  const Matrix whole = test::random_codes({9, 70, {QuantType::kInt4, 32}}, 1);
   const Matrix slice = whole.slice_rows(2, 6).slice_rows(3, 2);
   const std::vector<float> all = floats_of(whole);
   EXPECT_EQ(floats_of(slice), std::vector(all.begin() + 5 * 70, all.begin() + 7 * 70));
@@ -117,7 +117,7 @@ TEST(Matrix, SlicesOfSlicesOfCodesAreTheSameRows) {
 }
 
 TEST(Matrix, WideningUndoesTheInputOrder) {
-  constexpr WeightFormat kFormat{Codes::kInt8, 32};
+  constexpr WeightFormat kFormat{QuantType::kInt8, 32};
   const std::vector<int32_t> order = test::random_order(70, 1);
   const std::vector<float> stored = floats_of(test::random_codes({1, 70, kFormat}, 1));
   const std::vector<float> widened = floats_of(test::random_codes({1, 70, kFormat, order}, 1));

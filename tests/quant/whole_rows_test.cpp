@@ -14,7 +14,7 @@
 namespace warpfuse {
 namespace {
 
-using enum Codes;
+using enum QuantType;
 using test::dequantized;
 using test::view_of;
 using testing::Each;
@@ -24,7 +24,7 @@ using testing::IsNan;
 using testing::Pointwise;
 
 constexpr int kColumns = 600;  // two groups
-constexpr RowQuantizer kWithOutliers{.codes = kInt8, .keeps_outliers = true};
+constexpr RowQuantizer kWithOutliers{.type = kInt8, .keeps_outliers = true};
 constexpr RowQuantizer kQuantizers[] = {{kFp8}, {kInt8}, {kFp8, 1}, {kInt8, 1}, kWithOutliers};
 
 Values rounded(RowQuantizer quantizer, Values row) {
@@ -32,7 +32,7 @@ Values rounded(RowQuantizer quantizer, Values row) {
   return row;
 }
 
-Encoding per_channel(Codes codes) { return {{codes, kLargestGroup, true}}; }
+Encoding per_channel(QuantType codes) { return {{codes, kLargestGroup, true}}; }
 
 TEST(RowQuantizer, TheLargestMagnitudeTakesTheTopLevelAndTiesGoToEven) {
   EXPECT_THAT(rounded({kInt8}, {-254, 1, 3, 100.9F}), ElementsAre(-254, 0, 4, 100));
@@ -117,7 +117,7 @@ TEST(PerChannel, ColumnsAreOrderedOrScaledFirst) {
 }
 
 TEST(PerChannel, AWeightThatIsNotFiniteSpoilsItsRowAlone) {
-  for (const Codes codes : {kInt8, kFp8}) {
+  for (const QuantType codes : {kInt8, kFp8}) {
     const Values values = {1, NAN, -INFINITY, 1, 0, 0};
     EXPECT_THAT(dequantized(view_of(values, 2), per_channel(codes)),
                 ElementsAre(IsNan(), IsNan(), IsNan(), IsNan(), 0, 0));

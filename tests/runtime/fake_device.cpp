@@ -166,7 +166,7 @@ class FakeDevice : public Device {
     size_t weight_bytes = FakeModel::kWeightBytes;
     for (const Stage& stage : plan.layers()) {
       const auto* linear = std::get_if<Linear>(&stage);
-      if (linear != nullptr && linear->prompt_copy) weight_bytes += FakeModel::kCopyBytes;
+      if (linear != nullptr && linear->prefill_copy) weight_bytes += FakeModel::kCopyBytes;
     }
     return {weight_bytes, config.pages * FakeModel::kPageBytes, 0};
   }

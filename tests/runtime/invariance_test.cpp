@@ -132,8 +132,7 @@ TEST_P(Invariance, AnFp8CacheGivesTheSameBitsHoweverRequestsRun) {
 TEST_P(Invariance, ASoakWithCancelsEndsEveryRequestAndLosesNothing) {
   constexpr int kRequests = 10'000;
   constexpr int kPool = 6 * kPageTokens;
-  const ModelSpec tiny =
-      test::random_model({.dimensions = {kVocabSize, 16, 16, 1, 1, 16, 1, kPool}});
+  const ModelSpec tiny = test::random_model({.sizes = {kVocabSize, 16, 16, 1, 1, 16, 1, kPool}});
   const std::vector<Job> jobs = mixed_jobs(42, 12);
   const std::vector<Completion> expected = alone(load({.prefix_cache = false}, tiny), jobs);
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "cuda/cuda_device.h"
+#include "cuda/runtime/cuda_device.h"
 #include "runtime/deployment.h"
 #include "runtime/options.h"
 #include "support/random_model.h"
@@ -20,7 +20,7 @@ inline TokenIds tokens(int count, int seed) { return test::random_tokens(count, 
 
 inline ModelSpec small_model() {
   test::Recipe recipe;
-  recipe.dimensions.vocab_size = kVocabSize;
+  recipe.sizes.vocab_size = kVocabSize;
   return test::random_model(recipe);
 }
 

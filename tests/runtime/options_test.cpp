@@ -4,7 +4,7 @@
 #include <gmock/gmock.h>
 
 #include "core/error.h"
-#include "cuda/cuda_device.h"
+#include "cuda/runtime/cuda_device.h"
 #include "expectations.h"
 #include "fake_device.h"
 #include "support/random_model.h"
@@ -35,7 +35,7 @@ TEST(EngineOptions, BadValuesAreRefusedByNameBeforeTheModelIsOpened) {
   refused({.precision = "fp16", .dtype = "bf16"}, {"dtype", "conflicts", "precision"});
   refused({.prefill = "int4"}, {"prefill \"int4\" is unknown", "\"int8\""});
   for (const char* precision : {"auto", "fp8"}) {
-    refused({.precision = precision, .prefill = "fp8", .group_size = 128},
+    refused({.dtype = precision, .prefill = "fp8", .group_size = 128},
             {"group_size conflicts with prefill \"fp8\""});
   }
   refused({.kv_cache_dtype = "int8"}, {"kv_cache_dtype \"int8\" is unknown", "\"fp8\""});
@@ -83,43 +83,57 @@ std::string weights_of(WeightFormat stored, const EngineOptions& options) {
                 info.dtype);
 }
 
-constexpr WeightFormat kStoredInt4{Codes::kInt4, 32};
+constexpr WeightFormat kStoredInt4{QuantType::kInt4, 32};
 
-TEST(EngineOptions, QuantisedWeightsComputeInFp16UnlessToldOtherwise) {
+TEST(EngineOptions, TypesMayBeSpeltAsInPyTorch) {
+  EXPECT_EQ(weights_of({}, {.precision = "float16"}), "fp16/0 16 fp16");
+  EXPECT_EQ(weights_of({}, {.precision = "bf16", .dtype = "bfloat16"}), "bf16/0 16 bf16");
+  EXPECT_EQ(weights_of(kStoredInt4, {.dtype = "float32"}), "int4/32 5 fp32");
+}
+
+TEST(EngineOptions, AutoChoosesFp16OnlyWhereThatCannotOverflow) {
+  const auto dtype = [](DType stored, float largest_gain, const char* precision) {
+    ModelSpec spec = test::random_model({.stored = stored});
+    spec.stored_dtype = stored;
+    test::set_element(spec.layers.back().mlp_norm.gain, 0, 0, largest_gain);
+    FakeModel model{.device_name = "cuda:0"};
+    return deploy({.spec = spec}, nullptr, model.device(), {.precision = precision}).info.dtype;
+  };
+  for (const char* precision : {"auto", "int8", "int4"}) {
+    EXPECT_EQ(dtype(DType::kF16, 1, precision), "fp16");
+    EXPECT_EQ(dtype(DType::kBF16, 1, precision), "bf16");
+    EXPECT_EQ(dtype(DType::kF32, 1, precision), "fp16");
+    EXPECT_EQ(dtype(DType::kF32, 3e4F, precision), "bf16");
+  }
+}
+
+TEST(EngineOptions, QuantisedWeightsComputeInTheStoredTypeUnlessToldOtherwise) {
   EXPECT_EQ(weights_of({}, {}), "bf16/0 16 bf16");
-  EXPECT_EQ(weights_of({}, {.precision = "int8", .group_size = 32}), "int8/32 9 fp16");
-  EXPECT_EQ(weights_of({}, {.precision = "fp8", .dtype = "bf16", .group_size = 64}),
-            "fp8/64 8.5 bf16");
-  EXPECT_EQ(weights_of(kStoredInt4, {}), "int4/32 5 fp16");
+  EXPECT_EQ(weights_of({}, {.precision = "int8", .group_size = 32}), "int8/32 9 bf16");
+  EXPECT_EQ(weights_of({}, {.precision = "fp8", .dtype = "fp16", .group_size = 64}),
+            "fp8/64 8.5 fp16");
+  EXPECT_EQ(weights_of(kStoredInt4, {}), "int4/32 5 bf16");
   EXPECT_EQ(weights_of(kStoredInt4, {.dtype = "fp32"}), "int4/32 5 fp32");
 }
 
-TEST(EngineOptions, StoredCodesAreKeptReplacedOrWidened) {
-  EXPECT_EQ(weights_of(kStoredInt4, {.precision = "int4"}), "int4/32 5 fp16");
-  EXPECT_EQ(weights_of(kStoredInt4, {.precision = "int4", .group_size = 32}), "int4/32 5 fp16");
-  EXPECT_EQ(weights_of(kStoredInt4, {.precision = "int8", .group_size = 64}), "int8/64 8.5 fp16");
+TEST(EngineOptions, StoredCodesAreKeptReplacedOrDequantised) {
+  EXPECT_EQ(weights_of(kStoredInt4, {.precision = "int4"}), "int4/32 5 bf16");
+  EXPECT_EQ(weights_of(kStoredInt4, {.precision = "int4", .group_size = 32}), "int4/32 5 bf16");
+  EXPECT_EQ(weights_of(kStoredInt4, {.precision = "int8", .group_size = 64}), "int8/64 8.5 bf16");
   EXPECT_EQ(weights_of(kStoredInt4, {.precision = "fp32"}), "fp32/0 32 fp32");
   expect_error([] { info_of(kStoredInt4, {.precision = "int4", .group_size = 64}); },
                {"group_size is 64", "int4 in groups of 32"});
 }
 
-TEST(EngineOptions, WideningPartsThatDisagreeIsWarnedOf) {
-  const auto warnings = [](WeightFormat value, const char* precision) {
-    test::Recipe recipe{.codings = std::vector<test::Coding>(7, {kStoredInt4})};
-    recipe.codings[2] = {value};
-    std::vector<std::string> heard;
-    FakeModel model;
-    deploy({.spec = test::random_model(recipe)}, nullptr, model.device(),
-           {.precision = precision, .warn = [&](const auto& text) { heard.push_back(text); }});
-    return heard;
-  };
-  constexpr WeightFormat kInt8{Codes::kInt8, 32};
-  const auto widened = AllOf(HasSubstr("2 of the fused matrices"), HasSubstr("widened to fp16"));
-  EXPECT_THAT(warnings(kInt8, "auto"), ElementsAre(widened));
-  EXPECT_THAT(warnings(kInt8, "int4"), ElementsAre(widened));
-  EXPECT_THAT(warnings(kInt8, "fp16"), ElementsAre());
-  EXPECT_THAT(warnings(kInt8, "int8"), ElementsAre());
-  EXPECT_THAT(warnings(kStoredInt4, "auto"), ElementsAre());
+TEST(EngineOptions, PartsThatDisagreeKeepTheirBits) {
+  test::Recipe recipe{.codings = std::vector<test::Coding>(7, {kStoredInt4})};
+  recipe.codings[2] = {{QuantType::kInt8, 32}};
+  FakeModel model;
+  const EngineOptions options{.warn = [](const std::string& text) { ADD_FAILURE() << text; }};
+  // The values are 32 of a layer's 576 rows of 64 weights.
+  EXPECT_DOUBLE_EQ(deploy({.spec = test::random_model(recipe)}, nullptr, model.device(), options)
+                       .info.bits_per_weight,
+                   5 + 4 * 32 / 576.0);
 }
 
 TEST(EngineOptions, QuantisingStoredCodesAgainForPromptsIsWarnedOf) {
@@ -130,9 +144,10 @@ TEST(EngineOptions, QuantisingStoredCodesAgainForPromptsIsWarnedOf) {
            {.prefill = prefill, .warn = [&](const auto& text) { heard.push_back(text); }});
     return heard;
   };
-  EXPECT_THAT(warnings({Codes::kInt8, 32}, "int8"), ElementsAre(HasSubstr("8 matrices")));
-  EXPECT_THAT(warnings({Codes::kInt8, 32}, "exact"), ElementsAre());
-  EXPECT_THAT(warnings({Codes::kInt8, kLargestGroup, true}, "int8"), ElementsAre());
+  EXPECT_THAT(warnings({QuantType::kInt8, 32}, "int8"),
+              ElementsAre(HasSubstr("8 quantised matrices")));
+  EXPECT_THAT(warnings({QuantType::kInt8, 32}, "exact"), ElementsAre());
+  EXPECT_THAT(warnings({QuantType::kInt8, kLargestGroup, true}, "int8"), ElementsAre());
   EXPECT_THAT(warnings(kStoredInt4, "int8"), ElementsAre());
 }
 
@@ -172,8 +187,8 @@ class Prefill : public testing::Test {
  protected:
   static constexpr test::Coding kFloats{};
   static constexpr test::Coding kInt4{kStoredInt4};
-  static constexpr test::Coding kDeclared{.format = {Codes::kFp8, 128},
-                                          .declared_inputs = {Codes::kFp8}};
+  static constexpr test::Coding kDeclared{.format = {QuantType::kFp8, 128},
+                                          .declared_inputs = {QuantType::kFp8}};
 
   // The precision, the prefill and how many of the 8 Linears have a copy.
   std::string chosen(const test::Coding& stored, const EngineOptions& options) {

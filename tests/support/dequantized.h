@@ -20,7 +20,7 @@ inline std::vector<float> dequantized(const Matrix& matrix, const Encoding& enco
   for (size_t index = 0; index < values.size(); ++index) {
     const size_t column = index % columns;
     const GroupScale group = scales[index / columns * groups + column / format.group_size];
-    values[index] = weight_of(format.codes, codes[index], group);
+    values[index] = weight_of(format.type, codes[index], group);
     if (!encoding.column_scales.empty()) values[index] /= encoding.column_scales[column];
   }
   return values;

@@ -43,11 +43,11 @@ class RandomCodes final : public StoredCodes {
   }
 
   GroupScale fill_group(std::span<uint8_t> codes) {
-    const Codes kind = header().format.codes;
-    const int zero = kind == Codes::kFp8 ? 0 : integer_zero();
+    const QuantType kind = header().format.type;
+    const int zero = kind == QuantType::kFp8 ? 0 : integer_zero();
     float squares = 1;  // not 0, whatever the codes
     for (uint8_t& code : codes) {
-      code = kind == Codes::kFp8 ? below(0x7f) + 0x80 * below(2) : below(1 << bits_of(kind));
+      code = kind == QuantType::kFp8 ? below(0x7f) + 0x80 * below(2) : below(1 << bits_of(kind));
       squares += level_of(kind, code, zero) * level_of(kind, code, zero);
     }
     const float size = static_cast<float>(500 + below(1000)) / 1000;

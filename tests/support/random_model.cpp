@@ -79,11 +79,25 @@ class Builder {
             biased ? random(1, outputs, 0.3) : TensorView{}};
   }
 
+  Sizes sizes_of_layer(int index) const {
+    Sizes size = recipe_.sizes;
+    if (recipe_.layer_sizes.empty()) return size;
+    const auto [shape, mlp_size] = recipe_.layer_sizes[index % recipe_.layer_sizes.size()];
+    size.heads = shape.heads, size.kv_heads = shape.kv_heads, size.head_size = shape.head_size;
+    size.mlp_size = mlp_size;
+    return size;
+  }
+
+  int ropes() const {
+    return recipe_.layer_sizes.empty() ? recipe_.ropes
+                                       : static_cast<int>(recipe_.layer_sizes.size());
+  }
+
   LayerSpec layer(int index) {
-    const Dimensions& size = recipe_.dimensions;
+    const Sizes size = sizes_of_layer(index);
     const int query_width = size.heads * size.head_size;
     const int key_width = size.kv_heads * size.head_size;
-    LayerSpec layer;
+    LayerSpec layer{.heads = {size.heads, size.kv_heads, size.head_size}};
     layer.attention_norm = norm(recipe_.norm, size.hidden_size);
     layer.query = projection(query_width, size.hidden_size, recipe_.qkv_biases);
     layer.key = projection(key_width, size.hidden_size, recipe_.qkv_biases);
@@ -93,7 +107,7 @@ class Builder {
       layer.query_norm = norm(NormKind::kRms, size.head_size);
       layer.key_norm = norm(NormKind::kRms, size.head_size);
     }
-    if (recipe_.ropes > 0) layer.rope = index % recipe_.ropes;
+    if (recipe_.ropes > 0) layer.rope = index % ropes();
     // Sharper than usual, so that single keys matter in a long context.
     layer.attention_scale =
         static_cast<float>((1.75 - 0.25 * (index % 2)) / std::sqrt(size.head_size));
@@ -114,14 +128,16 @@ class Builder {
 
   // All but the head.
   ModelSpec body() {
-    const Dimensions& size = recipe_.dimensions;
-    ModelSpec spec{.dimensions = size, .stored_dtype = recipe_.stored, .storage = storage_};
+    const Sizes& size = recipe_.sizes;
+    ModelSpec spec{.dimensions = {size.vocab_size, size.hidden_size, size.max_positions},
+                   .stored_dtype = recipe_.stored,
+                   .storage = storage_};
     const double deviation = recipe_.tied ? 1 / std::sqrt(size.hidden_size) : 1;
     spec.token_embedding = random(size.vocab_size, size.hidden_size, deviation);
     if (recipe_.ropes == 0) {
       spec.position_embedding = random(size.max_positions, size.hidden_size, deviation);
     }
-    for (int index = 0; index < recipe_.ropes; ++index) spec.ropes.push_back(rope(index));
+    for (int index = 0; index < ropes(); ++index) spec.ropes.push_back(rope(index));
     for (int index = 0; index < size.layers; ++index) spec.layers.push_back(layer(index));
     spec.final_norm = norm(recipe_.norm, size.hidden_size);
     for (int column = 0; recipe_.outlier_gains && column < size.hidden_size; column += 100) {
@@ -132,7 +148,7 @@ class Builder {
 
  private:
   Rope rope(int index) const {
-    const int pairs = recipe_.dimensions.head_size / 2;
+    const int pairs = sizes_of_layer(index).head_size / 2;
     Rope result{.magnitude = 1 + 0.1F * static_cast<float>(index)};
     for (int pair = 0; pair < pairs; ++pair) {
       result.inverse_frequencies.push_back(
@@ -150,8 +166,8 @@ class Builder {
 
 }  // namespace
 
-Recipe gpt2_like(const Dimensions& dimensions) {
-  return {.dimensions = dimensions,
+Recipe gpt2_like(const Sizes& sizes) {
+  return {.sizes = sizes,
           .norm = NormKind::kLayer,
           .activation = Activation::kGeluTanh,
           .gated = false,
@@ -162,20 +178,18 @@ Recipe gpt2_like(const Dimensions& dimensions) {
           .transposed = true};
 }
 
-Recipe llama_like(const Dimensions& dimensions) {
-  return {.dimensions = dimensions, .stored = DType::kBF16};
+Recipe llama_like(const Sizes& sizes) { return {.sizes = sizes, .stored = DType::kBF16}; }
+
+Recipe qwen2_like(const Sizes& sizes, const std::vector<int>& windows) {
+  return {.sizes = sizes, .stored = DType::kF16, .qkv_biases = true, .windows = windows};
 }
 
-Recipe qwen2_like(const Dimensions& dimensions, const std::vector<int>& windows) {
-  return {.dimensions = dimensions, .stored = DType::kF16, .qkv_biases = true, .windows = windows};
-}
-
-Recipe qwen3_like(const Dimensions& dimensions) {
-  return {.dimensions = dimensions, .stored = DType::kBF16, .head_norms = true, .tied = true};
+Recipe qwen3_like(const Sizes& sizes) {
+  return {.sizes = sizes, .stored = DType::kBF16, .head_norms = true, .tied = true};
 }
 
 ModelSpec random_model(const Recipe& recipe) {
-  const Dimensions& size = recipe.dimensions;
+  const Sizes& size = recipe.sizes;
   Builder builder(recipe);
   ModelSpec spec = builder.body();
   spec.head.weight = recipe.tied ? spec.token_embedding
@@ -186,7 +200,7 @@ ModelSpec random_model(const Recipe& recipe) {
 
 ModelSpec model_with_logits(std::span<const float> logits) {
   Recipe recipe;
-  Dimensions& size = recipe.dimensions;
+  Sizes& size = recipe.sizes;
   size.hidden_size = size.mlp_size = size.head_size;
   size.vocab_size = size.heads = size.layers = 1;
   Builder builder(recipe);

@@ -16,16 +16,26 @@ struct Coding {
   RowQuantizer declared_inputs;
 };
 
+struct Sizes {
+  int vocab_size, hidden_size, mlp_size, heads, kv_heads, head_size, layers, max_positions;
+};
+
+// Of one layer.
+struct LayerSizes {
+  HeadShape heads;
+  int mlp_size;
+};
+
 // As initialised, a small Llama.
 struct Recipe {
-  Dimensions dimensions{.vocab_size = 257,
-                        .hidden_size = 64,
-                        .mlp_size = 128,
-                        .heads = 2,
-                        .kv_heads = 1,
-                        .head_size = 32,
-                        .layers = 2,
-                        .max_positions = 2048};
+  Sizes sizes{.vocab_size = 257,
+              .hidden_size = 64,
+              .mlp_size = 128,
+              .heads = 2,
+              .kv_heads = 1,
+              .head_size = 32,
+              .layers = 2,
+              .max_positions = 2048};
   DType stored = DType::kF32;
   NormKind norm = NormKind::kRms;  // a LayerNorm has a bias
   Activation activation = Activation::kSilu;
@@ -41,14 +51,16 @@ struct Recipe {
   std::vector<int> windows;     // that the layers take in turn
   // That the layers' matrices take in turn: query, key, value, output, gate if any, up and down.
   std::vector<Coding> codings;
+  // If any, the layers take these in turn, in place of `sizes`, and each has a RoPE of its own.
+  std::vector<LayerSizes> layer_sizes;
   Coding head_coding;  // unless it is tied
   uint64_t seed = 1;
 };
 
-Recipe gpt2_like(const Dimensions& dimensions);
-Recipe llama_like(const Dimensions& dimensions);
-Recipe qwen2_like(const Dimensions& dimensions, const std::vector<int>& windows);
-Recipe qwen3_like(const Dimensions& dimensions);
+Recipe gpt2_like(const Sizes& sizes);
+Recipe llama_like(const Sizes& sizes);
+Recipe qwen2_like(const Sizes& sizes, const std::vector<int>& windows);
+Recipe qwen3_like(const Sizes& sizes);
 
 // Every floating-point weight is exact in FP16 and in BF16, so all precisions load the same model.
 // Activations and logits have a standard deviation of about 1. No tensor is aligned.

@@ -7,29 +7,17 @@
 namespace warpfuse {
 namespace {
 
-Dimensions read_dimensions(const Json& config) {
-  // transformers lets the names that other families use override GPT-2's own.
-  const auto setting = [&](std::string_view own, std::string_view common) {
-    return config[common] ? config[common] : config[own];
-  };
-  const int hidden_size = read_size(setting("n_embd", "hidden_size"));
-  const Json head_count = setting("n_head", "num_attention_heads");
+// transformers lets the names that other families use override GPT-2's own.
+Json setting(const Json& config, std::string_view own, std::string_view common) {
+  return config[common] ? config[common] : config[own];
+}
+
+HeadShape read_equal_heads(const Json& head_count, int width) {
   const int heads = read_size(head_count);
-  if (hidden_size % heads != 0) {
-    head_count.reject("but must divide the width of ", hidden_size, "; correct the file");
-  }
-  check_head_size(hidden_size / heads, head_count);
-  const Json positions = setting("n_positions", "max_position_embeddings");
-  return {
-      .vocab_size = read_size(config["vocab_size"]),
-      .hidden_size = hidden_size,
-      .mlp_size = config["n_inner"] ? read_size(config["n_inner"]) : 4 * hidden_size,
-      .heads = heads,
-      .kv_heads = heads,
-      .head_size = hidden_size / heads,
-      .layers = read_size(setting("n_layer", "num_hidden_layers")),
-      .max_positions = positions ? read_size(positions) : 1024,
-  };
+  if (width % heads != 0)
+    head_count.reject("but must divide the width of ", width, "; correct the file");
+  check_head_size(width / heads, head_count);
+  return {heads, heads, width / heads};
 }
 
 float attention_scale(const Json& config, int head_size, int layer) {
@@ -44,29 +32,34 @@ ModelSpec read_gpt2(const Json& config, const Module& root) {
   if (config["add_cross_attention"].value_or(false)) {
     config["add_cross_attention"].reject("which is not supported; use a decoder-only model");
   }
-  ModelSpec spec{.dimensions = read_dimensions(config)};
-  const Dimensions& sizes = spec.dimensions;
-  const int width = sizes.hidden_size;
+  const int width = read_size(setting(config, "n_embd", "hidden_size"));
+  const HeadShape heads = read_equal_heads(setting(config, "n_head", "num_attention_heads"), width);
+  const int mlp_size = config["n_inner"] ? read_size(config["n_inner"]) : 4 * width;
+  const int layers = read_size(setting(config, "n_layer", "num_hidden_layers"));
+  const Json positions = setting(config, "n_positions", "max_position_embeddings");
+  ModelSpec spec{.dimensions = {read_size(config["vocab_size"]), width,
+                                positions ? read_size(positions) : 1024}};
   const auto epsilon = static_cast<float>(read_positive(config["layer_norm_epsilon"], 1e-5));
   const auto activation = read_activation(config["activation_function"], Activation::kGeluTanh);
 
   const Module body = root["h"].exists() ? root : root["transformer"];
   read_embedding_and_head(spec, body["wte"], root["lm_head"],
                           config["tie_word_embeddings"].value_or(true));
-  spec.position_embedding = body["wpe"].embedding(sizes.max_positions, width);
-  for (int index = 0; index < sizes.layers; ++index) {
+  spec.position_embedding = body["wpe"].embedding(spec.dimensions.max_positions, width);
+  for (int index = 0; index < layers; ++index) {
     const Module layer = body["h"][index];
     const Projection fused = layer["attn.c_attn"].conv1d(width, 3 * width);
     spec.layers.push_back({
+        .heads = heads,
         .attention_norm = layer["ln_1"].layer_norm(width, epsilon),
         .query = slice_outputs(fused, 0, width),
         .key = slice_outputs(fused, width, width),
         .value = slice_outputs(fused, 2 * width, width),
         .output = layer["attn.c_proj"].conv1d(width, width),
-        .attention_scale = attention_scale(config, sizes.head_size, index),
+        .attention_scale = attention_scale(config, heads.head_size, index),
         .mlp_norm = layer["ln_2"].layer_norm(width, epsilon),
-        .up = layer["mlp.c_fc"].conv1d(width, sizes.mlp_size),
-        .down = layer["mlp.c_proj"].conv1d(sizes.mlp_size, width),
+        .up = layer["mlp.c_fc"].conv1d(width, mlp_size),
+        .down = layer["mlp.c_proj"].conv1d(mlp_size, width),
         .activation = activation,
     });
   }

@@ -9,8 +9,7 @@
 namespace warpfuse {
 namespace {
 
-Dimensions read_dimensions(const Json& config, const LlamaVariant& variant) {
-  const int hidden_size = read_size(config["hidden_size"]);
+HeadShape read_heads(const Json& config, int hidden_size, const LlamaVariant& variant) {
   const int heads = read_size(config["num_attention_heads"]);
   const Json kv_head_count = config["num_key_value_heads"];
   const int kv_heads = kv_head_count ? read_size(kv_head_count) : heads;
@@ -20,36 +19,38 @@ Dimensions read_dimensions(const Json& config, const LlamaVariant& variant) {
   const Json head_dim = config["head_dim"];
   const int head_size = head_dim.value_or(variant.default_head_size.value_or(hidden_size / heads));
   check_head_size(head_size, head_dim ? head_dim : config["num_attention_heads"]);
-  const Json positions = config["max_position_embeddings"];
-  return {
-      .vocab_size = read_size(config["vocab_size"]),
-      .hidden_size = hidden_size,
-      .mlp_size = read_size(config["intermediate_size"]),
-      .heads = heads,
-      .kv_heads = kv_heads,
-      .head_size = head_size,
-      .layers = read_size(config["num_hidden_layers"]),
-      .max_positions = positions ? read_length(positions) : variant.default_max_positions,
-  };
+  return {heads, kv_heads, head_size};
 }
 
-LayerSpec read_layer(const Module& layer, const Dimensions& sizes, const LlamaVariant& variant,
-                     float epsilon, Activation activation) {
-  const int width = sizes.hidden_size;
-  const int query_width = sizes.heads * sizes.head_size;
-  const int kv_width = sizes.kv_heads * sizes.head_size;
+// What all layers have in common.
+struct LayerSettings {
+  int width;
+  HeadShape heads;
+  int mlp_size;
+  float epsilon;
+  Activation activation;
+};
+
+LayerSpec read_layer(const Module& layer, const LayerSettings& settings,
+                     const LlamaVariant& variant) {
+  const auto [width, heads, mlp_size, epsilon, activation] = settings;
+  const int query_width = heads.heads * heads.head_size;
+  const int kv_width = heads.kv_heads * heads.head_size;
   const Module attention = layer["self_attn"];
   const auto head_norm = [&](std::string_view name) {
-    return variant.query_key_norm ? attention[name].rms_norm(sizes.head_size, epsilon) : Norm{};
+    return variant.query_key_norm
+               ? attention[name].rms_norm(settings.heads.head_size, settings.epsilon)
+               : Norm{};
   };
   const Norm attention_norm = layer["input_layernorm"].rms_norm(width, epsilon);
   const std::vector<Projection> query_key_value =
       attention.linears({{"q_proj", query_width}, {"k_proj", kv_width}, {"v_proj", kv_width}},
                         variant.fused_query_key_value, width, variant.query_key_value_bias);
   const std::vector<Projection> gate_up =
-      layer["mlp"].linears({{"gate_proj", sizes.mlp_size}, {"up_proj", sizes.mlp_size}},
-                           variant.fused_gate_up, width, variant.mlp_bias);
+      layer["mlp"].linears({{"gate_proj", mlp_size}, {"up_proj", mlp_size}}, variant.fused_gate_up,
+                           width, variant.mlp_bias);
   return {
+      .heads = heads,
       .attention_norm = attention_norm,
       .query = query_key_value[0],
       .key = query_key_value[1],
@@ -58,11 +59,11 @@ LayerSpec read_layer(const Module& layer, const Dimensions& sizes, const LlamaVa
       .query_norm = head_norm("q_norm"),
       .key_norm = head_norm("k_norm"),
       .rope = 0,
-      .attention_scale = static_cast<float>(1 / std::sqrt(sizes.head_size)),
+      .attention_scale = static_cast<float>(1 / std::sqrt(heads.head_size)),
       .mlp_norm = layer["post_attention_layernorm"].rms_norm(width, epsilon),
       .gate = gate_up[0],
       .up = gate_up[1],
-      .down = layer["mlp.down_proj"].linear(sizes.mlp_size, width, variant.mlp_bias),
+      .down = layer["mlp.down_proj"].linear(mlp_size, width, variant.mlp_bias),
       .activation = activation,
   };
 }
@@ -70,23 +71,30 @@ LayerSpec read_layer(const Module& layer, const Dimensions& sizes, const LlamaVa
 }  // namespace
 
 ModelSpec read_llama_variant(const Json& config, const Module& root, const LlamaVariant& variant) {
-  ModelSpec spec{.dimensions = read_dimensions(config, variant)};
-  Dimensions& sizes = spec.dimensions;
-  const auto epsilon =
-      static_cast<float>(read_positive(config["rms_norm_eps"], variant.default_epsilon));
-  const auto activation = read_activation(config["hidden_act"], Activation::kSilu);
+  const int width = read_size(config["hidden_size"]);
+  const LayerSettings settings{
+      .width = width,
+      .heads = read_heads(config, width, variant),
+      .mlp_size = read_size(config["intermediate_size"]),
+      .epsilon = static_cast<float>(read_positive(config["rms_norm_eps"], variant.default_epsilon)),
+      .activation = read_activation(config["hidden_act"], Activation::kSilu),
+  };
+  const int layers = read_size(config["num_hidden_layers"]);
+  const Json positions = config["max_position_embeddings"];
   const auto [rope, max_positions] =
-      read_rope(config, sizes.head_size, sizes.max_positions, variant.default_rope_theta);
-  spec.ropes = {rope};
-  sizes.max_positions = max_positions;
+      read_rope(config, settings.heads.head_size,
+                positions ? read_length(positions) : variant.default_max_positions,
+                variant.default_rope_theta);
+  ModelSpec spec{.dimensions = {read_size(config["vocab_size"]), width, max_positions},
+                 .ropes = {rope}};
 
   const Module body = root["layers"].exists() ? root : root["model"];
   read_embedding_and_head(spec, body["embed_tokens"], root["lm_head"],
                           config["tie_word_embeddings"].value_or(variant.tied_by_default));
-  for (int index = 0; index < sizes.layers; ++index) {
-    spec.layers.push_back(read_layer(body["layers"][index], sizes, variant, epsilon, activation));
+  for (int index = 0; index < layers; ++index) {
+    spec.layers.push_back(read_layer(body["layers"][index], settings, variant));
   }
-  spec.final_norm = body["norm"].rms_norm(sizes.hidden_size, epsilon);
+  spec.final_norm = body["norm"].rms_norm(width, settings.epsilon);
   return spec;
 }
 

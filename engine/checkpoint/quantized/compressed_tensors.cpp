@@ -25,17 +25,17 @@ bool read_is_packed(const Json& format) {
                 "float-quantized or naive-quantized");
 }
 
-Codes read_codes(const Json& weights, bool packed) {
+QuantType read_quant_type(const Json& weights, bool packed) {
   const Json bits = weights["num_bits"];
   const std::string type = read_name(weights["type"], "int");
   if (type != "int" && (type != "float" || packed)) {
     weights["type"].reject("which is not supported; use a model with integer or plain FP8 weights");
   }
-  if (packed) return bits ? read_integer_codes(bits) : Codes::kInt8;
+  if (packed) return bits ? read_integer_type(bits) : QuantType::kInt8;
   if (bits.value_or(8) != 8) {
     bits.reject("which is not supported; use a model with 8 bits, or with 4 and pack-quantized");
   }
-  return type == "int" ? Codes::kInt8 : Codes::kFp8;
+  return type == "int" ? QuantType::kInt8 : QuantType::kFp8;
 }
 
 void read_strategy(const Json& weights, Scheme& scheme) {
@@ -68,15 +68,15 @@ bool is_dynamic(const Json& arguments) {
 
 Scheme read_scheme(const Json& weights, const Json& format) {
   const bool packed = read_is_packed(format);
-  const Codes codes = read_codes(weights, packed);
-  const Layout& unpacked = codes == Codes::kFp8 ? kFp8Bytes : kSignedBytes;
+  const QuantType quant_type = read_quant_type(weights, packed);
+  const Layout& unpacked = quant_type == QuantType::kFp8 ? kFp8Bytes : kSignedBytes;
   Scheme scheme{.layout = packed ? &kPackedIntegers : &unpacked,
-                .codes = codes,
+                .type = quant_type,
                 .group_setting = weights["group_size"],
                 .needs_zeros = !weights["symmetric"].value_or(true),
                 .needs_groups = scatters_groups(weights["actorder"])};
   read_strategy(weights, scheme);
-  if (scheme.needs_zeros && codes == Codes::kFp8) {
+  if (scheme.needs_zeros && quant_type == QuantType::kFp8) {
     weights["symmetric"].reject("which is not supported; use a model with symmetric FP8");
   }
   if (is_dynamic(weights)) {
@@ -87,14 +87,17 @@ Scheme read_scheme(const Json& weights, const Json& format) {
 }
 
 // Activations of another width or type than the weights' codes stay as they are.
-InputScales read_input_scales(const Json& activations, Codes codes) {
-  if (!activations || activations["num_bits"].value_or(8) != 8 || bits_of(codes) != 8 ||
-      read_name(activations["type"], "int") != (codes == Codes::kFp8 ? "float" : "int")) {
+InputScales read_input_scales(const Json& activations, QuantType quant_type) {
+  if (!activations || activations["num_bits"].value_or(8) != 8 || bits_of(quant_type) != 8 ||
+      read_name(activations["type"], "int") != (quant_type == QuantType::kFp8 ? "float" : "int")) {
     return InputScales::kNone;
   }
-  const bool is_static =
-      !is_dynamic(activations) && read_name(activations["strategy"], "tensor") == "tensor";
-  return is_static ? InputScales::kStatic : InputScales::kDynamic;
+  const std::string strategy = read_name(activations["strategy"], "tensor");
+  if (strategy == "tensor" && !is_dynamic(activations)) return InputScales::kStatic;
+  // Scales for each token are finer than a dynamic one for the tensor, and keep rows independent.
+  const bool whole_rows = strategy == "tensor" || strategy == "token";
+  return whole_rows && activations["symmetric"].value_or(true) ? InputScales::kDynamic
+                                                               : InputScales::kNone;
 }
 
 }  // namespace
@@ -110,7 +113,7 @@ std::vector<Scheme> read_compressed_tensors(const Json& config) {
     if (!group["weights"]) continue;  // it quantises only activations
     const Json format = group["format"] ? group["format"] : config["format"];
     Scheme& scheme = schemes.emplace_back(read_scheme(group["weights"], format));
-    scheme.inputs = read_input_scales(group["input_activations"], scheme.codes);
+    scheme.inputs = read_input_scales(group["input_activations"], scheme.type);
   }
   return schemes;
 }

@@ -28,10 +28,16 @@ float read_fixed_scale(const StoredModule& module) {
 
 RowQuantizer read_declared_inputs(const StoredModule& module) {
   const Scheme& scheme = module.scheme;
-  if (scheme.inputs == InputScales::kNone) return {};
-  const bool fixed = scheme.inputs == InputScales::kStatic && module.is_lone_number(kScale) &&
-                     !has_zero_point(module);
-  return {scheme.codes, fixed ? read_fixed_scale(module) : 0};
+  switch (scheme.inputs) {
+    case InputScales::kNone:
+      return {};
+    case InputScales::kDynamic:
+      return {scheme.type};
+    case InputScales::kStatic:
+      if (!module.is_lone_number(kScale) || has_zero_point(module)) return {};
+      return {scheme.type, read_fixed_scale(module)};
+  }
+  __builtin_unreachable();
 }
 
 }  // namespace warpfuse

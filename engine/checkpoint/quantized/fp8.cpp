@@ -22,18 +22,24 @@ std::vector<Scheme> read_fp8(const Json& config) {
   }
   const Json block = config["weight_block_size"];
   std::vector<Scheme> schemes;
+  const auto add = [&](Scheme scheme) {
+    // With blocks of weights, dynamic inputs have a scale for each group of columns.
+    if (scheme.group_size != kWhole && scheme.inputs == InputScales::kDynamic)
+      scheme.inputs = InputScales::kNone;
+    schemes.push_back(scheme);
+  };
   for (const Layout* layout : {&kFp8BytesScaleInv, &kFp8Bytes}) {
     Scheme scheme{.layout = layout,
-                  .codes = Codes::kFp8,
+                  .type = QuantType::kFp8,
                   .block_rows = kWhole,
                   .group_setting = block,
                   .inputs = read_input_scales(config["activation_scheme"])};
     if (block) read_block(block, scheme);
-    schemes.push_back(scheme);
+    add(scheme);
     // Without the key, vLLM expects a scale for each tensor and transformers one for each block.
     if (!block.exists()) {
       scheme.block_rows = scheme.group_size = 128;
-      schemes.push_back(scheme);
+      add(scheme);
     }
   }
   return schemes;

@@ -14,7 +14,7 @@ Scheme read_scheme(const Json& config, const Json& overrides, const Layout& layo
   const bool scattered =
       find({"desc_act"}).value_or(false) && !find({"static_groups"}).value_or(false);
   return {.layout = &layout,
-          .codes = read_integer_codes(find({"bits", "w_bit", "wbits"})),
+          .type = read_integer_type(find({"bits", "w_bit", "wbits"})),
           .group_size = read_group_size(group_size, 128),
           .group_setting = group_size,
           .needs_zeros = true,

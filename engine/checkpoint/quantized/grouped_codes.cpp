@@ -37,7 +37,7 @@ void GroupedCodes::detect_per_channel() {
   const WeightFormat format = header().format;
   if (bits() != 8 || format.group_size != kLargestGroup || group_size_ < columns()) return;
   const int blocks = ceil_div(rows(), block_rows_);
-  for (int block = 0; format.codes == Codes::kInt8 && block < blocks; ++block) {
+  for (int block = 0; format.type == QuantType::kInt8 && block < blocks; ++block) {
     if (zero(block, 0) != kMiddleCode) return;
   }
   mark_per_channel();
@@ -57,7 +57,7 @@ void GroupedCodes::read_scales(int first_row, int count, GroupScale* to) const {
   const WeightFormat format = header().format;
   const int64_t groups = format.groups(columns());
   const int64_t repeats = group_size_ >= columns() ? groups : group_size_ / format.group_size;
-  const int zero_steps = format.codes == Codes::kInt4 ? kInt4ZeroSteps : 1;
+  const int zero_steps = traits_of(format.type).zero_steps;
   for (int group = 0; group * repeats < groups; ++group) {
     const int64_t first = group * repeats;
     for (int row = 0; row < count; ++row) {

@@ -23,7 +23,7 @@ class GroupedCodes : public StoredCodes {
  protected:
   int rows() const { return header().rows; }
   int columns() const { return header().columns; }
-  int bits() const { return bits_of(header().format.codes); }
+  int bits() const { return bits_of(header().format.type); }
   int codes_per_word() const { return 32 / bits(); }
   const uint8_t* codes() const { return codes_; }
 

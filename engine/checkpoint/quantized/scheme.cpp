@@ -9,17 +9,17 @@ namespace warpfuse {
 bool Scheme::same_as(const Scheme& other) const {
   const auto settings = [](const Scheme& scheme) {
     // A binding, so that a new member cannot be forgotten here.
-    const auto& [layout, codes, rows, columns, place, zeros, groups, middle, inputs] = scheme;
-    return std::tuple(layout, codes, rows, columns, zeros, groups, middle, inputs);
+    const auto& [layout, type, rows, columns, place, zeros, groups, middle, inputs] = scheme;
+    return std::tuple(layout, type, rows, columns, zeros, groups, middle, inputs);
   };
   return settings(*this) == settings(other);
 }
 
 WeightFormat Scheme::format(int columns) const {
-  const int smallest = codes == Codes::kFp8 ? 2 * kSmallestGroup : kSmallestGroup;
-  if (group_size % smallest == 0) return {codes, std::gcd(group_size, kLargestGroup)};
-  if (group_size >= columns) return {codes, kLargestGroup};
-  group_setting.reject("which is not supported; use a model whose ", name_of(codes),
+  const int smallest = traits_of(type).smallest_group;
+  if (group_size % smallest == 0) return {type, std::gcd(group_size, kLargestGroup)};
+  if (group_size >= columns) return {type, kLargestGroup};
+  group_setting.reject("which is not supported; use a model whose ", name_of(type),
                        " groups are whole rows or a multiple of ", smallest, " columns");
 }
 
@@ -36,9 +36,9 @@ std::string read_name(const Json& name, std::string_view fallback) {
   return text;
 }
 
-Codes read_integer_codes(const Json& bits) {
-  if (bits.as<int>() == 4) return Codes::kInt4;
-  if (bits.as<int>() == 8) return Codes::kInt8;
+QuantType read_integer_type(const Json& bits) {
+  if (bits.as<int>() == 4) return QuantType::kInt4;
+  if (bits.as<int>() == 8) return QuantType::kInt8;
   bits.reject("which is not supported; use a model with 4 or 8 bits");
 }
 

@@ -29,14 +29,15 @@ struct Layout {
 // As a count of rows or columns: all that a matrix has.
 inline constexpr int kWhole = kMaxSize;
 
-// Of a module's inputs: not quantised to its codes, scaled as they come, or by one stored scale.
+// Of a module's inputs: a scale for each token, one stored scale, or neither of the two that the
+// kernels have. Such inputs stay exact, since a coarser scheme would cost accuracy.
 enum class InputScales : uint8_t { kNone, kDynamic, kStatic };
 
 // One way in which a checkpoint's matrices may be stored. A scale serves a block of `block_rows` by
 // `group_size` weights, and the last blocks may be short.
 struct Scheme {
   const Layout* layout;
-  Codes codes;
+  QuantType type;
   int block_rows = 1;
   int group_size = kWhole;
   Json group_setting;  // what gave the group size, for errors
@@ -46,7 +47,7 @@ struct Scheme {
   bool middle_zeros = false;  // the config says that each stored zero is the middle code
   InputScales inputs = InputScales::kNone;
 
-  int codes_per_word() const { return 32 / bits_of(codes); }
+  int codes_per_word() const { return 32 / bits_of(type); }
   // In all but where the config states it.
   bool same_as(const Scheme& other) const;
   // Throws ModelError where no format has groups that fit within the scheme's.
@@ -66,7 +67,7 @@ Json setting(const Json& config, std::initializer_list<std::string_view> names);
 std::string read_name(const Json& name, std::string_view fallback);
 
 // From a count of bits.
-Codes read_integer_codes(const Json& bits);
+QuantType read_integer_type(const Json& bits);
 
 // -1 gives kWhole.
 int read_group_size(const Json& size, int fallback);

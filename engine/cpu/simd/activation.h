@@ -6,21 +6,26 @@
 namespace warpfuse::cpu {
 namespace {
 
-// SiLU and the tanh form of GELU are both x × sigmoid(something).
+// x × sigmoid(logit). The exponential saturates, and would not cancel a huge x.
+inline Floats gated_by_sigmoid(Floats x, Floats logit) {
+  return logit < -88 ? Floats{} : x / (1 + exponential(-logit));
+}
+
 inline Floats activate(Activation activation, Floats x) {
-  if (activation == Activation::kGeluErf) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      x[lane] *= static_cast<float>(std::erfc(-x[lane] / std::numbers::sqrt2) / 2);
-    }
-    return x;
-  }
   constexpr double kSlope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   constexpr auto kCubic = static_cast<float>(kSlope * 0.044715);
-  const Floats argument = activation == Activation::kSilu
-                              ? x
-                              : x * fused(kCubic * x, x, splat(static_cast<float>(kSlope)));
-  // The exponential saturates, and would not cancel a huge x.
-  return argument < -88 ? Floats{} : x / (1 + exponential(-argument));
+  switch (activation) {
+    case Activation::kSilu:
+      return gated_by_sigmoid(x, x);
+    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 = sigmoid(2u)
+      return gated_by_sigmoid(x, x * fused(kCubic * x, x, splat(static_cast<float>(kSlope))));
+    case Activation::kGeluErf:
+      for (int lane = 0; lane < kLanes; ++lane) {
+        x[lane] *= static_cast<float>(std::erfc(-x[lane] / std::numbers::sqrt2) / 2);
+      }
+      return x;
+  }
+  __builtin_unreachable();
 }
 
 inline void activate_row(Activation activation, const float* x, float* y, int size) {

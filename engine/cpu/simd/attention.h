@@ -13,14 +13,16 @@ inline void append(const KvPool& pool, const KvPool::Entry& entry) {
   pool.with_elements([&]<class Element>() {
     const auto put = [&](const float* source, int count, Element* target) {
       const Floats some = load_some(source, count);
-      store(std::is_same_v<Element, E4m3> ? rounded_to(pool.precision(), some) : some, target);
+      store(std::is_same_v<Element, E4m3> ? rounded_to(pool.dtype(), some) : some, target);
     };
     const Panels values = pool.values<Element>(entry.page, entry.head);
-    Element key[kMaxHeadSize];
-    for (int index = 0; index < size; index += kLanes) {
-      put(entry.key + index, size - index, key + index);
+    for (int index = 0; entry.value != nullptr && index < size; index += kLanes) {
       put(entry.value + index, size - index, values.address(index, entry.token));
     }
+    if (entry.key == nullptr) return;
+    Element key[kMaxHeadSize];
+    for (int index = 0; index < size; index += kLanes)
+      put(entry.key + index, size - index, key + index);
     Element* column = pool.keys<Element>(entry.page, entry.head).address(entry.token, 0);
     for (ptrdiff_t index = 0; index < size; ++index) column[index * kPanelRows] = key[index];
   });
@@ -108,15 +110,15 @@ class QueryTile {
     }
     const int page = queries_.pages[index];
     add_cache_product({heads_, weights_, count_},
-                      queries_.pool->keys<Element>(page, queries_.source), panels, {0, size_});
+                      queries_.pool->keys<Element>(page, queries_.kv_head), panels, {0, size_});
 
     Range seen[kTileRows];
     float decays[kTileRows];
     for (int row = 0; row < count_; ++row) {
       seen[row] = within_page(each_[row].positions, index);
-      decays[row] = weigh(row, seen[row]);
+      decays[row] = online_softmax(row, seen[row]);
     }
-    add_values(queries_.pool->values<Element>(page, queries_.source), seen);
+    add_values(queries_.pool->values<Element>(page, queries_.kv_head), seen);
 
     for (int row = 0; row < count_; ++row) {
       float* sums = each_[row].result->sums;
@@ -128,7 +130,7 @@ class QueryTile {
   }
 
   // Turns a row's scores into weights, and gives the factor by which its earlier ones have shrunk.
-  float weigh(int row, Range seen) {
+  float online_softmax(int row, Range seen) {
     if (seen.begin >= seen.end) return 1;
     float* scores = weights_[row];
     const Range vectors{seen.begin / kLanes * kLanes, round_up(seen.end, kLanes)};

@@ -11,8 +11,6 @@ template <class Element>
 inline void add_page_gradients(const GradientPass& pass, GradientTile& tile, Range rows, int page,
                                Range tokens) {
   const KvPool& pool = *pass.pool;
-  const KvPool::Head heads{GradientPass::kHeadLayer, pass.kv_head};
-  const KvPool::Head partners{GradientPass::kPartnerLayer, pass.kv_head};
   const int first = rows.begin;
   const int count = rows.end - first;
   const Range elements{0, pool.head_size()};
@@ -21,9 +19,9 @@ inline void add_page_gradients(const GradientPass& pass, GradientTile& tile, Ran
   // The scores, and the gradients of their weights.
   alignas(64) float weights[kTileRows][kSpan]{};
   alignas(64) float slopes[kTileRows][kSpan]{};
-  add_cache_product({tile.heads + first, weights, count}, pool.keys<Element>(page, heads), panels,
-                    elements);
-  add_cache_product({tile.partners + first, slopes, count}, pool.keys<Element>(page, partners),
+  add_cache_product({tile.heads + first, weights, count}, pool.keys<Element>(page, pass.head),
+                    panels, elements);
+  add_cache_product({tile.partners + first, slopes, count}, pool.keys<Element>(page, pass.partner),
                     panels, elements);
 
   // The weights, and the gradients of the scores.
@@ -44,11 +42,11 @@ inline void add_page_gradients(const GradientPass& pass, GradientTile& tile, Ran
     }
   }
 
-  add_cache_product({slopes, tile.head_gradients + first, count}, pool.values<Element>(page, heads),
-                    whole_panels(elements), tokens);
+  add_cache_product({slopes, tile.head_gradients + first, count},
+                    pool.values<Element>(page, pass.head), whole_panels(elements), tokens);
   if (!pass.rows_are_keys) return;
   add_cache_product({weights, tile.value_gradients + first, count},
-                    pool.values<Element>(page, partners), whole_panels(elements), tokens);
+                    pool.values<Element>(page, pass.partner), whole_panels(elements), tokens);
 }
 
 inline void add_gradients(const GradientPass& pass, GradientTile& tile) {

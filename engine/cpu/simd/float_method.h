@@ -46,20 +46,19 @@ struct Fp8Weights {
   const int8_t* first;
 };
 
+template <QuantType kType>
 struct IntegerWeights {
   IntegerWeights(const PackedMatrix& matrix, Place at)
-      : codes(matrix.format.codes),
-        scales(matrix.scales_at(at.panel, at.column) + at.output),
+      : scales(matrix.scales_at(at.panel, at.column) + at.output),
         first(matrix.codes_at<uint32_t>(at.panel, at.column) + at.output) {}
 
   void prefetch(int input) const { prefetch_after(words_of(input)); }
 
   Floats read(int input, int output) const {
-    const int shift = codes == Codes::kInt4 ? shift_in_word(Codes::kInt4, input)
-                                            : shift_in_word(Codes::kInt8, input);
+    const int shift = shift_in_word(kType, input);
     const Ints code =
-        load_as<Ints>(words_of(input) + output) >> shift & ((1 << bits_of(codes)) - 1);
-    return to_floats(code) - Scales(scales + output).zero(codes);
+        load_as<Ints>(words_of(input) + output) >> shift & ((1 << bits_of(kType)) - 1);
+    return to_floats(code) - Scales(scales + output).zero(kType);
   }
 
   Floats add(Floats sums, Floats totals, int output) const {
@@ -67,10 +66,9 @@ struct IntegerWeights {
   }
 
   const uint32_t* words_of(int input) const {
-    return first + ptrdiff_t{input * bits_of(codes) / 32} * kPanelRows;
+    return first + ptrdiff_t{input * bits_of(kType) / 32} * kPanelRows;
   }
 
-  Codes codes;
   const GroupScale* scales;
   const uint32_t* first;
 };
@@ -95,7 +93,7 @@ inline float scale_of_row(RowQuantizer quantizer, const float* x, int size) {
 inline void prepare_floats(const Product& product, const float* x, FloatSpan* span, int row) {
   const RowQuantizer quantizer = product.quantizer;
   const int size = product.matrix.columns;
-  const bool rounds = quantizer.codes != Codes::kNone;
+  const bool rounds = quantizer.type != QuantType::kNone;
   const float scale = rounds ? scale_of_row(quantizer, x, size) : 1;
   const float inverse = 1 / scale;
   for (int start = 0; start < size; start += kSpan, ++span) {

@@ -32,8 +32,8 @@ struct Scales {
   explicit Scales(const GroupScale* first) : words(load_as<Ints>(first)) {}
 
   Floats scale() const { return Floats(words & ~0xff); }
-  Floats zero(Codes codes) const {
-    return to_floats(words & 0xff) * (codes == Codes::kInt4 ? 1.0F / kInt4ZeroSteps : 1);
+  Floats zero(QuantType type) const {
+    return to_floats(words & 0xff) * traits_of(type).zero_unit();
   }
 
   Ints words;

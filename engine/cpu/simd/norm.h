@@ -13,7 +13,7 @@ inline float mean_of(const float* x, int size) {
 }
 
 inline void normalize(const Norm& norm, const float* x, float* y, int size) {
-  const float mean = norm.kind == NormKind::kLayer ? mean_of(x, size) : 0;
+  const float mean = subtracts_mean(norm.kind) ? mean_of(x, size) : 0;
   Floats squares{};
   for (int index = 0; index < size; index += kLanes) {
     const Floats centred = load_some(x + index, size - index, mean) - mean;

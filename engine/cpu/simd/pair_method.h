@@ -1,7 +1,8 @@
 // Products of integer codes and inputs that are rounded to 16-bit levels, a pair in each step.
 //
 // Each run of a row has its own scale, so the rounding is far below that of the weights. Scales and
-// zeros stay out of the inner loop: Σ level × (code - zero) = Σ level × code - zero × Σ level.
+// zero points stay out of the inner loop: Σ level × (code - zero) = Σ level × code - zero × Σ
+// level.
 #pragma once
 
 #include "cpu/simd/float_method.h"
@@ -38,7 +39,7 @@ inline void prepare_pairs(const Product& product, const float* x, PairSpan* span
   const int size = product.matrix.columns;
   const int length = run_length(product.matrix.format);
   const RowQuantizer quantizer = product.quantizer;
-  const bool by_row = quantizer.codes != Codes::kNone;
+  const bool by_row = quantizer.type != QuantType::kNone;
   const float row_scale = by_row ? scale_of_row(quantizer, x, size) : 0;
   for (int start = 0; start < size; start += length) {
     const int count = std::min(length, size - start);
@@ -46,7 +47,7 @@ inline void prepare_pairs(const Product& product, const float* x, PairSpan* span
     const float inverse = 1 / scale;
     PairSpan& span = spans[start / kSpan];
     Words sums{};
-    for (int index = 0; index < round_up(count, columns_per_word(Codes::kInt4)); index += kLanes) {
+    for (int index = 0; index < round_up(count, kMaxWordColumns); index += kLanes) {
       const Floats scaled = load_some(x + start + index, count - index) * inverse;
       const Ints levels = by_row ? levels_of(quantizer, scaled) : round_to_ints(scaled);
       store_bits(__builtin_convertvector(levels, Shorts), &span.levels[row][start % kSpan + index]);
@@ -57,7 +58,7 @@ inline void prepare_pairs(const Product& product, const float* x, PairSpan* span
   }
 }
 
-template <Codes kCodes>
+template <QuantType kType>
 struct PairMethod {
   using Span = PairSpan;
   static constexpr auto prepare = prepare_pairs;
@@ -81,7 +82,7 @@ struct PairMethod {
           const Scales group(scales + output + vector * kLanes);
           const auto [scale, sum] = span.runs[first / kSmallestGroup][row];
           const Floats levels =
-              fused(-group.zero(kCodes), splat(sum), to_floats(tile.sums[row][vector]));
+              fused(-group.zero(kType), splat(sum), to_floats(tile.sums[row][vector]));
           float* total = &totals.rows[row][output + vector * kLanes];
           store(fused(levels * group.scale(), splat(scale), load(total)), total);
         });
@@ -90,7 +91,7 @@ struct PairMethod {
   }
 
  private:
-  static constexpr int kBits = bits_of(kCodes);
+  static constexpr int kBits = bits_of(kType);
   static constexpr uint16_t kMask = (1 << kBits) - 1;
 
   template <class Sums>

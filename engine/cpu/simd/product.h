@@ -13,22 +13,27 @@ namespace {
 template <class Visitor>
 inline void with_method(const Product& product, const Visitor& visit) {
   const PackedMatrix& matrix = product.matrix;
-  const Codes codes = matrix.format.codes;
-  if (codes == Codes::kNone) {
-    return with_element_type(matrix.dtype, [&]<class Element>() {
-      visit.template operator()<FloatMethod<FloatWeights<Element>>>();
-    });
-  }
-  if (codes == Codes::kFp8) return visit.template operator()<FloatMethod<Fp8Weights>>();
-  if (product.quantizer.codes == Codes::kInt8) {
-    if constexpr (!std::is_void_v<Quads>) {
-      if (matrix.columns <= kMaxQuadColumns) return visit.template operator()<QuadMethod<Quads>>();
+  with_quant_type(matrix.format.type, [&]<QuantType kType>() {
+    constexpr CodeKind kKind = traits_of(kType).kind;
+    if constexpr (kKind == CodeKind::kNone) {
+      with_element_type(matrix.dtype, [&]<class Element>() {
+        visit.template operator()<FloatMethod<FloatWeights<Element>>>();
+      });
+    } else if constexpr (kKind == CodeKind::kE4m3) {
+      visit.template operator()<FloatMethod<Fp8Weights>>();
+    } else {
+      static_assert(kKind == CodeKind::kInteger);
+      if (product.quantizer.type == QuantType::kInt8) {
+        if constexpr (!std::is_void_v<Quads>) {
+          if (matrix.columns <= kMaxQuadColumns)
+            return visit.template operator()<QuadMethod<Quads>>();
+        }
+      } else if (product.exact) {
+        return visit.template operator()<FloatMethod<IntegerWeights<kType>>>();
+      }
+      visit.template operator()<PairMethod<kType>>();
     }
-  } else if (product.exact) {
-    return visit.template operator()<FloatMethod<IntegerWeights>>();
-  }
-  if (codes == Codes::kInt8) return visit.template operator()<PairMethod<Codes::kInt8>>();
-  visit.template operator()<PairMethod<Codes::kInt4>>();
+  });
 }
 
 // The operands are [tile][span].
@@ -55,22 +60,37 @@ inline void prepare(const Product& product, int row, const float* x) {
   });
 }
 
-inline void finish(const Product& product, int panel, Range rows, const Totals& totals) {
-  const Finish kind = product.finish;
+inline void run_epilogue(const Product& product, int panel, Range rows, const Totals& totals) {
+  const Epilogue epilogue = product.epilogue;
   const Activation activation = product.activation;
-  const int outputs = kind == Finish::kGate ? kPanelRows / 2 : kPanelRows;
-  const Rows y = product.y.from(rows.begin, panel * outputs);
+  const int outputs = epilogue == Epilogue::kActivateGated ? kPanelRows / 2 : kPanelRows;
+  const Rows results = product.y.from(rows.begin, panel * outputs);
   const float* bias = product.bias + ptrdiff_t{panel} * kPanelRows;
   for (int row = 0; row < rows.end - rows.begin; ++row) {
-    const float* total = totals.rows[row];
-    for (int output = 0; output < outputs; output += kLanes) {
-      Floats values = load(total + output) + load(bias + output);
-      if (kind == Finish::kAdd) values += load(y[row] + output);
-      if (kind == Finish::kActivate || kind == Finish::kGate) values = activate(activation, values);
-      if (kind == Finish::kGate)
-        values *= load(total + outputs + output) + load(bias + outputs + output);
-      store(values, y[row] + output);
-    }
+    const auto y = [&](int output) {
+      return load(totals.rows[row] + output) + load(bias + output);
+    };
+    const auto aux = [&](int output) {
+      return load(product.aux.from(rows.begin, panel * outputs)[row] + output);
+    };
+    const auto result = [&](int output) {
+      switch (epilogue) {
+        case Epilogue::kStore:
+        case Epilogue::kAppendToCache:
+          return y(output);
+        case Epilogue::kAddResidual:
+          return y(output) + aux(output);
+        case Epilogue::kActivate:
+          return activate(activation, y(output));
+        case Epilogue::kActivateGated:
+          return activate(activation, y(output)) * y(outputs + output);
+        case Epilogue::kActivateTimes:
+          return activate(activation, y(output)) * aux(output);
+      }
+      __builtin_unreachable();
+    };
+    for (int output = 0; output < outputs; output += kLanes)
+      store(result(output), results[row] + output);
   }
 }
 
@@ -90,7 +110,7 @@ inline void multiply(const Product& product, Range panels) {
             }
           }
           Method::template add_panel<kRows>({product.matrix, panel, spans, rows}, totals);
-          finish(product, panel, {first, first + rows}, totals);
+          run_epilogue(product, panel, {first, first + rows}, totals);
         }
       });
     }

@@ -47,16 +47,16 @@ inline double sum_exponentials(std::span<const float> scores, float peak) {
 }
 
 // A mass has 41 bits, so it is summed in two parts.
-inline uint64_t weigh(const Field& field, float* masses) {
-  const size_t size = field.scores.size();
+inline uint64_t fill_masses(const Candidates& candidates, float* masses) {
+  const size_t size = candidates.scores.size();
   uint64_t total = 0;
   for (size_t start = 0; start < size; start += kChunk) {
     Ints highs{};
     Ints lows{};
     for (size_t first = start; first < std::min(start + kChunk, size); first += kLanes) {
-      const Floats scores = load_scores(field.scores, first);
-      const Floats weight = exponential((scores - field.best) / field.temperature);
-      const Floats mass = scores >= field.lowest ? weight * kUnitMass : Floats{};
+      const Floats scores = load_scores(candidates.scores, first);
+      const Floats weight = exponential((scores - candidates.best) / candidates.temperature);
+      const Floats mass = scores >= candidates.lowest ? weight * kUnitMass : Floats{};
       store_some(mass, masses + first, static_cast<ptrdiff_t>(size - first));
       const Ints high = __builtin_convertvector(mass * 0x1p-20F, Ints);
       highs += high;
@@ -69,17 +69,17 @@ inline uint64_t weigh(const Field& field, float* masses) {
 
 // Noise is below -log(u), for the uniform number u that it is made from. So a token can take the
 // lead only if u < exp(its tempered score - the leader's), and hardly any needs its logarithms.
-inline int32_t race(const Field& field, float lowest_tempered, uint64_t key) {
+inline int32_t gumbel_max(const Candidates& candidates, float lowest_tempered, uint64_t key) {
   constexpr float kMargin = 1.001F;
   constexpr float kLeastChance = 0x1p-64F;
   int32_t winner = 0;
   float highest = -kInfinity;
-  for (size_t first = 0; first < field.scores.size(); first += kLanes) {
-    const Floats scores = load_scores(field.scores, first);
-    if (!any(scores >= field.lowest)) continue;
-    const Floats tempered = (scores - field.best) / field.temperature;
+  for (size_t first = 0; first < candidates.scores.size(); first += kLanes) {
+    const Floats scores = load_scores(candidates.scores, first);
+    if (!any(scores >= candidates.lowest)) continue;
+    const Floats tempered = (scores - candidates.best) / candidates.temperature;
     Floats chances = exponential(tempered - highest) * kMargin;
-    chances = scores >= field.lowest ? chances : Floats{};
+    chances = scores >= candidates.lowest ? chances : Floats{};
     chances = tempered >= lowest_tempered ? chances : Floats{};
 
     int32_t leading_bits[kLanes];

@@ -28,9 +28,9 @@ constexpr Kernels table_named(const char* name) {
       .find_peak = find_peak,
       .find_at_least = find_at_least,
       .sum_exponentials = sum_exponentials,
-      .weigh = weigh,
+      .fill_masses = fill_masses,
       .cutoff = cutoff_by_radix,
-      .race = race,
+      .gumbel_max = gumbel_max,
   };
 }
 

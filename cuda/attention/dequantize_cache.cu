@@ -1,0 +1,48 @@
+// Prompts attend in 16 bits. Each row reads every earlier token, so a cache in FP8 is dequantised
+// once for all of them.
+#include "cuda/attention/attention.h"
+#include "cuda/common/fp8_cache.cuh"
+
+namespace warpfuse::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+// The CTAs of a sequence's last tile share its head chunks.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    dequantize_cache(const __grid_constant__ AttentionOp op,
+                     const __grid_constant__ Workspace space, const __grid_constant__ Pass pass,
+                     T* dequantized) {
+  const QueryTile tile = pass.tiles[blockIdx.y];
+  const int end = tile.first_row + tile.rows;
+  const Row last = pass.rows[end - 1];
+  if (end < pass.row_count && pass.rows[end].slot == last.slot) return;
+
+  const int page_chunks = op.layout.page_elements() / kChunkElements;
+  const int first_chunk = first_visible(last.first_fresh, op.window) / kPageTokens * page_chunks;
+  const int end_chunk = (last.position / kPageTokens + 1) * page_chunks;
+  for (int chunk = first_chunk + blockIdx.x; chunk < end_chunk; chunk += gridDim.x) {
+    const size_t page = space.pages_of(last.slot)[chunk / page_chunks];
+    const size_t start = (page * page_chunks + chunk % page_chunks) * kChunkElements;
+    const auto* from =
+        reinterpret_cast<const uint2*>(static_cast<const uint8_t*>(op.cache) + start);
+    auto* to = reinterpret_cast<uint4*>(dequantized + start);
+#pragma unroll
+    for (int done = 0; done < kChunkElements / 8; done += kThreads)
+      to[done + threadIdx.x] = dequantize_e4m3x8<T>(__ldg(from + done + threadIdx.x));
+  }
+}
+
+}  // namespace
+
+void launch_dequantize_cache(const PrefillContext& context, const AttentionOp& op,
+                             const Pass& pass) {
+  const dim3 grid(2 * context.multiprocessors, pass.tile_count);
+  with_16_bit_type(context.dtype, [&]<class T>() {
+    dequantize_cache<T><<<grid, kThreads, 0, context.stream>>>(
+        op, context.space, pass, static_cast<T*>(context.dequantized_cache));
+  });
+}
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,132 @@
+// From codes to an MMA's operand, in registers.
+#pragma once
+
+#include "cuda/common/element.cuh"
+#include "cuda/common/packed_matrix.h"
+#include "cuda/common/ptx/math.cuh"
+#include "cuda/common/ptx/mma.cuh"
+#include "cuda/common/ptx/shared.cuh"
+
+namespace warpfuse::cuda {
+
+// Made from the GroupScale words of a lane's pair of outputs.
+//
+// No conversion instruction is needed. A byte in the low bits of a 16-bit float is a subnormal
+// number that is proportional to it, in BF16 too. One FMA scales two of those into the normal range
+// and subtracts the zero point, exactly.
+template <class T, QuantType kType>
+class Dequantizer {
+  static constexpr QuantTraits kTraits = traits_of(kType);
+  static constexpr int kBits = kTraits.bits;
+  static constexpr bool kInteger = kTraits.kind == CodeKind::kInteger;
+  static_assert(kInteger ? kBits == 4 || kBits == 8 : kTraits.kind == CodeKind::kE4m3);
+  static constexpr int kZeroShift = std::countr_zero(static_cast<unsigned>(kTraits.zero_steps));
+
+  static constexpr bool kHalf = std::is_same_v<T, __half>;
+  static constexpr int kMantissaBits = kHalf ? 10 : 7;
+  static constexpr int kBias = kHalf ? 15 : 127;
+
+ public:
+  static constexpr int kStepWords = kBits / 4;
+
+  // The operand holds levels divided by this power of two.
+  static constexpr float kDivisor = kInteger ? 1 << (kMantissaBits - 1) : (kHalf ? 256 : 1);
+
+  __device__ __forceinline__ explicit Dequantizer(uint2 groups)
+      : scales_{GroupScale{groups.x}.scale(), GroupScale{groups.y}.scale()},
+        minus_zeros_{minus_zero(groups.x), minus_zero(groups.y)} {}
+
+  __device__ __forceinline__ float2 scales() const { return scales_; }
+
+  // `words` are the lane's for one MMA step of 16 inputs.
+  __device__ __forceinline__ ptx::Fragment levels(const uint32_t* words) const {
+    ptx::Fragment fragment;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) fragment.reg[i] = level_pair(words, i % 2, i / 2);
+    return fragment;
+  }
+
+ private:
+  // 2 to the exponent, in both halves of a word.
+  __device__ static constexpr uint32_t power(int exponent) {
+    return ((exponent + kBias) << kMantissaBits) * 0x10001U;
+  }
+  __device__ static constexpr uint32_t negated(uint32_t pair) { return pair ^ 0x80008000U; }
+
+  __device__ __forceinline__ static uint32_t minus_zero(uint32_t group) {
+    return ptx::multiply_pairs<T>(ptx::permute(group, 0x4040), negated(power(kBias - kZeroShift)));
+  }
+
+  __device__ __forceinline__ uint32_t level_pair(const uint32_t* words, int output,
+                                                 int right) const {
+    if constexpr (kInteger && kBits == 4) {
+      // The second output's nibbles stay where they are, and the FMA's factor shifts them.
+      const uint32_t nibbles = words[0] >> 8 * right & 0x000f000fU << 4 * output;
+      return ptx::fma_pairs<T>(nibbles, power(kBias - 4 * output), minus_zeros_[output]);
+    } else if constexpr (kInteger) {
+      const uint32_t bytes = ptx::permute(words[output], right ? 0x4342 : 0x4140);
+      return ptx::fma_pairs<T>(bytes, power(kBias), minus_zeros_[output]);
+    } else {
+      // Sign-extended, then moved to the low bits of the exponent and the top of the mantissa.
+      constexpr int kShift = kMantissaBits - 3;
+      const uint32_t bytes = ptx::permute(words[output], right ? 0xb3a2 : 0x9180);
+      const uint32_t tiny = bytes << kShift & (0x8000U | 0x7fU << kShift) * 0x10001U;
+      return kHalf ? tiny : ptx::multiply_pairs<T>(tiny, power(kBias - 7));
+    }
+  }
+
+  float2 scales_;
+  uint32_t minus_zeros_[2];
+};
+
+// One MMA step of a block whose codes and scales are in shared memory, as weights rounded to T.
+template <class T, QuantType kType>
+__device__ __forceinline__ ptx::Fragment dequantize_step(const TileLayout& layout, uint32_t codes,
+                                                         uint32_t scales, int step) {
+  using Unpack = Dequantizer<T, kType>;
+  uint32_t words[Unpack::kStepWords];
+#pragma unroll
+  for (int i = 0; i < Unpack::kStepWords; ++i) {
+    words[i] = ptx::load_shared(codes + ((step * Unpack::kStepWords + i) * 32 + lane_index()) * 4);
+  }
+  const Unpack unpack(
+      ptx::load_shared_pair(scales + layout.set_offset(step * 16) + lane_index() / 4 * 8));
+  ptx::Fragment weights = unpack.levels(words);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float scale = (i % 2 == 0 ? unpack.scales().x : unpack.scales().y) * Unpack::kDivisor;
+    weights.reg[i] = ptx::multiply_pairs<T>(weights.reg[i], pack_pair<T>(scale, scale));
+  }
+  return weights;
+}
+
+// A block of weights that cp.async copies to shared memory by itself: its codes, then their scales.
+template <class T, QuantType kType>
+struct SharedBlock {
+  static constexpr bool kPlain = kType == QuantType::kNone;
+  static constexpr int kCodeBytes = kBlockElements * bits_of(kType) / 8;
+
+  __device__ __forceinline__ static bool has_byte(const TileLayout& layout, int at) {
+    return kPlain || at < kCodeBytes + layout.scale_bytes;
+  }
+
+  // Where in its tile a byte of the copy comes from.
+  __device__ __forceinline__ static int source(const TileLayout& layout, int block, int at) {
+    if (kPlain) return block * kBlockBytes + at;
+    return at + (at < kCodeBytes ? layout.block_offset(block)
+                                 : layout.scales_offset(block) - kCodeBytes);
+  }
+
+  // As ptx::load_b_fragment().
+  __device__ __forceinline__ static ptx::Fragment load(const TileLayout& layout, uint32_t block,
+                                                       int step) {
+    if constexpr (kPlain) {
+      return ptx::load_b_fragment(block, step);
+    } else {
+      const auto [reg] = dequantize_step<T, kType>(layout, block, block + kCodeBytes, step);
+      return {reg[0], reg[2], reg[1], reg[3]};
+    }
+  }
+};
+
+}  // namespace warpfuse::cuda

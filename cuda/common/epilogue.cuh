@@ -1,0 +1,171 @@
+// What becomes of a pair of a Linear's outputs. Decode and the GEMMs all end here, though the sm_90
+// GEMM has faster ways out for its commonest epilogues.
+#pragma once
+
+#include <numbers>
+
+#include "cuda/common/element.cuh"
+#include "cuda/common/fp8_cache.cuh"
+#include "cuda/common/handoff.cuh"
+#include "cuda/common/ops.h"
+#include "cuda/common/ptx/global.cuh"
+#include "cuda/common/ptx/math.cuh"
+
+namespace warpfuse::cuda {
+
+// All that a pair needs from memory, so that it can be fetched long before the sums are ready.
+// Initialise every member by name or place: nvcc 13.0 leaves an omitted float2 undefined.
+struct PairTarget {
+  void* output;
+  void* other;     // its place in the cache, if any, or in the op's `aux`
+  float2 operand;  // (cos, sin), or its values in `aux`
+};
+
+__device__ __forceinline__ size_t widening_multiply(unsigned a, unsigned b) {
+  return size_t{a} * b;
+}
+
+// Where one pair of one head goes, for any row.
+template <class T>
+class HeadPair {
+ public:
+  HeadPair() = default;
+
+  // `head` may count on into the op's padding.
+  __device__ __forceinline__ HeadPair(const CacheTarget& target, int head, int pair)
+      : element_(2 * pair) {
+    const CacheLayout& layout = target.layout;
+    const int key_head = head - target.first_key;
+    const bool rotates = key_head < layout.kv_heads;
+    if (target.rope != nullptr && rotates) rope_ = target.rope + pair;
+    if (key_head < 0 || head >= target.heads) return;
+    const size_t start = rotates
+                             ? layout.head_start(0, key_head, KeyOrValue::kKey)
+                             : layout.head_start(0, key_head - layout.kv_heads, KeyOrValue::kValue);
+    first_page_ = static_cast<std::byte*>(target.cache) + start * layout.element_bytes(sizeof(T));
+  }
+
+  __device__ __forceinline__ bool is_cached() const { return first_page_ != nullptr; }
+
+  __device__ __forceinline__ PairTarget for_row(const CacheTarget& target, const Row& row,
+                                                void* output) const {
+    const unsigned position = row.position;
+    const unsigned bytes = target.layout.element_bytes(sizeof(T));
+    const size_t place = widening_multiply(row.page, target.layout.page_elements() * bytes) +
+                         CacheLayout::index_in_head(position % kPageTokens, element_) * bytes;
+    const size_t angle = widening_multiply(position, target.head_size / 2);
+    return {output, first_page_ + (is_cached() ? place : 0),
+            ptx::load_constant_if(rope_ != nullptr, rope_ + angle, {1, 0})};
+  }
+
+ private:
+  unsigned element_ = 0;
+  const float2* rope_ = nullptr;
+  std::byte* first_page_ = nullptr;
+};
+
+template <class T>
+__device__ __forceinline__ Pair<T> rotate(float2 x, float2 cos_sin) {
+  const auto [cos, sin] = cos_sin;
+  return make_pair<T>(fmaf(x.x, cos, -x.y * sin), fmaf(x.y, cos, x.x * sin));
+}
+
+template <class T, class Handoff>
+__device__ __forceinline__ void rotate_and_append(const PairTarget& target, float2 x,
+                                                  bool fp8_cache, Handoff& handoff) {
+  const Pair<T> rotated = rotate<T>(x, target.operand);
+  handoff.send(target.output, rotated);
+  append_pair_if<T>(target.other != nullptr, fp8_cache, target.other, rotated);
+}
+
+// x × sigmoid(logit). The approximate instructions are finer than 16 bits.
+template <class T>
+__device__ __forceinline__ float gate_by_sigmoid(float x, float logit) {
+  if constexpr (std::is_same_v<T, float>) return x / (1 + expf(-logit));
+  return x * ptx::fast_inverse(1 + ptx::fast_exp2(logit * -std::numbers::log2e_v<float>));
+}
+
+template <class T>
+__device__ __forceinline__ float activate(Activation activation, float x) {
+  return with_activation(activation, [x]<Activation kKind>() {
+    if constexpr (kKind == Activation::kSilu) {
+      return gate_by_sigmoid<T>(x, x);
+    } else if constexpr (kKind == Activation::kGeluTanh) {  // (1 + tanh(u)) / 2 = sigmoid(2u)
+      return gate_by_sigmoid<T>(x, x * fmaf(x * x, 0.071354816F, 1.5957691F));
+    } else {
+      static_assert(kKind == Activation::kGeluErf);
+      return 0.5F * x * (1 + erff(x * 0.70710678F));
+    }
+  });
+}
+
+// One pair of outputs, for any number of rows.
+template <class T>
+class PairEpilogue {
+ public:
+  __device__ __forceinline__ PairEpilogue(const LinearOp& op, int pair)
+      : PairEpilogue(op, pair, op.epilogue, op.activation) {}
+
+  // For a caller that knows these two at compile time.
+  __device__ __forceinline__ PairEpilogue(const LinearOp& op, int pair, Epilogue kind,
+                                          Activation activation)
+      : op_(op),
+        pair_(pair),
+        bias_(op.bias != nullptr ? __ldg(op.bias + pair) : float2{0, 0}),
+        kind_(kind),
+        activation_(activation) {
+    if (kind != Epilogue::kAppendToCache) return;
+    const unsigned half = op.target.head_size / 2;
+    head_pair_ = {op.target, static_cast<int>(pair / half), static_cast<int>(pair % half)};
+  }
+
+  // Starts the loads for row `index` of the buffers.
+  template <class Handoff>
+  __device__ __forceinline__ PairTarget prepare(int index, const Row& row, Handoff& handoff) const {
+    const size_t place = widening_multiply(index, op_.pairs()) + pair_;
+    void* output = static_cast<std::byte*>(op_.output) + place * bytes_per_pair(kind_, sizeof(T));
+    if (kind_ == Epilogue::kAppendToCache) return head_pair_.for_row(op_.target, row, output);
+    if (!reads_aux(kind_)) return {output, nullptr, {0, 0}};
+    return {output, const_cast<float2*>(op_.aux + place), handoff.peek(op_.aux + place)};
+  }
+
+  __device__ __forceinline__ bool is_cached() const { return head_pair_.is_cached(); }
+
+  __device__ __forceinline__ float2 biased(float2 sums) const {
+    return {sums.x + bias_.x, sums.y + bias_.y};
+  }
+
+  template <class Handoff>
+  __device__ __forceinline__ void finish(PairTarget target, float2 sums, Handoff& handoff) const {
+    const float2 y = biased(sums);
+    const auto activated = [&](float x) { return activate<T>(activation_, x); };
+    with_epilogue(kind_, [&]<Epilogue kKind>() WARPFUSE_INLINE {
+      using enum Epilogue;
+      if constexpr (reads_aux(kKind))
+        handoff.confirm(target.operand, static_cast<const float2*>(target.other));
+      const float2 aux = target.operand;
+      if constexpr (kKind == kStore || kKind == kAddResidual) {
+        handoff.send(target.output, float2{aux.x + y.x, aux.y + y.y});
+      } else if constexpr (kKind == kActivate) {
+        handoff.send(target.output, make_pair<T>(activated(y.x), activated(y.y)));
+      } else if constexpr (kKind == kActivateGated) {
+        handoff.send(target.output, static_cast<T>(activated(y.x) * y.y));
+      } else if constexpr (kKind == kActivateTimes) {
+        handoff.send(target.output, make_pair<T>(activated(y.x) * aux.x, activated(y.y) * aux.y));
+      } else {
+        static_assert(kKind == kAppendToCache);
+        rotate_and_append<T>(target, y, op_.target.layout.fp8, handoff);
+      }
+    });
+  }
+
+ private:
+  const LinearOp& op_;
+  unsigned pair_;
+  float2 bias_;
+  Epilogue kind_;
+  Activation activation_;
+  HeadPair<T> head_pair_;
+};
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,42 @@
+// The handoff: how one op's results reach the next. An op is written against this interface, and
+// decode has two more ways to provide it: a barrier across the grid, and mailboxes.
+#pragma once
+
+namespace warpfuse::cuda {
+
+// Where a value lies. One that is not wanted reads as zeros.
+struct Source {
+  const void* address;
+  bool wanted;
+};
+
+// An earlier launch wrote the inputs, so plain loads and stores will do.
+struct KernelBoundary {
+  // Gets `values[i]` of the last op's results from `source(i)`. A whole warp calls it.
+  template <class Value, int kCount, class SourceOf>
+  __device__ __forceinline__ void receive(Value (&values)[kCount], SourceOf source) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto [address, wanted] = source(i);
+      __builtin_assume(__isGlobal(address));
+      values[i] = wanted ? *static_cast<const Value*>(address) : Value{};
+    }
+  }
+
+  // Starts reading an older op's result without waiting. Use it only after confirm().
+  __device__ __forceinline__ float2 peek(const float2* from) const { return __ldcg(from); }
+  __device__ __forceinline__ void confirm(float2& /*value*/, const float2* /*from*/) const {}
+
+  // A 16-bit value is sent by a whole warp, to consecutive addresses.
+  template <class Value>
+  __device__ __forceinline__ void send(void* to, Value value) const {
+    __builtin_assume(__isGlobal(to));
+    *static_cast<Value*>(to) = value;
+  }
+
+  // The only reader of a value has finished with it.
+  template <class Value>
+  __device__ __forceinline__ void discard(Value* /*value*/) const {}
+};
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,44 @@
+// Programmatic dependent launch: on sm_90, each kernel starts up while the one before it still
+// runs.
+#pragma once
+
+#include "cuda/common/handles.h"
+#include "cuda/common/pass.h"
+
+namespace warpfuse::cuda {
+
+// Each target gets the kernels that it will run, and empty ones in place of the others.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kCompiledForSm90 = true;
+#else
+inline constexpr bool kCompiledForSm90 = false;
+#endif
+
+struct LaunchShape {
+  int ctas;
+  int threads;
+  size_t shared_bytes = 0;
+  unsigned cluster = 1;  // CTAs
+};
+
+// A kernel that launch_dependent() starts calls this before it touches global memory.
+__device__ __forceinline__ void grid_dependency_sync() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+template <class... Parameters, class... Arguments>
+void launch_dependent(const LaunchContext& context, void (*kernel)(Parameters...),
+                      LaunchShape shape, const Arguments&... arguments) {
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {shape.cluster, 1, 1};
+  const unsigned count = !context.sm90 ? 0 : shape.cluster > 1 ? 2 : 1;
+  const cudaLaunchConfig_t config{dim3(shape.ctas), dim3(shape.threads), shape.shared_bytes,
+                                  context.stream,   attributes,          count};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,86 @@
+// Where each element of a packed matrix and of the KV cache lies.
+//
+// Both are made of one unit, the block: 16 rows of 64 elements, whose groups of 8 elements are
+// shuffled by the row number. In 16 bits that is the tensor cores' 128-byte swizzle, so a block
+// that is copied to shared memory as plain bytes suits both ldmatrix and wgmma.
+#pragma once
+
+#include <cstddef>
+
+#include "core/math.h"
+#include "model/batch.h"
+
+namespace warpfuse::cuda {
+
+inline constexpr int kBlockRows = 16;
+inline constexpr int kBlockColumns = 64;
+inline constexpr int kBlockSteps = kBlockColumns / 16;  // of an MMA
+inline constexpr int kBlockElements = kBlockRows * kBlockColumns;
+inline constexpr int kBlockBytes = 2 * kBlockElements;    // in 16 bits
+inline constexpr int kBlockRowBytes = 2 * kBlockColumns;  // one row of a block, in 16 bits
+inline constexpr int kStepBytes = kBlockRowBytes / kBlockSteps;
+
+// `row` may pass 16: blocks that follow each other form one taller block.
+WARPFUSE_HOST_DEVICE constexpr int index_in_block(int row, int column) {
+  return row * kBlockColumns + (column ^ (row % 8 * 8));
+}
+
+// A matrix is a run of tiles, and a tile is an MMA's M: 16 outputs by all inputs, as a run of
+// blocks. Outputs 2p and 2p + 1 form a pair. They lie 8 rows apart, where one thread of an MMA
+// holds both.
+inline constexpr int kTilePairs = kBlockRows / 2;
+
+WARPFUSE_HOST_DEVICE constexpr size_t index_in_matrix(int output, int input, int blocks_per_tile) {
+  const size_t block =
+      static_cast<size_t>(output / kBlockRows) * blocks_per_tile + input / kBlockColumns;
+  const int row = output % kBlockRows / 2 + output % 2 * kTilePairs;
+  return block * kBlockElements + index_in_block(row, input % kBlockColumns);
+}
+
+// Sends the rows of a checkpoint's tensor to outputs, so that what an epilogue combines is a pair.
+struct RowOrder {
+  int first = 0;             // the output of row 0
+  int stride = 1;            // 2 interleaves gate and up
+  int rotary_head_size = 0;  // if set, pairs elements i and i + half of each head
+
+  WARPFUSE_HOST_DEVICE constexpr int output_of(int row) const {
+    if (rotary_head_size == 0) return first + row * stride;
+    const int half = rotary_head_size / 2;
+    const int element = row % rotary_head_size;
+    return first + row - element + element % half * 2 + element / half;
+  }
+};
+
+// A head chunk is a page's tokens by 64 elements of one head's keys or values.
+inline constexpr int kChunkElements = kPageTokens * kBlockColumns;
+
+enum class KeyOrValue : int { kKey, kValue };
+
+// One layer's cache is [page][KV head][key, value][chunk]. Heads are padded with zeros to whole
+// chunks. Keys, like queries, keep RoPE's pairs together, which leaves their products unchanged.
+struct CacheLayout {
+  int kv_heads = 0;
+  int head_chunks = 0;  // per head: 1 or 2
+  bool fp8 = false;     // each element is a byte, at the same index
+
+  WARPFUSE_HOST_DEVICE constexpr unsigned element_bytes(unsigned of_dtype) const {
+    return fp8 ? 1 : of_dtype;
+  }
+
+  WARPFUSE_HOST_DEVICE constexpr size_t head_start(int page, int head, KeyOrValue part) const {
+    const size_t keys = (static_cast<size_t>(page) * kv_heads + head) * 2;
+    return (keys + static_cast<int>(part)) * head_chunks * kChunkElements;
+  }
+
+  WARPFUSE_HOST_DEVICE static constexpr int index_in_head(int position, int element) {
+    return element / kBlockColumns * kChunkElements +
+           index_in_block(position % kPageTokens, element % kBlockColumns);
+  }
+
+  WARPFUSE_HOST_DEVICE constexpr unsigned page_elements() const {
+    return kv_heads * 2 * head_chunks * kChunkElements;
+  }
+  constexpr size_t elements(int pages) const { return head_start(pages, 0, KeyOrValue::kKey); }
+};
+
+}  // namespace warpfuse::cuda

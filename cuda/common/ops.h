@@ -1,0 +1,201 @@
+// A plan as kernels see it: plain structs that point into device memory. A stage becomes one op, or
+// a few.
+#pragma once
+
+#include <vector_types.h>
+
+#include <cstdint>
+
+#include "cuda/common/packed_matrix.h"
+#include "model/plan.h"
+
+namespace warpfuse::cuda {
+
+// A norm holds its row in registers.
+inline constexpr int kMaxHiddenSize = 8192;
+
+// Vectors are FP32, padded with zeros to whole blocks.
+struct NormWeights {
+  const float* gain;
+  const float* bias;  // may be null
+  float epsilon;
+  int size;      // without the padding
+  bool centred;  // LayerNorm
+};
+
+// A CacheWrite. Heads count from the op's first, so `first_key` may be negative.
+struct CacheTarget {
+  void* cache;
+  const float2* rope;  // [position][pair] of (cos, sin); may be null
+  CacheLayout layout;
+  int head_size;
+  int first_key;
+  int heads;  // that the op makes
+};
+
+// Each op ends with the buffers that it reads and writes, which runtime/scratch.h binds. Their rows
+// are padded with zeros to whole blocks, and a pitch counts a padded row's elements. `void` stands
+// for BackendConfig::dtype.
+
+struct EmbedOp {
+  PackedMatrix tokens;
+  const float* column_factors;  // undo the column scales of quantised tokens
+  const float* positions;       // [position][pitch]; may be null
+  float* output;
+
+  WARPFUSE_HOST_DEVICE int pitch() const { return tokens.padded_inputs(); }
+};
+
+// Puts a Linear's input in the order of its matrix's columns. It moves halves of words, and so
+// needs no type.
+struct GatherOp {
+  const int2* sources;  // [word]: the halves of the input row that make it up
+  int words;
+  const uint32_t* input;
+  uint32_t* output;
+};
+
+// Of the results of two neighbouring outputs.
+WARPFUSE_HOST_DEVICE constexpr int bytes_per_pair(Epilogue epilogue, int element_bytes) {
+  switch (epilogue) {
+    case Epilogue::kStore:
+    case Epilogue::kAddResidual:
+      return sizeof(float2);
+    case Epilogue::kActivateGated:
+      return element_bytes;
+    case Epilogue::kActivate:
+    case Epilogue::kActivateTimes:
+    case Epilogue::kAppendToCache:
+      return 2 * element_bytes;
+  }
+  __builtin_unreachable();
+}
+
+struct LinearOp {
+  PackedMatrix matrix;  // has zero rows up to its output's whole blocks
+  const float2* bias;   // [pair]; may be null
+  NormWeights norm;     // without a gain there is none
+  CacheTarget target;   // of Epilogue::kAppendToCache
+  Epilogue epilogue;
+  Activation activation;
+  const void* input;  // FP32 before a norm
+  const float2* aux;
+  void* output;
+
+  WARPFUSE_HOST_DEVICE bool has_norm() const { return norm.gain != nullptr; }
+  WARPFUSE_HOST_DEVICE int pairs() const { return matrix.tiles * kTilePairs; }
+};
+
+// A norm over a head needs outputs from several tiles, so it cannot be a Linear's epilogue.
+struct NormHeadsOp {
+  NormWeights query_norm, key_norm;
+  CacheTarget target;
+  int pitch;
+  const float* input;
+  void* output;
+};
+
+// A pair of one head's output over one split of the keys, before the splits are merged.
+struct alignas(16) SplitPair {
+  float first, second;  // not yet divided by `sum`
+  float maximum;        // of the scaled scores
+  float sum;            // of the weights, relative to that maximum
+};
+
+// Divides by a multiplication. Exact while the dividend times the divisor is below 2^31.
+struct Divisor {
+  int value;
+  uint32_t inverse;
+
+  static Divisor of(int value) { return {value, (1U << 31) / value + 1}; }
+
+  WARPFUSE_HOST_DEVICE int divide(int dividend) const {
+    return static_cast<int>(static_cast<uint64_t>(2U * dividend) * inverse >> 32);
+  }
+};
+
+struct AttentionOp {
+  const void* cache;
+  CacheLayout layout;
+  int window;
+  Divisor group_items;  // decode's work items for one KV head of one split
+  Divisor split_items;  // and for all KV heads
+  int group_heads;      // query heads of one KV head
+  int heads, head_size;
+  float scale_log2;  // the scores' scale times log2(e)
+  int query_pitch, output_pitch;
+  const void* queries;
+  const void *keys, *values;  // of the first row, as the ops that cached them also stored them
+  SplitPair* splits;          // [row][split][pair], in decode
+  void* output;
+};
+
+enum class OpKind : uint8_t { kEmbed, kGather, kLinear, kNormHeads, kAttention };
+
+struct alignas(16) Op {
+  OpKind kind;
+  int first_cta;  // takes the op's first work item in decode
+  union {
+    EmbedOp embed;
+    GatherOp gather;
+    LinearOp linear;
+    NormHeadsOp norm_heads;
+    AttentionOp attention;
+  };
+};
+
+// Calls `visit` with the member that the op's kind names.
+WARPFUSE_DISPATCH
+template <class AnyOp, class Visitor>
+WARPFUSE_HOST_DEVICE void visit_op(AnyOp& op, Visitor visit) {
+  switch (op.kind) {
+    case OpKind::kLinear:
+      return visit(op.linear);
+    case OpKind::kAttention:
+      return visit(op.attention);
+    case OpKind::kNormHeads:
+      return visit(op.norm_heads);
+    case OpKind::kGather:
+      return visit(op.gather);
+    case OpKind::kEmbed:
+      return visit(op.embed);
+  }
+  __builtin_unreachable();
+}
+
+struct Row {
+  int32_t token;  // or kSampledToken
+  int32_t position;
+  int32_t slot;
+  int32_t page;         // holds `position`
+  int32_t first_fresh;  // the lowest position of this sequence that this pass writes
+  int32_t residual;     // its row in the residual stream: its own index, except in a lone head
+};
+
+// Tables and scratch that all ops share.
+struct Workspace {
+  int pages_per_slot;
+  int splits_per_row;
+  void* normed;             // a Linear's input, where its norm runs as a step of its own
+  const void* zeros;        // a head chunk of them
+  int32_t* page_tables;     // [slot][pages_per_slot]
+  int32_t* sampled_tokens;  // [slot]
+
+  // What a Linear multiplies.
+  template <class T>
+  WARPFUSE_HOST_DEVICE const T* operand(const LinearOp& op) const {
+    return static_cast<const T*>(op.has_norm() ? normed : op.input);
+  }
+
+  WARPFUSE_HOST_DEVICE const int32_t* pages_of(int slot) const {
+    return page_tables + static_cast<size_t>(slot) * pages_per_slot;
+  }
+};
+
+// A kernel stops waiting this long after its start.
+struct SpinLimit {
+  uint64_t nanoseconds;
+  int* expired;  // in mapped host memory; set when one gives up
+};
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,97 @@
+// A matrix in device memory, and where its codes and scales lie if it is quantised.
+// A quantised tile is a run of groups, each with its scales for the tile's 16 outputs and then its
+// blocks of codes. Groups of half a block lie in twos: both sets of scales, and then the block.
+// A block's codes lie as the MMA's A operand wants them: word w of lane l is word 32w + l.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/common/layout.h"
+#include "quant/format.h"
+
+namespace warpfuse::cuda {
+
+inline constexpr int kScaleSetBytes = kBlockRows * sizeof(GroupScale);
+
+// Offsets count bytes from the start of a tile, or of any group.
+struct TileLayout {
+  QuantType type;
+  uint8_t group_shift;   // log2 of a group's blocks
+  uint16_t scale_bytes;  // ahead of them
+  int block_bytes;
+
+  // `float_bytes` is the size of an element that is not quantised.
+  static TileLayout of(WeightFormat format, size_t float_bytes) {
+    if (!format.quantized())
+      return {QuantType::kNone, 0, 0, static_cast<int>(kBlockElements * float_bytes)};
+    const unsigned blocks = ceil_div(format.group_size, kBlockColumns);
+    return {format.type, static_cast<uint8_t>(std::countr_zero(blocks)),
+            static_cast<uint16_t>(ceil_div(kBlockColumns, format.group_size) * kScaleSetBytes),
+            kBlockElements * bits_of(format.type) / 8};
+  }
+
+  WARPFUSE_HOST_DEVICE bool has_half_groups() const { return scale_bytes > kScaleSetBytes; }
+
+  WARPFUSE_HOST_DEVICE int block_offset(int block) const {
+    return block * block_bytes + ((block >> group_shift) + 1) * scale_bytes;
+  }
+  WARPFUSE_HOST_DEVICE int scales_offset(int block) const {
+    return (block >> group_shift) * ((block_bytes << group_shift) + scale_bytes);
+  }
+  // Of the scale that a column of the block has, from the block's first scale.
+  WARPFUSE_HOST_DEVICE int set_offset(int column) const {
+    return column >= kBlockColumns / 2 ? scale_bytes - kScaleSetBytes : 0;
+  }
+  WARPFUSE_HOST_DEVICE int bytes(int blocks) const {
+    return block_offset(blocks - 1) + block_bytes;
+  }
+};
+
+struct CodePlace {
+  uint32_t* word;
+  int shift;  // in bits
+};
+
+struct PackedMatrix {
+  void* data;
+  int tiles;
+  int blocks;  // per tile
+  TileLayout layout;
+
+  WARPFUSE_HOST_DEVICE int padded_inputs() const { return blocks * kBlockColumns; }
+  WARPFUSE_HOST_DEVICE size_t tile_bytes() const { return layout.bytes(blocks); }
+  WARPFUSE_HOST_DEVICE std::byte* tile(int index) const {
+    return static_cast<std::byte*>(data) + index * tile_bytes();
+  }
+
+  WARPFUSE_HOST_DEVICE GroupScale* scale_of(unsigned output, unsigned input) const {
+    std::byte* set = tile(output / kBlockRows) + layout.scales_offset(input / kBlockColumns) +
+                     layout.set_offset(input % kBlockColumns);
+    return reinterpret_cast<GroupScale*>(set) + output % kBlockRows;
+  }
+
+  // In a step of 16 inputs, lane 4p + t has inputs 2t, 2t + 1, 2t + 8 and 2t + 9 of pair p. In
+  // 8 bits each output has a word of them. In 4 bits they share one, with the even inputs in its
+  // low half and the first output in the low nibbles.
+  WARPFUSE_HOST_DEVICE CodePlace code_of(unsigned output, unsigned input) const {
+    std::byte* block = tile(output / kBlockRows) + layout.block_offset(input / kBlockColumns);
+    uint32_t* lane =
+        reinterpret_cast<uint32_t*>(block) + output % kBlockRows / 2 * 4 + input % 8 / 2;
+    const int step = input % kBlockColumns / 16;
+    const int second = output % 2;
+    const int odd = input % 2;
+    const int right = input / 8 % 2;
+    if (bits_of(layout.type) == 4) return {lane + 32 * step, 16 * odd + 8 * right + 4 * second};
+    return {lane + 32 * (2 * step + second), 16 * right + 8 * odd};
+  }
+
+  WARPFUSE_HOST_DEVICE float dequantize(int output, int input) const {
+    const auto [word, shift] = code_of(output, input);
+    const uint32_t mask = (1U << bits_of(layout.type)) - 1;
+    return weight_of(layout.type, *word >> shift & mask, *scale_of(output, input));
+  }
+};
+
+}  // namespace warpfuse::cuda

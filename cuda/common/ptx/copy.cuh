@@ -1,0 +1,107 @@
+// Asynchronous copies from global to shared memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/common/ptx/shared.cuh"
+#include "cuda/common/ptx/warp.cuh"
+
+namespace warpfuse::cuda::ptx {
+
+// Unless `valid`, these read nothing and write zeros. The first reads past L1.
+__device__ __forceinline__ void cp_async_16(uint32_t to, const void* from, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void cp_async_4(uint32_t to, const void* from, bool valid = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 4 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void cp_async_commit() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most kPending of this thread's committed groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The same for a number that is known only at run time.
+template <int kMost>
+__device__ __forceinline__ void cp_async_wait(int pending) {
+  if constexpr (kMost > 0) {
+    if (pending < kMost) return cp_async_wait<kMost - 1>(pending);
+  }
+  cp_async_wait<kMost>();
+}
+
+// For data that is read once, so that it does not push activations out of L2.
+__device__ __forceinline__ uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// Runs of `bytes`, a multiple of 16, that lie at equal distances.
+struct StridedCopy {
+  const void* from;
+  int bytes;
+  int count = 1;
+  size_t from_stride = 0;
+  int to_stride = 0;
+
+  __device__ __forceinline__ const std::byte* source(int index) const {
+    return static_cast<const std::byte*>(from) + index * from_stride;
+  }
+};
+
+// A whole warp makes the copy, and completes a phase of an mbarrier that expects
+// kBulkCopyArrivals. On sm_90 each is one TMA instruction.
+#if __CUDA_ARCH__ >= 900
+inline constexpr int kBulkCopyArrivals = 1;
+
+__device__ __forceinline__ void bulk_copy(uint32_t to, const StridedCopy& copy, uint32_t barrier,
+                                          uint64_t policy) {
+  if (lane_index() != 0) return;
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
+               "r"(copy.count * copy.bytes)
+               : "memory");
+  if (copy.bytes == 0) return;
+#pragma unroll 1
+  for (int i = 0; i < copy.count; ++i) {
+    asm volatile(
+#if __CUDA_ARCH__ >= 1000  // on sm_120 the older form becomes a call into the driver
+        "cp.async.bulk.shared::cta"
+#else
+        "cp.async.bulk.shared::cluster"
+#endif
+        ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1], %2, [%3], %4;" ::"r"(to + i * copy.to_stride),
+        "l"(copy.source(i)), "r"(copy.bytes), "r"(barrier), "l"(policy)
+        : "memory");
+  }
+}
+#else
+inline constexpr int kBulkCopyArrivals = 32;
+
+// Given a cache policy, ptxas 13.0 can turn cp.async into an illegal instruction for sm_90 and
+// later.
+__device__ __forceinline__ void bulk_copy(uint32_t to, const StridedCopy& copy, uint32_t barrier,
+                                          uint64_t /*policy*/) {
+#pragma unroll 1
+  for (int i = 0; i < copy.count; ++i, to += copy.to_stride) {
+    for (int offset = lane_index() * 16; offset < copy.bytes; offset += 32 * 16) {
+      cp_async_16(to + offset, copy.source(i) + offset);
+    }
+  }
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+#endif
+
+}  // namespace warpfuse::cuda::ptx

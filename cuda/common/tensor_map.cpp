@@ -1,0 +1,49 @@
+#include "cuda/common/tensor_map.h"
+
+#include <cuda_runtime_api.h>
+
+#include "core/error.h"
+#include "cuda/common/handles.h"
+
+namespace warpfuse::cuda {
+namespace {
+
+// Found at run time, so that nothing links against the driver.
+decltype(&cuTensorMapEncodeTiled) find_encoder() {
+  constexpr const char* kName = "cuTensorMapEncodeTiled";
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  const cudaError_t status =
+      cudaGetDriverEntryPointByVersion(kName, &function, 12000, cudaEnableDefault);
+#else
+  const cudaError_t status = cudaGetDriverEntryPoint(kName, &function, cudaEnableDefault);
+#endif
+  check(status, "looking into the driver");
+  if (function == nullptr) fail<DeviceError>("the NVIDIA driver lacks ", kName, ". Update it");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+CUtensorMap encode(const TensorShape& shape, CUtensorMapDataType type, CUtensorMapSwizzle swizzle) {
+  static const auto encoder = find_encoder();
+  constexpr std::array<uint32_t, 4> kDense{1, 1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encoder(&map, type, shape.axes(), const_cast<void*>(shape.data), shape.sizes.data(),
+              shape.strides.data(), shape.box.data(), kDense.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+              swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    fail<DeviceError>("the driver refused a tensor map, with error ", static_cast<int>(status));
+  return map;
+}
+
+}  // namespace
+
+CUtensorMap map_swizzled(const TensorShape& shape) {
+  return encode(shape, CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+CUtensorMap map_plain(const TensorShape& shape) {
+  return encode(shape, CU_TENSOR_MAP_DATA_TYPE_UINT64, CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+}  // namespace warpfuse::cuda

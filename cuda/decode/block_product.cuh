@@ -1,0 +1,215 @@
+// One block of weights times 8 rows, in registers: the step that every decode product is made of.
+// Weights are the MMA's A operand and rows its B operand, so no row affects another.
+#pragma once
+
+#include "cuda/common/dequantize.cuh"
+#include "cuda/decode/schedule.h"
+
+namespace warpfuse::cuda {
+
+// The B fragments of 8 rows by 64 columns. Register q of half h has the 8 columns from 32h + 8q on.
+struct RowFragments {
+  ptx::Fragment half[2];
+};
+
+// Lane 4g + t holds pair g of a tile's outputs, for rows 2t and 2t + 1.
+struct Accumulator {
+  float value[4];
+
+  __device__ __forceinline__ float2 pair(int row) const { return {value[row], value[row + 2]}; }
+
+  __device__ __forceinline__ void operator+=(const Accumulator& other) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) value[i] += other.value[i];
+  }
+
+  __device__ __forceinline__ void add_scaled(const Accumulator& other, float2 scales) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      value[i] = fmaf(other.value[i], i < 2 ? scales.x : scales.y, value[i]);
+  }
+
+  __device__ __forceinline__ void operator*=(float factor) {
+#pragma unroll
+    for (float& sum : value) sum *= factor;
+  }
+};
+
+// MMA steps kFirst to kEnd of a block. It starts from zero, so that the MMAs of several blocks can
+// overlap, and so that each quantisation group can have its scale.
+template <class T, int kFirst, int kEnd>
+__device__ __forceinline__ Accumulator multiply(const ptx::Fragment (&weights)[kBlockSteps],
+                                                const RowFragments& rows) {
+  Accumulator sums = {{0, 0, 0, 0}};
+#pragma unroll
+  for (int step = kFirst; step < kEnd; ++step) {
+    const auto& reg = rows.half[step / 2].reg;
+    ptx::mma<T>(sums.value, weights[step], reg[step % 2 * 2], reg[step % 2 * 2 + 1]);
+  }
+  return sums;
+}
+
+// `factors` has the same row eight times.
+template <class T>
+__device__ __forceinline__ void multiply_columns(ptx::Fragment (&weights)[kBlockSteps],
+                                                 const RowFragments& factors) {
+#pragma unroll
+  for (int i = 0; i < 4 * kBlockSteps; ++i) {
+    uint32_t& pair = weights[i / 4].reg[i % 4];
+    pair = ptx::multiply_pairs<T>(pair, factors.half[i / 8].reg[i / 2 % 4]);
+  }
+}
+
+// The split-K reduction. `part(warp)` is that warp's sum for a pair.
+template <int kWarps, class Part>
+__device__ __forceinline__ float2 add_warps(Part part) {
+  float2 total = part(0);
+#pragma unroll
+  for (int warp = 1; warp < kWarps; ++warp)
+    total = {total.x + part(warp).x, total.y + part(warp).y};
+  return total;
+}
+
+// What a lane adds to the shared address of a K iteration's blocks.
+struct BlockOffsets {
+  int codes;
+  int scales;
+  int next_iteration;
+
+  __device__ __forceinline__ static BlockOffsets of(const TileLayout& layout) {
+    return {layout.block_offset(warp_index()) + lane_index() * 16,
+            layout.scales_offset(warp_index()) + lane_index() / 4 * 8, layout.bytes(kWorkerWarps)};
+  }
+};
+
+// A thread's fragments of up to k_unroll() blocks, as they are stored in any format. One set of
+// registers serves all formats, so that they can be loaded before the format's loop is entered.
+struct WeightFragments {
+  ptx::Fragment weights[k_unroll(QuantType::kNone) * kBlockSteps];
+  uint2 scales[8];
+};
+
+// A block type loads a warp's block into place `index` of the fragments, is made from those, and
+// multiplies.
+
+template <class T>
+class PlainBlock {
+ public:
+  static constexpr QuantType kType = QuantType::kNone;
+  static constexpr float kSumsFactor = 1;
+
+  struct Product {
+    Accumulator sums;
+
+    __device__ __forceinline__ void add_to(Accumulator& total) const { total += sums; }
+  };
+
+  __device__ __forceinline__ static void load(WeightFragments& to, uint32_t blocks, int index,
+                                              BlockOffsets /*offsets*/) {
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step) {
+      to.weights[index * kBlockSteps + step] =
+          ptx::load_fragment(blocks + warp_index() * kBlockBytes, step);
+    }
+  }
+
+  __device__ __forceinline__ PlainBlock(const WeightFragments& stored, int index) {
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step)
+      steps_[step] = stored.weights[index * kBlockSteps + step];
+  }
+
+  __device__ __forceinline__ void scale_columns(const RowFragments& factors) {
+    multiply_columns<T>(steps_, factors);
+  }
+
+  __device__ __forceinline__ Product times(const RowFragments& rows) const {
+    return {multiply<T, 0, kBlockSteps>(steps_, rows)};
+  }
+
+ private:
+  ptx::Fragment steps_[kBlockSteps];
+};
+
+// The MMAs take exact levels, and the scales of its kGroups groups are applied in FP32.
+template <class T, QuantType kQuantType, int kGroups>
+class QuantizedBlock {
+  using Unpack = Dequantizer<T, kQuantType>;
+
+ public:
+  static constexpr QuantType kType = kQuantType;
+  static constexpr float kSumsFactor = Unpack::kDivisor;  // for a tile's finished sums
+  static_assert(k_unroll(kType) * kGroups * sizeof(uint2) <= sizeof(WeightFragments::scales));
+
+  struct Product {
+    Accumulator sums[kGroups];
+    float2 scales[kGroups];
+
+    __device__ __forceinline__ void add_to(Accumulator& total) const {
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) total.add_scaled(sums[group], scales[group]);
+    }
+  };
+
+  __device__ __forceinline__ static void load(WeightFragments& to, uint32_t blocks, int index,
+                                              BlockOffsets offsets) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      to.scales[index * kGroups + group] =
+          ptx::load_shared_pair(blocks + offsets.scales + group * kScaleSetBytes);
+    }
+#pragma unroll
+    for (int i = 0; i < Unpack::kStepWords; ++i) {
+      to.weights[index * Unpack::kStepWords + i] =
+          ptx::ldmatrix(blocks + offsets.codes + i * 32 * sizeof(ptx::Fragment));
+    }
+  }
+
+  __device__ __forceinline__ QuantizedBlock(const WeightFragments& stored, int index) {
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step) {
+      const Unpack unpack(stored.scales[index * kGroups + step / kGroupSteps]);
+      const int word = (index * kBlockSteps + step) * Unpack::kStepWords;
+      steps_[step] = unpack.levels(stored.weights[word / 4].reg + word % 4);
+      scales_[step / kGroupSteps] = unpack.scales();
+    }
+  }
+
+  __device__ __forceinline__ void scale_columns(const RowFragments& factors) {
+    multiply_columns<T>(steps_, factors);
+  }
+
+  __device__ __forceinline__ Product times(const RowFragments& rows) const {
+    const Accumulator first = multiply<T, 0, kGroupSteps>(steps_, rows);
+    if constexpr (kGroups == 1) {
+      return {{first}, {scales_[0]}};
+    } else {
+      return {{first, multiply<T, kGroupSteps, kBlockSteps>(steps_, rows)},
+              {scales_[0], scales_[1]}};
+    }
+  }
+
+ private:
+  static constexpr int kGroupSteps = kBlockSteps / kGroups;
+
+  ptx::Fragment steps_[kBlockSteps];
+  float2 scales_[kGroups];
+};
+
+// Calls `visit.operator()<Block>()` with the block type for a layout.
+template <class T, class Visitor>
+__device__ __forceinline__ void with_block_type(const TileLayout& layout, Visitor visit) {
+  with_quant_type(layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
+    if constexpr (kType == QuantType::kNone) {
+      visit.template operator()<PlainBlock<T>>();
+    } else {
+      if constexpr (traits_of(kType).smallest_group < kBlockColumns) {
+        if (layout.has_half_groups())
+          return visit.template operator()<QuantizedBlock<T, kType, 2>>();
+      }
+      visit.template operator()<QuantizedBlock<T, kType, 1>>();
+    }
+  });
+}
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,105 @@
+// The warps' roles, and the workers' way through the ops, in either form of the kernel.
+#pragma once
+
+#include "cuda/common/ptx/wgmma.cuh"
+#include "cuda/common/row_ops.cuh"
+#include "cuda/decode/attention.cuh"
+#include "cuda/decode/loader.cuh"
+
+namespace warpfuse::cuda {
+
+__device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& arguments) {
+  DecodeShared& shared = decode_shared();
+  if (threadIdx.x < kMaxRingBuffers) {
+    ptx::mbarrier_init(ptx::shared_address(shared.full + threadIdx.x), ptx::kBulkCopyArrivals);
+    ptx::mbarrier_init(ptx::shared_address(shared.empty + threadIdx.x), kWorkerThreads);
+    ptx::fence_proxy_async();
+  }
+  if (threadIdx.x < arguments.row_count) shared.rows[threadIdx.x] = arguments.rows[threadIdx.x];
+  if (threadIdx.x == 0) {
+    ptx::mbarrier_init(ptx::shared_address(&shared.finished), kWatchdogWarp);
+    ptx::mbarrier_init(ptx::shared_address(&shared.with_helper), kThreadsWithHelper);
+    shared.past_deadline = 0;
+    shared.last_barrier_passed = false;
+  }
+  __syncthreads();
+}
+
+// Warp specialisation.
+template <bool kOneRow, RegisterSplit kRegisters, class Work, class Help>
+__device__ __forceinline__ void run_warps(const DecodeArguments& arguments, Work work, Help help) {
+  set_up_shared_memory(arguments);
+  // The shuffle shows the compiler that a branch on the role keeps warps whole.
+  const int role = __shfl_sync(kAllLanes, warp_index(), 0);
+  if (role < kWorkerWarps) {
+    if constexpr (kRegisters.workers > 0) ptx::setmaxnreg_inc<kRegisters.workers>();
+    work();
+  } else {
+    if constexpr (kRegisters.workers > 0) {
+      ptx::setmaxnreg_dec<kRegisters.others>();
+      if (role > kWatchdogWarp) return;
+    }
+    if (role == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
+    role == kLoaderWarp ? run_loader<kOneRow>(arguments) : help();
+  }
+  dismiss_watchdog();
+}
+
+// Each kind of op has a run_op(). Attention's is in attention.cuh, and each form has a Linear's.
+
+template <class T, unsigned kFeatures, class Worker>
+__device__ __forceinline__ void run_op(Worker& worker, const EmbedOp& op) {
+  for_each_item(worker, op.pitch() / 4, [&](int row, int quad) {
+    embed_quad<T>(op, worker.space, decode_shared().rows[row], 4 * quad, worker.handoff);
+  });
+}
+
+template <class T, unsigned kFeatures, class Worker>
+__device__ __forceinline__ void run_op(Worker& worker, const GatherOp& op) {
+  if constexpr ((kFeatures & kInputOrder) != 0) {
+    worker.handoff.wait();
+    for_each_item(worker, op.words,
+                  [&](int row, int word) { gather_word(op, row, word, worker.handoff); });
+  }
+}
+
+template <class T, unsigned kFeatures, class Worker>
+__device__ __forceinline__ void run_op(Worker& worker, const NormHeadsOp& op) {
+  const unsigned heads = op.target.heads;
+  worker.handoff.wait();
+  for (unsigned item = warp_index() * worker.cta.ctas + worker.cta.rank;
+       item < worker.row_count * heads; item += kWorkerWarps * worker.cta.ctas) {
+    const int row = item / heads;
+    norm_head<T>(op, row, decode_shared().rows[row], item % heads, worker.handoff);
+  }
+}
+
+template <class T, unsigned kFeatures, class Worker>
+__device__ __forceinline__ void run_ops(Worker& worker, const Op* ops, int op_count) {
+  // Each op is copied to shared memory during the one before it, so that reading it costs no time.
+  const auto request = [&](int index) {
+    if (threadIdx.x < sizeof(Op) / 16 && index < op_count) {
+      ptx::cp_async_16(ptx::shared_address(decode_shared().ops + index % 2) + threadIdx.x * 16,
+                       reinterpret_cast<const uint4*>(ops + index) + threadIdx.x);
+    }
+    ptx::cp_async_commit();
+  };
+  request(0);
+  for (int index = 0; index < op_count; ++index) {
+    // End the op before. That syncs the workers, which also publishes this op's copy
+    ptx::cp_async_wait<0>();
+    if (index == 0) {
+      WorkerBarrier::sync();
+    } else {
+      worker.handoff.arrive();
+    }
+    request(index + 1);
+
+    // Run this one. It waits for its inputs itself, as late as it can
+    const Op& op = decode_shared().ops[index % 2];
+    worker.cta = CtaRank::of(blockIdx.x, gridDim.x, op.first_cta);
+    visit_op(op, [&](const auto& each) WARPFUSE_INLINE { run_op<T, kFeatures>(worker, each); });
+  }
+}
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,105 @@
+// The handoff for one row. Every word of a result has an address of its own, its mailbox, which
+// starts out holding a sentinel. A reader polls the words that it needs. Data is its own flag, so
+// no fence is needed, and a fence is most of a barrier's cost while weights are streaming.
+#pragma once
+
+#include "cuda/common/handoff.cuh"
+#include "cuda/decode/worker.cuh"
+
+namespace warpfuse::cuda {
+
+// Has the interface of KernelBoundary, and of GridBarrier.
+class Mailbox {
+ public:
+  __device__ __forceinline__ static void arrive() { WorkerBarrier::sync(); }
+  __device__ __forceinline__ static void wait() {}
+
+  template <class Value, int kCount, class SourceOf>
+  __device__ __forceinline__ static void receive(Value (&values)[kCount], SourceOf source) {
+    ptx::WordsOf<Value> words[kCount];
+#pragma unroll
+    for (auto& unwanted : words) unwanted = filled_with<Value>(0);
+    spin_until_all([&] {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        ptx::load_relaxed(words[i], source(i).address, source(i).wanted);
+      }
+      uint32_t all = 0;
+#pragma unroll
+      for (const auto& value : words) all = max(all, highest(value));
+      return all != kEmptyMailbox;
+    });
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = as<Value>(words[i]);
+  }
+
+  __device__ __forceinline__ static float2 peek(const float2* from) {
+    ptx::WordsOf<float2> words = filled_with<float2>(0);
+    ptx::load_relaxed(words, from, true);
+    return as<float2>(words);
+  }
+
+  __device__ __forceinline__ static void confirm(float2& value, const float2* from) {
+    spin_until_all([&] {
+      if (highest(as<ptx::WordsOf<float2>>(value)) != kEmptyMailbox) return true;
+      value = peek(from);
+      return false;
+    });
+  }
+
+  template <class Value>
+  __device__ __forceinline__ static void send(void* to, Value value) {
+    if constexpr (sizeof(Value) == 2) {
+      const uint32_t low = as<uint16_t>(value);
+      const uint32_t word = low | __shfl_down_sync(kAllLanes, low, 1) << 16;
+      if (lane_index() % 2 == 0) send(to, word);
+    } else {
+      ptx::store_relaxed(to, as<ptx::WordsOf<Value>>(value));
+    }
+  }
+
+  template <class Value>
+  __device__ __forceinline__ static void discard(Value* value) {
+    ptx::store_relaxed(value, filled_with<Value>(kEmptyMailbox));
+  }
+
+ private:
+  template <class To, class From>
+  __device__ __forceinline__ static To as(const From& from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+  }
+
+  template <class Value>
+  __device__ __forceinline__ static ptx::WordsOf<Value> filled_with(uint32_t fill) {
+    ptx::WordsOf<Value> words;
+#pragma unroll
+    for (uint32_t& word : words.word) word = fill;
+    return words;
+  }
+
+  // kEmptyMailbox if any word is.
+  template <int kCount>
+  __device__ __forceinline__ static uint32_t highest(const ptx::Words<kCount>& words) {
+    uint32_t result = 0;
+#pragma unroll
+    for (const uint32_t word : words.word) result = max(result, word);
+    return result;
+  }
+};
+
+// Phase 0 of sync_with_helper() claims the mailboxes.
+inline constexpr int kFirstSumsPhase = 1;
+
+struct OneRowWorker : WorkerBase {
+  static constexpr bool kOneRow = true;
+
+  __device__ explicit OneRowWorker(const DecodeArguments& arguments) : WorkerBase(arguments, 1) {}
+
+  Mailbox handoff;
+  int phase = kFirstSumsPhase;
+};
+
+}  // namespace warpfuse::cuda

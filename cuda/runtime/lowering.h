@@ -1,0 +1,30 @@
+// From a plan's stages to ops.
+#pragma once
+
+#include <vector>
+
+#include "core/arena.h"
+#include "cuda/common/pass.h"
+#include "cuda/runtime/uploader.h"
+#include "model/backend.h"
+
+namespace warpfuse::cuda {
+
+// The arenas' memory starts as zeros.
+struct LoweringTarget {
+  Arena& weights;
+  Arena& cache;
+  Uploader* uploader;  // null to lay the memory out without filling it
+  int ctas;
+};
+
+// Every stage but Sample, not yet bound to buffers. The last op is the head.
+struct LoweredPlan {
+  std::vector<PrefillOp> ops;
+  Dataflow dataflow;          // has a step for each op, and values of its own after the plan's
+  size_t drop_rows_from = 0;  // the first op of that stage of the plan's
+};
+
+LoweredPlan lower(const Plan& plan, const BackendConfig& config, const LoweringTarget& target);
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,107 @@
+#include "cuda/runtime/prefill.h"
+
+#include <algorithm>
+
+#include "cuda/attention/attention.h"
+#include "cuda/common/handles.h"
+#include "cuda/common/trace.h"
+#include "cuda/gemm/gemm.h"
+
+namespace warpfuse::cuda {
+namespace {
+
+// A residual that is not yet normed could overflow FP16.
+bool splits_norm(const PrefillContext& context, const PrefillOp& writer, const PrefillOp& reader) {
+  if (!context.sm90 || context.dtype != DType::kBF16) return false;
+  if (writer.kind != OpKind::kLinear || reader.kind != OpKind::kLinear) return false;
+  if (writer.linear.epilogue != Epilogue::kAddResidual ||
+      writer.linear.output != reader.linear.input)
+    return false;
+  const NormWeights& norm = reader.linear.norm;
+  return reader.linear.has_norm() && !norm.centred && norm.bias == nullptr && !reader.quantized;
+}
+
+void run_linear(const PrefillContext& context, std::span<const PrefillOp> ops, size_t index,
+                const Pass& pass) {
+  const PrefillOp& op = ops[index];
+  SplitNorm norm{.squares = context.squares,
+                 .finishes = index > 0 && splits_norm(context, ops[index - 1], op)};
+  if (index + 1 < ops.size() && splits_norm(context, op, ops[index + 1]))
+    norm.next_gain = ops[index + 1].linear.norm.gain;
+
+  if (op.quantized) {
+    launch_sm90_quantize(context, op, pass);
+  } else if (op.linear.has_norm() && !norm.finishes) {
+    launch_norm(context, op.linear, pass);
+  }
+  if (context.sm90) return launch_sm90_gemm(context, op, pass, {norm});
+  (context.dtype == DType::kF32 ? launch_fp32_gemm : launch_sm80_gemm)(context, op.linear, pass);
+}
+
+// The buffer may hold another value's bytes there.
+void clear_padding(const PrefillContext& context, const AttentionOp& op, const Pass& pass) {
+  const size_t used = size_of(context.dtype) * op.heads * op.head_size;
+  const size_t pitch = size_of(context.dtype) * op.output_pitch;
+  if (used == pitch) return;
+  check(cudaMemset2DAsync(static_cast<std::byte*>(op.output) + used, pitch, 0, pitch - used,
+                          pass.row_count, context.stream),
+        "launching the prefill kernels");
+}
+
+void run_attention(const PrefillContext& context, AttentionOp op, const Pass& pass) {
+  clear_padding(context, op, pass);
+  if (context.dtype == DType::kF32) return launch_fp32_attention(context, op, pass);
+  if (op.layout.fp8) {
+    launch_dequantize_cache(context, op, pass);
+    op.cache = context.dequantized_cache;
+  }
+  if (context.sm90_attention) return launch_sm90_attention(context, op, pass);
+  launch_sm80_attention(context, op, pass);
+}
+
+}  // namespace
+
+void prepare_prefill(PrefillContext& context, std::span<const PrefillOp> ops) {
+  if (context.dtype == DType::kF32) return;
+  context.sm90 = has_sm90_kernels(context.stream);
+  (context.sm90 ? prepare_sm90_gemm : prepare_sm80_gemm)(context);
+
+  // TMA needs each head aligned to 16 bytes, and all layers share a pass's query tiles.
+  context.sm90_attention =
+      context.sm90 && std::ranges::all_of(ops, [](const Op& op) {
+        return op.kind != OpKind::kAttention || op.attention.head_size % 8 == 0;
+      });
+  const auto prepare = context.sm90_attention ? prepare_sm90_attention : prepare_sm80_attention;
+  for (const Op& op : ops) {
+    if (op.kind == OpKind::kAttention) prepare(context, op.attention);
+  }
+}
+
+void run_prefill(const PrefillContext& context, std::span<const PrefillOp> ops, const Pass& pass) {
+  for (size_t index = 0; index < ops.size(); ++index) {
+    const TraceRange range(ops[index].name);
+    visit_op(ops[index],
+             Overloaded{[&](const EmbedOp& op) { launch_embed(context, op, pass); },
+                        [&](const GatherOp& op) { launch_gather(context, op, pass); },
+                        [&](const LinearOp&) { run_linear(context, ops, index, pass); },
+                        [&](const NormHeadsOp& op) { launch_norm_heads(context, op, pass); },
+                        [&](const AttentionOp& op) { run_attention(context, op, pass); }});
+  }
+  check(cudaGetLastError(), "launching the prefill kernels");
+}
+
+void run_layers(const PrefillContext& context, std::span<const PrefillOp> ops, const RowDrop& drop,
+                Pass pass, std::span<Row> wanted) {
+  if (wanted.empty()) return run_prefill(context, ops.first(drop.all_from), pass);
+
+  run_prefill(context, ops.first(drop.some_from), pass);
+  if (const int count = static_cast<int>(wanted.size());
+      count <= kDecodeRows && count < pass.row_count) {
+    for (const RowBuffer& buffer : drop.live) launch_keep_rows(context, buffer, wanted);
+    for (int row = 0; row < count; ++row) wanted[row].residual = row;
+    pass.row_count = count;
+  }
+  run_prefill(context, ops.subspan(drop.some_from), pass);
+}
+
+}  // namespace warpfuse::cuda

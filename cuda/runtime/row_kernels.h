@@ -1,0 +1,23 @@
+// The ops that treat each row alone, as kernels of their own.
+#pragma once
+
+#include <span>
+
+#include "cuda/common/pass.h"
+
+namespace warpfuse::cuda {
+
+void launch_embed(const PrefillContext& context, const EmbedOp& op, const Pass& pass);
+void launch_gather(const PrefillContext& context, const GatherOp& op, const Pass& pass);
+void launch_norm(const PrefillContext& context, const LinearOp& op, const Pass& pass);
+void launch_norm_heads(const PrefillContext& context, const NormHeadsOp& op, const Pass& pass);
+
+struct RowBuffer {
+  void* data;
+  size_t row_bytes;
+};
+
+// Moves at most kDecodeRows rows to the front, in their order.
+void launch_keep_rows(const PrefillContext& context, RowBuffer buffer, std::span<const Row> rows);
+
+}  // namespace warpfuse::cuda

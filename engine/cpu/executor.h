@@ -1,0 +1,69 @@
+// Runs a plan's stages, all but Sample.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "core/arena.h"
+#include "core/thread_pool.h"
+#include "cpu/attention.h"
+#include "cpu/resident_plan.h"
+
+namespace warpfuse::cpu {
+
+// Rows of logits held at once.
+inline constexpr int kMaxHeadRows = 32;
+
+// The plan's values, in FP32, and the stages' scratch.
+struct Activations {
+  // The plan's outputs get `output_rows`, and its other values `rows`.
+  Activations(const Plan& plan, int rows, int output_rows, Arena& arena);
+
+  std::vector<Rows> values;
+
+  // Of the rows in one pass over a matrix.
+  Rows normed;
+  Rows gathered;  // the inputs of a Linear that takes them in an order of its own
+  std::byte* operands;
+  WeightedSum* splits;
+};
+
+class Executor {
+ public:
+  Executor(const ResidentPlan& plan, std::span<const KvPool> caches, const Activations& activations,
+           const Kernels& kernels, ThreadPool& pool);
+
+  void run(std::span<const ResidentStage> stages, std::span<const Row> rows);
+
+  // Moves the `wanted` rows, in ascending order, to the front of `rows` and of some values.
+  void keep_rows(std::span<Row> rows, std::span<const int> wanted, std::span<const ValueId> values);
+
+  // The logits of at most kMaxHeadRows rows.
+  Rows run_head(const PackedLinear& head, Range rows);
+
+  // Sees the rows that each Linear has multiplied, after their norm.
+  using Observer = std::function<void(const PackedLinear& stage, Rows inputs, int count)>;
+  void observe(Observer observer) { observer_ = std::move(observer); }
+
+ private:
+  void run(const PackedEmbed& stage, std::span<const Row> rows);
+  void run(const PackedLinear& stage, std::span<const Row> rows);
+  void run(const Attention& stage, std::span<const Row> rows);
+
+  // These take one pass's rows of the batch.
+  void multiply(const PackedLinear& stage, bool quantized, Range rows, Rows output);
+  void append_to_cache(const PackedLinear& stage, std::span<const Row> rows, Rows heads);
+
+  Rows value(ValueId id) const { return activations_.values[id]; }
+
+  const ResidentPlan& plan_;
+  std::span<const KvPool> caches_;
+  const Activations& activations_;
+  const Kernels& kernels_;
+  ThreadPool& pool_;
+  Observer observer_;
+};
+
+}  // namespace warpfuse::cpu
