@@ -78,7 +78,7 @@ def download(
     problem = f"{model} is not in the cache, or not all of it; run `warpfuse download {model}`"
     cause = None
     if asks:
-        import httpx
+        from huggingface_hub.utils import httpx
 
         try:
             return _from_hub(model, revision, target)
