@@ -48,9 +48,11 @@ ByteRange swallow_spaces(const AddedToken& token, std::string_view text, ByteRan
   return range;
 }
 
-size_t count_plain(const MarkedText& text, ByteRange range) {
+// The bytes that must not become part of `token`.
+size_t count_plain(const AddedToken& token, const MarkedText& text, ByteRange range) {
+  const uint8_t plain = token.special ? MarkedText::kPlain : MarkedText::kLiteral;
   return std::ranges::count_if(text.marks_of(range),
-                               [](uint8_t mark) { return (mark & MarkedText::kPlain) != 0; });
+                               [&](uint8_t mark) { return (mark & plain) != 0; });
 }
 
 }  // namespace
@@ -73,6 +75,7 @@ std::vector<AddedToken> read_added_tokens(const Json& added_tokens, const Vocabu
     token.lstrip = entry["lstrip"].value_or(false);
     token.rstrip = entry["rstrip"].value_or(false);
     const MarkedText unmarked{content, std::vector<uint8_t>(content.size())};
+    token.content = content;
     token.text = token.normalized ? normalizer.normalize(unmarked).bytes : content;
     if (token.text.size() > kLongestAddedToken) {
       entry["content"].reject("which gives a token of ", token.text.size(), " bytes, but at most ",
@@ -94,23 +97,22 @@ AddedTokenMatcher::AddedTokenMatcher(std::span<const AddedToken> tokens, bool no
   std::ranges::stable_sort(tokens_, {}, &AddedToken::text);
 }
 
-// A special token that lies only partly in a plain range is no candidate at all: otherwise plain
+// A token that lies only partly in a plain range is no candidate at all: otherwise plain
 // text could hide a real token that follows it.
 const AddedToken* AddedTokenMatcher::longest_at(const MarkedText& text, size_t offset) const {
   const AddedToken* longest = nullptr;
   std::span<const AddedToken> candidates = tokens_;  // those that start with the bytes seen so far
-  size_t plain = 0;                                  // of those bytes
   for (size_t seen = 0; !candidates.empty() && offset + seen < text.bytes.size(); ++seen) {
     const auto next_byte = [&](const AddedToken& token) {
       return seen < token.text.size() ? static_cast<uint8_t>(token.text[seen]) : -1;
     };
     const int byte = static_cast<uint8_t>(text.bytes[offset + seen]);
-    if ((text.marks[offset + seen] & MarkedText::kPlain) != 0) ++plain;
     candidates = std::ranges::equal_range(candidates, byte, {}, next_byte);
     if (candidates.empty() || candidates.front().text.size() != seen + 1) continue;
 
     const AddedToken& token = candidates.front();
-    if (!token.special || plain == 0 || plain == token.text.size()) longest = &token;
+    const size_t plain = count_plain(token, text, {offset, offset + token.text.size()});
+    if (plain == 0 || plain == token.text.size()) longest = &token;
   }
   return longest;
 }
@@ -131,7 +133,7 @@ std::vector<TextSegment> AddedTokenMatcher::split(const MarkedText& text) const 
     }
     const ByteRange match{offset, offset + token->text.size()};
     offset = match.end;
-    if (token->special && count_plain(text, match) > 0) continue;
+    if (count_plain(*token, text, match) > 0) continue;
     if (token->single_word && touches_word(text.bytes, match)) continue;
 
     const ByteRange swallowed = swallow_spaces(*token, text.bytes, match, taken, spaces_end);

@@ -15,6 +15,7 @@
 namespace warpfuse {
 
 struct AddedToken {
+  std::string content;
   std::string text;  // after the normalizer, if `normalized`
   int32_t id = kNoToken;
   bool special = false;      // hidden on decode, and never matched in a plain range

@@ -14,6 +14,7 @@ namespace warpfuse {
 struct MarkedText {
   static constexpr uint8_t kPlain = 1;    // from a range in which special tokens stay text
   static constexpr uint8_t kOpening = 2;  // from the first byte of the input
+  static constexpr uint8_t kLiteral = 4;  // from one in which the other added tokens do too
 
   std::string bytes;
   std::vector<uint8_t> marks;  // one for each byte

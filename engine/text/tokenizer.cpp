@@ -20,7 +20,7 @@ namespace {
 // Keeps positions within 32 bits, even after each byte has grown into a space marker.
 constexpr size_t kLongestText = size_t{1} << 30;
 
-MarkedText check_and_mark(std::string_view text, std::span<const ByteRange> plain_ranges) {
+MarkedText check_and_mark(std::string_view text, const EncodeOptions& options) {
   if (text.size() > kLongestText) {
     fail<std::invalid_argument>("the text has ", text.size(), " bytes, but at most ", kLongestText,
                                 " are tokenized at once; pass it in parts");
@@ -29,13 +29,13 @@ MarkedText check_and_mark(std::string_view text, std::span<const ByteRange> plai
     fail<std::invalid_argument>("the text is not UTF-8 at byte ", valid, "; convert it to UTF-8");
   }
   MarkedText marked{std::string(text), std::vector<uint8_t>(text.size())};
-  for (const ByteRange range : plain_ranges) {
+  const uint8_t mark = MarkedText::kPlain | (options.split_added_tokens ? MarkedText::kLiteral : 0);
+  for (const ByteRange range : options.plain_ranges) {
     if (range.begin > range.end || range.end > text.size()) {
       fail<std::invalid_argument>("the plain range from ", range.begin, " to ", range.end,
                                   " must run forwards within the text's ", text.size(), " bytes");
     }
-    std::ranges::fill(std::span(marked.marks).subspan(range.begin, range.size()),
-                      MarkedText::kPlain);
+    std::ranges::fill(std::span(marked.marks).subspan(range.begin, range.size()), mark);
   }
   if (!text.empty()) marked.marks.front() |= MarkedText::kOpening;
   return marked;
@@ -101,7 +101,7 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, const EncodeOption
   const auto& [before, after] = pipeline_->post_processor;
   std::vector<int32_t> ids;
   if (options.add_special_tokens) ids = before;
-  pipeline_->encode_raw(check_and_mark(text, options.plain_ranges), ids);
+  pipeline_->encode_raw(check_and_mark(text, options), ids);
   if (options.add_special_tokens) ids.insert(ids.end(), after.begin(), after.end());
   return ids;
 }
@@ -115,5 +115,7 @@ std::string Tokenizer::decode(std::span<const int32_t> ids, bool skip_special_to
 }
 
 const Decoder& Tokenizer::decoder() const { return pipeline_->decoder; }
+
+std::span<const AddedToken> Tokenizer::added_tokens() const { return pipeline_->added_tokens; }
 
 }  // namespace warpfuse

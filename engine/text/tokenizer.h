@@ -14,11 +14,13 @@
 namespace warpfuse {
 
 class Decoder;
+struct AddedToken;
 
 struct EncodeOptions {
   bool add_special_tokens = true;  // run the post-processor
   // No special token is matched that overlaps one of these: there its text stays text.
   std::span<const ByteRange> plain_ranges;
+  bool split_added_tokens = false;  // in those ranges, even the ones that are not special
 };
 
 // Immutable, and safe to use from many threads.
@@ -36,6 +38,7 @@ class Tokenizer {
   std::string decode(std::span<const int32_t> ids, bool skip_special_tokens = true) const;
 
   const Decoder& decoder() const;
+  std::span<const AddedToken> added_tokens() const;
 
  private:
   struct Pipeline;
