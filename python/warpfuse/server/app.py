@@ -18,22 +18,7 @@ from warpfuse.server.metrics import CONTENT_TYPE, Metrics
 from warpfuse.server.settings import ServerSettings
 
 
-def create_app(engine: InferenceEngine, settings: ServerSettings) -> FastAPI:
-    """An ASGI app, for one event loop. The caller closes the engine."""
-    server = _Server(engine, settings)
-    app = FastAPI(openapi_url=None)
-    app.add_route("/v1/completions", server.completions, ["POST"])
-    app.add_route("/v1/chat/completions", server.chat_completions, ["POST"])
-    app.add_route("/v1/models", server.models)
-    app.add_route("/v1/models/{name:path}", server.model)
-    app.add_route("/health", server.health)
-    app.add_route("/metrics", server.metrics)
-    for kind in (ApiError, Error, HTTPException):
-        app.add_exception_handler(kind, server.refuse)
-    return app
-
-
-class _Server:
+class Routes:
     def __init__(self, engine: InferenceEngine, settings: ServerSettings) -> None:
         self._engine = engine
         self._settings = settings
@@ -46,6 +31,18 @@ class _Server:
             "owned_by": "warpfuse",
             "max_model_len": engine.info.max_context,
         }
+
+    def app(self) -> FastAPI:
+        app = FastAPI(openapi_url=None)
+        app.add_route("/v1/completions", self.completions, ["POST"])
+        app.add_route("/v1/chat/completions", self.chat_completions, ["POST"])
+        app.add_route("/v1/models", self.models)
+        app.add_route("/v1/models/{name:path}", self.model)
+        app.add_route("/health", self.health)
+        app.add_route("/metrics", self.metrics)
+        for kind in (ApiError, Error, HTTPException):
+            app.add_exception_handler(kind, self.refuse)
+        return app
 
     async def completions(self, request: Request) -> Response:
         return await self._generate(request, CompletionCall)

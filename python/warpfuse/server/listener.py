@@ -10,7 +10,7 @@ import uvicorn
 
 from warpfuse.engine import InferenceEngine
 from warpfuse.errors import Error
-from warpfuse.server.app import create_app
+from warpfuse.server import create_app
 from warpfuse.server.settings import ServerSettings
 
 # Longer than clients keep an idle connection, so that none sends on one that is closing.

@@ -8,7 +8,7 @@ from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warpfuse.engine import InferenceEngine
-from warpfuse.server.app import create_app
+from warpfuse.server import create_app
 from warpfuse.server.settings import ServerSettings
 
 _DRAIN_SECONDS = 60

@@ -1,25 +1,62 @@
-"""What an operator decides."""
+"""What an operator decides. Each setting is also a flag of `warpfuse serve`."""
 
-from dataclasses import dataclass, field
+import os
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any
 
-from warpfuse._arguments import as_int, as_text
+from warpfuse._arguments import as_int, as_text, wrong_type
+
+
+def _setting(default: object, metavar: str, summary: str, **flag: object) -> Any:
+    metadata = {"metavar": metavar, "help": summary, **flag}
+    return field(default=default, repr=metavar != "KEY", metadata=metadata)
+
+
+def _limit(default: int, summary: str) -> Any:
+    return _setting(default, "N", f"{summary} ({default})", type=int)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    model_name: str  # what clients must ask for
-    api_key: str | None = field(default=None, repr=False)
-    max_body_bytes: int = 4 << 20
-    max_choices: int = 64  # of one request: `n` times its prompts
-    max_queue: int = 256  # choices that may wait beyond the engine's max_batch
-    # Of a chat reply whose request sets no limit. A request reserves the cache for all of them.
-    default_max_tokens: int = 1024
+    model_name: str = _setting(MISSING, "NAME", "what clients must ask for (MODEL)")
+    api_key: str | None = _setting(
+        None, "KEY", "what clients must send ($WARPFUSE_API_KEY, or nothing)"
+    )
+    allow_host: Sequence[str] = _setting(
+        (), "HOST", "a further name of a loopback server with no key; repeatable", action="append"
+    )
+    max_body_bytes: int = _limit(4 << 20, "of a request")
+    max_choices: int = _limit(64, "n times the prompts of a request")
+    max_logprobs: int = _limit(1 << 20, "in a reply, over all its choices, tokens and alternatives")
+    max_queue: int = _limit(256, "choices that may wait beyond --max-batch")
+    default_max_tokens: int = _limit(1024, "of a chat reply whose request sets no limit")
+    timeout_seconds: int = _limit(60, "for a client to send its request, or to go on reading")
 
     def __post_init__(self) -> None:
         as_text("model_name", self.model_name)
+        if self.api_key is None:
+            object.__setattr__(self, "api_key", os.environ.get("WARPFUSE_API_KEY"))
         if self.api_key is not None and not as_text("api_key", self.api_key).strip():
             raise ValueError("api_key is empty; give a secret, or leave it unset to need none")
-        for name in ("max_body_bytes", "max_choices", "max_queue", "default_max_tokens"):
+        if not isinstance(self.allow_host, list | tuple):
+            wrong_type("allow_host", "a list of host names", self.allow_host)
+        for name in self.allow_host:
+            if set(as_text("allow_host", name)) & set(":/"):
+                raise ValueError(f"allow_host takes a name with no scheme or port, not {name!r}")
+        for name in (each.name for each in fields(self) if each.type is int):
             least = 0 if name == "max_queue" else 1
             if (value := as_int(name, getattr(self, name))) < least:
                 raise ValueError(f"{name} must be {least} or more, but is {value}")
+
+    @classmethod
+    def add_flags(cls, parser: ArgumentParser) -> None:
+        for each in fields(cls):
+            parser.add_argument(f"--{each.name.replace('_', '-')}", **each.metadata)
+
+    @classmethod
+    def take_flags(cls, flags: dict[str, Any]) -> "ServerSettings":
+        """Removes its own from the flags that were given, among which is `model`."""
+        given = {each.name: flags.pop(each.name) for each in fields(cls) if each.name in flags}
+        return cls(**{"model_name": flags["model"], **given})
