@@ -9,7 +9,6 @@
 namespace warpfuse {
 
 void bind_host(pybind11::module_& module) {
-  module.def("decode_text", &decode_text);
   module.def("read_json_text", &read_json_text);
   module.def("read_model_text", &read_model_text);
   module.def("usable_cores", [] { return usable_cores(); });

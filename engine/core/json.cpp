@@ -5,6 +5,7 @@
 #include <system_error>
 
 #include "core/json_parser.h"
+#include "core/mapped_file.h"
 #include "core/text_file.h"
 
 namespace warpfuse {
@@ -48,6 +49,10 @@ Json Json::read(const std::filesystem::path& path, std::span<const Table> tables
   return parse(read_within_size(path), path.string(), tables);
 }
 
+Json Json::read_optional(const std::filesystem::path& path) {
+  return is_present(path) ? read(path) : parse("{}", path.string());
+}
+
 Json Json::parse(std::string_view text, std::string source, std::span<const Table> tables) {
   auto document = std::make_shared<Document>();
   document->root = parse_json(text, source, tables);
@@ -61,6 +66,10 @@ Json::operator bool() const { return exists() && !value_->is_null(); }
 bool Json::is_string() const { return exists() && value_->is_string(); }
 bool Json::is_array() const { return exists() && value_->is_array(); }
 bool Json::is_object() const { return exists() && value_->is_object(); }
+
+bool Json::operator==(const Json& other) const {
+  return exists() && other.exists() && *value_ == *other.value_;
+}
 
 Json Json::operator[](std::string_view key) const {
   if (*this) {

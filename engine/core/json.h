@@ -39,9 +39,11 @@ class Json {
     std::function<void(std::string_view name, const nlohmann::json& entry)> take;
   };
 
-  // The document must be an object. Both take Python's bare Infinity and NaN as numbers.
+  // The document must be an object. All take Python's bare Infinity and NaN as numbers.
   static Json read(const std::filesystem::path& path, std::span<const Table> tables = {});
   static Json parse(std::string_view text, std::string source, std::span<const Table> tables = {});
+  // An empty object where there is no such file.
+  static Json read_optional(const std::filesystem::path& path);
 
   // False where the key is missing or null.
   explicit operator bool() const;
@@ -50,6 +52,8 @@ class Json {
   bool is_string() const;
   bool is_array() const;
   bool is_object() const;
+  // Whether both hold the same value.
+  bool operator==(const Json& other) const;
 
   Json operator[](std::string_view key) const;
   // Of a list or an object, and otherwise 0.

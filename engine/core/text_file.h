@@ -1,4 +1,4 @@
-// Text files as editors save them.
+// Text files, which are UTF-8.
 #pragma once
 
 #include <filesystem>
@@ -7,12 +7,9 @@
 
 namespace warpfuse {
 
-// Turns UTF-8, or UTF-16 with a byte-order mark, into valid UTF-8 with no mark and with CRLF as LF.
-// Anything else throws an Error that names `source` and the line.
+// Drops a byte-order mark, and reads CRLF as LF. What is not UTF-8 throws an Error that names
+// `source` and the line.
 std::string decode_text(std::string_view bytes, std::string_view source);
-
-// Decodes a whole file or pipe. Throws Error.
-std::string read_text_file(const std::filesystem::path& path);
 
 // Decodes one of a model's files. Throws ModelError, also as a MappedFile does.
 std::string read_model_text(const std::filesystem::path& path);

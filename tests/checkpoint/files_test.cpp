@@ -1,8 +1,11 @@
 // Mapped files, text files and JSON.
 #include <sys/stat.h>
 
+#include <atomic>
 #include <cmath>
+#include <csignal>
 #include <limits>
+#include <thread>
 
 #include "core/json.h"
 #include "core/mapped_file.h"
@@ -12,7 +15,6 @@
 namespace warpfuse {
 namespace {
 
-using namespace std::string_view_literals;
 using testing::ContainsRegex;
 using testing::HasSubstr;
 
@@ -47,23 +49,44 @@ TEST_F(Files, WhatCannotBeMappedIsExplained) {
   EXPECT_THAT(map_error("pointer"), ContainsRegex("pointer is a Git LFS pointer.*git lfs pull"));
 }
 
-TEST_F(Files, TextIsReadWhole) {
-  const std::string text(100'001, 'x');
-  EXPECT_EQ(read_text_file(write("long.txt", text)), text);
-  EXPECT_EQ(read_text_file(write("empty.txt", "")), "");
-  EXPECT_THAT(error_of([&] { read_text_file(folder_ / "absent.txt"); }),
-              HasSubstr("absent.txt: No such file"));
-  EXPECT_THAT(error_of([&] { read_text_file(folder_); }), HasSubstr("Is a directory"));
+TEST_F(Files, AFileThatIsCutShortReadsAsZerosAndIsReported) {
+  const auto path = write("data", std::string(1 << 20, 'x'));
+  const MappedFile file(path);
+  file.check_unchanged();
+  std::filesystem::resize_file(path, 100);
+  std::thread([&] { EXPECT_EQ(file.text().back(), '\0'); }).join();
+  std::filesystem::remove(path);
+  EXPECT_THAT(error_of([&] { file.check_unchanged(); }), HasSubstr("data changed or was cut off"));
 }
 
-TEST(Text, EveryEncodingGivesTheSameText) {
-  for (const std::string_view bytes : {
-           "é€😀\n"sv,
-           "é€😀\r\n"sv,
-           "\xEF\xBB\xBFé€😀\n"sv,
-           "\xFF\xFE\xE9\x00\xAC\x20\x3D\xD8\x00\xDE\r\x00\n\x00"sv,
-           "\xFE\xFF\x00\xE9\x20\xAC\xD8\x3D\xDE\x00\x00\n"sv,
-       }) {
+TEST_F(Files, AFileMayBeReplacedButNotWrittenTo) {
+  const auto path = write("data", "abc");
+  std::filesystem::last_write_time(path, {});  // the clock may not tick between two writes
+  const MappedFile rewritten(path);
+  write("data", "xyz");
+  EXPECT_THAT(error_of([&] { rewritten.check_unchanged(); }), HasSubstr("data changed"));
+
+  const MappedFile replaced(path);
+  std::filesystem::rename(write("other", "12345"), path);
+  replaced.check_unchanged();
+  EXPECT_EQ(replaced.text(), "xyz");
+}
+
+TEST_F(Files, OtherBusErrorsGoToTheProcesssOwnHandler) {
+  static std::atomic<int> calls;
+  const auto count = +[](int) { ++calls; };
+  const auto original = std::signal(SIGBUS, count);
+  static_cast<void>(MappedFile(write("data", "abc")));
+  EXPECT_EQ(std::signal(SIGBUS, count), count);
+
+  const MappedFile file(folder_ / "data");
+  std::raise(SIGBUS);
+  EXPECT_EQ(calls, 1);
+  std::signal(SIGBUS, original);
+}
+
+TEST(Text, AByteOrderMarkAndCrlfMakeNoDifference) {
+  for (const std::string_view bytes : {"é€😀\n", "é€😀\r\n", "\uFEFFé€😀\n"}) {
     EXPECT_EQ(decode_text(bytes, "a.txt"), "é€😀\n");
   }
   EXPECT_EQ(decode_text("a\rb\r", "a.txt"), "a\rb\r");
@@ -71,18 +94,14 @@ TEST(Text, EveryEncodingGivesTheSameText) {
 
 TEST(Text, OtherBytesAreRefusedWithTheirLine) {
   for (const std::string_view bytes : {
-           "a\ncaf\xE9 "sv,                     // Latin-1
-           "a\n\xE2\x82"sv,                     // cut off
-           "a\n\xC0\x80"sv,                     // overlong
-           "a\n\xED\xA0\x80"sv,                 // a surrogate
-           "a\n\xF4\x90\x80\x80"sv,             // beyond Unicode
-           "\n\x00z\x00"sv,                     // UTF-16 without its mark
-           "\xFF\xFE\n\x00z"sv,                 // half a unit
-           "\xFF\xFE\n\x00\x3D\xD8z\x00"sv,     // half a pair
-           "\xFF\xFE\n\x00\x00\xDE\x00\xDE"sv,  // two second halves
+           "a\ncaf\xE9 ",          // Latin-1
+           "a\n\xE2\x82",          // cut off
+           "a\n\xC0\x80",          // overlong
+           "a\n\xED\xA0\x80",      // a surrogate
+           "a\n\xF4\x90\x80\x80",  // beyond Unicode
        }) {
     EXPECT_THAT(error_of([&] { decode_text(bytes, "a.txt"); }),
-                ContainsRegex(R"(a.txt is not UTF-.* text \(line 2\); save it as UTF-8)"));
+                HasSubstr("a.txt is not UTF-8 text (line 2); convert it with `iconv"));
   }
 }
 

@@ -122,8 +122,7 @@ std::vector<std::string> text_seeds() {
       const std::string_view file : {
           "aaaaab aab<s>>It's 2025,  we'll see.\r\n\n a cat, bobcat<s> \t"sv,
           "\uFEFFe\u0301\u0323 \u212B \u1100\u1161\u11A8 \uAC00\u11A8 \u0958 <s>\u0338 \U0001F600"sv,
-          "\xFF\xFE\xE9\x00\xAC\x20\x3D\xD8\x00\xDE\r\x00\n\x00"sv,
-          "\xFE\xFF\x00\xE9\x20\xAC\xD8\x3D\xDE\x00\x00\n"sv,
+          "\u00e9\u20ac\U0001F600\r\n"sv,
       }) {
     for (char style = 0; style < kStyles; ++style) {
       seeds.push_back(concat(style, common_choices(seeds.size(), 8), kSeparator,
