@@ -20,6 +20,7 @@ warpfuse_layer(text
     post_processor.cpp
     pre_tokenizer.cpp
     stop_strings.cpp
+    token_entries.cpp
     tokenizer.cpp
     tokenizer_file.cpp
     vocabulary.cpp

@@ -59,27 +59,29 @@ size_t count_plain(const AddedToken& token, const MarkedText& text, ByteRange ra
 
 // The reference ignores each entry's "id". A token keeps its id in the vocabulary or takes the
 // next free one, and a later entry for the same text replaces an earlier one.
-std::vector<AddedToken> read_added_tokens(const Json& added_tokens, const Vocabulary& vocabulary,
+std::vector<AddedToken> read_added_tokens(std::span<const TokenEntry> entries,
+                                          const Vocabulary& vocabulary,
                                           const Normalizer& normalizer) {
   std::map<std::string, AddedToken> by_content;
   int32_t next_id = vocabulary.count();
-  for (const Json& entry : added_tokens.items()) {
-    const auto content = entry["content"].as<std::string>();
+  for (const TokenEntry& entry : entries) {
+    const std::string& content = entry.content;
     if (content.empty()) continue;
     AddedToken& token = by_content[content];
     if (token.id == kNoToken) token.id = vocabulary.find(content);
     if (token.id == kNoToken) token.id = next_id++;
-    token.special |= entry["special"].value_or(false);
-    token.normalized = entry["normalized"].value_or(!token.special);
-    token.single_word = entry["single_word"].value_or(false);
-    token.lstrip = entry["lstrip"].value_or(false);
-    token.rstrip = entry["rstrip"].value_or(false);
+    token.special |= entry.special || entry.flag("special", false);
+    token.normalized = entry.flag("normalized", !token.special);
+    token.single_word = entry.flag("single_word", false);
+    token.lstrip = entry.flag("lstrip", false);
+    token.rstrip = entry.flag("rstrip", false);
     const MarkedText unmarked{content, std::vector<uint8_t>(content.size())};
     token.content = content;
     token.text = token.normalized ? normalizer.normalize(unmarked).bytes : content;
     if (token.text.size() > kLongestAddedToken) {
-      entry["content"].reject("which gives a token of ", token.text.size(), " bytes, but at most ",
-                              kLongestAddedToken, " are matched; correct the file");
+      const Json place = entry.place.is_object() ? entry.place["content"] : entry.place;
+      place.reject("which gives a token of ", token.text.size(), " bytes, but at most ",
+                   kLongestAddedToken, " are matched; correct the file");
     }
   }
   std::vector<AddedToken> tokens;

@@ -1,4 +1,4 @@
-// The "added_tokens" of tokenizer.json, which are cut out of the text before BPE sees it.
+// Added tokens, which are cut out of the text before BPE sees it.
 #pragma once
 
 #include <bitset>
@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "core/json.h"
 #include "text/marked_text.h"
 #include "text/normalizer.h"
+#include "text/token_entries.h"
 #include "text/vocabulary.h"
 
 namespace warpfuse {
@@ -26,7 +26,8 @@ struct AddedToken {
 };
 
 // Throws ModelError, and what the normalizer throws.
-std::vector<AddedToken> read_added_tokens(const Json& added_tokens, const Vocabulary& vocabulary,
+std::vector<AddedToken> read_added_tokens(std::span<const TokenEntry> entries,
+                                          const Vocabulary& vocabulary,
                                           const Normalizer& normalizer);
 
 struct TextSegment {

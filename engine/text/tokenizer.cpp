@@ -45,15 +45,18 @@ MarkedText check_and_mark(std::string_view text, const EncodeOptions& options) {
 
 // "truncation" and "padding" are not read: like transformers, a prompt ignores them.
 struct Tokenizer::Pipeline {
-  explicit Pipeline(const TokenizerFile& file)
+  Pipeline(const TokenizerFile& file, const TokenEntries& tokens)
       : bpe(file),
         normalizer(file.json["normalizer"]),
-        added_tokens(read_added_tokens(file.json["added_tokens"], bpe.vocabulary(), normalizer)),
+        added_tokens(read_added_tokens(tokens.entries, bpe.vocabulary(), normalizer)),
         raw_matcher(added_tokens, /*normalized=*/false),
         normalized_matcher(added_tokens, /*normalized=*/true),
         pre_tokenizer(file.json["pre_tokenizer"]),
         post_processor(file.json["post_processor"]),
-        decoder(file.json["decoder"], bpe.vocabulary(), added_tokens) {}
+        decoder(file.json["decoder"], bpe.vocabulary(), added_tokens) {
+    const auto eos = std::ranges::find(added_tokens, tokens.eos_token, &AddedToken::content);
+    if (eos != added_tokens.end()) eos_token = eos->id;
+  }
 
   void encode_raw(const MarkedText& text, std::vector<int32_t>& ids) const {
     for (const auto& [range, id] : raw_matcher.split(text)) {
@@ -84,11 +87,14 @@ struct Tokenizer::Pipeline {
   PreTokenizer pre_tokenizer;
   PostProcessor post_processor;
   Decoder decoder;
+  std::optional<int32_t> eos_token;
 };
 
 Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json) {
   try {
-    pipeline_ = std::make_unique<Pipeline>(TokenizerFile::read(tokenizer_json));
+    const TokenizerFile file = TokenizerFile::read(tokenizer_json);
+    pipeline_ = std::make_unique<Pipeline>(
+        file, read_token_entries(file.json["added_tokens"], tokenizer_json.parent_path()));
   } catch (const std::invalid_argument& error) {
     // The components have run on the file's own tokens, so no caller's text is at fault.
     fail<ModelError>(tokenizer_json.string(), " fails on one of its own tokens: ", error.what());
@@ -115,6 +121,8 @@ std::string Tokenizer::decode(std::span<const int32_t> ids, bool skip_special_to
 }
 
 const Decoder& Tokenizer::decoder() const { return pipeline_->decoder; }
+
+std::optional<int32_t> Tokenizer::eos_token() const { return pipeline_->eos_token; }
 
 std::span<const AddedToken> Tokenizer::added_tokens() const { return pipeline_->added_tokens; }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -26,6 +27,7 @@ struct EncodeOptions {
 // Immutable, and safe to use from many threads.
 class Tokenizer {
  public:
+  // Takes the tokens that tokenizer_config.json and its kin add, if they lie beside the file.
   // Throws ModelError.
   explicit Tokenizer(const std::filesystem::path& tokenizer_json);
   ~Tokenizer();
@@ -39,6 +41,8 @@ class Tokenizer {
 
   const Decoder& decoder() const;
   std::span<const AddedToken> added_tokens() const;
+  // The one that those files name.
+  std::optional<int32_t> eos_token() const;
 
  private:
   struct Pipeline;

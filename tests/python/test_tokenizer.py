@@ -8,6 +8,7 @@ import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import transformers
 from tokenizers import (
     AddedToken,
     Regex,
@@ -423,3 +424,48 @@ def test_the_first_space_is_neither_lost_nor_doubled(pair):
     assert pair.ours.stream(pair.ours.encode("of"), the) == [" the", ""]
     assert pair.ours.stream(pair.ours.encode("of</s>"), the) == [" the", ""]
     assert pair.ours.stream(pair.ours.encode(""), the) == ["the", ""]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "tokenizer_config.json": {
+                "added_tokens_decoder": {
+                    "10000": {"content": "<b>", "lstrip": True},
+                    "9999": {"content": "<c>", "special": True},
+                },
+                "eos_token": "<c>",
+            },
+            "special_tokens_map.json": {"pad_token": "<a>"},
+        },
+        {"tokenizer_config.json": {"eos_token": "<c>", "pad_token": "the", "image_token": "<a>"}},
+        {
+            "tokenizer_config.json": {
+                "bos_token": "<c>",
+                "additional_special_tokens": ["<b>", "<a>"],
+            }
+        },
+        {"tokenizer_config.json": {"extra_special_tokens": {"turn_token": "<a>"}}},
+        {
+            "tokenizer_config.json": {"eos_token": "<b>"},
+            "special_tokens_map.json": {"eos_token": {"content": "<c>", "rstrip": True}},
+        },
+        {
+            "tokenizer_config.json": {"eos_token": "<a>"},
+            "added_tokens.json": {"<a>": 10000, "<c>": 9999},
+        },
+    ],
+    ids=["decoder", "roles", "list", "mapping", "legacy-map", "legacy-ids"],
+)
+def test_tokens_that_only_the_other_files_add_are_those_of_transformers(tmp_path, files):
+    (path := tmp_path / "tokenizer.json").write_text(trained("qwen"), encoding="utf-8")
+    text = "<a> then <b> , <c> and so on"
+    before = _native.Tokenizer(path).encode(text)
+    for name, contents in files.items():
+        (tmp_path / name).write_text(json.dumps(contents))
+    ours = _native.Tokenizer(path)
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    ids = ours.encode(text)
+    assert ids == reference.encode(text) != before
+    assert ours.decode(ids) == reference.decode(ids, skip_special_tokens=True)
