@@ -41,6 +41,7 @@ void read_rows(const NamedTensor& tensor, int first, int count, const py::buffer
   const std::span<float> values = floats_of(to, count * tensor.view.columns);
   const WithoutGil released;
   Matrix(tensor.view).slice_rows(first, count).read_floats(values.data());
+  tensor.files->check_unchanged();
 }
 
 void embed(const SourceModel& model, const std::vector<int32_t>& tokens, const py::buffer& to) {

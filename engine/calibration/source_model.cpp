@@ -85,8 +85,8 @@ NamedTensor SourceModel::tensor_holding(const TensorView& part) const {
   const int64_t columns = entry.shape.back();
   const int64_t rows = entry.shape.size() == 1 ? 1 : entry.shape.front();
   const TensorView whole{part.dtype, entry.bytes.data(), rows, columns, columns};
-  if (part.column_stride == 1) return {name, entry.shape, whole};
-  return {name, {columns, rows}, whole.transposed()};
+  if (part.column_stride == 1) return {name, entry.shape, whole, tensors_.get()};
+  return {name, {columns, rows}, whole.transposed(), tensors_.get()};
 }
 
 // Each is listed once, and empty views are left out.

@@ -18,6 +18,7 @@ struct NamedTensor {
   std::string name;            // as the checkpoint spells it
   std::vector<int64_t> shape;  // of a Linear's weights, [outputs, inputs] however they are stored
   TensorView view;
+  const StoredTensors* files;  // to be checked once the view has been read
 };
 
 struct LinearSpec {

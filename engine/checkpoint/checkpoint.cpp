@@ -1,5 +1,6 @@
 #include "checkpoint/checkpoint.h"
 
+#include <algorithm>
 #include <memory>
 #include <system_error>
 
@@ -9,6 +10,12 @@
 #include "checkpoint/quantized/quantized_tensors.h"
 
 namespace warpfuse {
+
+void Checkpoint::add_eos_token(int32_t token) {
+  if (token < spec.dimensions.vocab_size && std::ranges::count(generation.eos_tokens, token) == 0) {
+    generation.eos_tokens.push_back(token);
+  }
+}
 
 // Links stay unresolved: in the hub's cache they lead away from the config.
 std::filesystem::path model_folder(const std::filesystem::path& model) {
@@ -20,6 +27,7 @@ std::filesystem::path model_folder(const std::filesystem::path& model) {
 }
 
 void check_config(const std::filesystem::path& config_json) {
+  refuse_adapter(config_json.parent_path());
   const Json config = Json::read(config_json);
   find_family(config);
   read_schemes(config, config_json.parent_path());
@@ -28,13 +36,15 @@ void check_config(const std::filesystem::path& config_json) {
 Checkpoint open_checkpoint(const std::filesystem::path& model) {
   const std::filesystem::path weights = find_weights(model);
   const std::filesystem::path folder = model_folder(model);
+  refuse_adapter(folder);
   const Json config = Json::read(folder / "config.json");
   const Family& family = find_family(config);
 
   const auto tensors = std::make_shared<QuantizedTensors>(weights, read_schemes(config, folder));
   Checkpoint checkpoint{.family = std::string(family.model_type),
                         .spec = read_spec(family, config, tensors),
-                        .shed = [tensors] { tensors->shed(); }};
+                        .shed = [tensors] { tensors->shed(); },
+                        .check_unchanged = [tensors] { tensors->check_unchanged(); }};
   checkpoint.generation =
       read_generation_defaults(folder, config, checkpoint.spec.dimensions.vocab_size);
   return checkpoint;

@@ -43,13 +43,18 @@ struct Checkpoint {
   GenerationDefaults generation;
   // If set, takes the weights that were read out of the process's memory. Views stay valid.
   std::function<void()> shed;
+  // Throws ModelError if a file has changed, so that the weights read from it may be wrong.
+  std::function<void()> check_unchanged = [] {};
+
+  // For the tokenizer's own. A fine-tune's config often keeps only its base model's.
+  void add_eos_token(int32_t token);
 };
 
 // The folder that `model` means: itself, or the parent of a .safetensors file.
 std::filesystem::path model_folder(const std::filesystem::path& model);
 
-// Throws ModelError if config.json, with any quantize_config.json beside it, shows that its model
-// cannot run, as when it is of another family or in another quantised layout.
+// Throws ModelError if config.json, with the small files beside it, shows that its model cannot
+// run, as when it is of another family, in another quantised layout, or an adapter.
 void check_config(const std::filesystem::path& config_json);
 
 // Maps the weights without reading the matrices. Throws ModelError.

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/file_error.h"
+#include "core/mapped_file.h"
 
 namespace warpfuse {
 namespace {
@@ -12,12 +14,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kSingleName = "model.safetensors";
-
-std::string_view cure_for(std::error_code error) {
-  return error == std::errc::permission_denied
-             ? "get permission to read it"
-             : "check the path, or fetch the model with `warpfuse download`";
-}
+constexpr std::string_view kIndexName = "model.safetensors.index.json";
+constexpr std::string_view kFetchIt = "check the path, or fetch the model with `warpfuse download`";
 
 std::vector<fs::path> list_folder(const fs::path& folder) {
   std::vector<fs::path> files;
@@ -26,16 +24,9 @@ std::vector<fs::path> list_folder(const fs::path& folder) {
        entry.increment(error)) {
     files.push_back(entry->path());
   }
-  if (error) {
-    fail<ModelError>("cannot read ", folder.string(), ": ", error.message(), "; ", cure_for(error));
-  }
+  if (error) throw ModelError(cannot_read(folder.string(), error, kFetchIt));
   std::ranges::sort(files);
   return files;
-}
-
-bool is_shard(const fs::path& file) {
-  return file.extension() == ".safetensors" &&
-         file.filename().string().find("-of-") != std::string::npos;
 }
 
 // Throws if `file` holds weights in a form that is known but not read.
@@ -53,11 +44,8 @@ void explain_other_format(const fs::path& file) {
 
 [[noreturn]] void explain_missing_weights(const fs::path& folder,
                                           const std::vector<fs::path>& files) {
+  refuse_adapter(folder);
   for (const fs::path& file : files) {
-    if (file.filename() == "adapter_config.json") {
-      fail<ModelError>(folder.string(), " holds an adapter, not a whole model; merge it into its ",
-                       "base model with PEFT's merge_and_unload, and save that");
-    }
     if (file.filename() == "snapshots") {
       fail<ModelError>(folder.string(), " is an entry of the hub's cache; give one of the folders ",
                        "in its \"snapshots\", which `warpfuse download` prints");
@@ -80,25 +68,56 @@ void explain_other_format(const fs::path& file) {
                    "; check the path, or download the model again");
 }
 
+fs::path named_weights(const Json& name) {
+  fs::path file = path_in_folder(name);
+  if (file.extension() != ".safetensors" && !(is_index(file) && !file.has_parent_path())) {
+    name.reject("but must name a .safetensors file, or an index beside config.json; correct it");
+  }
+  return file;
+}
+
 }  // namespace
 
 fs::path find_weights(const fs::path& model) {
   std::error_code error;
   const fs::file_status status = fs::status(model, error);
-  if (error) {
-    fail<ModelError>("cannot open the model ", model.string(), ": ", error.message(), "; ",
-                     cure_for(error));
-  }
+  if (error) throw ModelError(cannot_read("the model " + model.string(), error, kFetchIt));
   if (!fs::is_directory(status)) {
     if (model.extension() == ".safetensors") return model;
     explain_other_format(model);
     fail<ModelError>(model.string(), " is not a model; give a folder or a .safetensors file");
   }
   const std::vector<fs::path> files = list_folder(model);
-  for (const std::string_view name : {kIndexName, kSingleName}) {
+  if (const Json name = Json::read_optional(model / "config.json")["transformers_weights"]) {
+    return model / named_weights(name);
+  }
+  // Saving a model as one file leaves the index of an earlier save behind.
+  for (const std::string_view name : {kSingleName, kIndexName}) {
     if (std::ranges::binary_search(files, model / name)) return model / name;
   }
   explain_missing_weights(model, files);
+}
+
+void refuse_adapter(const fs::path& folder) {
+  if (const fs::path file = folder / "adapter_config.json"; is_present(file)) {
+    fail<ModelError>(file.string(), " describes an adapter, which is not supported; ",
+                     kMergeAdapter);
+  }
+}
+
+bool is_index(const fs::path& file) { return file.string().ends_with(".safetensors.index.json"); }
+
+bool is_shard(const fs::path& file) {
+  return file.extension() == ".safetensors" &&
+         file.filename().string().find("-of-") != std::string::npos;
+}
+
+fs::path path_in_folder(const Json& name) {
+  fs::path relative = fs::path(name.as<std::string>()).lexically_normal();
+  if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
+    name.reject("but must name a file in the model's folder; download the model again");
+  }
+  return relative;
 }
 
 }  // namespace warpfuse

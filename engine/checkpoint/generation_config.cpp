@@ -1,7 +1,8 @@
 #include "checkpoint/generation_config.h"
 
 #include <algorithm>
-#include <system_error>
+
+#include "core/mapped_file.h"
 
 namespace warpfuse {
 namespace {
@@ -27,6 +28,7 @@ constexpr OtherDecoding kOtherDecodings[] = {
     {"guidance_scale", always, 1},
     {"bad_words_ids", always},
     {"force_words_ids", always},
+    {"constraints", always},
     {"suppress_tokens", always},
     {"begin_suppress_tokens", always},
     {"sequence_bias", always},
@@ -58,6 +60,9 @@ std::vector<UnsupportedSetting> find_unsupported(const Json& settings) {
   for (const auto& [key, changes, off] : kOtherDecodings) {
     if (is_on(settings[key], off)) found.push_back({changes, refusal_of(settings[key])});
   }
+  if (const Json healing = settings["token_healing"]; healing.value_or(false)) {
+    found.push_back({always, refusal_of(healing)});
+  }
   // This length counts the prompt, which is never empty.
   if (const int length = settings["min_length"].value_or(0); length > 1) {
     const auto changes = [length](const Decoding& decoding) {
@@ -84,9 +89,7 @@ std::vector<int32_t> read_tokens(const Json& ids, int vocab_size) {
 GenerationDefaults read_generation_defaults(const std::filesystem::path& folder, const Json& config,
                                             int vocab_size) {
   const std::filesystem::path path = folder / "generation_config.json";
-  std::error_code ignored;
-  const bool has_file = std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
-  const Json settings = has_file ? Json::read(path) : config;
+  const Json settings = is_present(path) ? Json::read(path) : config;
 
   const auto tokens = [&](std::string_view key) {
     return read_tokens(settings[key] ? settings[key] : config[key], vocab_size);

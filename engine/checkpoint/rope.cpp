@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numbers>
+#include <set>
 #include <string>
 
 #include "checkpoint/config.h"
@@ -20,8 +22,52 @@ float to_float(double value) { return static_cast<float>(value); }
 
 Json either(const Json& first, const Json& second) { return first ? first : second; }
 
+// "rope_scaling" and "rope_parameters" as one block, since model cards say to add the first to a
+// config that may have the second. It keeps track of the keys that were read.
+class RopeBlock {
+ public:
+  explicit RopeBlock(const Json& config)
+      : block_(config[config["rope_scaling"].size() > 0 ? "rope_scaling" : "rope_parameters"]) {
+    for (const auto& [key, value] : config["rope_scaling"].members()) add(key, value);
+    const bool is_scaled = values_.contains("rope_type");
+    for (const auto& [key, value] : config["rope_parameters"].members()) {
+      const bool is_default = value.is_string() && value.as<std::string>() == "default";
+      if (!is_scaled || !is_default) add(key, value);
+    }
+  }
+
+  const Json& json() const { return block_; }
+
+  Json operator[](const std::string& key) {
+    read_.insert(key);
+    return values_.contains(key) ? values_.at(key) : block_[key];
+  }
+
+  // A setting that stands both here and at `other` must have one value.
+  void add(const std::string& key, const Json& other) {
+    if (!other) return;
+    const Json& first = values_.emplace(key == "type" ? "rope_type" : key, other).first->second;
+    if (first != other) first.reject("but ", other.describe(), "; remove one of the two");
+  }
+
+  // A factor of 1 changes nothing, whatever it would multiply.
+  void refuse_unread() const {
+    for (const auto& [key, value] : values_) {
+      const bool is_factor = key.ends_with("factor") && !value.is_array();
+      if (read_.contains(key) || (is_factor && value.as<double>() == 1)) continue;
+      value.reject("which is not supported beside the other RoPE settings; remove it to run ",
+                   "the model without it");
+    }
+  }
+
+ private:
+  Json block_;
+  std::map<std::string, Json> values_;
+  std::set<std::string> read_;
+};
+
 struct RopeSettings {
-  Json parameters;
+  RopeBlock& parameters;
   int head_size = 0;
   double theta = 0;
   int max_positions = 0;
@@ -76,19 +122,27 @@ double yarn_factor(const RopeSettings& settings) {
                        settings.max_positions / settings.trained_positions);
 }
 
-double yarn_magnitude(const Json& parameters, double factor) {
+// "attn_factor" multiplies the usual magnitude, as in YaRN's own code and vLLM. transformers lacks
+// it.
+double yarn_magnitude(RopeBlock& parameters, double factor) {
   const auto growth = [&](double weight) {
     return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
   };
   const double above = parameters["mscale"].value_or(0.0);
   const double below = parameters["mscale_all_dim"].value_or(0.0);
-  return read_positive(parameters["attention_factor"],
-                       above != 0 && below != 0 ? growth(above) / growth(below) : growth(1));
+  if (const Json stated = parameters["attention_factor"]) return read_positive(stated);
+  const double multiple = read_positive(parameters["attn_factor"], 1);
+  if (above != 0 && below != 0) return growth(above) / growth(below) * multiple;
+  if (below != 0 || (above != 0 && above != 1)) {
+    parameters[below != 0 ? "mscale_all_dim" : "mscale"].reject(
+        "but \"mscale\" and \"mscale_all_dim\" work only as a pair; give both, or neither");
+  }
+  return growth(1) * multiple;
 }
 
 // Like llama3, but the blend is linear in the pair's index, and attention is sharpened.
 Rope yarn_rope(const RopeSettings& settings) {
-  const Json& parameters = settings.parameters;
+  RopeBlock& parameters = settings.parameters;
   const auto pair_that_turns = [&](double turns) {
     return settings.head_size * std::log(settings.trained_positions / (turns * kTurn)) /
            (2 * std::log(settings.theta));
@@ -122,7 +176,7 @@ int yarn_positions(const RopeSettings& settings) {
                                              std::numeric_limits<int>::max()));
 }
 
-void refuse_other_rotations(const Json& config, const Json& parameters) {
+void refuse_other_rotations(const Json& config, RopeBlock& parameters) {
   const Json share = either(parameters["partial_rotary_factor"], config["partial_rotary_factor"]);
   if (share.value_or(1.0) != 1) {
     share.reject("which is not supported; use a model that rotates the whole head");
@@ -130,7 +184,7 @@ void refuse_other_rotations(const Json& config, const Json& parameters) {
   if (config["rope_interleaved"].value_or(false)) {
     config["rope_interleaved"].reject("which is not supported; use a model without it");
   }
-  for (const std::string_view key : {"full_attention", "sliding_attention", "mrope_section"}) {
+  for (const char* key : {"full_attention", "sliding_attention", "mrope_section"}) {
     if (parameters[key]) {
       parameters[key].reject("which is not supported; use a model with one RoPE for all layers");
     }
@@ -138,10 +192,9 @@ void refuse_other_rotations(const Json& config, const Json& parameters) {
 }
 
 RopeReading scale_rope(const RopeSettings& settings) {
-  const Json type = either(settings.parameters["rope_type"], settings.parameters["type"]);
-  if (!type && settings.parameters["factor"]) {
-    settings.parameters["rope_type"].reject("but a factor needs one; correct the file");
-  }
+  const Json type = settings.parameters["rope_type"];
+  if (!type && settings.parameters["factor"])
+    type.reject("but a factor needs one; correct the file");
   const auto name = type.value_or<std::string>("default");
   if (name == "default") return {default_rope(settings), settings.max_positions};
   if (name == "linear") return {linear_rope(settings), settings.max_positions};
@@ -153,23 +206,27 @@ RopeReading scale_rope(const RopeSettings& settings) {
 }  // namespace
 
 RopeReading read_rope(const Json& config, int head_size, int max_positions, double default_theta) {
-  const Json scaling = config["rope_scaling"];
-  const Json parameters = scaling.members().empty() ? config["rope_parameters"] : scaling;
+  const std::string trained = "original_max_position_embeddings";
+  RopeBlock parameters(config);
+  parameters.add(trained, config[trained]);
+  // Beside "rope_scaling", transformers would take the top level's theta and not the block's.
+  if (config["rope_scaling"].size() > 0 && !config["rope_scaling"]["rope_theta"]) {
+    parameters.add("rope_theta", config["rope_theta"]);
+  }
   refuse_other_rotations(config, parameters);
 
-  constexpr std::string_view kTrained = "original_max_position_embeddings";
   RopeReading reading = scale_rope({
       .parameters = parameters,
       .head_size = head_size,
       .theta = read_positive(either(parameters["rope_theta"], config["rope_theta"]), default_theta),
       .max_positions = max_positions,
-      .trained_positions =
-          read_positive(either(config[kTrained], parameters[kTrained]), max_positions),
+      .trained_positions = read_positive(parameters[trained], max_positions),
   });
+  parameters.refuse_unread();
   const auto is_finite = [](float value) { return std::isfinite(value); };
   if (!is_finite(reading.rope.magnitude) ||
       !std::ranges::all_of(reading.rope.inverse_frequencies, is_finite)) {
-    parameters.reject("which gives a rotation that is not finite; correct the file");
+    parameters.json().reject("which gives a rotation that is not finite; correct the file");
   }
   return reading;
 }

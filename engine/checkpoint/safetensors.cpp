@@ -101,10 +101,9 @@ std::optional<DType> float_type(std::string_view name) {
   return std::nullopt;
 }
 
-SafetensorsFile::SafetensorsFile(std::filesystem::path path)
-    : path_(std::move(path)), file_(path_) {
-  const std::string_view header = header_of(file_.text(), path_.string());
-  const std::string source = "the header of " + path_.string();
+SafetensorsFile::SafetensorsFile(std::filesystem::path path) : file_(std::move(path)) {
+  const std::string_view header = header_of(file_.text(), file_.path().string());
+  const std::string source = "the header of " + file_.path().string();
   check_tensor_count(outline_json(header).members, source);
   auto tensors = Json::parse(header, source).members();
   std::erase_if(tensors, [](const auto& member) { return member.first == "__metadata__"; });
@@ -113,7 +112,7 @@ SafetensorsFile::SafetensorsFile(std::filesystem::path path)
   extents.reserve(tensors.size());
   for (const auto& [name, tensor] : tensors) extents.push_back(read_extent(tensor["data_offsets"]));
   const size_t data_start = kSizeBytes + header.size();
-  check_extents(extents, data_start, file_.bytes().size(), path_.string());
+  check_extents(extents, data_start, file_.bytes().size(), file_.path().string());
 
   for (size_t index = 0; index < tensors.size(); ++index) {
     const auto& [name, tensor] = tensors[index];
@@ -127,13 +126,13 @@ SafetensorsFile::SafetensorsFile(std::filesystem::path path)
 const SafetensorsFile::Entry& SafetensorsFile::entry(const std::string& name) const {
   const auto found = entries_.find(name);
   if (found == entries_.end()) {
-    fail<ModelError>(path_.string(), " lacks the tensor \"", name, "\"; ", kCure);
+    fail<ModelError>(file_.path().string(), " lacks the tensor \"", name, "\"; ", kCure);
   }
   return found->second;
 }
 
 std::string SafetensorsFile::describe(const std::string& name) const {
-  return concat(path_.string(), ": the tensor \"", name, '"');
+  return concat(file_.path().string(), ": the tensor \"", name, '"');
 }
 
 TensorView SafetensorsFile::view(const std::string& name, const std::vector<int64_t>& shape) const {

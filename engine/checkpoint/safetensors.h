@@ -38,7 +38,7 @@ class SafetensorsFile {
   explicit SafetensorsFile(std::filesystem::path path);
 
   const std::map<std::string, Entry>& entries() const { return entries_; }
-  void shed() const { file_.shed(); }
+  const MappedFile& mapping() const { return file_; }
   const Entry& entry(const std::string& name) const;
   // Such as `model.safetensors: the tensor "lm_head.weight"`.
   std::string describe(const std::string& name) const;
@@ -50,7 +50,6 @@ class SafetensorsFile {
                         const std::vector<int64_t>& shape) const;
 
  private:
-  std::filesystem::path path_;
   MappedFile file_;
   std::map<std::string, Entry> entries_;
 };

@@ -9,9 +9,23 @@
 #include "core/json.h"
 
 namespace warpfuse {
+namespace {
+
+// Other tensors that the config does not call for are masks, buffers or spare heads.
+void refuse_adapter_tensors(const SafetensorsFile& file) {
+  for (const auto& [name, entry] : file.entries()) {
+    for (const std::string_view part : {".lora_", ".ia3_", ".base_layer.", ".modules_to_save."}) {
+      if (name.find(part) == std::string::npos) continue;
+      fail<ModelError>(file.describe(name), " belongs to an adapter, which is not supported; ",
+                       kMergeAdapter);
+    }
+  }
+}
+
+}  // namespace
 
 StoredTensors::StoredTensors(std::filesystem::path weights) : weights_(std::move(weights)) {
-  if (weights_.filename() == kIndexName) {
+  if (is_index(weights_)) {
     open_shards();
     return;
   }
@@ -24,21 +38,22 @@ void StoredTensors::open_shards() {
   if (!weight_map) weight_map.reject("but must list the shards; download the file again");
   check_tensor_count(weight_map.size(), weights_.string());
   for (const auto& [name, shard] : weight_map.members()) {
-    const std::filesystem::path relative =
-        std::filesystem::path(shard.as<std::string>()).lexically_normal();
-    if (relative.empty() || relative.is_absolute() || *relative.begin() == "..") {
-      shard.reject("but must name a file in the model's folder; download the model again");
-    }
-    file_of_tensor_[name] = &open(weights_.parent_path() / relative);
+    file_of_tensor_[name] = &open(weights_.parent_path() / path_in_folder(shard));
   }
 }
 
 const SafetensorsFile& StoredTensors::open(const std::filesystem::path& path) {
-  return files_.try_emplace(path, path).first->second;
+  const auto [file, is_new] = files_.try_emplace(path, path);
+  if (is_new) refuse_adapter_tensors(file->second);
+  return file->second;
 }
 
 void StoredTensors::shed() const {
-  for (const auto& [path, file] : files_) file.shed();
+  for (const auto& [path, file] : files_) file.mapping().shed();
+}
+
+void StoredTensors::check_unchanged() const {
+  for (const auto& [path, file] : files_) file.mapping().check_unchanged();
 }
 
 bool StoredTensors::has_module(const std::string& name) const {

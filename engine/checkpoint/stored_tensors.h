@@ -22,7 +22,9 @@ class StoredTensors : public TensorSource {
   TensorView gain(const std::string& name, int64_t size) override { return view(name, {size}); }
 
   const std::filesystem::path& path() const { return weights_; }
-  void shed() const;  // as a MappedFile does
+  // As each MappedFile does.
+  void shed() const;
+  void check_unchanged() const;
   // Null for a tensor that is missing.
   const SafetensorsFile::Entry* find(const std::string& name) const;
   // Throws ModelError for a tensor that is missing.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/mapped_file.h"
 #include "model/column_weights.h"
 #include "runtime/budget.h"
 #include "runtime/options.h"
@@ -62,9 +63,10 @@ Deployment deploy(const std::filesystem::path& model, const EngineOptions& optio
   check_options(options);
   Checkpoint checkpoint = open_checkpoint(model);
   std::shared_ptr<const Tokenizer> tokenizer;
-  // A link that leads nowhere counts as a file, so that a broken download is reported.
-  const std::filesystem::path file = model_folder(model) / "tokenizer.json";
-  if (exists(symlink_status(file))) tokenizer = std::make_shared<const Tokenizer>(file);
+  if (const auto file = model_folder(model) / "tokenizer.json"; is_present(file)) {
+    tokenizer = std::make_shared<const Tokenizer>(file);
+    if (const auto eos = tokenizer->eos_token()) checkpoint.add_eos_token(*eos);
+  }
   return deploy(std::move(checkpoint), std::move(tokenizer), choose_device(options), options);
 }
 
@@ -139,7 +141,9 @@ std::unique_ptr<Backend> load(const Deployment& deployment) {
     ThreadPool pool(deployment.threads);
     weigh_columns(plan, pool, config.poll);
   }
-  return deployment.device->load(plan, config);
+  std::unique_ptr<Backend> backend = deployment.device->load(plan, config);
+  deployment.checkpoint.check_unchanged();
+  return backend;
 }
 
 }  // namespace warpfuse

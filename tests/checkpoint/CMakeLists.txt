@@ -2,4 +2,4 @@ warpfuse_test(checkpoint
   SOURCES
     config_test.cpp files_test.cpp limits_test.cpp model_folder.cpp quantized_test.cpp
     weights_test.cpp
-  USES checkpoint test_support)
+  USES runtime test_support)

@@ -83,12 +83,31 @@ TEST_F(Config, RopeKeysOutrankEachOtherAsInTransformers) {
   EXPECT_THAT(frequencies(R"("rope_theta": 4, "rope_scaling": {},
                              "rope_parameters": {"rope_theta": 16})"),
               ElementsAre(1, 0.25));
-  EXPECT_THAT(frequencies(R"("rope_theta": 16, "rope_scaling": {"type": "linear", "factor": 2},
-                             "rope_parameters": {"rope_theta": 4})"),
+}
+
+TEST_F(Config, ScalingThatIsAddedBesideRopeParametersKeepsTheirTheta) {
+  EXPECT_THAT(frequencies(R"("rope_scaling": {"type": "linear", "factor": 2},
+                             "rope_parameters": {"rope_type": "default", "rope_theta": 16})"),
               ElementsAre(0.5, 0.125));
-  EXPECT_THAT(frequencies(R"("rope_parameters": {
-                             "rope_type": "default", "type": "dynamic", "rope_theta": 16})"),
-              ElementsAre(1, 0.25));
+}
+
+TEST_F(Config, NoKeyOfARopeBlockIsIgnored) {
+  expect_refusals({
+      {R"("rope_parameters": {"rope_theta": 16, "made_up": 1})", R"(made_up" is 1, which is not)"},
+      {R"("rope_parameters": {"rope_type": "default", "factor": 4})", R"(factor" is 4, which)"},
+      {R"("rope_parameters": {"rope_type": "default", "type": "yarn"})", "remove one of the two"},
+      {R"("rope_scaling": {"type": "linear", "factor": 2, "attn_factor": 2})", "attn_factor"},
+      {R"("rope_scaling": {"type": "yarn", "attention_factor": 1, "attn_factor": 2})", "attn_f"},
+      {R"("rope_scaling": {"type": "yarn", "extrapolation_factor": 2})", "extrapolation_factor"},
+      {R"("rope_scaling": {"type": "yarn", "mscale": 0.7})", "only as a pair"},
+      {R"("rope_scaling": {"type": "yarn"}, "rope_parameters": {"rope_type": "llama3"})",
+       R"("rope_parameters.rope_type" is "llama3"; remove one)"},
+      {R"("rope_theta": 16, "rope_scaling": {"type": "yarn"}, "rope_parameters": {"rope_theta": 4})",
+       R"("rope_parameters.rope_theta" is 4, but)"},
+  });
+  configure(R"("rope_scaling": {"type": "yarn", "rope_type": "yarn", "factor": 2, "mscale": 1,
+                                "extrapolation_factor": 1, "made_up": null})");
+  EXPECT_EQ(open_error(), "no error");
 }
 
 TEST_F(Config, YarnStretchesTheContext) {
@@ -209,6 +228,8 @@ TEST_F(Config, OtherWaysOfDecodingCountOnlyWhereTheyChangeTheOutput) {
   EXPECT_FALSE(changes(R"("num_beams": 1)", {}));
   EXPECT_TRUE(changes(R"("suppress_tokens": [1])", {}));
   EXPECT_FALSE(changes(R"("suppress_tokens": [], "bad_words_ids": null)", {}));
+  EXPECT_TRUE(changes(R"("token_healing": true)", {}));
+  EXPECT_FALSE(changes(R"("token_healing": false)", {}));
   EXPECT_TRUE(changes(R"("typical_p": 0.9)", {.samples = true}));
   EXPECT_FALSE(changes(R"("typical_p": 0.9)", {.samples = false}));
   EXPECT_TRUE(changes(R"("penalty_alpha": 0.6)", {.samples = false}));

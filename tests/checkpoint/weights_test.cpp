@@ -1,4 +1,6 @@
 // Safetensors files, folders of them, and random weights.
+#include <warpfuse/engine.h>
+
 #include <cmath>
 #include <random>
 #include <set>
@@ -100,6 +102,7 @@ class Folder : public ModelFolderTest {
     TestTensors body = llama_tensors();
     TestTensors head;
     head.insert(body.extract("lm_head.weight"));
+    remove("model.safetensors");
     write("model-1-of-2.safetensors", pack_tensors(body));
     write("model-2-of-2.safetensors", pack_tensors(head));
     std::string index = concat(R"({"weight_map": {"lm_head.weight": ")", head_shard, '"');
@@ -115,11 +118,60 @@ class Folder : public ModelFolderTest {
   }
 };
 
-TEST_F(Folder, OnlyTheIndexCountsBesideStrayFiles) {
+TEST_F(Folder, TheWeightsAreThoseThatTransformersWouldLoad) {
   write_shards();
-  write("model.safetensors", "stray");
   write("consolidated.safetensors", "stray");
   EXPECT_EQ(open_checkpoint(folder_).spec.head.weight.floats().at(10, 7), 87);
+  write("model.safetensors", "newer");
+  EXPECT_THAT(open_error(), HasSubstr("model.safetensors is cut off"));
+
+  std::filesystem::rename(folder_ / "model.safetensors.index.json",
+                          folder_ / "tuned.safetensors.index.json");
+  configure(R"("transformers_weights": "tuned.safetensors.index.json")");
+  EXPECT_EQ(open_error(), "no error");
+  for (const auto& [name, message] : std::map<std::string, std::string>{
+           {"consolidated.safetensors", "consolidated.safetensors is cut off"},
+           {"absent.safetensors", "absent.safetensors is missing"},
+           {"../model.safetensors", "must name a file in the model's folder"},
+           {"adapter_model.bin", "must name a .safetensors file"},
+       }) {
+    configure(concat(R"("transformers_weights": ")", name, '"'));
+    EXPECT_THAT(open_error(), HasSubstr(message));
+  }
+}
+
+TEST_F(Folder, AnAdapterIsNotPassedOffAsItsBaseModel) {
+  write("adapter_config.json", "{}");
+  const std::string refusal = "adapter_config.json describes an adapter";
+  EXPECT_THAT(open_error(), HasSubstr(refusal));
+  EXPECT_THAT(error_of([&] { check_config(folder_ / "config.json"); }), HasSubstr(refusal));
+  remove("adapter_config.json");
+
+  for (const std::string name :
+       {"model.layers.0.self_attn.q_proj.lora_A.default.weight",
+        "model.embed_tokens.lora_embedding_B", "lm_head.modules_to_save.default.weight"}) {
+    TestTensors tensors = llama_tensors();
+    tensors[name] = {{2, 8}};
+    EXPECT_THAT(error_of([&] { open_tensors(tensors); }),
+                HasSubstr(name + "\" belongs to an adapter"));
+  }
+}
+
+TEST_F(Folder, QuantisationThatOnlyModelOptsFileDeclaresIsRefusedBeforeTheWeights) {
+  const auto config_error = [&](std::string_view algorithm) {
+    write("hf_quant_config.json", concat(R"({"quantization": {"quant_algo": )", algorithm, "}}"));
+    return error_of([&] { check_config(folder_ / "config.json"); });
+  };
+  EXPECT_EQ(config_error("null"), "no error");
+  const std::string refusal = R"(hf_quant_config.json: "quantization.quant_algo" is "NVFP4")";
+  EXPECT_THAT(config_error(R"("NVFP4")"), HasSubstr(refusal));
+  EXPECT_THAT(open_error(), HasSubstr(refusal));
+}
+
+TEST_F(Folder, WeightsThatAreCutOffDuringTheLoadAreAnError) {
+  const auto cut = [&] { std::filesystem::resize_file(folder_ / "model.safetensors", 0); };
+  EXPECT_THAT(error_of([&] { const Engine engine(folder_, {.device = "cpu", .poll = cut}); }),
+              HasSubstr("model.safetensors changed or was cut off while it was being read"));
 }
 
 TEST_F(Folder, WhatShardsLackIsNamed) {
@@ -130,7 +182,6 @@ TEST_F(Folder, WhatShardsLackIsNamed) {
   EXPECT_THAT(error_of([&] { open_checkpoint(folder_ / "model-1-of-2.safetensors"); }),
               HasSubstr("give the folder that holds all the shards"));
 
-  remove("model.safetensors");
   write("model.safetensors.index.json", "{}");
   EXPECT_THAT(open_error(), HasSubstr(R"("weight_map" is missing)"));
   remove("model.safetensors.index.json");
@@ -150,7 +201,7 @@ TEST_F(Folder, WhatItHoldsInsteadOfWeightsIsExplained) {
   for (const auto& [name, message] : std::map<std::string, std::string>{
            {"pytorch_model.bin", "pytorch_model.bin is a PyTorch pickle.*save_pretrained"},
            {"model-q4.gguf", "model-q4.gguf is a GGUF file.*safetensors"},
-           {"adapter_config.json", "holds an adapter.*merge"},
+           {"adapter_config.json", "describes an adapter.*merge"},
            {"tuned.safetensors", "if tuned.safetensors holds the model, give the path"},
            {"training_args.bin", "has no model.safetensors and no"},
        }) {

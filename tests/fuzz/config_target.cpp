@@ -118,7 +118,7 @@ std::vector<std::string> config_seeds() {
                   R"("max_position_embeddings":512,"rope_parameters":{"rope_type":"yarn",)"
                   R"("rope_theta":1e6,"factor":4,"beta_fast":32,"beta_slow":1,"truncate":false,)"
                   R"("mscale":1,"mscale_all_dim":0.7,"attention_factor":null,)"
-                  R"("partial_rotary_factor":1.0,"mrope_section":null})"),
+                  R"("partial_rotary_factor":1.0,"attn_factor":1,"mrope_section":null})"),
       llama_style("phi3",
                   R"("sliding_window":2047,"rope_scaling":{"type":"default"},)"
                   R"("auto_map":{"AutoModelForCausalLM":"a/b--modeling_phi3.Phi3ForCausalLM"})"),

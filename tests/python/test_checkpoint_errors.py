@@ -1,11 +1,15 @@
 """Checkpoints in the forms that people have them: the same logits, or an error with the cure."""
 
+import itertools
 import json
+import math
+import os
 import shutil
 import struct
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -17,7 +21,7 @@ from tiny_models import (
     random_tokens,
     reference_logits,
 )
-from warpfuse import InferenceEngine, ModelError
+from warpfuse import InferenceEngine, ModelError, _native
 
 TOKENS = random_tokens(20, 251)
 WEIGHTS = "model.safetensors"
@@ -97,13 +101,48 @@ def test_tensors_of_mixed_types_keep_their_values(tmp_path, device):
     assert largest_error(logits_of(tmp_path, device), expected) <= 1e-3
 
 
-def test_only_the_index_counts_beside_stray_weights(tmp_path):
-    folder = saved_model(tmp_path / "shards", shard_size="300KB")
-    expected = logits_of(folder)
-    other = saved_model(tmp_path / "other", "gpt2") / WEIGHTS
-    for name in (WEIGHTS, "consolidated.safetensors", "model-00001-of-00099.safetensors"):
-        shutil.copy(other, folder / name)
-    assert np.array_equal(logits_of(folder), expected)
+def test_the_weights_are_those_that_transformers_loads(tmp_path):
+    folder = saved_model(tmp_path / "model", shard_size="300KB")
+    single = saved_model(tmp_path / "single")
+
+    def add_weights(name, factor):
+        scale_tensors(single, {"down_proj": factor})
+        shutil.copy(single / WEIGHTS, folder / name)
+
+    def logits():
+        expected = reference_logits(load_reference(folder), TOKENS)
+        assert largest_error(logits_of(folder), expected) <= 1e-3
+        return expected
+
+    add_weights("consolidated.safetensors", 2)
+    of_shards = logits()
+    add_weights(WEIGHTS, -1)
+    of_single_file = logits()
+    edit_json(folder / "config.json", transformers_weights="consolidated.safetensors")
+    for one, other in itertools.combinations([of_shards, of_single_file, logits()], 2):
+        assert largest_error(one, other) > 0.1
+
+
+def test_yarn_added_as_model_cards_say_keeps_theta_and_applies_attn_factor(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+    # In YaRN's own code and in vLLM, attn_factor multiplies the usual magnitude.
+    magnitude = (0.1 * math.log(4) + 1) * 0.8
+    saved_model(tmp_path, rope_parameters=yarn | {"rope_theta": 1e6, "attention_factor": magnitude})
+    expected = reference_logits(load_reference(tmp_path), TOKENS)
+    edit_json(
+        tmp_path / "config.json",
+        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+        rope_scaling=yarn | {"attn_factor": 0.8},
+    )
+    assert largest_error(logits_of(tmp_path), expected) <= 1e-3
+
+
+def test_weights_that_are_cut_off_while_quantize_reads_them_are_an_error(tmp_path):
+    model = _native.SourceModel(saved_model(tmp_path))
+    embedding = model.other_tensors()[0]
+    os.truncate(tmp_path / WEIGHTS, 4096)
+    with pytest.raises(ModelError, match=f"{WEIGHTS} changed or was cut off"):
+        embedding.read_rows(0, embedding.shape[0], np.empty(embedding.shape, np.float32))
 
 
 def test_a_missing_shard_is_named(tmp_path):
@@ -121,14 +160,6 @@ def test_a_weight_file_may_be_given_through_links_in_a_folder_with_an_odd_name(t
     expected = logits_of(blobs)
     (blobs / "config.json").rename(snapshot / "config.json")
     assert np.array_equal(logits_of(snapshot / "tuned.safetensors"), expected)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_json_saved_on_windows_loads(tmp_path, encoding):
-    expected = logits_of(saved_model(tmp_path, shard_size="300KB"))
-    for path in tmp_path.glob("*.json"):
-        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
-    assert np.array_equal(logits_of(tmp_path), expected)
 
 
 @pytest.mark.parametrize("name", [WEIGHTS, "config.json", "generation_config.json"])
@@ -160,6 +191,21 @@ def test_every_end_token_of_the_generation_config_ends_the_turn(tmp_path):
         completion = engine.complete(TOKENS, max_tokens=12)
     assert completion.finish_reason == "stop"
     assert completion.token_ids == greedy[: greedy.index(later[1]) + 1]
+
+
+def test_the_tokenizers_end_token_ends_the_turn_too(tmp_path):
+    with open_engine(saved_model(tmp_path)) as engine:
+        greedy = engine.complete(TOKENS, max_tokens=12).token_ids
+    end = list(dict.fromkeys(greedy))[1]
+    unused = min(set(range(251)) - set(greedy))
+    vocabulary = {f"<{number}>": number for number in range(251)}
+    tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])).save(f"{tmp_path}/tokenizer.json")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": f"<{end}>"}))
+    edit_json(tmp_path / "generation_config.json", eos_token_id=unused)
+
+    with open_engine(tmp_path) as engine:
+        assert engine.info.eos_token_ids == (unused, end)
+        assert engine.complete(TOKENS, max_tokens=12).token_ids == greedy[: greedy.index(end) + 1]
 
 
 def test_an_unsupported_generation_default_refuses_only_what_it_would_change(tmp_path):

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <system_error>
 
 #include "checkpoint/quantized/stored_module.h"
 #include "core/join.h"
+#include "core/mapped_file.h"
 
 namespace warpfuse {
 namespace {
@@ -54,9 +54,16 @@ std::vector<Scheme> find_schemes(const Json& config, const std::filesystem::path
   if (const Json settings = setting(config, {"quantization_config", "compression_config"})) {
     return read_method(settings, "");
   }
-  const std::filesystem::path auto_gptq = folder / "quantize_config.json";
-  if (std::error_code ignored; !std::filesystem::exists(auto_gptq, ignored)) return {};
-  return read_method(Json::read(auto_gptq), "gptq");
+  if (const auto auto_gptq = folder / "quantize_config.json"; is_present(auto_gptq)) {
+    return read_method(Json::read(auto_gptq), "gptq");
+  }
+  const Json model_opt = Json::read_optional(folder / "hf_quant_config.json");
+  for (const Json& algorithm : {model_opt["quantization"]["quant_algo"], model_opt["quant_algo"]}) {
+    if (algorithm) {
+      algorithm.reject("but ModelOpt's layout is not supported; use the unquantised model");
+    }
+  }
+  return {};
 }
 
 // Of two schemes that give a module as many scales.
