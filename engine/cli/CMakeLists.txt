@@ -5,7 +5,6 @@ add_executable(warpfuse-cli
   console.cpp
   generate.cpp
   info.cpp
-  json_writer.cpp
   main.cpp
   perplexity.cpp)
 target_link_libraries(warpfuse-cli PRIVATE warpfuse_runtime)

@@ -6,7 +6,7 @@
 #include "cli/bench_run.h"
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/json_writer.h"
+#include "cli/json_output.h"
 #include "core/error.h"
 #include "model/recipe.h"
 #include "runtime/deployment.h"
@@ -119,40 +119,42 @@ void print_result(const Result& result) {
             fixed(result.bandwidth_share * 100, 1) + '%');
 }
 
-JsonObject describe(const Result& result) {
-  return JsonObject()
-      .add("batch", result.batch)
-      .add("first_token_ms", result.first_token_ms)
-      .add("cached_tokens", result.cached_tokens)
-      .add("step_ms", result.step_ms)
-      .add("fastest_step_ms", result.fastest_step_ms)
-      .add("slowest_step_ms", result.slowest_step_ms)
-      .add("tokens_per_second", result.tokens_per_second())
-      .add("bytes_per_step", result.bytes_per_step)
-      .add("bandwidth_share", result.bandwidth_share);
+JsonOutput describe(const Result& result) {
+  return {
+      {"batch", result.batch},
+      {"first_token_ms", result.first_token_ms},
+      {"cached_tokens", result.cached_tokens},
+      {"step_ms", result.step_ms},
+      {"fastest_step_ms", result.fastest_step_ms},
+      {"slowest_step_ms", result.slowest_step_ms},
+      {"tokens_per_second", result.tokens_per_second()},
+      {"bytes_per_step", result.bytes_per_step},
+      {"bandwidth_share", result.bandwidth_share},
+  };
 }
 
-JsonObject describe(const EngineInfo& info, const Arguments& arguments, double bandwidth) {
-  return JsonObject()
-      .add("random_weights", arguments.shape.has_value())
-      .add("family", info.family)
-      .add("device", info.device)
-      .add("device_description", info.device_description)
-      .add("precision", info.precision)
-      .add("dtype", info.dtype)
-      .add("group_size", info.group_size)
-      .add("bits_per_weight", info.bits_per_weight)
-      .add("prefill", info.prefill)
-      .add("kv_cache_dtype", info.kv_cache_dtype)
-      .add("weight_bytes", info.weight_bytes)
-      .add("prefill_weight_bytes", info.prefill_weight_bytes)
-      .add("kv_cache_bytes", info.kv_cache_bytes)
-      .add("scratch_bytes", info.scratch_bytes)
-      .add("bandwidth", bandwidth)
-      .add("prompt", arguments.prompt_tokens)
-      .add("prefix_cache", arguments.repeats_prompts)
-      .add("steps", arguments.steps)
-      .add("runs", arguments.runs);
+JsonOutput describe(const EngineInfo& info, const Arguments& arguments, double bandwidth) {
+  return {
+      {"random_weights", arguments.shape.has_value()},
+      {"family", info.family},
+      {"device", info.device},
+      {"device_description", info.device_description},
+      {"precision", info.precision},
+      {"dtype", info.dtype},
+      {"group_size", or_null(info.group_size)},
+      {"bits_per_weight", info.bits_per_weight},
+      {"prefill", info.prefill},
+      {"kv_cache_dtype", info.kv_cache_dtype},
+      {"weight_bytes", info.weight_bytes},
+      {"prefill_weight_bytes", info.prefill_weight_bytes},
+      {"kv_cache_bytes", info.kv_cache_bytes},
+      {"scratch_bytes", info.scratch_bytes},
+      {"bandwidth", bandwidth},
+      {"prompt", arguments.prompt_tokens},
+      {"prefix_cache", arguments.repeats_prompts},
+      {"steps", arguments.steps},
+      {"runs", arguments.runs},
+  };
 }
 
 }  // namespace
@@ -173,15 +175,13 @@ void run_bench(const Arguments& arguments) {
   Engine engine(deployment);
 
   if (!arguments.json) print_heading(engine.info(), arguments, bandwidth);
-  std::vector<JsonObject> results;
+  JsonOutput report = describe(engine.info(), arguments, bandwidth);
   for (const int batch : arguments.batches) {
     const Result result = measure(engine, deployment, arguments, batch, bandwidth);
     if (!arguments.json) print_result(result);
-    results.push_back(describe(result));
+    report["results"].push_back(describe(result));
   }
-  if (arguments.json) {
-    print_json(describe(engine.info(), arguments, bandwidth).add("results", results));
-  }
+  if (arguments.json) print_json(report);
 }
 
 }  // namespace warpfuse::cli

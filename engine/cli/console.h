@@ -14,9 +14,11 @@ struct OutputClosed {};
 // Decodes a text file, or standard input for "-".
 std::string read_input(const std::string& path);
 
-// Writes and flushes. Throws OutputClosed, or Error if the text could not be stored.
+// Writes and flushes. A terminal is shown control characters as text. Throws OutputClosed, or Error
+// if the text could not be stored.
 void print(std::string_view text);
 
+// Shows control characters as text.
 void note(std::string_view line);
 
 // Replaces the line shown before, and only on a terminal.

@@ -1,15 +1,15 @@
 // The commands that take a text: generate and tokenize.
 #include <filesystem>
 #include <stdexcept>
-#include <system_error>
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/find_weights.h"
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/json_writer.h"
+#include "cli/json_output.h"
 #include "core/error.h"
 #include "core/join.h"
+#include "core/mapped_file.h"
 #include "text/tokenizer.h"
 
 namespace warpfuse::cli {
@@ -38,23 +38,25 @@ Prompt prompt_of(const Arguments& arguments) {
   return *arguments.prompt_ids;
 }
 
-JsonObject describe(const Completion& completion, bool with_logprobs) {
-  JsonObject json;
-  json.add("text", completion.text)
-      .add("token_ids", completion.token_ids)
-      .add("finish_reason", name_of(completion.finish_reason))
-      .add("prompt_tokens", completion.prompt_tokens)
-      .add("cached_tokens", completion.cached_tokens)
-      .add("time_to_first_token", completion.time_to_first_token)
-      .add("total_time", completion.total_time)
-      .add("speculated_tokens", completion.speculated_tokens);
+JsonOutput describe(const Completion& completion, bool with_logprobs) {
+  JsonOutput json = {
+      {"text", completion.text},
+      {"token_ids", completion.token_ids},
+      {"finish_reason", name_of(completion.finish_reason)},
+      {"prompt_tokens", completion.prompt_tokens},
+      {"cached_tokens", completion.cached_tokens},
+      {"time_to_first_token", completion.time_to_first_token},
+      {"total_time", completion.total_time},
+      {"speculated_tokens", completion.speculated_tokens},
+  };
   if (!with_logprobs) return json;
-  std::vector<JsonObject> alternatives;
+  json["logprobs"] = completion.logprobs;
+  JsonOutput& alternatives = json["top_logprobs"] = JsonOutput::array();
   for (const TopLogprobs& top : completion.top_logprobs) {
-    alternatives.emplace_back();
-    for (const auto& [token, logprob] : top) alternatives.back().add(concat(token), logprob);
+    alternatives.push_back(JsonOutput::object());
+    for (const auto& [token, logprob] : top) alternatives.back()[concat(token)] = logprob;
   }
-  return json.add("logprobs", completion.logprobs).add("top_logprobs", alternatives);
+  return json;
 }
 
 void note_timings(const Completion& completion) {
@@ -101,10 +103,10 @@ void run_tokenize(const Arguments& arguments) {
   const std::filesystem::path model = arguments.operands[0];
   const std::filesystem::path file = model_folder(model) / "tokenizer.json";
   // What is wrong with the model as a whole, such as that it is GGUF, is the better explanation.
-  if (std::error_code ignored; !exists(symlink_status(file, ignored))) find_weights(model);
+  if (!is_present(file)) find_weights(model);
   const Tokenizer tokenizer(file);
   const TokenIds ids = tokenizer.encode(text);
-  if (arguments.json) return print_json(JsonObject().add("token_ids", ids));
+  if (arguments.json) return print_json({{"token_ids", ids}});
   print(join(ids, " ") + '\n');
 }
 

@@ -3,7 +3,7 @@
 
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/json_writer.h"
+#include "cli/json_output.h"
 #include "core/error.h"
 #include "core/join.h"
 #include "cpu/cpu_device.h"
@@ -17,25 +17,24 @@ namespace {
 // Named values, printed as JSON or a line each.
 class Facts {
  public:
-  template <class Value>
-  void add(std::string_view name, const Value& value, std::string_view shown) {
-    json_.add(name, value);
+  void add(const std::string& name, JsonOutput value, std::string_view shown) {
+    json_[name] = std::move(value);
     lines_ += concat(std::left, std::setw(22), name, shown, '\n');
   }
 
   template <class Value>
-  void add(std::string_view name, const Value& value) {
+  void add(const std::string& name, const Value& value) {
     add(name, value, concat(std::boolalpha, value));
   }
 
-  void add_bytes(std::string_view name, size_t bytes) {
+  void add_bytes(const std::string& name, size_t bytes) {
     add(name, bytes, concat(bytes, " (", megabytes(static_cast<double>(bytes)), ')'));
   }
 
   void show(bool as_json) const { as_json ? print_json(json_) : print(lines_); }
 
  private:
-  JsonObject json_;
+  JsonOutput json_;
   std::string lines_;
 };
 
@@ -67,7 +66,8 @@ void add_model(Facts& facts, const Deployment& deployment) {
   facts.add("device_description", info.device_description);
   facts.add("precision", info.precision);
   facts.add("dtype", info.dtype);
-  facts.add("group_size", info.group_size, info.group_size ? concat(*info.group_size) : "none");
+  facts.add("group_size", or_null(info.group_size),
+            info.group_size ? concat(*info.group_size) : "none");
   facts.add("bits_per_weight", info.bits_per_weight, fixed(info.bits_per_weight, 2));
   facts.add("prefill", info.prefill);
   facts.add("kv_cache_dtype", info.kv_cache_dtype);

@@ -57,7 +57,8 @@ void run(std::span<char*> words) {
     fail<std::invalid_argument>('"', name, "\" is not a command\n", overview());
   }
   const unsigned flags = command->flags | kCommonFlags;
-  const Arguments arguments = parse_arguments(words, flags);
+  Arguments arguments = parse_arguments(words, flags);
+  arguments.engine.warn = [](const std::string& text) { note("warpfuse: warning: " + text); };
   if (!arguments.help) return command->run(arguments);
   print(concat("Usage: warpfuse-cli ", name, ' ', command->operands, " [flags]\n\n",
                command->summary, ".\n\n", describe_flags(flags)));

@@ -8,7 +8,7 @@
 #include "checkpoint/checkpoint.h"
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/json_writer.h"
+#include "cli/json_output.h"
 #include "core/error.h"
 #include "core/thread_pool.h"
 #include "model/recipe.h"
@@ -126,20 +126,21 @@ void warn_if_quantized(const std::string& reference, const EngineOptions& option
 void show(const Totals& totals, const std::vector<TokenIds>& windows, const EngineInfo& info,
           const Engine* reference, const Arguments& arguments) {
   const double perplexity = std::exp(totals.mean(totals.loss));
-  JsonObject json;
-  json.add("perplexity", perplexity)
-      .add("tokens", totals.tokens)
-      .add("windows", windows.size())
-      .add("window", windows.front().size())
-      .add("device", info.device)
-      .add("precision", info.precision)
-      .add("dtype", info.dtype)
-      .add("group_size", info.group_size)
-      .add("bits_per_weight", info.bits_per_weight)
-      .add("prefill", info.prefill)
-      .add("prefill_weight_bytes", info.prefill_weight_bytes)
-      .add("kv_cache_dtype", info.kv_cache_dtype)
-      .add("path", arguments.decode_path ? "decode" : "prefill");
+  JsonOutput json = {
+      {"perplexity", perplexity},
+      {"tokens", totals.tokens},
+      {"windows", windows.size()},
+      {"window", windows.front().size()},
+      {"device", info.device},
+      {"precision", info.precision},
+      {"dtype", info.dtype},
+      {"group_size", or_null(info.group_size)},
+      {"bits_per_weight", info.bits_per_weight},
+      {"prefill", info.prefill},
+      {"prefill_weight_bytes", info.prefill_weight_bytes},
+      {"kv_cache_dtype", info.kv_cache_dtype},
+      {"path", arguments.decode_path ? "decode" : "prefill"},
+  };
   std::string text =
       concat("perplexity ", fixed(perplexity, 4), " in ", precision_text(info), " (", totals.tokens,
              " tokens predicted, windows: ", windows.size(), " of ", windows.front().size(), ")\n");
@@ -147,10 +148,12 @@ void show(const Totals& totals, const std::vector<TokenIds>& windows, const Engi
     const double expected = std::exp(totals.mean(totals.reference_loss));
     const double divergence = totals.mean(totals.divergence);
     const double agreement = totals.mean(static_cast<double>(totals.agreements));
-    json.add("against", reference->info().precision)
-        .add("against_perplexity", expected)
-        .add("mean_kl", divergence)
-        .add("top1_agreement", agreement);
+    json.update({
+        {"against", reference->info().precision},
+        {"against_perplexity", expected},
+        {"mean_kl", divergence},
+        {"top1_agreement", agreement},
+    });
     text += concat("perplexity ", fixed(expected, 4), " in ", reference->info().precision,
                    "\nchange ", fixed(100 * (perplexity / expected - 1), 3), "%\nmean KL ",
                    fixed(divergence, 7), "\ntop-1 agreement ", fixed(100 * agreement, 2), "%\n");
