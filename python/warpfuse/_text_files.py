@@ -1,23 +1,49 @@
-"""Reads a text file that the user names, however an editor saved it."""
+"""Text that comes from outside: reading a file that the user names, and showing text safely."""
 
-import os
+import errno
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from warpfuse import _native
 from warpfuse.errors import Error
 
-_STANDARD_INPUT = Path("-")
+STANDARD_INPUT = Path("-")
+
+_CONTROL = re.compile(r"(?![\t\n]|\r\n)[\x00-\x1f\x7f-\x9f]")
 
 
 def name_of(path: Path | None) -> str:
-    return "standard input" if path == _STANDARD_INPUT else str(path)
+    return "standard input" if path == STANDARD_INPUT else str(path)
 
 
 def read_input(path: Path) -> str:
     """A whole file or pipe, or standard input for "-"."""
+    return "".join(read_lines(path))
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Each line of `read_input`, as it arrives."""
+    if path == STANDARD_INPUT and sys.stdin is None:
+        raise Error("standard input is closed; pipe the text in, or name a file")
     try:
-        contents = sys.stdin.buffer.read() if path == _STANDARD_INPUT else path.read_bytes()
+        source = sys.stdin.fileno() if path == STANDARD_INPUT else path
+        with open(source, encoding="utf-8-sig", closefd=source is path) as file:
+            yield from file
     except OSError as error:
-        raise Error(f"cannot read {name_of(path)}: {error.strerror}; check the path") from error
-    return _native.decode_text(contents, os.fsencode(name_of(path)))
+        raise Error(f"cannot read {name_of(path)}: {error.strerror}; {cure_for(error)}") from error
+    except UnicodeDecodeError:
+        raise Error(
+            f"{name_of(path)} is not UTF-8 text; convert it with `iconv -f ENCODING -t UTF-8`"
+        ) from None
+
+
+def cure_for(error: OSError) -> str:
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return "close some, or raise the limit with `ulimit -n`"
+    return "get permission" if isinstance(error, PermissionError) else "check the path"
+
+
+def escape_controls(text: str) -> str:
+    """Spells out the characters that a terminal would obey, as warpfuse-cli does."""
+    return _CONTROL.sub(lambda control: f"\\u{ord(control[0]):04x}", text)

@@ -120,7 +120,7 @@ def test_printed_ids_can_be_given_back_as_a_prompt(run, model):
         assert result.stdout == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_files_and_pipes_lose_only_their_last_newline(
     run_json, model, tokenizer, tmp_path, encoding, newline

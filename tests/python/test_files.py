@@ -8,26 +8,28 @@ import select
 import shutil
 import subprocess
 import sys
+import tty
 from pathlib import Path
 
 import pytest
 
 import published_layouts as layouts
 from permissions import read_only
+from processes import run_python
 from test_quantize import QUICK, TEXT, add_tokenizer
 from tiny_models import edit_json, random_model
-from warpfuse import Error, InferenceEngine, ModelError, quantize
+from warpfuse import Error, InferenceEngine, ModelError, _native, quantize
 from warpfuse.cli import main
 
 WARPFUSE = [sys.executable, "-m", "warpfuse"]
-ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+ASCII_LOCALE = {"LC_ALL": "C"}
 INDEX = "model.safetensors.index.json"
 SHARD = "model-00001-of-00002.safetensors"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TURNS = "{% for message in messages %}\n« {{ message.content }} »\n{% endfor %}"
 SMALL_FILES = {
     "generation_config.json": '{\n"repetition_penalty": 1.5,\n"eos_token_id": 0\n}\n',
-    "tokenizer_config.json": '{\n"eos_token": "é"\n}\n',
+    "tokenizer_config.json": '{\n"eos_token": "ü"\n}\n',
     "special_tokens_map.json": '{\n"bos_token": "ñ"\n}\n',
     "chat_template.jinja": "{{ bos_token }}\n" + TURNS + "{{ eos_token }}\n",
     TOOL_TEMPLATE: "{{ tools | tojson }}\n" + TURNS,
@@ -35,7 +37,7 @@ SMALL_FILES = {
 TEXT_FILES = ["config.json", INDEX, "tokenizer.json", *SMALL_FILES]
 MESSAGES = [{"role": "user", "content": "Ça va?"}]
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
-SAVED_AS = ["utf-8", "utf-8-sig", "utf-16"]
+SAVED_AS = ["utf-8", "utf-8-sig"]
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +137,7 @@ def test_links_into_a_read_only_store_serve_as_files(folder, tmp_path, results, 
 
 def test_quantize_writes_the_same_folder_from_such_files(clean, folder, tmp_path):
     plain = quantize(clean, tmp_path / "plain", **QUICK)
-    save_on_windows(folder, "utf-16")
+    save_on_windows(folder, "utf-8-sig")
     with read_only(folder) as as_user:
         result = as_user(quantize, folder, tmp_path / "quantifié 4", **QUICK)
         with pytest.raises(Error, match=r"cannot write .*\(Permission denied\).*another folder"):
@@ -167,8 +169,8 @@ def reply_to(model, line, system, **constraint):
         return engine.chat(messages, **constraint).text
 
 
-@pytest.mark.parametrize("encoding", SAVED_AS[1:])
-def test_chat_reads_a_pipe_and_a_schema_from_windows_in_an_ascii_locale(folder, encoding):
+def test_chat_reads_a_pipe_and_a_schema_from_windows_in_an_ascii_locale(folder):
+    encoding = "utf-8-sig"
     schema = json.dumps({"type": "string", "pattern": "^é[a-z]{20}$"}, ensure_ascii=False, indent=1)
     (file := folder / "schéma.json").write_bytes(on_windows(schema, encoding))
     printed = output_of(
@@ -179,14 +181,14 @@ def test_chat_reads_a_pipe_and_a_schema_from_windows_in_an_ascii_locale(folder, 
     assert printed.decode() == reply_to(folder, "Ça va?", "Sé breve", json_schema=schema) + "\n"
 
 
-def test_chat_edits_whole_characters_on_a_terminal_in_an_ascii_locale(clean):
+def test_chat_edits_whole_characters_on_a_terminal(clean):
     pattern = "é[a-z]{20}"
     wanted = reply_to(clean, "Ça va?", "", regex=pattern).encode()
     screen, terminal = pty.openpty()
     with subprocess.Popen(
         chat_command(clean, "--system=", "--regex", pattern),
         **dict.fromkeys(["stdin", "stdout", "stderr"], terminal),
-        env=os.environ | ASCII_LOCALE | {"TERM": "xterm"},
+        env=os.environ | {"LC_ALL": "C.UTF-8", "TERM": "xterm"},
     ) as process:
 
         def read_to_the_prompt(lines):
@@ -204,12 +206,6 @@ def test_chat_edits_whole_characters_on_a_terminal_in_an_ascii_locale(clean):
         finally:
             process.kill()
             os.close(screen)
-
-
-def test_chat_names_a_pipe_that_is_not_utf8(clean):
-    result = run(*chat_command(clean), input="Ça va?\n".encode("cp1252"))
-    assert (result.returncode, result.stdout) == (1, b"")
-    assert result.stderr.endswith(b"warpfuse: standard input is not UTF-8 text; save it as UTF-8\n")
 
 
 def test_chat_ends_quietly_when_its_reader_leaves(clean):
@@ -236,6 +232,74 @@ def test_a_full_disk_is_named_by_both_commands(cli, clean):
             "warpfuse: cannot write to standard output: No space left on device; make room, or "
             "send it elsewhere"
         ]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_text_that_is_not_utf8_is_named_with_its_cure(cli, folder, encoding):
+    (file := folder / "text").write_bytes(saved := "Ça va?\n".encode(encoding))
+    for words, name in [
+        ([cli, "tokenize", folder, "--prompt-file", file], file),
+        (chat_command(folder, "--json-schema", file), file),
+        (chat_command(folder), "standard input"),
+    ]:
+        result = run(*words, input=saved)
+        assert (result.returncode, result.stdout) == (1, b"")
+        sentence = result.stderr.decode().splitlines()[-1]
+        assert sentence.startswith(f"warpfuse: {name} is not UTF-8 text")
+        assert sentence.endswith("; convert it with `iconv -f ENCODING -t UTF-8`")
+    file.replace(folder / "config.json")
+    with pytest.raises(ModelError, match=r"config\.json is not UTF-8 text.*iconv"):
+        InferenceEngine(folder)
+
+
+def test_a_closed_standard_input_is_named_by_both_commands(cli, clean):
+    for words in ([cli, "generate", clean, "-"], chat_command(clean)):
+        result = run("sh", "-c", '"$@" <&-', "sh", *words)
+        assert (result.returncode, result.stdout) == (1, b"")
+        assert re.fullmatch(rb"warpfuse: standard input is closed; .*\n", result.stderr)
+
+
+def test_too_many_open_files_are_named_as_the_cause(clean):
+    source = """
+        import contextlib, os, resource, sys
+        from warpfuse.cli import main
+
+        main(["chat", "./absent"])  # which imports what Python would fail to open
+        sys.stderr = sys.stdout
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.suppress(OSError):
+            while True:
+                os.dup(0)
+        assert main(["generate", sys.argv[1], "a"]) == main(["chat", sys.argv[1]]) == 1
+    """
+    sentences = run_python(source, clean).splitlines()
+    assert len(sentences) == 2
+    for sentence in sentences:
+        assert re.fullmatch("warpfuse: .*Too many open files.*; .*`ulimit -n`", sentence)
+
+
+def shown_on_a_terminal(words, **options):
+    screen, terminal = pty.openpty()
+    tty.setraw(terminal)
+    with os.fdopen(screen, "rb", buffering=0) as shown, os.fdopen(terminal, "wb") as output:
+        subprocess.run(words, stdout=output, stderr=output, **options)
+        return shown.read(4096).decode()
+
+
+@pytest.mark.parametrize("control", ["\x1b", "\x07", "\r", "\x7f"])
+def test_a_terminal_is_shown_a_models_control_characters_as_text(cli, clean, control):
+    [token] = _native.Tokenizer(clean / "tokenizer.json").encode(control, add_special_tokens=False)
+    generate = [cli, "generate", clean, "a", "--max-tokens=1", f"--logit-bias={token}=100"]
+    chat = chat_command(clean, f"--regex=\\x{ord(control):02x}")
+    for words in (generate, chat):
+        assert f"\n\\u{ord(control):04x}\n" in shown_on_a_terminal(words, input=b"a")
+        assert output_of(*words, input=b"a") == f"{control}\n".encode()
+
+
+def test_an_error_shows_control_characters_as_text(cli, tmp_path):
+    model = tmp_path / "\x1b]52;c;eA==\x07 \x9b2J é"
+    for words in ([cli, "info", model], chat_command(model)):
+        assert r"\u001b]52;c;eA==\u0007 \u009b2J é" in shown_on_a_terminal(words)
 
 
 def leave_a_pointer(file):

@@ -1,23 +1,45 @@
 """`warpfuse chat`: a conversation in the terminal."""
 
+import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
-from warpfuse._console import piped_lines, write
+from warpfuse._text_files import STANDARD_INPUT, read_input, read_lines
+from warpfuse.cli.console import note, write
+from warpfuse.cli.flags import add_engine_flags, add_sampling_flags, load_engine, take_sampling
 from warpfuse.engine import InferenceEngine
+from warpfuse.errors import Error
 from warpfuse.sampling import SamplingParams
 
 _HELP = "/reset forgets the conversation, Ctrl-C stops a reply, and Ctrl-D or /exit leaves."
 
 
-def converse(engine: InferenceEngine, system: str | None, params: SamplingParams) -> None:
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--json-schema", metavar="FILE", type=Path, help="that each reply obeys")
+    add_sampling_flags(parser)
+    add_engine_flags(parser)
+
+
+def run(system: str | None = None, json_schema: Path | None = None, **flags: Any) -> None:
+    if sys.stdin is None:
+        raise Error("standard input is closed; chat from a terminal, or pipe the messages in")
+    schema = None if json_schema is None else read_input(json_schema)
+    params = SamplingParams(json_schema=schema, **take_sampling(flags))
+    with load_engine(flags) as engine:
+        _converse(engine, system, params)
+
+
+def _converse(engine: InferenceEngine, system: str | None, params: SamplingParams) -> None:
     opening = [] if system is None else [{"role": "system", "content": system}]
     # A missing template or a bad option is reported before anything is typed.
     engine.chat([*opening, {"role": "user", "content": ""}], params=params, max_tokens=0)
 
     messages = opening
-    for line in _typed_lines() if sys.stdin.isatty() else piped_lines():
+    for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
         if line == "/exit":
             break
         if line == "/reset":
@@ -29,21 +51,25 @@ def converse(engine: InferenceEngine, system: str | None, params: SamplingParams
             except ValueError as error:
                 if not sys.stdin.isatty():
                     raise
-                _note(f"warpfuse: {error}\n{_HELP}")
+                note(f"warpfuse: {error}\n{_HELP}")
+
+
+def _piped_lines() -> Iterator[str]:
+    return (line.removesuffix("\n") for line in read_lines(STANDARD_INPUT))
 
 
 def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401 (importing it gives input() editing and history)
-    _note(_HELP)
+    note(_HELP)
     while True:
         try:
             yield input("> ")
         except EOFError:
-            _note("")
+            note("")
             return
         except KeyboardInterrupt:
-            _note("")
+            note("")
 
 
 def _reply(engine: InferenceEngine, messages: list[dict[str, str]], params: SamplingParams) -> str:
@@ -59,13 +85,9 @@ def _reply(engine: InferenceEngine, messages: list[dict[str, str]], params: Samp
                 write(piece)
         write("\n")
         if stream.completion.finish_reason == "length":
-            _note("(the reply reached --max-tokens or the end of the context)")
+            note("(the reply reached --max-tokens or the end of the context)")
     except KeyboardInterrupt:
         if not sys.stdin.isatty():
             raise
         write("\n")
     return shown
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)

@@ -6,14 +6,14 @@ import re
 import signal
 import subprocess
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from warpfuse import _commands, _console, _native, hub
+from warpfuse import _native, hub
+from warpfuse._text_files import cure_for
+from warpfuse.cli import chat, console, quantize, serve
 from warpfuse.errors import Error
-from warpfuse.quantization import quantize
-from warpfuse.quantization.settings import DEFAULT_TOKENS
 
 NATIVE_EXECUTABLE = Path(_native.__file__).with_name("warpfuse-cli")
 NATIVE_COMMANDS = {
@@ -27,22 +27,23 @@ NATIVE_COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    _console.use_utf8()
     try:
-        if arguments and arguments[0] in NATIVE_COMMANDS:
-            return _run_native(arguments[0], arguments[1:])
-        options = vars(_parser().parse_args(arguments))
-        if (folder := options.pop("run")(**options)) is not None:
-            _console.write(f"{folder}\n")
-    except _console.OutputClosed:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: console.note(f"warpfuse: {message}")
+            if arguments and arguments[0] in NATIVE_COMMANDS:
+                return _run_native(arguments[0], arguments[1:])
+            flags = vars(_parser().parse_args(arguments))
+            flags.pop("run")(**flags)
+    except console.OutputClosed:
         return 0
     except (Error, ValueError) as error:
-        print(f"warpfuse: {error}", file=sys.stderr)
+        console.note(f"warpfuse: {error}")
         return 1 if isinstance(error, Error) else 2
+    except OSError as error:
+        console.note(f"warpfuse: {error}; {cure_for(error)}")
+        return 1
     except MemoryError:
-        print(
-            "warpfuse: out of memory; free some, or use a smaller model or input", file=sys.stderr
-        )
+        console.note("warpfuse: out of memory; free some, or use a smaller model or input")
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -67,11 +68,11 @@ def _parser() -> argparse.ArgumentParser:
     download.add_argument("model", metavar="MODEL", help="an id such as openai-community/gpt2")
     download.add_argument("--to", metavar="DIR", help="a folder to fill, in place of the cache")
     _add_hub_options(download)
-    download.set_defaults(run=hub.download)
-    for name, summary, add_options in (
-        ("quantize", "write a model with calibrated 4-bit weights", _add_quantize_options),
-        ("chat", "talk with a model in the terminal", _commands.add_chat_options),
-        ("serve", "answer OpenAI's HTTP protocol", _commands.add_serve_options),
+    download.set_defaults(run=lambda **flags: console.write(f"{hub.download(**flags)}\n"))
+    for name, summary, module in (
+        ("quantize", "write a model with calibrated 4-bit weights", quantize),
+        ("chat", "talk with a model in the terminal", chat),
+        ("serve", "answer OpenAI's HTTP protocol", serve),
     ):
         command = commands.add_parser(
             name,
@@ -80,36 +81,10 @@ def _parser() -> argparse.ArgumentParser:
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
-        add_options(command)
+        module.add_flags(command)
+        command.set_defaults(run=module.run)
         _add_hub_options(command)
     return parser
-
-
-def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face id, a folder or a .safetensors file")
-    add("out", metavar="OUT", help="the folder to create")
-    add("--precision", help="int4")
-    add("--calibration", metavar="FILE", help="a text file (text that the model samples itself)")
-    add("--calibration-tokens", metavar="N", type=int, help=f"tokens to use ({DEFAULT_TOKENS})")
-    add("--group-size", metavar="N", type=int, help="32, 64 or 128 (64, or 128 in a wide model)")
-    add("--seed", metavar="N", type=int, help="decides the calibration tokens (0)")
-    add("--device", help="where to sample the text: auto, cpu, cuda or cuda:N")
-    add("--threads", metavar="N", type=int, help="(the cores that this process may use)")
-    add("--overwrite", action="store_true", help="replace the model that OUT holds")
-    parser.set_defaults(run=_quantize)
-
-
-def _quantize(**options: Any) -> Path:
-    # NumPy's BLAS reads this when it is first imported, and by itself ignores a container's quota.
-    threads = options.get("threads")
-    if threads is not None or "OMP_NUM_THREADS" not in os.environ:
-        os.environ["OMP_NUM_THREADS"] = str(threads or _native.usable_cores())
-    # An exception unwinds the run, which removes its unfinished folder.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
-    return quantize(**options)
 
 
 def _add_hub_options(parser: argparse.ArgumentParser) -> None:
@@ -129,7 +104,7 @@ def _run_native(command: str, arguments: Sequence[str]) -> int:
     help_text = f"{_native_help(command)}\n{hub_parser.format_help()}"
     flags, operands = _split(arguments, help_text)
     if "--help" in flags:
-        _console.write(help_text)
+        console.write(help_text)
         return 0
 
     hub_options, native_flags = hub_parser.parse_known_args(flags)
@@ -148,10 +123,7 @@ def _resolve_reference(flag: str, local_files_only: bool) -> str:
 
 
 def _native_help(command: str) -> str:
-    try:
-        text = subprocess.check_output([NATIVE_EXECUTABLE, command, "--help"], text=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise Error(f"cannot run {NATIVE_EXECUTABLE} ({error}); install warpfuse again") from error
+    text = subprocess.check_output([NATIVE_EXECUTABLE, command, "--help"], text=True)
     return text.replace(NATIVE_EXECUTABLE.name, "warpfuse")
 
 

@@ -1,0 +1,36 @@
+"""The standard streams of the commands that run in Python, treated as warpfuse-cli treats them."""
+
+import os
+import sys
+
+from warpfuse._text_files import escape_controls
+from warpfuse.errors import Error
+
+
+class OutputClosed(Exception):
+    """Whoever read the output has left, as `head` does. That is no failure."""
+
+
+def write(text: str) -> None:
+    """Writes a result in UTF-8, and flushes. A terminal is shown control characters as text."""
+    if sys.stdout is None:
+        raise Error("standard output is closed; send it to a terminal, a pipe or a file")
+    shown = escape_controls(text) if sys.stdout.isatty() else text
+    try:
+        sys.stdout.buffer.write(shown.encode(errors="surrogateescape"))
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        # Python would try the rest of its buffer again at exit, and complain.
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise OutputClosed from None
+        raise Error(
+            f"cannot write to standard output: {error.strerror}; make room, or send it elsewhere"
+        ) from None
+
+
+def note(line: str) -> None:
+    """To standard error, with control characters as text."""
+    if sys.stderr is not None:
+        print(escape_controls(line), file=sys.stderr)
