@@ -1,12 +1,25 @@
-"""Reads the small files of a checkpoint that only Python needs."""
+"""The names of a checkpoint's files, and readers for the small ones that Python needs."""
 
 import json
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from warpfuse import _native
 from warpfuse.errors import ModelError
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+OPTIONAL = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 
 
 def read_text(path: Path) -> str | None:
@@ -26,3 +39,23 @@ def read_object(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ModelError(f"{path} is not a JSON object; download the model again")
     return value
+
+
+def weights_name(config: Path, files: Container[str]) -> str:
+    """The weight file or shard index that transformers and the engine choose among `files`."""
+    name = read_object(config).get("transformers_weights")
+    if name is None:
+        return INDEX if INDEX in files and WEIGHTS not in files else WEIGHTS
+    if not (isinstance(name, str) and name.endswith((".safetensors", ".safetensors.index.json"))):
+        raise ModelError(
+            f'"transformers_weights" in {config} is {name!r}, but only safetensors are read; use '
+            "a copy with safetensors weights"
+        )
+    return name
+
+
+def shards(index: Path) -> list[str]:
+    match read_object(index).get("weight_map"):
+        case dict(files) if files and all(isinstance(name, str) for name in files.values()):
+            return sorted(set(files.values()))
+    raise ModelError(f"{index} does not list the shards; download it again, or another revision")

@@ -2,12 +2,37 @@
 
 import os
 import sys
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 _BAR_WIDTH = 24
 _ERASE_LINE = "\r\033[K"
 _REDRAW_SECONDS = 0.2
+
+
+@contextmanager
+def progress_bar(
+    task: str, total: int, unit: str, *, wanted: bool, delay: float = 0
+) -> Iterator[Callable[[int], object]]:
+    """Gives a function to call with the count so far. Nothing is left on the screen.
+
+    The bar first appears after `delay` seconds.
+    """
+    if not (wanted and _has_terminal()):
+        yield lambda _: None
+        return
+
+    from tqdm import tqdm  # late, since it takes as long to import as warpfuse
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # or it starts a thread that outlives the bar
+
+    # tqdm's own lock would settle the program's multiprocessing start method.
+    Bar.set_lock(threading.RLock())
+    with Bar(desc=task, total=total, unit=unit, leave=False, delay=delay, miniters=0) as bar:
+        yield lambda count: bar.update(max(count - bar.n, 0))
 
 
 class Progress:

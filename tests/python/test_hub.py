@@ -1,40 +1,43 @@
-"""Downloading, through the real huggingface_hub client and a hub that exists only in memory."""
+"""Downloading, through the real huggingface_hub client and a hub on loopback."""
 
-import errno
 import hashlib
 import json
+import os
 import re
 import resource
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import shutil
 from pathlib import Path
 
-import httpx
 import huggingface_hub
 import pytest
-from huggingface_hub import constants
-from huggingface_hub.utils._http import default_client_factory
+from huggingface_hub import constants, hf_api
 
+from mock_hub import HANG_UP, MockHub, Reply, serving
 from permissions import read_only
 from processes import run_python
-from warpfuse import InferenceEngine, ModelError, cli, download, hub
+from warpfuse import InferenceEngine, ModelError, cli, download
+from warpfuse.hub import resolve
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+MODEL = "acme/tiny"
+WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = {
     "config.json": b'{"model_type": "llama"}',
     "generation_config.json": b'{"eos_token_id": 2}',
     "tokenizer.json": b'{"model": {}}',
     "tokenizer_config.json": b'{"bos_token": "<s>"}',
+    "added_tokens.json": b'{"<x>": 7}',
     "chat_template.jinja": b"{{ messages }}",
     "LICENSE.txt": b"the terms",
 }
-SINGLE = {**SMALL_FILES, "model.safetensors": b"all the weights"}
+SINGLE = {**SMALL_FILES, WEIGHTS: b"all the weights"}
 SHARDS = {"part-1.safetensors": b"first half", "part-2.safetensors": b"second half"}
-SHARDED = {
-    **SMALL_FILES,
-    **SHARDS,
-    INDEX: json.dumps({"weight_map": dict(zip("abc", [*SHARDS, *SHARDS], strict=False))}).encode(),
-}
+SHARD_LIST = json.dumps({"weight_map": dict(zip("abc", [*SHARDS, *SHARDS], strict=False))}).encode()
+SHARDED = {**SMALL_FILES, **SHARDS, INDEX: SHARD_LIST}
+# Every file differs from its older self, and has a valid form.
+NEWER = {name: content + b" " for name, content in SHARDED.items()}
 CLUTTER = {
     "README.md": b"a model card",
     "pytorch_model.bin": b"a pickle",
@@ -44,307 +47,472 @@ CLUTTER = {
     "modeling_custom.py": b"import os",
 }
 
-
-class FakeHub:
-    """Answers the two requests of a download: a repository's listing, and one of its files."""
-
-    def __init__(self):
-        self.revisions = {}  # (model, branch or commit) -> (commit, files)
-        self.gated = set()
-        self.failure = None  # request -> response, or None to answer it as usual
-        self.requests = []
-
-    def publish(self, model, files, branch="main"):
-        commit = hashlib.sha1(repr(files).encode()).hexdigest()
-        self.revisions[model, branch] = self.revisions[model, commit] = (commit, files)
-
-    def downloads(self):
-        paths = [request.url.path for request in self.requests if request.method == "GET"]
-        return sorted(path.split("/", 5)[5] for path in paths if "/resolve/" in path)
-
-    def __call__(self, request):
-        self.requests.append(request)
-        if self.failure and (response := self.failure(request)):
-            return response
-        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", request.url.path)
-        match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", request.url.path)
-        if not match:
-            return httpx.Response(404)
-        model, revision = match[1], match[2] or "main"
-        if (model, "main") not in self.revisions:
-            return httpx.Response(401, headers={"X-Error-Code": "RepoNotFound"})
-        if (model, revision) not in self.revisions:
-            return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
-        commit, files = self.revisions[model, revision]
-        if listing:
-            siblings = [{"rfilename": name} for name in files]
-            if request.url.params.get("blobs"):
-                siblings = [{"rfilename": name, "size": len(files[name])} for name in files]
-            return httpx.Response(200, json={"id": model, "sha": commit, "siblings": siblings})
-        if model in self.gated:
-            return httpx.Response(401, headers={"X-Error-Code": "GatedRepo"})
-        content = files[match[3]]
-        headers = {
-            "X-Repo-Commit": commit,
-            "ETag": hashlib.sha256(content).hexdigest(),
-            "Content-Length": str(len(content)),
-        }
-        return httpx.Response(200, headers=headers, content=content * (request.method == "GET"))
+on_hub_and_mirror = pytest.mark.parametrize("hub", ["hub", "mirror"], indirect=True)
 
 
 def no_network(request):
-    raise httpx.ConnectError("Name or service not known")
+    return HANG_UP
 
 
 def login_page(request):
-    return httpx.Response(200, html="<!DOCTYPE html>")
+    return Reply(200, b"<!DOCTYPE html>")
 
 
-def drop_the_weights(request):
-    if request.method == "GET" and request.url.path.endswith(".safetensors"):
-        raise httpx.ReadError("Connection reset by peer")
+def failing(name, reply, methods=("GET",)):
+    return lambda request: reply if request.file == name and request.method in methods else None
 
 
-def shorten_the_weights(request):
-    if request.method == "GET" and request.url.path.endswith(".safetensors"):
-        return httpx.Response(200, content=b"all")
+def failures_at(name):
+    yield failing(name, HANG_UP)
+    yield failing(name, Reply(200, b"{"))
+    yield failing(name, Reply(503), ("HEAD", "GET"))
 
 
-def fail_after_the_listing(request):
-    if "/resolve/" in request.url.path:
-        return httpx.Response(403)
+def with_config(files, **settings):
+    return {**files, "config.json": json.dumps({"model_type": "llama"} | settings).encode()}
+
+
+def without(files, name):
+    return {other: content for other, content in files.items() if other != name}
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def write(folder, files):
+    (folder := Path(folder)).mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def offline(**options):
+    return download(MODEL, local_files_only=True, **options)
 
 
 @pytest.fixture
-def fake_hub(monkeypatch, tmp_path):
-    fake = FakeHub()
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(fake)))
-    yield fake
-    huggingface_hub.set_client_factory(default_client_factory)
+def hub(request, monkeypatch, tmp_path):
+    with serving(MockHub()) as mock:
+        mock.is_mirror = getattr(request, "param", "hub") == "mirror"
+        template = mock.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "ENDPOINT", mock.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(hf_api.api, "endpoint", mock.url)
+        monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
+        yield mock
 
 
+# What is fetched
+
+
+@on_hub_and_mirror
 @pytest.mark.parametrize("needed", [SINGLE, SHARDED], ids=["single", "sharded"])
 @pytest.mark.parametrize("to", [None, "my models/naïve"], ids=["cache", "folder"])
-def test_only_the_needed_files_are_fetched_and_only_once(fake_hub, needed, to):
-    fake_hub.publish("acme/tiny", {**CLUTTER, "model.safetensors": b"stale", **needed})
-    folder = download("acme/tiny", to=to)
+def test_only_the_needed_files_are_fetched_and_only_once(hub, needed, to):
+    hub.publish(MODEL, CLUTTER | needed)
+    folder = download(MODEL, to=to)
     assert contents(folder) == needed
-    assert to is None or folder == Path(to)
-    assert fake_hub.downloads() == sorted(needed)
+    assert to is None or (folder == Path(to) and not any(Path("cache").rglob("*.safetensors")))
+    assert download(MODEL, to=to) == folder
+    assert hub.downloads() == sorted(needed)
 
-    assert download("acme/tiny", to=to) == folder
-    assert fake_hub.downloads() == sorted(needed)
+    hub.requests.clear()
+    assert offline(to=to) == folder
+    assert not hub.requests
+
+
+@on_hub_and_mirror
+def test_a_cached_model_costs_two_requests(hub):
+    hub.publish(MODEL, without(SINGLE, "chat_template.jinja"))
+    download(MODEL)
+    hub.requests.clear()
+    download(MODEL)
+    assert len(hub.requests) == 2
 
 
 @pytest.mark.parametrize(
-    ("config", "culprit"),
+    ("settings", "weights"),
     [
-        ({"model_type": "gemma3"}, "gemma3"),
-        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "longrope"),
-        ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantization_config"),
-        (
-            {"model_type": "llama", "quantization_config": {"quant_method": "gptq", "bits": 3}},
-            "bits",
-        ),
+        ({}, {WEIGHTS}),
+        ({"transformers_weights": "consolidated.safetensors"}, {"consolidated.safetensors"}),
+        ({"transformers_weights": INDEX}, {INDEX, *SHARDS}),
     ],
 )
-def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(fake_hub, config, culprit):
-    fake_hub.publish("acme/other", {**SINGLE, "config.json": json.dumps(config).encode()})
-    with pytest.raises(ModelError, match=culprit):
-        InferenceEngine("acme/other")
-    assert fake_hub.downloads() == ["config.json"]
+def test_the_weights_are_those_that_transformers_would_load(hub, settings, weights):
+    hub.publish(MODEL, with_config(CLUTTER | SHARDED | SINGLE, **settings))
+    assert contents(download(MODEL)).keys() - SMALL_FILES.keys() == weights
+    assert offline() == download(MODEL)
 
 
-def test_auto_gptqs_settings_are_fetched_and_checked_before_the_weights(fake_hub):
-    usable = {**SINGLE, "quantize_config.json": b'{"bits": 4}'}
-    fake_hub.publish("acme/three", {**SINGLE, "quantize_config.json": b'{"bits": 3}'})
-    fake_hub.publish("acme/four", usable)
-    with pytest.raises(ModelError, match='"bits" is 3'):
-        download("acme/three")
-    assert fake_hub.downloads() == ["config.json", "quantize_config.json"]
-    assert contents(download("acme/four", to="four")) == usable
+def test_an_index_may_come_from_windows(hub):
+    files = {**SHARDED, INDEX: f"{SHARD_LIST.decode()}\r\n".encode("utf-8-sig")}
+    hub.publish(MODEL, files)
+    assert contents(download(MODEL)) == files
 
 
-def test_a_revision_is_honoured_online_and_offline(fake_hub):
-    older = {**SINGLE, "model.safetensors": b"older weights"}
-    fake_hub.publish("acme/tiny", SINGLE)
-    fake_hub.publish("acme/tiny", older, branch="v1")
+def test_a_revision_is_honoured_online_and_offline(hub):
+    hub.publish(MODEL, NEWER)
+    commit = hub.publish(MODEL, SINGLE, branch="v1")
     for local_files_only in (False, True):
-        for revision, files in (("v1", older), (None, SINGLE)):
-            folder = download("acme/tiny", revision=revision, local_files_only=local_files_only)
+        for revision, files in ((commit, SINGLE), ("v1", SINGLE), (None, NEWER)):
+            folder = download(MODEL, revision=revision, local_files_only=local_files_only)
             assert contents(folder) == files
 
 
+def test_a_real_model_loads_by_its_url_in_a_process_of_its_own(hub, tiny_llama_folder):
+    hub.is_mirror = True
+    hub.publish(MODEL, contents(tiny_llama_folder) | {"tokenizer_config.json": b"{}"})
+    source = """
+        import sys, warpfuse
+        assert "huggingface_hub" not in sys.modules
+        print(warpfuse.InferenceEngine(sys.argv[1], device="cpu").logits([1, 2]).tolist())
+    """
+    settings = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": constants.HF_HUB_CACHE, "no_proxy": "*"}
+    with InferenceEngine(tiny_llama_folder, device="cpu") as engine:
+        expected = f"{engine.logits([1, 2]).tolist()}\n"
+    for mode in "01":
+        assert run_python(source, f"{hub.url}/{MODEL}", HF_HUB_OFFLINE=mode, **settings) == expected
+
+
+# Names
+
+
 @pytest.mark.parametrize(
-    "failure",
-    [no_network, lambda _: httpx.Response(503), lambda _: httpx.Response(429), login_page],
-    ids=["no network", "outage", "rate limit", "login page"],
+    ("url", "files"),
+    [
+        ("https://huggingface.co/acme/tiny", NEWER),
+        ("huggingface.co/acme/tiny/", NEWER),
+        ("https://hf.co/acme/tiny?library=transformers#usage", NEWER),
+        ("https://huggingface.co/acme/tiny/tree/v1", SINGLE),
+        ("https://huggingface.co/acme/tiny/blob/v1/model.safetensors", SINGLE),
+    ],
 )
-def test_a_cached_model_survives_the_hub(fake_hub, failure):
-    fake_hub.publish("acme/tiny", SHARDED)
-    folder = download("acme/tiny")
-    fake_hub.failure = failure
-    assert download("acme/tiny") == folder
-    assert contents(download("acme/tiny", to="copy")) == SHARDED
+def test_a_pasted_url_names_the_model_and_its_revision(hub, url, files):
+    hub.publish(MODEL, NEWER)
+    hub.publish(MODEL, SINGLE, branch="v1")
+    assert contents(resolve(url)) == files
 
 
-@pytest.fixture
-def download_in_a_new_process(fake_hub, tmp_path):
-    """Gives the files of the folder, and whether huggingface_hub was imported."""
-
-    class Relay(BaseHTTPRequestHandler):
-        def do_GET(self):
-            reply = fake_hub(httpx.Request(self.command, f"http://hub{self.path}"))
-            self.send_response(reply.status_code)
-            for header in reply.headers.items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(reply.content)
-
-        do_HEAD = do_GET
-
-    def run(**settings):
-        source = (
-            "import sys, warpfuse; "
-            "print(warpfuse.download('acme/tiny'), 'huggingface_hub' in sys.modules, sep='|')"
-        )
-        settings |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "no_proxy": "*"}
-        settings = {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path / "cache"), **settings}
-        output = run_python(source, **settings)
-        folder, imported = output.strip().split("|")
-        return contents(Path(folder)), imported == "True"
-
-    with HTTPServer(("127.0.0.1", 0), Relay) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield run
-        server.shutdown()
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://models.example/acme/tiny",
+        "https://huggingface.co/datasets/acme/tiny",
+        "https://huggingface.co/acme",
+        "https://huggingface.co/acme/tiny/tree/main/checkpoint-500",
+        "https://huggingface.co/acme/tiny/blob/main/tiny-Q4_0.gguf",
+    ],
+)
+def test_the_url_of_anything_else_is_refused(hub, url):
+    with pytest.raises(ModelError, match="is not the page of a model"):
+        InferenceEngine(url)
+    assert not hub.requests
 
 
-def test_the_client_is_imported_only_when_there_is_something_to_fetch(
-    fake_hub, download_in_a_new_process
-):
-    fake_hub.publish("acme/tiny", SHARDED)
-    folder = download("acme/tiny")
-    fake_hub.requests.clear()
-    assert download_in_a_new_process() == (SHARDED, False)
-    assert download_in_a_new_process(HF_HUB_OFFLINE="1") == (SHARDED, False)
-    assert len(fake_hub.requests) == 1
-
-    (folder / "part-2.safetensors").write_bytes(b"sec")
-    assert download_in_a_new_process() == (SHARDED, True)
-    (folder / "chat_template.jinja").unlink()
-    assert download_in_a_new_process() == (SHARDED, True)
-    fake_hub.publish("acme/tiny", SINGLE)
-    assert download_in_a_new_process() == (SINGLE, True)
+def test_a_url_and_a_revision_must_agree(hub):
+    with pytest.raises(ValueError, match="revision is 'v2', but the URL names 'v1'"):
+        download("https://huggingface.co/acme/tiny/tree/v1", revision="v2")
 
 
-def test_local_files_only_sends_no_request(fake_hub):
-    fake_hub.publish("acme/tiny", SINGLE)
-    with pytest.raises(ModelError, match=r"not in the cache.*warpfuse download acme/tiny"):
-        download("acme/tiny", local_files_only=True)
-    assert not fake_hub.requests
-
-    folder = download("acme/tiny", to="folder")
-    fake_hub.requests.clear()
-    assert download("acme/tiny", to="folder", local_files_only=True) == folder
-    assert not fake_hub.requests
+@pytest.mark.parametrize(
+    "model", [MODEL, Path("acme/absent"), "./absent", "/absent", "a/b/c", "x.safetensors"]
+)
+def test_a_path_never_reaches_the_hub(hub, model):
+    Path(MODEL).mkdir(parents=True)
+    assert resolve(model) == Path(model)
+    assert not hub.requests
 
 
-def test_offline_mode_uses_the_cache_or_names_itself(fake_hub, monkeypatch):
-    fake_hub.publish("acme/tiny", SINGLE)
-    folder = download("acme/tiny")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    huggingface_hub.set_client_factory(default_client_factory)  # which is what enforces that mode
-    assert download("acme/tiny") == folder
-    with pytest.raises(ModelError, match="unset HF_HUB_OFFLINE"):
-        download("acme/other")
+# Refusals before the weights
 
-
-def test_an_interrupted_download_is_no_model_until_it_is_resumed(fake_hub):
-    def interrupt(request):
-        if request.url.path.endswith("part-2.safetensors"):
-            raise KeyboardInterrupt
-
-    fake_hub.publish("acme/tiny", SHARDED)
-    fake_hub.failure = interrupt
-    with pytest.raises(KeyboardInterrupt):
-        download("acme/tiny")
-    with pytest.raises(ModelError, match="not all of it"):
-        download("acme/tiny", local_files_only=True)
-
-    fake_hub.failure = None
-    assert contents(download("acme/tiny")) == SHARDED
-    assert fake_hub.downloads() == sorted(SHARDED)
-
-
-@pytest.mark.parametrize("to", [None, "folder"])
-def test_weights_that_were_cut_off_later_are_fetched_again(fake_hub, to):
-    fake_hub.publish("acme/tiny", SHARDED)
-    for folder in (download("acme/tiny"), download("acme/tiny", to=to)):
-        (folder / "part-2.safetensors").write_bytes(b"sec")
-    assert contents(download("acme/tiny", to=to)) == SHARDED
-
-
-def test_a_clone_from_windows_gets_the_weights_that_its_pointers_stand_for(fake_hub):
-    files = {**SINGLE, "config.json": b'{\n"model_type": "llama"\n}\n'}
-    fake_hub.publish("acme/tiny", files)
-    (clone := Path("clone")).mkdir()
-    (clone / "config.json").write_bytes(files["config.json"].replace(b"\n", b"\r\n"))
-    (clone / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
-    assert contents(download("acme/tiny", to=clone)) == files
-
-
-def test_an_index_may_come_from_windows(fake_hub):
-    files = {**SHARDED, INDEX: f"{SHARDED[INDEX].decode()}\r\n".encode("utf-8-sig")}
-    fake_hub.publish("acme/tiny", files)
-    assert contents(download("acme/tiny")) == files
-
-
-def test_a_read_only_cache_serves_what_it_has(fake_hub):
-    fake_hub.publish("acme/tiny", SHARDED)
-    fake_hub.publish("acme/other", SINGLE)
-    folder = download("acme/tiny")
-    with read_only(Path("cache")) as as_user:
-        assert as_user(download, "acme/tiny") == folder
-        fake_hub.publish("acme/tiny", SINGLE)
-        assert as_user(download, "acme/tiny") == folder
-        with pytest.raises(ModelError, match=r"cannot save acme/other .*Permission.*HF_HOME"):
-            as_user(download, "acme/other")
-
-
-def test_a_folder_that_holds_another_model_is_left_alone(fake_hub):
-    fake_hub.publish("acme/tiny", SHARDED)
-    fake_hub.publish("acme/other", {**SINGLE, "config.json": b'{"model_type": "gpt2"}'})
-    folder = download("acme/tiny", to="folder")
-    with pytest.raises(ModelError, match="folder holds another model"):
-        download("acme/other", to="folder")
-    assert contents(folder) == SHARDED
+FP4 = b'{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}'
 
 
 @pytest.mark.parametrize(
     ("files", "message"),
     [
+        (with_config(SINGLE, model_type="gemma3"), "gemma3"),
+        (with_config(SINGLE, model_type="phi3", rope_scaling={"type": "longrope"}), "longrope"),
+        (with_config(SINGLE, quantization_config={"bits": 4}), "quantization_config"),
+        (with_config(SINGLE, quantization_config={"quant_method": "gptq", "bits": 3}), "bits"),
+        ({**SINGLE, "quantize_config.json": b'{"bits": 3}'}, '"bits" is 3'),
+        ({**SINGLE, "hf_quant_config.json": FP4}, "hf_quant_config.json"),
+        ({**SINGLE, "adapter_config.json": b"{}"}, "adapter_config.json"),
+        ({"adapter_config.json": b"{}", "adapter_model.safetensors": b"x"}, "adapter_config.json"),
         ({**SMALL_FILES, "pytorch_model.bin": b"x"}, "only pickled PyTorch weights.*safetensors"),
         ({"tiny-Q4_0.gguf": b"x"}, "only GGUF weights.*converted from"),
-        ({"adapter_model.safetensors": b"x"}, "has no config.json"),
+        ({WEIGHTS: b"x"}, "has no config.json"),
         ({**SMALL_FILES, "other.safetensors": b"x"}, "has no model.safetensors"),
-        ({**SHARDED, INDEX: b'{"weight_map": '}, "index.json of acme/tiny is damaged"),
-        ({**SHARDED, INDEX: b'{"weight_map": [1]}'}, "index.json of acme/tiny is damaged"),
-        ({**SHARDED, INDEX: b'{"weight_map": {"a": "../../x"}}'}, "lacks ../../x"),
+        (with_config(SINGLE, transformers_weights="x.safetensors"), "has no x.safetensors"),
+        (with_config(SINGLE, transformers_weights="x.bin"), "transformers_weights"),
+        ({**SHARDED, INDEX: b'{"weight_map": '}, "index.json is not"),
+        ({**SHARDED, INDEX: b'{"weight_map": [1]}'}, "index.json does not list the shards"),
+        ({**SHARDED, INDEX: b'{"weight_map": {"a": "../../x"}}'}, "has no ../../x"),
     ],
 )
-def test_an_unusable_repository_is_refused_before_its_weights_are_fetched(fake_hub, files, message):
-    fake_hub.publish("acme/tiny", files)
+def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, files, message):
+    hub.publish(MODEL, files)
     with pytest.raises(ModelError, match=message):
-        download("acme/tiny")
-    assert set(fake_hub.downloads()) <= {"config.json", INDEX}
+        download(MODEL, to="folder")
+    assert not [name for name in hub.downloads() if name.endswith((".safetensors", ".bin"))]
+    assert not Path("folder").exists()
+
+
+def test_auto_gptqs_settings_are_fetched(hub):
+    hub.publish(MODEL, files := {**SINGLE, "quantize_config.json": b'{"bits": 4}'})
+    assert contents(download(MODEL, to="folder")) == files
+
+
+# The cache
+
+
+@on_hub_and_mirror
+@pytest.mark.parametrize("name", SHARDED)
+def test_the_last_complete_commit_loads_whichever_file_of_the_next_fails(hub, name):
+    commit = hub.publish(MODEL, SHARDED)
+    folder = download(MODEL)
+    hub.publish(MODEL, NEWER)
+    for hub.failure in failures_at(name):
+        with pytest.warns(RuntimeWarning, match=f"using the cached commit {commit[:7]}, because"):
+            assert download(MODEL) == folder
+        assert contents(offline()) == SHARDED
+        # Other programs find it too.
+        assert Path(huggingface_hub.try_to_load_from_cache(MODEL, INDEX)).parent == folder
+
+    hub.failure = None
+    assert contents(download(MODEL)) == contents(offline()) == NEWER
+
+
+@on_hub_and_mirror
+@pytest.mark.parametrize("name", SHARDED)
+def test_a_first_download_that_fails_is_no_model_until_it_is_resumed(hub, name):
+    commit = hub.publish(MODEL, SHARDED)
+    hub.failure = failing(name, HANG_UP)
+    with pytest.raises(ModelError, match=f"cannot download {MODEL}"):
+        download(MODEL)
+    for revision in (None, commit):
+        with pytest.raises(ModelError, match=f"not all of it; run `warpfuse download {MODEL}`"):
+            offline(revision=revision)
+
+    hub.failure = None
+    assert contents(download(MODEL)) == SHARDED
+    assert [each for each in hub.downloads() if each != name] == sorted(without(SHARDED, name))
+
+
+def test_the_last_complete_commit_loads_after_another_program_moves_the_branch(hub):
+    commit = hub.publish(MODEL, SHARDED)
+    hub.publish(MODEL, SINGLE, branch="experiment")
+    folder = download(MODEL)
+    download(MODEL, revision="experiment")
+    newer = hub.publish(MODEL, NEWER)
+    huggingface_hub.hf_hub_download(MODEL, "config.json")
+    with pytest.warns(RuntimeWarning, match=f"using the older commit {commit[:7]}"):
+        assert offline() == folder
+    with pytest.raises(ModelError, match="not all of it"):
+        offline(revision=newer)
+
+
+def test_filling_a_folder_does_not_lose_the_cached_model(hub):
+    hub.publish(MODEL, SHARDED)
+    folder = download(MODEL)
+    hub.publish(MODEL, NEWER)
+    assert contents(download(MODEL, to="folder")) == NEWER
+    assert offline() == folder
+
+
+@pytest.mark.parametrize(
+    ("failure", "reason"),
+    [
+        (no_network, "cannot download"),
+        (login_page, "a web page answered"),
+        (lambda _: Reply(503), "HTTP 503"),
+        (lambda _: Reply(429), "HTTP 429"),
+        (lambda _: Reply(401, headers={"X-Error-Code": "RepoNotFound"}), "nor a model on"),
+        (lambda _: Reply(404, headers={"X-Error-Code": "RevisionNotFound"}), "has no revision"),
+        (lambda each: each.file and Reply(403, headers={"X-Error-Code": "GatedRepo"}), "is gated"),
+    ],
+)
+def test_a_cached_model_outlives_the_hub_and_says_so(hub, failure, reason):
+    hub.publish(MODEL, SHARDED)
+    folder = download(MODEL)
+    hub.failure = failure
+    with pytest.warns(RuntimeWarning, match=f"using the cached commit .*{reason}"):
+        assert download(MODEL) == folder
+    with pytest.warns(RuntimeWarning, match=reason):
+        assert contents(download(MODEL, to="copy")) == SHARDED
+
+
+def test_offline_mode_uses_the_cache_or_names_itself(hub, monkeypatch):
+    hub.publish(MODEL, SINGLE)
+    folder = download(MODEL)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert download(MODEL) == folder
+    with pytest.raises(ModelError, match="unset HF_HUB_OFFLINE"):
+        download("acme/other")
+
+
+@pytest.mark.parametrize("name", sorted(SHARDED.keys() - {"LICENSE.txt", "added_tokens.json"}))
+def test_a_snapshot_that_lacks_a_file_is_not_complete(hub, name):
+    hub.publish(MODEL, SHARDED)
+    (download(MODEL) / name).unlink()
+    with pytest.raises(ModelError, match="not all of it"):
+        offline()
+    assert contents(download(MODEL)) == SHARDED
+
+
+@pytest.mark.parametrize("fetch", [download, huggingface_hub.snapshot_download])
+def test_a_commit_that_has_few_files_is_complete_with_them(hub, fetch):
+    hub.publish(MODEL, files := {name: SINGLE[name] for name in ("config.json", WEIGHTS)})
+    fetch(MODEL)
+    assert contents(offline()) == files
+
+
+def test_a_part_that_another_program_fetched_is_not_complete(hub):
+    hub.publish(MODEL, SINGLE)
+    huggingface_hub.snapshot_download(MODEL, ignore_patterns="generation_config.json")
+    with pytest.raises(ModelError, match="not all of it"):
+        offline()
+
+
+def test_a_file_whose_absence_a_mirror_cannot_confirm_is_named(hub):
+    hub.is_mirror = True
+    hub.publish(MODEL, without(SINGLE, "generation_config.json"))
+    folder = download(MODEL)
+    with pytest.warns(RuntimeWarning, match=r"has no generation_config\.json"):
+        assert offline() == folder
+
+
+@pytest.mark.parametrize("to", [None, "folder"])
+def test_cached_weights_that_were_cut_off_are_fetched_again(hub, to):
+    hub.publish(MODEL, SHARDED)
+    (download(MODEL) / "part-2.safetensors").write_bytes(b"sec")
+    assert contents(download(MODEL, to=to)) == SHARDED
+
+
+def test_a_read_only_cache_serves_what_it_has(hub):
+    hub.publish(MODEL, SHARDED)
+    hub.publish("acme/other", SINGLE)
+    folder = download(MODEL)
+    with read_only(Path("cache")) as as_user:
+        assert as_user(download, MODEL) == folder
+        hub.publish(MODEL, SINGLE)
+        with pytest.warns(RuntimeWarning, match="using the cached commit .* cannot save"):
+            assert as_user(download, MODEL) == folder
+        with pytest.raises(ModelError, match=r"cannot save acme/other .*Permission.*HF_HOME"):
+            as_user(download, "acme/other")
+
+
+# A folder of the user's
+
+
+def assert_refused_and_untouched(folder, name, **options):
+    before = contents(folder)
+    with pytest.raises(ModelError, match=re.escape(f"{folder / name} is not a file of {MODEL}")):
+        download(MODEL, to=folder, **options)
+    assert contents(folder) == before
+
+
+@on_hub_and_mirror
+@pytest.mark.parametrize("name", SHARDED)
+def test_a_file_that_differs_is_refused_before_anything_is_written(hub, name):
+    hub.publish(MODEL, SHARDED)
+    folder = write("folder", {name: SHARDED[name].swapcase()})
+    assert_refused_and_untouched(folder, name)
+    assert not SHARDS.keys() & hub.downloads()
+
+    download(MODEL)
+    assert_refused_and_untouched(folder, name, local_files_only=True)
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_a_file_that_was_edited_after_its_download_is_not_passed_off(hub, name):
+    hub.publish(MODEL, SHARDED)
+    folder = download(MODEL, to="folder")
+    before = (folder / name).stat()
+    write(folder, {name: SHARDED[name].swapcase()})
+    os.utime(folder / name, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert_refused_and_untouched(folder, name)
+    assert_refused_and_untouched(folder, name, local_files_only=True)
+    hub.failure = no_network
+    assert_refused_and_untouched(folder, name)
+
+
+def test_a_fine_tune_from_the_hub_is_not_passed_off(hub):
+    hub.publish(MODEL, SINGLE)
+    hub.publish("acme/tuned", {**SINGLE, WEIGHTS: b"tuned weights"})
+    download(MODEL, to="original")
+    folder = download("acme/tuned", to="folder")
+    for local_files_only in (False, True):
+        assert_refused_and_untouched(folder, WEIGHTS, local_files_only=local_files_only)
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "adapter_config.json", "special_tokens_map.json"])
+def test_a_file_that_would_be_loaded_with_the_model_is_refused(hub, name):
+    hub.publish(MODEL, SHARDED)
+    folder = write(download(MODEL, to="folder"), {name: b"{}"})
+    for local_files_only in (False, True):
+        assert_refused_and_untouched(folder, name, local_files_only=local_files_only)
+
+
+def test_a_folder_is_not_updated_to_a_newer_commit(hub):
+    hub.publish(MODEL, SINGLE)
+    folder = download(MODEL, to="folder")
+    hub.publish(MODEL, {**SINGLE, WEIGHTS: b"more weights than before"})
+    assert_refused_and_untouched(folder, WEIGHTS)
+    assert contents(offline(to=folder)) == SINGLE
+
+
+def test_a_folder_follows_a_commit_that_changes_none_of_its_files(hub):
+    hub.publish(MODEL, SINGLE)
+    folder = download(MODEL, to="folder")
+    hub.publish(MODEL, SINGLE | CLUTTER)
+    assert download(MODEL, to=folder) == offline(to=folder) == folder
+    assert hub.downloads().count(WEIGHTS) == 1
+
+
+def test_files_are_compared_also_where_etags_are_not_their_sha256(hub):
+    hub.etag_of = lambda _, content: hashlib.md5(content).hexdigest()
+    hub.publish(MODEL, SINGLE)
+    assert_refused_and_untouched(write("tuned", {WEIGHTS: b"ALL the weights"}), WEIGHTS)
+    assert contents(download(MODEL, to=write("same", SINGLE))) == SINGLE
+
+
+@pytest.mark.parametrize("name", SHARDED)
+def test_a_failure_at_any_file_changes_nothing_of_the_users(hub, name):
+    own = {
+        "notes.txt": b"mine",
+        "LICENSE": b"my terms",
+        "tokenizer.json": SHARDED["tokenizer.json"],
+    }
+    hub.publish(MODEL, SHARDED)
+    folder = write("folder", own)
+    for hub.failure in failures_at(name):
+        with pytest.raises(ModelError, match=MODEL):
+            download(MODEL, to=folder)
+        assert own.items() <= contents(folder).items() < (own | SHARDED).items()
+        with pytest.raises(ModelError, match="not all of it"):
+            offline(to=folder)
+
+    hub.failure = None
+    assert contents(download(MODEL, to=folder)) == own | SHARDED
+
+
+def test_a_copy_from_the_cache_is_independent_of_it(hub):
+    hub.publish(MODEL, SINGLE)
+    snapshot = download(MODEL)
+    for local_files_only in (False, True):
+        folder = download(MODEL, to="folder", local_files_only=local_files_only)
+        write(folder, dict.fromkeys(SINGLE, b"edited"))
+        shutil.rmtree(folder)
+    assert contents(snapshot) == SINGLE
+    assert hub.downloads() == sorted(SINGLE)
+
+
+# Messages
 
 
 @pytest.mark.parametrize(
@@ -353,20 +521,19 @@ def test_an_unusable_repository_is_refused_before_its_weights_are_fetched(fake_h
         ("acme/tinny", None, None, "acme/tinny is neither a local path nor a model.*spelling"),
         ("acme/a--b", None, None, "acme/a--b is neither a local path nor a model"),
         ("acme/gated", None, None, "acme/gated is gated; accept its terms.*HF_TOKEN"),
-        ("acme/tiny", "v9", None, "acme/tiny has no revision 'v9'"),
-        ("acme/tiny", None, no_network, r"cannot download acme/tiny \(Name or.*network"),
-        ("acme/tiny", None, lambda _: httpx.Response(503), "HTTP 503 for acme/tiny; try again"),
-        ("acme/tiny", None, login_page, "a web page answered.*; sign in to the network"),
-        ("acme/tiny", None, fail_after_the_listing, "HTTP 403 for acme/tiny; check .* access"),
-        ("acme/tiny", None, drop_the_weights, r"\(Connection reset by peer\); check .* retry"),
-        ("acme/tiny", None, shorten_the_weights, "of size 15 but has size 3.*; check .* retry"),
+        (MODEL, "v9", None, "acme/tiny has no revision 'v9'"),
+        (MODEL, None, no_network, r"cannot download acme/tiny \(Server disconnected.*network"),
+        (MODEL, None, lambda _: Reply(503), "HTTP 503 for acme/tiny; try again"),
+        (MODEL, None, login_page, "a web page answered.*; sign in to the network"),
+        (MODEL, None, failing(WEIGHTS, Reply(403), ["HEAD"]), "HTTP 403 .*; check .* access"),
+        (MODEL, None, failing(WEIGHTS, Reply(200, b"all")), "size 15 but has size 3.*; check"),
     ],
 )
-def test_a_failed_download_gets_one_sentence(fake_hub, capsys, model, revision, failure, message):
-    fake_hub.publish("acme/tiny", SINGLE)
-    fake_hub.publish("acme/gated", SINGLE)
-    fake_hub.gated.add("acme/gated")
-    fake_hub.failure = failure
+def test_a_failed_download_gets_one_sentence(hub, capsys, model, revision, failure, message):
+    hub.publish(MODEL, SINGLE)
+    hub.publish("acme/gated", SINGLE)
+    hub.gated.add("acme/gated")
+    hub.failure = failure
     with pytest.raises(ModelError, match=message) as caught:
         InferenceEngine(model, revision=revision)
     assert "\n" not in str(caught.value)
@@ -376,45 +543,26 @@ def test_a_failed_download_gets_one_sentence(fake_hub, capsys, model, revision, 
     assert capsys.readouterr().err.endswith(f"warpfuse: {caught.value}\n")
 
 
-def test_a_full_disk_is_named(fake_hub, monkeypatch):
-    def write(*arguments, **options):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    fake_hub.publish("acme/tiny", SINGLE)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", write)
-    with pytest.raises(ModelError, match=r"cannot save acme/tiny in .*cache \(No space left"):
-        download("acme/tiny")
-
-
 @pytest.mark.parametrize("to", [None, "folder"])
-def test_weights_that_do_not_fit_leave_no_model(fake_hub, to):
-    files = {**SINGLE, "model.safetensors": bytes(2_000_000)}
-    fake_hub.publish("acme/tiny", files)
+def test_weights_that_do_not_fit_leave_no_model(hub, to):
+    files = {**SINGLE, WEIGHTS: bytes(2_000_000)}
+    hub.publish(MODEL, files)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
     try:
         with pytest.raises(ModelError, match=r"cannot save acme/tiny .*too large\); make room"):
-            download("acme/tiny", to=to)
+            download(MODEL, to=to)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert not list(Path().rglob("model.safetensors"))
-    assert contents(download("acme/tiny", to=to)) == files
+    assert not list(Path().rglob(WEIGHTS))
+    assert contents(download(MODEL, to=to)) == files
 
 
-@pytest.mark.parametrize(
-    "model", ["acme/tiny", Path("acme/absent"), "./absent", "/absent", "a/b/c", "x.safetensors"]
-)
-def test_a_path_never_reaches_the_hub(fake_hub, model):
-    Path("acme/tiny").mkdir(parents=True)
-    assert hub.resolve(model) == Path(model)
-    assert not fake_hub.requests
-
-
-def test_the_download_command_prints_the_folder_or_one_error(fake_hub, capsys):
-    fake_hub.publish("acme/tiny", SINGLE)
-    assert cli.main(["download", "acme/tiny", "--to", "here"]) == 0
+def test_the_download_command_prints_the_folder_or_one_error(hub, capsys):
+    hub.publish(MODEL, SINGLE)
+    assert cli.main(["download", MODEL, "--to", "here"]) == 0
     assert capsys.readouterr().out == "here\n"
-    assert contents(Path("here")) == SINGLE
+    assert contents("here") == SINGLE
 
     assert cli.main(["download", "acme/tinny"]) == 1
     output, errors = capsys.readouterr()

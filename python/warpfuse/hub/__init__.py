@@ -1,0 +1,76 @@
+"""Turns a Hugging Face id or URL into a local folder."""
+
+import os
+import re
+from pathlib import Path
+
+from warpfuse._arguments import as_bool, as_text, wrong_type
+from warpfuse.errors import ModelError
+
+_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_URL = re.compile(r"(https?://|hf://|huggingface\.co/|hf\.co/).*")
+# Any other file or folder in a URL may mean another model than the repository's own.
+_URL_PATHS = ("", "README.md", "config.json", "model.safetensors")
+
+
+def resolve(
+    model: str | os.PathLike[str], *, revision: str | None = None, local_files_only: bool = False
+) -> Path:
+    """The local path that `model` means. A path that exists wins over a hub id."""
+    if not isinstance(model, str | os.PathLike):
+        wrong_type("model", "a Hugging Face id or a path", model)
+    name = os.fsdecode(model)
+    if not name or "\0" in name:
+        raise ValueError(f"model must be a Hugging Face id or a path, not {name!r}")
+    names_repository = _URL.fullmatch(name) or (
+        _ID.fullmatch(name) and not name.endswith(".safetensors")
+    )
+    if isinstance(model, str) and names_repository and not os.path.lexists(name):
+        return download(name, revision=revision, local_files_only=local_files_only)
+    return _expanded(name)
+
+
+def download(
+    model: str,
+    *,
+    to: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    local_files_only: bool = False,
+) -> Path:
+    """Fetches a model into the Hugging Face cache, or into the folder `to`, and returns its folder.
+
+    A file in `to` that differs from the model's is an error, and is never replaced. If the hub
+    fails, the last complete copy in the cache is used, with a warning.
+    """
+    if revision is not None:
+        as_text("revision", revision)
+    if _URL.fullmatch(as_text("model", model)):
+        model, revision = _parse_url(model, revision)
+    if not _ID.fullmatch(model):
+        raise ModelError(f"{model!r} is not a Hugging Face id, which looks like owner/name")
+    folder = None if to is None else _expanded(to)
+
+    # Late, since huggingface_hub takes longer to import than a small model does to load.
+    from warpfuse.hub.snapshots import fetch_model
+
+    return fetch_model(model, revision, folder, as_bool("local_files_only", local_files_only))
+
+
+def _parse_url(url: str, revision: str | None) -> tuple[str, str | None]:
+    from huggingface_hub import constants, errors, parse_hf_uri
+
+    try:
+        uri = parse_hf_uri(url, endpoint=constants.ENDPOINT)
+    except errors.HfUriError:
+        uri = None
+    if uri is None or uri.type != "model" or uri.path_in_repo not in _URL_PATHS:
+        raise ModelError(
+            f"{url} is not the page of a model on the Hugging Face hub; give its id, owner/name"
+        )
+    if revision and uri.revision and revision != uri.revision:
+        raise ValueError(f"revision is {revision!r}, but the URL names {uri.revision!r}; give one")
+    return uri.id, revision or uri.revision
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)

@@ -1,0 +1,98 @@
+"""One commit of a repository, and which of its files make up the model."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+from warpfuse import _model_files, _native
+from warpfuse._model_files import CONFIG, INDEX, WEIGHTS
+from warpfuse.errors import ModelError
+
+ADAPTER_CONFIG = "adapter_config.json"
+# What `check_config` reads beside the config.
+_SETTINGS = ("quantize_config.json", "hf_quant_config.json")
+_OPTIONAL = (*_SETTINGS, *_model_files.OPTIONAL, "additional_chat_templates/tool_use.jinja")
+# The files that change what a folder loads as, merely by being there.
+LOADED = (CONFIG, ADAPTER_CONFIG, *_OPTIONAL, WEIGHTS, INDEX)
+_LICENCE = re.compile(r"LICENSE[\w.-]*")  # which `quantize` copies to its result
+
+
+class MissingFileError(ModelError):
+    """The commit's listing lacks a file that the model needs."""
+
+
+@dataclass(frozen=True)
+class Commit:
+    model: str
+    sha: str
+    sizes: Mapping[str, int]  # of all its files, in bytes, or 0 where that is not known
+    online: bool
+
+    def fetch(self, name: str, folder: Path | None = None) -> Path:
+        """Into the cache, or into `folder`, where it replaces any file of that name."""
+        file = self._download(name, folder, again=False)
+        # The client trusts a file that it has cached.
+        if file.suffix == ".safetensors" and file.stat().st_size < self.sizes[name]:
+            return self._download(name, folder, again=True)
+        return file
+
+    def fetch_small_files(self) -> list[str]:
+        """Caches all but the weights and gives their names. Refuses a model that cannot run."""
+        if ADAPTER_CONFIG in self.sizes:
+            raise ModelError(
+                f"{self.model} has an {ADAPTER_CONFIG}, and adapters are not supported; merge it "
+                "into its base model with PEFT's merge_and_unload, and save that"
+            )
+        self._require(CONFIG)
+        config = self.fetch(CONFIG)
+        for name in self.sizes.keys() & _SETTINGS:
+            self.fetch(name)
+        _native.check_config(config)
+        names = [name for name in self.sizes if name in _OPTIONAL or _LICENCE.fullmatch(name)]
+        if (weights := self._weights()).endswith(".json"):
+            names.append(weights)
+        for name in names:
+            self.fetch(name)
+        return [CONFIG, *names]
+
+    def weight_files(self) -> list[str]:
+        weights = self._weights()
+        names = _model_files.shards(self.fetch(weights)) if weights.endswith(".json") else [weights]
+        for name in names:
+            self._require(name)
+        return names
+
+    def _weights(self) -> str:
+        name = _model_files.weights_name(self.fetch(CONFIG), self.sizes)
+        self._require(name)
+        return name
+
+    def _require(self, name: str) -> None:
+        if name in self.sizes:
+            return
+        suffixes = {Path(file).suffix for file in self.sizes}
+        if ".gguf" in suffixes and ".safetensors" not in suffixes:
+            problem = "has only GGUF weights; use the id of the model that it was converted from"
+        elif suffixes & {".bin", ".pt", ".pth"} and ".safetensors" not in suffixes:
+            problem = (
+                "has only pickled PyTorch weights, which can run code when read; use a copy with "
+                "safetensors weights, or convert it with transformers' save_pretrained"
+            )
+        else:
+            problem = f"has no {name}; use the id of a whole model, or another revision"
+        raise MissingFileError(f"{self.model} {problem}")
+
+    def _download(self, name: str, folder: Path | None, *, again: bool) -> Path:
+        return Path(
+            hf_hub_download(
+                self.model,
+                name,
+                revision=self.sha,
+                local_dir=folder,
+                force_download=again,
+                local_files_only=not self.online,
+            )
+        )
