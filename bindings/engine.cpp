@@ -7,6 +7,7 @@
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
 #include "bindings/python_mask.h"
+#include "runtime/deployment.h"
 
 namespace py = pybind11;
 
@@ -45,8 +46,10 @@ void bind_options(py::module_& module) {
       .def_readwrite("ignore_eos", &SamplingParams::ignore_eos)
       .def_readwrite("logprobs", &SamplingParams::logprobs)
       .def_readwrite("prompt_logprobs", &SamplingParams::prompt_logprobs)
-      .def("set_mask", [](SamplingParams& params, py::function next) {
-        params.mask = python_mask(std::move(next));
+      .def_readwrite("cache_salt", &SamplingParams::cache_salt)
+      .def_readwrite("n", &SamplingParams::n)
+      .def("set_mask", [](SamplingParams& params, py::function start) {
+        params.mask = python_mask(std::move(start));
       });
 }
 
@@ -107,6 +110,7 @@ py::dict to_python(const EngineInfo& info) {
   fields["prefill"] = info.prefill;
   fields["prefill_weight_bytes"] = info.prefill_weight_bytes;
   fields["eos_token_ids"] = py::tuple(py::cast(info.eos_token_ids));
+  fields["default_temperature"] = info.default_temperature;
   return fields;
 }
 
@@ -153,17 +157,20 @@ void bind_stream(py::module_& module) {
       });
 }
 
-// Returns the engine and what it warned of.
-auto load(const std::filesystem::path& model, EngineOptions options) {
+// Returns the engine, its tokenizer or null, and what it warned of.
+auto load_engine(const std::filesystem::path& model, EngineOptions options) {
   std::vector<std::string> warnings;
+  std::shared_ptr<Tokenizer> tokenizer;
   Engine* engine = nullptr;
   {
     WithoutGil released;
     options.warn = [&](const std::string& warning) { warnings.push_back(warning); };
     options.poll = [&] { released.check_signals(); };
-    engine = new Engine(model, options);
+    const Deployment deployment = deploy(model, options);
+    tokenizer = std::const_pointer_cast<Tokenizer>(deployment.tokenizer);
+    engine = new Engine(deployment);
   }
-  return std::pair(Owned<Engine>(engine), std::move(warnings));
+  return std::tuple(Owned<Engine>(engine), std::move(tokenizer), std::move(warnings));
 }
 
 template <auto kMethod>
@@ -214,7 +221,7 @@ void bind_engine(py::module_& module) {
       .def("score", &evaluate<&Engine::score>)
       .def("info", [](const Engine& engine) { return to_python(engine.info()); })
       .def("close", &Engine::close, Released());
-  module.def("load", &load);
+  module.def("load", &load_engine);
 }
 
 }  // namespace warpfuse

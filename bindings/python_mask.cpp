@@ -42,19 +42,24 @@ class Visit {
   std::optional<py::gil_scoped_acquire> gil_;
 };
 
-void release_function(py::function* function) {
-  if (const Visit visit; visit.admitted()) delete function;
+// Any thread may copy and drop the result.
+std::shared_ptr<py::function> share(py::function function) {
+  const auto release = [](py::function* held) {
+    if (const Visit visit; visit.admitted()) delete held;
+  };
+  return {new py::function(std::move(function)), release};
 }
 
 }  // namespace
 
-TokenMask python_mask(py::function next) {
-  const std::shared_ptr<py::function> shared(new py::function(std::move(next)), release_function);
-  return [shared](std::span<const int32_t> output, std::span<uint32_t> allowed) {
+TokenMask python_mask(py::function start) {
+  return [start = share(std::move(start)), next = std::shared_ptr<py::function>()](
+             std::span<const int32_t> output, std::span<uint32_t> allowed) mutable {
     const Visit visit;
     if (!visit.admitted()) throw Error("Python is exiting");
     try {
-      const py::bytes words = output.empty() ? (*shared)(py::none()) : (*shared)(output.back());
+      if (!next) next = share((*start)());
+      const py::bytes words = output.empty() ? (*next)(py::none()) : (*next)(output.back());
       const std::string_view bytes = words;
       std::memcpy(allowed.data(), bytes.data(), std::min(bytes.size(), allowed.size_bytes()));
     } catch (const py::error_already_set& error) {

@@ -6,9 +6,9 @@
 
 namespace warpfuse {
 
-// `next` takes the latest token, or None at first, and gives the mask's words as bytes. It must
-// hold no reference to the engine.
-TokenMask python_mask(pybind11::function next);
+// `start` is called once for each request, and gives a function that takes the latest token, or
+// None at first, and gives the mask's words as bytes. Neither may hold a reference to the engine.
+TokenMask python_mask(pybind11::function start);
 
 // Makes Python, as it exits, wait for the calls under way and refuse later ones.
 void guard_masks_at_exit();

@@ -44,13 +44,18 @@ struct LoadedModel {
     }
     auto [results, finish, error] = request->read(0, request->task().results);
     if (error) std::rethrow_exception(error);
-    if (finish == FinishReason::kCancelled) fail_closed();
     return goal == Goal::kLogits ? request->take_logits() : std::move(results.logprobs);
   }
 
   const TaskFactory tasks;
   GenerationLoop loop;
 };
+
+EngineInfo info_of(const Deployment& deployment) {
+  EngineInfo info = deployment.info;
+  info.default_temperature = default_temperature(deployment.checkpoint.generation);
+  return info;
+}
 
 }  // namespace
 
@@ -77,7 +82,7 @@ Engine::Engine(const RandomShape& shape, const EngineOptions& options)
     : Engine(deploy(shape, options)) {}
 
 Engine::Engine(const Deployment& deployment)
-    : state_(new State{deployment.info, std::make_shared<LoadedModel>(deployment)}) {}
+    : state_(new State{info_of(deployment), std::make_shared<LoadedModel>(deployment)}) {}
 
 Engine::Engine(Engine&&) noexcept = default;
 
@@ -101,6 +106,10 @@ Completion Engine::complete(const Prompt& prompt, const SamplingParams& params) 
 }
 
 Stream Engine::stream(const Prompt& prompt, const SamplingParams& params) {
+  if (params.n > 1) {
+    fail<std::invalid_argument>("n is ", params.n, ", but this call gives one result; use ",
+                                "stream_all");
+  }
   return std::move(stream_all({&prompt, 1}, {&params, 1}).front());
 }
 
@@ -116,13 +125,15 @@ std::vector<Stream> Engine::stream_all(std::span<const Prompt> prompts,
   std::vector<Stream> streams;
   for (size_t index = 0; index < prompts.size(); ++index) {
     try {
-      Task task = model->tasks.generation(prompts[index], params[params.size() == 1 ? 0 : index]);
-      requests.push_back(std::make_shared<Request>(std::move(task), start));
+      const SamplingParams& own = params[params.size() == 1 ? 0 : index];
+      for (Task& task : model->tasks.generations(prompts[index], own)) {
+        requests.push_back(std::make_shared<Request>(std::move(task), start));
+        streams.push_back(Stream(std::make_unique<Stream::State>(requests.back())));
+      }
     } catch (const std::invalid_argument& error) {
       if (prompts.size() == 1) throw;
       fail<std::invalid_argument>("prompts[", index, "]: ", error.what());
     }
-    streams.push_back(Stream(std::make_unique<Stream::State>(requests.back())));
   }
   model->loop.submit(std::move(requests));
   return streams;
@@ -142,7 +153,7 @@ TokenIds Engine::tokenize_mixed(std::string_view text,
   ranges.reserve(plain.size());
   for (const auto& [begin, end] : plain) ranges.push_back({begin, end});
   return state_->model()->tasks.require_tokenizer().encode(
-      text, {.add_special_tokens = false, .plain_ranges = ranges});
+      text, {.add_special_tokens = false, .plain_ranges = ranges, .split_added_tokens = true});
 }
 
 std::string Engine::token_bytes(int32_t id) const {

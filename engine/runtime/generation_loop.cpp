@@ -52,7 +52,8 @@ void GenerationLoop::stop() {
 void GenerationLoop::run() {
   try {
     while (take_arrivals()) advance();
-    scheduler_.end_all(nullptr);
+    scheduler_.end_all(
+        std::make_exception_ptr(Error("the engine was closed before this request had ended")));
     while (scheduler_.steps_in_flight() > 0) scheduler_.finish_step(backend_->collect());
   } catch (const std::exception& error) {
     // What the device holds is now unknown, and wrong tokens would be worse than none.

@@ -26,7 +26,7 @@ class GenerationLoop {
   // Throws likewise.
   EngineStats stats();
 
-  // Cancels every request, waits for the device and destroys the back end.
+  // Fails every unfinished request, waits for the device and destroys the back end.
   void stop();
 
  private:

@@ -20,8 +20,10 @@ PagePool::PagePool(int pages) : pages_(pages), index_(pages) {
   for (int page = 0; page < pages; ++page) pages_[page].place = free_.insert(free_.end(), page);
 }
 
-bool PagePool::take(int count, std::span<const int32_t> prompt, PageTable& table) {
-  if (count - held_pages_of(prompt) > free_pages()) return false;
+bool PagePool::take(int count, std::span<const int32_t> prompt, PageTable& table,
+                    const CacheSalt& salt) {
+  if (count - held_pages_of(prompt, salt) > free_pages()) return false;
+  table.prefix = {.salt = salt};
   reuse(prompt, table);
   while (std::ssize(table.pages) < count) {
     const int32_t page = table.pages.emplace_back(free_.front());
@@ -57,13 +59,12 @@ void PagePool::give_back(PageTable& table) {
   for (const int32_t page : std::views::reverse(table.pages)) release(page);
   table.pages.clear();
   table.shared = 0;
-  table.prefix = Prefix::kEmpty;
 }
 
 // Those that reuse() would find and that are not free.
-int PagePool::held_pages_of(std::span<const int32_t> prompt) const {
+int PagePool::held_pages_of(std::span<const int32_t> prompt, const CacheSalt& salt) const {
   int held = 0;
-  Prefix prefix = Prefix::kEmpty;
+  Prefix prefix{.salt = salt};
   for (int index = 0; index < whole_pages(prompt); ++index) {
     const auto found = index_.find(prefix, page_of(prompt, index));
     if (!found) break;

@@ -19,8 +19,8 @@ constexpr Int pages_for(Int tokens) {
 // One sequence's pages.
 struct PageTable {
   std::vector<int32_t> pages;
-  int shared = 0;                  // of the first ones, which have been reused or offered
-  Prefix prefix = Prefix::kEmpty;  // that those hold
+  int shared = 0;  // of the first ones, which have been reused or offered
+  Prefix prefix;   // that those hold
 };
 
 // A page that nobody holds keeps its prefix until it is needed for something else. No call
@@ -30,8 +30,9 @@ class PagePool {
   explicit PagePool(int pages);
 
   // Gives an empty table `count` pages, or none and returns false. It reuses what it can of
-  // `prompt`.
-  bool take(int count, std::span<const int32_t> prompt, PageTable& table);
+  // `prompt`. The table shares pages only with those of an equal `salt`.
+  bool take(int count, std::span<const int32_t> prompt, PageTable& table,
+            const CacheSalt& salt = nullptr);
 
   // Trades the first unwritten pages of a table for any that hold whole pages of `prompt` already.
   void reuse(std::span<const int32_t> prompt, PageTable& table);
@@ -52,7 +53,7 @@ class PagePool {
     int holders = 0;
   };
 
-  int held_pages_of(std::span<const int32_t> prompt) const;
+  int held_pages_of(std::span<const int32_t> prompt, const CacheSalt& salt) const;
   void hold(int32_t page);
   void release(int32_t page);
 

@@ -1,6 +1,9 @@
 #include "runtime/prefix_index.h"
 
 #include <algorithm>
+#include <functional>
+#include <string_view>
+#include <tuple>
 #include <utility>
 
 namespace warpfuse {
@@ -9,12 +12,12 @@ PrefixIndex::PrefixIndex(int pages) : pages_(pages) {
   for (Page& page : pages_) page.spare = entries_.extract(entries_.try_emplace({}).first);
 }
 
-std::optional<PrefixIndex::Entry> PrefixIndex::find(Prefix before, Tokens tokens) const {
+std::optional<PrefixIndex::Entry> PrefixIndex::find(const Prefix& before, Tokens tokens) const {
   const auto found = entries_.find(key_of(before, tokens));
   return found == entries_.end() ? std::nullopt : std::optional(found->second);
 }
 
-Prefix PrefixIndex::add(Prefix before, Tokens tokens, int32_t page) {
+Prefix PrefixIndex::add(const Prefix& before, Tokens tokens, int32_t page) {
   if (const auto twin = find(before, tokens)) return twin->prefix;
   auto& [spare, listed] = pages_[page];
   spare.key() = key_of(before, tokens);
@@ -27,9 +30,17 @@ void PrefixIndex::forget(int32_t page) {
   if (lists(page)) pages_[page].spare = entries_.extract(pages_[page].listed);
 }
 
-PrefixIndex::Key PrefixIndex::key_of(Prefix before, Tokens tokens) {
+bool PrefixIndex::Key::operator<(const Key& other) const {
+  const auto contents = [](const Key& key) {
+    const auto& [name, salt] = key.before;
+    return std::make_tuple(name, salt ? *salt : std::string_view(), std::cref(key.tokens));
+  };
+  return contents(*this) < contents(other);
+}
+
+PrefixIndex::Key PrefixIndex::key_of(const Prefix& before, Tokens tokens) {
   Key key{before, {}};
-  std::ranges::copy(tokens, key.second.begin());
+  std::ranges::copy(tokens, key.tokens.begin());
   return key;
 }
 

@@ -4,19 +4,27 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "model/batch.h"
 
 namespace warpfuse {
 
-// Names some whole pages of tokens from a sequence's start. No name is given out twice, so what
-// follows a forgotten prefix can never be found again.
-enum class Prefix : uint64_t { kEmpty };
+// Shared, so that a copy does not allocate. Null stands for the empty salt.
+using CacheSalt = std::shared_ptr<const std::string>;
 
-// Compares the tokens themselves, never a hash of them. Only the constructor allocates.
+// Some whole pages of tokens from a sequence's start. No name is given out twice, so what follows
+// a forgotten prefix can never be found again.
+struct Prefix {
+  uint64_t name = 0;  // 0 for no pages
+  CacheSalt salt;     // what tells the prefixes of no pages apart; null in all others
+};
+
+// Compares the salts and tokens themselves, never a hash of them. Only the constructor allocates.
 class PrefixIndex {
  public:
   using Tokens = std::span<const int32_t, kPageTokens>;
@@ -28,16 +36,21 @@ class PrefixIndex {
 
   explicit PrefixIndex(int pages);
 
-  std::optional<Entry> find(Prefix before, Tokens tokens) const;
+  std::optional<Entry> find(const Prefix& before, Tokens tokens) const;
 
   // Lists a page that is not listed, unless another one has the same contents.
-  Prefix add(Prefix before, Tokens tokens, int32_t page);
+  Prefix add(const Prefix& before, Tokens tokens, int32_t page);
 
   bool lists(int32_t page) const { return pages_[page].spare.empty(); }
   void forget(int32_t page);
 
  private:
-  using Key = std::pair<Prefix, std::array<int32_t, kPageTokens>>;
+  struct Key {
+    Prefix before;
+    std::array<int32_t, kPageTokens> tokens;
+
+    bool operator<(const Key& other) const;
+  };
   using Entries = std::map<Key, Entry>;
 
   // Each has a node of its own, which is in the map or else spare.
@@ -46,7 +59,7 @@ class PrefixIndex {
     Entries::iterator listed;
   };
 
-  static Key key_of(Prefix before, Tokens tokens);
+  static Key key_of(const Prefix& before, Tokens tokens);
 
   Entries entries_;
   std::vector<Page> pages_;

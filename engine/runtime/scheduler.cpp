@@ -25,7 +25,7 @@ std::span<const Scheduler::Admission> Scheduler::admit() {
     const Task& task = waiting_.front()->task();
     const auto free = std::ranges::find_if(slots_, [](auto& slot) { return !slot.request; });
     if (free == slots_.end()) break;
-    if (!pool_.take(pages_for(task.rows()), task.reusable_prompt(), free->table)) break;
+    if (!pool_.take(pages_for(task.rows()), task.reusable_prompt(), free->table, task.salt)) break;
     free->request = std::move(waiting_.front());
     free->started = false;
     free->position = 0;

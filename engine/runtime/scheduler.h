@@ -48,7 +48,7 @@ class Scheduler {
   // Hands out the results of the oldest step in flight.
   void finish_step(std::span<const RowResult> results);
 
-  // Ends every request, with `error` or else as cancelled.
+  // Ends every request with `error`.
   void end_all(const std::exception_ptr& error);
 
   int steps_in_flight() const { return static_cast<int>(started_ - finished_); }

@@ -16,6 +16,7 @@ namespace {
 using std::invalid_argument;
 
 constexpr int kDefaultMaxTokens = 256;
+constexpr int kMaxResults = 65536;  // of a prompt
 
 // Far beyond any useful value, yet small enough that a biased and penalised logit stays finite.
 constexpr float kMaxPenalty = 1e6F;
@@ -50,6 +51,15 @@ uint64_t fresh_seed() {
   return std::uniform_int_distribution<uint64_t>()(entropy);
 }
 
+// For a request that gives no temperature. Options that mean nothing to greedy decoding ask for
+// sampling.
+float implied_temperature(const SamplingParams& params, const GenerationDefaults& defaults) {
+  const bool samples = params.top_k || params.top_p || params.min_p || params.n > 1;
+  if (!samples) return default_temperature(defaults);
+  const float stored = defaults.temperature.value_or(0);
+  return stored == 0 ? 1 : stored;
+}
+
 void refuse_unsupported(std::span<const UnsupportedSetting> settings, const Task& task) {
   const Decoding decoding{.samples = task.sampler.temperature > 0,
                           .stops_at_eos = !task.eos_tokens.empty(),
@@ -81,11 +91,24 @@ void check_room_for_logits(const Task& task) {
 
 }  // namespace
 
+float default_temperature(const GenerationDefaults& defaults) {
+  return defaults.do_sample ? defaults.temperature.value_or(1) : 0;
+}
+
+std::vector<Task> TaskFactory::generations(const Prompt& prompt,
+                                           const SamplingParams& params) const {
+  const int count = Range<int>{"n", 1, kMaxResults}.check(params.n);
+  std::vector<Task> tasks(count, generation(prompt, params));
+  for (int index = 0; index < count; ++index) tasks[index].sampler.seed += index;
+  return tasks;
+}
+
 Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params) const {
   Task task{
       .prompt = tokens_of(prompt),
       .vocab_size = vocab_size,
       .shares_pages = prefix_cache && !params.prompt_logprobs,
+      .salt = std::make_shared<const std::string>(params.cache_salt),
       .sampler = sampler_of(params),
       .biases = biases_of(params),
       .eos_tokens = params.ignore_eos ? TokenIds{} : defaults.eos_tokens,
@@ -175,7 +198,7 @@ int TaskFactory::output_limit(int prompt_size, std::optional<int> max_tokens) co
 
 SamplerSettings TaskFactory::sampler_of(const SamplingParams& params) const {
   using Real = Range<float>;
-  const float stored_temperature = defaults.do_sample ? defaults.temperature.value_or(1) : 0;
+  const float stored_temperature = implied_temperature(params, defaults);
   SamplerSettings sampler{
       .temperature = Real{"temperature", 0}.choose(params.temperature, stored_temperature, 0),
       .top_k = Range<int>{"top_k", 0}.choose(params.top_k, defaults.top_k, 0),

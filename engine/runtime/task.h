@@ -12,6 +12,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "model/batch.h"
+#include "runtime/prefix_index.h"
 #include "text/tokenizer.h"
 
 namespace warpfuse {
@@ -26,7 +27,8 @@ struct Task {
   int scored_rows = 0;  // of the prompt, whose results come before the generated tokens
   int vocab_size = 0;
   bool shares_pages = false;  // through the prefix cache; only in generation
-  int most_drafted = 0;       // in a step
+  CacheSalt salt;
+  int most_drafted = 0;  // in a step
 
   SamplerSettings sampler;
   std::vector<TokenBias> biases;
@@ -50,6 +52,9 @@ struct Task {
   }
 };
 
+// Of a request that sets no option. 0 is greedy.
+float default_temperature(const GenerationDefaults& defaults);
+
 // Makes the tasks of one engine. Whatever it lets through fits that engine and can run to its end.
 struct TaskFactory {
   int vocab_size = 0;
@@ -60,13 +65,15 @@ struct TaskFactory {
   bool prefix_cache = false;
   int speculate = 0;
 
-  Task generation(const Prompt& prompt, const SamplingParams& params) const;
+  // One for each of params.n.
+  std::vector<Task> generations(const Prompt& prompt, const SamplingParams& params) const;
   Task evaluation(const Prompt& prompt, Goal goal, RowKind kind) const;
 
   const Tokenizer& require_tokenizer() const;
   void check_ids(std::span<const int32_t> ids, std::string_view argument) const;
 
  private:
+  Task generation(const Prompt& prompt, const SamplingParams& params) const;
   TokenIds tokens_of(const Prompt& prompt) const;
   int output_limit(int prompt_size, std::optional<int> max_tokens) const;
   SamplerSettings sampler_of(const SamplingParams& params) const;

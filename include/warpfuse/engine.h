@@ -48,7 +48,8 @@ struct EngineOptions {
 // throws, the request fails. It runs on the engine's thread, and must not call the engine.
 using TokenMask = std::function<void(std::span<const int32_t> output, std::span<uint32_t> allowed)>;
 
-// Unset values come from the model's generation_config.json.
+// Unset values come from the model's generation_config.json. Without a temperature, top_k, top_p,
+// min_p or an n above 1 turns sampling on, at the model's temperature or else 1.
 struct SamplingParams {
   std::optional<int> max_tokens;  // unset: 256, or up to the context's end
   std::optional<float> temperature;
@@ -65,6 +66,8 @@ struct SamplingParams {
   std::optional<int> logprobs;   // alternatives per token, 0 to 20
   bool prompt_logprobs = false;  // scores the prompt too, and so bypasses the prefix cache
   TokenMask mask;                // each request gets its own copy
+  std::string cache_salt;        // requests share cached pages only if their salts are equal
+  int n = 1;                     // requests that stream_all makes of a prompt; the ith has seed + i
 };
 
 using TokenIds = std::vector<int32_t>;
@@ -120,7 +123,8 @@ struct EngineInfo {
   std::string prefill;              // "exact", or what prompts quantise activations to
   size_t prefill_weight_bytes = 0;  // of a second copy for prompts; weight_bytes includes it
   TokenIds eos_token_ids;
-  std::string kv_cache_dtype;  // `dtype`, or "fp8"
+  std::string kv_cache_dtype;     // `dtype`, or "fp8"
+  float default_temperature = 0;  // of a request that sets no option; 0 is greedy
 };
 
 // What an engine was doing between its last two steps.
@@ -190,13 +194,14 @@ class Engine {
   Completion complete(const Prompt& prompt, const SamplingParams& params = {});
   Stream stream(const Prompt& prompt, const SamplingParams& params = {});
   // Checks all prompts, then queues them together. `params` has one entry, or one per prompt.
+  // A prompt's `n` streams follow each other.
   std::vector<Stream> stream_all(std::span<const Prompt> prompts,
                                  std::span<const SamplingParams> params);
 
   TokenIds tokenize(std::string_view text, bool add_special_tokens = true,
                     bool split_special_tokens = false) const;
-  // For a rendered template. It adds no special token, and matches none that overlaps one of the
-  // `plain` ranges of bytes, each from its first to one past its last.
+  // For a rendered template. It adds no special token, and matches no added token that overlaps
+  // one of the `plain` ranges of bytes, each from its first to one past its last.
   TokenIds tokenize_mixed(std::string_view text,
                           std::span<const std::pair<size_t, size_t>> plain) const;
   // What a token spells in the middle of a text. It need not be whole characters.
@@ -212,7 +217,7 @@ class Engine {
   // Throws if the engine has failed or is closed.
   EngineStats stats() const;
 
-  // Cancels what is running and returns all memory. Later calls throw, except info() and close().
+  // Returns all memory. Unfinished requests and later calls throw, except info() and close().
   void close();
 
  private:

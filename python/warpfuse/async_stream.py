@@ -51,6 +51,11 @@ class AsyncStream:
         """Everything from the first token on. Awaiting it waits for the request to end."""
         return self._complete()
 
+    @property
+    def done(self) -> bool:
+        """Whether the request has ended, however much of it is still to be read."""
+        return self._request.wait_for_end(0.0)
+
     def cancel(self) -> None:
         """Ends the request, if it is still running. Any thread may call this."""
         self._request.cancel()

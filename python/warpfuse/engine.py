@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from warpfuse import _native, hub
@@ -20,9 +21,11 @@ from warpfuse._arguments import (
     as_token_ids,
 )
 from warpfuse.async_stream import AsyncStream
+from warpfuse.chat.files import TemplateFiles
+from warpfuse.errors import ModelError
 from warpfuse.progress import Progress
 from warpfuse.results import Completion, EngineInfo, EngineStats
-from warpfuse.sampling import SamplingKeywords, SamplingParams, native_params
+from warpfuse.sampling import SamplingKeywords, SamplingParams, merge_params, native_params
 from warpfuse.stream import Stream, wait_for_all
 
 if TYPE_CHECKING:
@@ -40,6 +43,15 @@ if TYPE_CHECKING:
     Prompts = Sequence[Prompt]
     Params = SamplingParams | Sequence[SamplingParams] | None
 
+    class ListKeywords(SamplingKeywords, total=False):
+        params: Params
+        progress: bool
+
+    class ChatKeywords(SamplingKeywords, total=False):
+        tools: Tools | None
+        template_kwargs: Mapping[str, Any] | None
+        params: SamplingParams | None
+
 
 class InferenceEngine:
     """A model loaded on one device. Many threads may call it, and their requests share a batch.
@@ -49,9 +61,10 @@ class InferenceEngine:
         device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is a usable one.
         precision: The weights' type: "fp32", "fp16" or "bf16", or "int8", "fp8" or "int4" to
             quantise them while they load. "auto" keeps what is stored, except that FP32 becomes
-            FP16 on a GPU.
-        dtype: The activations' type. With quantised weights it is "fp16" by default, or "bf16", or
-            on the CPU "fp32". Unquantised weights compute in their own type.
+            FP16 on a GPU. Here and in `dtype`, "float32", "float16" and "bfloat16" work too.
+        dtype: The activations' type. With quantised weights it is "fp16", "bf16", or on the CPU
+            "fp32", and "auto" is BF16 for a checkpoint stored in BF16 and otherwise FP16.
+            Unquantised weights compute in their own type.
         group_size: How many quantised weights share a scale: 32 (not in FP8), 64 or 128. By
             default it follows the model's width.
         prefill: How prompts are multiplied: "exact", or "fp8" or "int8" to quantise their
@@ -110,9 +123,9 @@ class InferenceEngine:
             options.threads = as_int("threads", threads)
 
         path = hub.resolve(model, revision=revision, local_files_only=local_files_only)
-        self._engine, messages = _native.load(path, options)
+        self._template_files = TemplateFiles(_native.model_folder(path).absolute())
+        self._engine, self._tokenizer, messages = _native.load(path, options)
         self._info = EngineInfo(**self._engine.info())
-        self._folder = _native.model_folder(path).absolute()
         self._model = os.fspath(model)
         try:
             for message in messages:
@@ -132,73 +145,66 @@ class InferenceEngine:
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # a str is also a sequence of str
-        self,
-        prompt: Prompt,
-        *,
-        params: Params = None,
-        progress: bool = True,
-        **sampling: Unpack[SamplingKeywords],
+        self, prompt: Prompt, *, n: None = None, **options: Unpack[ListKeywords]
     ) -> str: ...
     @overload
-    def generate(
-        self,
-        prompt: Prompts,
-        *,
-        params: Params = None,
-        progress: bool = True,
-        **sampling: Unpack[SamplingKeywords],
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, *, n: int, **options: Unpack[ListKeywords]
     ) -> list[str]: ...
+    @overload
+    def generate(
+        self, prompt: Prompts, *, n: None = None, **options: Unpack[ListKeywords]
+    ) -> list[str]: ...
+    @overload
+    def generate(
+        self, prompt: Prompts, *, n: int, **options: Unpack[ListKeywords]
+    ) -> list[list[str]]: ...
     def generate(
         self,
         prompt: Prompt | Prompts,
         *,
         params: Params = None,
         progress: bool = True,
-        **sampling: Unpack[SamplingKeywords],
-    ) -> str | list[str]:
+        **sampling: Any,
+    ) -> Any:
         """The text that continues a prompt. A list of prompts runs as a batch and gives a list.
 
         A prompt is a str or a sequence of token ids. `sampling` takes the fields of
         SamplingParams, and overrides `params`, which is one SamplingParams or one per prompt.
+        With `n`, each prompt gives a list of that many texts.
         A list that takes over a second draws a bar on a terminal, unless `progress` is False.
         """
-        result = self.complete(prompt, params=params, progress=progress, **sampling)
-        return [each.text for each in result] if isinstance(result, list) else result.text
+        return _texts(self.complete(prompt, params=params, progress=progress, **sampling))
 
     @overload
     def complete(  # type: ignore[overload-overlap]  # a str is also a sequence of str
-        self,
-        prompt: Prompt,
-        *,
-        params: Params = None,
-        progress: bool = True,
-        **sampling: Unpack[SamplingKeywords],
+        self, prompt: Prompt, *, n: None = None, **options: Unpack[ListKeywords]
     ) -> Completion: ...
     @overload
-    def complete(
-        self,
-        prompt: Prompts,
-        *,
-        params: Params = None,
-        progress: bool = True,
-        **sampling: Unpack[SamplingKeywords],
+    def complete(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, *, n: int, **options: Unpack[ListKeywords]
     ) -> list[Completion]: ...
+    @overload
+    def complete(
+        self, prompt: Prompts, *, n: None = None, **options: Unpack[ListKeywords]
+    ) -> list[Completion]: ...
+    @overload
+    def complete(
+        self, prompt: Prompts, *, n: int, **options: Unpack[ListKeywords]
+    ) -> list[list[Completion]]: ...
     def complete(
         self,
         prompt: Prompt | Prompts,
         *,
         params: Params = None,
         progress: bool = True,
-        **sampling: Unpack[SamplingKeywords],
-    ) -> Completion | list[Completion]:
+        **sampling: Any,
+    ) -> Any:
         """As `generate`, with token ids, log-probabilities, the reason for stopping and timings."""
         prompts, is_list = as_prompts(prompt)
-        bar = Progress(as_bool("progress", progress) and is_list)
-        with bar, ExitStack() as running:  # a failure or Ctrl-C cancels every request
-            requests = self._start(prompts, params, sampling)
-            streams = [running.enter_context(Stream(each, self._engine)) for each in requests]
-            completions = wait_for_all(streams, self._info.max_batch, bar)
-        return completions if is_list else completions[0]
+        entries = merge_params(params, sampling, len(prompts))
+        results = self._complete(prompts, entries, as_bool("progress", progress) and is_list)
+        return results if is_list else results[0]
 
     def stream(
         self,
@@ -208,8 +214,7 @@ class InferenceEngine:
         **sampling: Unpack[SamplingKeywords],
     ) -> Stream:
         """Starts one request, whose text can be read as it is generated."""
-        [request] = self._start([as_prompt("prompt", prompt)], params, sampling)
-        return Stream(request, self._engine)
+        return Stream(self._start_one(as_prompt("prompt", prompt), params, sampling), self._engine)
 
     def astream(
         self,
@@ -219,9 +224,17 @@ class InferenceEngine:
         **sampling: Unpack[SamplingKeywords],
     ) -> AsyncStream:
         """As `stream`, for asyncio: waiting for a token leaves the event loop free."""
-        [request] = self._start([as_prompt("prompt", prompt)], params, sampling)
+        request = self._start_one(as_prompt("prompt", prompt), params, sampling)
         return AsyncStream(request, self._engine)
 
+    @overload
+    def chat(
+        self, messages: Messages, *, n: None = None, **options: Unpack[ChatKeywords]
+    ) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: Messages, *, n: int, **options: Unpack[ChatKeywords]
+    ) -> list[Completion]: ...
     def chat(
         self,
         messages: Messages,
@@ -229,16 +242,15 @@ class InferenceEngine:
         tools: Tools | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
         params: SamplingParams | None = None,
-        **sampling: Unpack[SamplingKeywords],
-    ) -> Completion:
-        """The reply to a conversation, through the model's own chat template.
+        **sampling: Any,
+    ) -> Completion | list[Completion]:
+        """The reply to a conversation, or a list of `n`, through the model's own chat template.
 
         With `tools`, calls are taken out of the reply's text and put in its `tool_calls`.
         `template_kwargs` sets variables of the template, such as `enable_thinking`.
         """
-        return self.chat_stream(
-            messages, tools=tools, template_kwargs=template_kwargs, params=params, **sampling
-        ).completion
+        prompt = self.chat_prompt(messages, tools=tools, template_kwargs=template_kwargs)
+        return self._complete([prompt], merge_params(params, sampling, 1), tools=tools)[0]
 
     def chat_stream(
         self,
@@ -251,8 +263,7 @@ class InferenceEngine:
     ) -> Stream:
         """As `chat`, but the reply can be read as it is generated."""
         prompt = self.chat_prompt(messages, tools=tools, template_kwargs=template_kwargs)
-        [request] = self._start([prompt], params, sampling)
-        return Stream(request, self._engine, tools)
+        return Stream(self._start_one(prompt, params, sampling), self._engine, tools)
 
     def achat_stream(
         self,
@@ -265,7 +276,7 @@ class InferenceEngine:
     ) -> AsyncStream:
         """As `chat_stream`, for asyncio."""
         prompt = self.chat_prompt(messages, tools=tools, template_kwargs=template_kwargs)
-        return self._areply(prompt, tools, params, **sampling)
+        return AsyncStream(self._start_one(prompt, params, sampling), self._engine, tools)
 
     def chat_prompt(
         self,
@@ -274,7 +285,7 @@ class InferenceEngine:
         tools: Tools | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The token ids that `chat` starts from. Special tokens spelled in a message stay text."""
+        """The token ids that `chat` starts from. Control tokens spelled in a message stay text."""
         text, plain = self._chat_prompts.render(messages, tools, template_kwargs)
         return self._engine.tokenize_mixed(text, plain)
 
@@ -312,8 +323,10 @@ class InferenceEngine:
         return _as_array(self._engine.score(as_prompt("prompt", prompt), _is_decode(path)))
 
     def close(self) -> None:
-        """Cancels what is running and returns all memory. Only `info` works afterwards."""
+        """Returns all memory. Unfinished requests raise Error, and only `info` still works."""
         self._engine.close()
+        self._tokenizer = None
+        vars(self).pop("_constraints", None)
 
     def __enter__(self) -> InferenceEngine:
         return self
@@ -325,22 +338,57 @@ class InferenceEngine:
         device, precision = self._info.device, self._info.precision
         return f"InferenceEngine({self._model!r}, {device=}, {precision=})"
 
-    def _areply(
+    def _astreams(
         self,
-        prompt: list[int],
-        tools: Tools | None,
-        params: SamplingParams | None = None,
-        **sampling: Unpack[SamplingKeywords],
-    ) -> AsyncStream:
-        """From what `chat_prompt` gave, which the server makes once for all choices."""
-        [request] = self._start([prompt], params, sampling)
-        return AsyncStream(request, self._engine, tools)
+        prompts: Sequence[str | list[int]],
+        params: SamplingParams,
+        tools: Tools | None = None,
+    ) -> list[AsyncStream]:
+        """Starts the `n` requests of each prompt, which share the work of checking `params`."""
+        return [AsyncStream(each, self._engine, tools) for each in self._start(prompts, [params])]
+
+    def _areply(self, prompt: list[int], tools: Tools | None, **sampling: Any) -> AsyncStream:
+        return self._astreams([prompt], SamplingParams(**sampling), tools)[0]
+
+    def _complete(
+        self,
+        prompts: Sequence[str | list[int]],
+        entries: list[SamplingParams],
+        progress: bool = False,
+        tools: Tools | None = None,
+    ) -> list[Completion | list[Completion]]:
+        """For each prompt its result, or a list of them if its entry has an `n`."""
+        with Progress(progress) as bar, ExitStack() as running:  # a failure or Ctrl-C cancels all
+            requests = self._start(prompts, entries)
+            streams = [running.enter_context(Stream(r, self._engine, tools)) for r in requests]
+            results = iter(wait_for_all(streams, self._info.max_batch, bar))
+        return [
+            next(results) if entry.n is None else list(islice(results, entry.n))
+            for entry in islice(cycle(entries), len(prompts))
+        ]
+
+    def _start_one(
+        self, prompt: str | list[int], params: SamplingParams | None, sampling: SamplingKeywords
+    ) -> _native.Stream:
+        [entry] = merge_params(params, sampling, 1)
+        if entry.n not in (None, 1):
+            raise ValueError(f"n is {entry.n}, but a stream has one result; start one for each")
+        return self._start([prompt], [entry])[0]
 
     def _start(
-        self, prompts: list[str | list[int]], params: Params, sampling: SamplingKeywords
+        self, prompts: Sequence[str | list[int]], entries: list[SamplingParams]
     ) -> list[_native.Stream]:
-        natives = native_params(params, sampling, len(prompts), lambda: self._constraints)
+        natives = [native_params(entry, lambda: self._constraints) for entry in entries]
         return self._engine.stream_all(prompts, natives)
+
+    def _require_tokenizer(self, purpose: str) -> _native.Tokenizer:
+        if self._tokenizer is None:
+            self.stats()  # raises if the cause is that the engine is closed
+            raise ModelError(
+                f"{purpose} needs text, but the model has no tokenizer.json; put that file beside "
+                "config.json"
+            )
+        return self._tokenizer
 
     # These two are made late, since most callers need neither Jinja nor llguidance.
 
@@ -348,13 +396,17 @@ class InferenceEngine:
     def _chat_prompts(self) -> ChatPrompts:
         from warpfuse.chat.prompt import ChatPrompts
 
-        return ChatPrompts(self._folder)
+        return ChatPrompts(self._template_files, self._require_tokenizer("chat").added_tokens())
 
     @cached_property
     def _constraints(self) -> Constraints:
         from warpfuse.constraints import Constraints
 
-        return Constraints(self._folder, self._info)
+        return Constraints(self._require_tokenizer("json_schema or regex"), self._info)
+
+
+def _texts(results: Completion | list[Any]) -> str | list[Any]:
+    return list(map(_texts, results)) if isinstance(results, list) else results.text
 
 
 def _as_array(values: _native.Floats) -> NDArray[np.float32]:

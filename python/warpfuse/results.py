@@ -71,6 +71,7 @@ class EngineInfo:
     prefill_weight_bytes: int = 0  # of a second copy for prompts; weight_bytes includes it
     eos_token_ids: tuple[int, ...] = ()
     kv_cache_dtype: str = ""  # `dtype`, or "fp8"
+    default_temperature: float = 0  # of a request that sets no option; 0 is greedy
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -20,7 +20,8 @@ class SamplingParams:
 
     They apply in this order: logit_bias, repetition_penalty (over the prompt and the output),
     presence_penalty and frequency_penalty (over the output), json_schema or regex, temperature,
-    top_k, top_p, min_p.
+    top_k, top_p, min_p. Without a temperature, any of the last three or an n above 1 turns
+    sampling on, at the model's temperature or else 1.
     """
 
     max_tokens: int | None = None  # unset: 256, or up to the context's end
@@ -39,6 +40,8 @@ class SamplingParams:
     prompt_logprobs: bool = False
     json_schema: Mapping[str, Any] | str | None = None  # the schema, or its JSON
     regex: str | None = None  # for the whole text
+    cache_salt: str | None = None  # requests share cached pages only if their salts are equal
+    n: int | None = None  # a list of that many results for each prompt; the ith has seed + i
 
     def __post_init__(self) -> None:
         _to_native(self)  # so that a wrong type is reported where it was written
@@ -46,7 +49,7 @@ class SamplingParams:
 
 
 class SamplingKeywords(TypedDict, total=False):
-    """The fields of SamplingParams, as type checkers need them for `**sampling`."""
+    """The fields of SamplingParams for `**sampling`, but for `n`, which changes a call's type."""
 
     max_tokens: int | None
     temperature: float | None
@@ -64,16 +67,16 @@ class SamplingKeywords(TypedDict, total=False):
     prompt_logprobs: bool
     json_schema: Mapping[str, Any] | str | None
     regex: str | None
+    cache_salt: str | None
 
 
-def native_params(
+def merge_params(
     params: SamplingParams | Sequence[SamplingParams] | None,
-    keywords: SamplingKeywords,
+    keywords: Mapping[str, Any],
     prompt_count: int,
-    constraints: Callable[[], "Constraints"],
-) -> list[_native.SamplingParams]:
+) -> list[SamplingParams]:
     """One entry, or one per prompt, with `keywords` overriding the fields of each."""
-    known = SamplingKeywords.__annotations__
+    known = [field.name for field in fields(SamplingParams)]
     for name in keywords:
         if name not in known:
             nearest = get_close_matches(name, known, n=1)
@@ -91,15 +94,16 @@ def native_params(
             f"params has {len(params)} entries for {prompt_count} prompts; "
             "give one SamplingParams, or a list with one per prompt"
         )
-    entries = [replace(entry, **keywords) for entry in params]
-    if len(entries) == 1 and _constraint_of(entries[0]):
-        entries *= prompt_count  # a mask follows one request
+    return [replace(entry, **keywords) if keywords else entry for entry in params]
 
-    natives = [_to_native(entry) for entry in entries]
-    for entry, native in zip(entries, natives, strict=True):
-        if constraint := _constraint_of(entry):
-            native.set_mask(constraints().mask(*constraint))
-    return natives
+
+def native_params(
+    params: SamplingParams, constraints: Callable[[], "Constraints"]
+) -> _native.SamplingParams:
+    native = _to_native(params)
+    if constraint := _constraint_of(params):
+        native.set_mask(constraints().compile(*constraint))
+    return native
 
 
 def _constraint_of(params: SamplingParams) -> tuple[str, str] | None:
@@ -151,6 +155,8 @@ _CONVERSIONS: dict[str, Callable[[str, object], object]] = {
     "ignore_eos": as_bool,
     "logprobs": as_int,
     "prompt_logprobs": as_bool,
+    "cache_salt": as_text,
+    "n": as_int,
 }
 
 

@@ -58,6 +58,11 @@ class Stream:
         self._wait(self._request.wait_for_end)
         return self._reader.completion()
 
+    @property
+    def done(self) -> bool:
+        """Whether the request has ended, however much of it is still to be read."""
+        return self._request.wait_for_end(0.0)
+
     def cancel(self) -> None:
         """Ends the request, if it is still running. Any thread may call this."""
         self._request.cancel()
@@ -96,5 +101,5 @@ def _count_ended(streams: Sequence[Stream], max_batch: int) -> int:
     for index, stream in enumerate(streams):
         if index - ended == max_batch:  # a whole batch is ahead, so the rest are still queued
             break
-        ended += stream._request.wait_for_end(0.0)
+        ended += stream.done
     return ended

@@ -71,6 +71,9 @@ def test_a_bad_prompt_is_named(engine, prompt, error, message):
         ({"logit_bias": [1]}, TypeError, "logit_bias must be a mapping"),
         ({"logit_bias": {"13": 1}}, TypeError, "a key of logit_bias must be an integer"),
         ({"logit_bias": {50257: 1}}, ValueError, "logit_bias has the token id 50257"),
+        ({"cache_salt": 7}, TypeError, "cache_salt must be a str, not int"),
+        ({"n": 0}, ValueError, "n must be from 1 to 65536|n is 0"),
+        ({"n": 10**9}, ValueError, "n must be from 1 to 65536|a stream has one result"),
         ({"params": {"seed": 1}}, TypeError, "params must be a SamplingParams"),
         ({"params": [SamplingParams()] * 2}, ValueError, "params has 2 entries for 1 prompt"),
     ],
@@ -82,7 +85,7 @@ def test_a_bad_sampling_option_is_named(engine, options, error, message):
 
 
 def test_numpy_scalars_are_numbers(engine):
-    options = {"max_tokens": np.int64(1), "top_p": np.float32(0.5), "ignore_eos": np.True_}
+    options = {"max_tokens": np.int64(1), "top_p": np.float32(1e-6), "ignore_eos": np.True_}
     assert engine.generate("one, two, three,", **options) == " four"
 
 
@@ -146,6 +149,6 @@ def test_errors_share_a_base_and_cross_processes(kind):
 
 def test_the_lists_of_sampling_options_agree():
     fields = {field.name: field.type for field in dataclasses.fields(SamplingParams)}
-    assert SamplingKeywords.__annotations__ == fields
+    assert SamplingKeywords.__annotations__ | {"n": int | None} == fields
     native = {name for name in vars(_native.SamplingParams) if name[0] != "_"}
     assert native == set(fields) - {"json_schema", "regex"} | {"set_mask"}

@@ -2,9 +2,9 @@
 
 import asyncio
 import gc
-import time
+import selectors
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -113,15 +113,24 @@ def test_hundreds_of_streams_share_one_descriptor_and_no_thread(engine):
 
 
 def test_a_waiting_stream_leaves_the_loop_asleep(engine):
-    async def main():
-        with occupied(engine):
-            task = await started(tokens_of(engine.astream([1])))
-            before = time.thread_time()
-            await asyncio.sleep(0.1)
-            assert time.thread_time() - before < 0.02
-            assert not task.done()
+    class Selector(selectors.DefaultSelector):
+        """Reports that the loop has gone to sleep with no timer set and nothing to read."""
 
-    run(main())
+        def select(self, timeout=None):
+            if timeout is None and not super().select(0):
+                raise InterruptedError("asleep")
+            assert next(turns, None) is not None, "the loop keeps waking"
+            return super().select(0)
+
+    turns = iter(range(10))
+    with occupied(engine), closing(asyncio.SelectorEventLoop(Selector())) as loop:
+        task = loop.create_task(tokens_of(engine.astream([1])))
+        with pytest.raises(InterruptedError, match="asleep"):
+            loop.run_until_complete(task)
+        task.cancel()
+        turns = iter(range(10))
+        with pytest.raises(asyncio.CancelledError):
+            loop.run_until_complete(task)
 
 
 def test_an_end_that_comes_just_before_the_wait_is_not_missed(engine, monkeypatch):
@@ -161,7 +170,7 @@ def test_a_second_loop_is_refused_while_the_first_is_open(engine):
     run(main())
 
 
-@pytest.mark.parametrize("how", ["cancel", "async with", "task", "close"])
+@pytest.mark.parametrize("how", ["cancel", "async with", "task"])
 def test_a_waiting_stream_ends_as_cancelled(engine, how):
     async def main():
         stream = engine.astream([1])
@@ -171,7 +180,7 @@ def test_a_waiting_stream_ends_as_cancelled(engine, how):
             async with stream:
                 pass
         else:
-            {"cancel": stream.cancel, "task": task.cancel, "close": engine.close}[how]()
+            {"cancel": stream.cancel, "task": task.cancel}[how]()
         await asyncio.wait([task])
         assert task.cancelled() if how == "task" else task.result() == []
         assert (await stream.completion).finish_reason == "cancelled"
@@ -181,8 +190,14 @@ def test_a_waiting_stream_ends_as_cancelled(engine, how):
         run(main())
 
 
-def test_a_closed_engine_refuses_a_stream(engine):
-    engine.close()
+def test_closing_fails_a_waiting_stream_and_refuses_another(engine):
+    async def main():
+        task = await started(pieces_of(engine.astream([1])))
+        engine.close()
+        await task
+
+    with occupied(engine), pytest.raises(warpfuse.Error, match="closed before"):
+        run(main())
     with pytest.raises(warpfuse.Error, match="closed"):
         engine.astream([1])
 

@@ -119,20 +119,25 @@ def test_a_constraint_needs_a_tokenizer(tiny_llama_folder):
         "engine.close()",
         # The engine's own thread finds it to be garbage.
         "cycle = [engine, streams]; cycle.append(cycle); del engine, streams, cycle;"
-        "sweeps.append(True); time.sleep(0.5)",
+        "sweeping.set(); assert collected.wait(60); "
+        "[finder] = finders; assert finder != threading.get_ident()",
     ],
     ids=["exit", "close", "collect"],
 )
 def test_python_survives_an_engine_that_ends_under_a_constraint(gpt2_folder, ending):
     source = f"""
-import gc, sys, time, warpfuse, warpfuse.constraints
+import gc, sys, threading, weakref, warpfuse, warpfuse.constraints
 gc.disable()
-sweeps, plain = [], warpfuse.constraints.Constraints.mask
+sweeping, collected, finders = threading.Event(), threading.Event(), []
+plain = warpfuse.constraints._Mask.__call__
 def mask(*arguments):
-    inner = plain(*arguments)
-    return lambda token: (sweeps and gc.collect(), inner(token))[1]
-warpfuse.constraints.Constraints.mask = mask
+    if sweeping.is_set():
+        gc.collect()
+        collected.set()
+    return plain(*arguments)
+warpfuse.constraints._Mask.__call__ = mask
 engine = warpfuse.InferenceEngine(sys.argv[1], precision="int8")
+weakref.finalize(engine._engine, lambda: finders.append(threading.get_ident()))
 streams = [engine.stream("a", regex="[a-z ]{{5000}}", max_tokens=900) for _ in range(4)]
 next(streams[0])
 {ending}

@@ -5,6 +5,7 @@ import gc
 import math
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -82,6 +83,35 @@ def test_a_seed_repeats_and_no_seed_draws_afresh(engine):
     texts = engine.generate([PROMPT] * 5, params=seeds, max_tokens=4, temperature=10)
     assert texts[0] == texts[1]
     assert len(set(texts)) == 4
+
+
+@pytest.mark.parametrize("wide", [{"top_k": 50}, {"top_p": 0.9}, {"min_p": 0.01}], ids=str)
+def test_a_filter_turns_sampling_on(engine, wide):
+    options = {"max_tokens": 8, "seed": 1, **wide}
+    assert engine.info.default_temperature == 0
+    assert engine.generate(PROMPT, **options) == engine.generate(PROMPT, **options, temperature=1)
+    assert engine.generate(PROMPT, **options) != CONTINUATION
+    assert engine.generate(PROMPT, **options, temperature=0) == CONTINUATION
+
+
+def test_n_samples_each_prompt_with_successive_seeds(engine):
+    def alone(prompt, *seeds):
+        return [engine.generate(prompt, max_tokens=4, temperature=1, seed=seed) for seed in seeds]
+
+    assert engine.generate(PROMPT, max_tokens=4, n=3, seed=2**64 - 1) == alone(
+        PROMPT, 2**64 - 1, 0, 1
+    )
+    params = [SamplingParams(n=2, seed=5), SamplingParams(), SamplingParams(n=1)]
+    greedy = engine.generate(PROMPT, max_tokens=4)
+    texts = engine.generate(["A", PROMPT, PROMPT], params=params, max_tokens=4)
+    assert texts == [alone("A", 5, 6), greedy, [greedy]]
+    assert len(set(engine.generate(PROMPT, max_tokens=4, n=4, temperature=10))) == 4
+
+
+def test_cached_pages_are_shared_only_under_equal_salts(engine):
+    salts = ["a", "b", None, "a", None]
+    replies = [engine.complete([13] * 129, max_tokens=1, cache_salt=salt) for salt in salts]
+    assert [reply.cached_tokens for reply in replies] == [0, 0, 0, 128, 128]
 
 
 def test_the_end_of_text_token_stops_unless_ignored(engine):
@@ -217,10 +247,18 @@ def test_a_stream_keeps_its_engine_alive(gpt2_folder, device):
     assert "".join(stream) == " the most powerful"
 
 
-def test_closing_cancels_requests_and_refuses_new_ones(gpt2_folder, device):
-    with InferenceEngine(gpt2_folder, device=device) as engine:
+def test_closing_fails_unfinished_requests_and_refuses_new_ones(gpt2_folder, device):
+    with ThreadPoolExecutor(1) as pool, InferenceEngine(gpt2_folder, device=device) as engine:
+        finished = engine.stream(PROMPT, max_tokens=1)
+        assert finished.completion.finish_reason == "length"
         stream = engine.stream(PROMPT, **ENDLESS)
-    assert stream.completion.finish_reason == "cancelled"
+        call = pool.submit(engine.generate, [PROMPT] * 100, **ENDLESS)
+        while engine.stats().waiting < 2:
+            time.sleep(0.001)
+    for read in (call.result, lambda: list(stream), lambda: stream.completion):
+        with pytest.raises(warpfuse.Error, match="closed before this request had ended"):
+            read()
+    assert list(finished) == [" the"]
     engine.close()
     assert engine.info.vocab_size == 50257
     for call in (engine.generate, engine.stream, engine.tokenize, engine.logits, engine.score):
@@ -230,7 +268,7 @@ def test_closing_cancels_requests_and_refuses_new_ones(gpt2_folder, device):
 
 def test_what_loading_warns_of_points_at_the_caller(gpt2_folder, monkeypatch):
     load = _native.load
-    monkeypatch.setattr(_native, "load", lambda *given: (load(*given)[0], ["a default shrank"]))
+    monkeypatch.setattr(_native, "load", lambda *given: (*load(*given)[:2], ["a default shrank"]))
     with pytest.warns(RuntimeWarning, match="a default shrank") as caught:
         InferenceEngine(gpt2_folder, device="cpu").close()
     assert caught[0].filename == __file__

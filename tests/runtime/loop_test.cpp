@@ -134,7 +134,7 @@ TEST(Loop, DroppingOrReplacingAStreamCancelsIt) {
   EXPECT_EQ(model.submitted_steps, kMaxStepsInFlight + 1);
 }
 
-TEST(Loop, CloseCancelsWaitsForTheDeviceAndFreesIt) {
+TEST(Loop, CloseFailsUnfinishedRequestsWaitsForTheDeviceAndFreesIt) {
   FakeModel model{.allowed_steps = 2};
   model.next_token = [](auto sequence) {
     std::this_thread::sleep_for(5ms);
@@ -151,9 +151,10 @@ TEST(Loop, CloseCancelsWaitsForTheDeviceAndFreesIt) {
 
   EXPECT_FALSE(model.loaded);
   EXPECT_EQ(model.collected_steps, model.submitted_steps);
-  EXPECT_EQ(running.completion().finish_reason, FinishReason::kCancelled);
-  EXPECT_GE(running.completion().token_ids.size(), 2);
-  EXPECT_FALSE(queued.next());
+  expect_error<Error>([&] { running.completion(); }, {"closed"});
+  EXPECT_GE(running.next_all().value_or(Event()).token_ids.size(), 2);
+  expect_error<Error>([&] { running.next(); }, {"closed"});
+  expect_error<Error>([&] { queued.next(); }, {"closed"});
   expect_error<Error>([&] { engine.generate(kPrompt); }, {"closed"});
   EXPECT_EQ(engine.info().vocab_size, FakeModel::kVocabSize);
   engine.close();

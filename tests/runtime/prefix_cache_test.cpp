@@ -12,8 +12,8 @@ TokenIds joined(TokenIds first, const TokenIds& second) {
 }
 
 // Also checks the output, which depends on every token in the request's pages.
-int cached_tokens(Engine& engine, const TokenIds& prompt) {
-  const Completion completion = engine.complete(prompt, {.max_tokens = 3});
+int cached_tokens(Engine& engine, const TokenIds& prompt, const std::string& salt = "") {
+  const Completion completion = engine.complete(prompt, {.max_tokens = 3, .cache_salt = salt});
   EXPECT_EQ(completion.token_ids, FakeModel::continuation(prompt, 3));
   return completion.cached_tokens;
 }
@@ -32,6 +32,29 @@ TEST(PrefixCache, ReusesWholePagesButNeverTheLastToken) {
     EXPECT_EQ(cached_tokens(engine, joined(some_tokens(common), some_tokens(40, 1))), cached);
     EXPECT_EQ(cached_tokens(engine, some_tokens(common)), (common - 1) / 128 * 128);
   }
+}
+
+TEST(PrefixCache, IsSeparateForEachSalt) {
+  FakeModel model;
+  Engine engine = model.engine();
+  for (const int cached : {0, 256}) {
+    for (const std::string& salt : {std::string("a"), {"ab"}, {""}, {"a\0", 2}}) {
+      EXPECT_EQ(cached_tokens(engine, some_tokens(300), salt), cached);
+    }
+  }
+}
+
+TEST(PrefixCache, PromptsThatArriveTogetherShareOnlyUnderEqualSalts) {
+  FakeModel model;
+  Engine engine = model.engine();
+  const std::vector<Prompt> prompts(3, some_tokens(300));
+  const std::vector<SamplingParams> params{
+      {.cache_salt = "a"}, {.cache_salt = "b"}, {.cache_salt = "a"}};
+  std::vector<int> cached;
+  for (Stream& stream : engine.stream_all(prompts, params)) {
+    cached.push_back(stream.completion().cached_tokens);
+  }
+  EXPECT_THAT(cached, testing::ElementsAre(0, 0, 256));
 }
 
 TEST(PrefixCache, CanBeSwitchedOff) {

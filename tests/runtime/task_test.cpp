@@ -25,11 +25,37 @@ SamplerSettings resolve(const GenerationDefaults& defaults, SamplingParams param
 TEST(Sampling, WithoutDoSampleItIsGreedyUnlessATemperatureIsGiven) {
   const GenerationDefaults defaults{.temperature = 0.6F, .top_p = 0.9F};
   EXPECT_EQ(resolve(defaults).temperature, 0);
-  EXPECT_EQ(resolve(defaults, {.top_k = 5}).temperature, 0);
   const SamplerSettings sampled = resolve(defaults, {.temperature = 0.8F});
   EXPECT_EQ(sampled.temperature, 0.8F);
   EXPECT_EQ(sampled.top_p, 0.9F);
   EXPECT_EQ(sampled.top_k, 0);
+}
+
+TEST(Sampling, AFilterTurnsSamplingOnAtTheModelsTemperatureOrElseOne) {
+  for (SamplingParams params : {SamplingParams{.top_k = 5}, {.top_p = 0.9F}, {.min_p = 0.1F}}) {
+    EXPECT_EQ(resolve({}, params).temperature, 1);
+    EXPECT_EQ(resolve({.temperature = 0.F}, params).temperature, 1);
+    EXPECT_EQ(resolve({.temperature = 0.6F}, params).temperature, 0.6F);
+    params.temperature = 0;
+    EXPECT_EQ(resolve({.do_sample = true}, params).temperature, 0);
+  }
+}
+
+TEST(Sampling, SeveralResultsOfAPromptSampleWithSuccessiveSeeds) {
+  const TaskFactory factory{.vocab_size = 300, .max_context = 512, .kv_cache_tokens = 512};
+  std::vector<uint64_t> seeds;
+  for (const Task& task : factory.generations(kPrompt, {.seed = ~uint64_t{0}, .n = 3})) {
+    EXPECT_EQ(task.sampler.temperature, 1);
+    seeds.push_back(task.sampler.seed);
+  }
+  EXPECT_THAT(seeds, ElementsAre(~uint64_t{0}, 0, 1));
+}
+
+TEST(Sampling, InfoHasTheTemperatureOfARequestWithoutOptions) {
+  for (const bool do_sample : {false, true}) {
+    FakeModel model{.generation = {.do_sample = do_sample, .temperature = 0.6F}};
+    EXPECT_EQ(model.engine().info().default_temperature, do_sample ? 0.6F : 0);
+  }
 }
 
 TEST(Sampling, UnsetValuesComeFromTheModelAndGivenOnesWin) {
@@ -85,6 +111,8 @@ TEST(Sampling, BadValuesAreRefusedByNameAndTheEngineCarriesOn) {
   refused({.logit_bias = {{300, 1}}}, {"logit_bias", "300"});
   refused({.logit_bias = {{1, INFINITY}}}, {"logit_bias"});
   refused({.logprobs = 21}, {"logprobs", "20"});
+  refused({.n = 0}, {"n must be from 1"});
+  refused({.n = 2}, {"n is 2", "stream_all"});
   SamplingParams bans;
   for (int token = 0; token < FakeModel::kVocabSize; ++token) bans.logit_bias[token] = -INFINITY;
   refused(bans, {"bans every token"});

@@ -8,11 +8,10 @@ one of what is left, which a third rendering shows, with all such first characte
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 from warpfuse._arguments import as_text, wrong_type
-from warpfuse._model_files import read_object
+from warpfuse.chat.files import TemplateFiles
 from warpfuse.chat.template import ChatTemplate
 
 _BLOTS = "_-"  # two, so that one differs from any character
@@ -20,10 +19,9 @@ _NOT_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message"
 
 
 class ChatPrompts:
-    def __init__(self, folder: Path) -> None:
-        self._template = ChatTemplate(folder)
-        added = read_object(folder / "tokenizer.json").get("added_tokens") or []
-        self._special = [t["content"] for t in added if t.get("special") and t["content"]]
+    def __init__(self, files: TemplateFiles, added_tokens: Mapping[str, bool]) -> None:
+        self._template = ChatTemplate(files)
+        self._special = [token for token, is_special in added_tokens.items() if is_special]
         self._initials = {token[0] for token in self._special}
         self._starts = {
             token[:size]
