@@ -17,13 +17,25 @@ class TemplateFiles:
         self.folder = folder
         self.sources: dict[str, str] = {}
         self.named_tokens: dict[str, str] = {}
-        self.fault: str | None = None
+        self._fault: str | None = None
         try:
             config = read_object(folder / "tokenizer_config.json")
             self.sources = _read_sources(folder, config)
             self.named_tokens = _read_named_tokens(folder, config)
         except ModelError as error:
-            self.fault = str(error)
+            self._fault = str(error)
+
+    def source(self, with_tools: bool) -> str:
+        if self._fault:
+            raise ModelError(self._fault)
+        name = "tool_use" if with_tools and "tool_use" in self.sources else "default"
+        if name not in self.sources:
+            raise ModelError(
+                f"{self.folder} has no {'default ' * bool(self.sources)}chat template, so it is "
+                "probably no chat model; give it plain text with generate (`warpfuse generate`, "
+                "or /v1/completions), or put a chat_template.jinja beside its config.json"
+            )
+        return self.sources[name]
 
 
 def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
