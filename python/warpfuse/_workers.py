@@ -117,6 +117,7 @@ def serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    reply: tuple[object, Exception | None]
     while True:
         seconds, function = pickle.load(sys.stdin.buffer)
         signal.setitimer(signal.ITIMER_PROF, seconds)

@@ -23,7 +23,6 @@ from warpfuse._arguments import (
 from warpfuse.async_stream import AsyncStream
 from warpfuse.chat.files import TemplateFiles
 from warpfuse.errors import ModelError
-from warpfuse.progress import Progress
 from warpfuse.results import Completion, EngineInfo, EngineStats
 from warpfuse.sampling import SamplingKeywords, SamplingParams, merge_params, native_params
 from warpfuse.stream import Stream, wait_for_all
@@ -358,10 +357,10 @@ class InferenceEngine:
         tools: Tools | None = None,
     ) -> list[Completion | list[Completion]]:
         """For each prompt its result, or a list of them if its entry has an `n`."""
-        with Progress(progress) as bar, ExitStack() as running:  # a failure or Ctrl-C cancels all
+        with ExitStack() as running:  # a failure or Ctrl-C cancels every request
             requests = self._start(prompts, entries)
             streams = [running.enter_context(Stream(r, self._engine, tools)) for r in requests]
-            results = iter(wait_for_all(streams, self._info.max_batch, bar))
+            results = iter(wait_for_all(streams, self._info.max_batch, progress))
         return [
             next(results) if entry.n is None else list(islice(results, entry.n))
             for entry in islice(cycle(entries), len(prompts))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from warpfuse import _native
 from warpfuse._reader import Reader, Tools
-from warpfuse.progress import Progress
+from warpfuse.progress import progress_bar
 from warpfuse.results import Completion, Event
 
 # Python runs signal handlers only between native calls, so this bounds the wait for Ctrl-C.
@@ -82,17 +82,19 @@ class Stream:
             raise
 
 
-def wait_for_all(streams: Sequence[Stream], max_batch: int, bar: Progress) -> list[Completion]:
+def wait_for_all(streams: Sequence[Stream], max_batch: int, progress: bool) -> list[Completion]:
     """The completions of streams that were started in this order. The bar counts those ended."""
     completions: list[Completion] = []
-    bar.start("generating", delay=_BAR_DELAY_SECONDS)
-    while len(completions) < len(streams):
-        oldest = streams[len(completions)]
-        if oldest._request.wait_for_end(_WAIT_SECONDS):
+    bar = progress_bar(
+        "generating", len(streams), "prompt", wanted=progress, delay=_BAR_DELAY_SECONDS
+    )
+    with bar as show:
+        for oldest in streams:
+            while not oldest._request.wait_for_end(_WAIT_SECONDS):
+                if progress:
+                    show(len(completions) + _count_ended(streams[len(completions) :], max_batch))
             completions.append(oldest.completion)
-        if bar.is_due():
-            ended = len(completions) + _count_ended(streams[len(completions) :], max_batch)
-            bar.show(ended / len(streams), f"{ended}/{len(streams)} prompts")
+            show(len(completions))
     return completions
 
 
