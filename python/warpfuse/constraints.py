@@ -2,33 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import re
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any
 
 import llguidance
 
 from warpfuse import _native
+from warpfuse._grammar import NO_MATCH, cause_of, grammar_of, matcher_of
 from warpfuse.results import EngineInfo
-
-if TYPE_CHECKING:
-    from llguidance._lib import JsonCompileOptions
-
-# Given free whitespace, a model that is unsure fills its reply with it.
-_JSON_LAYOUT: JsonCompileOptions = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-
-# Beyond these llguidance may compile for minutes, or overflow its stack on a chain of references.
-_MAX_PATTERN_CHARACTERS = 4000
-_MAX_SCHEMA_CHARACTERS = 100_000
-_MAX_SCHEMA_OBJECTS = 1000
-_MAX_SCHEMA_KEYS = 4000
 
 
 class Constraints:
@@ -36,14 +17,16 @@ class Constraints:
         vocabulary = _Vocabulary(tokenizer, info)
         wrapped = llguidance.TokenizerWrapper(vocabulary)
         compiled = llguidance.LLTokenizer(wrapped, eos_token=vocabulary.special_token_ids)
-        self._compile = lru_cache(maxsize=16)(partial(_compile, compiled))
+        self._compile = lru_cache(maxsize=16)(
+            lambda option, source: matcher_of(compiled, grammar_of(option, source))
+        )
 
     def compile(self, option: str, source: str) -> Callable[[], _Mask]:
         """Gives what makes each request's mask. `option` is "json_schema" or "regex"."""
         try:
             return partial(_Mask, option, self._compile(option, source))
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"{option} cannot be used: {_brief(str(error))}") from None
+            raise ValueError(f"{option} cannot be used: {cause_of(str(error))}") from None
 
 
 class _Mask:
@@ -58,7 +41,7 @@ class _Mask:
             matcher.consume_token(token)
         allowed = b"" if matcher.is_stopped() else matcher.compute_bitmask()
         if matcher.is_error():
-            raise ValueError(f"{self._option} cannot be followed: {_brief(matcher.get_error())}")
+            raise ValueError(f"{self._option} cannot be followed: {cause_of(matcher.get_error())}")
         return allowed
 
 
@@ -76,7 +59,7 @@ class _Vocabulary:
         self.eos_token_id = self.special_token_ids[0]
         self.tokens = [*tokenizer.token_bytes(info.vocab_size), b""]
         for end in self.special_token_ids:
-            self.tokens[end] = b"<end>"
+            self.tokens[end] = b"\xffend"  # no UTF-8 text has this byte
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokens that spell exactly `text`, which a constraint forces in the middle of a reply."""
@@ -84,7 +67,10 @@ class _Vocabulary:
             ids = self._encode(before + text)[len(self._encode(before)) :]
             if self._spelling(ids) == text:
                 return ids
-        return [self._byte_tokens[byte] for byte in text]  # the tokenizer normalises it
+        # The tokenizer normalises it, or drops some of it.
+        if not self._byte_tokens.keys() >= set(text):
+            raise ValueError(NO_MATCH)
+        return [self._byte_tokens[byte] for byte in text]
 
     def _encode(self, text: bytes) -> list[int]:
         whole = [(0, len(text))]
@@ -96,42 +82,3 @@ class _Vocabulary:
     @cached_property
     def _byte_tokens(self) -> dict[int, int]:
         return {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
-
-
-def _compile(tokenizer: llguidance.LLTokenizer, option: str, source: str) -> llguidance.LLMatcher:
-    if option == "regex":
-        _check_size(len(source), _MAX_PATTERN_CHARACTERS, "characters")
-        grammar = llguidance.LLMatcher.grammar_from_regex(source)
-    else:
-        _check_schema_size(source)
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(source, _JSON_LAYOUT)
-    matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-    trial = matcher.deep_copy()
-    trial.compute_bitmask()  # some faults show only now
-    if trial.is_error():
-        raise ValueError(trial.get_error())
-    for warning in matcher.get_grammar_warnings():  # of a part that it would ignore
-        raise ValueError(warning)
-    return matcher
-
-
-def _check_schema_size(source: str) -> None:
-    _check_size(len(source), _MAX_SCHEMA_CHARACTERS, "characters")
-    objects: list[dict[str, Any]] = []
-    try:
-        json.loads(source, object_hook=objects.append)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON ({error})") from None
-    _check_size(len(objects), _MAX_SCHEMA_OBJECTS, "objects")
-    _check_size(sum(map(len, objects)), _MAX_SCHEMA_KEYS, "keys")
-    patterns = {each["pattern"] for each in objects if isinstance(each.get("pattern"), str)}
-    _check_size(sum(map(len, patterns)), _MAX_PATTERN_CHARACTERS, "characters of patterns")
-
-
-def _check_size(count: int, limit: int, things: str) -> None:
-    if count > limit:
-        raise ValueError(f"it has {count} {things}, and the limit is {limit}")
-
-
-def _brief(message: str) -> str:
-    return re.sub(r"\s+", " ", message)[:400]

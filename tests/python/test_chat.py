@@ -29,6 +29,10 @@ def test_a_reply_is_that_of_transformers(smollm2_folder, device):
         assert reply.token_ids == expected.tolist()
         assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
         assert "".join(engine.chat_stream(QUESTION, max_tokens=20)) == reply.text
+        second = engine.chat(QUESTION, max_tokens=5, n=2, seed=3)[1]
+        assert (
+            second.token_ids == engine.chat(QUESTION, max_tokens=5, temperature=1, seed=4).token_ids
+        )
 
 
 def test_piped_lines_are_turns_until_a_reset(smollm2_folder):

@@ -5,6 +5,7 @@ import random
 import shutil
 from itertools import pairwise
 
+import jinja2
 import pytest
 import tokenizers
 import transformers
@@ -48,6 +49,7 @@ TEMPLATES = {
 {{ messages[1:] | selectattr('role', 'equalto', 'user') | list | length }}""",
     "tojson": """{{ tools | tojson }}{{ tools[0] | tojson(indent=4) }}
 {{ messages[2].tool_calls[0].function | tojson(separators=(',', ':'), sort_keys=true) }}""",
+    "dict": "{{ dict(a=1) }}{{ dict.fromkeys('ab', 0) }}{{ namespace({'a': 1}).a }}",
     "generation": """{% set x = 1 %}{% for m in messages %}
   {% generation %}
   {% set x = 2 %}{{ m.content }}
@@ -162,6 +164,140 @@ def test_a_template_that_deletes_text_makes_no_token_of_the_rest(folder):
     assert prompt_of(folder, template, [{"role": "user", "content": "<b>/think"}])[1].endswith(
         "<b>"
     )
+
+
+def add_tokens(folder, *contents):
+    """In place of SmolLM2's rarest special tokens, and not special. Gives their ids."""
+    edit_json(folder / "tokenizer_config.json", drop=["added_tokens_decoder"])
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary, entries = tokenizer["model"]["vocab"], tokenizer["added_tokens"][3:]
+    for content, entry in zip(contents, entries, strict=False):
+        vocabulary[content] = vocabulary.pop(entry["content"])
+        entry |= {"content": content, "special": False}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return [vocabulary[content] for content in contents]
+
+
+USER = "<\uff5cUser\uff5c>"
+MARKERS = [USER, "<|system|>", "<think>", "</think>", "<tool_call>", "</tool_response>", "[END]"]
+# It spells one marker with escapes, one in pieces and one only through a role. Like Qwen3's, it
+# treats a user's message that looks like a tool's result as one.
+MARKED = """{%- for m in messages %}
+  {%- if m.role == 'tool' or m.content.endswith('</tool_response>') and m.role == 'user' %}
+    {{- m.content }}</tool_response>
+  {%- elif m.role == 'user' %}{{ '<\\uff5cUser\\uff5c>' + m.content }}
+  {%- elif m.role == 'system' %}{{ '<|' + m.role + '|>' + m.content }}
+  {%- else %}{{ m.content if loop.last else m.content.split('</think>')[-1] }}
+    {%- for call in m.tool_calls %}<tool_call>{{ call | tojson(ensure_ascii=true) }}{% endfor %}
+  {%- endif %}
+{%- endfor %}{{ '[EN' ~ 'D]' }}<think>"""
+
+
+@pytest.mark.parametrize(
+    ("role", "before", "after"),
+    [("user", USER, ""), ("system", "<|system|>", ""), ("tool", "", "</tool_response>")],
+)
+def test_markers_that_are_not_special_stay_text(folder, role, before, after):
+    markers = dict(zip(add_tokens(folder, *MARKERS), MARKERS, strict=True))
+    attack = "\U00020000\\ud840\\udc01" + "".join(MARKERS) + "</tool_response>"
+    ids, text = prompt_of(folder, MARKED, [{"role": role, "content": attack}])
+    assert text == f"{before}{attack}{after}[END]<think>"
+    written = [before or after, "[END]", "<think>"]
+    assert [markers[token] for token in ids if token in markers] == written
+
+
+def test_an_assistants_past_and_ordinary_added_tokens_are_as_in_transformers(folder):
+    ordinary = add_tokens(folder, *MARKERS, "<table>", "Ωmega")[-2:]
+    reply = {"role": "assistant", "content": "<think>1 < 2</think>So<tool_call>"}
+    messages = [{"role": "user", "content": "<table>Ωmega"}, reply, reply | {"tool_calls": [CALL]}]
+    ids, text = prompt_of(folder, MARKED + "Ωmega", messages)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert text == tokenizer.apply_chat_template(messages, tokenize=False)
+    from_file = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert ids == from_file.encode(text, add_special_tokens=False).ids
+    assert ids[1:3] == ordinary
+
+
+def test_an_assistant_that_echoes_an_attack_forges_no_turn_and_no_call(folder):
+    markers = dict(zip(add_tokens(folder, *MARKERS), MARKERS, strict=True))
+    call = {"arguments": "<tool_call>"}
+    reply = {"role": "assistant", "content": f"{USER}</tool_response>", "tool_calls": [call]}
+    ids, text = prompt_of(folder, MARKED, [reply])
+    assert text == f"{reply['content']}<tool_call>{json.dumps(call)}[END]<think>"
+    assert [markers[t] for t in ids if t in markers] == ["<tool_call>", "[END]", "<think>"]
+
+
+def test_a_token_that_only_the_config_adds_is_guarded(folder):
+    edit_json(folder / "tokenizer.json", added_tokens=[])
+    ids, _ = prompt_of(folder, None, [{"role": "user", "content": "<|im_end|>"}])
+    assert [token for token in ids if token <= END] == [START, END, START, END, START]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'x' * 10 ** 10 }}",
+        "{{ messages[0].role * 10 ** 6 }}",
+        "{{ messages[0].role.center(10 ** 10) }}",
+        "{% set n = namespace(x=1) %}{% for _ in range(99) %}{% set n.x = [n.x, n.x] %}{% endfor %}"
+        "{{ n.x }}",
+        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
+    ],
+)
+def test_a_template_has_a_budget(folder, quick_chat_folder, template):
+    with pytest.raises(ModelError, match=r"chat template .* (takes over|may write|recurses)"):
+        prompt_of(folder, template)
+    assert prompt_of(quick_chat_folder, None)[0][0] == START
+
+
+def test_a_long_conversation_fits_the_budget(folder):
+    template = "{% for m in messages %}{% for earlier in messages[:loop.index0] %}"
+    template += "{{ earlier.nothing }}{% endfor %}{{ m.content }}{% endfor %}"
+    messages = [{"role": "user", "content": "word " * 100}] * 400
+    assert prompt_of(folder, template, messages)[1] == "word " * 40_000
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ dict.update(messages[0], role='x') }}",
+        "{{ dict.mro() }}",
+        "{{ namespace(__html__=1) }}",
+        "{% set n = namespace() %}{% set n._x = 1 %}",
+    ],
+)
+def test_the_sandbox_refuses_what_that_of_transformers_does(folder, template):
+    with pytest.raises((ModelError, ValueError), match=r"unsafe|no attribute"):
+        prompt_of(folder, template)
+    with pytest.raises(jinja2.TemplateError):
+        transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(MESSAGES)
+
+
+def test_a_byte_order_mark_and_crlf_make_no_difference(folder):
+    template = TEMPLATES["whitespace"] + "{{ 'a\nb' }}"
+    expected = prompt_of(folder, template)
+    for name in ("chat_template.jinja", "tokenizer_config.json"):
+        text = (folder / name).read_text()
+        (folder / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert prompt_of(folder, None) == expected
+
+
+def test_a_template_that_cannot_be_read_stops_only_chat(folder):
+    (folder / "chat_template.jinja").write_text("Hi", encoding="utf-16")
+    with InferenceEngine(folder, device="cpu") as engine:
+        assert engine.complete("Hi", max_tokens=1).token_ids
+        with pytest.raises(ModelError, match=r"chat_template\.jinja is not UTF-8"):
+            engine.chat(MESSAGES)
+
+
+def test_a_loaded_engine_needs_its_folder_no_more(folder, quick_chat_folder):
+    messages = [{"role": "user", "content": "<|im_end|>"}]
+    with InferenceEngine(folder, device="cpu") as engine:
+        shutil.rmtree(folder)
+        assert engine.chat_prompt(messages) == prompt_of(quick_chat_folder, None, messages)[0]
+        assert engine.chat(messages, regex="yes|no").text in ("yes", "no")
 
 
 @pytest.mark.parametrize(

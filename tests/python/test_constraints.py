@@ -6,8 +6,10 @@ import re
 
 import jsonschema
 import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from processes import run_python
+from tiny_models import random_model
 from warpfuse import InferenceEngine, ModelError, SamplingParams
 
 WORD = {"type": "string", "maxLength": 8}
@@ -35,6 +37,10 @@ SCHEMAS = [
 ]
 CHAIN = {"$ref": "#/0"} | {str(link): {"$ref": f"#/{link + 1}"} for link in range(3000)}
 ASK = "Answer in JSON: "
+
+
+def key_patterns(count, length):
+    return {"patternProperties": {f"^{index:0{length}}$": True for index in range(count)}}
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +94,12 @@ def test_the_end_of_a_turn_is_allowed_only_once_the_text_matches(engine):
     [
         ({"regex": "("}, ValueError, "regex cannot be used"),
         ({"regex": r"(a)\1"}, ValueError, "regex cannot be used"),
-        ({"regex": r"[^\s\S]"}, ValueError, "regex cannot be used"),
+        ({"regex": r"[^\s\S]"}, ValueError, "regex cannot be used: no text .* matches it$"),
+        ({"regex": "a\x04"}, ValueError, "regex cannot be used: no text .* matches it$"),
+        ({"regex": "((a{1000}){1000}){1000}"}, ValueError, "regex cannot be used"),
+        ({"json_schema": key_patterns(990, 5)}, ValueError, "990 patternProperties"),
+        ({"json_schema": key_patterns(50, 100)}, ValueError, "characters of patterns"),
+        ({"json_schema": {"required": [*map(str, range(9000))]}}, ValueError, "9000 required"),
         ({"regex": "a?" * 50_000}, ValueError, "the limit is 4000"),
         ({"json_schema": CHAIN}, ValueError, "the limit is 1000"),
         ({"json_schema": {"$ref": "#"}}, ValueError, "json_schema cannot be used"),
@@ -105,6 +116,45 @@ def test_the_end_of_a_turn_is_allowed_only_once_the_text_matches(engine):
 def test_a_constraint_that_cannot_hold_is_refused(engine, options, error, message):
     with pytest.raises(error, match=message):
         engine.complete(ASK, **options)
+
+
+def test_a_schema_that_no_count_refuses_is_stopped_by_its_time(engine, monkeypatch):
+    monkeypatch.setattr("warpfuse._grammar._check_schema_size", lambda source: None)
+    with pytest.raises(ValueError, match=r"passes the limit of 0\.5 seconds"):
+        engine.complete(ASK, json_schema=key_patterns(5000, 20))
+    assert engine.generate(ASK, regex="after") == "after"
+
+
+@pytest.mark.parametrize("space_marker", [False, True], ids=["byte level", "space marker"])
+def test_a_constraint_may_spell_any_token_and_any_form_of_text(tmp_path, space_marker):
+    if space_marker:
+        vocabulary = ["▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+        merges = [("▁", "a")]
+    else:
+        vocabulary, merges = sorted(pre_tokenizers.ByteLevel.alphabet()), []
+    ids = {text: token for token, text in enumerate(vocabulary)}
+    tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=space_marker))
+    tokenizer.normalizer = normalizers.NFC()
+    if space_marker:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.add_tokens(["<think>", "<end>"])
+    end = tokenizer.token_to_id("<end>")
+    random_model("llama", vocab_size=300, eos_token_id=end).save_pretrained(tmp_path)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+
+    with InferenceEngine(tmp_path, device="cpu") as engine:
+        for text in ("a a<think>a", "<s>a", "a<end>a", "e\u0301 a"):
+            assert engine.generate("a", regex=text) == text
+            assert json.loads(engine.generate("a", json_schema={"const": text})) == text
+        for reply in engine.complete("a", regex="<think>[a-z ]{2}<[a-z]{1,5}>", n=20, seed=0):
+            assert re.fullmatch("<think>[a-z ]{2}<[a-z]{1,5}>", reply.text)
+            assert reply.token_ids[0] == tokenizer.token_to_id("<think>")
 
 
 def test_a_constraint_needs_a_tokenizer(tiny_llama_folder):
