@@ -1,9 +1,11 @@
 """Runs a Call and sends its reply, for as long as the client stays."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Iterable
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import cache
 from typing import Any, TypeVar
 
 from fastapi import Response
@@ -12,7 +14,8 @@ from starlette.types import Receive, Scope, Send
 from warpfuse.async_stream import AsyncStream
 from warpfuse.errors import Error
 from warpfuse.results import Completion, Event
-from warpfuse.server.call import Call, Json
+from warpfuse.server.admission import Admission
+from warpfuse.server.call import Call
 from warpfuse.server.errors import (
     ApiError,
     as_api_error,
@@ -21,6 +24,7 @@ from warpfuse.server.errors import (
     json_response,
 )
 from warpfuse.server.metrics import Metrics
+from warpfuse.server.validation import Json
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -28,8 +32,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
 
-# A grammar can take seconds to compile, which must not hold up the requests without one.
-_GRAMMAR_THREADS = ThreadPoolExecutor(2, "warpfuse-grammar")
+_LARGE_BYTES = 1 << 18  # of a body, or of a body times its choices
 
 T = TypeVar("T")
 
@@ -37,11 +40,15 @@ T = TypeVar("T")
 class Answer(Response):
     """Starlette's own responses notice a client's leaving only when they next write, if at all."""
 
-    def __init__(self, call: Call, metrics: Metrics, capacity: int) -> None:
+    def __init__(
+        self, read: Callable[[], Call], body_bytes: int, admission: Admission, metrics: Metrics
+    ) -> None:
         super().__init__()
-        self._call = call
+        self._read = read
+        self._body_bytes = body_bytes
+        self._admission = admission
         self._metrics = metrics
-        self._capacity = capacity  # choices in flight
+        self._abandoned = threading.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with _tasks([self._answer(scope, receive, send), _leaving(receive)]) as tasks:
@@ -51,67 +58,74 @@ class Answer(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with self._running() as streams:
-                if self._call.streams:
-                    return await self._stream(streams, send)
+            reading = scope["path"], self._body_bytes > _LARGE_BYTES
+            call = await self._prepare(1, reading, self._read)
+            async with self._running(call) as streams:
+                if call.streams:
+                    return await self._stream(call, streams, send)
                 completions = [await _end_of(stream) for stream in streams]
             # With log-probabilities it can have many megabytes.
-            response = await asyncio.to_thread(lambda: json_response(self._call.whole(completions)))
+            showing = "show", call.options["logprobs"] is not None
+            response = await _in_thread(showing, lambda: json_response(call.whole(completions)))
         except Exception as error:
             response = self._failure(error).response()
         await response(scope, receive, send)
 
+    async def _prepare(self, choices: int, kind: Hashable, work: Callable[[], T]) -> T:
+        """Work that comes before the engine's, and counts in the queue as that does."""
+        with self._admission.starting(choices), blaming_the_request():
+            try:
+                return await _in_thread(kind, work)
+            except asyncio.CancelledError:
+                self._abandoned.set()
+                self._metrics.count_dropped(choices)
+                raise
+
     @asynccontextmanager
-    async def _running(self) -> AsyncIterator[list[AsyncStream]]:
-        count = self._call.choice_count
-        if self._metrics.in_flight + count > self._capacity:
-            raise ApiError("the queue is full; try again soon", status=429, code="queue_full")
-        self._metrics.in_flight += count
-        streams: list[AsyncStream] = []
-        threads = _GRAMMAR_THREADS if self._call.is_constrained else None
+    async def _running(self, call: Call) -> AsyncIterator[list[AsyncStream]]:
+        starting = "start", call.is_constrained, self._body_bytes * call.n > _LARGE_BYTES
+        # If this is cancelled, the thread's result is dropped, which cancels the requests.
+        streams = await self._prepare(call.choice_count, starting, lambda: self._start(call))
         try:
-            # If this is cancelled, the thread's result is dropped, which cancels the requests.
-            streams = await asyncio.get_running_loop().run_in_executor(threads, self._start)
-            yield streams
-        except asyncio.CancelledError:
-            self._metrics.count_dropped(count - len(streams))
-            raise
+            with self._admission.running(streams):
+                yield streams
         finally:
-            self._metrics.in_flight -= count
             for stream in streams:
                 stream.cancel()
             for stream in streams:
                 with suppress(Error, ValueError):
                     self._metrics.count_end(await stream.completion)
 
-    def _start(self) -> list[AsyncStream]:
+    def _start(self, call: Call) -> list[AsyncStream]:
         streams = []
-        with blaming_the_request(), ExitStack() as undo:
-            for stream in self._call.start():
+        with ExitStack() as undo:
+            for stream in call.start():
                 undo.callback(stream.cancel)
                 streams.append(stream)
+                if self._abandoned.is_set():
+                    return []
             undo.pop_all()
         return streams
 
-    async def _stream(self, streams: list[AsyncStream], send: Send) -> None:
+    async def _stream(self, call: Call, streams: list[AsyncStream], send: Send) -> None:
         async def write(data: bytes, more: bool = True) -> None:
             with suppress(OSError):  # the client left, which the other task is about to hear
                 await send({"type": "http.response.body", "body": data, "more_body": more})
 
         def show(index: int, event: Event) -> bytes:
-            choice = self._call.chunk_choice(index, event)
-            return _event(self._call.chunk([choice])) if choice else b""
+            choice = call.chunk_choice(index, event)
+            return _event(call.chunk([choice])) if choice else b""
 
         async def relay(index: int, stream: AsyncStream) -> Completion:
             with suppress(ValueError):  # _end_of reports it
                 async for event in stream.events(merge=True):
                     if event.prompt_logprobs:
-                        await write(await asyncio.to_thread(show, index, event))
+                        await write(await _in_thread(("show", True), show, index, event))
                     elif data := show(index, event):
                         await write(data)
                     await asyncio.sleep(0)  # one that is always ready must not starve the others
             completion = await _end_of(stream)
-            await write(_event(self._call.chunk([self._call.last_choice(index, completion)])))
+            await write(_event(call.chunk([call.last_choice(index, completion)])))
             return completion
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -119,8 +133,8 @@ class Answer(Response):
         try:
             async with _tasks(relay(*each) for each in enumerate(streams)) as tasks:
                 completions = await asyncio.gather(*tasks)
-            if self._call.reports_usage:
-                ending = _event(self._call.chunk([], self._call.usage(completions)))
+            if call.reports_usage:
+                ending = _event(call.chunk([], call.usage(completions)))
         except Exception as error:
             ending = _event(self._failure(error).body)
         await write(ending + b"data: [DONE]\n\n", more=False)
@@ -129,6 +143,19 @@ class Answer(Response):
         failure = as_api_error(error)
         self._metrics.count_error(failure.status)
         return failure
+
+
+def _in_thread(kind: Hashable, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+    return asyncio.get_running_loop().run_in_executor(_threads(kind), work, *arguments)
+
+
+@cache
+def _threads(kind: Hashable) -> ThreadPoolExecutor:
+    """Each kind of work has its own, so that templates, grammars and large bodies delay no other.
+
+    They are few, which bounds the memory of that work.
+    """
+    return ThreadPoolExecutor(2, "warpfuse-server")
 
 
 def _event(value: Json) -> bytes:

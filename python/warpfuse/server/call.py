@@ -1,75 +1,56 @@
-"""What the two generating routes share: their options, and the frame of their replies."""
+"""What the generating routes share: starting their choices, and the frame of their replies."""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
 
 from warpfuse.async_stream import AsyncStream
 from warpfuse.engine import InferenceEngine
 from warpfuse.results import Completion, Event
-from warpfuse.server.errors import ApiError
-from warpfuse.server.fields import Fields
-from warpfuse.server.sampling import read_sampling
+from warpfuse.server import limits
+from warpfuse.server.guards import check_model
+from warpfuse.server.sampling import GenerationRequest
 from warpfuse.server.settings import ServerSettings
-
-Json = dict[str, Any]
-
-# These change no reply.
-_LABELS = (
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "prediction",
-)
-
-
-def check_model(name: str, settings: ServerSettings) -> None:
-    if name != settings.model_name:
-        raise ApiError(
-            f"the model {name[:200]!r} does not exist; this server has {settings.model_name!r}",
-            status=404,
-            param="model",
-            code="model_not_found",
-        )
+from warpfuse.server.validation import Json
 
 
 class Call(ABC):
-    """One HTTP request. Its choices are numbered by prompt, and then from 0 to n - 1."""
+    """One HTTP request. Its choices are numbered by prompt, and then from 0 to n - 1.
+
+    Making one tokenises its prompts, and starting one may compile a grammar, so neither belongs in
+    the event loop.
+    """
 
     id_prefix: str
     whole_object: str
     chunk_object: str
-    prompt_count = 1
 
-    def __init__(self, fields: Fields, engine: InferenceEngine, settings: ServerSettings) -> None:
-        check_model(fields.take("model", str, default=settings.model_name), settings)
-        fields.ignore(*_LABELS)
+    def __init__(
+        self,
+        request: GenerationRequest,
+        engine: InferenceEngine,
+        settings: ServerSettings,
+        prompt_count: int = 1,
+    ) -> None:
+        check_model(request.model, settings)
+        self.n = request.n
+        self.choice_count = prompt_count * request.n
+        limits.check_choices(self.choice_count, len(request.logit_bias), engine, settings)
         self.engine = engine
         self.token_bytes = cache(engine.token_bytes)
-        self.n: int = fields.take("n", int, default=1)
-        if self.n < 1:
-            fields.refuse("n", "must be 1 or more")
-        self.streams: bool = fields.take("stream", bool, default=False)
-        stream_options = fields.within("stream_options")
-        self.reports_usage: bool = stream_options.take("include_usage", bool, default=False)
-        self.options = read_sampling(fields)
-        self._seed: int | None = fields.take("seed", int)
+        self.streams = request.stream
+        self.reports_usage = request.stream_options.include_usage
+        self.options = request.sampling_options()
+        if request.temperature is None:
+            self.options["temperature"] = engine.info.temperature or 1.0
+        self._seed = request.seed
         self._heading = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": settings.model_name,
         }
-
-    @property
-    def choice_count(self) -> int:
-        return self.prompt_count * self.n
 
     @property
     def is_constrained(self) -> bool:
@@ -82,7 +63,7 @@ class Call(ABC):
 
     @abstractmethod
     def start(self) -> Iterator[AsyncStream]:
-        """Starts each choice. It tokenises, so it should not run in the event loop."""
+        """Starts each choice in turn."""
 
     @abstractmethod
     def whole_choice(self, index: int, completion: Completion) -> Json: ...

@@ -4,14 +4,41 @@ import json
 import uuid
 from collections.abc import Iterator
 
+from pydantic import model_validator
+
 from warpfuse.async_stream import AsyncStream
 from warpfuse.engine import InferenceEngine
 from warpfuse.results import Completion, Event, ToolCall
-from warpfuse.server.call import Call, Json
-from warpfuse.server.conversation import read_messages, read_tools
-from warpfuse.server.fields import Fields
+from warpfuse.server import limits
+from warpfuse.server.call import Call
+from warpfuse.server.conversation import Conversation
+from warpfuse.server.sampling import GenerationRequest
 from warpfuse.server.settings import ServerSettings
 from warpfuse.server.tokens import spelling_of
+from warpfuse.server.validation import Json, refuse
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    """Another protocol needs only to translate its requests to this."""
+
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> "ChatRequest":
+        if self.top_logprobs and not self.logprobs:
+            refuse("needs logprobs to be true", field="top_logprobs")
+        return self
+
+    def sampling_options(self) -> Json:
+        options = super().sampling_options()
+        options["logprobs"] = self.top_logprobs if self.logprobs else None
+        if self.max_completion_tokens is not None:
+            options["max_tokens"] = self.max_completion_tokens
+        if schema := self.call_schema():
+            options |= {"json_schema": json.dumps(schema, allow_nan=False), "regex": None}
+        return options
 
 
 class ChatCall(Call):
@@ -19,35 +46,28 @@ class ChatCall(Call):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, fields: Fields, engine: InferenceEngine, settings: ServerSettings) -> None:
-        super().__init__(fields, engine, settings)
-        self._messages = read_messages(fields)
-        self._tools, call_schema = read_tools(fields)
-        self._template_kwargs = fields.take("chat_template_kwargs", dict)
-        if call_schema is not None:
-            self.options |= {"json_schema": call_schema, "regex": None}
-        self._most_calls = None if fields.take("parallel_tool_calls", bool, default=True) else 1
-
-        if (limit := fields.take("max_completion_tokens", int)) is not None:
-            self.options["max_tokens"] = limit
-        self._default_max_tokens = settings.default_max_tokens
-        self._scores: bool = fields.take("logprobs", bool, default=False)
-        alternatives = fields.take("top_logprobs", int, default=0)
-        if alternatives and not self._scores:
-            fields.refuse("top_logprobs", "needs logprobs to be true")
-        self.options["logprobs"] = alternatives if self._scores else None
-        fields.one_of("modalities", ["text"])
-        fields.finish()
+    def __init__(
+        self, request: ChatRequest, engine: InferenceEngine, settings: ServerSettings
+    ) -> None:
+        super().__init__(request, engine, settings)
+        limits.check_text("\n".join(request.shown_texts()), engine)
+        self._tools = request.shown_tools()
+        self._prompt = engine.chat_prompt(
+            [message.for_template() for message in request.messages],
+            tools=self._tools,
+            template_kwargs=request.chat_template_kwargs,
+        )
+        if self.options["max_tokens"] is None:
+            room = self._room(len(self._prompt))
+            self.options["max_tokens"] = min(settings.default_max_tokens, room)
+        limits.check_prompts([self._prompt], self.n, self.options, engine, settings)
+        self._scores = request.logprobs
+        self._most_calls = None if request.parallel_tool_calls else 1
         self._calls_sent: dict[int, int] = {}  # by each choice that has sent a chunk
 
     def start(self) -> Iterator[AsyncStream]:
-        prompt = self.engine.chat_prompt(
-            self._messages, tools=self._tools, template_kwargs=self._template_kwargs
-        )
-        if self.options["max_tokens"] is None:
-            self.options["max_tokens"] = min(self._default_max_tokens, self._room(len(prompt)))
         for options in self.options_of_choices():
-            yield self.engine._areply(prompt, self._tools, **options)
+            yield self.engine._areply(self._prompt, self._tools, **options)
 
     def whole_choice(self, index: int, completion: Completion) -> Json:
         message: Json = {"role": "assistant", "content": completion.text, "refusal": None}

@@ -2,50 +2,80 @@
 
 import codecs
 from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field, model_validator
 
 from warpfuse.async_stream import AsyncStream
 from warpfuse.engine import InferenceEngine
 from warpfuse.results import Completion, Event
-from warpfuse.server.call import Call, Json
-from warpfuse.server.fields import Fields
+from warpfuse.server import limits
+from warpfuse.server.call import Call
+from warpfuse.server.sampling import GenerationRequest
 from warpfuse.server.settings import ServerSettings
 from warpfuse.server.tokens import spelling_of
+from warpfuse.server.validation import Items, Json, or_else, refuse
 
-_DEFAULT_MAX_TOKENS = 16  # OpenAI's
+_Prompt = str | Annotated[list[int], Field(fail_fast=True)]
 
 # A token, its log-probability and its alternatives. A prompt's first token has neither.
 _Scored = tuple[int, float | None, dict[int, float] | None]
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: Annotated[
+        _Prompt | Items[_Prompt],
+        or_else("must be a string, an array of integer token ids, or an array of either"),
+    ]
+    max_tokens: int = 16  # OpenAI's
+    echo: bool = False
+    logprobs: int | None = None
+    best_of: int | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "CompletionRequest":
+        if self.prompt == []:
+            refuse("must be a string, or an array that is not empty", field="prompt")
+        if self.best_of not in (None, self.n):
+            refuse("is supported only where it equals n", field="best_of")
+        return self
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+    def sampling_options(self) -> Json:
+        return super().sampling_options() | {
+            "logprobs": self.logprobs,
+            "prompt_logprobs": self.echo and self.logprobs is not None,
+        }
 
 
 class CompletionCall(Call):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, fields: Fields, engine: InferenceEngine, settings: ServerSettings) -> None:
-        super().__init__(fields, engine, settings)
-        self._prompts = _read_prompts(fields)
-        self.prompt_count = len(self._prompts)
-        self._echoes: bool = fields.take("echo", bool, default=False)
-        self.options["logprobs"] = fields.take("logprobs", int)
-        self._scores = self.options["logprobs"] is not None
-        self.options["prompt_logprobs"] = self._echoes and self._scores
-        if self.options["max_tokens"] is None:
-            self.options["max_tokens"] = _DEFAULT_MAX_TOKENS
-        fields.one_of("best_of", self.n)
-        fields.one_of("suffix", "")
-        fields.finish()
+    def __init__(
+        self, request: CompletionRequest, engine: InferenceEngine, settings: ServerSettings
+    ) -> None:
+        super().__init__(request, engine, settings, len(request.prompts))
+        self._scores = request.logprobs is not None
+        self._prompts = [self._tokenize(prompt) for prompt in request.prompts]
+        limits.check_prompts(self._prompts, self.n, self.options, engine, settings)
         self._choices: list[_Choice] = []
+        for prompt, ids in zip(request.prompts, self._prompts, strict=True):
+            text = prompt if isinstance(prompt, str) else ""
+            if (request.echo or self._scores) and not isinstance(prompt, str):
+                text = engine.detokenize(ids, skip_special_tokens=False)
+            self._choices += [
+                _Choice(self.token_bytes, text, ids, request.echo, self._scores)
+                for _ in range(self.n)
+            ]
 
     def start(self) -> Iterator[AsyncStream]:
-        for prompt in self._prompts:
-            ids = self.engine.tokenize(prompt) if isinstance(prompt, str) else prompt
-            text = prompt if isinstance(prompt, str) else ""
-            if (self._echoes or self._scores) and not isinstance(prompt, str):
-                text = self.engine.detokenize(ids, skip_special_tokens=False)
+        for ids in self._prompts:
             for options in self.options_of_choices():
-                self._choices.append(
-                    _Choice(self.token_bytes, text, ids, self._echoes, self._scores)
-                )
                 yield self.engine.astream(ids, **options)
 
     def whole_choice(self, index: int, completion: Completion) -> Json:
@@ -62,6 +92,12 @@ class CompletionCall(Call):
         nothing = Event(text="", token_ids=[], logprobs=[], top_logprobs=[])
         shown = self._choices[index].show(nothing)  # the echo, if no event came
         return {"index": index, **shown, "finish_reason": completion.finish_reason}
+
+    def _tokenize(self, prompt: str | list[int]) -> list[int]:
+        if not isinstance(prompt, str):
+            return prompt
+        limits.check_text(prompt, self.engine)
+        return self.engine.tokenize(prompt)
 
 
 class _Choice:
@@ -121,11 +157,3 @@ class _Choice:
         offset = self._offset
         self._offset += len(self._decoder.decode(self._token_bytes(token)))
         return max(offset, 0)
-
-
-def _read_prompts(fields: Fields) -> list[str | list[int]]:
-    prompt = fields.require("prompt", str, list)
-    prompts = prompt if prompt and type(prompt) is list and type(prompt[0]) is not int else [prompt]
-    if prompt == [] or not all(isinstance(each, str | list) for each in prompts):
-        fields.refuse("prompt", "must be a string, an array of token ids, or an array of either")
-    return prompts

@@ -1,84 +1,132 @@
-"""Turns OpenAI's messages and tools into what chat templates expect."""
+"""OpenAI's messages and tools, and what chat templates expect of them."""
 
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from warpfuse import _strict_json
-from warpfuse.server.call import Json
-from warpfuse.server.fields import Fields
+from pydantic import Field, field_validator, model_validator
+from pydantic_core import from_json
 
-_ROLES = {name: name for name in ("system", "user", "assistant", "tool")} | {"developer": "system"}
-
-
-def read_messages(fields: Fields) -> list[Json]:
-    messages = fields.require("messages", list)
-    if not messages:
-        fields.refuse("messages", "is empty; give at least one")
-    return [_read_message(each) for each in fields.each("messages", messages)]
+from warpfuse.server.validation import Items, Json, Model, or_else, refuse
 
 
-def _read_message(fields: Fields) -> Json:
-    """Clients send whole replies back, so other fields are let through unread."""
-    role = _ROLES.get(fields.require("role", str))
-    if role is None:
-        fields.refuse("role", f"must be one of {', '.join(_ROLES)}")
-    for name in ("audio", "function_call"):
-        if fields.take(name, dict):
-            fields.refuse(name, "is not supported; leave it out")
-    if role == "assistant":
-        content = fields.take("content", str, list, default="")
-    else:
-        content = fields.require("content", str, list)
-    if isinstance(content, list):
-        content = "\n".join(map(_read_part, fields.each("content", content)))
+class TextPart(Model):
+    type: Literal["text", "refusal"] = "text"
+    text: str | None = None
+    refusal: str | None = None
 
-    message = {"role": role, "content": content}
-    for name in ("name", "tool_call_id", "reasoning_content"):
-        if (value := fields.take(name, str)) is not None:
-            message[name] = value
-    if calls := fields.take("tool_calls", list):
-        message["tool_calls"] = [_read_call(each) for each in fields.each("tool_calls", calls)]
-    return message
+    @model_validator(mode="after")
+    def _check_text(self) -> "TextPart":
+        if getattr(self, self.type) is None:
+            refuse("is required", field=self.type)
+        return self
 
 
-def _read_part(fields: Fields) -> Any:
-    return fields.require(fields.one_of("type", "text", "refusal"), str)
+class FunctionCall(Model):
+    name: str
+    arguments: Annotated[str | Json, or_else("must be a string or a JSON object")] = ""
 
 
-def _read_call(fields: Fields) -> Json:
-    kind = fields.one_of("type", "function")
-    function = fields.within("function")
-    arguments = function.take("arguments", str, dict) or {}
-    if isinstance(arguments, str):  # templates write them as JSON themselves
-        with suppress(ValueError):
-            arguments = _strict_json.read(arguments)
-    call = {"name": function.require("name", str), "arguments": arguments}
-    return {"id": fields.take("id", str, default=""), "type": kind, "function": call}
+class PastCall(Model):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+    def for_template(self) -> Json:
+        arguments = self.function.arguments or {}
+        if isinstance(arguments, str):  # templates write them as JSON themselves
+            with suppress(ValueError):
+                arguments = from_json(arguments, allow_inf_nan=False)
+        function = {"name": self.function.name, "arguments": arguments}
+        return {"id": self.id, "type": self.type, "function": function}
 
 
-def read_tools(fields: Fields) -> tuple[list[Json] | None, Json | None]:
-    """The tools to show, and the schema of the reply if it must be a call."""
-    tools = fields.take("tools", list, default=[])
-    choice = fields.take("tool_choice", str, dict, default="auto")
-    schemas = {}
-    for tool in fields.each("tools", tools):
-        tool.one_of("type", "function")
-        function = tool.within("function")
-        name = function.require("name", str)
-        schemas[name] = function.take("parameters", dict, default={"additionalProperties": False})
-        if function.take("strict", bool) and choice == "auto":
-            function.refuse("strict", 'holds only if tool_choice is "required" or a function')
+class Message(Model):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Items[TextPart] | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[PastCall] = []
 
-    match choice:
-        case "none":
-            return None, None
-        case "auto":
-            return tools or None, None
-        case "required" if tools:
-            return tools, _schema_of_calls(schemas)
-        case {"type": "function", "function": {"name": str(name)}} if name in schemas:
-            return tools, _schema_of_calls({name: schemas[name]})
-    fields.refuse("tool_choice", 'must be "none", "auto", or with tools "required" or one of them')
+    unsupported = {"audio": {}, "function_call": {}}  # noqa: RUF012 (a ClassVar of Model)
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: object) -> object:
+        return [{"text": content}] if isinstance(content, str) else content
+
+    @model_validator(mode="after")
+    def _check_content(self) -> "Message":
+        if self.content is None and self.role != "assistant":
+            refuse("is required", field="content")
+        return self
+
+    @property
+    def text(self) -> str:
+        return "\n".join(getattr(part, part.type) for part in self.content or ())
+
+    def for_template(self) -> Json:
+        role = "system" if self.role == "developer" else self.role
+        message = {"role": role, "content": self.text}
+        message |= self.model_dump(exclude={"role", "content", "tool_calls"}, exclude_none=True)
+        calls = [call.for_template() for call in self.tool_calls]
+        return {**message, "tool_calls": calls} if calls else message
+
+
+class Function(Model):
+    name: str
+    description: str = ""
+    parameters: Json = {"additionalProperties": False}
+    strict: bool = False
+
+
+class Tool(Model):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Conversation(Model):
+    messages: Items[Message] = Field(min_length=1)
+    tools: Items[Tool] = []
+    tools_as_sent: Items[Json] = Field([], alias="tools")  # templates show every key, in order
+    tool_choice: Annotated[
+        Literal["none", "auto", "required"] | Tool,
+        or_else('must be "none", "auto", "required" or a function'),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Json | None = None
+
+    @model_validator(mode="after")
+    def _check_tool_choice(self) -> "Conversation":
+        if self.tool_choice not in ("none", "auto") and not self._forced_functions():
+            refuse("must be met by one of the tools", field="tool_choice")
+        for index, tool in enumerate(self.tools):
+            if tool.function.strict and self.tool_choice == "auto":
+                problem = 'holds only if tool_choice is "required" or a function'
+                refuse(problem, field=f"tools[{index}].function.strict")
+        return self
+
+    def shown_tools(self) -> list[Json] | None:
+        return None if self.tool_choice == "none" else self.tools_as_sent or None
+
+    def shown_texts(self) -> Iterator[str]:
+        """What any template puts in the prompt. It may drop the reasoning of past turns."""
+        for message in self.messages:
+            is_reply = message.role == "assistant"
+            yield message.text.rpartition("</think>")[2] if is_reply else message.text
+        yield from (tool.function.description for tool in self.tools if self.shown_tools())
+
+    def call_schema(self) -> Json | None:
+        """The schema of the reply, if that must be a call."""
+        schemas = {each.name: each.parameters for each in self._forced_functions()}
+        return _schema_of_calls(schemas) if schemas else None
+
+    def _forced_functions(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, Tool):
+            return [each for each in functions if each.name == self.tool_choice.function.name]
+        return functions if self.tool_choice == "required" else []
 
 
 def _schema_of_calls(schemas: dict[str, Json]) -> Json:

@@ -1,21 +1,22 @@
 """Failures, in the shape that OpenAI gives them."""
 
-import json
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from fastapi import Response
+from pydantic_core import to_json
 
 from warpfuse.errors import DeviceError, Error, ModelError
+from warpfuse.server import log
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def encode(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+    # In ASCII, since some clients end an event's line at U+0085 or U+2028.
+    return to_json(value, ensure_ascii=True, inf_nan_mode="null")
 
 
 def json_response(
@@ -44,7 +45,7 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, Error):
         return ApiError(str(error), status=503 if isinstance(error, DeviceError) else 500)
-    logging.getLogger("warpfuse").error("a request failed", exc_info=error)
+    log.failure(error)
     return ApiError("the server failed; its log has the cause", status=500)
 
 

@@ -1,16 +1,44 @@
 """What a request must pass before its fields are looked at."""
 
+import asyncio
 import hashlib
 import hmac
-from typing import Any
+import ipaddress
+import re
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from warpfuse import _strict_json
 from warpfuse.server.errors import ApiError
+from warpfuse.server.settings import ServerSettings
 
-MAX_NESTING = 64
+# No public name server can answer for these.
+_LOCAL_NAME = re.compile(r"(.+\.)?localhost|host\.docker\.internal")
+
+
+def check_host(request: Request, settings: ServerSettings) -> None:
+    """Stops DNS rebinding, by which a web page reaches loopback under its own site's name."""
+    arrived_at = _as_address((request.scope.get("server") or [""])[0])
+    if settings.api_key is not None or arrived_at is None or not arrived_at.is_loopback:
+        return
+    host = request.headers.get("host", "localhost")  # a browser always sends one
+    name = re.sub(r":\d*$", "", host).lower().removesuffix(".")
+    allowed = {each.lower() for each in settings.allow_host}
+    if not (_as_address(name.strip("[]")) or _LOCAL_NAME.fullmatch(name) or allowed & {name, "*"}):
+        raise ApiError(
+            f"this server has no API key, and does not answer to the host {name[:200]!r}; call it "
+            "as localhost, or start it with --allow-host or --api-key",
+            status=403,
+            code="host_not_allowed",
+        )
+
+
+def _as_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        address = ipaddress.ip_address(name)
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
 
 
 def check_key(request: Request, api_key: str | None) -> None:
@@ -29,41 +57,38 @@ def check_key(request: Request, api_key: str | None) -> None:
         )
 
 
-async def read_json(request: Request, max_bytes: int) -> Any:
+def check_model(name: str | None, settings: ServerSettings) -> None:
+    if name is not None and name != settings.model_name:
+        raise ApiError(
+            f"the model {name[:200]!r} does not exist; this server has {settings.model_name!r}",
+            status=404,
+            param="model",
+            code="model_not_found",
+        )
+
+
+async def read_body(request: Request, settings: ServerSettings) -> bytearray:
     # A web page may send any other type to any address, without the browser asking the server.
-    content_type = request.headers.get("content-type", "").lower()
-    if "origin" in request.headers and not content_type.startswith("application/json"):
+    content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if "origin" in request.headers and content_type != "application/json":
         raise ApiError("the Content-Type must be application/json")
-    body = await _read_body(request, max_bytes)
+    seconds = settings.timeout_seconds
     try:
-        value = _strict_json.read(body.decode("utf-8-sig"))
-    except ValueError as error:
-        raise ApiError(f"the body is not valid JSON: {error}") from None
-    _check_nesting(value)
-    return value
+        return await asyncio.wait_for(_receive(request, settings.max_body_bytes), seconds)
+    except asyncio.TimeoutError:
+        raise ApiError(f"the body did not arrive within {seconds} s", status=408) from None
+    except ClientDisconnect:
+        raise ApiError("the client left before the end of its body") from None
 
 
-async def _read_body(request: Request, max_bytes: int) -> bytearray:
+async def _receive(request: Request, max_bytes: int) -> bytearray:
     too_large = ApiError(f"the body is over the limit of {max_bytes} bytes", status=413)
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and float(declared) > max_bytes:
         raise too_large
     body = bytearray()
-    try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > max_bytes:
-                raise too_large
-    except ClientDisconnect:
-        raise ApiError("the client left before the end of its body") from None
+    async for piece in request.stream():
+        body += piece
+        if len(body) > max_bytes:
+            raise too_large
     return body
-
-
-def _check_nesting(value: object) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        containers = [each for each in level if isinstance(each, dict | list)]
-        if not containers:
-            return
-        level = [x for each in containers for x in (each.values() if type(each) is dict else each)]
-    raise ApiError(f"the body is nested too deeply: the limit is {MAX_NESTING} levels")

@@ -5,16 +5,22 @@ import ipaddress
 import signal
 import socket
 import sys
+import time
+from dataclasses import replace
+from types import FrameType
 
 import uvicorn
 
 from warpfuse.engine import InferenceEngine
 from warpfuse.errors import Error
-from warpfuse.server import create_app
+from warpfuse.server import create_app, log
+from warpfuse.server.connections import Connections
 from warpfuse.server.settings import ServerSettings
 
 # Longer than clients keep an idle connection, so that none sends on one that is closing.
 _KEEP_ALIVE_SECONDS = 75
+_BACKLOG = 2048
+_LAST_WORDS_SECONDS = 2  # for clients to read the errors of cancelled requests
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -39,34 +45,77 @@ def bind(host: str, port: int) -> socket.socket:
 def serve(
     engine: InferenceEngine, settings: ServerSettings, listener: socket.socket, drain_seconds: int
 ) -> None:
-    """Returns after SIGTERM, once the requests under way have ended or had `drain_seconds`."""
+    """Returns after SIGTERM, once the requests under way have ended or had `drain_seconds`.
 
-    class Draining(uvicorn.Server):
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            # What still runs then gets a proper error, before uvicorn cuts it off.
-            asyncio.get_running_loop().call_later(drain_seconds, engine.close)
-            await super().shutdown(sockets)
-
-    app = create_app(engine, settings)
-    config = uvicorn.Config(
-        app,
-        log_level="warning",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=drain_seconds + 2,
-    )
-    server = Draining(config)
-    # uvicorn raises the signal again when it has drained, which would otherwise kill the process.
-    signal.signal(signal.SIGTERM, server.handle_exit)
-
+    If the engine fails it raises that error, so that a supervisor starts the server again.
+    """
     host, port = listener.getsockname()[:2]
     if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
-        print(
-            "warpfuse: anyone who can reach this address may use it; see --api-key", file=sys.stderr
-        )
+        log.warn("anyone who can reach this address may use it; see --api-key")
+        settings = replace(settings, allow_host=["*"])
+    server = _Server(engine, settings, listener, drain_seconds)
+    # uvicorn raises the signal again when it has drained, which would otherwise kill the process.
+    signal.signal(signal.SIGTERM, server.handle_exit)
     try:
-        listener.listen(config.backlog)
+        listener.listen(_BACKLOG)
     except OSError as error:
         raise Error(f"cannot listen on port {port} ({error.strerror}); choose another") from None
     address = f"[{host}]" if ":" in host else host
     print(f"serving {settings.model_name} at http://{address}:{port}/v1", file=sys.stderr)
-    server.run([listener])
+    server.run([])
+    if server.failure:
+        raise server.failure
+
+
+class _Server(uvicorn.Server):
+    def __init__(
+        self,
+        engine: InferenceEngine,
+        settings: ServerSettings,
+        listener: socket.socket,
+        drain_seconds: int,
+    ) -> None:
+        app = create_app(engine, settings)
+        # uvicorn's warnings are of clients' mistakes, with which a client could fill the log.
+        super().__init__(
+            uvicorn.Config(
+                app, ws="none", log_level="error", timeout_keep_alive=_KEEP_ALIVE_SECONDS
+            )
+        )
+        self.failure: Error | None = None
+        self._engine = engine
+        self._connections = Connections(self, listener, settings.timeout_seconds)
+        self._drain_seconds = drain_seconds
+        self._interrupted_again = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT:
+            self._interrupted_again = True  # uvicorn would abandon its tasks, with tracebacks
+        else:
+            super().handle_exit(sig, frame)
+
+    async def on_tick(self, counter: int) -> bool:
+        """Ten times a second."""
+        self._connections.tend()
+        try:
+            self._engine.stats()
+        except Error as error:
+            self.failure = error
+            return True
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._connections.stop_accepting()
+        deadline = asyncio.create_task(self._end_drain())
+        await super().shutdown(sockets)
+        deadline.cancel()
+
+    async def _end_drain(self) -> None:
+        end = time.monotonic() + (0 if self.failure else self._drain_seconds)
+        while time.monotonic() < end and not self._interrupted_again:
+            await asyncio.sleep(0.05)
+        if self._interrupted_again:
+            log.warn("interrupted again, so the requests under way are cancelled")
+        self._engine.close()
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        self._connections.drop_all()

@@ -1,6 +1,7 @@
 """The server as a Ray Serve deployment, with one replica on each GPU. It needs the `ray` extra."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -8,8 +9,7 @@ from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warpfuse.engine import InferenceEngine
-from warpfuse.server import create_app
-from warpfuse.server.settings import ServerSettings
+from warpfuse.server import ServerSettings, create_app
 
 _DRAIN_SECONDS = 60
 _DEFAULT_MAX_BATCH = 32
@@ -60,7 +60,7 @@ def _count_gpus() -> int:
 class Replica:
     def __init__(self, model: str, settings: ServerSettings, options: dict[str, Any]) -> None:
         self._engine = InferenceEngine(model, **options)
-        self._settings = settings
+        self._settings = replace(settings)  # with no key so far, it takes this node's variable
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         app = create_app(self._engine, self._settings)

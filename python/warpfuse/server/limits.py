@@ -1,0 +1,69 @@
+"""Refuses a request whose work or reply would be too large, before that work."""
+
+from collections.abc import Sequence
+
+from warpfuse.engine import InferenceEngine
+from warpfuse.server.errors import ApiError
+from warpfuse.server.settings import ServerSettings
+from warpfuse.server.validation import Json
+
+MAX_BIASES = 1 << 18  # over all choices, each of which gets a copy: the largest vocabulary once
+
+_LONG_TEXT = 1 << 17  # characters; a shorter text is quick to tokenise whole
+_PIECE = 1 << 15
+_CUTTING_MARGIN = 1.25  # pieces have a few tokens more than their whole
+
+
+def check_choices(
+    count: int, biases: int, engine: InferenceEngine, settings: ServerSettings
+) -> None:
+    if count > (most := min(settings.max_choices, engine.info.max_batch + settings.max_queue)):
+        raise ApiError(f"n times the number of prompts must be at most {most}", param="n")
+    if biases * count > MAX_BIASES:
+        raise ApiError(
+            f"logit_bias has {biases} entries for each of {count} choices, and the limit is "
+            f"{MAX_BIASES} in all; give fewer, or lower n",
+            param="logit_bias",
+        )
+
+
+def check_text(text: str, engine: InferenceEngine) -> None:
+    """Tokenises a long text piece by piece, and only until it clearly cannot fit."""
+    if len(text) < _LONG_TEXT:
+        return
+    tokens, context = 0, engine.info.max_context
+    for start in range(0, len(text), _PIECE):
+        tokens += len(engine.tokenize(text[start : start + _PIECE], add_special_tokens=False))
+        if tokens > context * _CUTTING_MARGIN:
+            raise _too_long(f"more than {context}", context)
+
+
+def check_prompts(
+    prompts: Sequence[list[int]],
+    n: int,
+    options: Json,
+    engine: InferenceEngine,
+    settings: ServerSettings,
+) -> None:
+    context = engine.info.max_context
+    if (longest := max(map(len, prompts))) > context:
+        raise _too_long(str(longest), context)
+    if options["logprobs"] is None:
+        return
+    tokens = sum(min(options["max_tokens"], context - len(prompt)) for prompt in prompts)
+    if options.get("prompt_logprobs"):
+        tokens += sum(map(len, prompts))
+    if (count := n * tokens * (1 + options["logprobs"])) > settings.max_logprobs:
+        raise ApiError(
+            f"the reply could have {count} log-probabilities, and the limit is "
+            f"{settings.max_logprobs}; ask for fewer choices, tokens or alternatives",
+            param="logprobs",
+        )
+
+
+def _too_long(tokens: str, context: int) -> ApiError:
+    return ApiError(
+        f"the prompt has {tokens} tokens, but max_context is {context}; shorten it, or raise "
+        "max_context if the model allows",
+        code="context_length_exceeded",
+    )

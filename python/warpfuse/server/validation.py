@@ -1,0 +1,102 @@
+"""Reads a request's body into a pydantic model, and words its first fault as an ApiError."""
+
+import reprlib
+from collections.abc import Mapping
+from functools import cache
+from typing import Annotated, Any, ClassVar, NoReturn, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError, from_json
+
+from warpfuse.server import log
+from warpfuse.server.errors import ApiError
+
+MAX_ITEMS = 10_000
+
+T = TypeVar("T")
+M = TypeVar("M", bound="Model")
+
+Json = dict[str, Any]
+Items = Annotated[list[T], Field(max_length=MAX_ITEMS, fail_fast=True)]
+
+# By pydantic's type of error, where its own message speaks of Python.
+_PROBLEMS = {
+    "missing": "is required",
+    "too_short": "is empty; give at least one",
+    "too_long": "has {actual_length} items, and the limit is {max_length}",
+    "greater_than_equal": "must be {ge} or more",
+    "literal_error": "must be one of {expected}; {given} is not supported",
+    "bool_type": "must be true or false, not {given}",
+    "int_type": "must be an integer, not {given}",
+    "float_type": "must be a number, not {given}",
+    "string_type": "must be a string, not {given}",
+    "list_type": "must be an array, not {given}",
+    "dict_type": "must be a JSON object, not {given}",
+    "model_type": "must be a JSON object, not {given}",
+}
+
+
+class Model(BaseModel):
+    """A JSON object of a request. A null is a missing field, and an unknown field is ignored."""
+
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+    # Fields that would change the reply and are not implemented, each with the value that changes
+    # nothing, or None. A field that the model declares is implemented.
+    unsupported: ClassVar[Mapping[str, object]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sift(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        present = {name: value for name, value in given.items() if value is not None}
+        for name in present.keys() - _field_names(cls):
+            if name not in cls.unsupported:
+                log.ignored_field(name)
+            elif present[name] != cls.unsupported[name]:
+                refuse("is not supported; leave it out", field=name)
+        return present
+
+
+@cache
+def _field_names(model: type[Model]) -> set[str]:
+    return {field.alias or name for name, field in model.model_fields.items()}
+
+
+def refuse(problem: str, field: str | None = None) -> NoReturn:
+    """For validators: blames the value that is being validated, or one of its fields."""
+    raise PydanticCustomError("refused", "{problem}", {"problem": problem, "field": field})
+
+
+def or_else(problem: str) -> WrapValidator:
+    """One message for a union, in place of one for each of its members."""
+
+    def validate(value: object, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            refuse(problem)
+
+    return WrapValidator(validate)
+
+
+def parse(model: type[M], body: bytes | bytearray) -> M:
+    try:
+        value = from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
+    except ValueError as error:
+        raise ApiError(f"the body is not valid JSON in UTF-8: {error}") from None
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        raise _as_api_error(error.errors()[0]) from None
+
+
+def _as_api_error(fault: ErrorDetails) -> ApiError:
+    context = fault.get("ctx", {})
+    steps = [step for step in (*fault["loc"], context.get("field")) if step is not None]
+    path = "".join(f"[{x}]" if isinstance(x, int) else f".{x[:100]}" for x in steps)[1:]
+    problem = fault["msg"].replace("Input should", "must")
+    if wording := _PROBLEMS.get(fault["type"]):
+        problem = wording.format(given=reprlib.repr(fault["input"]), **context)
+    return ApiError(f"{path or 'the body'} {problem}", param=path or None)
