@@ -33,7 +33,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     options = {"device": "cpu", "threads": 1} if arguments.cpu else {"device": "cuda"}
-    ray.data.read_text(arguments.prompts).map_batches(
+    ray.data.read_text(arguments.prompts, encoding="utf-8-sig").map_batches(
         Generator,
         fn_constructor_args=(arguments.model, options, arguments.max_tokens),
         batch_size=256,  # several times max_batch, so that the engine's batch stays full

@@ -20,12 +20,3 @@ def read_prefix(text: str, start: int = 0) -> tuple[Any, int]:
         return _DECODER.raw_decode(text, start)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-
-
-def read(text: str) -> Any:
-    """Raises ValueError."""
-    text = text.strip()
-    value, end = read_prefix(text)
-    if end < len(text):
-        raise ValueError(f"more follows its end at character {end}")
-    return value

@@ -1,10 +1,12 @@
 """Runs `warpfuse serve` on a free port of the loopback address."""
 
+import http.client
+import json
 import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import httpx
@@ -13,12 +15,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 MODEL = "test/model"
 COMMAND = [sys.executable, "-m", "warpfuse", "serve"]
+LONG = {"prompt": "a", "max_tokens": 100_000, "ignore_eos": True}
 
 
 @dataclass
 class Server:
     url: str
     process: subprocess.Popen | None = None
+    log: str = ""  # after its address, once it has ended
 
     def client(self, kind=openai.OpenAI, api_key="none"):
         return kind(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=120)
@@ -47,9 +51,11 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *flags):
-    """Also checks that the server logs no traceback."""
-    command = [*COMMAND, folder, "--port", "0", "--model-name", MODEL, *map(str, flags)]
+def serving(folder, *flags, prelude=None):
+    """Also checks that the server logs no traceback. It first runs the Python code `prelude`."""
+    main = "import sys, warpfuse.cli\nsys.exit(warpfuse.cli.main())"
+    command = [sys.executable, "-c", f"{prelude}\n{main}", "serve"] if prelude else COMMAND
+    command = [*command, folder, "--port", "0", "--model-name", MODEL, *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""
@@ -57,8 +63,27 @@ def serving(folder, *flags):
                 line = process.stderr.readline()
                 assert line, log
                 log += line
-            yield Server(address[1], process)
+            yield (server := Server(address[1], process))
         finally:
             process.kill()
-        log = process.stderr.read()
-        assert "Traceback" not in log, log
+        server.log = process.stderr.read()
+        assert "Traceback" not in server.log, server.log
+
+
+def connect(server):
+    return closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60))
+
+
+def begin(server, stack, route="completions", **body):
+    """Sends a request, and reads nothing."""
+    connection = stack.enter_context(connect(server))
+    connection.request("POST", f"/v1/{route}", json.dumps(body))
+    return connection
+
+
+def expect_error(response, status, phrase):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert phrase in error["message"]
+    return error

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from servers import MODEL, Server
+from servers import MODEL, Server, expect_error
 from warpfuse import InferenceEngine
 from warpfuse.server import ServerSettings
 
@@ -89,6 +89,7 @@ def test_killing_a_replica_fails_only_its_own_requests(ray, quick_chat_folder):
     try:
         serve.run(application(quick_chat_folder, replicas=2, settings=settings, **options))
         server = Server(f"http://127.0.0.1:{port}")
+        expect_error(server.post("completions", headers={"host": "rebind.example"}), 403, "host")
         while len(streams) < 4 or len({stream.replica for stream in streams}) < 2:
             streams.append(EndlessStream(server))
 
@@ -103,7 +104,7 @@ def test_killing_a_replica_fails_only_its_own_requests(ray, quick_chat_folder):
             expected = engine.chat(HELLO, max_tokens=5).text
         for _ in range(6):
             reply = server.client().chat.completions.create(
-                model=MODEL, messages=HELLO, max_tokens=5
+                model=MODEL, messages=HELLO, max_tokens=5, temperature=0
             )
             assert reply.choices[0].message.content == expected
         survivors = {stream: stream.events for stream in streams if stream.replica != doomed}
@@ -118,9 +119,25 @@ def test_killing_a_replica_fails_only_its_own_requests(ray, quick_chat_folder):
         serve.shutdown()
 
 
+def test_a_deployment_takes_its_key_from_the_environment(ray, quick_chat_folder, monkeypatch):
+    from ray import serve
+
+    from warpfuse.server.ray_serve import application
+
+    monkeypatch.setenv("WARPFUSE_API_KEY", "secret")
+    server = Server(f"http://127.0.0.1:{(port := free_port())}")
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    try:
+        serve.run(application(quick_chat_folder, device="cpu"))
+        expect_error(server.post("completions", json={"prompt": "a"}), 401, "API key")
+        assert server.client(api_key="secret").models.list().data
+    finally:
+        serve.shutdown()
+
+
 def test_the_ray_data_example_continues_every_line(ray, quick_chat_folder, tmp_path, monkeypatch):
     prompts = ["2020-01-01", "null", "Grüße aus 東京", *(f"Line {index}" for index in range(20))]
-    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    (tmp_path / "prompts.txt").write_text("\r\n".join(prompts), "utf-8-sig")
     paths = [quick_chat_folder, tmp_path / "prompts.txt", tmp_path / "out"]
     flags = ["--cpu", "--workers", "2", "--max-tokens", "4"]
     monkeypatch.setattr(sys, "argv", ["ray_data.py", *map(str, paths), *flags])

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 
 import openai
 import pydantic
@@ -15,6 +16,7 @@ from warpfuse import InferenceEngine
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Tell me a long story."}]
 PROMPT = "The café by the sea"
+GREEDY = {"temperature": 0}
 
 
 class Weather(pydantic.BaseModel):
@@ -43,11 +45,11 @@ def client(server):
 
 
 def chat(client, messages=QUESTION, **options):
-    return client.chat.completions.create(model=MODEL, messages=messages, **options)
+    return client.chat.completions.create(model=MODEL, messages=messages, **GREEDY | options)
 
 
 def complete(client, prompt=PROMPT, **options):
-    return client.completions.create(model=MODEL, prompt=prompt, **options)
+    return client.completions.create(model=MODEL, prompt=prompt, **GREEDY | options)
 
 
 def test_the_model_is_listed(client):
@@ -101,6 +103,31 @@ def test_choice_i_of_each_prompt_uses_seed_plus_i(client, engine):
     assert texts == expected
     replies = chat(client, STORY, n=2, seed=7, **options).choices
     assert replies[1].message.content == engine.chat(STORY, seed=8, **options).text
+
+
+def test_four_choices_differ_by_default(client, engine):
+    reply = chat(client, STORY, n=4, seed=3, max_tokens=12, temperature=None)
+    texts = [choice.message.content for choice in reply.choices]
+    assert len(set(texts)) == 4
+    assert texts == [
+        engine.chat(STORY, temperature=1, seed=3 + i, max_tokens=12).text for i in range(4)
+    ]
+
+
+@pytest.mark.parametrize(("samples", "temperature"), [(True, 0.3), (False, 1)])
+def test_the_temperature_is_the_models_only_if_it_samples(
+    quick_chat_folder, tmp_path, samples, temperature
+):
+    folder = shutil.copytree(quick_chat_folder, tmp_path / "model")
+    (folder / "generation_config.json").write_text(
+        json.dumps({"do_sample": samples, "temperature": 0.3})
+    )
+    with serving(folder) as server:
+        texts = {
+            given: complete(server.client(), seed=1, temperature=given).choices[0].text
+            for given in (None, 0, 0.3, 1)
+        }
+    assert [given for given, text in texts.items() if text == texts[None]] == [None, temperature]
 
 
 @pytest.mark.parametrize("stop", ["of Fr", ["never", "of Fr", ""]])
@@ -172,7 +199,9 @@ def test_echo_scores_the_prompt(client, engine, max_tokens):
 
 
 def test_response_formats_hold(client):
-    reply = client.chat.completions.parse(model=MODEL, messages=QUESTION, response_format=Weather)
+    reply = client.chat.completions.parse(
+        model=MODEL, messages=QUESTION, response_format=Weather, **GREEDY
+    )
     assert isinstance(reply.choices[0].message.parsed, Weather)
     any_object = chat(client, response_format={"type": "json_object"}, max_tokens=3)
     assert any_object.choices[0].message.content.startswith("{")
@@ -217,7 +246,7 @@ def test_streamed_and_whole_tool_calls_agree(tmp_path, gpt2_folder):
     with serving(save_scripted_model(tmp_path, gpt2_folder, reply)) as server:
         client = server.client()
         for parallel, expected in ((True, calls), (False, calls[:1])):
-            options = {"tools": tools, "parallel_tool_calls": parallel}
+            options = {"tools": tools, "parallel_tool_calls": parallel, **GREEDY}
             with client.chat.completions.stream(
                 model=MODEL, messages=QUESTION, **options
             ) as stream:
@@ -232,6 +261,22 @@ def test_streamed_and_whole_tool_calls_agree(tmp_path, gpt2_folder):
                     {"name": f.name, "arguments": json.loads(f.arguments)} for f in functions
                 ] == expected
         assert chat(client, tools=tools, tool_choice="none").choices[0].message.content == reply
+
+
+def test_only_requests_of_one_salt_or_user_share_cached_pages(client):
+    def cached(**owner):
+        reply = complete(client, list(range(300, 370)), max_tokens=1, extra_body=owner)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    names = ("user", "safety_identifier", "cache_salt")
+    owners = [{}, *({name: text} for name in names for text in "ab"), dict.fromkeys(names[:2], "a")]
+    assert [cached(**owner) for owner in owners] == [0] * len(owners)
+    assert [cached(**owner) for owner in owners] == [64] * len(owners)
+    assert cached(cache_salt="a", user="c") == 64
+
+    story = [{"role": "user", "content": "word " * 70}]
+    usages = [chat(client, story, max_tokens=1, user=user).usage for user in "aba"]
+    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 0, 64]
 
 
 def test_metrics_count_tokens_times_and_cache_hits(server, client):

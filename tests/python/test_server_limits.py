@@ -1,28 +1,26 @@
 """What the server refuses, and how it behaves when clients leave, crowd in or are cut short."""
 
 import asyncio
-import http.client
 import json
 import random
 import signal
 import socket
 import subprocess
 import threading
-from contextlib import ExitStack, closing
-from types import SimpleNamespace
+from contextlib import ExitStack
 
 import httpx
 import openai
 import pytest
 
-from servers import COMMAND, MODEL, serving
+from servers import COMMAND, LONG, MODEL, begin, connect, expect_error, serving
 from warpfuse import InferenceEngine
+from warpfuse.server.admission import Admission
 from warpfuse.server.answer import Answer
 from warpfuse.server.metrics import Metrics
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOL = {"type": "function", "function": {"name": "f"}}
-LONG = {"prompt": "a", "max_tokens": 100_000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -37,24 +35,6 @@ def server(folder):
         yield server
 
 
-def connect(server):
-    return closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60))
-
-
-def begin(server, stack, **body):
-    """Sends a request, and reads nothing."""
-    connection = stack.enter_context(connect(server))
-    connection.request("POST", "/v1/completions", json.dumps(body))
-    return connection
-
-
-def expect_error(response, status, phrase):
-    assert response.status_code == status, response.text
-    error = response.json()["error"]
-    assert set(error) == {"message", "type", "param", "code"}
-    assert phrase in error["message"]
-
-
 @pytest.mark.parametrize(
     ("body", "phrase"),
     [
@@ -64,7 +44,7 @@ def expect_error(response, status, phrase):
         ({"messages": [{"role": "<|im_end|>", "content": ""}]}, "messages[0].role must be one of"),
         ({"messages": [{"role": "user"}]}, "content is required"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not supported"),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, "surrogate"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid JSON"),
         ({"temperature": "hot"}, "temperature must be a number"),
         ({"temperature": -1}, "temperature must be 0 or more"),
         ({"max_tokens": 10**30}, "too large"),
@@ -77,6 +57,15 @@ def expect_error(response, status, phrase):
         ({"logit_bias": {"1": "x"}}, "must be a number"),
         ({"stop": ["a"] * 33}, "up to 32"),
         ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+        ({"stop_token_ids": [1]}, "stop_token_ids is not supported"),
+        ({"echo": True}, "echo is not supported"),
+        ({"stream": 1}, "stream must be true or false"),
+        ({"max_tokens": 2.0}, "max_tokens must be an integer"),
+        ({"user": 7}, "user must be a string"),
+        ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "content[0].text is"),
+        ({"messages": [HELLO[0] | {"audio": {"id": "a"}}]}, "messages[0].audio is not supported"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "schema is not supported"),
+        ({"tools": [{"function": {}}]}, "tools[0].function.name is required"),
         ({"functions": [{"name": "f"}]}, "functions is not supported"),
         ({"modalities": ["audio"]}, "not supported"),
         ({"response_format": {"type": "yaml"}}, "not supported"),
@@ -98,10 +87,12 @@ def test_a_bad_chat_request_is_a_400(server, body, phrase):
     [
         (b"", "not valid JSON"),
         (b'{"prompt": "\xff"}', "not valid JSON"),
-        (b'{"prompt": "a", "temperature": NaN}', "finite"),
+        (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
+        (b'{"prompt": "a", "temperature": 1e999}', "finite"),
+        ('{"prompt": "a"}'.encode("utf-16"), "UTF-8"),
         (b"[]", "must be a JSON object"),
-        (b"[" * 100_000, "nested too deeply"),
-        (b'{"prompt": "a", "user": ' + b"[" * 64 + b"]" * 64 + b"}", "64 levels"),
+        (b"[" * 100_000, "recursion limit"),
+        (b'{"prompt": [4294967296]}', "too large"),
         (b'{"prompt": []}', "prompt must be"),
         (b'{"prompt": [1, "a"]}', "integer"),
         (b'{"prompt": [[1], [49152]]}', "out of range"),
@@ -115,6 +106,11 @@ def test_a_bad_body_is_a_400(server, content, phrase):
     server.wait_until_idle()
 
 
+def test_a_byte_order_mark_makes_no_difference(server):
+    body = '{"prompt": "é",\r\n"echo": true, "max_tokens": 0}'.encode("utf-8-sig")
+    assert server.post("completions", content=body).json()["choices"][0]["text"] == "é"
+
+
 def test_other_mistakes_have_openais_status_and_code(server):
     with pytest.raises(openai.NotFoundError) as caught:
         server.client().completions.create(model="gpt", prompt="a")
@@ -124,11 +120,6 @@ def test_other_mistakes_have_openais_status_and_code(server):
     assert caught.value.code == "context_length_exceeded"
     expect_error(server.post("embeddings"), 404, "/v1/embeddings")
     expect_error(httpx.get(f"{server.url}/v1/completions"), 405, "GET")
-    form = {
-        "content": '{"prompt": "a"}',
-        "headers": {"origin": "null", "content-type": "text/plain"},
-    }
-    expect_error(server.post("completions", **form), 400, "application/json")
 
 
 def test_a_large_body_is_refused_before_it_has_all_been_sent(server):
@@ -159,19 +150,19 @@ def test_a_client_that_leaves_stops_its_work_wherever_it_is(server, prompt, stre
 
 def test_a_client_that_leaves_while_its_request_starts_is_counted(folder):
     left = threading.Event()
-    call = SimpleNamespace(choice_count=2, is_constrained=False, start=lambda: left.wait() and [])
+    admission = Admission(capacity=1)
 
     async def disconnect():
         return {"type": "http.disconnect"}
 
     async def answer(metrics):
-        await Answer(call, metrics, capacity=2)({}, disconnect, None)
+        await Answer(left.wait, 0, admission, metrics)({"path": "/"}, disconnect, None)
         left.set()
 
     with InferenceEngine(folder, device="cpu") as engine:
         asyncio.run(answer(metrics := Metrics(engine)))
-        assert '"cancelled"} 2\n' in metrics.text()
-    assert metrics.in_flight == 0
+        assert b'"cancelled"} 1.0\n' in metrics.text(0)
+    assert admission.in_flight() == 0
 
 
 def test_a_full_queue_is_a_429_until_there_is_room(server):
@@ -234,7 +225,7 @@ def test_the_api_key_guards_the_api_and_sigterm_drains(folder):
 
         options = {"max_tokens": 2000, "stream": True, "stream_options": {"include_usage": True}}
         stream = server.client(api_key="secret").completions.create(
-            model=MODEL, prompt="a", **options
+            model=MODEL, prompt="a", extra_headers={"host": "any.example"}, **options
         )
         next(stream)
         server.process.send_signal(signal.SIGTERM)
@@ -276,6 +267,7 @@ def test_the_command_refuses_bad_flags_before_it_loads(tmp_path):
             (["--port", str(taken.getsockname()[1])], 1, "cannot listen"),
             (["--port", "70000"], 2, "port must be"),
             (["--api-key", ""], 2, "api_key is empty"),
+            (["--allow-host", "a.example:80"], 2, "no scheme or port"),
             (["--max-queue", "-1"], 2, "max_queue must be"),
         ):
             result = subprocess.run([*COMMAND, tmp_path, *flags], capture_output=True, text=True)

@@ -1,10 +1,9 @@
 """Runs a Call and sends its reply, for as long as the client stays."""
 
 import asyncio
-import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -48,7 +47,6 @@ class Answer(Response):
         self._body_bytes = body_bytes
         self._admission = admission
         self._metrics = metrics
-        self._abandoned = threading.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with _tasks([self._answer(scope, receive, send), _leaving(receive)]) as tasks:
@@ -58,34 +56,34 @@ class Answer(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            reading = scope["path"], self._body_bytes > _LARGE_BYTES
+            reading = _threads(scope["path"], self._body_bytes > _LARGE_BYTES)
             call = await self._prepare(1, reading, self._read)
             async with self._running(call) as streams:
                 if call.streams:
                     return await self._stream(call, streams, send)
                 completions = [await _end_of(stream) for stream in streams]
             # With log-probabilities it can have many megabytes.
-            showing = "show", call.options["logprobs"] is not None
+            showing = _threads("reply", call.options["logprobs"] is not None)
             response = await _in_thread(showing, lambda: json_response(call.whole(completions)))
         except Exception as error:
             response = self._failure(error).response()
         await response(scope, receive, send)
 
-    async def _prepare(self, choices: int, kind: Hashable, work: Callable[[], T]) -> T:
+    async def _prepare(self, choices: int, threads: Executor, work: Callable[[], T]) -> T:
         """Work that comes before the engine's, and counts in the queue as that does."""
         with self._admission.starting(choices), blaming_the_request():
             try:
-                return await _in_thread(kind, work)
+                return await _in_thread(threads, work)
             except asyncio.CancelledError:
-                self._abandoned.set()
                 self._metrics.count_dropped(choices)
                 raise
 
     @asynccontextmanager
     async def _running(self, call: Call) -> AsyncIterator[list[AsyncStream]]:
-        starting = "start", call.is_constrained, self._body_bytes * call.n > _LARGE_BYTES
+        is_large = self._body_bytes * call.n > _LARGE_BYTES
+        starting = _threads("grammar" if call.is_constrained else "start", is_large)
         # If this is cancelled, the thread's result is dropped, which cancels the requests.
-        streams = await self._prepare(call.choice_count, starting, lambda: self._start(call))
+        streams = await self._prepare(call.choice_count, starting, call.start)
         try:
             with self._admission.running(streams):
                 yield streams
@@ -95,17 +93,6 @@ class Answer(Response):
             for stream in streams:
                 with suppress(Error, ValueError):
                     self._metrics.count_end(await stream.completion)
-
-    def _start(self, call: Call) -> list[AsyncStream]:
-        streams = []
-        with ExitStack() as undo:
-            for stream in call.start():
-                undo.callback(stream.cancel)
-                streams.append(stream)
-                if self._abandoned.is_set():
-                    return []
-            undo.pop_all()
-        return streams
 
     async def _stream(self, call: Call, streams: list[AsyncStream], send: Send) -> None:
         async def write(data: bytes, more: bool = True) -> None:
@@ -120,7 +107,7 @@ class Answer(Response):
             with suppress(ValueError):  # _end_of reports it
                 async for event in stream.events(merge=True):
                     if event.prompt_logprobs:
-                        await write(await _in_thread(("show", True), show, index, event))
+                        await write(await _in_thread(_threads("reply", True), show, index, event))
                     elif data := show(index, event):
                         await write(data)
                     await asyncio.sleep(0)  # one that is always ready must not starve the others
@@ -145,17 +132,14 @@ class Answer(Response):
         return failure
 
 
-def _in_thread(kind: Hashable, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-    return asyncio.get_running_loop().run_in_executor(_threads(kind), work, *arguments)
-
-
 @cache
-def _threads(kind: Hashable) -> ThreadPoolExecutor:
-    """Each kind of work has its own, so that templates, grammars and large bodies delay no other.
+def _threads(purpose: str, is_large: bool) -> Executor:
+    """Work waits only behind its like. Few threads take large work, which bounds its memory."""
+    return ThreadPoolExecutor(2 if is_large else 8, "warpfuse-server")
 
-    They are few, which bounds the memory of that work.
-    """
-    return ThreadPoolExecutor(2, "warpfuse-server")
+
+def _in_thread(threads: Executor, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+    return asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
 
 
 def _event(value: Json) -> bytes:
@@ -164,12 +148,9 @@ def _event(value: Json) -> bytes:
 
 async def _end_of(stream: AsyncStream) -> Completion:
     try:
-        completion = await stream.completion
+        return await stream.completion
     except ValueError as error:
         raise ApiError(str(error)) from None
-    if completion.finish_reason == "cancelled":
-        raise ApiError("the server is shutting down", status=503)
-    return completion
 
 
 async def _leaving(receive: Receive) -> None:

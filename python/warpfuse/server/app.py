@@ -13,7 +13,7 @@ from warpfuse.server.answer import Answer
 from warpfuse.server.call import Call
 from warpfuse.server.chat_completions import ChatCall, ChatRequest
 from warpfuse.server.completions import CompletionCall, CompletionRequest
-from warpfuse.server.errors import ApiError, json_response
+from warpfuse.server.errors import ApiError, as_api_error, json_response
 from warpfuse.server.guards import check_host, check_key, check_model, read_body
 from warpfuse.server.metrics import CONTENT_TYPE, Metrics
 from warpfuse.server.settings import ServerSettings
@@ -76,7 +76,7 @@ class Routes:
         if isinstance(error, HTTPException):
             message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
             error = ApiError(message, status=error.status_code)
-        failure = error if isinstance(error, ApiError) else ApiError(str(error), status=503)
+        failure = as_api_error(error)
         self._metrics.count_error(failure.status)
         return failure.response()
 

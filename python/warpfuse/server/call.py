@@ -3,12 +3,13 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 from warpfuse.async_stream import AsyncStream
 from warpfuse.engine import InferenceEngine
 from warpfuse.results import Completion, Event
+from warpfuse.sampling import SamplingParams
 from warpfuse.server import limits
 from warpfuse.server.guards import check_model
 from warpfuse.server.sampling import GenerationRequest
@@ -26,6 +27,8 @@ class Call(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    prompts: list[list[int]]
+    tools: list[Json] | None = None
 
     def __init__(
         self,
@@ -44,8 +47,7 @@ class Call(ABC):
         self.reports_usage = request.stream_options.include_usage
         self.options = request.sampling_options()
         if request.temperature is None:
-            self.options["temperature"] = engine.info.temperature or 1.0
-        self._seed = request.seed
+            self.options["temperature"] = engine.info.default_temperature or 1.0
         self._heading = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -56,14 +58,8 @@ class Call(ABC):
     def is_constrained(self) -> bool:
         return self.options["json_schema"] is not None or self.options["regex"] is not None
 
-    def options_of_choices(self) -> Iterator[Json]:
-        for choice in range(self.n):
-            seed = None if self._seed is None else (self._seed + choice) % 2**64
-            yield {**self.options, "seed": seed}
-
-    @abstractmethod
-    def start(self) -> Iterator[AsyncStream]:
-        """Starts each choice in turn."""
+    def start(self) -> list[AsyncStream]:
+        return self.engine._astreams(self.prompts, SamplingParams(**self.options), self.tools)
 
     @abstractmethod
     def whole_choice(self, index: int, completion: Completion) -> Json: ...

@@ -2,11 +2,9 @@
 
 import json
 import uuid
-from collections.abc import Iterator
 
 from pydantic import model_validator
 
-from warpfuse.async_stream import AsyncStream
 from warpfuse.engine import InferenceEngine
 from warpfuse.results import Completion, Event, ToolCall
 from warpfuse.server import limits
@@ -51,23 +49,19 @@ class ChatCall(Call):
     ) -> None:
         super().__init__(request, engine, settings)
         limits.check_text("\n".join(request.shown_texts()), engine)
-        self._tools = request.shown_tools()
-        self._prompt = engine.chat_prompt(
+        self.tools = request.shown_tools()
+        prompt = engine.chat_prompt(
             [message.for_template() for message in request.messages],
-            tools=self._tools,
+            tools=self.tools,
             template_kwargs=request.chat_template_kwargs,
         )
+        self.prompts = [prompt]
         if self.options["max_tokens"] is None:
-            room = self._room(len(self._prompt))
-            self.options["max_tokens"] = min(settings.default_max_tokens, room)
-        limits.check_prompts([self._prompt], self.n, self.options, engine, settings)
+            self.options["max_tokens"] = min(settings.default_max_tokens, self._room(len(prompt)))
+        limits.check_logprobs(self.prompts, self.options, engine, settings)
         self._scores = request.logprobs
         self._most_calls = None if request.parallel_tool_calls else 1
         self._calls_sent: dict[int, int] = {}  # by each choice that has sent a chunk
-
-    def start(self) -> Iterator[AsyncStream]:
-        for options in self.options_of_choices():
-            yield self.engine._areply(self._prompt, self._tools, **options)
 
     def whole_choice(self, index: int, completion: Completion) -> Json:
         message: Json = {"role": "assistant", "content": completion.text, "refusal": None}

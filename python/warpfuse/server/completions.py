@@ -1,12 +1,12 @@
 """/v1/completions."""
 
 import codecs
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from warpfuse.async_stream import AsyncStream
+from warpfuse._arguments import as_token_ids
 from warpfuse.engine import InferenceEngine
 from warpfuse.results import Completion, Event
 from warpfuse.server import limits
@@ -61,10 +61,10 @@ class CompletionCall(Call):
     ) -> None:
         super().__init__(request, engine, settings, len(request.prompts))
         self._scores = request.logprobs is not None
-        self._prompts = [self._tokenize(prompt) for prompt in request.prompts]
-        limits.check_prompts(self._prompts, self.n, self.options, engine, settings)
+        self.prompts = [self._tokenize(prompt) for prompt in request.prompts]
+        limits.check_logprobs(self.prompts, self.options, engine, settings)
         self._choices: list[_Choice] = []
-        for prompt, ids in zip(request.prompts, self._prompts, strict=True):
+        for prompt, ids in zip(request.prompts, self.prompts, strict=True):
             text = prompt if isinstance(prompt, str) else ""
             if (request.echo or self._scores) and not isinstance(prompt, str):
                 text = engine.detokenize(ids, skip_special_tokens=False)
@@ -72,11 +72,6 @@ class CompletionCall(Call):
                 _Choice(self.token_bytes, text, ids, request.echo, self._scores)
                 for _ in range(self.n)
             ]
-
-    def start(self) -> Iterator[AsyncStream]:
-        for ids in self._prompts:
-            for options in self.options_of_choices():
-                yield self.engine.astream(ids, **options)
 
     def whole_choice(self, index: int, completion: Completion) -> Json:
         shown = self._choices[index].show(completion)
@@ -95,7 +90,8 @@ class CompletionCall(Call):
 
     def _tokenize(self, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str):
-            return prompt
+            limits.check_length(len(prompt), self.engine)
+            return as_token_ids("prompt", prompt)
         limits.check_text(prompt, self.engine)
         return self.engine.tokenize(prompt)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
@@ -47,9 +47,9 @@ class Message(Model):
     name: str | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[PastCall] = []
+    tool_calls: Items[PastCall] = Field([])
 
-    unsupported = {"audio": {}, "function_call": {}}  # noqa: RUF012 (a ClassVar of Model)
+    unsupported: ClassVar = {"audio": {}, "function_call": {}}
 
     @field_validator("content", mode="before")
     @classmethod
@@ -77,7 +77,7 @@ class Message(Model):
 class Function(Model):
     name: str
     description: str = ""
-    parameters: Json = {"additionalProperties": False}
+    parameters: Json = Field({"additionalProperties": False})
     strict: bool = False
 
 
@@ -88,7 +88,7 @@ class Tool(Model):
 
 class Conversation(Model):
     messages: Items[Message] = Field(min_length=1)
-    tools: Items[Tool] = []
+    tools: Items[Tool] = Field([])
     tools_as_sent: Items[Json] = Field([], alias="tools")  # templates show every key, in order
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | Tool,

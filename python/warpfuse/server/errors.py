@@ -43,8 +43,12 @@ class ApiError(Exception):
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, Error):
-        return ApiError(str(error), status=503 if isinstance(error, DeviceError) else 500)
+    if isinstance(error, DeviceError):
+        return ApiError(str(error), status=503)
+    if isinstance(error, ModelError):
+        return ApiError(str(error), status=500)
+    if isinstance(error, Error):  # the engine is closed
+        return ApiError("the server is shutting down", status=503)
     log.failure(error)
     return ApiError("the server failed; its log has the cause", status=500)
 

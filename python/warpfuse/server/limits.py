@@ -38,22 +38,21 @@ def check_text(text: str, engine: InferenceEngine) -> None:
             raise _too_long(f"more than {context}", context)
 
 
-def check_prompts(
-    prompts: Sequence[list[int]],
-    n: int,
-    options: Json,
-    engine: InferenceEngine,
-    settings: ServerSettings,
+def check_length(tokens: int, engine: InferenceEngine) -> None:
+    if tokens > engine.info.max_context:
+        raise _too_long(str(tokens), engine.info.max_context)
+
+
+def check_logprobs(
+    prompts: Sequence[list[int]], options: Json, engine: InferenceEngine, settings: ServerSettings
 ) -> None:
-    context = engine.info.max_context
-    if (longest := max(map(len, prompts))) > context:
-        raise _too_long(str(longest), context)
     if options["logprobs"] is None:
         return
-    tokens = sum(min(options["max_tokens"], context - len(prompt)) for prompt in prompts)
+    rooms = (max(engine.info.max_context - len(prompt), 0) for prompt in prompts)
+    tokens = sum(min(options["max_tokens"], room) for room in rooms)
     if options.get("prompt_logprobs"):
         tokens += sum(map(len, prompts))
-    if (count := n * tokens * (1 + options["logprobs"])) > settings.max_logprobs:
+    if (count := options["n"] * tokens * (1 + options["logprobs"])) > settings.max_logprobs:
         raise ApiError(
             f"the reply could have {count} log-probabilities, and the limit is "
             f"{settings.max_logprobs}; ask for fewer choices, tokens or alternatives",

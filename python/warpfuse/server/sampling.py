@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
@@ -30,7 +30,7 @@ class ResponseFormat(Model):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: NamedSchema | None = None
 
-    unsupported = {"schema": None}  # noqa: RUF012 (a ClassVar of Model)
+    unsupported: ClassVar = {"schema": None}
 
     @model_validator(mode="after")
     def _check_schema(self) -> "ResponseFormat":
@@ -66,7 +66,7 @@ class GenerationRequest(Model):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] = Field({}, fail_fast=True)
-    stop: _Stops = []
+    stop: _Stops = Field([])
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat()
     regex: str | None = None
@@ -89,6 +89,8 @@ class GenerationRequest(Model):
         schema = self.response_format.reply_schema()
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return {
+            "n": self.n,
+            "seed": None if self.seed is None else self.seed % 2**64,
             "max_tokens": self.max_tokens,
             "temperature": self.temperature,
             "top_k": 0 if self.top_k == -1 else self.top_k,  # as other servers turn it off
