@@ -3,6 +3,8 @@
 import logging
 import traceback
 
+from warpfuse._text_files import escape_controls
+
 _LOGGER = logging.getLogger("warpfuse")
 _MAX_IGNORED_NAMES = 200  # or a client could fill the log by inventing names
 _ignored: set[str] = set()
@@ -21,5 +23,4 @@ def ignored_field(name: str) -> None:
 
 def failure(error: Exception) -> None:
     report = "".join(traceback.format_exception(error)).rstrip()
-    shown = "".join(x if x.isprintable() or x == "\n" else repr(x)[1:-1] for x in report)
-    _LOGGER.error("warpfuse: a request failed\n%s", shown)
+    _LOGGER.error("warpfuse: a request failed\n%s", escape_controls(report))
