@@ -346,9 +346,6 @@ class InferenceEngine:
         """Starts the `n` requests of each prompt, which share the work of checking `params`."""
         return [AsyncStream(each, self._engine, tools) for each in self._start(prompts, [params])]
 
-    def _areply(self, prompt: list[int], tools: Tools | None, **sampling: Any) -> AsyncStream:
-        return self._astreams([prompt], SamplingParams(**sampling), tools)[0]
-
     def _complete(
         self,
         prompts: Sequence[str | list[int]],

@@ -265,18 +265,18 @@ def test_streamed_and_whole_tool_calls_agree(tmp_path, gpt2_folder):
 
 def test_only_requests_of_one_salt_or_user_share_cached_pages(client):
     def cached(**owner):
-        reply = complete(client, list(range(300, 370)), max_tokens=1, extra_body=owner)
+        reply = complete(client, list(range(300, 440)), max_tokens=1, extra_body=owner)
         return reply.usage.prompt_tokens_details.cached_tokens
 
     names = ("user", "safety_identifier", "cache_salt")
     owners = [{}, *({name: text} for name in names for text in "ab"), dict.fromkeys(names[:2], "a")]
     assert [cached(**owner) for owner in owners] == [0] * len(owners)
-    assert [cached(**owner) for owner in owners] == [64] * len(owners)
-    assert cached(cache_salt="a", user="c") == 64
+    assert [cached(**owner) for owner in owners] == [128] * len(owners)
+    assert cached(cache_salt="a", user="c") == 128
 
-    story = [{"role": "user", "content": "word " * 70}]
+    story = [{"role": "user", "content": "word " * 130}]
     usages = [chat(client, story, max_tokens=1, user=user).usage for user in "aba"]
-    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 0, 64]
+    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 0, 128]
 
 
 def test_metrics_count_tokens_times_and_cache_hits(server, client):

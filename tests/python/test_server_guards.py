@@ -187,22 +187,22 @@ def test_a_runaway_template_is_an_error_that_blocks_nothing(folder, tmp_path):
         assert server.process.wait(60) == 0
 
 
-# Its events have more bytes than the sockets' buffers hold.
-BULKY = {"prompt": [1] * 1000, "echo": True, "logprobs": 20, "stream": True}
+# Each event names the model, so with this a few have more bytes than the sockets' buffers hold.
+BULKY_EVENTS = ("--model-name", "m" * 100_000)
 
 
 def test_finished_choices_leave_the_queue_although_their_client_does_not_read(folder):
-    limits = ("--max-batch", 12, "--max-queue", 0)
+    limits = ("--max-batch", 64, "--max-queue", 0, *BULKY_EVENTS)
     with serving(folder, "--device", "cpu", *limits) as server, ExitStack() as stack:
-        client = open_socket(server, stack, request_bytes(BULKY | {"n": 12}))
+        client = open_socket(server, stack, request_bytes(BRIEF | {"n": 64, "stream": True}))
         assert client.recv(12) == b"HTTP/1.1 200"
         assert "requests_total/length" not in server.wait_until_idle()  # it is still being sent
-        assert server.post("completions", json=BRIEF | {"n": 12}).status_code == 200
+        assert server.post("completions", json=BRIEF | {"n": 64}).status_code == 200
 
 
 @EVENT_LOOPS
 def test_clients_that_stall_are_dropped_and_those_that_wait_are_not(folder, prelude):
-    flags = (*LONG_CONTEXT, "--timeout-seconds", 1, "--kv-cache-tokens", 2**20)
+    flags = (*LONG_CONTEXT, "--timeout-seconds", 1, "--kv-cache-tokens", 2**18, *BULKY_EVENTS)
     with serving(folder, *flags, prelude=prelude) as server, ExitStack() as stack:
         waiting = begin(server, stack, **LONG)
         idle = stack.enter_context(connect(server))
@@ -220,8 +220,8 @@ def test_clients_that_stall_are_dropped_and_those_that_wait_are_not(folder, prel
         assert b"choices" in read_to_end(second_head)
         assert half_body.recv(12) == b"HTTP/1.1 408"
 
-        deaf = open_socket(server, stack, request_bytes(BULKY | {"n": 12, "max_tokens": 3000}))
-        server.wait_for(requests_running=13)
+        deaf = open_socket(server, stack, request_bytes(LONG | {"stream": True}))
+        server.wait_for(requests_running=2)
         server.wait_for(requests_running=1)
         assert b"[DONE]" not in read_to_end(deaf)
 
@@ -236,11 +236,11 @@ def test_running_out_of_files_logs_one_line_and_fails_no_request(folder, prelude
     prelude += "\nimport resource; resource.setrlimit(resource.RLIMIT_NOFILE, (80, 80))"
     with serving(folder, "--device", "cpu", prelude=prelude) as server, ExitStack() as stack:
         early = stack.enter_context(connect(server))
-        early.request("POST", "/v1/completions", json.dumps(BRIEF | {"max_tokens": 1000}))
+        early.request("POST", "/v1/completions", json.dumps(BRIEF | {"max_tokens": 300}))
         for _ in range(100):
             open_socket(server, stack)
         assert server.post("chat/completions", json={"messages": HELLO, "max_tokens": 1}).is_success
-        assert json.load(early.getresponse())["usage"]["completion_tokens"] == 1000
+        assert json.load(early.getresponse())["usage"]["completion_tokens"] == 300
     [line] = server.log.splitlines()
     assert "Too many open files" in line
 

@@ -174,7 +174,8 @@ def test_a_full_queue_is_a_429_until_there_is_room(server):
         assert caught.value.response.headers["retry-after"]
         assert httpx.get(f"{server.url}/health").status_code == 200
     server.wait_until_idle()
-    assert server.client().completions.create(model=MODEL, prompt="a").usage.completion_tokens == 16
+    reply = server.client().completions.create(model=MODEL, prompt="a", temperature=0)
+    assert reply.usage.completion_tokens == 16
 
 
 def test_64_streams_of_which_a_fifth_leave_each_get_their_solo_reply(folder, device):
@@ -225,7 +226,7 @@ def test_the_api_key_guards_the_api_and_sigterm_drains(folder):
 
         options = {"max_tokens": 2000, "stream": True, "stream_options": {"include_usage": True}}
         stream = server.client(api_key="secret").completions.create(
-            model=MODEL, prompt="a", extra_headers={"host": "any.example"}, **options
+            model=MODEL, prompt="a", temperature=0, extra_headers={"host": "any.example"}, **options
         )
         next(stream)
         server.process.send_signal(signal.SIGTERM)
@@ -251,12 +252,8 @@ def test_a_fault_in_mid_stream_is_the_last_event(server):
 
 def test_a_chat_without_a_limit_fits_a_small_cache_and_a_base_model_is_refused(folder, gpt2_folder):
     with serving(folder, "--kv-cache-tokens", 128) as server:
-        assert (
-            server.post("chat/completions", json={"messages": HELLO}).json()["usage"][
-                "total_tokens"
-            ]
-            == 128
-        )
+        reply = server.post("chat/completions", json={"messages": HELLO, "temperature": 0})
+        assert reply.json()["usage"]["total_tokens"] == 128
     with serving(gpt2_folder) as server:
         expect_error(server.post("chat/completions", json={"messages": HELLO}), 400, "generate")
 
