@@ -31,7 +31,16 @@ def progress_bar(
 
     # tqdm's own lock would settle the program's multiprocessing start method.
     Bar.set_lock(threading.RLock())
-    with Bar(desc=task, total=total, unit=unit, leave=False, delay=delay, miniters=0) as bar:
+    with Bar(
+        desc=task,
+        total=total,
+        unit=unit,
+        leave=False,
+        delay=delay,
+        miniters=0,  # the count advances in bursts, so redraw by time alone
+        smoothing=0,  # and take the time left from the mean rate
+        nrows=2,  # or a terminal that gives no size gets no bar
+    ) as bar:
         yield lambda count: bar.update(max(count - bar.n, 0))
 
 

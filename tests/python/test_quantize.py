@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from tiny_models import (
+    edit_json,
     largest_error,
     load_reference,
     log_softmax,
@@ -20,7 +22,7 @@ from tiny_models import (
 from warpfuse import Error, InferenceEngine, ModelError, _native, quantize
 from warpfuse.quantization import gptq, shards
 from warpfuse.quantization.settings import Settings
-from warpfuse.quantization.tensors import BF16, FP16
+from warpfuse.quantization.tensors import BF16, FP16, rounded
 from warpfuse.quantization.text import cut_text
 
 QUICK = {"calibration_tokens": 1024, "device": "cpu", "threads": 1}
@@ -111,6 +113,38 @@ def test_transformers_loads_the_result_and_agrees(quantized, name):
     assert largest_error(logits(result), reference_logits(load_reference(result), TOKENS)) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("name", "reason"), [("gpt2", "Conv1D layers: use warpfuse"), ("a short last group", "divis")]
+)
+def test_transformers_refuses_a_result_that_it_cannot_run(quantized, name, reason):
+    _, result = quantized(name)
+    with pytest.raises(ValueError, match=reason):
+        reference_logits(load_reference(result), TOKENS)
+
+
+@pytest.mark.parametrize("precision", ["auto", "int4"])
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_folder_of_the_first_release_gives_the_logits_that_it_gave(name, precision):
+    """That release wrote the folders from `random_model`, and then computed these logits.
+
+    In FP32 only the order of sums depends on the processor, which moves them by about 1e-6.
+    """
+    stored = Path(__file__).with_name("quantized_v1")
+    expected = np.load(stored / f"{name}_logits.npz")[precision]
+    with InferenceEngine(stored / name, device="cpu", precision=precision, dtype="fp32") as engine:
+        assert largest_error(engine.logits(list(range(0, 32, 2))), expected) < 2e-5
+
+
+def test_the_result_does_not_name_the_sources_weights(tmp_path):
+    source = save(tmp_path / "source", num_hidden_layers=1)
+    expected = weights_of(quantize(source, tmp_path / "plain", **QUICK))
+    (source / "model.safetensors").rename(source / "tuned.safetensors")
+    edit_json(source / "config.json", transformers_weights="tuned.safetensors")
+    result = quantize(source, tmp_path / "out", **QUICK)
+    assert weights_of(result) == expected
+    assert np.array_equal(logits(result), logits(tmp_path / "plain"))
+
+
 def test_transformers_finds_each_group_size_where_names_lack_their_prefix(tmp_path):
     pytest.importorskip("compressed_tensors")
     source = save(tmp_path / "source", num_hidden_layers=1, intermediate_size=160)
@@ -154,6 +188,7 @@ def test_shards_hold_the_same_model_and_small_files_are_copied(tmp_path, monkeyp
     parts = quantize(source / "model.safetensors", tmp_path / "new/parts", **QUICK)
     assert len(list(parts.glob("model-0000?-of-0000?.safetensors"))) > 2
     assert np.array_equal(logits(parts), logits(whole))
+    assert len({file.stat().st_mode for file in parts.iterdir()}) == 1
     for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
         assert (parts / name).read_bytes() == (source / name).read_bytes()
 
@@ -168,13 +203,13 @@ def test_the_seed_decides_the_result(source, tmp_path, device):
 
 
 def test_a_file_is_read_however_an_editor_saved_it(source, tmp_path):
-    files = [TEXT.encode(), "\r\n".join(LINES).encode("utf-8-sig"), TEXT.encode("utf-16")]
+    files = [TEXT.encode(), "\r\n".join(LINES).encode("utf-8-sig")]
     results = []
     for index, contents in enumerate([*files, TEXT.upper().encode()]):
         (file := tmp_path / "text").write_bytes(contents)
         results.append(quantize(source, tmp_path / str(index), calibration=file, **QUICK))
-    plain, windows, wide, other = map(weights_of, results)
-    assert plain == windows == wide != other
+    plain, windows, other = map(weights_of, results)
+    assert plain == windows != other
 
 
 def test_windows_open_as_prompts_do_and_come_from_the_whole_text(source):
@@ -187,6 +222,7 @@ def test_windows_open_as_prompts_do_and_come_from_the_whole_text(source):
         seed=0,
         device="cpu",
         threads=1,
+        progress=False,
     )
     windows = cut_text(TEXT * 20, source, _native.SourceModel(source), settings)
     possible = [[0, *tokens[start : start + 1023]] for start in range(0, len(tokens), 1023)]
@@ -201,7 +237,8 @@ def test_windows_open_as_prompts_do_and_come_from_the_whole_text(source):
         (None, "cannot read .*text: No such file"),
         (b"", "text has 0 tokens"),
         (b"a" * 1023, "text has 1023 tokens, but calibration needs 1024"),
-        (b"a\ncaf\xe9", r"text is not UTF-8 text \(line 2\)"),
+        (b"a\ncaf\xe9", "text is not UTF-8"),
+        (TEXT.encode("utf-16"), "text is not UTF-8"),
     ],
 )
 def test_an_unusable_calibration_file_is_refused(source, tmp_path, contents, message):
@@ -270,7 +307,7 @@ def test_the_solver_moves_errors_to_where_the_inputs_hide_them(half):
     def output_error(hessian):
         matrix = gptq.solve(weights, hessian, 64, half, threads=2)
         assert max(matrix.codes.max(), matrix.zeros.max()) <= 15
-        assert np.array_equal(matrix.scales, half.round(matrix.scales))
+        assert np.array_equal(matrix.scales, rounded(matrix.scales, half))
         return np.square(inputs @ (matrix.weights() - weights).T).sum()
 
     assert output_error(hessian) < 0.2 * output_error(np.eye(200, dtype=np.float32))

@@ -65,11 +65,11 @@ def test_a_signal_leaves_the_old_model(source, out, number):
     endless = command(source, out, "--overwrite", "--calibration-tokens=10000000")
     with on_a_terminal(endless) as (process, screen):
         shown = b""
-        while b"left" not in shown:
+        while b"token/" not in shown:
             shown += screen.read1()
         process.send_signal(number)
         assert process.wait(timeout=60) == 128 + number
-    assert b"sampling text [" in shown
+    assert b"sampling text: " in shown
     assert_untouched(out)
 
 
@@ -77,7 +77,7 @@ def test_a_failed_write_leaves_the_old_model(source, out):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
-        with pytest.raises(Error, match=r"cannot write .*out \(File too large\)"):
+        with pytest.raises(Error, match=r"cannot write .*out \(.*File too large"):
             quantize(source, out, overwrite=True, **QUICK)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -122,6 +122,7 @@ def test_overwrite_spares_the_inputs(source, out, tmp_path):
     (text := out / "text").write_text("words")
     shards = dict.fromkeys(load_file(inside / "model.safetensors"), "inside/model.safetensors")
     (out / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (out / "model.safetensors").rename(out / "old.safetensors")
     shutil.copy(source / "config.json", out)
     for model, target, options in [
         (out, inside, {}),

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from warpfuse import _native, hub
 from warpfuse._arguments import UINT64, as_bool, as_int, as_text, wrong_type
-from warpfuse.progress import Progress
 from warpfuse.quantization.destination import Destination
 from warpfuse.quantization.settings import DEFAULT_TOKENS, Settings
 
@@ -29,7 +28,7 @@ def quantize(
     """Quantises a model's layers with GPTQ into the folder `out`, and returns that folder.
 
     Args:
-        model: A Hugging Face id, a folder, or a .safetensors file with its config beside it.
+        model: A Hugging Face id or URL, a folder, or a .safetensors file with its config beside it.
         out: A new or empty folder. It appears only once the model in it is complete.
         precision: "int4".
         calibration: A text file. Without one, the model samples its own text.
@@ -51,16 +50,16 @@ def quantize(
         seed=as_int("seed", seed, UINT64),
         device=as_text("device", device),
         threads=_native.usable_cores() if threads is None else as_int("threads", threads),
+        progress=as_bool("progress", progress),
     )
     destination = Destination(_as_path("out", out), overwrite=as_bool("overwrite", overwrite))
 
     # Late, since NumPy takes several times as long to import as warpfuse.
     from warpfuse.quantization.pipeline import write_quantized
 
-    with Progress(as_bool("progress", progress)) as bar:
-        text = settings.read_calibration()  # before a download that would be in vain
-        source = hub.resolve(model, revision=revision, local_files_only=local_files_only)
-        write_quantized(source, text, destination, settings, bar)
+    text = settings.read_calibration()  # before a download that would be in vain
+    source = hub.resolve(model, revision=revision, local_files_only=local_files_only)
+    write_quantized(source, text, destination, settings)
     return destination.path
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from warpfuse.quantization.tensors import Floats, HalfType
+from warpfuse.quantization.tensors import Floats, HalfType, rounded
 
 _TOP_CODE = 15
 _SMALLEST_SCALE = 2.0**-24  # FP16's smallest value
@@ -121,7 +121,7 @@ class _Solver:
             least = np.minimum(least, loss)
 
     def _storable(self, scales: Floats) -> Floats:
-        return self._half.round(np.maximum(scales, _SMALLEST_SCALE))
+        return rounded(np.maximum(scales, _SMALLEST_SCALE), self._half)
 
     def _snap(self, values: Floats, group: int) -> Floats:
         scales: Floats = self._scales[group]

@@ -10,27 +10,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warpfuse._model_files import read_object, read_text
+from warpfuse._model_files import CONFIG, OPTIONAL, read_object, read_text
 from warpfuse.quantization.gptq import Int4Matrix
 from warpfuse.quantization.shards import ShardWriter
 from warpfuse.quantization.tensors import HalfType
 
 _FORMAT = "pack-quantized"
-# As plain UTF-8, since transformers reads no other form.
-_REWRITTEN = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
-_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+# GPT-2's layers are Conv1D modules, which compressed-tensors passes over, so transformers would
+# give them random weights. It refuses a status that it does not know, and quotes it.
+_CONV1D_STATUS = "compressed Conv1D layers: use warpfuse"
 _COPIED = (
+    *OPTIONAL,
     "tokenizer.model",
-    "added_tokens.json",
     "vocab.json",
     "merges.txt",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
     "LICENSE*",
 )
 
@@ -39,36 +34,33 @@ class ModelWriter:
     def __init__(self, source: Path, folder: Path, half: HalfType) -> None:
         self._folder = folder
         self._half = half
-        self._config = read_object(source / "config.json")
+        self._config = read_object(source / CONFIG)
         self._shards = ShardWriter(folder)
         self._modules: dict[int, list[str]] = defaultdict(list)  # by group size
-        for file in (file for name in _COPIED for file in source.glob(name) if file.is_file()):
-            shutil.copyfile(file, folder / file.name)
-        templates = (str(file.relative_to(source)) for file in source.glob(_NAMED_TEMPLATES))
-        for name in (*_REWRITTEN, *templates):
-            if (text := read_text(source / name)) is not None:
-                (folder / name).parent.mkdir(exist_ok=True)
-                (folder / name).write_bytes(text.encode())
+        for file in {file for name in _COPIED for file in source.glob(name) if file.is_file()}:
+            _copy(file, folder / file.relative_to(source))
 
-    def add_floats(self, name: str, bits: NDArray[np.uint16]) -> None:
-        self._shards.add(name, self._half.stored_name, bits)
+    def add_floats(self, name: str, values: NDArray[Any]) -> None:
+        self._shards.add(name, values.astype(self._half, copy=False))
 
     def add_matrix(self, name: str, matrix: Int4Matrix) -> None:
         module = name.removesuffix(".weight")
         self._modules[matrix.group_size].append(module)
-        self._shards.add(f"{module}.weight_packed", "I32", _pack(matrix.codes))
-        self._shards.add(f"{module}.weight_zero_point", "I32", _pack(matrix.zeros.T).T)
-        self._shards.add(f"{module}.weight_shape", "I64", np.array(matrix.codes.shape, np.int64))
-        self.add_floats(f"{module}.weight_scale", self._half.narrow(matrix.scales))
+        self._shards.add(f"{module}.weight_packed", _pack(matrix.codes))
+        self._shards.add(f"{module}.weight_zero_point", _pack(matrix.zeros.T).T)
+        self._shards.add(f"{module}.weight_shape", np.array(matrix.codes.shape, np.int64))
+        self.add_floats(f"{module}.weight_scale", matrix.scales)
 
     def finish(self) -> None:
         self._shards.finish()
         config = self._config | {"quantization_config": self._quantization_config()}
-        config["dtype"] = self._half.config_name
-        config["torch_dtype"] = self._half.config_name  # its name before transformers 4.56
-        (self._folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        config.pop("transformers_weights", None)  # the source's file
+        config["dtype"] = self._half.name
+        config["torch_dtype"] = self._half.name  # its name before transformers 4.56
+        (self._folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
     def _quantization_config(self) -> dict[str, Any]:
+        is_gpt2 = self._config["model_type"] == "gpt2"
         uniform = len(self._modules) == 1
         schemes = [
             _scheme(size, ["Linear"] if uniform else [_target(name) for name in names])
@@ -77,10 +69,18 @@ class ModelWriter:
         return {
             "quant_method": "compressed-tensors",
             "format": _FORMAT,
-            "quantization_status": "compressed",
+            "quantization_status": _CONV1D_STATUS if is_gpt2 else "compressed",
             "config_groups": {f"group_{index}": scheme for index, scheme in enumerate(schemes)},
             "ignore": ["lm_head"],
         }
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    if source.suffix in (".json", ".jinja") and (text := read_text(source)) is not None:
+        target.write_text(text, encoding="utf-8")  # transformers reads no byte-order mark
+    else:
+        shutil.copyfile(source, target)
 
 
 def _target(module: str) -> str:

@@ -1,14 +1,12 @@
 """From a source model to the finished folder."""
 
 import math
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from warpfuse import _native
-from warpfuse._model_files import read_object
-from warpfuse.errors import ModelError
-from warpfuse.progress import Progress
+from warpfuse._model_files import CONFIG, shards, weights_name
+from warpfuse.progress import progress_bar
 from warpfuse.quantization.calibrator import Calibrator
 from warpfuse.quantization.destination import Destination
 from warpfuse.quantization.model_writer import ModelWriter
@@ -20,35 +18,34 @@ _WIDE_MODEL = 4096  # from this hidden size on, the default group is larger
 
 
 def write_quantized(
-    source: Path, text: str | None, destination: Destination, settings: Settings, progress: Progress
+    source: Path, text: str | None, destination: Destination, settings: Settings
 ) -> None:
     model = _native.SourceModel(source)
     folder = _native.model_folder(source)
-    destination.protect([folder, *_source_files(folder), *filter(None, [settings.calibration])])
+    destination.protect([folder, *_source_files(source), *filter(None, [settings.calibration])])
     half = BF16 if model.dtype == "bf16" else FP16
     wanted = settings.group_size or (128 if model.hidden_size >= _WIDE_MODEL else 64)
 
     with destination.draft(_output_bytes(model, wanted)) as draft:
         writer = ModelWriter(folder, draft, half)
         if text is None:
-            sequences = sample_text(source, model, settings, progress)
+            sequences = sample_text(source, model, settings)
         else:
             sequences = cut_text(text, source, model, settings)
-        progress.start("quantising")
         group_size_for = partial(_group_size, wanted)
         calibrator = Calibrator(model, sequences, group_size_for, half, settings.threads)
-        _write_tensors(model, calibrator, writer, half, progress)
+        _write_tensors(model, calibrator, writer, half, settings.progress)
         writer.finish()
 
 
-def _source_files(folder: Path) -> set[Path]:
-    """Those in the folder itself, and the shards, which its index may place further down."""
-    files = {path for path in folder.iterdir() if path.is_file()}
-    # An index that is absent or damaged is not one that the model was opened with.
-    with suppress(ModelError, LookupError, TypeError, AttributeError):
-        index = read_object(folder / "model.safetensors.index.json")
-        files |= {folder / shard for shard in index["weight_map"].values()}
-    return files
+def _source_files(source: Path) -> list[Path]:
+    """Those in its folder, and the weights, which may lie further down."""
+    folder = _native.model_folder(source)
+    names = {path.name for path in folder.iterdir() if path.is_file()}
+    if source == folder:
+        weights = weights_name(folder / CONFIG, names)
+        names.update([weights], shards(folder / weights) if weights.endswith(".json") else [])
+    return [folder / name for name in names]
 
 
 def _write_tensors(
@@ -56,18 +53,19 @@ def _write_tensors(
     calibrator: Calibrator,
     writer: ModelWriter,
     half: HalfType,
-    progress: Progress,
+    progress: bool,
 ) -> None:
     unchanged = {tensor.name: tensor for tensor in model.other_tensors()}
-    sizes = [_weights_in(sublayer) for sublayer in model.sublayers]
-    for index in range(len(sizes)):
-        sublayer = calibrator.quantize(index)
-        for name, matrix in sublayer.matrices.items():
-            writer.add_matrix(name, matrix)
-        for name, vector in sublayer.vectors.items():
-            writer.add_floats(name, half.narrow(vector))
-            del unchanged[name]
-        progress.show(sum(sizes[: index + 1]) / sum(sizes))
+    count = len(model.sublayers)
+    with progress_bar("quantising", count, "block", wanted=progress) as show:
+        for index in range(count):
+            sublayer = calibrator.quantize(index)
+            for name, matrix in sublayer.matrices.items():
+                writer.add_matrix(name, matrix)
+            for name, vector in sublayer.vectors.items():
+                writer.add_floats(name, vector)
+                del unchanged[name]
+            show(index + 1)
     for name, tensor in unchanged.items():
         writer.add_floats(name, read_narrowed(tensor, half))
 

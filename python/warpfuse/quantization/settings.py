@@ -20,6 +20,7 @@ class Settings:
     seed: int
     device: str
     threads: int
+    progress: bool
 
     def __post_init__(self) -> None:
         if self.precision != "int4":

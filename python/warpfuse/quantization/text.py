@@ -10,7 +10,7 @@ from pathlib import Path
 from warpfuse import _native
 from warpfuse.engine import InferenceEngine
 from warpfuse.errors import DeviceError, Error, ModelError
-from warpfuse.progress import Progress
+from warpfuse.progress import progress_bar
 from warpfuse.quantization.settings import FEWEST_TOKENS, Settings
 from warpfuse.sampling import SamplingParams
 
@@ -46,20 +46,20 @@ def cut_text(
     return [opening + tokens[start : start + size] for start in chosen]
 
 
-def sample_text(
-    source: Path, model: _native.SourceModel, settings: Settings, progress: Progress
-) -> list[list[int]]:
+def sample_text(source: Path, model: _native.SourceModel, settings: Settings) -> list[list[int]]:
     """Each sequence continues a random token, which spreads them over topics and styles."""
     length, opening = _length(model), _opening(_tokenizer(source))
     draws = random.Random(settings.seed)
     count = settings.tokens // length
     sequences = [[*opening, draws.randrange(model.vocab_size)] for _ in range(count)]
-    progress.start("sampling text")
-    with _load(source, length, min(count, _BATCH), settings) as engine:
+    with (
+        _load(source, length, min(count, _BATCH), settings) as engine,
+        progress_bar("sampling text", count * length, "token", wanted=settings.progress) as show,
+    ):
         for first in range(0, count, _BATCH):
             batch = sequences[first : first + _BATCH]
             for made in _extend(engine, batch, length, draws):
-                progress.show((first + len(batch) * made / length) / count)
+                show(first * length + len(batch) * made)
     return sequences
 
 
