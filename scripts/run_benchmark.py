@@ -19,6 +19,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "benchmarks"))
+
 from benchmarking import copies, pytorch, runners
 from benchmarking.measurements import Plan, measure
 from benchmarking.memory import ask_gpus

@@ -7,13 +7,18 @@ cd "$root"
 require_headers gtest/gtest.h:libgtest-dev gmock/gmock.h:libgmock-dev
 build_and_install "[test]" WARPFUSE_TESTS=ON
 
-# Only the Python packers of AutoGPTQ and AutoAWQ are used, so the wheel's version of Python does not
-# matter. They stay off the import path, and their tests are skipped if they cannot be installed.
+# Only the Python packers of AutoGPTQ and AutoAWQ are used, so a wheel for any Python and platform
+# will do. They stay off the import path.
 export WARPFUSE_PACKERS=$venv/packers
-install_packer() { "$venv/bin/pip" install --quiet --no-deps --target "$WARPFUSE_PACKERS" "$@" || true; }
-[[ -d $WARPFUSE_PACKERS/auto_gptq ]] || install_packer --python-version 3.11 auto-gptq==0.7.1
+install_packer() { "$venv/bin/pip" install --quiet --no-deps --target "$WARPFUSE_PACKERS" "$@"; }
+[[ -d $WARPFUSE_PACKERS/auto_gptq ]] ||
+  install_packer --python-version 3.11 --platform manylinux2014_x86_64 auto-gptq==0.7.1
 [[ -d $WARPFUSE_PACKERS/awq ]] || install_packer --no-build-isolation autoawq==0.2.9
 
-PATH=$build_venv/bin:$PATH ctest --test-dir "$build" --output-on-failure --no-tests=error \
-  --parallel "$(nproc)"
-env -u PYTHONDONTWRITEBYTECODE "$venv/bin/python" -m pytest "$@"
+run_ctest "$build"
+
+# A file's tests share their fixtures, so they stay together, and files keep their order. Workers
+# would disturb each other on a GPU, and each needs gigabytes for its reference models.
+workers=(--numprocesses "$(nproc)" --maxprocesses 4 --dist loadfile --no-loadscope-reorder)
+[[ -e /dev/nvidiactl ]] && workers=()
+env -u PYTHONDONTWRITEBYTECODE "$venv/bin/python" -m pytest "${workers[@]}" "$@"

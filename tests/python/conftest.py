@@ -9,6 +9,12 @@ import shutil
 
 import pytest
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+# PyTorch's and BLAS's threads spin while they wait, so pytest-xdist's workers share the cores out.
+if workers := os.getenv("PYTEST_XDIST_WORKER_COUNT"):
+    os.environ["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // int(workers), 1))
+
 
 def pytest_runtest_setup(item):
     # A GPU that is present but unusable fails these tests: a bad build must not pass by skipping.

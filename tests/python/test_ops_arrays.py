@@ -25,6 +25,14 @@ def test_numpy_arrays_give_numpy_arrays(dtype):
     assert np.array_equal(y, ops.linear(torch.from_numpy(x), packed).numpy())
 
 
+def test_a_read_only_numpy_array_is_read_and_never_written():
+    x = np.random.default_rng(0).standard_normal((6, 40), np.float32)
+    frozen = np.frombuffer(x.tobytes(), np.float32).reshape(x.shape)
+    assert np.array_equal(ops.softmax(frozen[::2, 3:]), ops.softmax(x[::2, 3:]))
+    with pytest.raises(ValueError, match="out is read-only"):
+        ops.softmax(x, out=frozen)
+
+
 def test_jax_arrays_give_jax_arrays_and_are_never_written():
     # JAX starts threads, which the tests that fork must not inherit.
     source = """

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,17 @@ def test_the_package_is_typed():
     folder = Path(warpfuse.__file__).parent
     assert (folder / "py.typed").is_file()
     assert (folder / "_native.pyi").is_file()
+
+
+def test_the_stub_describes_the_native_module(tmp_path):
+    command = [sys.executable, "-m", "mypy.stubtest", "warpfuse._native", "--concise"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_importing_leaves_the_slow_libraries_for_later():
+    loaded = set(run_python("import sys, warpfuse; print(*sys.modules)").split())
+    assert not loaded & {"huggingface_hub", "ml_dtypes", "numpy", "safetensors", "tqdm"}
 
 
 def test_the_binaries_need_no_cuda_library(cli):

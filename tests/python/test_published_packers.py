@@ -23,8 +23,8 @@ def import_alone(monkeypatch):
 
     def import_alone(name):
         root, parts = os.environ.get("WARPFUSE_PACKERS"), name.split(".")
-        if root is None or not Path(root, parts[0]).is_dir():
-            pytest.skip(f"{parts[0]} is not in WARPFUSE_PACKERS, where scripts/test.sh installs it")
+        if root is None:
+            pytest.skip("needs WARPFUSE_PACKERS, which scripts/test.sh sets and fills")
         for depth in range(1, len(parts)):
             package = ModuleType(".".join(parts[:depth]))
             package.__path__ = [str(Path(root, *parts[:depth]))]

@@ -108,7 +108,6 @@ def test_calibration_beats_quantising_at_load(quantized, name):
 
 @pytest.mark.parametrize("name", list(MODELS)[:6])
 def test_transformers_loads_the_result_and_agrees(quantized, name):
-    pytest.importorskip("compressed_tensors")
     _, result = quantized(name)
     assert largest_error(logits(result), reference_logits(load_reference(result), TOKENS)) < 1e-4
 
@@ -146,7 +145,6 @@ def test_the_result_does_not_name_the_sources_weights(tmp_path):
 
 
 def test_transformers_finds_each_group_size_where_names_lack_their_prefix(tmp_path):
-    pytest.importorskip("compressed_tensors")
     source = save(tmp_path / "source", num_hidden_layers=1, intermediate_size=160)
     file = source / "model.safetensors"
     save_file({name.removeprefix("model."): each for name, each in load_file(file).items()}, file)

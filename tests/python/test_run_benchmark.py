@@ -10,7 +10,8 @@ import torch
 
 from tiny_models import random_model
 
-SCRIPT = Path(__file__).parents[2] / "scripts" / "run_benchmark.py"
+ROOT = Path(__file__).parents[2]
+SCRIPT = ROOT / "scripts" / "run_benchmark.py"
 
 
 def test_the_report_has_every_engine_and_they_agree(device, tmp_path):
@@ -61,7 +62,7 @@ def test_a_failure_costs_one_engine_and_resuming_keeps_the_others(tmp_path):
 def test_the_work_that_the_graphs_capture_gives_the_tokens_of_generate(
     family, tmp_path, monkeypatch
 ):
-    monkeypatch.syspath_prepend(SCRIPT.parent)
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from benchmarking.pytorch import Eager, Graph
 
     monkeypatch.setattr(torch, "compile", lambda work: work)

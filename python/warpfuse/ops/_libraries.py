@@ -76,6 +76,10 @@ def export(array: Array, stream: int | None) -> object:
 
     Only the versioned kind can mark an array as read-only.
     """
+    if isinstance(array, np.ndarray) and is_immutable(array):
+        # NumPy before 2.1 lacks that kind, and shares only arrays that it takes for writable.
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
     if _torch_of(array) and array.is_neg():
         raise BufferError("its sign is not in its memory; call resolve_neg()")
     order = {}
@@ -89,6 +93,8 @@ def export(array: Array, stream: int | None) -> object:
 
 
 def is_immutable(array: Array) -> bool:
+    if isinstance(array, np.ndarray):
+        return not array.flags.writeable
     jax = sys.modules.get("jax")
     return jax is not None and isinstance(array, jax.Array)
 

@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarking.memory import resident_bytes
-
 from warpfuse import InferenceEngine
 
 RUNS = 5

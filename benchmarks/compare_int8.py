@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 import transformers
-from benchmarking.memory import peak_bytes, reset_peak
 
+from benchmarking.memory import peak_bytes, reset_peak
 from warpfuse.torch import QuantizedMatrix, quantize_model
 
 VARIANTS = ("original", "warpfuse", "calibrated", "bitsandbytes")

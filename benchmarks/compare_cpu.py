@@ -15,10 +15,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+import warpfuse
 from benchmarking import copies, pytorch, runners
 from benchmarking.worker import PROMPT_TOKENS, STEPS, Worker, make_prompts, new_process
-
-import warpfuse
 from warpfuse import _native
 
 # Our options, and the peer that each is held against.

@@ -9,7 +9,10 @@ import string
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
 
 VOCABULARY = 128_256
 KV_HEADS, HEADS = 8, 32
@@ -38,21 +41,17 @@ def tensor_shapes(width: int, units: int, layers: int, tied: bool) -> dict[str, 
 
 
 def save_weights(path: Path, shapes: dict[str, list[int]]) -> None:
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        start, end = end, end + 2 * math.prod(shape)
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-
     random = np.random.default_rng(0)
+    largest = max(map(math.prod, shapes.values()))
     noise = random.standard_normal(POOL, np.float32) * 0.02
-    weights, gains = ((each.view(np.uint32) >> 16).astype("<u2") for each in (noise, noise + 1))
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for shape in shapes.values():
-            pool = (gains if len(shape) == 1 else weights)[random.integers(POOL // 2) :]
-            file.write(np.resize(pool, math.prod(shape)).data)
+    weights = np.resize(noise.astype(ml_dtypes.bfloat16), POOL + largest)
+    gains = (noise + 1).astype(ml_dtypes.bfloat16)
+
+    def view(shape: list[int]) -> NDArray[Any]:
+        pool = (gains if len(shape) == 1 else weights)[random.integers(POOL // 2) :]
+        return pool[: math.prod(shape)].reshape(shape)
+
+    save_file({name: view(shape) for name, shape in shapes.items()}, path)
 
 
 def tokenizer() -> dict[str, Any]:

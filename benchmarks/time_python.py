@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 
 from benchmarking.worker import PROMPT_TOKENS, STEPS
-
 from warpfuse import InferenceEngine, SamplingParams
 
 RUNS = 10

@@ -12,7 +12,6 @@ from functools import partial
 
 from benchmarking.memory import peak_bytes, reset_peak
 from benchmarking.worker import make_prompts, new_process
-
 from warpfuse import InferenceEngine
 
 Job = Callable[[], object]

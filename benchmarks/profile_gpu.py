@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs a command under Nsight Compute, and prints where each of its stages is on the roofline.
 
-scripts/profile_gpu.py -- warpfuse bench --shape llama-3.2-1b --runs 1 --steps 1
+benchmarks/profile_gpu.py -- warpfuse bench --shape llama-3.2-1b --runs 1 --steps 1
 """
 
 import argparse
