@@ -1,10 +1,11 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 def version() -> str: ...
 def nvidia_gpu_present() -> bool: ...
@@ -96,24 +97,35 @@ class Tokenizer:
     def stream(self, prompt: Sequence[int], ids: Sequence[int]) -> list[str]: ...
 
 class NamedTensor:
-    name: str
-    shape: list[int]
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> list[int]: ...
     def read_rows(self, first: int, count: int, to: NDArray[np.float32], /) -> None: ...
 
 class LinearSpec:
-    matrices: list[NamedTensor]
-    producers: list[NamedTensor]
+    @property
+    def matrices(self) -> list[NamedTensor]: ...
+    @property
+    def producers(self) -> list[NamedTensor]: ...
 
 class SublayerSpec:
-    first: LinearSpec
-    last: LinearSpec
+    @property
+    def first(self) -> LinearSpec: ...
+    @property
+    def last(self) -> LinearSpec: ...
 
 class SourceModel:
-    vocab_size: int
-    hidden_size: int
-    positions: int
-    dtype: str
-    sublayers: list[SublayerSpec]
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def positions(self) -> int: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def sublayers(self) -> list[SublayerSpec]: ...
     def __init__(self, model: PathLike[str], /) -> None: ...
     def other_tensors(self) -> list[NamedTensor]: ...
     def embed(self, tokens: list[int], to: NDArray[np.float32], /) -> None: ...
@@ -138,24 +150,46 @@ class Sublayer:
     ) -> None: ...
 
 class ArrayView:
-    address: int
-    device_type: int
-    device_index: int
-    dtype: str
-    shape: list[int]
-    strides: list[int]
-    writable: bool
+    @property
+    def address(self) -> int: ...
+    @property
+    def device_type(self) -> int: ...
+    @property
+    def device_index(self) -> int: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> list[int]: ...
+    @property
+    def strides(self) -> list[int]: ...
+    @property
+    def writable(self) -> bool: ...
     def __init__(self, capsule: object, /) -> None: ...
 
-class DType:
-    __members__: ClassVar[dict[str, DType]]
+@type_check_only
+class _Enum:
+    __members__: ClassVar[dict[str, Self]]
+    def __init__(self, value: int, /) -> None: ...
+    def __index__(self) -> int: ...
+    def __int__(self) -> int: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def value(self) -> int: ...
 
-class Gelu:
-    __members__: ClassVar[dict[str, Gelu]]
+class DType(_Enum):
+    float32: ClassVar[DType]
+    float16: ClassVar[DType]
+    bfloat16: ClassVar[DType]
+
+class Gelu(_Enum):
     tanh: ClassVar[Gelu]
+    none: ClassVar[Gelu]
 
-class Granularity:
-    __members__: ClassVar[dict[str, Granularity]]
+class Granularity(_Enum):
+    tensor: ClassVar[Granularity]
+    channel: ClassVar[Granularity]
+    group: ClassVar[Granularity]
 
 class Rows:
     def __init__(
@@ -177,7 +211,8 @@ class AttentionCall:
     ) -> None: ...
 
 class Weights:
-    nbytes: int
+    @property
+    def nbytes(self) -> int: ...
     @staticmethod
     def plain(values: Rows, dtype: DType, /) -> Weights: ...
     @staticmethod
@@ -213,7 +248,8 @@ def attention_backward(
 def set_op_threads(threads: int, /) -> None: ...
 
 class GpuWeights:
-    nbytes: int
+    @property
+    def nbytes(self) -> int: ...
 
 class Gpu:
     def __init__(self, index: int, stream: int, waits: bool, /) -> None: ...

@@ -13,6 +13,8 @@ from warpfuse import _native
 
 # Every Linux system has these. A build without pip also links the system's PCRE2.
 SYSTEM_LIBRARIES = r"(ld-linux.*|lib(c|dl|gcc_s|m|pcre2-8|pthread|rt|stdc\+\+))\.so\.\d+"
+# Of pybind11's metaclass, its stand-in for a missing constructor, and a slot that Python 3.12 names.
+PYBIND11_FINDINGS = r"metaclass differs$|__init__ .* \*args parameter|__buffer__ is not present at"
 
 
 def inspect(binary, *options):
@@ -28,7 +30,9 @@ def test_the_package_is_typed():
 def test_the_stub_describes_the_native_module(tmp_path):
     command = [sys.executable, "-m", "mypy.stubtest", "warpfuse._native", "--concise"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    findings = done.stdout.splitlines()
+    assert findings, done.stderr  # pybind11's own show that the comparison ran
+    assert [line for line in findings if not re.search(PYBIND11_FINDINGS, line)] == []
 
 
 def test_importing_leaves_the_slow_libraries_for_later():

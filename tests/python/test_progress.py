@@ -11,10 +11,11 @@ from contextlib import contextmanager, redirect_stderr, suppress
 
 import pytest
 
+from processes import run_python
 from terminal import on_a_terminal
 from warpfuse import InferenceEngine
 
-ERASE_LINE = b"\r\033[K"
+ERASED = re.compile(rb"\r +\r\Z")
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def engine(tiny_llama_folder, device):
 
 @pytest.fixture
 def no_delay(monkeypatch):
-    monkeypatch.setattr("warpfuse.stream._BAR_DELAY_SECONDS", 1e-9)
+    monkeypatch.setattr("warpfuse.stream._BAR_DELAY_SECONDS", 0)
 
 
 def rest_of(screen):
@@ -65,21 +66,21 @@ def test_the_bar_counts_prompts_that_end_out_of_order_and_ctrl_c_erases_it(
         screen,
     ):
         shown = b""
-        while b"left" not in shown:
+        while b"/1000" not in shown:
             shown += screen.read1()
         process.send_signal(signal.SIGINT)
         assert process.wait(timeout=60) == 130
         shown += rest_of(screen)
-    assert int(re.findall(rb"generating \[.{24}\] +\d+%, (\d+)/1000 prompts", shown)[-1]) >= 3
-    assert shown.endswith(ERASE_LINE)
+    assert int(re.findall(rb"generating: .*? (\d+)/1000 ", shown)[-1]) >= 3
+    assert ERASED.search(shown)
     assert b"\n" not in shown
 
 
 def test_the_bar_is_erased_at_the_end(engine, no_delay):
     with watched() as shown:
         engine.generate([[1], [2]], max_tokens=2)
-    assert b"/2 prompts" in shown
-    assert shown.endswith(ERASE_LINE)
+    assert b"generating: " in shown
+    assert ERASED.search(shown)
 
 
 def test_a_quick_call_shows_nothing(engine):
@@ -93,6 +94,20 @@ def test_one_prompt_or_progress_off_shows_nothing(engine, no_delay):
         engine.generate([1], max_tokens=2)
         engine.generate([[1], [2]], max_tokens=2, progress=False)
     assert shown == b""
+
+
+def test_a_bar_leaves_no_thread_and_no_multiprocessing_setting_behind():
+    source = """
+        import multiprocessing, os, pty, sys, threading
+        from warpfuse.progress import progress_bar
+        screen, terminal = pty.openpty()
+        sys.stderr = os.fdopen(terminal, "w")
+        with progress_bar("working", 2, "part", wanted=True) as show:
+            show(1)
+        print(b"working" in os.read(screen, 1000), threading.active_count())
+        print(multiprocessing.get_start_method(allow_none=True))
+    """
+    assert run_python(source) == "True 1\nNone\n"
 
 
 def test_only_a_terminal_gets_a_bar(engine, no_delay, capfd):
