@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cmath>
 #include <csignal>
+#include <fstream>
 #include <limits>
 #include <thread>
 
@@ -63,7 +64,7 @@ TEST_F(Files, AFileMayBeReplacedButNotWrittenTo) {
   const auto path = write("data", "abc");
   std::filesystem::last_write_time(path, {});  // the clock may not tick between two writes
   const MappedFile rewritten(path);
-  write("data", "xyz");
+  std::ofstream(path) << "xyz";
   EXPECT_THAT(error_of([&] { rewritten.check_unchanged(); }), HasSubstr("data changed"));
 
   const MappedFile replaced(path);
