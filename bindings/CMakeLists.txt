@@ -11,10 +11,10 @@ set(package ${PROJECT_BINARY_DIR}/python/warpfuse)
 
 # Conversions gain nothing from link-time optimisation or from -O3, and compile faster without.
 pybind11_add_module(_native NO_EXTRAS
-  calibration.cpp dlpack.cpp doorbell.cpp engine.cpp gpu_ops.cpp host.cpp module.cpp ops.cpp
-  python_mask.cpp tokenizer.cpp)
+  calibration.cpp commands.cpp dlpack.cpp doorbell.cpp engine.cpp gpu_ops.cpp host.cpp module.cpp
+  ops.cpp options.cpp python_mask.cpp tokenizer.cpp)
 target_compile_options(_native PRIVATE -O1)
-target_link_libraries(_native PRIVATE warpfuse_calibration warpfuse_gpu_ops warpfuse_runtime)
+target_link_libraries(_native PRIVATE warpfuse_calibration warpfuse_cli warpfuse_gpu_ops)
 # Our copies of PCRE2 and of the CUDA runtime must not meet those of other modules, such as torch.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})

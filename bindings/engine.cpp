@@ -1,4 +1,4 @@
-// Binds include/warpfuse/engine.h, name for name.
+// Binds include/warpfuse/engine.h, name for name, but for its options.
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
@@ -13,45 +13,6 @@ namespace py = pybind11;
 
 namespace warpfuse {
 namespace {
-
-void bind_options(py::module_& module) {
-  py::class_<EngineOptions>(module, "EngineOptions")
-      .def(py::init())
-      .def_readwrite("device", &EngineOptions::device)
-      .def_readwrite("precision", &EngineOptions::precision)
-      .def_readwrite("dtype", &EngineOptions::dtype)
-      .def_readwrite("group_size", &EngineOptions::group_size)
-      .def_readwrite("prefill", &EngineOptions::prefill)
-      .def_readwrite("kv_cache_dtype", &EngineOptions::kv_cache_dtype)
-      .def_readwrite("max_context", &EngineOptions::max_context)
-      .def_readwrite("max_batch", &EngineOptions::max_batch)
-      .def_readwrite("kv_cache_tokens", &EngineOptions::kv_cache_tokens)
-      .def_readwrite("prefix_cache", &EngineOptions::prefix_cache)
-      .def_readwrite("speculate", &EngineOptions::speculate)
-      .def_readwrite("threads", &EngineOptions::threads);
-
-  py::class_<SamplingParams>(module, "SamplingParams")
-      .def(py::init())
-      .def_readwrite("max_tokens", &SamplingParams::max_tokens)
-      .def_readwrite("temperature", &SamplingParams::temperature)
-      .def_readwrite("top_k", &SamplingParams::top_k)
-      .def_readwrite("top_p", &SamplingParams::top_p)
-      .def_readwrite("min_p", &SamplingParams::min_p)
-      .def_readwrite("repetition_penalty", &SamplingParams::repetition_penalty)
-      .def_readwrite("presence_penalty", &SamplingParams::presence_penalty)
-      .def_readwrite("frequency_penalty", &SamplingParams::frequency_penalty)
-      .def_readwrite("logit_bias", &SamplingParams::logit_bias)
-      .def_readwrite("seed", &SamplingParams::seed)
-      .def_readwrite("stop", &SamplingParams::stop)
-      .def_readwrite("ignore_eos", &SamplingParams::ignore_eos)
-      .def_readwrite("logprobs", &SamplingParams::logprobs)
-      .def_readwrite("prompt_logprobs", &SamplingParams::prompt_logprobs)
-      .def_readwrite("cache_salt", &SamplingParams::cache_salt)
-      .def_readwrite("n", &SamplingParams::n)
-      .def("set_mask", [](SamplingParams& params, py::function start) {
-        params.mask = python_mask(std::move(start));
-      });
-}
 
 // Results cross as dictionaries, which are the keyword arguments of Python's data classes.
 
@@ -86,31 +47,6 @@ py::dict to_python(const Completion& completion) {
   fields["time_to_first_token"] = completion.time_to_first_token;
   fields["total_time"] = completion.total_time;
   fields["speculated_tokens"] = completion.speculated_tokens;
-  return fields;
-}
-
-py::dict to_python(const EngineInfo& info) {
-  py::dict fields;
-  fields["device"] = info.device;
-  fields["device_description"] = info.device_description;
-  fields["family"] = info.family;
-  fields["precision"] = info.precision;
-  fields["dtype"] = info.dtype;
-  fields["group_size"] = info.group_size;
-  fields["bits_per_weight"] = info.bits_per_weight;
-  fields["weight_bytes"] = info.weight_bytes;
-  fields["kv_cache_dtype"] = info.kv_cache_dtype;
-  fields["kv_cache_bytes"] = info.kv_cache_bytes;
-  fields["scratch_bytes"] = info.scratch_bytes;
-  fields["kv_cache_tokens"] = info.kv_cache_tokens;
-  fields["max_context"] = info.max_context;
-  fields["max_batch"] = info.max_batch;
-  fields["vocab_size"] = info.vocab_size;
-  fields["has_tokenizer"] = info.has_tokenizer;
-  fields["prefill"] = info.prefill;
-  fields["prefill_weight_bytes"] = info.prefill_weight_bytes;
-  fields["eos_token_ids"] = py::tuple(py::cast(info.eos_token_ids));
-  fields["default_temperature"] = info.default_temperature;
   return fields;
 }
 
@@ -182,9 +118,33 @@ Floats evaluate(Engine& engine, const Prompt& prompt, bool decode_path) {
 
 }  // namespace
 
+py::dict to_python(const EngineInfo& info) {
+  py::dict fields;
+  fields["device"] = info.device;
+  fields["device_description"] = info.device_description;
+  fields["family"] = info.family;
+  fields["precision"] = info.precision;
+  fields["dtype"] = info.dtype;
+  fields["group_size"] = info.group_size;
+  fields["bits_per_weight"] = info.bits_per_weight;
+  fields["weight_bytes"] = info.weight_bytes;
+  fields["kv_cache_dtype"] = info.kv_cache_dtype;
+  fields["kv_cache_bytes"] = info.kv_cache_bytes;
+  fields["scratch_bytes"] = info.scratch_bytes;
+  fields["kv_cache_tokens"] = info.kv_cache_tokens;
+  fields["max_context"] = info.max_context;
+  fields["max_batch"] = info.max_batch;
+  fields["vocab_size"] = info.vocab_size;
+  fields["has_tokenizer"] = info.has_tokenizer;
+  fields["prefill"] = info.prefill;
+  fields["prefill_weight_bytes"] = info.prefill_weight_bytes;
+  fields["eos_token_ids"] = py::tuple(py::cast(info.eos_token_ids));
+  fields["default_temperature"] = info.default_temperature;
+  return fields;
+}
+
 void bind_engine(py::module_& module) {
   guard_masks_at_exit();
-  bind_options(module);
   bind_floats(module);
   bind_stream(module);
   py::class_<Engine, Owned<Engine>>(module, "Engine")

@@ -48,7 +48,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("check_options", &warpfuse::check_options);
   warpfuse::bind_host(module);
   warpfuse::bind_calibration(module);
+  warpfuse::bind_options(module);
   warpfuse::bind_engine(module);
+  warpfuse::bind_commands(module);
   warpfuse::bind_doorbell(module);
   warpfuse::bind_tokenizer(module);
   warpfuse::bind_dlpack(module);

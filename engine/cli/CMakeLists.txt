@@ -1,11 +1,15 @@
-add_executable(warpfuse-cli
-  arguments.cpp
-  bench.cpp
-  bench_run.cpp
-  console.cpp
-  generate.cpp
-  info.cpp
-  main.cpp
-  perplexity.cpp)
-target_link_libraries(warpfuse-cli PRIVATE warpfuse_runtime)
+warpfuse_layer(cli
+  SOURCES
+    arguments.cpp
+    bench.cpp
+    bench_run.cpp
+    commands.cpp
+    console.cpp
+    generate.cpp
+    info.cpp
+    perplexity.cpp
+  USES runtime)
+
+add_executable(warpfuse-cli main.cpp)
+target_link_libraries(warpfuse-cli PRIVATE warpfuse_cli)
 set_target_properties(warpfuse-cli PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

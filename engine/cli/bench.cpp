@@ -14,6 +14,12 @@
 namespace warpfuse::cli {
 namespace {
 
+// The prefix cache is off unless it is asked for, and then has prompts to reuse.
+bool repeats_prompts(const Arguments& arguments) {
+  return arguments.engine.prefix_cache &&
+         std::ranges::count(arguments.given, "prefix-cache", &GivenFlag::name) > 0;
+}
+
 BenchRun run_of(const Arguments& arguments, int batch) {
   return {batch, arguments.prompt_tokens, arguments.steps, arguments.sampling};
 }
@@ -21,7 +27,7 @@ BenchRun run_of(const Arguments& arguments, int batch) {
 Deployment deploy_for_bench(const Arguments& arguments) {
   const BenchRun largest = run_of(arguments, std::ranges::max(arguments.batches));
   EngineOptions options = largest.make_room(arguments.engine);
-  options.prefix_cache = arguments.repeats_prompts;
+  options.prefix_cache = repeats_prompts(arguments);
   Deployment deployment = arguments.shape ? deploy(RandomShape{*arguments.shape}, options)
                                           : deploy(arguments.operands[0], options);
   largest.check_context(deployment);
@@ -74,7 +80,7 @@ Result measure(Engine& engine, const Deployment& deployment, const Arguments& ar
   int cached_tokens = 0;
   for (int run = 1; run <= arguments.runs; ++run) {
     const Completion timed =
-        bench.run(engine, deployment.config, arguments.repeats_prompts ? 0 : run);
+        bench.run(engine, deployment.config, repeats_prompts(arguments) ? 0 : run);
     cached_tokens = timed.cached_tokens;
     first_tokens.push_back(timed.time_to_first_token * 1e3);
     steps.push_back((timed.total_time - timed.time_to_first_token) / arguments.steps * 1e3);
@@ -108,7 +114,7 @@ void print_heading(const EngineInfo& info, const Arguments& arguments, double ba
                ", KV cache ", size(info.kv_cache_bytes), " in ", info.kv_cache_dtype, ", scratch ",
                size(info.scratch_bytes), "\nMeasured read bandwidth: ", fixed(bandwidth / 1e9, 1),
                " GB/s\nMedians of ", arguments.runs, " runs of a ",
-               arguments.repeats_prompts ? "cached " : "", arguments.prompt_tokens,
+               repeats_prompts(arguments) ? "cached " : "", arguments.prompt_tokens,
                "-token prompt and ", arguments.steps, " steps:\n"));
   print_row("batch", "first token ms", "ms per step", "tokens/s", "read per step", "of bandwidth");
 }
@@ -151,7 +157,7 @@ JsonOutput describe(const EngineInfo& info, const Arguments& arguments, double b
       {"scratch_bytes", info.scratch_bytes},
       {"bandwidth", bandwidth},
       {"prompt", arguments.prompt_tokens},
-      {"prefix_cache", arguments.repeats_prompts},
+      {"prefix_cache", repeats_prompts(arguments)},
       {"steps", arguments.steps},
       {"runs", arguments.runs},
   };

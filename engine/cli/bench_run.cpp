@@ -47,7 +47,7 @@ void BenchRun::check_context(const Deployment& deployment) const {
 Completion BenchRun::run(Engine& engine, const BackendConfig& config, uint64_t seed) const {
   SamplingParams each = sampling;
   each.ignore_eos = true;
-  each.temperature = each.temperature.value_or(0);
+  if (!each.temperature && !each.top_k && !each.top_p && !each.min_p) each.temperature = 0;
   each.repetition_penalty = each.repetition_penalty.value_or(1);
   each.max_tokens = 1 + steps + head_start(config.max_rows - batch);
   std::vector params(batch, each);

@@ -3,13 +3,14 @@
 
 #include <warpfuse/engine.h>
 
+#include <exception>
 #include <string>
 #include <string_view>
 
 namespace warpfuse::cli {
 
 // Whoever read the output has left, as `head` does. That is no failure.
-struct OutputClosed {};
+struct OutputClosed : std::exception {};
 
 // Decodes a text file, or standard input for "-".
 std::string read_input(const std::string& path);

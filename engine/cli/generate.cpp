@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/join.h"
 #include "core/mapped_file.h"
+#include "runtime/deployment.h"
 #include "text/tokenizer.h"
 
 namespace warpfuse::cli {
@@ -38,7 +39,16 @@ Prompt prompt_of(const Arguments& arguments) {
   return *arguments.prompt_ids;
 }
 
-JsonOutput describe(const Completion& completion, bool with_logprobs) {
+JsonOutput describe(const std::vector<TopLogprobs>& tokens) {
+  JsonOutput alternatives = JsonOutput::array();
+  for (const TopLogprobs& top : tokens) {
+    alternatives.push_back(JsonOutput::object());
+    for (const auto& [token, logprob] : top) alternatives.back()[concat(token)] = logprob;
+  }
+  return alternatives;
+}
+
+JsonOutput describe(const Completion& completion, const SamplingParams& sampling) {
   JsonOutput json = {
       {"text", completion.text},
       {"token_ids", completion.token_ids},
@@ -49,12 +59,13 @@ JsonOutput describe(const Completion& completion, bool with_logprobs) {
       {"total_time", completion.total_time},
       {"speculated_tokens", completion.speculated_tokens},
   };
-  if (!with_logprobs) return json;
-  json["logprobs"] = completion.logprobs;
-  JsonOutput& alternatives = json["top_logprobs"] = JsonOutput::array();
-  for (const TopLogprobs& top : completion.top_logprobs) {
-    alternatives.push_back(JsonOutput::object());
-    for (const auto& [token, logprob] : top) alternatives.back()[concat(token)] = logprob;
+  if (sampling.logprobs) {
+    json["logprobs"] = completion.logprobs;
+    json["top_logprobs"] = describe(completion.top_logprobs);
+  }
+  if (sampling.prompt_logprobs) {
+    json["prompt_logprobs"] = completion.prompt_logprobs;
+    json["prompt_top_logprobs"] = describe(completion.prompt_top_logprobs);
   }
   return json;
 }
@@ -76,26 +87,35 @@ void note_timings(const Completion& completion) {
   note(line);
 }
 
+// The deployment ends here, and with it the mapping of the model's files.
+Engine load_engine(const Arguments& arguments, TokenMask& mask) {
+  const Deployment deployment = deploy(arguments.operands[0], arguments.engine);
+  if (arguments.make_mask) mask = arguments.make_mask(deployment);
+  return Engine(deployment);
+}
+
 }  // namespace
 
 void run_generate(const Arguments& arguments) {
-  if (arguments.sampling.logprobs && !arguments.json) {
-    fail<std::invalid_argument>("--logprobs shows only in JSON; add --json");
+  SamplingParams sampling = arguments.sampling;
+  if ((sampling.logprobs || sampling.prompt_logprobs) && !arguments.json) {
+    fail<std::invalid_argument>("log-probabilities show only in JSON; add --json");
   }
   const Prompt prompt = prompt_of(arguments);
-  Engine engine(arguments.operands[0], arguments.engine);
+  Engine engine = load_engine(arguments, sampling.mask);
   note_engine(engine.info());
 
-  Stream stream = engine.stream(prompt, arguments.sampling);
-  if (arguments.json) {
-    print_json(describe(stream.completion(), arguments.sampling.logprobs.has_value()));
-  } else if (engine.info().has_tokenizer) {
-    while (const auto event = stream.next()) print(event->text);
-    print("\n");
-  } else {
-    print(join(stream.completion().token_ids, " ") + '\n');
+  for (Stream& stream : engine.stream_all({&prompt, 1}, {&sampling, 1})) {
+    if (arguments.json) {
+      print_json(describe(stream.completion(), sampling));
+    } else if (engine.info().has_tokenizer) {
+      while (const auto event = stream.next()) print(event->text);
+      print("\n");
+    } else {
+      print(join(stream.completion().token_ids, " ") + '\n');
+    }
+    note_timings(stream.completion());
   }
-  note_timings(stream.completion());
 }
 
 void run_tokenize(const Arguments& arguments) {

@@ -15,30 +15,9 @@ namespace {
 constexpr int kFailure = 1;
 constexpr int kWrongUsage = 2;
 
-struct Command {
-  std::string_view name;
-  std::string_view operands;
-  std::string_view summary;
-  unsigned flags;
-  void (*run)(const Arguments&);
-};
-
-constexpr Command kCommands[] = {
-    {"generate", "MODEL PROMPT", "Continue a prompt, or standard input if PROMPT is -",
-     kPromptFileFlags | kGenerateFlags | kSamplingFlags | kEngineFlags, run_generate},
-    {"tokenize", "MODEL TEXT", "Print the token ids of a text, or of standard input if TEXT is -",
-     kPromptFileFlags, run_tokenize},
-    {"perplexity", "MODEL FILE", "Measure how well a model predicts a text file",
-     kPerplexityFlags | kEngineFlags, run_perplexity},
-    {"bench", "MODEL | --shape NAME", "Time the first token and the decode steps",
-     kBenchFlags | kSamplingFlags | kEngineFlags, run_bench},
-    {"info", "[MODEL]", "Describe this machine, or how a model would be loaded on it", kEngineFlags,
-     run_info},
-};
-
 std::string overview() {
   std::string text = "Usage: warpfuse-cli COMMAND [arguments]\n\n";
-  for (const Command& command : kCommands) {
+  for (const Command& command : commands()) {
     text += concat("  ", std::left, std::setw(12), command.name, command.summary, '\n');
   }
   return text +
@@ -46,22 +25,28 @@ std::string overview() {
          "COMMAND --help lists a command's flags, and --version prints the version.\n";
 }
 
+void refuse_python_flags(const Arguments& arguments) {
+  for (const auto& [name, group] : arguments.given) {
+    if ((group & kPythonFlags) == 0) continue;
+    fail<std::invalid_argument>("--", name, " needs Python; give it to the `warpfuse` command, ",
+                                "which pip installs");
+  }
+}
+
 // `words` are those after the program's name.
-void run(std::span<char*> words) {
+void run(const std::vector<std::string>& words) {
   if (words.empty()) fail<std::invalid_argument>("COMMAND is missing\n", overview());
   const std::string_view name = words.front();
   if (name == "--help" || name == "-h") return print(overview());
   if (name == "--version") return print(concat("warpfuse ", version(), '\n'));
-  const Command* command = std::ranges::find(kCommands, name, &Command::name);
-  if (command == std::end(kCommands)) {
+  const auto command = std::ranges::find(commands(), name, &Command::name);
+  if (command == commands().end()) {
     fail<std::invalid_argument>('"', name, "\" is not a command\n", overview());
   }
-  const unsigned flags = command->flags | kCommonFlags;
-  Arguments arguments = parse_arguments(words, flags);
-  arguments.engine.warn = [](const std::string& text) { note("warpfuse: warning: " + text); };
-  if (!arguments.help) return command->run(arguments);
-  print(concat("Usage: warpfuse-cli ", name, ' ', command->operands, " [flags]\n\n",
-               command->summary, ".\n\n", describe_flags(flags)));
+  const Arguments arguments = command->parse(words);
+  if (arguments.help) return print(command->help("warpfuse-cli", kPythonFlags));
+  refuse_python_flags(arguments);
+  command->run(arguments);
 }
 
 int report(std::string_view problem, int status) {

@@ -6,6 +6,7 @@ warpfuse_layer(runtime
     engine.cpp
     generation_loop.cpp
     masker.cpp
+    option_table.cpp
     options.cpp
     output_text.cpp
     page_pool.cpp

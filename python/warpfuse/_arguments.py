@@ -6,8 +6,11 @@ The engine checks the ranges of its own options, so that all its front ends agre
 import numbers
 import operator
 import reprlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
+
+from warpfuse import _native
 
 INT32 = range(-(2**31), 2**31)
 INT64 = range(-(2**63), 2**63)
@@ -102,6 +105,46 @@ def as_prompts(value: object) -> tuple[list[str | list[int]], bool]:
     if _is_sequence(items) and not is_id_array and (not items or _is_prompt(items[0])):
         return [as_prompt(f"prompts[{index}]", item) for index, item in enumerate(items)], True
     return [as_prompt("prompt", value)], False
+
+
+def _as_biases(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        wrong_type(name, "a mapping from token id to bias", value)
+    return {
+        as_int(f"a key of {name}", token): as_float(f"{name}[{token}]", bias)
+        for token, bias in value.items()
+    }
+
+
+def _as_texts(name: str, value: object) -> list[str]:
+    if isinstance(value, str):
+        return [as_text(name, value)]
+    if not isinstance(value, Sequence) or isinstance(value, bytes):
+        wrong_type(name, "a str or a list of str", value)
+    return [as_text(f"{name}[{index}]", text) for index, text in enumerate(value)]
+
+
+# By the types that the engine's tables of options give.
+_CONVERSIONS: dict[str, Callable[[str, object], object]] = {
+    "bool": as_bool,
+    "int32": as_int,
+    "int64": partial(as_int, limits=INT64),
+    "uint64": partial(as_int, limits=UINT64),
+    "float": as_float,
+    "text": as_text,
+    "texts": _as_texts,
+    "biases": _as_biases,
+}
+
+
+def set_options(
+    native: _native.EngineOptions | _native.SamplingParams, values: Mapping[str, object]
+) -> None:
+    """Gives a new struct those of the values that are its options. None leaves one unset."""
+    for option in native.options:
+        name = option.name
+        if name in values and not (values[name] is None and native[name] is None):
+            native[name] = _CONVERSIONS[option.type](name, values[name])
 
 
 def _plain(value: object) -> Any:

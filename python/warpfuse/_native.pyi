@@ -19,38 +19,54 @@ def load(
     model: PathLike[str], options: EngineOptions, /
 ) -> tuple[Engine, Tokenizer | None, list[str]]: ...
 
-class EngineOptions:
-    device: str
-    precision: str
-    dtype: str
-    group_size: int | None
-    prefill: str
-    kv_cache_dtype: str
-    max_context: int | None
-    max_batch: int
-    kv_cache_tokens: int | None
-    prefix_cache: bool
-    speculate: int
-    threads: int | None
+OPTIONS: dict[str, list[Option]]  # by the name of their table
+COMMANDS: dict[str, Command]
 
-class SamplingParams:
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float
-    frequency_penalty: float
-    logit_bias: dict[int, float]
-    seed: int | None
-    stop: list[str]
-    ignore_eos: bool
-    logprobs: int | None
-    prompt_logprobs: bool
-    cache_salt: str
-    n: int
+class Option:
+    @property
+    def name(self) -> str: ...
+    @property
+    def type(self) -> str: ...
+    @property
+    def value_name(self) -> str: ...
+    @property
+    def help(self) -> str: ...
+    @property
+    def is_on_by_default(self) -> bool: ...
+
+@type_check_only
+class _Options:
+    options: ClassVar[list[Option]]
+    def __init__(self) -> None: ...
+    def __getitem__(self, name: str, /) -> Any: ...
+    def __setitem__(self, name: str, value: object, /) -> None: ...
+
+class EngineOptions(_Options): ...
+class PythonOptions(_Options): ...
+
+class SamplingParams(_Options):
     def set_mask(self, start: Callable[[], Callable[[int | None], bytes]], /) -> None: ...
+
+class OutputClosed(Exception): ...
+
+class Arguments:
+    @property
+    def help(self) -> bool: ...
+    @property
+    def python(self) -> PythonOptions: ...
+    def resolve_models(self, resolve: Callable[[bytes, bool], bytes], /) -> None: ...
+
+class Command:
+    @property
+    def summary(self) -> str: ...
+    def parse(self, words: Sequence[bytes], /) -> Arguments: ...
+    def help(self) -> str: ...
+    def run(
+        self,
+        arguments: Arguments,
+        constrain: Callable[[Tokenizer | None, dict[str, Any]], SamplingParams],
+        /,
+    ) -> None: ...
 
 class Floats:
     def __buffer__(self, flags: int, /) -> memoryview: ...

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from warpfuse import _native, hub
 from warpfuse._arguments import (
-    INT64,
     as_bool,
     as_int,
     as_prompt,
     as_prompts,
     as_text,
     as_token_ids,
+    set_options,
 )
 from warpfuse.async_stream import AsyncStream
 from warpfuse.chat.files import TemplateFiles
@@ -104,23 +104,7 @@ class InferenceEngine:
         speculate: int = 0,
     ) -> None:
         options = _native.EngineOptions()
-        options.device = as_text("device", device)
-        options.precision = as_text("precision", precision)
-        options.dtype = as_text("dtype", dtype)
-        options.prefill = as_text("prefill", prefill)
-        options.kv_cache_dtype = as_text("kv_cache_dtype", kv_cache_dtype)
-        options.max_batch = as_int("max_batch", max_batch)
-        options.prefix_cache = as_bool("prefix_cache", prefix_cache)
-        options.speculate = as_int("speculate", speculate)
-        if group_size is not None:
-            options.group_size = as_int("group_size", group_size)
-        if max_context is not None:
-            options.max_context = as_int("max_context", max_context)
-        if kv_cache_tokens is not None:
-            options.kv_cache_tokens = as_int("kv_cache_tokens", kv_cache_tokens, INT64)
-        if threads is not None:
-            options.threads = as_int("threads", threads)
-
+        set_options(options, locals())
         path = hub.resolve(model, revision=revision, local_files_only=local_files_only)
         self._template_files = TemplateFiles(_native.model_folder(path).absolute())
         self._engine, self._tokenizer, messages = _native.load(path, options)

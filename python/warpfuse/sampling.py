@@ -4,11 +4,10 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from warpfuse import _native
-from warpfuse._arguments import UINT64, as_bool, as_float, as_int, as_text, wrong_type
+from warpfuse._arguments import as_text, set_options, wrong_type
 
 if TYPE_CHECKING:
     from warpfuse.constraints import Constraints
@@ -123,46 +122,7 @@ def _constraint_of(params: SamplingParams) -> tuple[str, str] | None:
     return None if schema is None else ("json_schema", as_text("json_schema", schema))
 
 
-def _as_logit_bias(name: str, value: object) -> dict[int, float]:
-    if not isinstance(value, Mapping):
-        wrong_type(name, "a mapping from token id to bias", value)
-    return {
-        as_int(f"a key of {name}", token): as_float(f"{name}[{token}]", bias)
-        for token, bias in value.items()
-    }
-
-
-def _as_stop(name: str, value: object) -> list[str]:
-    if isinstance(value, str):
-        return [as_text(name, value)]
-    if not isinstance(value, Sequence) or isinstance(value, bytes):
-        wrong_type(name, "a str or a list of str", value)
-    return [as_text(f"{name}[{index}]", text) for index, text in enumerate(value)]
-
-
-_CONVERSIONS: dict[str, Callable[[str, object], object]] = {
-    "max_tokens": as_int,
-    "temperature": as_float,
-    "top_k": as_int,
-    "top_p": as_float,
-    "min_p": as_float,
-    "repetition_penalty": as_float,
-    "presence_penalty": as_float,
-    "frequency_penalty": as_float,
-    "logit_bias": _as_logit_bias,
-    "seed": partial(as_int, limits=UINT64),
-    "stop": _as_stop,
-    "ignore_eos": as_bool,
-    "logprobs": as_int,
-    "prompt_logprobs": as_bool,
-    "cache_salt": as_text,
-    "n": as_int,
-}
-
-
 def _to_native(params: SamplingParams) -> _native.SamplingParams:
     native = _native.SamplingParams()
-    for name, convert in _CONVERSIONS.items():
-        if (value := getattr(params, name)) is not None:
-            setattr(native, name, convert(name, value))
+    set_options(native, {name: value for name, value in vars(params).items() if value is not None})
     return native

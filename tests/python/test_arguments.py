@@ -150,5 +150,12 @@ def test_errors_share_a_base_and_cross_processes(kind):
 def test_the_lists_of_sampling_options_agree():
     fields = {field.name: field.type for field in dataclasses.fields(SamplingParams)}
     assert SamplingKeywords.__annotations__ | {"n": int | None} == fields
-    native = {name for name in vars(_native.SamplingParams) if name[0] != "_"}
-    assert native == set(fields) - {"json_schema", "regex"} | {"set_mask"}
+    native = {option.name for option in _native.SamplingParams.options}
+    assert native == set(fields) - {"json_schema", "regex"}
+
+
+def test_the_engines_keywords_are_its_table_of_options():
+    native = _native.EngineOptions()
+    defaults = {option.name: native[option.name] for option in native.options}
+    hub_defaults = {"revision": None, "local_files_only": False}
+    assert InferenceEngine.__init__.__kwdefaults__ == defaults | hub_defaults

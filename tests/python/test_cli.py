@@ -95,6 +95,16 @@ def test_json_holds_any_text(run_json, model, tokenizer, character):
     assert result["text"] == character * 2
 
 
+def test_n_results_come_a_line_each_with_the_prompts_scores(run, model):
+    flags = ("--n", 3, "--seed", 5, "--max-tokens", 4, "--prompt-logprobs", "--json")
+    results = map(json.loads, run("generate", model, PROMPT, *flags).stdout.splitlines())
+    with warpfuse.InferenceEngine(model) as engine:
+        expected = engine.complete(PROMPT, n=3, seed=5, max_tokens=4, prompt_logprobs=True)
+    for result, each in zip(results, expected, strict=True):
+        assert result["token_ids"] == each.token_ids
+        assert result["prompt_logprobs"] == each.prompt_logprobs
+
+
 def test_the_earliest_of_several_stop_strings_ends_the_text(run, model):
     text = run("generate", model, PROMPT, "--max-tokens", 20).stdout
     first, second = text[20:24], text[40:44]
@@ -328,6 +338,13 @@ def test_help_agrees_with_the_python_command_and_the_manual(run):
         ("generate MODEL a --max-tokens 9999999999", 2, "within range"),
         ("generate MODEL a --logit-bias 5", 2, "ID=BIAS"),
         ("generate MODEL a --logprobs 1", 2, "add --json"),
+        ("generate MODEL a --prompt-logprobs", 2, "add --json"),
+        (
+            "generate MODEL a --regex b",
+            2,
+            "--regex needs Python; give it to the `warpfuse` command",
+        ),
+        ("info MODEL --revision main", 2, "--revision needs Python"),
         ("generate MODEL a --precision int3", 2, 'precision "int3"'),
         ("generate MODEL a --group-size 64", 2, "group_size needs precision"),
         ("generate MODEL --prompt-ids 50257", 2, "out of range"),

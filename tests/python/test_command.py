@@ -1,7 +1,10 @@
-"""The `warpfuse` command, in front of the native executable, and the download script."""
+"""The `warpfuse` command, which runs the native commands too, and the download script."""
 
+import contextlib
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +12,9 @@ from pathlib import Path
 import pytest
 
 import warpfuse
-from warpfuse.cli import NATIVE_COMMANDS
+from terminal import on_a_terminal
+from warpfuse import _native
+from warpfuse.cli import NATIVE_COMMANDS, main
 
 GPT2 = "openai-community/gpt2"
 ROOT = Path(__file__).parents[2]
@@ -38,6 +43,53 @@ def test_the_model_is_found_among_flags(gpt2_folder):
     assert json.loads(result.stdout)["text"] == " -"
 
 
+def test_generate_obeys_a_pattern_or_a_schema(quick_chat_folder, tmp_path, capfd):
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
+    (file := tmp_path / "schema.json").write_text(json.dumps(schema))
+    generate = ["generate", str(quick_chat_folder), "Say", "--n=3", "--seed=1"]
+    assert main([*generate, "--regex", "-[0-9]{3}"]) == 0
+    assert re.fullmatch(r"(-\d{3}\n){3}", capfd.readouterr().out)
+    assert main([*generate, "--json-schema", str(file)]) == 0
+    lines = capfd.readouterr().out.splitlines()
+    assert [list(map(type, json.loads(line))) for line in lines] == [[bool, bool]] * 3
+
+
+def test_chats_sampling_flags_mean_what_they_do_in_python(quick_chat_folder):
+    sampling = {"seed": 3, "top_k": 5, "max_tokens": 30, "logit_bias": {29: 2.5, 30: -1}}
+    with warpfuse.InferenceEngine(quick_chat_folder) as engine:
+        reply = engine.chat([{"role": "user", "content": "Hi"}], **sampling).text
+    flags = ["--seed=3", "--top-k", "5", "--max-tokens=30", "--ignore-eos", "--no-prefix-cache"]
+    flags += ["--logit-bias", "29=2.5", "--logit-bias", "30=-1"]
+    flags += ["--stop", reply[-9:], "--stop", "--never"]
+    result = run("chat", quick_chat_folder, *flags, input="Hi\n")
+    assert result.stdout == reply[: reply.index(reply[-9:])] + "\n", result.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "tables"),
+    [
+        ("generate", list(_native.OPTIONS)),
+        ("chat", ["engine", "sampling", "stopping", "constraint", "hub"]),
+        ("bench", ["engine", "sampling", "hub"]),
+        *((command, ["engine", "hub"]) for command in ("serve", "perplexity", "info")),
+    ],
+)
+def test_each_option_is_a_flag_of_the_commands_that_can_use_it(command, tables, capsys):
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+    flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    names = [option.name for table in tables for option in _native.OPTIONS[table]]
+    assert flags >= {"--no-prefix-cache", *(f"--{name.replace('_', '-')}" for name in names)}
+
+
+def test_ctrl_c_ends_a_native_command(quick_chat_folder):
+    endless = ["generate", quick_chat_folder, "a", "--json", "--ignore-eos", "--max-tokens=30000"]
+    with on_a_terminal([sys.executable, "-m", "warpfuse", *endless]) as (process, screen):
+        assert b"llama in" in screen.readline()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == -signal.SIGINT
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
@@ -47,6 +99,10 @@ def test_the_model_is_found_among_flags(gpt2_folder):
         (["generate", "--jsno", "acme/large", "text"], 2, "no flag --jsno"),
         (["generate", GPT2, "text", "--seed"], 2, "--seed needs a value"),
         (["generate", GPT2, "text", "--seed", "x"], 2, "--seed takes a whole number"),
+        (["generate", "acme/large", "text", "--precision", "int3"], 2, 'precision "int3"'),
+        (["generate", GPT2, "text", "--regex", "("], 2, "regex cannot be used"),
+        (["chat", GPT2, "--logit-bias", "5"], 2, "ID=BIAS"),
+        (["chat", GPT2, "--logprobs", "5"], 2, "generate --json"),
         (["generate", "./absent", "text"], 1, "absent"),
         (["generate", GPT2, "text", "--revision", "absent"], 1, "not in the cache"),
         (["tokenize", "acme/absent", "text"], 1, "acme/absent is not in the cache"),

@@ -253,7 +253,8 @@ def test_text_that_is_not_utf8_is_named_with_its_cure(cli, folder, encoding):
 
 
 def test_a_closed_standard_input_is_named_by_both_commands(cli, clean):
-    for words in ([cli, "generate", clean, "-"], chat_command(clean)):
+    generate = ["generate", clean, "-"]
+    for words in ([cli, *generate], [*WARPFUSE, *generate], chat_command(clean)):
         result = run("sh", "-c", '"$@" <&-', "sh", *words)
         assert (result.returncode, result.stdout) == (1, b"")
         assert re.fullmatch(rb"warpfuse: standard input is closed; .*\n", result.stderr)

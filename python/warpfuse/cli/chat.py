@@ -1,34 +1,42 @@
-"""`warpfuse chat`: a conversation in the terminal."""
+"""`warpfuse chat`."""
 
 import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from warpfuse._text_files import STANDARD_INPUT, read_input, read_lines
+from warpfuse._text_files import STANDARD_INPUT, read_lines
 from warpfuse.cli.console import note, write
-from warpfuse.cli.flags import add_engine_flags, add_sampling_flags, load_engine, take_sampling
+from warpfuse.cli.flags import (
+    add_engine_flags,
+    add_option_flags,
+    load_engine,
+    sampling_params,
+    take_flags,
+)
 from warpfuse.engine import InferenceEngine
 from warpfuse.errors import Error
 from warpfuse.sampling import SamplingParams
 
+SUMMARY = "Talk with a model in the terminal"
+
+_TABLES = ("stopping", "sampling", "constraint")
 _HELP = "/reset forgets the conversation, Ctrl-C stops a reply, and Ctrl-D or /exit leaves."
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
-    parser.add_argument("--json-schema", metavar="FILE", type=Path, help="that each reply obeys")
-    add_sampling_flags(parser)
+    add_option_flags(parser, "Sampling", *_TABLES)
     add_engine_flags(parser)
 
 
-def run(system: str | None = None, json_schema: Path | None = None, **flags: Any) -> None:
+def run(system: str | None = None, **flags: Any) -> None:
     if sys.stdin is None:
         raise Error("standard input is closed; chat from a terminal, or pipe the messages in")
-    schema = None if json_schema is None else read_input(json_schema)
-    params = SamplingParams(json_schema=schema, **take_sampling(flags))
+    if "logprobs" in flags:
+        raise ValueError("log-probabilities show only in JSON; use `warpfuse generate --json`")
+    params = sampling_params(**take_flags(flags, *_TABLES))
     with load_engine(flags) as engine:
         _converse(engine, system, params)
 

@@ -3,12 +3,16 @@
 import os
 import sys
 
+from warpfuse import _native
 from warpfuse._text_files import escape_controls
 from warpfuse.errors import Error
 
 
-class OutputClosed(Exception):
-    """Whoever read the output has left, as `head` does. That is no failure."""
+def hold_closed_streams() -> None:
+    """Keeps a file or socket from taking a closed stream's number. Using the stream still fails."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if stream is None:
+            os.open(os.devnull, os.O_PATH)
 
 
 def write(text: str) -> None:
@@ -24,7 +28,7 @@ def write(text: str) -> None:
         with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
-            raise OutputClosed from None
+            raise _native.OutputClosed from None
         raise Error(
             f"cannot write to standard output: {error.strerror}; make room, or send it elsewhere"
         ) from None

@@ -1,59 +1,74 @@
-"""The flags that several commands take."""
+"""Flags from the engine's tables of options, which warpfuse-cli reads too."""
 
 import argparse
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from warpfuse import _native
+from warpfuse._text_files import read_input
 from warpfuse.cli.console import note
 from warpfuse.engine import InferenceEngine
+from warpfuse.sampling import SamplingParams
 
-_ENGINE_FLAGS: dict[str, tuple[type, str]] = {
-    "device": (str, "auto, cpu, cuda or cuda:N"),
-    "precision": (str, "of the weights: auto, fp32, fp16, bf16, int8, fp8 or int4"),
-    "dtype": (str, "of the activations: auto, fp16, bf16 or fp32"),
-    "group_size": (int, "quantised weights per scale: 32, 64 or 128"),
-    "prefill": (str, "auto, exact, fp8 or int8"),
-    "kv_cache_dtype": (str, "auto, which follows the activations, or fp8"),
-    "max_context": (int, "prompt plus output tokens of one request"),
-    "max_batch": (int, "requests decoded together (32)"),
-    "kv_cache_tokens": (int, "the size of the cache that all requests share"),
-    "speculate": (int, "the most tokens to draft in a step (0)"),
-    "threads": (int, "(the cores that this process may use)"),
-}
-_SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
-    "max_tokens": (int, "of a reply (up to the context's end)"),
-    "temperature": (float, "0 is greedy"),
-    "top_k": (int, "keep this many of the likeliest tokens"),
-    "top_p": (float, "keep the likeliest tokens that hold this share"),
-    "min_p": (float, "keep the tokens at least this many times as likely as the best"),
-    "repetition_penalty": (float, "above 1, lowers the tokens that were seen"),
-    "presence_penalty": (float, "subtracted once from a token in the reply"),
-    "frequency_penalty": (float, "subtracted for each time"),
-    "seed": (int, "makes the replies repeatable"),
-    "regex": (str, "that each reply must match"),
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"it takes ID=BIAS, not {text!r}") from None
+
+
+_READ_AS: dict[str, dict[str, Any]] = {
+    "int32": {"type": int},
+    "int64": {"type": int},
+    "uint64": {"type": int},
+    "float": {"type": float},
+    "text": {},
+    "texts": {"action": "append"},
+    "biases": {"action": "append", "type": _bias},
 }
 
 
-def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    _add_flags(parser.add_argument_group("Sampling"), _SAMPLING_FLAGS)
+def add_option_flags(parser: argparse.ArgumentParser, title: str, *tables: str) -> None:
+    add = parser.add_argument_group(title).add_argument
+    for option in _options_in(*tables):
+        flag = _flag_of(option)
+        if option.is_on_by_default:
+            add(flag, help=option.help, action=argparse.BooleanOptionalAction)
+        elif option.type == "bool":
+            add(flag, help=option.help, action="store_true")
+        else:
+            add(flag, help=option.help, metavar=option.value_name, **_READ_AS[option.type])
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id or a folder")
-    group = parser.add_argument_group("Engine")
-    _add_flags(group, _ENGINE_FLAGS)
-    group.add_argument(
-        "--no-prefix-cache", dest="prefix_cache", action="store_false", help="reuse no prompt"
-    )
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id or URL, or a folder")
+    add_option_flags(parser, "Engine", "engine")
 
 
-def _add_flags(group: argparse._ArgumentGroup, flags: dict[str, tuple[type, str]]) -> None:
-    for name, (kind, summary) in flags.items():
-        metavar = {int: "N", float: "X", str: "TEXT"}[kind]
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=summary)
+def join_values(words: Sequence[str]) -> Iterator[str]:
+    """Joins each option's flag to its value, or argparse would take `--stop ---` for two flags."""
+    flags = {_flag_of(option) for option in _options_in(*_native.OPTIONS) if option.value_name}
+    rest = iter(words)
+    for word in rest:
+        value = next(rest, None) if word in flags else None
+        yield word if value is None else f"{word}={value}"
+        if word == "--":
+            yield from rest
 
 
-def take_sampling(flags: dict[str, Any]) -> dict[str, Any]:
-    return {name: flags.pop(name) for name in _SAMPLING_FLAGS if name in flags}
+def take_flags(flags: dict[str, Any], *tables: str) -> dict[str, Any]:
+    """Removes those of the tables from the flags that were given."""
+    return {each.name: flags.pop(each.name) for each in _options_in(*tables) if each.name in flags}
+
+
+def sampling_params(
+    json_schema: str | None = None, logit_bias: Sequence[tuple[int, float]] = (), **flags: Any
+) -> SamplingParams:
+    schema = None if json_schema is None else read_input(Path(json_schema))
+    return SamplingParams(json_schema=schema, logit_bias=dict(logit_bias), **flags)
 
 
 def load_engine(flags: dict[str, Any]) -> InferenceEngine:
@@ -61,3 +76,11 @@ def load_engine(flags: dict[str, Any]) -> InferenceEngine:
     info = engine.info
     note(f"{info.family} in {info.precision} on {info.device}: {info.device_description}")
     return engine
+
+
+def _options_in(*tables: str) -> list[_native.Option]:
+    return [option for table in tables for option in _native.OPTIONS[table]]
+
+
+def _flag_of(option: _native.Option) -> str:
+    return f"--{option.name.replace('_', '-')}"

@@ -1,4 +1,4 @@
-"""`warpfuse quantize`: a model with calibrated 4-bit weights."""
+"""`warpfuse quantize`."""
 
 import argparse
 import os
@@ -11,10 +11,12 @@ from warpfuse.cli.console import write
 from warpfuse.quantization import quantize
 from warpfuse.quantization.settings import DEFAULT_TOKENS
 
+SUMMARY = "Write a model with calibrated 4-bit weights"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hugging Face id, a folder or a .safetensors file")
+    add("model", metavar="MODEL", help="a Hugging Face id or URL, a folder or a .safetensors file")
     add("out", metavar="OUT", help="the folder to create")
     add("--precision", help="int4")
     add("--calibration", metavar="FILE", help="a text file (text that the model samples itself)")

@@ -1,4 +1,4 @@
-"""`warpfuse serve`: OpenAI's protocol over HTTP."""
+"""`warpfuse serve`."""
 
 import argparse
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from warpfuse.cli.flags import add_engine_flags, load_engine
 from warpfuse.errors import Error
 from warpfuse.server import ServerSettings
+
+SUMMARY = "Answer OpenAI's HTTP protocol"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

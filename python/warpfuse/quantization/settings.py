@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warpfuse import _native
+from warpfuse._arguments import set_options
 from warpfuse._text_files import name_of, read_input
 
 DEFAULT_TOKENS = 32768
@@ -35,7 +36,7 @@ class Settings:
         if self.group_size not in (None, *GROUP_SIZES):
             raise ValueError(f"group_size must be 32, 64 or 128, but is {self.group_size}")
         options = _native.EngineOptions()
-        options.device, options.threads = self.device, self.threads
+        set_options(options, {"device": self.device, "threads": self.threads})
         _native.check_options(options)
 
     @property

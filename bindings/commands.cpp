@@ -1,0 +1,57 @@
+// The commands of warpfuse-cli, which the `warpfuse` command runs in its own process.
+#include "cli/commands.h"
+
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.h"
+#include "bindings/gil.h"
+#include "cli/console.h"
+#include "runtime/deployment.h"
+
+namespace py = pybind11;
+
+namespace warpfuse {
+namespace {
+
+using cli::Arguments;
+using cli::Command;
+
+// `resolve` takes a model's name as bytes and whether it is MODEL, and gives its path likewise.
+void resolve_models(Arguments& arguments, const py::function& resolve) {
+  const auto replace = [&](std::string& model, bool is_operand) {
+    model = resolve(py::bytes(model), is_operand).cast<std::string>();
+  };
+  if (!arguments.operands.empty()) replace(arguments.operands.front(), true);
+  if (arguments.against_model) replace(*arguments.against_model, false);
+}
+
+// `constrain` takes the tokenizer and the engine's info, and gives SamplingParams with a mask.
+void run_command(const Command& command, Arguments arguments, const py::function& constrain) {
+  arguments.make_mask = [&](const Deployment& deployment) {
+    const py::gil_scoped_acquire gil;
+    const auto tokenizer = std::const_pointer_cast<Tokenizer>(deployment.tokenizer);
+    return constrain(tokenizer, to_python(deployment.info)).cast<SamplingParams>().mask;
+  };
+  const WithoutGil released;
+  command.run(arguments);
+}
+
+}  // namespace
+
+void bind_commands(py::module_& module) {
+  py::register_local_exception<cli::OutputClosed>(module, "OutputClosed");
+  py::class_<Arguments>(module, "Arguments")
+      .def_readonly("help", &Arguments::help)
+      .def_readonly("python", &Arguments::python)
+      .def("resolve_models", resolve_models);
+  py::class_<Command>(module, "Command")
+      .def_readonly("summary", &Command::summary)
+      .def("parse", &Command::parse)
+      .def("help", [](const Command& command) { return command.help("warpfuse"); })
+      .def("run", run_command);
+  py::dict by_name;
+  for (const Command& command : cli::commands()) by_name[py::str(command.name)] = command;
+  module.attr("COMMANDS") = by_name;
+}
+
+}  // namespace warpfuse
