@@ -15,8 +15,9 @@ T = TypeVar("T")
 # Processor time. Compiling grows with the source, and some templates search the whole conversation
 # once for each message.
 _BASE_SECONDS = 0.3
-_SECONDS_PER_CHARACTER = 40e-6
-_SECONDS_PER_MESSAGE = 2e-3
+_SECONDS_PER_CHARACTER = 20e-6
+_SECONDS_PER_MESSAGE = 1e-3
+_SECONDS_PER_PAIR = 10e-6  # of messages
 _MAX_SECONDS = 10
 
 # Characters of output. JSON's escapes and indentation make several of one.
@@ -44,8 +45,9 @@ class ChatTemplate:
         return self._run(partial(sandbox.render, self._source, variables, now, limit), messages)
 
     def _run(self, function: Callable[[], T], messages: int = 0) -> T:
-        extra = _SECONDS_PER_CHARACTER * len(self._source) + _SECONDS_PER_MESSAGE * messages
-        seconds = min(_BASE_SECONDS + extra, _MAX_SECONDS)
+        compiling = _SECONDS_PER_CHARACTER * len(self._source)
+        rendering = _SECONDS_PER_MESSAGE * messages + _SECONDS_PER_PAIR * messages**2
+        seconds = min(_BASE_SECONDS + compiling + rendering, _MAX_SECONDS)
         try:
             return _WORKERS.call(seconds, function)
         except OverBudgetError:
