@@ -253,7 +253,7 @@ def test_closing_fails_unfinished_requests_and_refuses_new_ones(gpt2_folder, dev
         assert finished.completion.finish_reason == "length"
         stream = engine.stream(PROMPT, **ENDLESS)
         call = pool.submit(engine.generate, [PROMPT] * 100, **ENDLESS)
-        while engine.stats().waiting < 2:
+        while engine.stats().waiting < 50:
             time.sleep(0.001)
     for read in (call.result, lambda: list(stream), lambda: stream.completion):
         with pytest.raises(warpfuse.Error, match="closed before this request had ended"):
