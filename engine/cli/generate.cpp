@@ -1,15 +1,16 @@
 // The commands that take a text: generate and tokenize.
 #include <filesystem>
 #include <stdexcept>
-#include <system_error>
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/find_weights.h"
 #include "cli/commands.h"
 #include "cli/console.h"
-#include "cli/json_writer.h"
+#include "cli/json_output.h"
 #include "core/error.h"
 #include "core/join.h"
+#include "core/mapped_file.h"
+#include "runtime/deployment.h"
 #include "text/tokenizer.h"
 
 namespace warpfuse::cli {
@@ -38,23 +39,35 @@ Prompt prompt_of(const Arguments& arguments) {
   return *arguments.prompt_ids;
 }
 
-JsonObject describe(const Completion& completion, bool with_logprobs) {
-  JsonObject json;
-  json.add("text", completion.text)
-      .add("token_ids", completion.token_ids)
-      .add("finish_reason", name_of(completion.finish_reason))
-      .add("prompt_tokens", completion.prompt_tokens)
-      .add("cached_tokens", completion.cached_tokens)
-      .add("time_to_first_token", completion.time_to_first_token)
-      .add("total_time", completion.total_time)
-      .add("speculated_tokens", completion.speculated_tokens);
-  if (!with_logprobs) return json;
-  std::vector<JsonObject> alternatives;
-  for (const TopLogprobs& top : completion.top_logprobs) {
-    alternatives.emplace_back();
-    for (const auto& [token, logprob] : top) alternatives.back().add(concat(token), logprob);
+JsonOutput describe(const std::vector<TopLogprobs>& tokens) {
+  JsonOutput alternatives = JsonOutput::array();
+  for (const TopLogprobs& top : tokens) {
+    alternatives.push_back(JsonOutput::object());
+    for (const auto& [token, logprob] : top) alternatives.back()[concat(token)] = logprob;
   }
-  return json.add("logprobs", completion.logprobs).add("top_logprobs", alternatives);
+  return alternatives;
+}
+
+JsonOutput describe(const Completion& completion, const SamplingParams& sampling) {
+  JsonOutput json = {
+      {"text", completion.text},
+      {"token_ids", completion.token_ids},
+      {"finish_reason", name_of(completion.finish_reason)},
+      {"prompt_tokens", completion.prompt_tokens},
+      {"cached_tokens", completion.cached_tokens},
+      {"time_to_first_token", completion.time_to_first_token},
+      {"total_time", completion.total_time},
+      {"speculated_tokens", completion.speculated_tokens},
+  };
+  if (sampling.logprobs) {
+    json["logprobs"] = completion.logprobs;
+    json["top_logprobs"] = describe(completion.top_logprobs);
+  }
+  if (sampling.prompt_logprobs) {
+    json["prompt_logprobs"] = completion.prompt_logprobs;
+    json["prompt_top_logprobs"] = describe(completion.prompt_top_logprobs);
+  }
+  return json;
 }
 
 void note_timings(const Completion& completion) {
@@ -74,26 +87,35 @@ void note_timings(const Completion& completion) {
   note(line);
 }
 
+// The deployment ends here, and with it the mapping of the model's files.
+Engine load_engine(const Arguments& arguments, TokenMask& mask) {
+  const Deployment deployment = deploy(arguments.operands[0], arguments.engine);
+  if (arguments.make_mask) mask = arguments.make_mask(deployment);
+  return Engine(deployment);
+}
+
 }  // namespace
 
 void run_generate(const Arguments& arguments) {
-  if (arguments.sampling.logprobs && !arguments.json) {
-    fail<std::invalid_argument>("--logprobs shows only in JSON; add --json");
+  SamplingParams sampling = arguments.sampling;
+  if ((sampling.logprobs || sampling.prompt_logprobs) && !arguments.json) {
+    fail<std::invalid_argument>("log-probabilities show only in JSON; add --json");
   }
   const Prompt prompt = prompt_of(arguments);
-  Engine engine(arguments.operands[0], arguments.engine);
+  Engine engine = load_engine(arguments, sampling.mask);
   note_engine(engine.info());
 
-  Stream stream = engine.stream(prompt, arguments.sampling);
-  if (arguments.json) {
-    print_json(describe(stream.completion(), arguments.sampling.logprobs.has_value()));
-  } else if (engine.info().has_tokenizer) {
-    while (const auto event = stream.next()) print(event->text);
-    print("\n");
-  } else {
-    print(join(stream.completion().token_ids, " ") + '\n');
+  for (Stream& stream : engine.stream_all({&prompt, 1}, {&sampling, 1})) {
+    if (arguments.json) {
+      print_json(describe(stream.completion(), sampling));
+    } else if (engine.info().has_tokenizer) {
+      while (const auto event = stream.next()) print(event->text);
+      print("\n");
+    } else {
+      print(join(stream.completion().token_ids, " ") + '\n');
+    }
+    note_timings(stream.completion());
   }
-  note_timings(stream.completion());
 }
 
 void run_tokenize(const Arguments& arguments) {
@@ -101,10 +123,10 @@ void run_tokenize(const Arguments& arguments) {
   const std::filesystem::path model = arguments.operands[0];
   const std::filesystem::path file = model_folder(model) / "tokenizer.json";
   // What is wrong with the model as a whole, such as that it is GGUF, is the better explanation.
-  if (std::error_code ignored; !exists(symlink_status(file, ignored))) find_weights(model);
+  if (!is_present(file)) find_weights(model);
   const Tokenizer tokenizer(file);
   const TokenIds ids = tokenizer.encode(text);
-  if (arguments.json) return print_json(JsonObject().add("token_ids", ids));
+  if (arguments.json) return print_json({{"token_ids", ids}});
   print(join(ids, " ") + '\n');
 }
 

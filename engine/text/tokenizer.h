@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -14,16 +15,19 @@
 namespace warpfuse {
 
 class Decoder;
+struct AddedToken;
 
 struct EncodeOptions {
   bool add_special_tokens = true;  // run the post-processor
   // No special token is matched that overlaps one of these: there its text stays text.
   std::span<const ByteRange> plain_ranges;
+  bool split_added_tokens = false;  // in those ranges, even the ones that are not special
 };
 
 // Immutable, and safe to use from many threads.
 class Tokenizer {
  public:
+  // Takes the tokens that tokenizer_config.json and its kin add, if they lie beside the file.
   // Throws ModelError.
   explicit Tokenizer(const std::filesystem::path& tokenizer_json);
   ~Tokenizer();
@@ -36,6 +40,9 @@ class Tokenizer {
   std::string decode(std::span<const int32_t> ids, bool skip_special_tokens = true) const;
 
   const Decoder& decoder() const;
+  std::span<const AddedToken> added_tokens() const;
+  // The one that those files name.
+  std::optional<int32_t> eos_token() const;
 
  private:
   struct Pipeline;

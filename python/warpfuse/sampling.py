@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from warpfuse import _native
-from warpfuse._arguments import UINT64, as_bool, as_float, as_int, as_text, wrong_type
+from warpfuse._arguments import as_text, set_options, wrong_type
 
 if TYPE_CHECKING:
     from warpfuse.constraints import Constraints
@@ -20,7 +19,8 @@ class SamplingParams:
 
     They apply in this order: logit_bias, repetition_penalty (over the prompt and the output),
     presence_penalty and frequency_penalty (over the output), json_schema or regex, temperature,
-    top_k, top_p, min_p.
+    top_k, top_p, min_p. Without a temperature, any of the last three or an n above 1 turns
+    sampling on, at the model's temperature or else 1.
     """
 
     max_tokens: int | None = None  # unset: 256, or up to the context's end
@@ -39,6 +39,8 @@ class SamplingParams:
     prompt_logprobs: bool = False
     json_schema: Mapping[str, Any] | str | None = None  # the schema, or its JSON
     regex: str | None = None  # for the whole text
+    cache_salt: str | None = None  # requests share cached pages only if their salts are equal
+    n: int | None = None  # a list of that many results for each prompt; the ith has seed + i
 
     def __post_init__(self) -> None:
         _to_native(self)  # so that a wrong type is reported where it was written
@@ -46,7 +48,7 @@ class SamplingParams:
 
 
 class SamplingKeywords(TypedDict, total=False):
-    """The fields of SamplingParams, as type checkers need them for `**sampling`."""
+    """The fields of SamplingParams for `**sampling`, but for `n`, which changes a call's type."""
 
     max_tokens: int | None
     temperature: float | None
@@ -64,16 +66,16 @@ class SamplingKeywords(TypedDict, total=False):
     prompt_logprobs: bool
     json_schema: Mapping[str, Any] | str | None
     regex: str | None
+    cache_salt: str | None
 
 
-def native_params(
+def merge_params(
     params: SamplingParams | Sequence[SamplingParams] | None,
-    keywords: SamplingKeywords,
+    keywords: Mapping[str, Any],
     prompt_count: int,
-    constraints: Callable[[], "Constraints"],
-) -> list[_native.SamplingParams]:
+) -> list[SamplingParams]:
     """One entry, or one per prompt, with `keywords` overriding the fields of each."""
-    known = SamplingKeywords.__annotations__
+    known = [field.name for field in fields(SamplingParams)]
     for name in keywords:
         if name not in known:
             nearest = get_close_matches(name, known, n=1)
@@ -91,15 +93,16 @@ def native_params(
             f"params has {len(params)} entries for {prompt_count} prompts; "
             "give one SamplingParams, or a list with one per prompt"
         )
-    entries = [replace(entry, **keywords) for entry in params]
-    if len(entries) == 1 and _constraint_of(entries[0]):
-        entries *= prompt_count  # a mask follows one request
+    return [replace(entry, **keywords) if keywords else entry for entry in params]
 
-    natives = [_to_native(entry) for entry in entries]
-    for entry, native in zip(entries, natives, strict=True):
-        if constraint := _constraint_of(entry):
-            native.set_mask(constraints().mask(*constraint))
-    return natives
+
+def native_params(
+    params: SamplingParams, constraints: Callable[[], "Constraints"]
+) -> _native.SamplingParams:
+    native = _to_native(params)
+    if constraint := _constraint_of(params):
+        native.set_mask(constraints().compile(*constraint))
+    return native
 
 
 def _constraint_of(params: SamplingParams) -> tuple[str, str] | None:
@@ -119,44 +122,7 @@ def _constraint_of(params: SamplingParams) -> tuple[str, str] | None:
     return None if schema is None else ("json_schema", as_text("json_schema", schema))
 
 
-def _as_logit_bias(name: str, value: object) -> dict[int, float]:
-    if not isinstance(value, Mapping):
-        wrong_type(name, "a mapping from token id to bias", value)
-    return {
-        as_int(f"a key of {name}", token): as_float(f"{name}[{token}]", bias)
-        for token, bias in value.items()
-    }
-
-
-def _as_stop(name: str, value: object) -> list[str]:
-    if isinstance(value, str):
-        return [as_text(name, value)]
-    if not isinstance(value, Sequence) or isinstance(value, bytes):
-        wrong_type(name, "a str or a list of str", value)
-    return [as_text(f"{name}[{index}]", text) for index, text in enumerate(value)]
-
-
-_CONVERSIONS: dict[str, Callable[[str, object], object]] = {
-    "max_tokens": as_int,
-    "temperature": as_float,
-    "top_k": as_int,
-    "top_p": as_float,
-    "min_p": as_float,
-    "repetition_penalty": as_float,
-    "presence_penalty": as_float,
-    "frequency_penalty": as_float,
-    "logit_bias": _as_logit_bias,
-    "seed": partial(as_int, limits=UINT64),
-    "stop": _as_stop,
-    "ignore_eos": as_bool,
-    "logprobs": as_int,
-    "prompt_logprobs": as_bool,
-}
-
-
 def _to_native(params: SamplingParams) -> _native.SamplingParams:
     native = _native.SamplingParams()
-    for name, convert in _CONVERSIONS.items():
-        if (value := getattr(params, name)) is not None:
-            setattr(native, name, convert(name, value))
+    set_options(native, {name: value for name, value in vars(params).items() if value is not None})
     return native

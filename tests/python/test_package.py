@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from warpfuse import _native
 
 # Every Linux system has these. A build without pip also links the system's PCRE2.
 SYSTEM_LIBRARIES = r"(ld-linux.*|lib(c|dl|gcc_s|m|pcre2-8|pthread|rt|stdc\+\+))\.so\.\d+"
+# Of pybind11's metaclass, its stand-in for a missing constructor, and a slot that Python 3.12 names.
+PYBIND11_FINDINGS = r"metaclass differs$|__init__ .* \*args parameter|__buffer__ is not present at"
 
 
 def inspect(binary, *options):
@@ -22,6 +25,19 @@ def test_the_package_is_typed():
     folder = Path(warpfuse.__file__).parent
     assert (folder / "py.typed").is_file()
     assert (folder / "_native.pyi").is_file()
+
+
+def test_the_stub_describes_the_native_module(tmp_path):
+    command = [sys.executable, "-m", "mypy.stubtest", "warpfuse._native", "--concise"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    findings = done.stdout.splitlines()
+    assert findings, done.stderr  # pybind11's own show that the comparison ran
+    assert [line for line in findings if not re.search(PYBIND11_FINDINGS, line)] == []
+
+
+def test_importing_leaves_the_slow_libraries_for_later():
+    loaded = set(run_python("import sys, warpfuse; print(*sys.modules)").split())
+    assert not loaded & {"huggingface_hub", "ml_dtypes", "numpy", "safetensors", "tqdm"}
 
 
 def test_the_binaries_need_no_cuda_library(cli):
