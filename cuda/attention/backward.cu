@@ -122,11 +122,11 @@ class BackwardTile {
     return {step.head, step.first + kStreamedRows, 1 - step.buffer};
   }
 
-  __device__ __forceinline__ uint32_t own(int array) const {
-    return ptx::shared_address(shared_) + array * kOwnBytes;
+  __device__ __forceinline__ uint32_t own(int which) const {
+    return ptx::shared_address(shared_) + which * kOwnBytes;
   }
-  __device__ __forceinline__ uint32_t streamed_array(Step step, int array) const {
-    return own(2) + (2 * step.buffer + array) * kStreamedBytes;
+  __device__ __forceinline__ uint32_t streamed_array(Step step, int which) const {
+    return own(2) + (2 * step.buffer + which) * kStreamedBytes;
   }
   __device__ __forceinline__ float* statistics(Step step, int kind) const {
     return reinterpret_cast<float*>(shared_ + kStatisticsOffset) +
@@ -142,9 +142,9 @@ class BackwardTile {
 
   __device__ __forceinline__ void request_own() const {
 #pragma unroll
-    for (int array = 0; array < 2; ++array) {
-      const HeadArray& array = heads_.own(array);
-      copy_rows<kHeadChunks, kRows, kThreads>(own(array), array.at<T>(sequence_, head_, first_),
+    for (int which = 0; which < 2; ++which) {
+      const HeadArray& array = heads_.own(which);
+      copy_rows<kHeadChunks, kRows, kThreads>(own(which), array.at<T>(sequence_, head_, first_),
                                               array.token_stride, rows_, heads_.size());
     }
   }
@@ -153,14 +153,14 @@ class BackwardTile {
     const int head = streamed_.first_head + step.head;
     const int rows = streamed_.end - step.first;
 #pragma unroll
-    for (int array = 0; array < 2; ++array) {
-      const HeadArray& array = heads_.streamed_array(array);
-      copy_rows<kHeadChunks, kStreamedRows, kThreads>(streamed_array(step, array),
+    for (int which = 0; which < 2; ++which) {
+      const HeadArray& array = heads_.streamed_array(which);
+      copy_rows<kHeadChunks, kStreamedRows, kThreads>(streamed_array(step, which),
                                                       array.at<T>(sequence_, head, step.first),
                                                       array.token_stride, rows, heads_.size());
       if (kQueries || threadIdx.x >= kStreamedRows) continue;
-      const HeadArray& numbers = array == kLogSum ? heads_.log_sums : heads_.gradients.deltas;
-      ptx::cp_async_4(ptx::shared_address(statistics(step, array) + threadIdx.x),
+      const HeadArray& numbers = which == kLogSum ? heads_.log_sums : heads_.gradients.deltas;
+      ptx::cp_async_4(ptx::shared_address(statistics(step, which) + threadIdx.x),
                       numbers.at<float>(sequence_, head, step.first + threadIdx.x),
                       static_cast<int>(threadIdx.x) < rows);
     }

@@ -28,19 +28,19 @@ __device__ void find_gradients(const Heads& heads, int sequence, int head, int t
     for (int start = streamed.first; start < streamed.end; start += 32) {
       const int tokens = min(32, streamed.end - start);
       const int lanes_token = min(lane_index(), tokens - 1);
-      const auto streamed = [&](const HeadArray& array, int index) {
+      const auto of_other = [&](const HeadArray& array, int index) {
         return array.at<float>(sequence, other, start + index);
       };
       const auto product = [&](int array) {
         return dot(own(heads.own(array)),
-                   as_vector(streamed_array(heads.streamed_array(array), lanes_token)), size);
+                   as_vector(of_other(heads.streamed_array(array), lanes_token)), size);
       };
       const auto statistic = [&](const HeadArray& array) {
-        return *(Heads::kQueries ? own(array) : streamed_array(array, lanes_token));
+        return *(Heads::kQueries ? own(array) : of_other(array, lanes_token));
       };
       const auto add = [&](HeadVector& to, float weight, int array) {
         to.add(1, weight, tokens,
-               [&](int i) { return as_vector(streamed_array(heads.streamed_array(array), i)); });
+               [&](int i) { return as_vector(of_other(heads.streamed_array(array), i)); });
       };
       const float weight = expf(fmaf(product(0), heads.scale, -statistic(heads.log_sums)));
       add(first_gradient, weight * (product(1) - statistic(heads.gradients.deltas)), 0);

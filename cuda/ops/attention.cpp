@@ -93,8 +93,10 @@ void run_attention(const OpsContext& context, const ops::AttentionCall& call) {
   strided.scale = sign == 0 ? 1 : std::abs(call.scale);
   if (strided.dtype == DType::kF32) {
     launch_fp32_attention(context, strided);
+  } else if (context.sm90) {
+    launch_sm90_attention(context, strided);
   } else {
-    (context.sm90 ? launch_sm90_attention : launch_sm80_attention)(context, strided);
+    launch_sm80_attention(context, strided);
   }
   arrays.copy_outputs();
 }
