@@ -82,7 +82,7 @@ TEST(PackedMatrix, KeepsCodesAndPadsWithZeros) {
 Values multiply(const Kernels& kernels, Product product, std::span<const float> x) {
   const int columns = product.matrix.columns;
   const int panels = product.matrix.panels();
-  const size_t width = panels * kPanelRows / (product.finish == Finish::kGate ? 2 : 1);
+  const size_t width = panels * kPanelRows / (product.epilogue == Epilogue::kActivateGated ? 2 : 1);
   const Values no_bias(panels * kPanelRows);
   product.rows = static_cast<int>(x.size()) / columns;
   const HostMemory operands(operand_bytes(product.rows, columns));

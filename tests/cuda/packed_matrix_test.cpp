@@ -48,7 +48,7 @@ TEST(PackedMatrix, CodesAndScalesUseEveryBitOnce) {
 TEST(PackedMatrix, EveryRoundHasTheSameAlignedLayout) {
   for_each_format([](WeightFormat /*format*/, TileLayout layout) {
     const int round_bytes = layout.bytes(kWorkerWarps);
-    EXPECT_EQ(slot_bytes_for(layout) % kBlockRowBytes, 0);
+    EXPECT_EQ(buffer_bytes_for(layout) % kBlockRowBytes, 0);
     for (int block = 0; block < 3 * kWorkerWarps; ++block) {
       EXPECT_EQ(layout.bytes(block + 1) % 16, 0);
       EXPECT_EQ(layout.block_offset(block + kWorkerWarps),
