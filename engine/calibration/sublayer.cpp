@@ -65,7 +65,7 @@ Sublayer::Sublayer(const Plan& plan, const SublayerOptions& options)
       last_width_(std::get<Linear>(plan.stages.back()).inputs()) {
   std::iota(pages_.begin(), pages_.end(), 0);
   for (int position = 0; position < options.length; ++position) {
-    sequence_.push_back({.position = position, .pages = pages_.data()});
+    sequence_.push_back({.position = position, .tables = &pages_});
   }
 }
 

@@ -72,12 +72,12 @@ void AttentionStep::run_prompt_rows(std::span<const Row> rows, Rows queries, Row
     const int kv_head = task / tiles;
     const int end = std::min((task % tiles + 1) * kMaxTileRows, per_kv_head);
     for (int next = task % tiles * kMaxTileRows; next < end;) {
-      const int32_t* pages = rows[next / group()].pages;
+      const int32_t* pages = pages_of(rows[next / group()]);
       std::array<std::span<float>, kMaxTileRows> places;
       std::array<Query, kMaxTileRows> tile;
       std::array<WeightedSum, kMaxTileRows> sums;
       size_t count = 0;
-      for (; next < end && rows[next / group()].pages == pages; ++next, ++count) {
+      for (; next < end && pages_of(rows[next / group()]) == pages; ++next, ++count) {
         const int row = next / group();
         const int head = kv_head * group() + next % group();
         places[count] = head_of(results, row, head);
@@ -111,7 +111,7 @@ void AttentionStep::run_generated_rows(std::span<const Row> rows, Rows queries,
         query = {head_of(queries, row, head).data(), positions, &splits_of(row, head)[split]};
         ++head;
       }
-      attend(some, kv_head, rows[row].pages);
+      attend(some, kv_head, pages_of(rows[row]));
     }
   });
   pool.parallel_for(count, [&](int row) {

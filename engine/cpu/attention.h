@@ -13,7 +13,7 @@ namespace warpfuse::cpu {
 struct Row {
   int32_t token;
   int position;
-  const int32_t* pages;
+  const PageTable* tables;  // by cache group
   RowKind kind = RowKind::kPrompt;
 };
 
@@ -33,6 +33,7 @@ struct AttentionStep {
   void run_prompt_rows(std::span<const Row> rows, Rows queries, Rows results) const;
   void run_generated_rows(std::span<const Row> rows, Rows queries, Rows results) const;
   void attend(std::span<const Query> queries, int kv_head, const int32_t* pages) const;
+  const int32_t* pages_of(const Row& row) const { return row.tables[cache.group()].data(); }
   Range seen_by(const Row& row) const;
   int group() const { return stage.shape.group(); }
   std::span<float> head_of(Rows heads, int row, int head) const;

@@ -5,12 +5,22 @@
 #include <stdexcept>
 
 #include "core/error.h"
+#include "core/host_limits.h"
 #include "core/host_memory.h"
 #include "cpu/executor.h"
 #include "cpu/sampler.h"
+#include "model/cache_groups.h"
 
 namespace warpfuse::cpu {
 namespace {
+
+// The pool grows by this much at least, and leaves as much to the rest of the machine.
+constexpr size_t kGrowthBytes = size_t{32} << 20;
+
+std::vector<KvPool> place_caches(const Plan& plan, const BackendConfig& config, Arena& arena) {
+  return KvPool::place(plan.caches(), config, arena,
+                       group_caches(plan, config.max_context).group_of);
+}
 
 // All that a step writes, the cache aside.
 struct Scratch {
@@ -39,18 +49,32 @@ class CpuBackend final : public Backend {
         arena_(memory_.data(), memory_.size()),
         pool_(processor.threads),
         plan_(make_resident(plan, config, arena_, &pool_)),
-        caches_(KvPool::place(plan.caches(), config, arena_)),
+        caches_(place_caches(plan, config, arena_)),
         scratch_(plan, config, processor, arena_),
         executor_(plan_, caches_, scratch_.activations, processor.kernels, pool_),
         drop_rows_from_(plan.drop_rows_from()),
         head_(plan.head_stage()),
         kept_values_(plan.dataflow().live_before(drop_rows_from_)),
         vocab_size_(plan.dimensions.vocab_size),
-        max_rows_(config.max_rows) {}
+        max_rows_(config.max_rows),
+        page_limit_(config.pages),
+        pages_(config.committed_pages) {}
+
+  // The system gives a page its memory when it is first written, and kills the process if it has
+  // none. So this only asks whether it has.
+  int grow(int pages) override {
+    if (pages <= pages_) return pages_;
+    const size_t page_bytes = caches_.empty() ? 1 : caches_.front().page_bytes();
+    const size_t wanted = std::max<size_t>(pages - pages_, kGrowthBytes / page_bytes);
+    const size_t spare = std::max(available_host_bytes(), kGrowthBytes) - kGrowthBytes;
+    pages_ += static_cast<int>(
+        std::min({wanted, spare / page_bytes, static_cast<size_t>(page_limit_ - pages_)}));
+    return pages_;
+  }
 
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
-            std::span<const int32_t> prompt) override {
-    scratch_.sampler.open(slot, settings, biases, prompt);
+            std::span<const int32_t> prompt, std::span<const int32_t> generated) override {
+    scratch_.sampler.open(slot, settings, biases, prompt, generated);
   }
 
   void mask(int slot, std::span<const uint32_t> allowed,
@@ -98,7 +122,7 @@ class CpuBackend final : public Backend {
       int position = segment.position;
       for (int32_t token : segment.tokens) {
         if (token == kSampledToken) token = scratch_.sampler.latest_draw(segment.slot);
-        scratch_.rows[count++] = {token, position++, segment.pages.data(), segment.kind};
+        scratch_.rows[count++] = {token, position++, segment.tables.data(), segment.kind};
       }
     }
     return {scratch_.rows, scratch_.rows + count};
@@ -148,6 +172,7 @@ class CpuBackend final : public Backend {
   std::vector<ValueId> kept_values_;  // whose wanted rows go on from the first of those
   int vocab_size_;
   int max_rows_;
+  int page_limit_, pages_;
   size_t submitted_ = 0;
   size_t collected_ = 0;
   std::array<size_t, kMaxStepsInFlight> result_counts_{};
@@ -160,7 +185,7 @@ MemoryUse backend_memory(const Plan& plan, const BackendConfig& config, Processo
   Arena cache;
   Arena scratch;
   make_resident(plan, config, weights, nullptr);
-  KvPool::place(plan.caches(), config, cache);
+  place_caches(plan, config, cache);
   const Scratch counted(plan, config, processor, scratch);
   return {round_up(weights.used(), Arena::kAlignment), cache.used(), scratch.used()};
 }

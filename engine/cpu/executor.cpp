@@ -182,6 +182,7 @@ void Executor::multiply(const PackedLinear& stage, bool quantized, Range rows, R
 // In place. A task has one KV head and its query heads, for about a panel of the cache's tokens.
 void Executor::append_to_cache(const PackedLinear& stage, std::span<const Row> rows, Rows heads) {
   const CacheWrite& write = stage.cache_write;
+  const KvPool& cache = caches_[write.cache];
   const HeadShape shape = write.shape;
   const int size = shape.head_size;
   const int count = static_cast<int>(rows.size());
@@ -207,10 +208,10 @@ void Executor::append_to_cache(const PackedLinear& stage, std::span<const Row> r
       for (int member = 0; member < shape.group(); ++member) {
         rotated(write.query_norm, row, kv_head * shape.group() + member);
       }
-      kernels_.append(caches_[write.cache],
+      kernels_.append(cache,
                       {.key = rotated(write.key_norm, row, shape.first_key() + kv_head),
                        .value = head_of(row, shape.first_value() + kv_head),
-                       .page = rows[row].pages[rows[row].position / kPageTokens],
+                       .page = rows[row].tables[cache.group()][rows[row].position / kPageTokens],
                        .token = rows[row].position % kPageTokens,
                        .head = kv_head});
     }

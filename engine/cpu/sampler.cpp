@@ -62,7 +62,7 @@ Sampler::Sampler(int vocab_size, int slots, int lanes, const Kernels& kernels, A
       candidates_(arena.allocate<Candidate>(lanes * vocab_size_)) {}
 
 void Sampler::open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
-                   std::span<const int32_t> prompt) {
+                   std::span<const int32_t> prompt, std::span<const int32_t> generated) {
   slots_[slot] = {settings, !biases.empty()};
   if (!biases.empty()) {
     const std::span<float> table = part(biases_, slot);
@@ -73,6 +73,7 @@ void Sampler::open(int slot, const SamplerSettings& settings, std::span<const To
     const std::span<uint32_t> uses = part(uses_, slot);
     std::ranges::fill(uses, 0U);
     for (const int32_t token : prompt) uses[token] = kInPrompt;
+    for (const int32_t token : generated) ++uses[token];
   }
 }
 

@@ -19,7 +19,7 @@ class Sampler {
   int lanes() const { return lanes_; }
 
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
-            std::span<const int32_t> prompt);
+            std::span<const int32_t> prompt, std::span<const int32_t> generated);
 
   void mask(int slot, std::span<const uint32_t> allowed, std::span<const TokenBias> biases);
 

@@ -1,3 +1,3 @@
 warpfuse_layer(model
-  SOURCES column_weights.cpp dataflow.cpp fp16_range.cpp plan.cpp recipe.cpp row_norms.cpp
+  SOURCES cache_groups.cpp column_weights.cpp dataflow.cpp fp16_range.cpp plan.cpp recipe.cpp row_norms.cpp
   USES core quant)

@@ -18,7 +18,8 @@ struct BackendConfig {
   DType dtype = DType::kF32;  // of the cache, of operands and of unquantised matrices
   int max_context = 0;        // positions of one sequence
   int slots = 0;              // sequences open at once
-  int pages = 0;              // in the KV pool
+  int pages = 0;              // the KV pool's limit; model/cache_groups.h says what a page holds
+  int committed_pages = 0;    // of those, the first ones, which have memory after the load
   int max_rows = 0;           // of one batch
   // Keys and values are rounded to `dtype`, then to the nearest finite E4M3, with no scale.
   // A NaN stays one. Every row attends to those, its own too.
@@ -29,22 +30,28 @@ struct BackendConfig {
 
 struct MemoryUse {
   size_t weight_bytes = 0;
-  size_t kv_cache_bytes = 0;
+  size_t kv_cache_bytes = 0;  // at the pool's limit
   size_t scratch_bytes = 0;
 
   size_t total() const { return weight_bytes + kv_cache_bytes + scratch_bytes; }
 };
 
 // A plan loaded on a device. Calls come from one thread at a time, take effect in their order, keep
-// no pointer to their arguments but Output::logits, and allocate nothing. After a DeviceError from
-// any of them, the back end is fit only to be destroyed.
+// no pointer to their arguments but Output::logits, and but for grow() allocate nothing. After a
+// DeviceError from any of them, the back end is fit only to be destroyed.
 class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Starts a sequence in a slot, forgetting the one before it.
+  // Tries to give memory to the first `pages` pages, and returns how many have it now. That may be
+  // more, up to the limit, or fewer if the device has no memory left, which is no error. Steps may
+  // be in flight. Memory is never given back.
+  virtual int grow(int pages) = 0;
+
+  // Starts a sequence in a slot, forgetting the one before it. The penalties count `generated` as
+  // if the slot had drawn those tokens, so that a preempted sequence resumes exactly.
   virtual void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
-                    std::span<const int32_t> prompt) = 0;
+                    std::span<const int32_t> prompt, std::span<const int32_t> generated) = 0;
 
   // From now on bans each token whose bit in `allowed` is clear. `biases` are those given to
   // open().
@@ -77,7 +84,7 @@ class Device {
   // Times a read of memory much larger than the caches, in bytes per second.
   virtual double measure_bandwidth() const = 0;
 
-  // What load() would reserve.
+  // What load() would reserve, with the pool grown to its limit.
   virtual MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const = 0;
 
   // Copies the weights: the result needs neither the plan, its tensors nor this object.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "model/sampling.h"
 
@@ -21,14 +22,18 @@ inline constexpr int32_t kSampledToken = -1;
 // Picks the kernels, so that a row's result never depends on how many rows came with it.
 enum class RowKind : uint8_t { kPrompt, kGenerated };
 
+// Position p is in page table[p / kPageTokens]. An entry whose page has been released, since it
+// is out of the window of the segment's first row, still names some page that has memory.
+using PageTable = std::vector<int32_t>;
+
 // Consecutive rows of one sequence. A slot has at most one segment in a batch. Segments of one kind
 // may read pages that another of them writes. They may also go back over rows that were written.
 struct Segment {
   int slot = 0;  // the sequence's place in the back end, below BackendConfig::slots
   RowKind kind = RowKind::kPrompt;
-  int position = 0;                 // of the first row; earlier ones are in the cache
-  std::span<const int32_t> tokens;  // a row each; a lone generated row may be kSampledToken
-  std::span<const int32_t> pages;   // position p is in page pages[p / kPageTokens]
+  int position = 0;                   // of the first row; earlier ones are in the cache
+  std::span<const int32_t> tokens;    // a row each; a lone generated row may be kSampledToken
+  std::span<const PageTable> tables;  // by cache group, all of one length
 };
 
 // Asks for the head to run on a row. Only a segment's last row may sample, unless its rows are

@@ -74,6 +74,7 @@ class Budget {
         .max_context = context_follows_pool ? std::min(context_, pages * kPageTokens) : context_,
         .slots = slots,
         .pages = pages,
+        .committed_pages = pages,
         .max_rows = std::max(device_.is_gpu() ? kGpuRows : kCpuRows, slots + kMinPromptRows),
         .fp8_cache = fp8_cache_,
         .poll = options_.poll,

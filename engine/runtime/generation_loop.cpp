@@ -79,7 +79,7 @@ bool GenerationLoop::take_arrivals() {
 // Starts a step if there is one, and waits for the oldest unless another could start first.
 void GenerationLoop::advance() {
   for (const auto& [slot, task] : scheduler_.admit()) {
-    backend_->open(slot, task->sampler, task->biases, task->prompt);
+    backend_->open(slot, task->sampler, task->biases, task->prompt, {});
   }
   scheduler_.for_each_running([&](int slot, Request& request) {
     const std::span<const uint32_t> allowed = request.next_mask();

@@ -20,7 +20,7 @@ PagePool::PagePool(int pages) : pages_(pages), index_(pages) {
   for (int page = 0; page < pages; ++page) pages_[page].place = free_.insert(free_.end(), page);
 }
 
-bool PagePool::take(int count, std::span<const int32_t> prompt, PageTable& table,
+bool PagePool::take(int count, std::span<const int32_t> prompt, HeldPages& table,
                     const CacheSalt& salt) {
   if (count - held_pages_of(prompt, salt) > free_pages()) return false;
   table.prefix = {.salt = salt};
@@ -33,7 +33,7 @@ bool PagePool::take(int count, std::span<const int32_t> prompt, PageTable& table
   return true;
 }
 
-void PagePool::reuse(std::span<const int32_t> prompt, PageTable& table) {
+void PagePool::reuse(std::span<const int32_t> prompt, HeldPages& table) {
   for (; table.shared < whole_pages(prompt); ++table.shared) {
     const auto found = index_.find(table.prefix, page_of(prompt, table.shared));
     if (!found) return;
@@ -47,7 +47,7 @@ void PagePool::reuse(std::span<const int32_t> prompt, PageTable& table) {
   }
 }
 
-void PagePool::offer(std::span<const int32_t> written, PageTable& table) {
+void PagePool::offer(std::span<const int32_t> written, HeldPages& table) {
   for (; table.shared < whole_pages(written); ++table.shared) {
     table.prefix =
         index_.add(table.prefix, page_of(written, table.shared), table.pages[table.shared]);
@@ -55,7 +55,7 @@ void PagePool::offer(std::span<const int32_t> written, PageTable& table) {
 }
 
 // Backwards, so that a prefix loses its end first.
-void PagePool::give_back(PageTable& table) {
+void PagePool::give_back(HeldPages& table) {
   for (const int32_t page : std::views::reverse(table.pages)) release(page);
   table.pages.clear();
   table.shared = 0;

@@ -17,7 +17,7 @@ constexpr Int pages_for(Int tokens) {
 }
 
 // One sequence's pages.
-struct PageTable {
+struct HeldPages {
   std::vector<int32_t> pages;
   int shared = 0;  // of the first ones, which have been reused or offered
   Prefix prefix;   // that those hold
@@ -31,17 +31,17 @@ class PagePool {
 
   // Gives an empty table `count` pages, or none and returns false. It reuses what it can of
   // `prompt`. The table shares pages only with those of an equal `salt`.
-  bool take(int count, std::span<const int32_t> prompt, PageTable& table,
+  bool take(int count, std::span<const int32_t> prompt, HeldPages& table,
             const CacheSalt& salt = nullptr);
 
   // Trades the first unwritten pages of a table for any that hold whole pages of `prompt` already.
-  void reuse(std::span<const int32_t> prompt, PageTable& table);
+  void reuse(std::span<const int32_t> prompt, HeldPages& table);
 
   // Lets others reuse the whole pages of `written`, with which the table's sequence starts.
-  void offer(std::span<const int32_t> written, PageTable& table);
+  void offer(std::span<const int32_t> written, HeldPages& table);
 
   // Empties `table`.
-  void give_back(PageTable& table);
+  void give_back(HeldPages& table);
 
   int free_pages() const { return static_cast<int>(free_.size()); }
 

@@ -89,8 +89,11 @@ void Scheduler::add_segment(int slot) {
 
   const bool in_prompt = sequence.position < task.prompt_size();
   const auto tokens = in_prompt ? prompt_rows(sequence) : generated_rows(sequence);
-  const Segment segment{slot, in_prompt ? task.prompt_kind : RowKind::kGenerated, sequence.position,
-                        tokens, sequence.table.pages};
+  const Segment segment{slot,
+                        in_prompt ? task.prompt_kind : RowKind::kGenerated,
+                        sequence.position,
+                        tokens,
+                        {&sequence.table.pages, 1}};
   add_outputs(sequence, segment);
   segments_.push_back(segment);
 

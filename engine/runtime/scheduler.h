@@ -59,7 +59,7 @@ class Scheduler {
  private:
   struct Sequence {
     std::shared_ptr<Request> request;  // null while the slot is free
-    PageTable table;
+    HeldPages table;
     bool started = false;
     int position = 0;       // of the next row to start
     int64_t last_step = 0;  // the latest with rows of this sequence, counting from 1

@@ -115,7 +115,7 @@ TEST_P(Pages, PoolMayExceed32BitOffsets) {
   // A page has 2^15 elements of keys, so an offset that wraps lands on another of these pages.
   const std::vector<int32_t> pages = {1 << 16, 0, 1 << 15, 1 << 14};
   BackendConfig large = config();
-  large.pages = pages[0] + 1;
+  large.pages = large.committed_pages = pages[0] + 1;
   const size_t needed = device().memory_for(make_plan(spec), large).total();
   if (GetParam().device != "cpu" && device().free_bytes() < needed) {
     GTEST_SKIP() << "needs " << needed << " bytes of GPU memory";

@@ -20,7 +20,7 @@ std::vector<int32_t> pages_of(std::initializer_list<int32_t> tokens) {
 
 // Runs a prompt from start to end, and gives the number of pages that it reused.
 int run(PagePool& pool, const std::vector<int32_t>& prompt) {
-  PageTable table;
+  HeldPages table;
   EXPECT_TRUE(pool.take(pages_for<int>(prompt.size()), prompt, table));
   const int reused = table.shared;
   pool.offer(prompt, table);
@@ -30,7 +30,7 @@ int run(PagePool& pool, const std::vector<int32_t>& prompt) {
 
 TEST(PagePool, HandsOutEachPageOnceAndAllOrNothing) {
   PagePool pool(4);
-  PageTable first, second, third;
+  HeldPages first, second, third;
   ASSERT_TRUE(pool.take(3, {}, first));
   EXPECT_FALSE(pool.take(2, {}, second));
   EXPECT_THAT(second.pages, IsEmpty());
@@ -77,7 +77,7 @@ TEST(PagePool, EvictsTheLeastRecentlyUsedFromItsEnd) {
 TEST(PagePool, SharedPagesCountOnceAndOutliveTheirFirstHolder) {
   const std::vector<int32_t> prompt = pages_of({1, 2, 3});
   PagePool pool(5);
-  PageTable first, second, third;
+  HeldPages first, second, third;
   ASSERT_TRUE(pool.take(4, prompt, first));
   EXPECT_FALSE(pool.take(4, prompt, second)) << "nothing is written yet";
   pool.offer(prompt, first);
@@ -93,7 +93,7 @@ TEST(PagePool, SharedPagesCountOnceAndOutliveTheirFirstHolder) {
 TEST(PagePool, ATableTradesItsPagesForThoseWrittenSinceItTookThem) {
   const std::vector<int32_t> prompt = pages_of({1, 2});
   PagePool pool(6);
-  PageTable first, second;
+  HeldPages first, second;
   ASSERT_TRUE(pool.take(3, prompt, first));
   ASSERT_TRUE(pool.take(3, prompt, second));
   pool.offer(std::span(prompt).first(2 * kPageTokens - 1), first);
@@ -106,7 +106,7 @@ TEST(PagePool, WhatFollowedAnEvictedPageIsNotFoundBehindItsSuccessor) {
   const std::vector<int32_t> prompt = pages_of({1, 2});
   PagePool pool(4);
   run(pool, pages_of({1}));
-  PageTable twin;  // writes the first page again, so that its second follows a page that is free
+  HeldPages twin;  // writes the first page again, so that its second follows a page that is free
   ASSERT_TRUE(pool.take(2, {}, twin));
   pool.offer(prompt, twin);
   run(pool, pages_of({7, 8}));

@@ -25,11 +25,14 @@ Driver::Driver(const Device& device, const ModelSpec& spec, const BackendConfig&
                const WeightRecipe& weights)
     : Driver(device, plan_for(spec, weights), config) {}
 
-Driver::Driver(const Device& device, const Plan& plan, const BackendConfig& config)
+Driver::Driver(const Device& device, const Plan& plan, BackendConfig config)
     : vocab_size_(plan.dimensions.vocab_size),
+      groups_(group_caches(plan, config.max_context)),
       sequences_(config.slots),
-      free_pages_(config.pages),
-      backend_(device.load(plan, config)) {
+      free_pages_(config.pages) {
+  config.pages *= groups_.count();
+  config.committed_pages *= groups_.count();
+  backend_ = device.load(plan, config);
   std::iota(free_pages_.begin(), free_pages_.end(), 0);
   std::shuffle(free_pages_.begin(), free_pages_.end(), std::mt19937(1));
 }
@@ -42,10 +45,10 @@ void Driver::counting(const Call& call) {
 }
 
 void Driver::open(int slot, const SamplerSettings& settings, const std::vector<TokenBias>& biases,
-                  const std::vector<int32_t>& prompt) {
+                  const std::vector<int32_t>& prompt, const std::vector<int32_t>& generated) {
   const Sequence old = std::exchange(sequences_.at(slot), {});
   free_pages_.insert(free_pages_.end(), old.pages.begin(), old.pages.end());
-  counting([&] { backend_->open(slot, settings, biases, prompt); });
+  counting([&] { backend_->open(slot, settings, biases, prompt, generated); });
 }
 
 void Driver::place(int slot, const std::vector<int32_t>& pages, int position) {
@@ -62,7 +65,20 @@ Segment Driver::extend(const Feed& feed) {
     sequence.pages.push_back(free_pages_.back());
     free_pages_.pop_back();
   }
-  return {feed.slot, feed.kind, first, feed.tokens, sequence.pages};
+  const int needed = (std::ranges::max(sequence.pages) + 1) * groups_.count();
+  if (backend_->grow(needed) < needed) fail<DeviceError>("no memory for ", needed, " pages");
+  sequence.tables = tables_of(sequence.pages, first);
+  return {feed.slot, feed.kind, first, feed.tokens, sequence.tables};
+}
+
+std::vector<PageTable> Driver::tables_of(const std::vector<int32_t>& pages, int first_row) const {
+  std::vector<PageTable> tables(groups_.count());
+  for (int group = 0; group < groups_.count(); ++group) {
+    for (const int32_t page : pages) tables[group].push_back(page * groups_.count() + group);
+    const int released = first_visible(first_row, groups_.groups[group].window) / kPageTokens;
+    std::fill_n(tables[group].begin(), released, tables.front().back());
+  }
+  return tables;
 }
 
 void Driver::submit(const std::vector<Feed>& feeds) {

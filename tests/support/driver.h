@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "model/backend.h"
+#include "model/cache_groups.h"
 #include "model/recipe.h"
 
 namespace warpfuse::test {
@@ -38,15 +39,18 @@ using Answers = std::vector<Answer>;
 
 Plan plan_for(const ModelSpec& spec, const WeightRecipe& weights);
 
+// Its pages, and those of its config, stand for one in each cache group. It grows the pool as it
+// comes to them, and points the entries that are out of a group's window at some other page.
 class Driver {
  public:
   Driver(const Device& device, const ModelSpec& spec, const BackendConfig& config,
          const WeightRecipe& weights = {});
-  Driver(const Device& device, const Plan& plan, const BackendConfig& config);
+  Driver(const Device& device, const Plan& plan, BackendConfig config);
 
   // Also frees the slot's pages. They are the next to be used; others come in a scattered order.
   void open(int slot, const SamplerSettings& settings = {},
-            const std::vector<TokenBias>& biases = {}, const std::vector<int32_t>& prompt = {});
+            const std::vector<TokenBias>& biases = {}, const std::vector<int32_t>& prompt = {},
+            const std::vector<int32_t>& generated = {});
 
   // Gives a slot these pages, of which the first `position` tokens are written already.
   void place(int slot, const std::vector<int32_t>& pages, int position = 0);
@@ -56,6 +60,7 @@ class Driver {
   Answers step(const std::vector<Feed>& feeds);
 
   int position(int slot) const { return sequences_[slot].position; }
+  Backend& backend() { return *backend_; }
   int vocab_size() const { return vocab_size_; }
 
   // Counts down from the last token.
@@ -68,14 +73,17 @@ class Driver {
   struct Sequence {
     int position = 0;
     std::vector<int32_t> pages;
+    std::vector<PageTable> tables;
   };
 
   Segment extend(const Feed& feed);
+  std::vector<PageTable> tables_of(const std::vector<int32_t>& pages, int first_row) const;
 
   template <class Call>
   void counting(const Call& call);
 
   int vocab_size_;
+  CacheGroups groups_;
   std::vector<Sequence> sequences_;
   std::vector<int32_t> free_pages_;  // taken from the back
   std::deque<Answers> in_flight_;
