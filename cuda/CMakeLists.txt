@@ -16,10 +16,11 @@ warpfuse_layer(cuda
     attention/dequantize_cache.cu attention/fp32_attention.cu attention/sm80_attention.cu
     attention/sm90_attention.cu
     common/handles.cpp common/tensor_map.cpp common/trace.cpp
-    decode/batch.cu decode/decode.cpp decode/one_row.cu
+    decode/decode.cpp decode/few_rows.cu decode/one_row.cu decode/sm80_batch.cu
+    decode/sm90_attention.cu decode/sm90_linear.cu decode/sm90_split_k.cu
     gemm/fp32_gemm.cu gemm/sm80_gemm.cu gemm/sm90_gemm.cu gemm/sm90_quantize.cu
-    runtime/backend.cpp runtime/cuda_device.cpp runtime/environment.cpp runtime/lowering.cpp
-    runtime/pack.cu runtime/prefill.cpp runtime/probe.cu runtime/resident_model.cpp
+    runtime/backend.cpp runtime/cuda_device.cpp runtime/decoder.cpp runtime/environment.cpp
+    runtime/kv_pool.cpp runtime/lowering.cpp runtime/pack.cu runtime/prefill.cpp runtime/probe.cu runtime/resident_model.cpp
     runtime/row_kernels.cu runtime/scratch.cpp runtime/slots.cpp runtime/uploader.cpp
     sampling/sampler.cu
   USES model

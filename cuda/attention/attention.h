@@ -34,17 +34,16 @@ struct StridedGradients {
 };
 
 // Copies the pages that a pass attends to from a cache in FP8 to the context's dequantised cache.
-void launch_dequantize_cache(const PrefillContext& context, const AttentionOp& op,
-                             const Pass& pass);
+void launch_dequantize_cache(const PassContext& context, const AttentionOp& op, const Pass& pass);
 
 // These load the kernel for an op, which a step must not wait for.
-void prepare_sm90_attention(const PrefillContext& context, const AttentionOp& op);
-void prepare_sm80_attention(const PrefillContext& context, const AttentionOp& op);
+void prepare_sm90_attention(const PassContext& context, const AttentionOp& op);
+void prepare_sm80_attention(const PassContext& context, const AttentionOp& op);
 
 // They leave the padding of the output's rows as it is.
-void launch_sm90_attention(const PrefillContext& context, const AttentionOp& op, const Pass& pass);
-void launch_sm80_attention(const PrefillContext& context, const AttentionOp& op, const Pass& pass);
-void launch_fp32_attention(const PrefillContext& context, const AttentionOp& op, const Pass& pass);
+void launch_sm90_attention(const PassContext& context, const AttentionOp& op, const Pass& pass);
+void launch_sm80_attention(const PassContext& context, const AttentionOp& op, const Pass& pass);
+void launch_fp32_attention(const PassContext& context, const AttentionOp& op, const Pass& pass);
 
 void launch_sm90_attention(const LaunchContext& context, const StridedAttention& call);
 void launch_sm80_attention(const LaunchContext& context, const StridedAttention& call);

@@ -11,23 +11,23 @@ constexpr int kThreads = 256;
 // The CTAs of a sequence's last tile share its head chunks.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    dequantize_cache(const __grid_constant__ AttentionOp op,
-                     const __grid_constant__ Workspace space, const __grid_constant__ Pass pass,
+    dequantize_cache(const __grid_constant__ AttentionOp op, const __grid_constant__ Pass pass,
                      T* dequantized) {
   const QueryTile tile = pass.tiles[blockIdx.y];
   const int end = tile.first_row + tile.rows;
   const Row last = pass.rows[end - 1];
   if (end < pass.row_count && pass.rows[end].slot == last.slot) return;
 
-  const int page_chunks = op.layout.page_elements() / kChunkElements;
+  const int page_chunks = op.layout.page_chunks();
   const int first_chunk = first_visible(last.first_fresh, op.window) / kPageTokens * page_chunks;
   const int end_chunk = (last.position / kPageTokens + 1) * page_chunks;
   for (int chunk = first_chunk + blockIdx.x; chunk < end_chunk; chunk += gridDim.x) {
-    const size_t page = space.pages_of(last.slot)[chunk / page_chunks];
-    const size_t start = (page * page_chunks + chunk % page_chunks) * kChunkElements;
-    const auto* from =
-        reinterpret_cast<const uint2*>(static_cast<const uint8_t*>(op.cache) + start);
-    auto* to = reinterpret_cast<uint4*>(dequantized + start);
+    const size_t page = op.tables.page(last.slot, chunk / page_chunks);
+    const size_t start = chunk % page_chunks * kChunkElements;
+    const auto* from = reinterpret_cast<const uint2*>(static_cast<const uint8_t*>(op.cache) +
+                                                      page * op.layout.page_pitch + start);
+    auto* to =
+        reinterpret_cast<uint4*>(dequantized + page * (op.layout.page_pitch / sizeof(T)) + start);
 #pragma unroll
     for (int done = 0; done < kChunkElements / 8; done += kThreads)
       to[done + threadIdx.x] = dequantize_e4m3x8<T>(__ldg(from + done + threadIdx.x));
@@ -36,12 +36,11 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_dequantize_cache(const PrefillContext& context, const AttentionOp& op,
-                             const Pass& pass) {
+void launch_dequantize_cache(const PassContext& context, const AttentionOp& op, const Pass& pass) {
   const dim3 grid(2 * context.multiprocessors, pass.tile_count);
   with_16_bit_type(context.dtype, [&]<class T>() {
     dequantize_cache<T><<<grid, kThreads, 0, context.stream>>>(
-        op, context.space, pass, static_cast<T*>(context.dequantized_cache));
+        op, pass, static_cast<T*>(context.dequantized_cache));
   });
 }
 

@@ -57,8 +57,8 @@ void launch(const LaunchContext& context, const Heads& heads) {
 
 }  // namespace
 
-void launch_fp32_attention(const PrefillContext& context, const AttentionOp& op, const Pass& pass) {
-  launch(context, PagedHeads{op, context.space, pass});
+void launch_fp32_attention(const PassContext& context, const AttentionOp& op, const Pass& pass) {
+  launch(context, PagedHeads{op, pass});
 }
 
 void launch_fp32_attention(const LaunchContext& context, const StridedAttention& call) {

@@ -9,7 +9,7 @@ namespace warpfuse::cuda {
 
 struct PagedHeads {
   AttentionOp op;
-  Workspace space;
+
   Pass pass;
 
   WARPFUSE_HOST_DEVICE int size() const { return op.head_size; }
@@ -53,7 +53,7 @@ struct PagedHeads {
   template <class T>
   __device__ __forceinline__ const T* base(const QueryBlock& work, int position,
                                            KeyOrValue part) const {
-    const int page = space.pages_of(work.sequence)[position / kPageTokens];
+    const int page = op.tables.page(work.sequence, position / kPageTokens);
     return static_cast<const T*>(op.cache) +
            op.layout.head_start(page, work.head / op.group_heads, part);
   }

@@ -125,12 +125,12 @@ void launch(const LaunchContext& context, DType dtype, const Heads& heads) {
 
 }  // namespace
 
-void prepare_sm80_attention(const PrefillContext& context, const AttentionOp& op) {
+void prepare_sm80_attention(const PassContext& context, const AttentionOp& op) {
   prepared_kernel<PagedHeads>(context.dtype, op.head_size);
 }
 
-void launch_sm80_attention(const PrefillContext& context, const AttentionOp& op, const Pass& pass) {
-  launch(context, context.dtype, PagedHeads{op, context.space, pass});
+void launch_sm80_attention(const PassContext& context, const AttentionOp& op, const Pass& pass) {
+  launch(context, context.dtype, PagedHeads{op, pass});
 }
 
 void launch_sm80_attention(const LaunchContext& context, const StridedAttention& call) {

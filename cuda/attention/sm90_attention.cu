@@ -278,13 +278,13 @@ CUtensorMap map_heads(const StridedAttention& call, const HeadArray& array, uint
 
 }  // namespace
 
-void prepare_sm90_attention(const PrefillContext& context, const AttentionOp& op) {
+void prepare_sm90_attention(const PassContext& context, const AttentionOp& op) {
   prepared_kernel<PagedCopies>(context.dtype, op.head_size);
 }
 
-void launch_sm90_attention(const PrefillContext& context, const AttentionOp& op, const Pass& pass) {
+void launch_sm90_attention(const PassContext& context, const AttentionOp& op, const Pass& pass) {
   launch(context, context.dtype,
-         PagedCopies{{op, context.space, pass}, map_queries(op, pass.row_count)});
+         PagedCopies{{op, pass}, map_queries(op, pass.row_count), context.zeros});
 }
 
 void launch_sm90_attention(const LaunchContext& context, const StridedAttention& call) {

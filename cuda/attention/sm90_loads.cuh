@@ -18,6 +18,7 @@ struct ChunkTarget {
 
 struct PagedCopies : PagedHeads {
   CUtensorMap query_map;
+  const void* zeros;  // a head chunk of them
 
   struct Page {
     const uint16_t* keys;
@@ -39,7 +40,7 @@ struct PagedCopies : PagedHeads {
     const size_t start = op.layout.head_start(0, 0, part) + to.chunk * kChunkElements;
     ptx::tma_load_1d(to.address, page.keys + start, page.bytes, to.barrier);
     if (page.bytes < kChunkBytes)
-      ptx::tma_load_1d(to.address + page.bytes, space.zeros, kChunkBytes - page.bytes, to.barrier);
+      ptx::tma_load_1d(to.address + page.bytes, zeros, kChunkBytes - page.bytes, to.barrier);
   }
 };
 

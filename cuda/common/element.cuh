@@ -82,12 +82,18 @@ __device__ __forceinline__ void store_pair(T* to, float low, float high) {
 }
 
 template <class T>
+struct alignas(4 * sizeof(T)) Quad {
+  Pair<T> low, high;
+};
+
+template <class T>
+__device__ __forceinline__ Quad<T> make_quad(float4 values) {
+  return {make_pair<T>(values.x, values.y), make_pair<T>(values.z, values.w)};
+}
+
+template <class T>
 __device__ __forceinline__ void store_quad(T* to, float4 values) {
-  struct alignas(4 * sizeof(T)) Quad {
-    Pair<T> low, high;
-  };
-  *reinterpret_cast<Quad*>(to) = {make_pair<T>(values.x, values.y),
-                                  make_pair<T>(values.z, values.w)};
+  *reinterpret_cast<Quad<T>*>(to) = make_quad<T>(values);
 }
 
 }  // namespace warpfuse::cuda

@@ -47,15 +47,25 @@ class HeadPair {
 
   __device__ __forceinline__ bool is_cached() const { return first_page_ != nullptr; }
 
+  // Of a token that lies at `position` in `page`. Null for a head that is not cached.
+  __device__ __forceinline__ void* place(const CacheLayout& layout, unsigned page,
+                                         unsigned position) const {
+    const unsigned bytes = layout.element_bytes(sizeof(T));
+    const size_t offset = widening_multiply(page, layout.page_pitch * bytes) +
+                          CacheLayout::index_in_head(position % kPageTokens, element_) * bytes;
+    return first_page_ + (is_cached() ? offset : 0);
+  }
+
+  __device__ __forceinline__ float2 cos_sin(const CacheTarget& target, unsigned position) const {
+    const size_t angle = widening_multiply(position, target.head_size / 2);
+    return ptx::load_constant_if(rope_ != nullptr, rope_ + angle, {1, 0});
+  }
+
   __device__ __forceinline__ PairTarget for_row(const CacheTarget& target, const Row& row,
                                                 void* output) const {
     const unsigned position = row.position;
-    const unsigned bytes = target.layout.element_bytes(sizeof(T));
-    const size_t place = widening_multiply(row.page, target.layout.page_elements() * bytes) +
-                         CacheLayout::index_in_head(position % kPageTokens, element_) * bytes;
-    const size_t angle = widening_multiply(position, target.head_size / 2);
-    return {output, first_page_ + (is_cached() ? place : 0),
-            ptx::load_constant_if(rope_ != nullptr, rope_ + angle, {1, 0})};
+    const int page = target.tables.page(row.slot, position / kPageTokens);
+    return {output, place(target.layout, page, position), cos_sin(target, position)};
   }
 
  private:
@@ -129,7 +139,7 @@ class PairEpilogue {
     return {output, const_cast<float2*>(op_.aux + place), handoff.peek(op_.aux + place)};
   }
 
-  __device__ __forceinline__ bool is_cached() const { return head_pair_.is_cached(); }
+  __device__ __forceinline__ const HeadPair<T>& head_pair() const { return head_pair_; }
 
   __device__ __forceinline__ float2 biased(float2 sums) const {
     return {sums.x + bias_.x, sums.y + bias_.y};

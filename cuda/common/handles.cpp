@@ -5,15 +5,12 @@
 #include "core/error.h"
 
 namespace warpfuse::cuda {
-namespace {
 
-// The runtime has loaded the driver by now. Linking to it would make it a need of every import.
-template <class Function>
-Function* driver_function(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), name));
+void* find_in_driver(const char* name) {
+  void* function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+  if (function == nullptr) fail<DeviceError>("the NVIDIA driver lacks ", name, ". Update it");
+  return function;
 }
-
-}  // namespace
 
 void check(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
@@ -76,13 +73,13 @@ void allow_shared_memory(const void* kernel, size_t bytes) {
 }
 
 DeviceScope::DeviceScope(int index) noexcept {
-  static const auto get_context = driver_function<int(void**)>("cuCtxGetCurrent");
+  static const auto get_context = WARPFUSE_DRIVER(cuCtxGetCurrent);
   get_context(&previous_context_);
   status_ = cudaSetDevice(index);
 }
 
 DeviceScope::~DeviceScope() {
-  static const auto set_context = driver_function<int(void*)>("cuCtxSetCurrent");
+  static const auto set_context = WARPFUSE_DRIVER(cuCtxSetCurrent);
   set_context(previous_context_);
 }
 

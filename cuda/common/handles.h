@@ -1,6 +1,7 @@
 // Owners of CUDA's resources, and the one place where its errors become exceptions.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
@@ -14,6 +15,11 @@ namespace warpfuse::cuda {
 // Throws DeviceError unless `status` is success. `action` reads like "copying the weights".
 void check(cudaError_t status, std::string_view action);
 
+// A function of the driver, which the runtime has loaded by now. Linking to the driver would make
+// it a need of every import.
+void* find_in_driver(const char* name);
+#define WARPFUSE_DRIVER(name) reinterpret_cast<decltype(&name)>(find_in_driver(#name))
+
 using DeviceMemory = Handle<void*, cudaFree>;
 using PinnedMemory = Handle<void*, cudaFreeHost>;
 using Stream = Handle<cudaStream_t, cudaStreamDestroy>;
@@ -23,6 +29,13 @@ DeviceMemory allocate_device(size_t bytes);
 PinnedMemory allocate_pinned(size_t bytes);  // kernels may use the same address
 Stream make_stream();                        // does not wait for the default stream
 Event make_event(unsigned flags = cudaEventDisableTiming);
+
+// `from` is pinned, and stays as it is until the stream has made the copy.
+template <class T>
+void send(T* to, const T* from, size_t count, cudaStream_t stream) {
+  check(cudaMemcpyAsync(to, from, count * sizeof(T), cudaMemcpyHostToDevice, stream),
+        "sending a step to the GPU");
+}
 
 // The milliseconds that a stream takes for what `launch` gives it. Waits for that.
 float time_launches(cudaStream_t stream, const std::function<void()>& launch);
@@ -43,7 +56,7 @@ class DeviceScope {
   cudaError_t status() const { return status_; }
 
  private:
-  void* previous_context_ = nullptr;
+  CUcontext previous_context_ = nullptr;
   cudaError_t status_;
 };
 

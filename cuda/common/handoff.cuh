@@ -12,6 +12,12 @@ struct Source {
 
 // An earlier launch wrote the inputs, so plain loads and stores will do.
 struct KernelBoundary {
+  // Whether a reader polls for each value, and so sees only what was sent through the handoff.
+  static constexpr bool kPolls = false;
+
+  // Comes before the first receive() of an op.
+  __device__ __forceinline__ void wait() const {}
+
   // Gets `values[i]` of the last op's results from `source(i)`. A whole warp calls it.
   template <class Value, int kCount, class SourceOf>
   __device__ __forceinline__ void receive(Value (&values)[kCount], SourceOf source) const {

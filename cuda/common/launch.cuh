@@ -21,11 +21,23 @@ struct LaunchShape {
   unsigned cluster = 1;  // CTAs
 };
 
-// A kernel that launch_dependent() starts calls this before it touches global memory.
-__device__ __forceinline__ void grid_dependency_sync() {
+// A kernel that launch_dependent() starts calls this before it touches what earlier ones use.
+__device__ __forceinline__ void wait_for_prior_grid() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// Lets the next kernel's CTAs start wherever there is room, once all of this one's have called it.
+__device__ __forceinline__ void launch_next_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void grid_dependency_sync() {
+  wait_for_prior_grid();
+  launch_next_grid();
 }
 
 template <class... Parameters, class... Arguments>

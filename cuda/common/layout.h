@@ -56,20 +56,21 @@ inline constexpr int kChunkElements = kPageTokens * kBlockColumns;
 
 enum class KeyOrValue : int { kKey, kValue };
 
-// One layer's cache is [page][KV head][key, value][chunk]. Heads are padded with zeros to whole
+// One layer's part of a page is [KV head][key, value][chunk]. Heads are padded with zeros to whole
 // chunks. Keys, like queries, keep RoPE's pairs together, which leaves their products unchanged.
 struct CacheLayout {
   int kv_heads = 0;
-  int head_chunks = 0;  // per head: 1 or 2
-  bool fp8 = false;     // each element is a byte, at the same index
+  int head_chunks = 0;      // per head: 1 or 2
+  unsigned page_pitch = 0;  // in elements: other layers lie between this one's parts
+  bool fp8 = false;         // each element is a byte, at the same index
 
   WARPFUSE_HOST_DEVICE constexpr unsigned element_bytes(unsigned of_dtype) const {
     return fp8 ? 1 : of_dtype;
   }
 
   WARPFUSE_HOST_DEVICE constexpr size_t head_start(int page, int head, KeyOrValue part) const {
-    const size_t keys = (static_cast<size_t>(page) * kv_heads + head) * 2;
-    return (keys + static_cast<int>(part)) * head_chunks * kChunkElements;
+    return static_cast<size_t>(page) * page_pitch +
+           (2 * head + static_cast<int>(part)) * head_chunks * kChunkElements;
   }
 
   WARPFUSE_HOST_DEVICE static constexpr int index_in_head(int position, int element) {
@@ -77,10 +78,7 @@ struct CacheLayout {
            index_in_block(position % kPageTokens, element % kBlockColumns);
   }
 
-  WARPFUSE_HOST_DEVICE constexpr unsigned page_elements() const {
-    return kv_heads * 2 * head_chunks * kChunkElements;
-  }
-  constexpr size_t elements(int pages) const { return head_start(pages, 0, KeyOrValue::kKey); }
+  WARPFUSE_HOST_DEVICE constexpr int page_chunks() const { return kv_heads * 2 * head_chunks; }
 };
 
 }  // namespace warpfuse::cuda

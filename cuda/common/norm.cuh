@@ -29,7 +29,9 @@ template <int kQuads>
 class RowNorm {
  public:
   __device__ __forceinline__ explicit RowNorm(const LinearOp& op)
-      : op_(op), pitch_(op.matrix.padded_inputs()) {
+      : op_(op),
+        pitch_(op.matrix.padded_inputs()),
+        share_(1.0F / static_cast<float>(op.norm.size)) {
     if constexpr (kLoadsEarly) {
 #pragma unroll
       for (int i = 0; i < kQuads; ++i) weights_[i] = load_weights(i);
@@ -48,13 +50,17 @@ class RowNorm {
   template <class Barrier, class Handoff, class Visitor>
   __device__ __forceinline__ void for_each_quad(int row, float2* warp_sums, Handoff& handoff,
                                                 Visitor visit) const {
-    // Read the row, which stays in registers
     const float* residual =
         static_cast<const float*>(op_.input) + static_cast<size_t>(row) * pitch_;
-    const float share = 1.0F / static_cast<float>(op_.norm.size);
     float4 x[kQuads];
     handoff.receive(x, [&](int i) { return Source{residual + column(i), exists(i)}; });
+    normalise<Barrier>(x, warp_sums, visit);
+  }
 
+  // The same, for a row that is in registers already.
+  template <class Barrier, class Visitor>
+  __device__ __forceinline__ void normalise(const float4 (&x)[kQuads], float2* warp_sums,
+                                            Visitor visit) const {
     // Reduce both moments at once, so that LayerNorm too needs only one barrier
     float sum = 0;
     float squares = 0;
@@ -77,17 +83,17 @@ class RowNorm {
     }
 
     // Normalise. Rounding can leave a variance just below zero
-    const float mean = op_.norm.centred ? sum * share : 0;
-    const float scale = rsqrtf(fabsf(fmaf(-mean, mean, squares * share)) + op_.norm.epsilon);
-    const auto normalise = [&](float value, float gain, float bias) {
+    const float mean = op_.norm.centred ? sum * share_ : 0;
+    const float scale = rsqrtf(fabsf(fmaf(-mean, mean, squares * share_)) + op_.norm.epsilon);
+    const auto scaled = [&](float value, float gain, float bias) {
       return fmaf((value - mean) * scale, gain, bias);
     };
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       if (!exists(i)) break;
       const auto [gain, bias] = kLoadsEarly ? weights_[i] : load_weights(i);
-      visit(i, float4{normalise(x[i].x, gain.x, bias.x), normalise(x[i].y, gain.y, bias.y),
-                      normalise(x[i].z, gain.z, bias.z), normalise(x[i].w, gain.w, bias.w)});
+      visit(i, float4{scaled(x[i].x, gain.x, bias.x), scaled(x[i].y, gain.y, bias.y),
+                      scaled(x[i].z, gain.z, bias.z), scaled(x[i].w, gain.w, bias.w)});
     }
   }
 
@@ -115,6 +121,7 @@ class RowNorm {
 
   const LinearOp& op_;
   const int pitch_;
+  const float share_;  // of an element in a mean
   Weights weights_[kQuads];
 };
 

@@ -23,9 +23,22 @@ struct NormWeights {
   bool centred;  // LayerNorm
 };
 
+// Each slot's page table for one cache group.
+struct PageTables {
+  const int32_t* entries;  // [slot][pitch]
+  int pitch;
+
+#ifdef __CUDACC__
+  __device__ __forceinline__ int page(int slot, int index) const {
+    return __ldg(entries + slot * pitch + index);
+  }
+#endif
+};
+
 // A CacheWrite. Heads count from the op's first, so `first_key` may be negative.
 struct CacheTarget {
   void* cache;
+  PageTables tables;
   const float2* rope;  // [position][pair] of (cos, sin); may be null
   CacheLayout layout;
   int head_size;
@@ -39,8 +52,9 @@ struct CacheTarget {
 
 struct EmbedOp {
   PackedMatrix tokens;
-  const float* column_factors;  // undo the column scales of quantised tokens
-  const float* positions;       // [position][pitch]; may be null
+  const float* column_factors;    // undo the column scales of quantised tokens
+  const float* positions;         // [position][pitch]; may be null
+  const int32_t* sampled_tokens;  // [slot]
   float* output;
 
   WARPFUSE_HOST_DEVICE int pitch() const { return tokens.padded_inputs(); }
@@ -79,11 +93,18 @@ struct LinearOp {
   Epilogue epilogue;
   Activation activation;
   const void* input;  // FP32 before a norm
+  void* normed;       // the input after it, where the norm runs as a step of its own
   const float2* aux;
   void* output;
 
   WARPFUSE_HOST_DEVICE bool has_norm() const { return norm.gain != nullptr; }
   WARPFUSE_HOST_DEVICE int pairs() const { return matrix.tiles * kTilePairs; }
+
+  // What the matrix multiplies.
+  template <class T>
+  WARPFUSE_HOST_DEVICE const T* operand() const {
+    return static_cast<const T*>(has_norm() ? normed : input);
+  }
 };
 
 // A norm over a head needs outputs from several tiles, so it cannot be a Linear's epilogue.
@@ -116,6 +137,7 @@ struct Divisor {
 
 struct AttentionOp {
   const void* cache;
+  PageTables tables;
   CacheLayout layout;
   int window;
   Divisor group_items;  // decode's work items for one KV head of one split
@@ -123,10 +145,10 @@ struct AttentionOp {
   int group_heads;      // query heads of one KV head
   int heads, head_size;
   float scale_log2;  // the scores' scale times log2(e)
-  int query_pitch, output_pitch;
+  int query_pitch, key_pitch, value_pitch, output_pitch;
   const void* queries;
-  const void *keys, *values;  // of the first row, as the ops that cached them also stored them
-  SplitPair* splits;          // [row][split][pair], in decode
+  const void *keys, *values;  // of this pass, as the ops that cached them also stored them
+  SplitPair* splits;          // [Row::first_split + split][pair], in decode
   void* output;
 };
 
@@ -167,29 +189,10 @@ struct Row {
   int32_t token;  // or kSampledToken
   int32_t position;
   int32_t slot;
-  int32_t page;         // holds `position`
+
   int32_t first_fresh;  // the lowest position of this sequence that this pass writes
   int32_t residual;     // its row in the residual stream: its own index, except in a lone head
-};
-
-// Tables and scratch that all ops share.
-struct Workspace {
-  int pages_per_slot;
-  int splits_per_row;
-  void* normed;             // a Linear's input, where its norm runs as a step of its own
-  const void* zeros;        // a head chunk of them
-  int32_t* page_tables;     // [slot][pages_per_slot]
-  int32_t* sampled_tokens;  // [slot]
-
-  // What a Linear multiplies.
-  template <class T>
-  WARPFUSE_HOST_DEVICE const T* operand(const LinearOp& op) const {
-    return static_cast<const T*>(op.has_norm() ? normed : op.input);
-  }
-
-  WARPFUSE_HOST_DEVICE const int32_t* pages_of(int slot) const {
-    return page_tables + static_cast<size_t>(slot) * pages_per_slot;
-  }
+  int32_t first_split;  // in decode: how many splits the rows before it have
 };
 
 // A kernel stops waiting this long after its start.

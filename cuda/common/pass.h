@@ -66,12 +66,13 @@ struct LaunchContext {
   bool sm90 = false;  // the sm_90a code is running
 };
 
-struct PrefillContext : LaunchContext {
+struct PassContext : LaunchContext {
   DType dtype;
-  Workspace space;
+  const void* zeros;  // a head chunk of them
   QuantizedRows quantized_rows;
   float* squares;           // of a SplitNorm
-  void* dequantized_cache;  // one layer of a cache in FP8, in 16 bits
+  float2* partial_sums;     // of wide decode's split-K
+  void* dequantized_cache;  // in each page of a cache in FP8: room for one layer in 16 bits
   bool sm90_attention = false;
 
   int query_tile_rows() const { return sm90_attention ? kSm90QueryRows : kQueryTileRows; }

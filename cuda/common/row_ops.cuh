@@ -11,11 +11,11 @@ template <class T>
 __device__ __forceinline__ float4 look_up(const EmbedOp& op, int token, int column) {
   const PackedMatrix& table = op.tokens;
   if (table.layout.type == QuantType::kNone) {
-    struct alignas(4 * sizeof(T)) Quad {
+    struct alignas(4 * sizeof(T)) Elements {
       T x, y, z, w;
     };
-    const Quad quad = *reinterpret_cast<const Quad*>(static_cast<const T*>(table.data) +
-                                                     index_in_matrix(token, column, table.blocks));
+    const auto quad = *reinterpret_cast<const Elements*>(
+        static_cast<const T*>(table.data) + index_in_matrix(token, column, table.blocks));
     return {quad.x, quad.y, quad.z, quad.w};
   }
   __builtin_assume(column % 4 == 0);
@@ -26,9 +26,9 @@ __device__ __forceinline__ float4 look_up(const EmbedOp& op, int token, int colu
 }
 
 template <class T, class Handoff>
-__device__ __forceinline__ void embed_quad(const EmbedOp& op, const Workspace& space,
-                                           const Row& row, int column, Handoff& handoff) {
-  const int token = row.token == kSampledToken ? space.sampled_tokens[row.slot] : row.token;
+__device__ __forceinline__ void embed_quad(const EmbedOp& op, const Row& row, int column,
+                                           Handoff& handoff) {
+  const int token = row.token == kSampledToken ? op.sampled_tokens[row.slot] : row.token;
   float4 at = {0, 0, 0, 0};
   if (op.positions != nullptr) {
     at = *reinterpret_cast<const float4*>(op.positions +

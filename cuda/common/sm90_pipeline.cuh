@@ -14,14 +14,14 @@ inline constexpr int kPipelineThreads = kConsumerThreads + ptx::kWarpgroupThread
 
 __device__ __forceinline__ bool is_producer() { return threadIdx.x == kConsumerThreads; }
 
-// The producer's warpgroup passes its registers to the consumers. All of it calls `produce`.
-template <class Produce, class Consume>
+// All of the producer's warpgroup calls `produce`. If it is whole, it can pass its registers on.
+template <bool kPassesRegisters = true, class Produce, class Consume>
 __device__ __forceinline__ void run_roles(Produce produce, Consume consume) {
   if (ptx::warpgroup_index() == kConsumerGroups) {
-    ptx::setmaxnreg_dec<40>();
+    if constexpr (kPassesRegisters) ptx::setmaxnreg_dec<40>();
     produce();
   } else {
-    ptx::setmaxnreg_inc<232>();
+    if constexpr (kPassesRegisters) ptx::setmaxnreg_inc<232>();
     consume();
   }
 }
@@ -41,10 +41,10 @@ struct Pipeline {
   uint64_t full[kBuffers];
   uint64_t empty[kBuffers];
 
-  // One thread calls it, ahead of a barrier.
-  __device__ __forceinline__ void set_up() {
+  // One thread calls it, ahead of a barrier. Each of the producers claims every buffer.
+  __device__ __forceinline__ void set_up(int producers = 1) {
     for (int buffer = 0; buffer < kBuffers; ++buffer) {
-      ptx::mbarrier_init(ptx::shared_address(full + buffer), 1);
+      ptx::mbarrier_init(ptx::shared_address(full + buffer), producers);
       ptx::mbarrier_init(ptx::shared_address(empty + buffer), kCtas * kConsumerThreads / 32);
     }
     ptx::fence_proxy_async();

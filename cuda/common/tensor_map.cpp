@@ -1,30 +1,13 @@
 #include "cuda/common/tensor_map.h"
 
-#include <cuda_runtime_api.h>
-
 #include "core/error.h"
 #include "cuda/common/handles.h"
 
 namespace warpfuse::cuda {
 namespace {
 
-// Found at run time, so that nothing links against the driver.
-decltype(&cuTensorMapEncodeTiled) find_encoder() {
-  constexpr const char* kName = "cuTensorMapEncodeTiled";
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  const cudaError_t status =
-      cudaGetDriverEntryPointByVersion(kName, &function, 12000, cudaEnableDefault);
-#else
-  const cudaError_t status = cudaGetDriverEntryPoint(kName, &function, cudaEnableDefault);
-#endif
-  check(status, "looking into the driver");
-  if (function == nullptr) fail<DeviceError>("the NVIDIA driver lacks ", kName, ". Update it");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
 CUtensorMap encode(const TensorShape& shape, CUtensorMapDataType type, CUtensorMapSwizzle swizzle) {
-  static const auto encoder = find_encoder();
+  static const auto encoder = WARPFUSE_DRIVER(cuTensorMapEncodeTiled);
   constexpr std::array<uint32_t, 4> kDense{1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status =

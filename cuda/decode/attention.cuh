@@ -10,10 +10,9 @@
 
 namespace warpfuse::cuda {
 
-__device__ __forceinline__ SplitPair* split_pairs(const AttentionOp& op, const Workspace& space,
-                                                  int row, int split) {
-  return op.splits +
-         static_cast<size_t>(row * space.splits_per_row + split) * (op.output_pitch / 2);
+__device__ __forceinline__ SplitPair* split_pairs(const AttentionOp& op, const Row& row,
+                                                  int split) {
+  return op.splits + static_cast<size_t>(row.first_split + split) * (op.output_pitch / 2);
 }
 
 // Softmax over the union of the parts' keys. A part without keys has the maximum kNoScore.
@@ -41,7 +40,7 @@ class SplitAttention {
       : worker_(worker),
         op_(op),
         item_(item),
-        row_(decode_shared().rows[item.row]),
+        row_(worker.rows[item.row]),
         fresh_(find_fresh_block()) {}
 
   __device__ __forceinline__ void run() {
@@ -53,6 +52,8 @@ class SplitAttention {
  private:
   using Tile = WarpAttention<T, kHeadChunks, 1>;
   static constexpr bool kFp8 = sizeof(Cached) == 1;
+  static constexpr bool kPolls = decltype(Worker::handoff)::kPolls;
+  static constexpr int kTokenPairs = 2 * kHeadChunks;  // a lane's, of a key and a value
   static constexpr int kCachedBlockBytes = kBlockElements * sizeof(Cached);
 
   // The one block of this warp's, if any, that the loader left out.
@@ -70,9 +71,7 @@ class SplitAttention {
     if (position > row_.position || page_index < item_.first_page || page_index > item_.last_page) {
       return {-1, nullptr, 0};
     }
-    const int page = page_index == row_.position / kPageTokens
-                         ? row_.page
-                         : __ldg(worker_.space.pages_of(row_.slot) + page_index);
+    const int page = op_.tables.page(row_.slot, page_index);
     DecodeShared::Work& work = decode_shared().work;
     return {position,
             static_cast<const Cached*>(op_.cache) +
@@ -92,9 +91,25 @@ class SplitAttention {
     ptx::cp_async_commit();
   }
 
-  // `pairs` has this lane's pair of each chunk of the row's own key and value.
-  __device__ __forceinline__ void add_newest_token(const uint32_t* pairs) const {
-    const int index = index_in_block(row_.position % kBlockRows, 2 * lane_index());
+  // Without a grid barrier, this pass's keys and values may not have reached the cache yet. They
+  // then come by mailbox, a pair of each chunk to a lane. `back` counts rows from this one.
+  __device__ __forceinline__ bool needs_token(int back) const {
+    const int position = row_.position - back;
+    return position >= row_.first_fresh && position / kBlockRows * kBlockRows == fresh_.position;
+  }
+
+  __device__ __forceinline__ Source token_source(int back, int chunk) const {
+    const bool is_key = chunk < kHeadChunks;
+    const int element = chunk % kHeadChunks * kBlockColumns + 2 * lane_index();
+    const T* row = static_cast<const T*>(is_key ? op_.keys : op_.values) +
+                   (item_.row - back) * (is_key ? op_.key_pitch : op_.value_pitch);
+    return {row + item_.kv_head * op_.head_size + element,
+            needs_token(back) && element < op_.head_size};
+  }
+
+  __device__ __forceinline__ void add_token(int back, const uint32_t* pairs) const {
+    if (!needs_token(back)) return;
+    const int index = index_in_block((row_.position - back) % kBlockRows, 2 * lane_index());
 #pragma unroll
     for (int chunk = 0; chunk < 2 * kHeadChunks; ++chunk) {
       const int element = chunk * kBlockElements + index;
@@ -104,7 +119,18 @@ class SplitAttention {
         ptx::store_shared(fresh_.copy + 2 * element, pairs[chunk]);
       }
     }
-    __syncwarp();
+  }
+
+  // Those of a draft's earlier rows.
+  __device__ __forceinline__ void add_earlier_tokens() const {
+    if constexpr (constexpr int kMost = Worker::kMostRows - 1; kMost > 0) {
+      if (row_.position == row_.first_fresh) return;
+      uint32_t pairs[kMost * kTokenPairs];
+      worker_.handoff.receive(
+          pairs, [&](int i) { return token_source(1 + i / kTokenPairs, i % kTokenPairs); });
+#pragma unroll
+      for (int i = 0; i < kMost; ++i) add_token(1 + i, pairs + i * kTokenPairs);
+    }
   }
 
   // The address of a block in 16 bits. If that is a copy, it lasts until the next call.
@@ -124,35 +150,31 @@ class SplitAttention {
     return copy;
   }
 
-  // Without a grid barrier, this row's key and value may not have reached the cache yet. They then
-  // come with the query, a pair of each chunk to a lane.
   __device__ __forceinline__ Tile receive_inputs() const {
-    constexpr int kNewestPairs = Worker::kOneRow ? 2 * kHeadChunks : 0;
     const int head_size = op_.head_size;
     const T* query = static_cast<const T*>(op_.queries) + item_.row * op_.query_pitch +
                      (item_.first_head + lane_index() / 4) * head_size;
-    const T* key = static_cast<const T*>(op_.keys) + item_.kv_head * head_size;
-    const T* value = static_cast<const T*>(op_.values) + item_.kv_head * head_size;
 
     // Start on the fresh block, which then arrives while the query is awaited
     worker_.handoff.wait();
-    request_fresh_block(Worker::kOneRow ? row_.position - 1 : row_.position);
+    request_fresh_block(kPolls ? row_.first_fresh - 1 : row_.position);
 
-    uint32_t pairs[Tile::kQueryPairs + kNewestPairs];
+    uint32_t pairs[Tile::kQueryPairs + (kPolls ? kTokenPairs : 0)];
     worker_.handoff.receive(pairs, [&](int i) {
       if (const int element = Tile::query_element(i); i < Tile::kQueryPairs) {
         return Source{query + element, lane_index() / 4 < item_.heads && element < head_size};
       }
-      const int chunk = i - Tile::kQueryPairs;
-      const int element = chunk % kHeadChunks * kBlockColumns + 2 * lane_index();
-      return Source{(chunk < kHeadChunks ? key : value) + element,
-                    fresh_.position >= 0 && element < head_size};
+      return token_source(0, i - Tile::kQueryPairs);
     });
 
     if (fresh_.position >= 0) {
       ptx::cp_async_wait<0>();
       __syncwarp();
-      if constexpr (Worker::kOneRow) add_newest_token(pairs + Tile::kQueryPairs);
+      if constexpr (kPolls) {
+        add_token(0, pairs + Tile::kQueryPairs);
+        add_earlier_tokens();
+        __syncwarp();
+      }
     }
     return Tile([&](int, int index) { return pairs[index]; });
   }
@@ -207,7 +229,7 @@ class SplitAttention {
         store_pair(&shared.outputs[warp_index()][head][element], first, second);
       });
     }
-    SplitPair* to = split_pairs(op_, worker_.space, item_.row, item_.split);
+    SplitPair* to = split_pairs(op_, row_, item_.split);
     const int head_size = op_.head_size;
     WorkerBarrier::sync();
 
@@ -238,7 +260,7 @@ class SplitAttention {
 template <class T, class Cached, int kHeadChunks, class Worker>
 __device__ __forceinline__ void attend_to_splits(Worker& worker, const AttentionOp& op) {
   bool first_item = true;
-  for_each_attention_item(op, decode_shared().rows, worker.row_count, worker.cta,
+  for_each_attention_item(op, worker.rows, worker.row_count, worker.cta,
                           [&](const AttentionItem& item) WARPFUSE_INLINE {
                             if (!first_item) WorkerBarrier::sync();
                             first_item = false;
@@ -246,22 +268,22 @@ __device__ __forceinline__ void attend_to_splits(Worker& worker, const Attention
                           });
 }
 
-// One pair of one row's output, by one thread.
-template <class T, class Worker>
-__device__ __forceinline__ void merge_splits(Worker& worker, const AttentionOp& op, int row,
-                                             int pair) {
-  const SplitRange splits = SplitRange::of(decode_shared().rows[row], op.window);
+// One pair of the output of row `index`, by one thread.
+template <class T, class Handoff>
+__device__ __forceinline__ void merge_splits(const AttentionOp& op, int index, const Row& row,
+                                             int pair, Handoff& handoff) {
+  const SplitRange splits = SplitRange::of(row, op.window);
   const int pitch = op.output_pitch / 2;
   const bool padding = 2 * pair >= op.heads * op.head_size;
-  uint32_t* output = static_cast<uint32_t*>(op.output) + row * pitch + pair;
+  uint32_t* output = static_cast<uint32_t*>(op.output) + index * pitch + pair;
 
   SplitPair total = {0, 0, kNoScore, 0};
 #pragma unroll 1
   for (int start = splits.first; start <= splits.last; start += kMergedSplits) {
-    SplitPair* from = split_pairs(op, worker.space, row, start) + pair;
+    SplitPair* from = split_pairs(op, row, start) + pair;
     const int count = padding ? 0 : splits.last + 1 - start;
     SplitPair received[kMergedSplits];
-    worker.handoff.receive(received, [&](int i) { return Source{from + i * pitch, i < count}; });
+    handoff.receive(received, [&](int i) { return Source{from + i * pitch, i < count}; });
     SplitPair parts[1 + kMergedSplits] = {total};
 #pragma unroll
     for (int i = 0; i < kMergedSplits; ++i) {
@@ -273,11 +295,11 @@ __device__ __forceinline__ void merge_splits(Worker& worker, const AttentionOp& 
     // The result goes first, since the next op waits for it
     if (start + kMergedSplits > splits.last) {
       const float scale = padding ? 0 : __fdividef(1, total.sum);
-      worker.handoff.send(output, pack_pair<T>(total.first * scale, total.second * scale));
+      handoff.send(output, pack_pair<T>(total.first * scale, total.second * scale));
     }
 #pragma unroll
     for (int i = 0; i < kMergedSplits; ++i) {
-      if (i < count) worker.handoff.discard(from + i * pitch);
+      if (i < count) handoff.discard(from + i * pitch);
     }
   }
 }
@@ -302,12 +324,13 @@ __device__ __forceinline__ void run_op(Worker& worker, const AttentionOp& op) {
               attend_to_splits<T, Cached, kHeads == kHeadsTo64 ? 1 : 2>(worker, op);
             });
       });
-  if constexpr (!Worker::kOneRow) {
+  if constexpr (!decltype(worker.handoff)::kPolls) {
     worker.handoff.arrive();
     worker.handoff.wait();
   }
-  for_each_item(worker, op.output_pitch / 2,
-                [&](int row, int pair) { merge_splits<T>(worker, op, row, pair); });
+  for_each_item(worker, op.output_pitch / 2, [&](int row, int pair) {
+    merge_splits<T>(op, row, worker.rows[row], pair, worker.handoff);
+  });
 }
 
 }  // namespace warpfuse::cuda

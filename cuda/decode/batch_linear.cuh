@@ -4,7 +4,7 @@
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/norm.cuh"
 #include "cuda/decode/block_product.cuh"
-#include "cuda/decode/grid_barrier.cuh"
+#include "cuda/decode/worker.cuh"
 
 namespace warpfuse::cuda {
 
@@ -15,10 +15,10 @@ class StreamedActivations {
  public:
   __device__ __forceinline__ StreamedActivations(const WorkerBase& worker, const LinearOp& op)
       : copy_stride_(kCopyRows * sizeof(T) * op.matrix.padded_inputs()),
-        next_(reinterpret_cast<const std::byte*>(worker.space.operand<T>(op) +
+        next_(reinterpret_cast<const std::byte*>(op.operand<T>() +
                                                  own_row() * op.matrix.padded_inputs() +
                                                  warp_index() * kBlockColumns + own_column())),
-        own_rows_(worker.row_count - own_row()),
+        row_count_(worker.row_count),
         blocks_left_(op.matrix.blocks - warp_index()),
         queue_(ptx::shared_address(decode_shared().batch.queues) + warp_index() * kQueueBytes) {
 #pragma unroll
@@ -26,26 +26,28 @@ class StreamedActivations {
   }
 
   // Those of the next K iteration. Their place in the queue is free for request() from then on.
-  __device__ __forceinline__ void take(RowFragments (&rows)[kRowTiles]) const {
-    ptx::cp_async_wait<kDepth - 1>();
-    __syncwarp();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t first = address(lane_index() % 8, half * 32 + lane_index() / 8 * 8);
-#pragma unroll
-      for (int i = 0; i < kRowTiles; ++i)
-        rows[i].half[half] = ptx::ldmatrix(first + i * kRowTileBytes);
+  // Copies from mailboxes are the polls: if a word is still empty, all are requested again.
+  template <class Handoff>
+  __device__ __forceinline__ void take(RowFragments (&rows)[kRowTiles]) {
+    load(rows);
+    if constexpr (Handoff::kPolls) {
+      static_assert(kRowTiles == 1);
+#pragma unroll 1
+      while (__builtin_expect(__any_sync(kAllLanes, is_incomplete(rows[0])), false)) {
+        if (__any_sync(kAllLanes, past_deadline())) return;
+        request_again();
+        load(rows);
+      }
     }
-    __syncwarp();
   }
 
   __device__ __forceinline__ void request() {
-    if (blocks_left_ <= 0) own_rows_ = 0;
+    const int own_rows = blocks_left_ > 0 ? row_count_ - own_row() : 0;
 #pragma unroll
     for (unsigned i = 0; i < kRows / kCopyRows; ++i) {
       const uint32_t to =
           address(i % 2 * kCopyRows + own_row(), own_column()) + i / 2 * kRowTileBytes;
-      if (static_cast<int>(i * kCopyRows) < own_rows_)
+      if (static_cast<int>(i * kCopyRows) < own_rows)
         ptx::cp_async_16(to, next_ + widening_multiply(i, copy_stride_));
     }
     ptx::cp_async_commit();
@@ -67,20 +69,50 @@ class StreamedActivations {
     return queue_ + place_ + 2 * index_in_block(row, column);
   }
 
+  __device__ __forceinline__ void load(RowFragments (&rows)[kRowTiles]) const {
+    ptx::cp_async_wait<kDepth - 1>();
+    __syncwarp();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t first = address(lane_index() % 8, half * 32 + lane_index() / 8 * 8);
+#pragma unroll
+      for (int i = 0; i < kRowTiles; ++i)
+        rows[i].half[half] = ptx::ldmatrix(first + i * kRowTileBytes);
+    }
+    __syncwarp();
+  }
+
+  // A lane has a row's words. Rows and blocks that do not exist were never copied.
+  __device__ __forceinline__ bool is_incomplete(const RowFragments& rows) const {
+    uint32_t highest = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) highest = max(highest, rows.half[i / 4].reg[i % 4]);
+    return highest == kEmptyMailbox && lane_index() / 4 < row_count_ &&
+           blocks_left_ + kDepth * kWorkerWarps > 0;
+  }
+
+  __device__ __forceinline__ void request_again() {
+    ptx::cp_async_wait<0>();
+    next_ -= kDepth * kIterationInputBytes;
+    blocks_left_ += kDepth * kWorkerWarps;
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) request();
+  }
+
   const unsigned copy_stride_;
   const std::byte* next_;
-  int own_rows_;
-  int blocks_left_;
+  const int row_count_;
+  int blocks_left_;  // from the next request's on
   const uint32_t queue_;
   unsigned place_ = 0;
 };
 
 // One group of tiles, from the ring to the epilogue.
-template <class T, int kRowTiles>
+template <class T, class Handoff, int kRowTiles>
 class TileGroupProduct {
  public:
-  __device__ __forceinline__ TileGroupProduct(BatchWorker<kRowTiles>& worker, const LinearOp& op,
-                                              int first)
+  __device__ __forceinline__ TileGroupProduct(BatchWorker<Handoff, kRowTiles>& worker,
+                                              const LinearOp& op, int first)
       : worker_(worker),
         op_(op),
         first_(first),
@@ -105,7 +137,7 @@ class TileGroupProduct {
 #pragma unroll 1
     for (int left = op_.matrix.blocks; left > 0; left -= kWorkerWarps) {
       RowFragments rows[kRowTiles];
-      activations.take(rows);
+      activations.template take<Handoff>(rows);
       WeightFragments stored = {};
 #pragma unroll
       for (int first = 0; first < kTiles; first += 2) {
@@ -154,12 +186,16 @@ class TileGroupProduct {
     }
   }
 
+  __device__ __forceinline__ int own_tile() const {
+    return min(lane_index() / kTilePairs, tiles_ - 1);
+  }
+
   // A warp takes a row of each row tile, and a lane takes a pair.
   __device__ __forceinline__ void run_epilogue() const {
-    // Start the epilogue's loads, which arrive during the reduction
-    const int tile = lane_index() / kTilePairs;
-    const int pair = (first_ + min(tile, tiles_ - 1) * worker_.cta.ctas) * kTilePairs +
-                     lane_index() % kTilePairs;
+    // Start the epilogue's loads, which arrive during the reduction. Spare lanes repeat the last
+    // tile, so the warp sends as a whole
+    const int pair =
+        (first_ + own_tile() * worker_.cta.ctas) * kTilePairs + lane_index() % kTilePairs;
     const PairEpilogue<T> epilogue(op_, pair);
 
     PairTarget targets[kRowTiles];
@@ -180,7 +216,7 @@ class TileGroupProduct {
 
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
-      if (tile < tiles_ && i * kMmaRows + warp_index() < worker_.row_count)
+      if (i * kMmaRows + warp_index() < worker_.row_count)
         epilogue.finish(targets[i], totals[i], worker_.handoff);
     }
   }
@@ -199,42 +235,48 @@ class TileGroupProduct {
     WorkerBarrier::sync();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      totals[first + i] = add_warps<kWorkerWarps>(
-          [&](int warp) { return shared[i][warp][warp_index()][lane_index()]; });
+      totals[first + i] = add_chains(k_splits(op_.matrix), [&](int warp) {
+        return shared[i][warp][warp_index()][own_tile() * kTilePairs + lane_index() % kTilePairs];
+      });
     }
   }
 
-  BatchWorker<kRowTiles>& worker_;
+  BatchWorker<Handoff, kRowTiles>& worker_;
   const LinearOp& op_;
   const int first_;
   const int tiles_;
   Accumulator sums_[kRowTiles][kTiles] = {};
 };
 
-// The CTAs share out the rows, so a grid barrier follows.
-template <class T, int kRowTiles>
-__device__ __forceinline__ void normalise_rows(BatchWorker<kRowTiles>& worker, const LinearOp& op) {
+// The CTAs share out the rows, so a handoff follows.
+template <class T, class Handoff, int kRowTiles>
+__device__ __forceinline__ void normalise_rows(BatchWorker<Handoff, kRowTiles>& worker,
+                                               const LinearOp& op) {
   const int pitch = op.matrix.padded_inputs();
   for (int row = worker.cta.rank; row < worker.row_count; row += worker.cta.ctas) {
     with_norm_width(pitch, [&]<int kQuads>() {
       const RowNorm<kQuads> norm(op);
       worker.handoff.wait();
       if (row != worker.cta.rank) WorkerBarrier::sync();
-      norm.template apply<WorkerBarrier>(decode_shared().rows[row].residual,
-                                         static_cast<T*>(worker.space.normed) + row * pitch,
-                                         decode_shared().norm_sums, worker.handoff);
+      T* normed = static_cast<T*>(op.normed) + row * pitch;
+      norm.template for_each_quad<WorkerBarrier>(
+          worker.rows[row].residual, decode_shared().norm_sums, worker.handoff,
+          [&](int i, float4 values) {
+            worker.handoff.send(normed + norm.column(i), make_quad<T>(values));
+          });
     });
   }
   worker.handoff.arrive();
 }
 
-template <class T, unsigned kFeatures, int kRowTiles>
-__device__ __forceinline__ void run_op(BatchWorker<kRowTiles>& worker, const LinearOp& op) {
+template <class T, unsigned kFeatures, class Handoff, int kRowTiles>
+__device__ __forceinline__ void run_op(BatchWorker<Handoff, kRowTiles>& worker,
+                                       const LinearOp& op) {
   if (op.has_norm()) normalise_rows<T>(worker, op);
   worker.handoff.wait();
   for (int first = worker.cta.rank; first < op.matrix.tiles;
        first += kGroupTiles * worker.cta.ctas) {
-    TileGroupProduct<T, kRowTiles>(worker, op, first).run();
+    TileGroupProduct<T, Handoff, kRowTiles>(worker, op, first).run();
   }
 }
 

@@ -60,16 +60,6 @@ __device__ __forceinline__ void multiply_columns(ptx::Fragment (&weights)[kBlock
   }
 }
 
-// The split-K reduction. `part(warp)` is that warp's sum for a pair.
-template <int kWarps, class Part>
-__device__ __forceinline__ float2 add_warps(Part part) {
-  float2 total = part(0);
-#pragma unroll
-  for (int warp = 1; warp < kWarps; ++warp)
-    total = {total.x + part(warp).x, total.y + part(warp).y};
-  return total;
-}
-
 // What a lane adds to the shared address of a K iteration's blocks.
 struct BlockOffsets {
   int codes;
@@ -90,12 +80,13 @@ struct WeightFragments {
 };
 
 // A block type loads a warp's block into place `index` of the fragments, is made from those, and
-// multiplies.
+// multiplies. For wgmma it gives its steps and scales instead.
 
 template <class T>
 class PlainBlock {
  public:
   static constexpr QuantType kType = QuantType::kNone;
+  static constexpr int kGroups = 1;
   static constexpr float kSumsFactor = 1;
 
   struct Product {
@@ -127,17 +118,21 @@ class PlainBlock {
     return {multiply<T, 0, kBlockSteps>(steps_, rows)};
   }
 
+  __device__ __forceinline__ const ptx::Fragment& step(int index) const { return steps_[index]; }
+  __device__ __forceinline__ float2 scales(int /*group*/) const { return {1, 1}; }
+
  private:
   ptx::Fragment steps_[kBlockSteps];
 };
 
 // The MMAs take exact levels, and the scales of its kGroups groups are applied in FP32.
-template <class T, QuantType kQuantType, int kGroups>
+template <class T, QuantType kQuantType, int kBlockGroups>
 class QuantizedBlock {
   using Unpack = Dequantizer<T, kQuantType>;
 
  public:
   static constexpr QuantType kType = kQuantType;
+  static constexpr int kGroups = kBlockGroups;
   static constexpr float kSumsFactor = Unpack::kDivisor;  // for a tile's finished sums
   static_assert(k_unroll(kType) * kGroups * sizeof(uint2) <= sizeof(WeightFragments::scales));
 
@@ -188,6 +183,9 @@ class QuantizedBlock {
               {scales_[0], scales_[1]}};
     }
   }
+
+  __device__ __forceinline__ const ptx::Fragment& step(int index) const { return steps_[index]; }
+  __device__ __forceinline__ float2 scales(int group) const { return scales_[group]; }
 
  private:
   static constexpr int kGroupSteps = kBlockSteps / kGroups;

@@ -1,6 +1,7 @@
 #include "cuda/decode/decode.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "core/error.h"
 #include "cuda/common/handles.h"
@@ -34,7 +35,8 @@ size_t feature_set_for(std::span<const Op> ops) {
   return std::ranges::find_if(kFeatureSets, suffices) - kFeatureSets;
 }
 
-DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
+DecodeKernel::DecodeKernel(const DecodeConfig& config)
+    : ctas_(config.ctas), mailboxes_(config.mailboxes) {
   int buffer_bytes = kPlainBufferBytes;
   int most_iterations = 0;
   for (const Op& op : config.ops) {
@@ -52,21 +54,31 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
   }
   const size_t features = feature_set_for(config.ops);
   const size_t input_end = kOneRowInputOffset + size_t{kIterationInputBytes} * most_iterations;
-  one_row_ = {one_row_kernel(config.dtype, features),
-              one_row_registers(kFeatureSets[features]).threads(),
-              fit_ring(std::max(kOneRowSharedBytes, input_end), buffer_bytes, config.shared_bytes)};
-  narrow_batch_ = {batch_kernel(config.dtype, features, kMmaRows), kBatchRegisters.threads(), ring};
-  wide_batch_ = {batch_kernel(config.dtype, features, kDecodeRows), kBatchRegisters.threads(),
-                 ring};
-  if (one_row_.ring.buffers < kFewestRingBuffers) one_row_ = narrow_batch_;
-  for (const Form& form : {one_row_, narrow_batch_, wide_batch_}) {
-    allow_shared_memory(form.kernel, config.shared_bytes);
+  const RingShape one_row_ring =
+      fit_ring(std::max(kOneRowSharedBytes, input_end), buffer_bytes, config.shared_bytes);
+  const auto form = [&](const void* kernel, RegisterSplit registers, RingShape shape) {
+    allow_shared_memory(kernel, config.shared_bytes);
+    return Form{kernel, registers.threads(), shape};
+  };
+  if (one_row_ring.buffers >= kFewestRingBuffers) {
+    one_row_ = form(one_row_kernel(config.dtype, features),
+                    one_row_registers(kFeatureSets[features]), one_row_ring);
   }
+  few_rows_ = form(few_rows_kernel(config.dtype, features), kFewRowsRegisters, ring);
+  batch_ = form(sm80_batch_kernel(config.dtype, features), {}, ring);
 }
 
-void DecodeKernel::launch(DecodeArguments& arguments, bool whole_model, cudaStream_t stream) const {
-  const Form& batch = arguments.row_count <= kMmaRows ? narrow_batch_ : wide_batch_;
-  const Form& form = arguments.row_count == 1 && whole_model ? one_row_ : batch;
+void DecodeKernel::launch_with_mailboxes(DecodeArguments& arguments, cudaStream_t stream) const {
+  const unsigned rows = std::max(arguments.row_count, one_row_ ? 1 : 2);
+  arguments.mailboxes = mailboxes_[std::bit_width(rows - 1)];
+  launch(one_row_ && rows == 1 ? *one_row_ : few_rows_, arguments, stream);
+}
+
+void DecodeKernel::launch_with_barriers(DecodeArguments& arguments, cudaStream_t stream) const {
+  launch(batch_, arguments, stream);
+}
+
+void DecodeKernel::launch(const Form& form, DecodeArguments& arguments, cudaStream_t stream) const {
   arguments.ring = form.ring;
   void* parameters[] = {&arguments};
   check(cudaLaunchCooperativeKernel(form.kernel, ctas_, form.threads, parameters,

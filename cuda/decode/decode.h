@@ -1,16 +1,22 @@
-// The persistent kernel that runs a range of ops for up to kDecodeRows rows. It comes in two forms
-// with the same arithmetic: one_row.cu has the least latency, and batch.cu takes any number.
+// The persistent kernel that runs a range of ops in one launch. It comes in three forms with the
+// same arithmetic: one_row.cu, few_rows.cu and sm80_batch.cu. On sm_90a, wide.h replaces the last.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "cuda/common/ops.h"
 
 namespace warpfuse::cuda {
+
+// The most rows of a pass with mailboxes, and of a pass of wide decode. sm80_batch.cu takes
+// kDecodeRows.
+inline constexpr int kMailboxRows = 8;
+inline constexpr int kWideRows = 256;
 
 // The ring of buffers through which weights and cached tokens are pipelined.
 struct RingShape {
@@ -25,11 +31,12 @@ inline constexpr uint32_t kEmptyMailbox = 0xffffffffU;
 // A copy of all ops in which each has an output of its own, empty at the start of a launch.
 // mailbox.cuh says why.
 struct MailboxSet {
-  const Op* ops;
+  Op* ops;
   void* words;
 };
 
-// One-row launches alternate between the sets, and each empties the other.
+// For passes of up to some number of rows. Launches alternate between the sets, and each empties
+// the other.
 struct Mailboxes {
   MailboxSet sets[2];
   size_t set_bytes;
@@ -44,7 +51,7 @@ struct DecodeArguments {
   Mailboxes mailboxes;
   uint64_t* arrivals;  // at the grid barrier: counts like Mailboxes::starts
   SpinLimit spin_limit;
-  Workspace space;
+
   Row rows[kDecodeRows];
 };
 
@@ -52,15 +59,18 @@ struct DecodeConfig {
   DType dtype;
   std::span<const Op> ops;
   int ctas;
-  size_t shared_bytes;  // that a CTA may use
+  size_t shared_bytes;                   // that a CTA may use
+  std::span<const Mailboxes> mailboxes;  // for 1, 2, 4 and so on up to kMailboxRows rows
 };
 
 class DecodeKernel {
  public:
   explicit DecodeKernel(const DecodeConfig& config);
 
-  // `whole_model` says that the ops are all of them, or all but the head.
-  void launch(DecodeArguments& arguments, bool whole_model, cudaStream_t stream) const;
+  // For all ops, or all but the head.
+  void launch_with_mailboxes(DecodeArguments& arguments, cudaStream_t stream) const;
+
+  void launch_with_barriers(DecodeArguments& arguments, cudaStream_t stream) const;
 
  private:
   struct Form {
@@ -69,10 +79,13 @@ class DecodeKernel {
     RingShape ring;
   };
 
+  void launch(const Form& form, DecodeArguments& arguments, cudaStream_t stream) const;
+
   int ctas_;
-  Form one_row_;
-  Form narrow_batch_;  // of one MMA's rows
-  Form wide_batch_;
+  std::span<const Mailboxes> mailboxes_;
+  std::optional<Form> one_row_;  // unless its input leaves no room for a ring
+  Form few_rows_;
+  Form batch_;
 };
 
 }  // namespace warpfuse::cuda

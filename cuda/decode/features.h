@@ -43,7 +43,7 @@ struct RegisterSplit {
   }
 };
 
-inline constexpr RegisterSplit kBatchRegisters{216, 72};
+inline constexpr RegisterSplit kFewRowsRegisters{216, 72};
 
 WARPFUSE_HOST_DEVICE constexpr RegisterSplit one_row_registers(unsigned features) {
   return (features & kFp8Cache) == 0 ? RegisterSplit{} : RegisterSplit{200, 104};
@@ -51,6 +51,7 @@ WARPFUSE_HOST_DEVICE constexpr RegisterSplit one_row_registers(unsigned features
 
 // The kernel's forms.
 const void* one_row_kernel(DType dtype, size_t feature_set);
-const void* batch_kernel(DType dtype, size_t feature_set, int rows);
+const void* few_rows_kernel(DType dtype, size_t feature_set);
+const void* sm80_batch_kernel(DType dtype, size_t feature_set);
 
 }  // namespace warpfuse::cuda

@@ -54,14 +54,4 @@ __device__ __forceinline__ void run_barrier_warp(uint64_t* arrivals) {
   }
 }
 
-template <int kRowTiles>
-struct BatchWorker : WorkerBase {
-  static constexpr bool kOneRow = false;
-
-  __device__ explicit BatchWorker(const DecodeArguments& arguments)
-      : WorkerBase(arguments, arguments.row_count) {}
-
-  GridBarrier handoff;
-};
-
 }  // namespace warpfuse::cuda

@@ -1,4 +1,4 @@
-// The warps' roles, and the workers' way through the ops, in either form of the kernel.
+// The warps' roles, and the workers' way through the ops, in every form of the kernel.
 #pragma once
 
 #include "cuda/common/ptx/wgmma.cuh"
@@ -10,16 +10,12 @@ namespace warpfuse::cuda {
 
 __device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& arguments) {
   DecodeShared& shared = decode_shared();
-  if (threadIdx.x < kMaxRingBuffers) {
-    ptx::mbarrier_init(ptx::shared_address(shared.full + threadIdx.x), ptx::kBulkCopyArrivals);
-    ptx::mbarrier_init(ptx::shared_address(shared.empty + threadIdx.x), kWorkerThreads);
-    ptx::fence_proxy_async();
-  }
+  set_up_ring();
   if (threadIdx.x < arguments.row_count) shared.rows[threadIdx.x] = arguments.rows[threadIdx.x];
   if (threadIdx.x == 0) {
     ptx::mbarrier_init(ptx::shared_address(&shared.finished), kWatchdogWarp);
     ptx::mbarrier_init(ptx::shared_address(&shared.with_helper), kThreadsWithHelper);
-    shared.past_deadline = 0;
+
     shared.last_barrier_passed = false;
   }
   __syncthreads();
@@ -50,7 +46,7 @@ __device__ __forceinline__ void run_warps(const DecodeArguments& arguments, Work
 template <class T, unsigned kFeatures, class Worker>
 __device__ __forceinline__ void run_op(Worker& worker, const EmbedOp& op) {
   for_each_item(worker, op.pitch() / 4, [&](int row, int quad) {
-    embed_quad<T>(op, worker.space, decode_shared().rows[row], 4 * quad, worker.handoff);
+    embed_quad<T>(op, decode_shared().rows[row], 4 * quad, worker.handoff);
   });
 }
 

@@ -55,14 +55,13 @@ __device__ __forceinline__ void load_tile_groups(RingProducer& ring, const Packe
 
 // For each item, a head chunk of each page and then the next chunk, the keys before the values.
 __device__ __forceinline__ void load_cache(RingProducer& ring, const AttentionOp& op,
-                                           const DecodeArguments& arguments, CtaRank cta) {
-  const Row* rows = decode_shared().rows;
+                                           const Row* rows, int row_count, CtaRank cta) {
   const int element_bytes = op.layout.element_bytes(2);
   const auto load_item = [&](const AttentionItem& item) {
     const Row& row = rows[item.row];
     // Each lane looks up one page, so that the lookups overlap.
     const int lanes_index = min(item.first_page + lane_index(), item.last_page);
-    const int lanes_page = __ldg(arguments.space.pages_of(row.slot) + lanes_index);
+    const int lanes_page = op.tables.page(row.slot, lanes_index);
 #pragma unroll 1
     for (int chunk = 0; chunk < 2 * op.layout.head_chunks; ++chunk) {
 #pragma unroll 1
@@ -76,7 +75,7 @@ __device__ __forceinline__ void load_cache(RingProducer& ring, const AttentionOp
       }
     }
   };
-  for_each_attention_item(op, rows, arguments.row_count, cta, load_item);
+  for_each_attention_item(op, rows, row_count, cta, load_item);
 }
 
 template <bool kOneRow>
@@ -84,13 +83,14 @@ __device__ __forceinline__ void run_loader(const DecodeArguments& arguments) {
   RingProducer ring(arguments.ring);
   for_each_op(arguments.ops, arguments.op_count, [&](const Op& op, CtaRank cta) {
     ring.start_op();
-    visit_op(op,
-             Overloaded{
-                 [&](const LinearOp& linear) {
-                   (kOneRow ? load_tiles : load_tile_groups)(ring, linear.matrix, cta);
-                 },
-                 [&](const AttentionOp& attention) { load_cache(ring, attention, arguments, cta); },
-                 [](const EmbedOp&) {}, [](const GatherOp&) {}, [](const NormHeadsOp&) {}});
+    visit_op(op, Overloaded{
+                     [&](const LinearOp& linear) {
+                       (kOneRow ? load_tiles : load_tile_groups)(ring, linear.matrix, cta);
+                     },
+                     [&](const AttentionOp& attention) {
+                       load_cache(ring, attention, decode_shared().rows, arguments.row_count, cta);
+                     },
+                     [](const EmbedOp&) {}, [](const GatherOp&) {}, [](const NormHeadsOp&) {}});
   });
   ring.wait_until_in_flight(0);
 }

@@ -1,4 +1,4 @@
-// The handoff for one row. Every word of a result has an address of its own, its mailbox, which
+// The handoff for few rows. Every word of a result has an address of its own, its mailbox, which
 // starts out holding a sentinel. A reader polls the words that it needs. Data is its own flag, so
 // no fence is needed, and a fence is most of a barrier's cost while weights are streaming.
 #pragma once
@@ -11,6 +11,8 @@ namespace warpfuse::cuda {
 // Has the interface of KernelBoundary, and of GridBarrier.
 class Mailbox {
  public:
+  static constexpr bool kPolls = true;
+
   __device__ __forceinline__ static void arrive() { WorkerBarrier::sync(); }
   __device__ __forceinline__ static void wait() {}
 
@@ -90,13 +92,33 @@ class Mailbox {
   }
 };
 
+// Which set this launch uses. The workers and the helper warp call it together.
+__device__ __forceinline__ int claim_mailboxes(const Mailboxes& mailboxes) {
+  if (threadIdx.x == 0) {
+    const uint64_t starts = atomicAdd(reinterpret_cast<unsigned long long*>(mailboxes.starts), 1);
+    decode_shared().mailbox_set = starts / gridDim.x % 2;
+  }
+  sync_with_helper(0);
+  return decode_shared().mailbox_set;
+}
+
+// kThreads consecutive threads of each CTA call it.
+template <int kThreads>
+__device__ __forceinline__ void empty_mailboxes(const Mailboxes& mailboxes, int set) {
+  for (size_t i = blockIdx.x * kThreads + threadIdx.x % kThreads;
+       i < mailboxes.set_bytes / sizeof(uint4); i += gridDim.x * kThreads) {
+    Mailbox::discard(static_cast<uint4*>(mailboxes.sets[set].words) + i);
+  }
+}
+
 // Phase 0 of sync_with_helper() claims the mailboxes.
 inline constexpr int kFirstSumsPhase = 1;
 
 struct OneRowWorker : WorkerBase {
-  static constexpr bool kOneRow = true;
+  static constexpr int kMostRows = 1;
 
-  __device__ explicit OneRowWorker(const DecodeArguments& arguments) : WorkerBase(arguments, 1) {}
+  __device__ explicit OneRowWorker(const DecodeArguments& arguments)
+      : WorkerBase(arguments.ring, decode_shared().rows, 1) {}
 
   Mailbox handoff;
   int phase = kFirstSumsPhase;

@@ -5,34 +5,17 @@
 namespace warpfuse::cuda {
 namespace {
 
-// Which set this launch uses. The workers and the epilogue warp call it together.
-__device__ __forceinline__ int claim_mailboxes(const Mailboxes& mailboxes) {
-  if (threadIdx.x == 0) {
-    const uint64_t starts = atomicAdd(reinterpret_cast<unsigned long long*>(mailboxes.starts), 1);
-    decode_shared().mailbox_set = starts / gridDim.x % 2;
-  }
-  sync_with_helper(0);
-  return decode_shared().mailbox_set;
-}
-
-__device__ __forceinline__ void empty_mailboxes(void* words, size_t bytes) {
-  for (size_t i = blockIdx.x * kWorkerThreads + threadIdx.x; i < bytes / sizeof(uint4);
-       i += gridDim.x * kWorkerThreads) {
-    Mailbox::discard(static_cast<uint4*>(words) + i);
-  }
-}
-
 template <class T, unsigned kFeatures>
 __global__ void __launch_bounds__(one_row_registers(kFeatures).threads(), 1)
     decode_one_row(const __grid_constant__ DecodeArguments arguments) {
   const Mailboxes& mailboxes = arguments.mailboxes;
   const auto work = [&]() WARPFUSE_INLINE {
     const int set = claim_mailboxes(mailboxes);
-    empty_mailboxes(mailboxes.sets[1 - set].words, mailboxes.set_bytes);
+    empty_mailboxes<kWorkerThreads>(mailboxes, 1 - set);
     OneRowWorker worker(arguments);
     run_ops<T, kFeatures>(worker, mailboxes.sets[set].ops, arguments.op_count);
   };
-  run_warps<OneRowWorker::kOneRow, one_row_registers(kFeatures)>(arguments, work, [&] {
+  run_warps</*kOneRow=*/true, one_row_registers(kFeatures)>(arguments, work, [&] {
     run_epilogue_warp<T>(mailboxes.sets[claim_mailboxes(mailboxes)].ops, arguments.op_count);
   });
 }

@@ -83,7 +83,7 @@ class OneRowLinear {
         layout_(op.matrix.layout),
         offsets_(BlockOffsets::of(layout_)),
         iterations_(k_iterations(op.matrix)),
-        own_iterations_(ceil_div(op.matrix.blocks - warp_index(), kWorkerWarps)),
+        own_iterations_(chain_blocks(op.matrix, warp_index())),
         tiles_left_(ceil_div<unsigned>(op.matrix.tiles - worker.cta.rank, worker.cta.ctas)) {}
 
   __device__ __forceinline__ void run() {
@@ -174,6 +174,7 @@ __device__ __forceinline__ void run_op(OneRowWorker& worker, const LinearOp& op)
 template <class T>
 __device__ __forceinline__ void finish_linear(const LinearOp& op, CtaRank cta, int& phase) {
   const DecodeShared& shared = decode_shared();
+  const int splits = k_splits(op.matrix);
   Mailbox handoff;
   for (int first = cta.rank; first < op.matrix.tiles; first += kGroupTiles * cta.ctas) {
     // Start the epilogue's loads. Spare lanes repeat the last tile, so the warp sends as a whole
@@ -187,7 +188,7 @@ __device__ __forceinline__ void finish_linear(const LinearOp& op, CtaRank cta, i
       return shared.work.one_row_sums[phase][warp][tile * kTilePairs + pair];
     };
     sync_with_helper(phase);
-    epilogue.finish(target, add_warps<kWorkerWarps>(part), handoff);
+    epilogue.finish(target, add_chains(splits, part), handoff);
     phase ^= 1;
   }
 }

@@ -8,6 +8,17 @@
 
 namespace warpfuse::cuda {
 
+// The whole CTA calls it, ahead of a barrier.
+__device__ __forceinline__ void set_up_ring() {
+  DecodeShared& shared = decode_shared();
+  if (threadIdx.x < kMaxRingBuffers) {
+    ptx::mbarrier_init(ptx::shared_address(shared.full + threadIdx.x), ptx::kBulkCopyArrivals);
+    ptx::mbarrier_init(ptx::shared_address(shared.empty + threadIdx.x), kWorkerThreads);
+    ptx::fence_proxy_async();
+  }
+  if (threadIdx.x == 0) shared.past_deadline = 0;
+}
+
 // A place in the endless sequence of buffers.
 class RingCursor {
  public:

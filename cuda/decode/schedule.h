@@ -26,14 +26,61 @@ struct CtaRank {
   }
 };
 
-// Linear. A CTA takes a matrix's tiles `rank`, `rank + ctas` and so on. Its workers split K: a K
-// iteration is a block for each of them, which it adds to its own sums. In the end the warps' sums
-// are added in their order.
+// Linear. K is dealt out to eight chains, a block at a time, and a K iteration is a block of each.
+// A block's product starts from zero, and is scaled and added to its chain's sum. In the persistent
+// kernel each worker has a chain, and a CTA takes a matrix's tiles `rank`, `rank + ctas` and so on.
 WARPFUSE_HOST_DEVICE constexpr int k_iterations(const PackedMatrix& matrix) {
   return ceil_div(matrix.blocks, kWorkerWarps);
 }
 static_assert(kLargestGroup <= kWorkerWarps * kBlockColumns,
               "a K iteration starts on a quantisation group");
+
+WARPFUSE_HOST_DEVICE constexpr int chain_blocks(const PackedMatrix& matrix, int chain) {
+  return ceil_div(matrix.blocks - chain, kWorkerWarps);
+}
+
+// In wide decode a CTA takes this many tiles.
+inline constexpr int kWideTiles = 8;
+
+// If that gives too few CTAs to fill an H100, the chains are parted into equal splits. Every kernel
+// adds the chains of each split in their order, and then the splits.
+WARPFUSE_HOST_DEVICE constexpr int k_splits(const PackedMatrix& matrix) {
+  constexpr int kFillingTiles = 132 * kWideTiles;
+  int splits = 1;
+  for (int more = 2; more <= kWorkerWarps; more *= 2) {
+    if (more * matrix.tiles <= kFillingTiles) splits = more;
+  }
+  return splits;
+}
+
+#ifdef __CUDACC__
+template <int kCount, class Part>
+__device__ __forceinline__ float2 add_in_order(Part part) {
+  float2 total = part(0);
+#pragma unroll
+  for (int i = 1; i < kCount; ++i) {
+    const float2 next = part(i);
+    total = {total.x + next.x, total.y + next.y};
+  }
+  return total;
+}
+
+// `chain(i)` is that chain's sum for a pair of outputs. Every order is computed, which takes less
+// time than a branch.
+template <class Chain>
+__device__ __forceinline__ float2 add_chains(int splits, Chain chain) {
+  const auto add_splits = [&]<int kSplits>() {
+    constexpr int kChains = kWorkerWarps / kSplits;
+    return add_in_order<kSplits>([&](int split) {
+      return add_in_order<kChains>([&](int i) { return chain(split * kChains + i); });
+    });
+  };
+  const float2 of_one = add_splits.template operator()<1>();  // or of eight
+  const float2 of_two = add_splits.template operator()<2>();
+  const float2 of_four = add_splits.template operator()<4>();
+  return splits == 2 ? of_two : splits == 4 ? of_four : of_one;
+}
+#endif
 
 // Of one row's 16-bit inputs.
 inline constexpr int kIterationInputBytes = kWorkerWarps * kBlockRowBytes;

@@ -20,13 +20,24 @@ __device__ __forceinline__ void sync_with_helper(int phase) {
 }
 
 struct WorkerBase {
-  __device__ WorkerBase(const DecodeArguments& arguments, int row_count)
-      : space(arguments.space), row_count(row_count), ring(arguments.ring) {}
+  __device__ WorkerBase(const RingShape& ring, const Row* rows, int row_count)
+      : rows(rows), row_count(row_count), ring(ring) {}
 
-  const Workspace& space;
+  const Row* const rows;  // in shared memory
   const int row_count;
   RingConsumer ring;
   CtaRank cta;  // in the current op
+};
+
+// For up to kRowTiles × 8 rows.
+template <class Handoff, int kRowTiles>
+struct BatchWorker : WorkerBase {
+  static constexpr int kMostRows = kRowTiles * kMmaRows;
+
+  __device__ explicit BatchWorker(const DecodeArguments& arguments)
+      : WorkerBase(arguments.ring, decode_shared().rows, arguments.row_count) {}
+
+  Handoff handoff;
 };
 
 // Calls `visit(row, item)` for a thread's share of `items` in every row.

@@ -40,9 +40,9 @@ struct LinearProblem {
 
 }  // namespace
 
-void launch_fp32_gemm(const PrefillContext& context, const LinearOp& op, const Pass& pass) {
-  const auto x = TensorView::of_floats(context.space.operand<float>(op), pass.row_count,
-                                       op.matrix.padded_inputs());
+void launch_fp32_gemm(const PassContext& context, const LinearOp& op, const Pass& pass) {
+  const auto x =
+      TensorView::of_floats(op.operand<float>(), pass.row_count, op.matrix.padded_inputs());
   launch_fp32_problem<SmallFp32Tile>(context, LinearProblem{x, {op.matrix}, op, pass.rows});
 }
 

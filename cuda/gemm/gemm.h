@@ -6,15 +6,16 @@
 namespace warpfuse::cuda {
 
 // With mma.sync. The first call loads the kernels, which a step must not wait for.
-void prepare_sm80_gemm(const PrefillContext& context);
-void launch_sm80_gemm(const PrefillContext& context, const LinearOp& op, const Pass& pass);
+void prepare_sm80_gemm(const PassContext& context);
+void launch_sm80_gemm(const PassContext& context, const LinearOp& op, const Pass& pass);
 
 // An RMSNorm commutes with the product, so it can be split between two GEMMs. The one that adds to
 // the residual also writes it times the gain, with its sums of squares. The next scales its
 // results.
 struct SplitNorm {
   float* squares;          // [block of columns][row]
-  const float* next_gain;  // if this GEMM starts one
+  const float* next_gain;  // if this GEMM starts one,
+  void* normed;            // and the next one's operand
   bool finishes;
 
   WARPFUSE_HOST_DEVICE static int pitch(const Pass& pass) {
@@ -29,14 +30,14 @@ struct Sm90GemmOptions {
 
 // With wgmma, where the build has sm_90a and the GPU runs that.
 bool has_sm90_kernels(cudaStream_t stream);
-void prepare_sm90_gemm(const PrefillContext& context);
-void launch_sm90_gemm(const PrefillContext& context, const PrefillOp& op, const Pass& pass,
+void prepare_sm90_gemm(const PassContext& context);
+void launch_sm90_gemm(const PassContext& context, const PrefillOp& op, const Pass& pass,
                       const Sm90GemmOptions& options = {});
 
 // Norms a Linear's inputs if it has a norm, and makes QuantizedRows of them. Only for that GEMM.
-void launch_sm90_quantize(const PrefillContext& context, const PrefillOp& op, const Pass& pass);
+void launch_sm90_quantize(const PassContext& context, const PrefillOp& op, const Pass& pass);
 
 // Without tensor cores.
-void launch_fp32_gemm(const PrefillContext& context, const LinearOp& op, const Pass& pass);
+void launch_fp32_gemm(const PassContext& context, const LinearOp& op, const Pass& pass);
 
 }  // namespace warpfuse::cuda

@@ -31,8 +31,7 @@ using Small = Shape<64, 6>;
 template <class T, class S, QuantType kType>
 class Gemm {
  public:
-  __device__ __forceinline__ Gemm(const LinearOp& op, const Workspace& space, const Pass& pass,
-                                  void* shared)
+  __device__ __forceinline__ Gemm(const LinearOp& op, const Pass& pass, void* shared)
       : op_(op), pass_(pass), shared_(shared) {
     // Rows and tiles past the end repeat the last one, and their results are dropped.
     const PackedMatrix& matrix = op.matrix;
@@ -41,7 +40,7 @@ class Gemm {
       const size_t row =
           min(blockIdx.x * S::kSize + i * kBlockRows + threadIdx.x / 8, pass.row_count - 1);
       const int tile = min(blockIdx.y * kBlocks + i, matrix.tiles - 1);
-      inputs_[i] = space.operand<T>(op) + row * matrix.padded_inputs() + threadIdx.x % 8 * 8;
+      inputs_[i] = op.operand<T>() + row * matrix.padded_inputs() + threadIdx.x % 8 * 8;
       weights_[i] = matrix.tile(tile);
     }
   }
@@ -195,10 +194,9 @@ class Gemm {
 
 template <class T, class S, QuantType kType>
 __global__ void __launch_bounds__(kThreads, 2)
-    gemm(const __grid_constant__ LinearOp op, const __grid_constant__ Workspace space,
-         const __grid_constant__ Pass pass) {
+    gemm(const __grid_constant__ LinearOp op, const __grid_constant__ Pass pass) {
   extern __shared__ __align__(128) std::byte shared[];
-  if (!kCompiledForSm90) Gemm<T, S, kType>(op, space, pass, shared).run();
+  if (!kCompiledForSm90) Gemm<T, S, kType>(op, pass, shared).run();
 }
 
 template <class S>
@@ -208,7 +206,7 @@ dim3 grid_for(const LinearOp& op, const Pass& pass) {
 
 template <class S>
 auto kernel_for(DType dtype, QuantType type) {
-  void (*kernel)(LinearOp, Workspace, Pass) = nullptr;
+  void (*kernel)(LinearOp, Pass) = nullptr;
   with_16_bit_type(dtype, [&]<class T>() {
     with_quant_type(type, [&]<QuantType kType>() { kernel = gemm<T, S, kType>; });
   });
@@ -221,15 +219,14 @@ void prepare(DType dtype, QuantType type) {
 }
 
 template <class S>
-void launch(const PrefillContext& context, const LinearOp& op, const Pass& pass) {
+void launch(const PassContext& context, const LinearOp& op, const Pass& pass) {
   const auto kernel = kernel_for<S>(context.dtype, op.matrix.layout.type);
-  kernel<<<grid_for<S>(op, pass), kThreads, S::kSharedBytes, context.stream>>>(op, context.space,
-                                                                               pass);
+  kernel<<<grid_for<S>(op, pass), kThreads, S::kSharedBytes, context.stream>>>(op, pass);
 }
 
 }  // namespace
 
-void prepare_sm80_gemm(const PrefillContext& context) {
+void prepare_sm80_gemm(const PassContext& context) {
   const auto prepare_both = [&](QuantType type) {
     prepare<Large>(context.dtype, type);
     prepare<Small>(context.dtype, type);
@@ -238,7 +235,7 @@ void prepare_sm80_gemm(const PrefillContext& context) {
   for (const QuantType type : kQuantTypes) prepare_both(type);
 }
 
-void launch_sm80_gemm(const PrefillContext& context, const LinearOp& op, const Pass& pass) {
+void launch_sm80_gemm(const PassContext& context, const LinearOp& op, const Pass& pass) {
   const dim3 grid = grid_for<Large>(op, pass);
   const bool fills_the_gpu = static_cast<int>(grid.x * grid.y) >= context.multiprocessors * 3 / 4;
   if (fills_the_gpu && pass.row_count > Small::kSize) return launch<Large>(context, op, pass);

@@ -216,7 +216,7 @@ class GemmEpilogue {
 #pragma unroll
     for (int i = 0; i < kWarpRows; ++i) {
       ptx::store_if(first_row + i < end_row_,
-                    static_cast<Pair<T>*>(arguments_.normed) + own_place(first_row + i),
+                    static_cast<Pair<T>*>(norm.normed) + own_place(first_row + i),
                     make_pair<T>(x[i].x * gain.x, x[i].y * gain.y));
       squares[i] = fmaf(x[i].x, x[i].x, x[i].y * x[i].y);
     }
@@ -228,22 +228,23 @@ class GemmEpilogue {
   // Prefill's attention takes all keys and values from the cache, so they go only there.
   __device__ __forceinline__ void append_heads(const Sums& sums) const {
     const PairEpilogue<T> epilogue = epilogue_of(lane_index(), Epilogue::kAppendToCache);
-    const bool quantizes = op_.target.layout.fp8 && epilogue.is_cached();
-    KernelBoundary handoff;
+    const CacheTarget& target = op_.target;
+    const HeadPair<T>& head = epilogue.head_pair();
+    const bool quantizes = target.layout.fp8 && head.is_cached();
     struct Fetched {  // smaller than a PairTarget, of which 16 would not fit in the registers
       float2 cos_sin;
-      int token;  // of the pool
+      unsigned token;  // of the pool
     };
     const auto fetch = [&](int index) {
       const Row& row = arguments_.pass.rows[min(index, end_row_ - 1)];
-      return Fetched{epilogue.prepare(index, row, handoff).operand,
-                     row.page * kPageTokens + (row.position & (kPageTokens - 1))};
+      const unsigned position = row.position;
+      const int page = target.tables.page(row.slot, position / kPageTokens);
+      return Fetched{head.cos_sin(target, position), page * kPageTokens + position % kPageTokens};
     };
     for_each_row(sums, fetch, [&](int index, const Fetched& fetched, float2 pair) {
-      __builtin_assume(fetched.token >= 0);
-      const Row row{.position = fetched.token % kPageTokens, .page = fetched.token / kPageTokens};
-      const PairTarget target = epilogue.prepare(index, row, handoff);
-      void* to = epilogue.is_cached() ? target.other : target.output;
+      void* to = head.is_cached()
+                     ? head.place(target.layout, fetched.token / kPageTokens, fetched.token)
+                     : static_cast<Pair<T>*>(op_.output) + own_place(index);
       const Pair<T> rotated = rotate<T>(epilogue.biased(pair), fetched.cos_sin);
       ptx::store_if(index < end_row_ && !quantizes, to, rotated);
       ptx::store_if(index < end_row_ && quantizes, to, quantize_e4m3x2<T>(rotated));

@@ -125,10 +125,9 @@ CUtensorMap map_tiles(const PackedMatrix& matrix, uint32_t box_bytes) {
                     {box_bytes / 8, kCtaTiles, 1}});
 }
 
-CUtensorMap map_inputs(const PrefillContext& context, const PrefillOp& op, uint64_t rows,
+CUtensorMap map_inputs(const PassContext& context, const PrefillOp& op, uint64_t rows,
                        uint32_t box_rows) {
-  const void* inputs =
-      op.quantized ? context.quantized_rows.codes : context.space.operand<void>(op.linear);
+  const void* inputs = op.quantized ? context.quantized_rows.codes : op.linear.operand<void>();
   const uint64_t row_bytes = op.linear.matrix.padded_inputs() * (op.quantized ? 1 : 2);
   return map_swizzled({inputs,
                        {row_bytes / 2, rows, static_cast<uint64_t>(op.quantized.planes())},
@@ -155,13 +154,13 @@ bool has_sm90_kernels(cudaStream_t stream) {
   return result;
 }
 
-void prepare_sm90_gemm(const PrefillContext& context) {
+void prepare_sm90_gemm(const PassContext& context) {
   for (const Variant& each : variants(context.dtype)) {
     allow_shared_memory(reinterpret_cast<const void*>(each.kernel), each.shared_bytes);
   }
 }
 
-void launch_sm90_gemm(const PrefillContext& context, const PrefillOp& op, const Pass& pass,
+void launch_sm90_gemm(const PassContext& context, const PrefillOp& op, const Pass& pass,
                       const Sm90GemmOptions& options) {
   // Choose the tile whose waves take the least time
   const LinearOp& linear = op.linear;
@@ -177,7 +176,7 @@ void launch_sm90_gemm(const PrefillContext& context, const PrefillOp& op, const 
       .quantized = op.quantized,
       .quantized_rows = context.quantized_rows,
       .options = options,
-      .normed = context.space.normed,
+
       .pass = pass,
   };
   if (const TileLayout layout = linear.matrix.layout; op.quantized) {

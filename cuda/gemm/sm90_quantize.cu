@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 }  // namespace
 
-void launch_sm90_quantize(const PrefillContext& context, const PrefillOp& op, const Pass& pass) {
+void launch_sm90_quantize(const PassContext& context, const PrefillOp& op, const Pass& pass) {
   const int pitch = op.linear.matrix.padded_inputs();
   if (op.linear.has_norm()) {
     return with_norm_width(pitch, [&]<int kQuads>() {

@@ -21,7 +21,7 @@ struct GemmArguments {
   QuantizedProduct quantized;
   QuantizedRows quantized_rows;
   Sm90GemmOptions options;
-  void* normed;  // where a SplitNorm starts
+
   Pass pass;
 };
 

@@ -54,7 +54,7 @@ class FewRows {
     store_sums();
     __syncthreads();
     for (int row = threadIdx.x / kPairs; row < rows_; row += kWorkerThreads / kPairs) {
-      const auto [first, second] = add_warps<kWorkerWarps>(
+      const auto [first, second] = add_in_order<kWorkerWarps>(
           [&](int warp) { return warp_sums().products[warp][row][threadIdx.x % kPairs]; });
       float squares = 0;
 #pragma unroll

@@ -54,7 +54,7 @@ class PaddedRows {
 };
 
 void run_gemm(const OpsContext& context, const ops::LinearCall& call, const DeviceMatrix& matrix) {
-  const PrefillContext prefill{context, call.x.dtype};
+  const PassContext prefill{context, call.x.dtype};
   (context.sm90 ? prepare_sm90_gemm : prepare_sm80_gemm)(prefill);
   const PaddedRows bias(context, call.bias, DType::kF32);
   bias.copy_in();

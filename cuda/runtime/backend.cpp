@@ -4,9 +4,10 @@
 #include <array>
 #include <optional>
 #include <stdexcept>
+#include <vector>
 
 #include "cuda/common/trace.h"
-#include "cuda/decode/decode.h"
+#include "cuda/runtime/decoder.h"
 #include "cuda/runtime/prefill.h"
 #include "cuda/runtime/resident_model.h"
 #include "cuda/runtime/slots.h"
@@ -23,12 +24,11 @@ struct Step {
   std::span<int32_t> page_tables;
   size_t result_count = 0;
 
-  Step(const BackendConfig& config, int pages_per_slot) {
+  Step(const BackendConfig& config, size_t table_entries) {
     const auto place = [&](Arena arena) {
-      const size_t entries = static_cast<size_t>(config.slots) * pages_per_slot;
       lists = RowLists::place(config, arena);
       results = arena.allocate<RowResult>(config.max_rows);
-      page_tables = {arena.allocate<int32_t>(entries), entries};
+      page_tables = {arena.allocate<int32_t>(table_entries), table_entries};
       return arena.used();
     };
     const size_t bytes = place({});
@@ -37,15 +37,12 @@ struct Step {
   }
 };
 
-// Row `offset` of a segment whose rows from `first_offset` on are in one pass.
-Row make_row(const Segment& segment, int offset, int first_offset, int residual) {
-  const int position = segment.position + offset;
+Row make_row(const Segment& segment, int offset, int residual = 0) {
   return {
       .token = segment.tokens[offset],
-      .position = position,
+      .position = segment.position + offset,
       .slot = segment.slot,
-      .page = segment.pages[position / kPageTokens],
-      .first_fresh = segment.position + first_offset,
+      .first_fresh = segment.position,
       .residual = residual,
   };
 }
@@ -73,36 +70,25 @@ class CudaBackend final : public Backend {
       : index_(index),
         options_(options),
         model_(ResidentModel::load(plan, config, options.multiprocessors, stream_.get())),
-        slots_(model_.scratch, config.slots, stream_.get()),
-        steps_{Step(config, space().pages_per_slot), Step(config, space().pages_per_slot)},
-        prefill_(
-            model_.scratch.prefill_context(config.dtype, options.multiprocessors, stream_.get())) {
-    prepare_prefill(prefill_, prefill_ops());
-    if (model_.scratch.quantized_rows.codes != nullptr && !prefill_.sm90) {
+        slots_(model_.scratch, config.slots, group_caches(plan, config.max_context).count(),
+               stream_.get()),
+        steps_{Step(config, slots_.table_entries()), Step(config, slots_.table_entries())},
+        context_(model_.scratch.pass_context(options.multiprocessors, stream_.get())) {
+    prepare_prefill(context_, prefill_ops());
+    if (context_.quantized_rows.codes != nullptr && !context_.sm90) {
       fail<std::logic_error>("only the sm_90 kernels take a plan with quantised prompt rows");
-    }
-    if (config.dtype != DType::kF32) {
-      decode_kernel_.emplace(DecodeConfig{
-          .dtype = config.dtype,
-
-          .ops = ops(),
-          .ctas = options.multiprocessors,
-          .shared_bytes = options.shared_bytes,
-      });
     }
     expired() = 0;
     const SpinLimit limit{static_cast<uint64_t>(options.spin_seconds * 1e9), &expired()};
     const Scratch& scratch = model_.scratch;
-    decode_ = {.mailboxes = scratch.mailboxes,
-               .arrivals = scratch.arrivals,
-               .spin_limit = limit,
-               .space = space()};
+    if (config.dtype != DType::kF32) decoder_.emplace(scratch, context_, options, limit);
+    draws_.reserve(scratch.logit_rows);
     sample_ = {
         .logits = scratch.logits(),
         .biases = scratch.biases,
         .uses = scratch.uses,
         .masks = scratch.masks,
-        .sampled_tokens = space().sampled_tokens,
+        .sampled_tokens = scratch.sampled_tokens,
         .scratch = scratch.draws,
         .spin_limit = limit,
         .vocab_size = plan.dimensions.vocab_size,
@@ -115,10 +101,15 @@ class CudaBackend final : public Backend {
     cudaStreamSynchronize(stream_.get());
   }
 
-  void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
-            std::span<const int32_t> prompt) override {
+  int grow(int pages) override {
     const DeviceScope scope(index_);
-    slots_.open(slot, settings, biases, prompt);
+    return model_.pool->grow(pages);
+  }
+
+  void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
+            std::span<const int32_t> prompt, std::span<const int32_t> generated) override {
+    const DeviceScope scope(index_);
+    slots_.open(slot, settings, biases, prompt, generated);
   }
 
   void mask(int slot, std::span<const uint32_t> allowed,
@@ -132,11 +123,11 @@ class CudaBackend final : public Backend {
     Step& step = steps_[submitted_ % steps_.size()];
     step.result_count = batch.outputs.size();
     sample_.results = step.results;
-    decode_.row_count = sample_.draw_count = 0;
+    draws_.clear();
 
     Arena staging(step.page_tables.data(), step.page_tables.size_bytes());
     for (const Segment& segment : batch.segments) slots_.update_pages(segment, staging);
-    submit_decode(batch);
+    submit_decode(batch, step.lists);
     submit_prefill(batch, step.lists);
     check(cudaEventRecord(step.done.get(), stream_.get()), "submitting a step");
     ++submitted_;
@@ -155,32 +146,29 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  const Workspace& space() const { return model_.scratch.space; }
   int& expired() const { return *static_cast<int*>(expired_.get()); }
-  int head_index() const { return static_cast<int>(ops().size()) - 1; }
-  std::span<const Op> ops() const { return model_.scratch.program.ops; }
+
   std::span<const PrefillOp> prefill_ops() const { return model_.scratch.prefill_ops; }
 
   bool decodes(const Segment& segment) const {
-    return decode_kernel_ && segment.kind == RowKind::kGenerated;
+    return decoder_ && segment.kind == RowKind::kGenerated;
   }
 
-  void submit_decode(const Batch& batch) {
+  void submit_decode(const Batch& batch, const RowLists& staged) {
+    std::span<Row> rows(staged.decode_rows, 0);
     const auto flush = [&] {
-      if (decode_.row_count == 0) return;
       const TraceRange range("decode");
-      launch_decode(0, sample_.draw_count > 0 ? head_index() + 1 : head_index());
+      decoder_->run_model(rows, /*with_head=*/!draws_.empty());
       sample(batch);
+      rows = rows.last(0);
     };
     for_each_row(
         batch, [&](const Segment& segment) { return decodes(segment); },
         [&](const Segment& segment, int offset, std::optional<int> output) {
-          const int index = decode_.row_count++;
-          decode_.rows[index] = make_row(segment, offset, std::max(offset - index, 0), index);
-          if (output) add_draw(batch, *output, decode_.rows[index], index);
-          if (decode_.row_count == kDecodeRows) flush();
+          while (!decoder_->add(rows, make_row(segment, offset))) flush();
+          if (output) add_draw(batch, *output, rows.back(), rows.back().residual);
         });
-    flush();
+    if (!rows.empty()) flush();
   }
 
   void submit_prefill(const Batch& batch, const RowLists& staged) {
@@ -190,63 +178,48 @@ class CudaBackend final : public Backend {
     int head_rows = 0;
     for_each_row(batch, prefills,
                  [&](const Segment& segment, int offset, std::optional<int> output) {
-                   if (offset % prefill_.query_tile_rows() == 0)
+                   if (offset % context_.query_tile_rows() == 0)
                      staged.tiles[pass.tile_count++] = {pass.row_count, 0};
                    ++staged.tiles[pass.tile_count - 1].rows;
-                   staged.rows[pass.row_count] = make_row(segment, offset, 0, pass.row_count);
+                   staged.rows[pass.row_count] = make_row(segment, offset, pass.row_count);
                    if (output) staged.head_rows[head_rows++] = staged.rows[pass.row_count];
                    ++pass.row_count;
                  });
     if (pass.row_count == 0) return;
     const TraceRange range("prefill");
-    send(lists.rows, staged.rows, pass.row_count);
-    send(lists.tiles, staged.tiles, pass.tile_count);
-    run_layers(prefill_, prefill_ops().first(head_index()), model_.scratch.row_drop, pass,
-               std::span(staged.head_rows, head_rows));
-    if (!decode_kernel_) send(lists.head_rows, staged.head_rows, head_rows);
+    send(lists.rows, staged.rows, pass.row_count, stream_.get());
+    send(lists.tiles, staged.tiles, pass.tile_count, stream_.get());
+    const std::span<Row> wanted(staged.head_rows, head_rows);
+    run_layers(context_, prefill_ops().first(prefill_ops().size() - 1), model_.scratch.row_drop,
+               pass, wanted);
 
-    int done = 0;
+    const size_t most = decoder_ ? decoder_->most_rows() : model_.scratch.logit_rows;
+    size_t done = 0;
     for (int output = 0; output < std::ssize(batch.outputs); ++output) {
       if (!prefills(batch.segments[batch.outputs[output].segment])) continue;
-      add_draw(batch, output, staged.head_rows[done++], sample_.draw_count);
-      if (const int count = sample_.draw_count; count == kDecodeRows || done == head_rows) {
-        launch_head(staged, done - count, count);
-        sample(batch);
-      }
+      add_draw(batch, output, wanted[done++], static_cast<int>(draws_.size()));
+      if (draws_.size() < most && done < wanted.size()) continue;
+      run_head(wanted.first(done).last(draws_.size()));
+      sample(batch);
     }
   }
 
-  // So few rows need logits that the head is bound by memory, like decode, whose kernel it uses.
-  void launch_head(const RowLists& staged, int first, int count) {
-    if (!decode_kernel_) {
-      const Pass pass{.rows = model_.scratch.lists.head_rows + first, .row_count = count};
-      return run_prefill(prefill_, prefill_ops().last(1), pass);
-    }
-    std::copy_n(staged.head_rows + first, count, decode_.rows);
-    decode_.row_count = count;
-    launch_decode(head_index(), head_index() + 1);
-  }
-
-  void launch_decode(int first_op, int end_op) {
-    decode_.op_count = options_.launch_per_stage ? 1 : end_op - first_op;
-    for (int op = first_op; op < end_op; op += decode_.op_count) {
-      const TraceRange range(decode_.op_count == 1 ? prefill_ops()[op].name : "model");
-      decode_.ops = model_.scratch.program.on_device + op;
-      decode_kernel_->launch(decode_, op == 0 && decode_.op_count >= head_index(), stream_.get());
-    }
-    decode_.row_count = 0;
+  // So few rows need logits that the head is bound by memory, like decode, whose kernels it uses.
+  void run_head(std::span<const Row> rows) {
+    if (decoder_) return decoder_->run_head(rows);
+    Row* const listed = model_.scratch.lists.head_rows;
+    send(listed, rows.data(), rows.size(), stream_.get());
+    run_prefill(context_, prefill_ops().last(1), {listed, static_cast<int>(rows.size())});
   }
 
   void add_draw(const Batch& batch, int output, const Row& row, int logits_row) {
-    sample_.draws[sample_.draw_count++] =
-        slots_.draw_for(batch.outputs[output], row, logits_row, output);
+    draws_.push_back(slots_.draw_for(batch.outputs[output], row, logits_row, output));
   }
 
   void sample(const Batch& batch) {
-    if (sample_.draw_count == 0) return;
     const TraceRange range("sample");
-    launch_sampler(sample_, options_.multiprocessors, stream_.get());
-    for (const Draw& draw : std::span(sample_.draws, sample_.draw_count)) {
+    launch_sampler(sample_, draws_, options_.multiprocessors, stream_.get());
+    for (const Draw& draw : draws_) {
       float* logits = batch.outputs[draw.result].logits;
       if (logits == nullptr) continue;
       const size_t start = static_cast<size_t>(draw.logits_row) * sample_.pitch;
@@ -254,13 +227,7 @@ class CudaBackend final : public Backend {
                             cudaMemcpyDeviceToHost, stream_.get()),
             "fetching logits");
     }
-    sample_.draw_count = 0;
-  }
-
-  template <class T>
-  void send(T* to, const T* from, int count) const {
-    check(cudaMemcpyAsync(to, from, count * sizeof(T), cudaMemcpyHostToDevice, stream_.get()),
-          "sending a batch");
+    draws_.clear();
   }
 
   std::optional<DeviceScope> closing_scope_;  // first, so that it outlasts the other members
@@ -271,10 +238,10 @@ class CudaBackend final : public Backend {
   Slots slots_;
   std::array<Step, kMaxStepsInFlight> steps_;
   PinnedMemory expired_ = allocate_pinned(sizeof(int));
-  PrefillContext prefill_;
-  std::optional<DecodeKernel> decode_kernel_;  // none in FP32, where every row takes prefill
-  DecodeArguments decode_{};                   // collects the rows of the next launch
-  SampleArguments sample_{};                   // and their draws
+  PassContext context_;
+  std::optional<Decoder> decoder_;  // none in FP32, where every row takes prefill
+  SampleArguments sample_{};
+  std::vector<Draw> draws_;  // of the pass that is being collected
   size_t submitted_ = 0;
   size_t collected_ = 0;
 };

@@ -42,12 +42,10 @@ class Lowering {
 
   LoweredPlan run() && {
     for (const Rope& rope : plan_.ropes) ropes_.push_back(place_rope(rope));
-    for (const HeadShape& shape : plan_.caches()) {
-      const CacheLayout layout = layout_of(shape);
-      const size_t bytes =
-          layout.elements(config_.pages) * layout.element_bytes(size_of(config_.dtype));
-      caches_.push_back(target_.cache.allocate<std::byte>(bytes, kMatrixAlignment));
-    }
+    result_.table_pitch = ceil_div(config_.max_context, kPageTokens);
+    result_.page_tables =
+        target_.scratch.allocate<int32_t>(target_.page.groups.count() * table_entries());
+    result_.dequantized_cache = in_first_page(target_.page.cache_bytes);
     const size_t drop_rows_from = plan_.drop_rows_from();
     for (size_t index = 0; index < plan_.stages.size(); ++index) {
       if (index == drop_rows_from) result_.drop_rows_from = result_.ops.size();
@@ -112,11 +110,13 @@ class Lowering {
   void add(const Attention& stage) {
     constexpr int kUsualSplits = 3;  // a guess, which only steers where the next op starts
     const HeadShape shape = stage.shape;
+    const PageLayout::Layer& layer = target_.page.layers[stage.cache];
     const int group_items = ceil_div(shape.group(), kItemHeads);
     append(OpKind::kAttention, "attention", kUsualSplits * shape.kv_heads, access_of(stage))
         .attention = {
-        .cache = caches_[stage.cache],
-        .layout = layout_of(shape),
+        .cache = in_first_page(layer.offset),
+        .tables = tables_of(stage.cache),
+        .layout = layer.layout,
         .window = stage.window,
         .group_items = Divisor::of(group_items),
         .split_items = Divisor::of(group_items * shape.kv_heads),
@@ -148,15 +148,25 @@ class Lowering {
 
   int pitch_of(ValueId value) const { return round_up(plan_.values[value].width, kBlockColumns); }
 
-  CacheLayout layout_of(HeadShape shape) const {
-    return {shape.kv_heads, ceil_div(shape.head_size, kBlockColumns), config_.fp8_cache};
+  void* in_first_page(size_t offset) const {
+    return target_.pool == nullptr ? nullptr : target_.pool + offset;
+  }
+
+  size_t table_entries() const { return static_cast<size_t>(config_.slots) * result_.table_pitch; }
+
+  PageTables tables_of(int cache) const {
+    const size_t start = target_.page.groups.group_of[cache] * table_entries();
+    return {target_.uploader == nullptr ? nullptr : result_.page_tables + start,
+            result_.table_pitch};
   }
 
   CacheTarget cache_target(const Linear& stage) const {
     const CacheWrite& write = stage.cache_write;
-    return {.cache = caches_[write.cache],
+    const PageLayout::Layer& layer = target_.page.layers[write.cache];
+    return {.cache = in_first_page(layer.offset),
+            .tables = tables_of(write.cache),
             .rope = write.rope ? ropes_[*write.rope] : nullptr,
-            .layout = layout_of(write.shape),
+            .layout = layer.layout,
             .head_size = write.shape.head_size,
             .first_key = write.shape.first_key() - write.first_head,
             .heads = stage.outputs() / write.shape.head_size};
@@ -195,8 +205,8 @@ class Lowering {
 
   // `fill` gets zeros.
   template <class Value, class Fill>
-  const Value* place(size_t count, Fill fill) {
-    auto* placed = target_.weights.allocate<Value>(count);
+  const Value* place(Arena& arena, size_t count, Fill fill) {
+    auto* placed = arena.allocate<Value>(count);
     if (target_.uploader != nullptr) {
       std::vector<Value> values(count);
       fill(std::span(values));
@@ -211,7 +221,7 @@ class Lowering {
     const int width =
         plan_.values[stage.input].type == ValueType::kFloat32 ? 2 : 1;  // of an element, in halves
     const int halves = round_up(stage.inputs(), kBlockColumns) * width;
-    const int* sources = place<int>(halves, [&](std::span<int> to) {
+    const int* sources = place<int>(target_.weights, halves, [&](std::span<int> to) {
       for (int half = 0; half < halves; ++half) {
         to[half] =
             half / width < stage.inputs() ? order[half / width] * width + half % width : half;
@@ -228,7 +238,7 @@ class Lowering {
     const auto has_bias = [](const Projection& part) { return static_cast<bool>(part.bias); };
     if (std::ranges::none_of(stage.parts, has_bias)) return nullptr;
     return reinterpret_cast<const float2*>(
-        place<float>(padded_outputs(stage), [&](std::span<float> bias) {
+        place<float>(target_.weights, padded_outputs(stage), [&](std::span<float> bias) {
           for (size_t part = 0; part < orders.size(); ++part) {
             scatter(stage.parts[part].bias, orders[part], bias);
           }
@@ -240,7 +250,7 @@ class Lowering {
   NormWeights place_norm(const Norm& norm, Fill fill) {
     const auto place_vector = [&](const TensorView& vector) -> const float* {
       if (!vector) return nullptr;
-      return place<float>(round_up<size_t>(vector.columns, kBlockColumns),
+      return place<float>(target_.weights, round_up<size_t>(vector.columns, kBlockColumns),
                           [&](std::span<float> to) { fill(vector, to); });
     };
     return {place_vector(norm.gain), place_vector(norm.bias), norm.epsilon,
@@ -262,7 +272,7 @@ class Lowering {
 
   const float* place_column_factors(const Encoding& encoding) {
     if (!encoding.format.quantized()) return nullptr;
-    return place<float>(embedding_.padded_inputs(), [&](std::span<float> to) {
+    return place<float>(target_.weights, embedding_.padded_inputs(), [&](std::span<float> to) {
       for (int i = 0; i < plan_.dimensions.hidden_size; ++i) {
         to[i] = encoding.column_scales.empty() ? 1 : 1 / encoding.column_scales[i];
       }
@@ -272,7 +282,7 @@ class Lowering {
   const float* place_positions(const TensorView& table) {
     if (!table) return nullptr;
     const size_t pitch = embedding_.padded_inputs();
-    return place<float>(config_.max_context * pitch, [&](std::span<float> to) {
+    return place<float>(target_.weights, config_.max_context * pitch, [&](std::span<float> to) {
       for (int position = 0; position < config_.max_context; ++position) {
         scatter(table.slice_rows(position, 1), {}, to.subspan(position * pitch));
       }
@@ -281,8 +291,8 @@ class Lowering {
 
   const float2* place_rope(const Rope& rope) {
     const size_t count = 2 * rope.inverse_frequencies.size() * config_.max_context;
-    return reinterpret_cast<const float2*>(
-        place<float>(count, [&](std::span<float> table) { fill_rope_table(rope, table); }));
+    return reinterpret_cast<const float2*>(place<float>(
+        target_.scratch, count, [&](std::span<float> table) { fill_rope_table(rope, table); }));
   }
 
   const Plan& plan_;
@@ -290,7 +300,7 @@ class Lowering {
   const LoweringTarget& target_;
   LoweredPlan result_;
   std::vector<const float2*> ropes_;
-  std::vector<void*> caches_;
+
   PackedMatrix embedding_{};
   int next_cta_ = 0;
 };

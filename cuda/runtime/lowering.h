@@ -5,6 +5,7 @@
 
 #include "core/arena.h"
 #include "cuda/common/pass.h"
+#include "cuda/runtime/kv_pool.h"
 #include "cuda/runtime/uploader.h"
 #include "model/backend.h"
 
@@ -13,7 +14,9 @@ namespace warpfuse::cuda {
 // The arenas' memory starts as zeros.
 struct LoweringTarget {
   Arena& weights;
-  Arena& cache;
+  Arena& scratch;  // for tables, whose size follows the context
+  const PageLayout& page;
+  std::byte* pool;     // may be null without an uploader
   Uploader* uploader;  // null to lay the memory out without filling it
   int ctas;
 };
@@ -23,6 +26,9 @@ struct LoweredPlan {
   std::vector<PrefillOp> ops;
   Dataflow dataflow;          // has a step for each op, and values of its own after the plan's
   size_t drop_rows_from = 0;  // the first op of that stage of the plan's
+  int32_t* page_tables;       // [cache group][slot][table_pitch]
+  int table_pitch;
+  void* dequantized_cache;  // as in PassContext
 };
 
 LoweredPlan lower(const Plan& plan, const BackendConfig& config, const LoweringTarget& target);

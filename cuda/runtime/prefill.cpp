@@ -11,7 +11,7 @@ namespace warpfuse::cuda {
 namespace {
 
 // A residual that is not yet normed could overflow FP16.
-bool splits_norm(const PrefillContext& context, const PrefillOp& writer, const PrefillOp& reader) {
+bool splits_norm(const PassContext& context, const PrefillOp& writer, const PrefillOp& reader) {
   if (!context.sm90 || context.dtype != DType::kBF16) return false;
   if (writer.kind != OpKind::kLinear || reader.kind != OpKind::kLinear) return false;
   if (writer.linear.epilogue != Epilogue::kAddResidual ||
@@ -21,13 +21,15 @@ bool splits_norm(const PrefillContext& context, const PrefillOp& writer, const P
   return reader.linear.has_norm() && !norm.centred && norm.bias == nullptr && !reader.quantized;
 }
 
-void run_linear(const PrefillContext& context, std::span<const PrefillOp> ops, size_t index,
+void run_linear(const PassContext& context, std::span<const PrefillOp> ops, size_t index,
                 const Pass& pass) {
   const PrefillOp& op = ops[index];
   SplitNorm norm{.squares = context.squares,
                  .finishes = index > 0 && splits_norm(context, ops[index - 1], op)};
-  if (index + 1 < ops.size() && splits_norm(context, op, ops[index + 1]))
+  if (index + 1 < ops.size() && splits_norm(context, op, ops[index + 1])) {
     norm.next_gain = ops[index + 1].linear.norm.gain;
+    norm.normed = ops[index + 1].linear.normed;
+  }
 
   if (op.quantized) {
     launch_sm90_quantize(context, op, pass);
@@ -39,7 +41,7 @@ void run_linear(const PrefillContext& context, std::span<const PrefillOp> ops, s
 }
 
 // The buffer may hold another value's bytes there.
-void clear_padding(const PrefillContext& context, const AttentionOp& op, const Pass& pass) {
+void clear_padding(const PassContext& context, const AttentionOp& op, const Pass& pass) {
   const size_t used = size_of(context.dtype) * op.heads * op.head_size;
   const size_t pitch = size_of(context.dtype) * op.output_pitch;
   if (used == pitch) return;
@@ -48,12 +50,13 @@ void clear_padding(const PrefillContext& context, const AttentionOp& op, const P
         "launching the prefill kernels");
 }
 
-void run_attention(const PrefillContext& context, AttentionOp op, const Pass& pass) {
+void run_attention(const PassContext& context, AttentionOp op, const Pass& pass) {
   clear_padding(context, op, pass);
   if (context.dtype == DType::kF32) return launch_fp32_attention(context, op, pass);
   if (op.layout.fp8) {
     launch_dequantize_cache(context, op, pass);
     op.cache = context.dequantized_cache;
+    op.layout.page_pitch /= size_of(context.dtype);
   }
   if (context.sm90_attention) return launch_sm90_attention(context, op, pass);
   launch_sm80_attention(context, op, pass);
@@ -61,7 +64,7 @@ void run_attention(const PrefillContext& context, AttentionOp op, const Pass& pa
 
 }  // namespace
 
-void prepare_prefill(PrefillContext& context, std::span<const PrefillOp> ops) {
+void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops) {
   if (context.dtype == DType::kF32) return;
   context.sm90 = has_sm90_kernels(context.stream);
   (context.sm90 ? prepare_sm90_gemm : prepare_sm80_gemm)(context);
@@ -77,7 +80,7 @@ void prepare_prefill(PrefillContext& context, std::span<const PrefillOp> ops) {
   }
 }
 
-void run_prefill(const PrefillContext& context, std::span<const PrefillOp> ops, const Pass& pass) {
+void run_prefill(const PassContext& context, std::span<const PrefillOp> ops, const Pass& pass) {
   for (size_t index = 0; index < ops.size(); ++index) {
     const TraceRange range(ops[index].name);
     visit_op(ops[index],
@@ -90,7 +93,7 @@ void run_prefill(const PrefillContext& context, std::span<const PrefillOp> ops, 
   check(cudaGetLastError(), "launching the prefill kernels");
 }
 
-void run_layers(const PrefillContext& context, std::span<const PrefillOp> ops, const RowDrop& drop,
+void run_layers(const PassContext& context, std::span<const PrefillOp> ops, const RowDrop& drop,
                 Pass pass, std::span<Row> wanted) {
   if (wanted.empty()) return run_prefill(context, ops.first(drop.all_from), pass);
 

@@ -3,35 +3,48 @@
 #include "cuda/runtime/lowering.h"
 
 namespace warpfuse::cuda {
+namespace {
+
+// Of the block. The pool is left out.
+MemoryUse measure_block(const Plan& plan, const BackendConfig& config, const PageLayout& page) {
+  Arena weights;
+  Arena scratch;
+  Scratch::place(lower(plan, config, {weights, scratch, page, nullptr, nullptr, 1}), config,
+                 scratch);
+  constexpr size_t kAlignment = 1024;
+  return {.weight_bytes = round_up(weights.used(), kAlignment), .scratch_bytes = scratch.used()};
+}
+
+}  // namespace
 
 MemoryUse ResidentModel::measure(const Plan& plan, const BackendConfig& config) {
-  Arena weights;
-  Arena cache;
-  Arena scratch;
-  const LoweredPlan lowered = lower(plan, config, {weights, cache, nullptr, 1});
-  Scratch::place(lowered, config, scratch);
-  constexpr size_t kAlignment = 1024;
-  return {round_up(weights.used(), kAlignment), round_up(cache.used(), kAlignment), scratch.used()};
+  const PageLayout page = PageLayout::of(plan, config);
+  MemoryUse use = measure_block(plan, config, page);
+  use.kv_cache_bytes = page.cache_bytes * config.pages;
+  use.scratch_bytes += (page.bytes - page.cache_bytes) * config.pages;
+  return use;
 }
 
 ResidentModel ResidentModel::load(const Plan& plan, const BackendConfig& config, int ctas,
                                   cudaStream_t stream) {
-  const MemoryUse use = measure(plan, config);
-  ResidentModel model{.memory = allocate_device(use.total())};
+  const PageLayout page = PageLayout::of(plan, config);
+  const MemoryUse use = measure_block(plan, config, page);
+  ResidentModel model{allocate_device(use.total()),
+                      std::make_unique<KvPool>(page.bytes, config, stream)};
   auto* block = static_cast<std::byte*>(model.memory.get());
   check(cudaMemsetAsync(block, 0, use.total(), stream), "clearing GPU memory");
   Arena weights(block, use.weight_bytes);
-  Arena cache(block + use.weight_bytes, use.kv_cache_bytes);
-  Arena scratch(block + use.weight_bytes + use.kv_cache_bytes, use.scratch_bytes);
+  Arena scratch(block + use.weight_bytes, use.scratch_bytes);
 
   Uploader uploader(config.dtype, stream, config.poll);
-  const LoweredPlan lowered = lower(plan, config, {weights, cache, &uploader, ctas});
+  const LoweredPlan lowered =
+      lower(plan, config, {weights, scratch, page, model.pool->data(), &uploader, ctas});
   model.scratch = Scratch::place(lowered, config, scratch);
   const auto upload = [&](const Program& program) {
     uploader.copy(program.on_device, std::as_bytes(std::span(program.ops)));
   };
   upload(model.scratch.program);
-  for (const Program& program : model.scratch.one_row_programs) upload(program);
+  for (const Program& program : model.scratch.mailbox_programs) upload(program);
   if (const std::span<std::byte> mailboxes = model.scratch.mailbox_memory; !mailboxes.empty()) {
     check(cudaMemsetAsync(mailboxes.data(), kEmptyMailbox & 0xff, mailboxes.size(), stream),
           "clearing GPU memory");

@@ -1,13 +1,16 @@
-// A plan in one block of device memory: its weights, then its cache, then its scratch.
+// A plan in device memory: one block with its weights and then its scratch, and its KV pool.
 #pragma once
 
-#include "cuda/common/handles.h"
+#include <memory>
+
+#include "cuda/runtime/kv_pool.h"
 #include "cuda/runtime/scratch.h"
 
 namespace warpfuse::cuda {
 
 struct ResidentModel {
   DeviceMemory memory;
+  std::unique_ptr<KvPool> pool;
   Scratch scratch;
 
   static MemoryUse measure(const Plan& plan, const BackendConfig& config);

@@ -11,11 +11,10 @@ namespace {
 constexpr int kThreads = kNormThreads;
 
 template <class T>
-__global__ void embed(const __grid_constant__ EmbedOp op, const __grid_constant__ Workspace space,
-                      const Row* rows) {
+__global__ void embed(const __grid_constant__ EmbedOp op, const Row* rows) {
   KernelBoundary handoff;
   for (int column = threadIdx.x * 4; column < op.pitch(); column += kThreads * 4) {
-    embed_quad<T>(op, space, rows[blockIdx.x], column, handoff);
+    embed_quad<T>(op, rows[blockIdx.x], column, handoff);
   }
 }
 
@@ -27,9 +26,9 @@ __global__ void gather(const __grid_constant__ GatherOp op) {
 }
 
 template <class T, int kQuads>
-__global__ void normalise(const __grid_constant__ LinearOp op, T* normed, const Row* rows) {
+__global__ void normalise(const __grid_constant__ LinearOp op, const Row* rows) {
   __shared__ float2 warp_sums[kNormWarps];
-  normed += widening_multiply(blockIdx.x, op.matrix.padded_inputs());
+  T* normed = static_cast<T*>(op.normed) + widening_multiply(blockIdx.x, op.matrix.padded_inputs());
   KernelBoundary handoff;
   grid_dependency_sync();
   RowNorm<kQuads>(op).template apply<ptx::NamedBarrier<0, kThreads>>(rows[blockIdx.x].residual,
@@ -37,10 +36,12 @@ __global__ void normalise(const __grid_constant__ LinearOp op, T* normed, const 
 }
 
 template <class T>
-__global__ void norm_heads(const __grid_constant__ NormHeadsOp op, const Row* rows) {
-  const int head = (blockIdx.y * kThreads + threadIdx.x) / 32;
+__global__ void norm_heads(const __grid_constant__ NormHeadsOp op, const Pass pass) {
+  const unsigned item = (blockIdx.x * kThreads + threadIdx.x) / 32;
+  const int row = item / op.target.heads;
   KernelBoundary handoff;
-  if (head < op.target.heads) norm_head<T>(op, blockIdx.x, rows[blockIdx.x], head, handoff);
+  grid_dependency_sync();
+  if (row < pass.row_count) norm_head<T>(op, row, pass.rows[row], item % op.target.heads, handoff);
 }
 
 struct KeptRows {
@@ -59,33 +60,32 @@ __global__ void keep_rows(const __grid_constant__ KeptRows kept, uint4* data, in
 
 }  // namespace
 
-void launch_embed(const PrefillContext& context, const EmbedOp& op, const Pass& pass) {
+void launch_embed(const PassContext& context, const EmbedOp& op, const Pass& pass) {
   with_type(context.dtype, [&]<class T>() {
-    embed<T><<<pass.row_count, kThreads, 0, context.stream>>>(op, context.space, pass.rows);
+    embed<T><<<pass.row_count, kThreads, 0, context.stream>>>(op, pass.rows);
   });
 }
 
-void launch_gather(const PrefillContext& context, const GatherOp& op, const Pass& pass) {
+void launch_gather(const PassContext& context, const GatherOp& op, const Pass& pass) {
   gather<<<pass.row_count, kThreads, 0, context.stream>>>(op);
 }
 
-void launch_norm(const PrefillContext& context, const LinearOp& op, const Pass& pass) {
+void launch_norm(const PassContext& context, const LinearOp& op, const Pass& pass) {
   with_type(context.dtype, [&]<class T>() {
     with_norm_width(op.matrix.padded_inputs(), [&]<int kQuads>() {
-      launch_dependent(context, normalise<T, kQuads>, {pass.row_count, kThreads}, op,
-                       static_cast<T*>(context.space.normed), pass.rows);
+      launch_dependent(context, normalise<T, kQuads>, {pass.row_count, kThreads}, op, pass.rows);
     });
   });
 }
 
-void launch_norm_heads(const PrefillContext& context, const NormHeadsOp& op, const Pass& pass) {
-  const dim3 grid(pass.row_count, ceil_div(op.target.heads, kThreads / 32));
+void launch_norm_heads(const PassContext& context, const NormHeadsOp& op, const Pass& pass) {
+  const int ctas = ceil_div(pass.row_count * op.target.heads, kThreads / 32);
   with_type(context.dtype, [&]<class T>() {
-    norm_heads<T><<<grid, kThreads, 0, context.stream>>>(op, pass.rows);
+    launch_dependent(context, norm_heads<T>, {ctas, kThreads}, op, pass);
   });
 }
 
-void launch_keep_rows(const PrefillContext& context, RowBuffer buffer, std::span<const Row> rows) {
+void launch_keep_rows(const PassContext& context, RowBuffer buffer, std::span<const Row> rows) {
   KeptRows kept{};
   for (const Row& row : rows) kept.rows[kept.count++] = row.residual;
   const int pitch = static_cast<int>(buffer.row_bytes / sizeof(uint4));

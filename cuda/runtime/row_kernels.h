@@ -7,10 +7,10 @@
 
 namespace warpfuse::cuda {
 
-void launch_embed(const PrefillContext& context, const EmbedOp& op, const Pass& pass);
-void launch_gather(const PrefillContext& context, const GatherOp& op, const Pass& pass);
-void launch_norm(const PrefillContext& context, const LinearOp& op, const Pass& pass);
-void launch_norm_heads(const PrefillContext& context, const NormHeadsOp& op, const Pass& pass);
+void launch_embed(const PassContext& context, const EmbedOp& op, const Pass& pass);
+void launch_gather(const PassContext& context, const GatherOp& op, const Pass& pass);
+void launch_norm(const PassContext& context, const LinearOp& op, const Pass& pass);
+void launch_norm_heads(const PassContext& context, const NormHeadsOp& op, const Pass& pass);
 
 struct RowBuffer {
   void* data;
@@ -18,6 +18,6 @@ struct RowBuffer {
 };
 
 // Moves at most kDecodeRows rows to the front, in their order.
-void launch_keep_rows(const PrefillContext& context, RowBuffer buffer, std::span<const Row> rows);
+void launch_keep_rows(const PassContext& context, RowBuffer buffer, std::span<const Row> rows);
 
 }  // namespace warpfuse::cuda

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cuda/decode/schedule.h"
+#include "cuda/decode/wide.h"
 #include "cuda/gemm/gemm.h"
 #include "model/token_mask.h"
 
@@ -11,63 +11,81 @@ namespace {
 
 constexpr size_t kCacheLine = 128;
 
-// Where each value lies, and each attention op's splits.
+// Room for attention's splits, beyond one row's whole context. A pass with more gives up little by
+// ending early, since reading its cache takes far longer than reading the weights.
+constexpr int kSplits = 4096;
+constexpr int kMailboxSplits = 256;  // each layer has its own
+
+// Where each value lies, and what an op keeps to itself: attention's splits, or a normed input.
 struct Addresses {
   std::vector<void*> values;
-  std::vector<void*> splits;  // by op
+  std::vector<void*> own;  // by op
+  const int32_t* sampled_tokens;
 };
 
 // Follows the keys and values that the ops store beside those in the cache.
-class NewestToken {
+class NewestTokens {
  public:
-  explicit NewestToken(DType dtype) : element_bytes_(size_of(dtype)) {}
+  explicit NewestTokens(DType dtype) : element_bytes_(size_of(dtype)) {}
 
-  void note(const CacheTarget& target, const void* heads) {
-    const auto find = [&](int head, const void*& place) {
+  void note(const CacheTarget& target, const void* heads, int pitch) {
+    const auto find = [&](int head, Place& place) {
       if (head < 0 || head >= target.heads || heads == nullptr) return;
-      place = static_cast<const std::byte*>(heads) + element_bytes_ * head * target.head_size;
+      place = {static_cast<const std::byte*>(heads) + element_bytes_ * head * target.head_size,
+               pitch};
     };
     find(target.first_key, keys_);
     find(target.first_key + target.layout.kv_heads, values_);
   }
 
-  void give_to(AttentionOp& op) const { op.keys = keys_, op.values = values_; }
+  void give_to(AttentionOp& op) const {
+    op.keys = keys_.first, op.key_pitch = keys_.pitch;
+    op.values = values_.first, op.value_pitch = values_.pitch;
+  }
 
  private:
+  struct Place {
+    const void* first = nullptr;
+    int pitch = 0;
+  };
+
   size_t element_bytes_;
-  const void* keys_ = nullptr;
-  const void* values_ = nullptr;
+  Place keys_, values_;
 };
 
 std::vector<Op> bind(const LoweredPlan& plan, DType dtype, const Addresses& addresses) {
   std::vector<Op> ops(plan.ops.begin(), plan.ops.end());
-  NewestToken newest(dtype);
+  NewestTokens newest(dtype);
   for (size_t index = 0; index < ops.size(); ++index) {
     const Access& access = plan.dataflow.steps[index];
     const auto input = [&](size_t which) {
       return which < access.inputs.size() ? addresses.values[access.inputs[which]] : nullptr;
     };
     void* const output = access.output ? addresses.values[*access.output] : nullptr;
-    visit_op(ops[index], Overloaded{[&](EmbedOp& op) { op.output = static_cast<float*>(output); },
+    visit_op(ops[index], Overloaded{[&](EmbedOp& op) {
+                                      op.sampled_tokens = addresses.sampled_tokens;
+                                      op.output = static_cast<float*>(output);
+                                    },
                                     [&](GatherOp& op) {
                                       op.input = static_cast<const uint32_t*>(input(0));
                                       op.output = static_cast<uint32_t*>(output);
                                     },
                                     [&](LinearOp& op) {
                                       op.input = input(0);
+                                      op.normed = addresses.own[index];
                                       op.aux = static_cast<const float2*>(input(1));
                                       op.output = output;
                                       if (op.epilogue == Epilogue::kAppendToCache)
-                                        newest.note(op.target, output);
+                                        newest.note(op.target, output, 2 * op.pairs());
                                     },
                                     [&](NormHeadsOp& op) {
                                       op.input = static_cast<const float*>(input(0));
                                       op.output = output;
-                                      newest.note(op.target, output);
+                                      newest.note(op.target, output, op.pitch);
                                     },
                                     [&](AttentionOp& op) {
                                       op.queries = input(0);
-                                      op.splits = static_cast<SplitPair*>(addresses.splits[index]);
+                                      op.splits = static_cast<SplitPair*>(addresses.own[index]);
                                       op.output = output;
                                       newest.give_to(op);
                                     }});
@@ -81,7 +99,7 @@ class ScratchBuilder {
       : plan_(plan), config_(config), arena_(arena) {}
 
   Scratch build() && {
-    place_workspace();
+    place_decode_scratch();
     place_prefill_scratch();
     place_sampler_scratch();
     const Addresses shared = place_buffers();
@@ -111,59 +129,58 @@ class ScratchBuilder {
     __builtin_unreachable();
   }
 
-  // Of one row.
+  // Of one split.
   size_t split_bytes(const Op& op) const {
     if (op.kind != OpKind::kAttention || config_.dtype == DType::kF32) return 0;
-    return sizeof(SplitPair) * scratch_.space.splits_per_row * op.attention.output_pitch / 2;
+    return sizeof(SplitPair) * op.attention.output_pitch / 2;
   }
 
-  size_t widest_norm() const {
-    return largest([](const Op& op) {
-      return op.kind == OpKind::kLinear && op.linear.norm.size > 0
-                 ? op.linear.matrix.padded_inputs()
-                 : 0;
-    });
+  static size_t norm_width(const Op& op) {
+    return op.kind == OpKind::kLinear && op.linear.norm.size > 0 ? op.linear.matrix.padded_inputs()
+                                                                 : 0;
   }
 
-  void place_workspace() {
-    const int pages_per_slot = ceil_div(config_.max_context, kPageTokens);
-    scratch_.space = {
-        .pages_per_slot = pages_per_slot,
-        .splits_per_row = ceil_div(config_.max_context, kSplitTokens),
-        .normed = place_bytes(size_of(config_.dtype) * config_.max_rows * widest_norm()),
-        .zeros = place_bytes(kPlainBufferBytes),
-        .page_tables =
-            arena_.allocate<int32_t>(static_cast<size_t>(config_.slots) * pages_per_slot),
-        .sampled_tokens = arena_.allocate<int32_t>(config_.slots),
-    };
+  size_t normed_bytes(const Op& op) const { return size_of(config_.dtype) * norm_width(op); }
+
+  void place_decode_scratch() {
+    const int rows = scratch_.logit_rows = std::min(config_.max_rows, kWideRows);
+    const int row_splits = ceil_div(config_.max_context, kSplitTokens);
+    scratch_.splits = std::clamp(kSplits, row_splits, rows * row_splits);
+    scratch_.mailbox_splits = std::clamp(kMailboxSplits, row_splits, kMailboxRows * row_splits);
+    scratch_.page_tables = plan_.page_tables;
+    scratch_.table_pitch = plan_.table_pitch;
     scratch_.arrivals = arena_.allocate<uint64_t>(1, kCacheLine);
+    const size_t partial_pairs = largest([](const Op& op) {
+      if (op.kind != OpKind::kLinear || needs_no_reduction(op.linear)) return 0;
+      return k_splits(op.linear.matrix) * op.linear.pairs();
+    });
+    scratch_.pass.partial_sums = arena_.allocate<float2>(rows * partial_pairs, kCacheLine);
   }
 
   void place_prefill_scratch() {
     const int rows = config_.max_rows;
     scratch_.lists = RowLists::place(config_, arena_);
-    scratch_.squares = arena_.allocate<float>(
-        widest_norm() / kBlockColumns * SplitNorm::pitch({.row_count = rows}), kCacheLine);
+    scratch_.pass.dtype = config_.dtype;
+    scratch_.pass.zeros = place_bytes(kPlainBufferBytes);
+    scratch_.pass.dequantized_cache = plan_.dequantized_cache;
+    scratch_.pass.squares = arena_.allocate<float>(
+        largest(norm_width) / kBlockColumns * SplitNorm::pitch({.row_count = rows}), kCacheLine);
     const size_t code_bytes = largest([](const PrefillOp& op) {
       return op.quantized.matrix.padded_inputs() * op.quantized.planes();
     });
     if (code_bytes > 0) {
-      scratch_.quantized_rows = {
+      scratch_.pass.quantized_rows = {
           .codes = arena_.allocate<uint8_t>(rows * code_bytes, kCacheLine),
           .scales = arena_.allocate<float>(round_up(rows, kLargestGemmRows), kCacheLine),
           .outlier_tiles = arena_.allocate<uint64_t>(rows)};
     }
-    if (!config_.fp8_cache) return;
-    scratch_.dequantized_cache = place_bytes(
-        2 * largest([&](const Op& op) {
-          return op.kind == OpKind::kAttention ? op.attention.layout.elements(config_.pages) : 0;
-        }));
   }
 
   void place_sampler_scratch() {
     scratch_.vocab_pitch = 2 * plan_.ops.back().linear.pairs();
     const size_t per_token = static_cast<size_t>(config_.slots) * scratch_.vocab_pitch;
-    scratch_.draws = arena_.allocate<DrawScratch>(kDecodeRows, kCacheLine);
+    scratch_.sampled_tokens = arena_.allocate<int32_t>(config_.slots);
+    scratch_.draws = arena_.allocate<DrawScratch>(kLaunchDraws, kCacheLine);
     scratch_.biases = arena_.allocate<float>(per_token);
     scratch_.uses = arena_.allocate<uint32_t>(per_token);
     scratch_.masks = arena_.allocate<uint32_t>(per_token / kMaskWordBits);
@@ -176,17 +193,20 @@ class ScratchBuilder {
     const Dataflow& dataflow = plan_.dataflow;
     const BufferPlan buffers =
         plan_buffers(dataflow, [&](Value value) { return row_bytes(value); });
-    const size_t decode_rows = std::min(config_.max_rows, kDecodeRows);
+
     std::vector<void*> memory;
     for (const BufferPlan::Buffer& buffer : buffers.buffers) {
-      memory.push_back(
-          place_bytes(buffer.row_bytes * (buffer.is_output ? decode_rows : config_.max_rows)));
+      memory.push_back(place_bytes(buffer.row_bytes *
+                                   (buffer.is_output ? scratch_.logit_rows : config_.max_rows)));
     }
-    Addresses addresses;
+    Addresses addresses{.sampled_tokens = scratch_.sampled_tokens};
     for (const int buffer : buffers.buffer_of) addresses.values.push_back(memory[buffer]);
-    addresses.splits.assign(
-        plan_.ops.size(),
-        place_bytes(decode_rows * largest([&](const Op& op) { return split_bytes(op); })));
+    void* splits =
+        place_bytes(scratch_.splits * largest([&](const Op& op) { return split_bytes(op); }));
+    void* normed =
+        place_bytes(config_.max_rows * largest([&](const Op& op) { return normed_bytes(op); }));
+    for (const Op& op : plan_.ops)
+      addresses.own.push_back(op.kind == OpKind::kAttention ? splits : normed);
 
     scratch_.program = {bind(plan_, config_.dtype, addresses), place_ops()};
     scratch_.prefill_ops = plan_.ops;
@@ -207,30 +227,43 @@ class ScratchBuilder {
     return drop;
   }
 
-  // For one row, each value but the outputs has a place of its own in each set. A split has one
-  // reader, which empties it at once. So both sets use the same splits, and however many there are
-  // for the longest context, a launch pays only for those that it uses.
+  // Each value but the outputs has a place of its own in each set. A launch empties a whole set, so
+  // there are sets of several sizes. A split has one reader, which empties it at once. So all sets
+  // use the same splits, and a launch pays only for those that it uses.
   void place_mailboxes(Addresses addresses) {
-    const Dataflow& dataflow = plan_.dataflow;
-    Mailboxes& mailboxes = scratch_.mailboxes;
-    mailboxes.starts = arena_.allocate<uint64_t>(1, kCacheLine);
-    Op* const programs[] = {place_ops(), place_ops()};
-
+    for (int rows = 1; rows <= kMailboxRows; rows *= 2) {
+      scratch_.mailboxes.push_back({.sets = {{.ops = place_ops()}, {.ops = place_ops()}},
+                                    .starts = arena_.allocate<uint64_t>(1, kCacheLine)});
+    }
     std::byte* const memory = place_bytes(0);
     const size_t start = arena_.used();
-    std::ranges::transform(plan_.ops, addresses.splits.begin(),
-                           [&](const Op& op) { return place_bytes(split_bytes(op)); });
-    for (int set = 0; set < 2; ++set) {
-      mailboxes.sets[set] = {programs[set], place_bytes(0)};
-      const size_t set_start = arena_.used();
-      for (ValueId value = 0; value < std::ssize(dataflow.values); ++value) {
-        if (std::ranges::count(dataflow.outputs, value) > 0) continue;
-        addresses.values[value] = place_bytes(row_bytes(dataflow.values[value]));
+    std::ranges::transform(plan_.ops, addresses.own.begin(), [&](const Op& op) {
+      return place_bytes(scratch_.mailbox_splits * split_bytes(op));
+    });
+    for (int rows = 1; Mailboxes& mailboxes : scratch_.mailboxes) {
+      for (MailboxSet& set : mailboxes.sets) {
+        set.words = place_bytes(0);
+        const size_t set_start = arena_.used();
+        place_set(rows, addresses);
+        mailboxes.set_bytes = arena_.used() - set_start;
+        scratch_.mailbox_programs.push_back({bind(plan_, config_.dtype, addresses), set.ops});
       }
-      mailboxes.set_bytes = arena_.used() - set_start;
-      scratch_.one_row_programs.push_back({bind(plan_, config_.dtype, addresses), programs[set]});
+      rows *= 2;
     }
     if (memory != nullptr) scratch_.mailbox_memory = {memory, arena_.used() - start};
+  }
+
+  // For one row each CTA runs a norm itself.
+  void place_set(int rows, Addresses& addresses) {
+    const Dataflow& dataflow = plan_.dataflow;
+    for (ValueId value = 0; value < std::ssize(dataflow.values); ++value) {
+      if (std::ranges::count(dataflow.outputs, value) > 0) continue;
+      addresses.values[value] = place_bytes(rows * row_bytes(dataflow.values[value]));
+    }
+    for (size_t index = 0; index < plan_.ops.size() && rows > 1; ++index) {
+      if (const size_t bytes = normed_bytes(plan_.ops[index]); bytes > 0)
+        addresses.own[index] = place_bytes(rows * bytes);
+    }
   }
 
   const LoweredPlan& plan_;
@@ -245,6 +278,7 @@ RowLists RowLists::place(const BackendConfig& config, Arena& arena) {
   return {
       .rows = arena.allocate<Row>(config.max_rows),
       .head_rows = arena.allocate<Row>(config.max_rows),
+      .decode_rows = arena.allocate<Row>(config.max_rows),
       .tiles = arena.allocate<QueryTile>(config.max_rows / kQueryTileRows + config.slots),
   };
 }

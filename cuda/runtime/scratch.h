@@ -16,6 +16,7 @@ namespace warpfuse::cuda {
 struct RowLists {
   Row* rows;
   Row* head_rows;  // those with an Output
+  Row* decode_rows;
   QueryTile* tiles;
 
   static RowLists place(const BackendConfig& config, Arena& arena);
@@ -28,16 +29,19 @@ struct Program {
 };
 
 struct Scratch {
-  Workspace space;
   Program program;                     // over the planner's buffers
   std::vector<PrefillOp> prefill_ops;  // the same
   RowDrop row_drop;
-  QuantizedRows quantized_rows;
-  float* squares;
-  void* dequantized_cache;
-  std::vector<Program> one_row_programs;  // one for each set of mailboxes; none in FP32
-  Mailboxes mailboxes;
-  std::span<std::byte> mailbox_memory;  // all that must start out empty
+  PassContext pass;      // but for where it runs
+  int32_t* page_tables;  // as in LoweredPlan
+  int table_pitch;
+  int32_t* sampled_tokens;  // [slot]
+  int logit_rows;
+  int splits;          // of attention: the most that the rows of a pass of decode may have together
+  int mailbox_splits;  // and of one with mailboxes
+  std::vector<Mailboxes> mailboxes;       // as in DecodeConfig; none in FP32
+  std::vector<Program> mailbox_programs;  // one for each of their sets
+  std::span<std::byte> mailbox_memory;    // all that must start out empty
   RowLists lists;
   uint64_t* arrivals;
   DrawScratch* draws;
@@ -48,8 +52,11 @@ struct Scratch {
 
   const float* logits() const { return static_cast<float*>(program.ops.back().linear.output); }
 
-  PrefillContext prefill_context(DType dtype, int multiprocessors, cudaStream_t stream) const {
-    return {{multiprocessors, stream}, dtype, space, quantized_rows, squares, dequantized_cache};
+  PassContext pass_context(int multiprocessors, cudaStream_t stream) const {
+    PassContext context = pass;
+    context.multiprocessors = multiprocessors;
+    context.stream = stream;
+    return context;
   }
 
   // The arena's memory starts as zeros.

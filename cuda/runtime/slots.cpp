@@ -7,11 +7,11 @@
 
 namespace warpfuse::cuda {
 
-Slots::Slots(const Scratch& scratch, int slots, cudaStream_t stream)
+Slots::Slots(const Scratch& scratch, int slots, int cache_groups, cudaStream_t stream)
     : scratch_(scratch),
       stream_(stream),
       sampling_(slots),
-      page_tables_(static_cast<size_t>(slots) * scratch.space.pages_per_slot),
+      page_tables_(static_cast<size_t>(slots) * cache_groups * scratch.table_pitch),
       row_(allocate_pinned(scratch.vocab_pitch * sizeof(float))),
       masks_(allocate_pinned(static_cast<size_t>(slots) * scratch.vocab_pitch / CHAR_BIT)) {}
 
@@ -22,14 +22,12 @@ void Slots::send_row(Entry* table, int slot, Fill fill) {
   check(cudaEventSynchronize(row_sent_.get()), "preparing a request's sampler");
   std::ranges::fill(row, Entry{});
   fill(row);
-  check(cudaMemcpyAsync(table + slot * row.size(), row.data(), row.size_bytes(),
-                        cudaMemcpyHostToDevice, stream_),
-        "preparing a request's sampler");
+  send(table + slot * row.size(), row.data(), row.size(), stream_);
   check(cudaEventRecord(row_sent_.get(), stream_), "preparing a request's sampler");
 }
 
 void Slots::open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
-                 std::span<const int32_t> prompt) {
+                 std::span<const int32_t> prompt, std::span<const int32_t> generated) {
   sampling_[slot] = {settings, !biases.empty()};
   if (!biases.empty()) {
     send_row(scratch_.biases, slot, [&](std::span<float> row) {
@@ -39,6 +37,7 @@ void Slots::open(int slot, const SamplerSettings& settings, std::span<const Toke
   if (settings.penalises()) {
     send_row(scratch_.uses, slot, [&](std::span<uint32_t> row) {
       for (const int32_t token : prompt) row[token] = kInPrompt;
+      for (const int32_t token : generated) ++row[token];
     });
   }
 }
@@ -49,23 +48,22 @@ void Slots::mask(int slot, std::span<const uint32_t> allowed) {
   const std::span<uint32_t> row(static_cast<uint32_t*>(masks_.get()) + slot * words, words);
   std::ranges::fill(row, 0U);
   std::ranges::copy(allowed.first(std::min(words, allowed.size())), row.begin());
-  check(cudaMemcpyAsync(scratch_.masks + slot * words, row.data(), row.size_bytes(),
-                        cudaMemcpyHostToDevice, stream_),
-        "sending a mask");
+  send(scratch_.masks + slot * words, row.data(), words, stream_);
 }
 
 void Slots::update_pages(const Segment& segment, Arena& staging) {
-  const size_t capacity = scratch_.space.pages_per_slot;
-  const auto pages = segment.pages.first(std::min(segment.pages.size(), capacity));
-  const size_t start = segment.slot * capacity;
-  if (std::equal(pages.begin(), pages.end(), &page_tables_[start])) return;
+  const size_t pitch = scratch_.table_pitch;
+  for (size_t group = 0; group < segment.tables.size(); ++group) {
+    const PageTable& table = segment.tables[group];
+    const auto pages = std::span(table).first(std::min(table.size(), pitch));
+    const size_t start = (group * sampling_.size() + segment.slot) * pitch;
+    if (std::equal(pages.begin(), pages.end(), &page_tables_[start])) continue;
 
-  std::ranges::copy(pages, &page_tables_[start]);
-  auto* staged = staging.allocate<int32_t>(pages.size(), alignof(int32_t));
-  std::ranges::copy(pages, staged);
-  check(cudaMemcpyAsync(scratch_.space.page_tables + start, staged, pages.size_bytes(),
-                        cudaMemcpyHostToDevice, stream_),
-        "sending a page table");
+    std::ranges::copy(pages, &page_tables_[start]);
+    auto* staged = staging.allocate<int32_t>(pages.size(), alignof(int32_t));
+    std::ranges::copy(pages, staged);
+    send(scratch_.page_tables + start, staged, pages.size(), stream_);
+  }
 }
 
 Draw Slots::draw_for(const Output& output, const Row& row, int logits_row, int result) const {

@@ -1,4 +1,4 @@
-// What the GPU knows of each open sequence: its page table and its sampler's state.
+// What the GPU knows of each open sequence: its page tables and its sampler's state.
 #pragma once
 
 #include <span>
@@ -11,12 +11,14 @@ namespace warpfuse::cuda {
 
 class Slots {
  public:
-  Slots(const Scratch& scratch, int slots, cudaStream_t stream);
+  Slots(const Scratch& scratch, int slots, int cache_groups, cudaStream_t stream);
 
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
-            std::span<const int32_t> prompt);
+            std::span<const int32_t> prompt, std::span<const int32_t> generated);
 
   void mask(int slot, std::span<const uint32_t> allowed);
+
+  size_t table_entries() const { return page_tables_.size(); }
 
   // Sends a segment's pages if they are new. `staging` is pinned and lasts as long as the step.
   void update_pages(const Segment& segment, Arena& staging);

@@ -185,16 +185,23 @@ __global__ void __launch_bounds__(kTeamThreads, 2)
 
 }  // namespace
 
-void launch_sampler(SampleArguments& arguments, int multiprocessors, cudaStream_t stream) {
-  // A team of one never waits for another CTA, so it need not be resident with the rest.
-  const int team = std::clamp(2 * multiprocessors / arguments.draw_count, 1,
-                              ceil_div(arguments.vocab_size, kCtaTokens));
-  const dim3 grid(team, arguments.draw_count);
-  const auto* kernel = reinterpret_cast<const void*>(sample);
-  void* parameters[] = {&arguments};
-  check(team > 1 ? cudaLaunchCooperativeKernel(kernel, grid, kTeamThreads, parameters, 0, stream)
-                 : cudaLaunchKernel(kernel, grid, kTeamThreads, parameters, 0, stream),
-        "launching the sampler");
+void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, int multiprocessors,
+                    cudaStream_t stream) {
+  while (!draws.empty()) {
+    const int count = std::min(static_cast<int>(draws.size()), kLaunchDraws);
+    std::ranges::copy(draws.first(count), arguments.draws);
+    draws = draws.subspan(count);
+
+    // A team of one never waits for another CTA, so it need not be resident with the rest.
+    const int team =
+        std::clamp(2 * multiprocessors / count, 1, ceil_div(arguments.vocab_size, kCtaTokens));
+    const dim3 grid(team, count);
+    const auto* kernel = reinterpret_cast<const void*>(sample);
+    void* parameters[] = {&arguments};
+    check(team > 1 ? cudaLaunchCooperativeKernel(kernel, grid, kTeamThreads, parameters, 0, stream)
+                   : cudaLaunchKernel(kernel, grid, kTeamThreads, parameters, 0, stream),
+          "launching the sampler");
+  }
 }
 
 }  // namespace warpfuse::cuda

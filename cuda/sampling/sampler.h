@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <span>
 
 #include "cuda/common/ops.h"
 
@@ -13,6 +14,9 @@ namespace warpfuse::cuda {
 inline constexpr int kDigitBits = 11;
 inline constexpr int kDigitBins = 1 << kDigitBits;
 inline constexpr int kDigits = 3;
+
+// A launch's draws are among its parameters, which hold 4 KB.
+inline constexpr int kLaunchDraws = 32;
 
 // What the CTAs of one draw share. All zeros between launches.
 struct DrawScratch {
@@ -44,15 +48,15 @@ struct SampleArguments {
   uint32_t* uses;         // [slot][pitch]
   const uint32_t* masks;  // the same, a bit each
   int32_t* sampled_tokens;
-  DrawScratch* scratch;  // [kDecodeRows]
+  DrawScratch* scratch;  // [kLaunchDraws]
   RowResult* results;    // in mapped host memory
   SpinLimit spin_limit;
   int vocab_size;
   int pitch;
-  int draw_count;
-  Draw draws[kDecodeRows];
+  Draw draws[kLaunchDraws];
 };
 
-void launch_sampler(SampleArguments& arguments, int multiprocessors, cudaStream_t stream);
+void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, int multiprocessors,
+                    cudaStream_t stream);
 
 }  // namespace warpfuse::cuda

@@ -4,6 +4,8 @@
 #include <bit>
 #include <future>
 
+#include "cuda/common/handles.h"
+#include "cuda/gemm/gemm.h"
 #include "fixture.h"
 
 namespace warpfuse::test {
@@ -47,7 +49,7 @@ TEST_F(CudaLaunch, FitsInTheSharedMemoryOfSmallGpus) {
   expect_usual_logits({.shared_bytes = 99 * 1024});
 }
 
-// One row's input leaves room for a ring of two slots, and then for none.
+// One row's input leaves room for a ring of two buffers, and then for none.
 TEST_F(CudaLaunch, FitsWideInputsThere) {
   for (const int mlp_size : {20000, 28672, 33000}) {
     for (Recipe wide : {llama_like(sizes_with(64)), quantised()}) {
@@ -83,7 +85,7 @@ TEST_F(CudaLaunch, GivesTheSameBitsWithALaunchPerStage) {
   expect_usual_logits({.launch_per_stage = true});
 }
 
-// Beyond kJoinedSplits splits the merge takes several turns.
+// Beyond kMergedSplits splits the merge takes several turns.
 TEST_F(CudaLaunch, LongContextAgreesWithFp32AloneAndInABatch) {
   constexpr int kPrompt = 3900;
   Sizes sizes = sizes_with(128);
@@ -133,6 +135,8 @@ TEST_F(CudaLaunch, MissedDeadlineIsAnErrorThatLeavesTheGpuUsable) {
   const ModelSpec spec = random_model(llama_like(sizes_with(64)));
   const std::vector<float> before = logits_with(spec, {});
   for (const size_t rows : {1, 5, 20}) {
+    // Wide decode has no wait that could be missed.
+    if (rows == 20 && cuda::has_sm90_kernels(cuda::make_stream().get())) break;
     Driver driver(*open_cuda_device(0, {.spin_seconds = 0}), spec, config());
     driver.open(0);
     const Feed feed{0, RowKind::kGenerated, std::vector<int32_t>(rows, 1), Ask::kDraw};

@@ -51,8 +51,8 @@ TEST(Layout, RowOrderPairsWhatAnEpilogueCombines) {
 }
 
 TEST(Layout, CacheGivesEachElementItsOwnPlace) {
-  const CacheLayout cache{.kv_heads = 3, .head_chunks = 2};
-  std::vector<int> uses(cache.elements(2));
+  const CacheLayout cache{.kv_heads = 3, .head_chunks = 2, .page_pitch = 12 * kChunkElements};
+  std::vector<int> uses(2 * cache.page_pitch);
   for (int position = 0; position < 2 * kPageTokens; ++position) {
     for (int head = 0; head < 2 * cache.kv_heads; ++head) {
       const size_t start = cache.head_start(position / kPageTokens, head / 2, KeyOrValue{head % 2});
@@ -65,7 +65,7 @@ TEST(Layout, CacheGivesEachElementItsOwnPlace) {
 }
 
 TEST(Layout, OffsetsPass32Bits) {
-  EXPECT_EQ((CacheLayout{8, 2}.elements(1 << 16)), size_t{1} << 34);
+  EXPECT_EQ((CacheLayout{8, 2, 1 << 18}.head_start(1 << 16, 0, KeyOrValue::kKey)), size_t{1} << 34);
   EXPECT_EQ(index_in_matrix(1 << 20, 0, 128), size_t{1} << 33);
 }
 

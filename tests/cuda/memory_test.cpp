@@ -9,7 +9,7 @@ namespace {
 
 std::atomic<int> allocations = 0;
 std::atomic<int> releases = 0;
-std::atomic<size_t> largest = 0;
+std::atomic<size_t> allocated_bytes = 0;
 
 cudaError_t counted(std::atomic<int>& counter, cudaError_t status) {
   if (status == cudaSuccess) ++counter;
@@ -25,7 +25,7 @@ cudaError_t __real_cudaFree(void*);
 cudaError_t __real_cudaFreeHost(void*);
 
 cudaError_t __wrap_cudaMalloc(void** memory, size_t bytes) {
-  largest = std::max(largest.load(), bytes);
+  allocated_bytes += bytes;
   return counted(allocations, __real_cudaMalloc(memory, bytes));
 }
 cudaError_t __wrap_cudaHostAlloc(void** memory, size_t bytes, unsigned flags) {
@@ -44,12 +44,17 @@ class CudaMemory : public CudaTest {
  protected:
   CudaMemory() { allocations = releases = 0; }
 
+  static BackendConfig committed(BackendConfig config, int pages = 24) {
+    config.pages = config.committed_pages = pages;
+    return config;
+  }
+
   ModelSpec spec_ = random_model(qwen3_like(sizes_with(64)));
 };
 
 TEST_F(CudaMemory, StepsAllocateNothing) {
   for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
-    Driver driver(*open_cuda_device(0), spec_, config(dtype));
+    Driver driver(*open_cuda_device(0), spec_, committed(config(dtype)));
     const int after_load = allocations;
     ASSERT_GT(after_load, 0);
     exercise(driver);
@@ -60,12 +65,32 @@ TEST_F(CudaMemory, StepsAllocateNothing) {
 
 TEST_F(CudaMemory, LoadTakesWhatItAnnouncedAndReturnsIt) {
   const auto device = open_cuda_device(0);
-  BackendConfig large = config();
-  large.pages = 1024;
-  largest = 0;
+  const BackendConfig large = committed(config(), 1024);
+  allocated_bytes = 0;
   device->load(make_plan(spec_), large);
-  EXPECT_EQ(largest, device->memory_for(make_plan(spec_), large).total());
+  EXPECT_EQ(allocated_bytes, device->memory_for(make_plan(spec_), large).total());
   EXPECT_EQ(releases, allocations);
+}
+
+TEST_F(CudaMemory, PoolGrowsAsFarAsTheGpuAllows) {
+  const auto device = open_cuda_device(0);
+  const Plan plan = make_plan(spec_);
+  BackendConfig huge = config();
+  huge.pages = 1 << 23;
+  ASSERT_GT(device->memory_for(plan, huge).kv_cache_bytes, device->free_bytes());
+  const auto backend = device->load(plan, huge);
+  EXPECT_EQ(backend->grow(0), 0);
+  const int first = backend->grow(1);
+  EXPECT_GE(first, 1);
+  EXPECT_LT(first, 1000);
+  EXPECT_EQ(backend->grow(huge.pages), first);
+  EXPECT_GT(backend->grow(first + 1), first);
+}
+
+TEST_F(CudaMemory, GrownPoolGivesTheBitsOfACommittedOne) {
+  Driver growing(*open_cuda_device(0), spec_, config());
+  Driver whole(*open_cuda_device(0), spec_, committed(config()));
+  EXPECT_TRUE(exercise(growing) == exercise(whole));
 }
 
 TEST_F(CudaMemory, FailedLoadReturnsEverything) {
@@ -75,8 +100,7 @@ TEST_F(CudaMemory, FailedLoadReturnsEverything) {
     if (++polls == 5) throw std::runtime_error("interrupted");
   };
   EXPECT_THROW(device->load(make_plan(spec_), abandoned), std::runtime_error);
-  BackendConfig too_large = config();
-  too_large.pages = 1 << 24;
+  const BackendConfig too_large = committed(config(), 1 << 24);
   EXPECT_THROW(device->load(make_plan(spec_), too_large), DeviceError);
   EXPECT_GT(allocations, 0);
   EXPECT_EQ(releases, allocations);

@@ -17,7 +17,7 @@ class PrefillRig {
   // `multiprocessors` of 0 is all of them.
   PrefillRig(const Plan& plan, DType dtype, int rows, int multiprocessors = 0)
       : model_(cuda::ResidentModel::load(plan, config(dtype, rows), 1, stream_.get())),
-        context_(model_.scratch.prefill_context(dtype, multiprocessors, stream_.get())) {
+        context_(model_.scratch.pass_context(multiprocessors, stream_.get())) {
     if (multiprocessors == 0) {
       cudaDeviceGetAttribute(&context_.multiprocessors, cudaDevAttrMultiProcessorCount, 0);
     }
@@ -25,7 +25,7 @@ class PrefillRig {
     place_prompt(random_tokens(rows, plan.dimensions.vocab_size, 1));
   }
 
-  const cuda::PrefillContext& context() const { return context_; }
+  const cuda::PassContext& context() const { return context_; }
   const cuda::Pass& pass() const { return pass_; }
 
   // All but the head.
@@ -49,7 +49,8 @@ class PrefillRig {
 
  private:
   static BackendConfig config(DType dtype, int rows) {
-    return {dtype, rows, /*slots=*/1, ceil_div(rows, kPageTokens), rows};
+    const int pages = ceil_div(rows, kPageTokens);
+    return {dtype, rows, /*slots=*/1, pages, pages, rows};
   }
 
   void place_prompt(const std::vector<int32_t>& tokens) {
@@ -58,7 +59,7 @@ class PrefillRig {
     std::vector<cuda::Row> rows;
     std::vector<cuda::QueryTile> tiles;
     for (int row = 0; row < count; ++row) {
-      rows.push_back({tokens[row], row, 0, row / kPageTokens, 0, row});
+      rows.push_back({.token = tokens[row], .position = row, .residual = row});
       if (row % tile_rows == 0) tiles.push_back({row, std::min(tile_rows, count - row)});
     }
     std::vector<int32_t> pages(ceil_div(count, kPageTokens));
@@ -66,7 +67,7 @@ class PrefillRig {
     const cuda::RowLists& lists = model_.scratch.lists;
     write(lists.rows, rows);
     write(lists.tiles, tiles);
-    write(context_.space.page_tables, pages);
+    write(model_.scratch.page_tables, pages);
     pass_ = {lists.rows, count, lists.tiles, static_cast<int>(tiles.size())};
   }
 
@@ -77,7 +78,7 @@ class PrefillRig {
 
   cuda::Stream stream_ = cuda::make_stream();
   cuda::ResidentModel model_;
-  cuda::PrefillContext context_;
+  cuda::PassContext context_;
   cuda::Pass pass_{};
 };
 

@@ -70,6 +70,10 @@ __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, int3 at) {
                "r"(at.x), "r"(at.y), "r"(at.z));
 }
 
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 // At the same address in a CTA of this cluster.
 __device__ __forceinline__ void mbarrier_arrive_remote(int cta, uint32_t barrier) {
   asm volatile(

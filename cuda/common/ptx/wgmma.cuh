@@ -76,12 +76,15 @@ __device__ __forceinline__ void wgmma_wait() {
 #define WARPFUSE_SUMS_16(AS, i) WARPFUSE_SUMS_4(AS, i), WARPFUSE_SUMS_4(AS, i + 4), \
   WARPFUSE_SUMS_4(AS, i + 8), WARPFUSE_SUMS_4(AS, i + 12)
 #define WARPFUSE_SUMS_32(AS, i) WARPFUSE_SUMS_16(AS, i), WARPFUSE_SUMS_16(AS, i + 16)
+#define WARPFUSE_SUMS_N16(AS) WARPFUSE_SUMS_4(AS, 0), WARPFUSE_SUMS_4(AS, 4)
+#define WARPFUSE_SUMS_N32(AS) WARPFUSE_SUMS_16(AS, 0)
 #define WARPFUSE_SUMS_N64(AS) WARPFUSE_SUMS_32(AS, 0)
 #define WARPFUSE_SUMS_N128(AS) WARPFUSE_SUMS_N64(AS), WARPFUSE_SUMS_32(AS, 32)
 #define WARPFUSE_SUMS_N256(AS) \
   WARPFUSE_SUMS_N128(AS), WARPFUSE_SUMS_32(AS, 64), WARPFUSE_SUMS_32(AS, 96)
-#define WARPFUSE_NAMES_N64 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+#define WARPFUSE_NAMES_N16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define WARPFUSE_NAMES_N32 WARPFUSE_NAMES_N16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define WARPFUSE_NAMES_N64 WARPFUSE_NAMES_N32 ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define WARPFUSE_NAMES_N128 WARPFUSE_NAMES_N64 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
@@ -106,6 +109,10 @@ __device__ __forceinline__ void wgmma_wait() {
   WARPFUSE_WGMMA_OF(KIND, "+f", 256, "%128", "%129, %130, adds, 1, 1, 0, 0", WARPFUSE_SHARED)
 #define WARPFUSE_SHARED "l"(a.bits), "l"(b.bits)
 #define WARPFUSE_WGMMA_FROM_REGISTERS(KIND, AS, FLAGS)                                      \
+  WARPFUSE_WGMMA_OF(KIND, AS, 16, "%8", "{%9, %10, %11, %12}, %13, adds" FLAGS,             \
+                    WARPFUSE_REGISTERS)                                                     \
+  WARPFUSE_WGMMA_OF(KIND, AS, 32, "%16", "{%17, %18, %19, %20}, %21, adds" FLAGS,           \
+                    WARPFUSE_REGISTERS)                                                     \
   WARPFUSE_WGMMA_OF(KIND, AS, 64, "%32", "{%33, %34, %35, %36}, %37, adds" FLAGS,           \
                     WARPFUSE_REGISTERS)                                                     \
   WARPFUSE_WGMMA_OF(KIND, AS, 128, "%64", "{%65, %66, %67, %68}, %69, adds" FLAGS,          \
@@ -126,7 +133,8 @@ __device__ __forceinline__ void wgmma(float (&sums)[kCount], MatrixDescriptor a,
   }
 }
 
-// The same with each warp's rows of `a` in registers. A transposed `b` has a row for each element.
+// The same with each warp's rows of `a` in registers, and N from 16 on. A transposed `b` has a row
+// for each element.
 template <class T, bool kTransposed = false, int kCount>
 __device__ __forceinline__ void wgmma(float (&sums)[kCount], const Fragment& a, MatrixDescriptor b,
                                       bool adds) {

@@ -1,0 +1,36 @@
+// Decode for up to one MMA's rows: a CTA per multiprocessor, with mailboxes between the ops. Its
+// helper empties those of the next launch.
+#include "cuda/decode/batch_linear.cuh"
+#include "cuda/decode/kernel.cuh"
+#include "cuda/decode/mailbox.cuh"
+
+namespace warpfuse::cuda {
+namespace {
+
+static_assert(kMailboxRows == kMmaRows);
+
+template <class T, unsigned kFeatures>
+__global__ void __launch_bounds__(kFewRowsRegisters.threads(), 1)
+    decode_few_rows(const __grid_constant__ DecodeArguments arguments) {
+  const Mailboxes& mailboxes = arguments.mailboxes;
+  const auto work = [&]() WARPFUSE_INLINE {
+    BatchWorker<Mailbox, 1> worker(arguments);
+    run_ops<T, kFeatures>(worker, mailboxes.sets[claim_mailboxes(mailboxes)].ops,
+                          arguments.op_count);
+  };
+  run_warps</*kOneRow=*/false, kFewRowsRegisters>(
+      arguments, work, [&] { empty_mailboxes<32>(mailboxes, 1 - claim_mailboxes(mailboxes)); });
+}
+
+}  // namespace
+
+const void* few_rows_kernel(DType dtype, size_t feature_set) {
+  void (*kernel)(DecodeArguments) = nullptr;
+  with_16_bit_type(dtype, [&]<class T>() {
+    with_feature_set(feature_set,
+                     [&]<unsigned kFeatures>() { kernel = decode_few_rows<T, kFeatures>; });
+  });
+  return reinterpret_cast<const void*>(kernel);
+}
+
+}  // namespace warpfuse::cuda

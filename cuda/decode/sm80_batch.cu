@@ -1,0 +1,36 @@
+// Decode for any range of ops and up to kDecodeRows rows, on GPUs without wgmma: a CTA per
+// multiprocessor, with the grid barrier's warp as its helper.
+#include "cuda/common/launch.cuh"
+#include "cuda/decode/batch_linear.cuh"
+#include "cuda/decode/grid_barrier.cuh"
+#include "cuda/decode/kernel.cuh"
+
+namespace warpfuse::cuda {
+namespace {
+
+template <class T, unsigned kFeatures>
+__global__ void __launch_bounds__(RegisterSplit{}.threads(), 1)
+    decode_batch(const __grid_constant__ DecodeArguments arguments) {
+  if constexpr (!kCompiledForSm90) {
+    const auto work = [&]() WARPFUSE_INLINE {
+      BatchWorker<GridBarrier, kDecodeRows / kMmaRows> worker(arguments);
+      run_ops<T, kFeatures>(worker, arguments.ops, arguments.op_count);
+      worker.handoff.finish();
+    };
+    run_warps</*kOneRow=*/false, RegisterSplit{}>(arguments, work,
+                                                  [&] { run_barrier_warp(arguments.arrivals); });
+  }
+}
+
+}  // namespace
+
+const void* sm80_batch_kernel(DType dtype, size_t feature_set) {
+  void (*kernel)(DecodeArguments) = nullptr;
+  with_16_bit_type(dtype, [&]<class T>() {
+    with_feature_set(feature_set,
+                     [&]<unsigned kFeatures>() { kernel = decode_batch<T, kFeatures>; });
+  });
+  return reinterpret_cast<const void*>(kernel);
+}
+
+}  // namespace warpfuse::cuda

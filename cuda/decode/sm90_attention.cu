@@ -1,0 +1,112 @@
+// Wide decode's attention: the persistent kernel's two steps, as a kernel each.
+#include "cuda/common/launch.cuh"
+#include "cuda/decode/attention.cuh"
+#include "cuda/decode/loader.cuh"
+#include "cuda/decode/wide.h"
+
+namespace warpfuse::cuda {
+namespace {
+
+constexpr int kThreads = kWorkerThreads + 32;  // and the loader
+constexpr int kMergeThreads = 256;
+
+struct Shared : DecodeShared {
+  Row wide_rows[kWideRows];
+};
+
+constexpr int kRingOffset = round_up<int>(sizeof(Shared), kBlockRowBytes);
+constexpr int kRingBuffers = 11;
+constexpr size_t kSharedBytes = kRingOffset + kRingBuffers * kPlainBufferBytes;
+static_assert(kRingBuffers <= kMaxRingBuffers && kSharedBytes <= 227 << 10);
+
+struct WideWorker : WorkerBase {
+  using WorkerBase::WorkerBase;
+
+  KernelBoundary handoff;
+};
+
+template <class T, class Cached, int kHeadChunks>
+__global__ void __launch_bounds__(kThreads, 1)
+    attend(const __grid_constant__ AttentionOp op, const Pass pass) {
+  if constexpr (kCompiledForSm90) {
+    // The workers wait for the kernel that wrote the cache, so only a row's last block is fresh
+    Row* rows = static_cast<Shared&>(decode_shared()).wide_rows;
+    bool follows_own_row = false;
+    static_assert(kWideRows <= kThreads);
+    if (threadIdx.x < pass.row_count) {
+      Row& row = rows[threadIdx.x] = pass.rows[threadIdx.x];
+      follows_own_row = row.first_fresh < row.position;
+      row.first_fresh = row.position;
+    }
+    set_up_ring();
+    const bool loads_fresh_tokens = __syncthreads_or(follows_own_row);
+    launch_next_grid();
+
+    const RingShape shape{kRingOffset, kRingBuffers, kPlainBufferBytes};
+    const CtaRank cta = CtaRank::of(blockIdx.x, gridDim.x, 0);
+    if (__shfl_sync(kAllLanes, warp_index(), 0) < kWorkerWarps) {
+      WideWorker worker(shape, rows, pass.row_count);
+      worker.cta = cta;
+      wait_for_prior_grid();
+      attend_to_splits<T, Cached, kHeadChunks>(worker, op);
+    } else {
+      if (loads_fresh_tokens) wait_for_prior_grid();
+      RingProducer ring(shape);
+      load_cache(ring, op, rows, pass.row_count, cta);
+      ring.wait_until_in_flight(0);
+    }
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMergeThreads)
+    merge_all_splits(const __grid_constant__ AttentionOp op, const Pass pass) {
+  if constexpr (kCompiledForSm90) {
+    launch_next_grid();
+    const unsigned item = blockIdx.x * kMergeThreads + threadIdx.x;
+    const unsigned pairs = op.output_pitch / 2;
+    const int index = item / pairs;
+    if (index >= pass.row_count) return;
+    const Row row = pass.rows[index];
+    wait_for_prior_grid();
+    KernelBoundary handoff;
+    merge_splits<T>(op, index, row, item % pairs, handoff);
+  }
+}
+
+auto attention_kernel(DType dtype, const CacheLayout& layout) {
+  void (*kernel)(AttentionOp, Pass) = nullptr;
+  with_16_bit_type(dtype, [&]<class T>() {
+    const bool narrow = layout.head_chunks == 1;
+    kernel = layout.fp8 ? (narrow ? attend<T, uint8_t, 1> : attend<T, uint8_t, 2>)
+                        : (narrow ? attend<T, T, 1> : attend<T, T, 2>);
+  });
+  return kernel;
+}
+
+// Rows of equal length repeat a pattern of long and short work items. If its period shared a factor
+// with the number of CTAs, some of those would get only long ones.
+int count_ctas(int multiprocessors) {
+  int ctas = multiprocessors;
+  while (ctas > 1 && (ctas % 2 == 0 || ctas % 3 == 0)) --ctas;
+  return ctas;
+}
+
+}  // namespace
+
+void prepare_wide_attention(const PassContext& context, const AttentionOp& op) {
+  allow_shared_memory(reinterpret_cast<const void*>(attention_kernel(context.dtype, op.layout)),
+                      kSharedBytes);
+}
+
+void launch_wide_attention(const PassContext& context, const AttentionOp& op, const Pass& pass) {
+  launch_dependent(context, attention_kernel(context.dtype, op.layout),
+                   {count_ctas(context.multiprocessors), kThreads, kSharedBytes}, op, pass);
+  with_16_bit_type(context.dtype, [&]<class T>() {
+    launch_dependent(context, merge_all_splits<T>,
+                     {ceil_div(pass.row_count * op.output_pitch / 2, kMergeThreads), kMergeThreads},
+                     op, pass);
+  });
+}
+
+}  // namespace warpfuse::cuda

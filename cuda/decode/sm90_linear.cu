@@ -1,0 +1,333 @@
+// Wide decode's Linear: TMA and wgmma, with the sums of schedule.h in their order.
+//
+// In the persistent kernel each worker warp has a chain of K: every eighth block. Here a warp has a
+// tile to itself and runs through the chains one after another. wgmma rounds as mma.sync does.
+#include <algorithm>
+
+#include "cuda/common/epilogue.cuh"
+#include "cuda/common/launch.cuh"
+#include "cuda/common/ptx/copy.cuh"
+#include "cuda/common/sm90_pipeline.cuh"
+#include "cuda/common/tensor_map.h"
+#include "cuda/decode/block_product.cuh"
+#include "cuda/decode/wide.h"
+
+namespace warpfuse::cuda {
+namespace {
+
+static_assert(kWideTiles == kConsumerThreads / 32);
+
+struct LinearArguments {
+  CUtensorMap codes, scales, inputs;  // each is [K iteration][tile or row][place in the iteration]
+  LinearOp op;                        // stores, or gates
+  int row_count;
+};
+
+// A CTA's tiles by some rows, over one split of K. Both may reach past the end.
+struct WorkItem {
+  int first_tile, first_row, split;
+};
+
+// A buffer of the pipeline has the codes of a few blocks of one chain, then their scales, and from
+// kInputsOffset on their inputs.
+template <int kRows>
+struct Shape {
+  static constexpr int kMostBlocks = kRows <= 32 ? 4 : kWidestRows / kRows;
+  static constexpr int kInputBytes = kRows * kBlockRowBytes;  // of a block
+  static constexpr int kInputsOffset =
+      kPlainBufferBytes + kMostBlocks * kWideTiles * 2 * kScaleSetBytes;
+  static constexpr int kBufferBytes = kInputsOffset + kMostBlocks * kInputBytes;
+  using Buffers = Pipeline<(224 << 10) / kBufferBytes, kBufferBytes>;
+
+  // A thread holds a total, a chain's sums and the products in flight. The wider forms need the
+  // producers' registers for that.
+  static constexpr int kProductsInFlight = kRows == kWidestRows ? 1 : 2;
+  static constexpr bool kPassesRegisters = kRows >= 64;
+  static constexpr int kThreads = kPassesRegisters ? kPipelineThreads : kConsumerThreads + 2 * 32;
+
+  WARPFUSE_HOST_DEVICE static constexpr int blocks_per_buffer(QuantType type) {
+    return iterations_per_buffer(type) < kMostBlocks ? iterations_per_buffer(type) : kMostBlocks;
+  }
+};
+
+WARPFUSE_HOST_DEVICE int count_items(const PackedMatrix& matrix, int row_tiles) {
+  return row_tiles * k_splits(matrix) * ceil_div(matrix.tiles, kWideTiles);
+}
+
+template <class T, int kRows>
+class WideLinear {
+  using Tile = Shape<kRows>;
+  using Sums = float[kRows / 2];
+
+ public:
+  __device__ __forceinline__ WideLinear(const LinearArguments& arguments,
+                                        const typename Tile::Buffers& buffers)
+      : arguments_(arguments), next_(buffers) {}
+
+  // Weights depend on no kernel, so they fill the pipeline while the one before still runs.
+  __device__ __forceinline__ void produce() {
+    if (threadIdx.x == kConsumerThreads) load_weights();
+    if (threadIdx.x == kConsumerThreads + 32) load_inputs();
+  }
+
+  __device__ __forceinline__ void consume() {
+    wait_for_prior_grid();
+    for_each_item([&](WorkItem item) WARPFUSE_INLINE {
+      Sums total = {};
+      with_block_type<T>(matrix().layout, [&]<class Block>() WARPFUSE_INLINE {
+        for_each_chain(item, [&](int chain) WARPFUSE_INLINE { add_chain<Block>(chain, total); });
+      });
+      if (arguments_.op.epilogue == Epilogue::kStore)
+        return finish<Epilogue::kStore, Activation{}>(item, total);
+      with_activation(arguments_.op.activation, [&]<Activation kKind>() WARPFUSE_INLINE {
+        finish<Epilogue::kActivateGated, kKind>(item, total);
+      });
+    });
+  }
+
+ private:
+  __device__ __forceinline__ const PackedMatrix& matrix() const { return arguments_.op.matrix; }
+
+  // Rows vary fastest, so that the CTAs that need the same weights read them at the same time.
+  template <class Visitor>
+  __device__ __forceinline__ void for_each_item(Visitor visit) const {
+    const unsigned row_tiles = ceil_div(arguments_.row_count, kRows);
+    const unsigned splits = k_splits(matrix());
+#pragma unroll 1
+    for (int index = blockIdx.x; index < count_items(matrix(), row_tiles); index += gridDim.x) {
+      visit(WorkItem{.first_tile = static_cast<int>(index / row_tiles / splits * kWideTiles),
+                     .first_row = static_cast<int>(index % row_tiles * kRows),
+                     .split = static_cast<int>(index / row_tiles % splits)});
+    }
+  }
+
+  template <class Visitor>
+  __device__ __forceinline__ void for_each_chain(WorkItem item, Visitor visit) const {
+    const int chains = kWorkerWarps / k_splits(matrix());
+#pragma unroll 1
+    for (int chain = item.split * chains; chain < (item.split + 1) * chains; ++chain) visit(chain);
+  }
+
+  // A producer's way through the pipeline. `load(item, chain, iteration)` copies `bytes` per block.
+  template <class Load>
+  __device__ __forceinline__ void fill_buffers(int bytes, Load load) {
+    const int blocks = Tile::blocks_per_buffer(matrix().layout.type);
+    for_each_item([&](WorkItem item) {
+      for_each_chain(item, [&](int chain) {
+#pragma unroll 1
+        for (int iteration = 0; iteration < chain_blocks(matrix(), chain); iteration += blocks) {
+          next_.claim(blocks * bytes);
+          load(item, chain, iteration);
+          next_.advance();
+        }
+      });
+    });
+  }
+
+  __device__ __forceinline__ void load_weights() {
+    const TileLayout layout = matrix().layout;
+    const int code_bytes = Tile::blocks_per_buffer(layout.type) * kWideTiles * layout.block_bytes;
+    const uint64_t policy = ptx::evict_first_policy();
+    fill_buffers(kWideTiles * (layout.block_bytes + layout.scale_bytes),
+                 [&](WorkItem item, int chain, int iteration) {
+                   const auto load = [&](const CUtensorMap& map, int from, int to) {
+                     ptx::tma_load(next_.data() + to, map, {from / 8, item.first_tile, iteration},
+                                   next_.full(), policy);
+                   };
+                   load(arguments_.codes, layout.block_offset(chain), 0);
+                   if (layout.scale_bytes > 0)
+                     load(arguments_.scales, layout.scales_offset(chain), code_bytes);
+                 });
+  }
+
+  __device__ __forceinline__ void load_inputs() {
+    ptx::prefetch_tensor_map(arguments_.inputs);
+    wait_for_prior_grid();
+    fill_buffers(Tile::kInputBytes, [&](WorkItem item, int chain, int iteration) {
+      ptx::tma_load(next_.data() + Tile::kInputsOffset, arguments_.inputs,
+                    int3{chain * kBlockColumns, item.first_row, iteration}, next_.full());
+    });
+  }
+
+  template <class Block>
+  __device__ __forceinline__ void add_chain(int chain, Sums& total) {
+    constexpr int kBlocks = Tile::blocks_per_buffer(Block::kType);
+    Sums sums = {};
+    Sums products[Tile::kProductsInFlight];
+#pragma unroll
+    for (Sums& product : products) ptx::clear(product);
+#pragma unroll 1
+    for (int left = chain_blocks(matrix(), chain); left > 0; left -= kBlocks) {
+      add_buffer<Block>(next_.acquire(), left, products, sums);
+      next_.release();
+      next_.advance();
+    }
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) total[i] += sums[i] * Block::kSumsFactor;
+  }
+
+  // Each quantisation group of a block gives a product. A chain's last buffer may reach past its
+  // end, and the products of those blocks are dropped.
+  template <class Block>
+  __device__ __forceinline__ void add_buffer(uint32_t buffer, int blocks_left,
+                                             Sums (&products)[Tile::kProductsInFlight],
+                                             Sums& sums) const {
+    constexpr int kBlocks = Tile::blocks_per_buffer(Block::kType);
+    constexpr int kLag = Tile::kProductsInFlight - 1;
+    constexpr int kGroupSteps = kBlockSteps / Block::kGroups;
+    const auto inputs = ptx::MatrixDescriptor::at(buffer + Tile::kInputsOffset);
+
+    float2 scales[kBlocks * Block::kGroups];
+    const auto add_product = [&](int index) WARPFUSE_INLINE {
+      Sums& product = products[index % Tile::kProductsInFlight];
+      ptx::fence_operands(product);
+      if (index >= Block::kGroups && index / Block::kGroups >= blocks_left) return;
+#pragma unroll
+      for (int i = 0; i < kRows / 2; ++i)
+        sums[i] = fmaf(product[i], i % 4 < 2 ? scales[index].x : scales[index].y, sums[i]);
+    };
+
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      // Dequantise, while the tensor cores work on the block before or for the other warpgroup
+      const Block weights = load_block<Block>(buffer, block);
+#pragma unroll
+      for (int group = 0; group < Block::kGroups; ++group) {
+        const int index = block * Block::kGroups + group;
+        scales[index] = weights.scales(group);
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int step = group * kGroupSteps; step < (group + 1) * kGroupSteps; ++step) {
+          ptx::wgmma<T>(products[index % Tile::kProductsInFlight], weights.step(step),
+                        inputs + (block * Tile::kInputBytes + step * kStepBytes),
+                        step % kGroupSteps != 0);
+        }
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<kLag>();
+        if (index >= kLag) add_product(index - kLag);
+      }
+    }
+    if constexpr (kLag > 0) {
+      ptx::wgmma_wait<0>();
+      add_product(kBlocks * Block::kGroups - 1);
+    }
+  }
+
+  template <class Block>
+  __device__ __forceinline__ static Block load_block(uint32_t buffer, int block) {
+    constexpr int kCodeBytes = kBlockElements * bits_of(Block::kType) / 8;
+    constexpr int kScaleBytes = Block::kGroups * kScaleSetBytes;
+    constexpr int kBlocks = Tile::blocks_per_buffer(Block::kType);
+    const int scales_start = kWideTiles * ((kBlocks - block) * kCodeBytes + block * kScaleBytes);
+    WeightFragments stored;
+    Block::load(stored, buffer + block * kWideTiles * kCodeBytes, 0,
+                {.codes = warp_index() * kCodeBytes + lane_index() * 16,
+                 .scales = scales_start + warp_index() * kScaleBytes + lane_index() / 4 * 8});
+    return {stored, 0};
+  }
+
+  // Each split has rows of its own in the output.
+  template <Epilogue kEpilogue, Activation kActivation>
+  __device__ __forceinline__ void finish(WorkItem item, const Sums& total) const {
+    const int tile = item.first_tile + warp_index();
+    if (tile >= matrix().tiles) return;
+    const PairEpilogue<T> epilogue(arguments_.op, tile * kTilePairs + lane_index() / 4, kEpilogue,
+                                   kActivation);
+    KernelBoundary handoff;
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) {
+      const int row = item.first_row + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+      const int first = i / 2 * 4 + i % 2;
+      const PairTarget target =
+          epilogue.prepare(item.split * arguments_.row_count + row, {}, handoff);
+      if (row < arguments_.row_count)
+        epilogue.finish(target, {total[first], total[first + 2]}, handoff);
+    }
+  }
+
+  const LinearArguments& arguments_;
+  typename Tile::Buffers::Cursor next_;
+};
+
+template <class T, int kRows>
+__global__ void __launch_bounds__(Shape<kRows>::kThreads, 1)
+    sm90_linear(const __grid_constant__ LinearArguments arguments) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(ptx::kSwizzleBytes) std::byte memory[];
+  auto& buffers = *reinterpret_cast<typename Shape<kRows>::Buffers*>(memory);
+  if (threadIdx.x == 0) buffers.set_up(/*producers=*/2);
+  __syncthreads();
+  launch_next_grid();
+
+  WideLinear<T, kRows> linear(arguments, buffers);
+  run_roles<Shape<kRows>::kPassesRegisters>([&] { linear.produce(); },
+                                   [&]() WARPFUSE_INLINE { linear.consume(); });
+#endif
+}
+
+struct Variant {
+  void (*kernel)(LinearArguments);
+  int rows;
+  int threads;
+  size_t shared_bytes;
+  int (*blocks_per_buffer)(QuantType);
+};
+
+template <int kRows>
+Variant variant(DType dtype) {
+  using Tile = Shape<kRows>;
+  Variant result{nullptr, kRows, Tile::kThreads, sizeof(typename Tile::Buffers),
+                 Tile::blocks_per_buffer};
+  with_16_bit_type(dtype, [&]<class T>() { result.kernel = sm90_linear<T, kRows>; });
+  return result;
+}
+
+std::array<Variant, 4> variants(DType dtype) {
+  return {variant<16>(dtype), variant<32>(dtype), variant<64>(dtype), variant<kWidestRows>(dtype)};
+}
+
+CUtensorMap map_weights(const PackedMatrix& matrix, uint32_t box_bytes, uint32_t blocks) {
+  const uint64_t iteration_bytes = matrix.layout.bytes(kWorkerWarps);
+  return map_plain({matrix.data,
+                    {iteration_bytes / 8, static_cast<uint64_t>(matrix.tiles),
+                     static_cast<uint64_t>(k_iterations(matrix))},
+                    {matrix.tile_bytes(), iteration_bytes},
+                    {box_bytes / 8, kWideTiles, blocks}});
+}
+
+CUtensorMap map_inputs(const LinearOp& op, uint64_t rows, uint32_t box_rows, uint32_t blocks) {
+  return map_swizzled(
+      {op.operand<void>(),
+       {kWorkerWarps * kBlockColumns, rows, static_cast<uint64_t>(k_iterations(op.matrix))},
+       {static_cast<uint64_t>(op.matrix.blocks) * kBlockRowBytes, kIterationInputBytes},
+       {kBlockColumns, box_rows, blocks}});
+}
+
+}  // namespace
+
+void prepare_wide_linear(const PassContext& context) {
+  for (const Variant& each : variants(context.dtype))
+    allow_shared_memory(reinterpret_cast<const void*>(each.kernel), each.shared_bytes);
+}
+
+void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pass& pass) {
+  const auto all = variants(context.dtype);
+  const Variant& best = *std::ranges::find_if(
+      all, [&](const Variant& each) { return each.rows >= std::min(pass.row_count, kWidestRows); });
+
+  const PackedMatrix& matrix = op.matrix;
+  const int blocks = best.blocks_per_buffer(matrix.layout.type);
+  LinearArguments arguments{.codes = map_weights(matrix, matrix.layout.block_bytes, blocks),
+                            .inputs = map_inputs(op, pass.row_count, best.rows, blocks),
+                            .op = op,
+                            .row_count = pass.row_count};
+  if (matrix.layout.scale_bytes > 0)
+    arguments.scales = map_weights(matrix, matrix.layout.scale_bytes, blocks);
+
+  // No more CTAs than shorten the longest one's work
+  const int items = count_items(matrix, ceil_div(pass.row_count, best.rows));
+  const int ctas = ceil_div(items, ceil_div(items, context.multiprocessors));
+  launch_dependent(context, best.kernel, {ctas, best.threads, best.shared_bytes}, arguments);
+}
+
+}  // namespace warpfuse::cuda

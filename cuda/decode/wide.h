@@ -1,0 +1,36 @@
+// Wide decode, for sm_90a: generated rows with a launch for each op, and the bits of the persistent
+// kernel. Each kernel starts on its weights or its cache while the one before it still runs.
+#pragma once
+
+#include "cuda/common/pass.h"
+#include "cuda/decode/schedule.h"
+
+namespace warpfuse::cuda {
+
+// A CTA multiplies up to this many rows.
+inline constexpr int kWidestRows = 128;
+
+// These load the kernels, which a step must not wait for.
+void prepare_wide_linear(const PassContext& context);
+void prepare_wide_attention(const PassContext& context, const AttentionOp& op);
+
+// Takes only Epilogue::kStore and kActivateGated. Each of the k_splits() has rows of its own in the
+// output.
+void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pass& pass);
+
+// Adds those up from PassContext::partial_sums, and runs the op's epilogue.
+void launch_split_k_reduction(const PassContext& context, const LinearOp& op, const Pass& pass);
+
+// The same for Epilogue::kAddResidual, and then the norm of the Linear that reads the result.
+void launch_split_k_reduction(const PassContext& context, const LinearOp& op,
+                              const LinearOp& reader, const Pass& pass);
+
+void launch_wide_attention(const PassContext& context, const AttentionOp& op, const Pass& pass);
+
+// Whether launch_wide_linear() finishes an op by itself.
+inline bool needs_no_reduction(const LinearOp& op) {
+  return k_splits(op.matrix) == 1 &&
+         (op.epilogue == Epilogue::kStore || op.epilogue == Epilogue::kActivateGated);
+}
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,121 @@
+#include "cuda/runtime/decoder.h"
+
+#include <algorithm>
+
+#include "cuda/common/trace.h"
+#include "cuda/decode/wide.h"
+
+namespace warpfuse::cuda {
+namespace {
+
+// Those of a row and of all before it.
+int splits_through(const Row& row) { return row.first_split + row.position / kSplitTokens + 1; }
+
+// Whether `reader` is a Linear that norms the residual that `writer` leaves.
+bool norms_result(const Op& reader, const LinearOp& writer) {
+  return writer.epilogue == Epilogue::kAddResidual && reader.kind == OpKind::kLinear &&
+         reader.linear.has_norm() && reader.linear.input == writer.output;
+}
+
+void run_wide_linear(const PassContext& context, std::span<const PrefillOp> ops, size_t index,
+                     const Pass& pass) {
+  const LinearOp& op = ops[index].linear;
+  const bool is_normed = index > 0 && ops[index - 1].kind == OpKind::kLinear &&
+                         norms_result(ops[index], ops[index - 1].linear);
+  if (op.has_norm() && !is_normed) launch_norm(context, op, pass);
+  if (needs_no_reduction(op)) return launch_wide_linear(context, op, pass);
+
+  LinearOp product = op;
+  product.bias = nullptr;
+  product.epilogue = Epilogue::kStore;
+  product.output = context.partial_sums;
+  launch_wide_linear(context, product, pass);
+  if (index + 1 < ops.size() && norms_result(ops[index + 1], op))
+    return launch_split_k_reduction(context, op, ops[index + 1].linear, pass);
+  launch_split_k_reduction(context, op, pass);
+}
+
+void run_wide(const PassContext& context, std::span<const PrefillOp> ops, const Pass& pass) {
+  for (size_t index = 0; index < ops.size(); ++index) {
+    const TraceRange range(ops[index].name);
+    visit_op(ops[index],
+             Overloaded{[&](const EmbedOp& op) { launch_embed(context, op, pass); },
+                        [&](const GatherOp& op) { launch_gather(context, op, pass); },
+                        [&](const LinearOp&) { run_wide_linear(context, ops, index, pass); },
+                        [&](const NormHeadsOp& op) { launch_norm_heads(context, op, pass); },
+                        [&](const AttentionOp& op) { launch_wide_attention(context, op, pass); }});
+  }
+  check(cudaGetLastError(), "launching the decode kernels");
+}
+
+}  // namespace
+
+Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaOptions& options,
+                 SpinLimit spin_limit)
+    : scratch_(scratch),
+      context_(context),
+      launch_per_stage_(options.launch_per_stage),
+      head_index_(static_cast<int>(scratch.program.ops.size()) - 1),
+      kernel_({.dtype = context.dtype,
+               .ops = scratch.program.ops,
+               .ctas = options.multiprocessors,
+               .shared_bytes = options.shared_bytes,
+               .mailboxes = scratch.mailboxes}),
+      arguments_{.arrivals = scratch.arrivals, .spin_limit = spin_limit} {
+  if (!context.sm90) return;
+  prepare_wide_linear(context);
+  for (const Op& op : scratch.program.ops) {
+    if (op.kind == OpKind::kAttention) prepare_wide_attention(context, op.attention);
+  }
+}
+
+int Decoder::most_rows() const {
+  return std::min(scratch_.logit_rows, context_.sm90 ? kWideRows : kDecodeRows);
+}
+
+bool Decoder::add(std::span<Row>& rows, Row row) const {
+  const bool continues = !rows.empty() && rows.back().slot == row.slot;
+  row.first_fresh = continues ? rows.back().first_fresh : row.position;
+  row.residual = static_cast<int>(rows.size());
+  row.first_split = rows.empty() ? 0 : splits_through(rows.back());
+  if (std::ssize(rows) == most_rows() || splits_through(row) > scratch_.splits) return false;
+  rows = {rows.data(), rows.size() + 1};
+  rows.back() = row;
+  return true;
+}
+
+void Decoder::run_model(std::span<const Row> rows, bool with_head) {
+  const int op_count = head_index_ + (with_head ? 1 : 0);
+  if (launch_per_stage_ || rows.size() > kMailboxRows ||
+      splits_through(rows.back()) > scratch_.mailbox_splits) {
+    return run_ops(rows, 0, op_count);
+  }
+  const TraceRange range("model");
+  set_rows(rows);
+  arguments_.op_count = op_count;
+  kernel_.launch_with_mailboxes(arguments_, context_.stream);
+}
+
+void Decoder::run_head(std::span<const Row> rows) { run_ops(rows, head_index_, head_index_ + 1); }
+
+void Decoder::set_rows(std::span<const Row> rows) {
+  std::ranges::copy(rows, arguments_.rows);
+  arguments_.row_count = static_cast<int>(rows.size());
+}
+
+void Decoder::run_ops(std::span<const Row> rows, int first_op, int end_op) {
+  if (context_.sm90) {
+    send(scratch_.lists.decode_rows, rows.data(), rows.size(), context_.stream);
+    return run_wide(context_, std::span(scratch_.prefill_ops).subspan(first_op, end_op - first_op),
+                    {scratch_.lists.decode_rows, static_cast<int>(rows.size())});
+  }
+  set_rows(rows);
+  arguments_.op_count = launch_per_stage_ ? 1 : end_op - first_op;
+  for (int op = first_op; op < end_op; op += arguments_.op_count) {
+    const TraceRange range(arguments_.op_count == 1 ? scratch_.prefill_ops[op].name : "model");
+    arguments_.ops = scratch_.program.on_device + op;
+    kernel_.launch_with_barriers(arguments_, context_.stream);
+  }
+}
+
+}  // namespace warpfuse::cuda

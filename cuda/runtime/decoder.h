@@ -1,0 +1,41 @@
+// Running generated rows, and the head of any row, on the kernel that suits their number. All give
+// the same bits.
+#pragma once
+
+#include <span>
+
+#include "cuda/runtime/cuda_device.h"
+#include "cuda/runtime/scratch.h"
+
+namespace warpfuse::cuda {
+
+class Decoder {
+ public:
+  Decoder(const Scratch& scratch, const PassContext& context, const CudaOptions& options,
+          SpinLimit spin_limit);
+
+  // Of one pass, which reads the weights once.
+  int most_rows() const;
+
+  // Adds `row` to the rows of a pass, unless that is full. `rows` is pinned memory with room to
+  // grow, and lasts as long as the step.
+  bool add(std::span<Row>& rows, Row row) const;
+
+  // All ops, or all but the head, for rows that add() has collected.
+  void run_model(std::span<const Row> rows, bool with_head);
+
+  void run_head(std::span<const Row> rows);
+
+ private:
+  void set_rows(std::span<const Row> rows);
+  void run_ops(std::span<const Row> rows, int first_op, int end_op);
+
+  const Scratch& scratch_;
+  const PassContext& context_;
+  const bool launch_per_stage_;
+  const int head_index_;
+  const DecodeKernel kernel_;
+  DecodeArguments arguments_;
+};
+
+}  // namespace warpfuse::cuda
