@@ -107,6 +107,6 @@ run_ctest() {
   PATH=$build_venv/bin:$PATH ctest --test-dir "$1" --output-on-failure --no-tests=error \
     --parallel "$(nproc)" --output-log "$1/ctest.log"
   echo "The slowest, in seconds:"
-  sed -En 's/.* Test +#[0-9]+: (.*[^.]) \.* +Passed +([0-9.]+) sec$/\2 \1/p' "$1/ctest.log" |
+  sed -En 's/.* Test +#[0-9]+: (.*[^. ]) \.* +Passed +([0-9.]+) sec$/\2 \1/p' "$1/ctest.log" |
     sort -rn | sed -n 1,10p
 }

@@ -103,7 +103,7 @@ def test_fp32_gives_the_same_64_greedy_tokens(model, device):
     [
         ("gpt2", "fp16", 0.0003),
         ("gpt2", "int8", 0.001),
-        ("gpt2", "int4", 0.07),  # it is 0.058 on WikiText-2, and 0.089 with groups of 128
+        ("gpt2", "int4", 0.07),  # 0.051 here; on WikiText-2 0.058, or 0.089 with groups of 128
         ("smollm2", "fp16", 0.0003),
         ("smollm2", "bf16", 0.001),
     ],
