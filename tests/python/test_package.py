@@ -13,7 +13,7 @@ from warpfuse import _native
 
 # Every Linux system has these. A build without pip also links the system's PCRE2.
 SYSTEM_LIBRARIES = r"(ld-linux.*|lib(c|dl|gcc_s|m|pcre2-8|pthread|rt|stdc\+\+))\.so\.\d+"
-# Of pybind11's metaclass, its stand-in for a missing constructor, and a slot that Python 3.12 names.
+# Of pybind11's metaclass, its stand-in for a missing constructor, and a slot named from 3.12 on.
 PYBIND11_FINDINGS = r"metaclass differs$|__init__ .* \*args parameter|__buffer__ is not present at"
 
 
