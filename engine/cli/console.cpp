@@ -61,6 +61,7 @@ void print(std::string_view text) {
   const std::string shown = isatty(STDOUT_FILENO) == 1 ? escape_controls(text) : std::string(text);
   if (std::fwrite(shown.data(), shown.size(), 1, stdout) == 1 && std::fflush(stdout) == 0) return;
   if (errno == EPIPE) throw OutputClosed();
+  if (errno == EBADF) fail<Error>("standard output is closed; send it to a terminal, pipe or file");
   fail<Error>("cannot write to standard output: ", std::generic_category().message(errno),
               "; make room, or send it elsewhere");
 }

@@ -27,7 +27,7 @@ Guards& guards() {
 BusGuard::BusGuard(std::span<std::byte> mapping) : mapping_(mapping) {
   const std::lock_guard lock(guards().mutex);
   guards().all.insert(this);
-  if (guards().all.size() > 1) return;
+  if (guards().all.size() > 1 || is_installed()) return;
   struct sigaction action = {};
   action.sa_sigaction = handle;
   action.sa_flags = SA_SIGINFO | SA_ONSTACK;
@@ -37,10 +37,14 @@ BusGuard::BusGuard(std::span<std::byte> mapping) : mapping_(mapping) {
 BusGuard::~BusGuard() {
   const std::lock_guard lock(guards().mutex);
   guards().all.erase(this);
-  if (!guards().all.empty()) return;
+  if (guards().all.empty() && is_installed()) sigaction(SIGBUS, &guards().previous, nullptr);
+}
+
+// Others may have replaced the handler, or put it back, since.
+bool BusGuard::is_installed() {
   struct sigaction current = {};
   sigaction(SIGBUS, nullptr, &current);
-  if (current.sa_sigaction == handle) sigaction(SIGBUS, &guards().previous, nullptr);
+  return current.sa_sigaction == handle;
 }
 
 // Returning repeats the instruction that faulted. A signal that was sent must be sent again.

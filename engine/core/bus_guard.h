@@ -20,6 +20,7 @@ class BusGuard {
   bool faulted() const { return faulted_; }
 
  private:
+  static bool is_installed();
   static void handle(int number, siginfo_t* info, void* context);
   bool absorb(const void* address);
 

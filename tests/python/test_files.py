@@ -252,12 +252,15 @@ def test_text_that_is_not_utf8_is_named_with_its_cure(cli, folder, encoding):
         InferenceEngine(folder)
 
 
-def test_a_closed_standard_input_is_named_by_both_commands(cli, clean):
+@pytest.mark.parametrize(("closing", "name"), [("<&-", "input"), (">&-", "output")])
+def test_a_closed_stream_is_named_by_both_commands(cli, clean, closing, name):
     generate = ["generate", clean, "-"]
     for words in ([cli, *generate], [*WARPFUSE, *generate], chat_command(clean)):
-        result = run("sh", "-c", '"$@" <&-', "sh", *words)
+        result = run("sh", "-c", f'"$@" --max-tokens=2 {closing}', "sh", *words, input=b"a")
         assert (result.returncode, result.stdout) == (1, b"")
-        assert re.fullmatch(rb"warpfuse: standard input is closed; .*\n", result.stderr)
+        assert re.fullmatch(
+            f"(llama .*\n)?warpfuse: standard {name} is closed; .*\n", result.stderr.decode()
+        )
 
 
 def test_too_many_open_files_are_named_as_the_cause(clean):

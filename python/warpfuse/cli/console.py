@@ -18,7 +18,7 @@ def hold_closed_streams() -> None:
 def write(text: str) -> None:
     """Writes a result in UTF-8, and flushes. A terminal is shown control characters as text."""
     if sys.stdout is None:
-        raise Error("standard output is closed; send it to a terminal, a pipe or a file")
+        raise Error("standard output is closed; send it to a terminal, pipe or file")
     shown = escape_controls(text) if sys.stdout.isatty() else text
     try:
         sys.stdout.buffer.write(shown.encode(errors="surrogateescape"))
