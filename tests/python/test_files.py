@@ -18,7 +18,7 @@ from permissions import read_only
 from processes import run_python
 from test_quantize import QUICK, TEXT, add_tokenizer
 from tiny_models import edit_json, random_model
-from warpfuse import Error, InferenceEngine, ModelError, _native, quantize
+from warpfuse import Error, InferenceEngine, ModelError, quantize
 from warpfuse.cli import main
 
 WARPFUSE = [sys.executable, "-m", "warpfuse"]
@@ -290,14 +290,12 @@ def shown_on_a_terminal(words, **options):
         return shown.read(4096).decode()
 
 
-@pytest.mark.parametrize("control", ["\x1b", "\x07", "\r", "\x7f"])
-def test_a_terminal_is_shown_a_models_control_characters_as_text(cli, clean, control):
-    [token] = _native.Tokenizer(clean / "tokenizer.json").encode(control, add_special_tokens=False)
-    generate = [cli, "generate", clean, "a", "--max-tokens=1", f"--logit-bias={token}=100"]
-    chat = chat_command(clean, f"--regex=\\x{ord(control):02x}")
-    for words in (generate, chat):
-        assert f"\n\\u{ord(control):04x}\n" in shown_on_a_terminal(words, input=b"a")
-        assert output_of(*words, input=b"a") == f"{control}\n".encode()
+def test_a_terminal_is_shown_a_models_control_characters_as_text(clean):
+    flag = r"--regex=\x1bc\x07\ra\t\x7f\x9bé"
+    for words in ([*WARPFUSE, "generate", clean, "a", flag], chat_command(clean, flag)):
+        shown = shown_on_a_terminal(words, input=b"a")
+        assert "\n\\u001bc\\u0007\\u000da\t\\u007f\\u009bé\n" in shown
+        assert output_of(*words, input=b"a").decode() == "\x1bc\x07\ra\t\x7f\x9bé\n"
 
 
 def test_an_error_shows_control_characters_as_text(cli, tmp_path):
