@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 MODEL = "test/model"
 COMMAND = [sys.executable, "-m", "warpfuse", "serve"]
+MAIN = "import sys, warpfuse.cli\nsys.exit(warpfuse.cli.main())"
 LONG = {"prompt": "a", "max_tokens": 100_000, "ignore_eos": True}
 
 
@@ -53,8 +54,7 @@ class Server:
 @contextmanager
 def serving(folder, *flags, prelude=None):
     """Also checks that the server logs no traceback. It first runs the Python code `prelude`."""
-    main = "import sys, warpfuse.cli\nsys.exit(warpfuse.cli.main())"
-    command = [sys.executable, "-c", f"{prelude}\n{main}", "serve"] if prelude else COMMAND
+    command = [sys.executable, "-c", f"{prelude}\n{MAIN}", "serve"] if prelude else COMMAND
     command = [*command, folder, "--port", "0", "--model-name", MODEL, *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -131,7 +131,7 @@ OVERSIZED = {
     "message": ({"messages": [{"role": "user", "content": TEXT}]}, "more than 131072 tokens"),
     "past reply": ({"messages": [{"role": "assistant", "content": TEXT}]}, "more than 131072"),
     "messages": ({"messages": [{"role": "user", "content": "a"}] * 100_000}, "limit is 10000"),
-    "parts": ({"messages": [{"role": "user", "content": [{"text": ""}] * 100_000}]}, "is 10000"),
+    "parts": ({"messages": [{"role": "user", "content": [{"text": ""}] * 9000}] * 20}, "is 30000"),
     "biases": (
         {"prompt": "a", "logit_bias": dict.fromkeys(range(49152), 1), "n": 64},
         "logit_bias",

@@ -6,6 +6,7 @@ import random
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from contextlib import ExitStack
 
@@ -13,7 +14,7 @@ import httpx
 import openai
 import pytest
 
-from servers import COMMAND, LONG, MODEL, begin, connect, expect_error, serving
+from servers import COMMAND, LONG, MAIN, MODEL, begin, connect, expect_error, serving
 from warpfuse import InferenceEngine
 from warpfuse.server.admission import Admission
 from warpfuse.server.answer import Answer
@@ -256,6 +257,15 @@ def test_a_chat_without_a_limit_fits_a_small_cache_and_a_base_model_is_refused(f
         assert reply.json()["usage"]["total_tokens"] == 128
     with serving(gpt2_folder) as server:
         expect_error(server.post("chat/completions", json={"messages": HELLO}), 400, "generate")
+
+
+@pytest.mark.parametrize("package", ["fastapi", "prometheus_client", "uvicorn"])
+def test_a_missing_package_is_named_before_the_model_loads(tmp_path, package):
+    code = f"import sys; sys.modules[{package!r}] = None\n{MAIN}"
+    result = subprocess.run(
+        [sys.executable, "-c", code, "serve", tmp_path], capture_output=True, text=True
+    )
+    assert result.stderr.startswith(f"warpfuse: the server needs {package}; install it")
 
 
 def test_the_command_refuses_bad_flags_before_it_loads(tmp_path):

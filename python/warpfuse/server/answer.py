@@ -1,9 +1,9 @@
 """Runs a Call and sends its reply, for as long as the client stays."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -61,7 +61,8 @@ class Answer(Response):
             async with self._running(call) as streams:
                 if call.streams:
                     return await self._stream(call, streams, send)
-                completions = [await _end_of(stream) for stream in streams]
+                with _blaming_the_constraint():
+                    completions = [await stream.completion for stream in streams]
             # With log-probabilities it can have many megabytes.
             showing = _threads("reply", call.options["logprobs"] is not None)
             response = await _in_thread(showing, lambda: json_response(call.whole(completions)))
@@ -104,14 +105,14 @@ class Answer(Response):
             return _event(call.chunk([choice])) if choice else b""
 
         async def relay(index: int, stream: AsyncStream) -> Completion:
-            with suppress(ValueError):  # _end_of reports it
+            with _blaming_the_constraint():
                 async for event in stream.events(merge=True):
                     if event.prompt_logprobs:
                         await write(await _in_thread(_threads("reply", True), show, index, event))
                     elif data := show(index, event):
                         await write(data)
                     await asyncio.sleep(0)  # one that is always ready must not starve the others
-            completion = await _end_of(stream)
+                completion = await stream.completion
             await write(_event(call.chunk([call.last_choice(index, completion)])))
             return completion
 
@@ -146,9 +147,11 @@ def _event(value: Json) -> bytes:
     return b"data: " + encode(value) + b"\n\n"
 
 
-async def _end_of(stream: AsyncStream) -> Completion:
+@contextmanager
+def _blaming_the_constraint() -> Iterator[None]:
+    """A running request fails with a ValueError if its constraint leaves it no token."""
     try:
-        return await stream.completion
+        yield
     except ValueError as error:
         raise ApiError(str(error)) from None
 

@@ -72,7 +72,8 @@ class Call(ABC):
     def last_choice(self, index: int, completion: Completion) -> Json: ...
 
     def whole(self, completions: Sequence[Completion]) -> Json:
-        choices = [self.whole_choice(index, each) for index, each in enumerate(completions)]
+        # Lazy, so that each choice's objects are freed as soon as they are encoded.
+        choices = (self.whole_choice(index, each) for index, each in enumerate(completions))
         usage = self.usage(completions)
         return {**self._heading, "object": self.whole_object, "choices": choices, "usage": usage}
 

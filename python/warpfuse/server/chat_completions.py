@@ -112,13 +112,13 @@ class ChatCall(Call):
     def _logprobs(self, part: Event | Completion) -> Json | None:
         if not self._scores:
             return None
-        content = [
+        content = (  # lazy, as a reply's choices are
             {**self._entry(token, logprob), "top_logprobs": [self._entry(*x) for x in top.items()]}
             for token, logprob, top in zip(
                 part.token_ids, part.logprobs, part.top_logprobs, strict=True
             )
             if self.options["ignore_eos"] or token not in self.engine.info.eos_token_ids
-        ]
+        )
         return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> Json:

@@ -9,6 +9,8 @@ from pydantic_core import from_json
 
 from warpfuse.server.validation import Items, Json, Model, or_else, refuse
 
+MAX_PARTS = 30_000  # with the calls, of all messages
+
 
 class TextPart(Model):
     type: Literal["text", "refusal"] = "text"
@@ -49,7 +51,7 @@ class Message(Model):
     reasoning_content: str | None = None
     tool_calls: Items[PastCall] = Field([])
 
-    unsupported: ClassVar = {"audio": {}, "function_call": {}}
+    unsupported: ClassVar[Json] = {"audio": {}, "function_call": {}}
 
     @field_validator("content", mode="before")
     @classmethod
@@ -96,6 +98,15 @@ class Conversation(Model):
     ] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json | None = None
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_parts(cls, messages: object) -> object:
+        objects = [x for x in messages if isinstance(x, dict)] if isinstance(messages, list) else []
+        lists = (each.get(name) for each in objects for name in ("content", "tool_calls"))
+        if (count := sum(len(each) for each in lists if isinstance(each, list))) > MAX_PARTS:
+            refuse(f"has {count} parts and calls, and the limit is {MAX_PARTS}")
+        return messages
 
     @model_validator(mode="after")
     def _check_tool_choice(self) -> "Conversation":

@@ -13,7 +13,8 @@ import uvicorn
 
 from warpfuse.engine import InferenceEngine
 from warpfuse.errors import Error
-from warpfuse.server import create_app, log
+from warpfuse.server import log
+from warpfuse.server.app import Routes
 from warpfuse.server.connections import Connections
 from warpfuse.server.settings import ServerSettings
 
@@ -75,7 +76,7 @@ class _Server(uvicorn.Server):
         listener: socket.socket,
         drain_seconds: int,
     ) -> None:
-        app = create_app(engine, settings)
+        app = Routes(engine, settings).app()
         # uvicorn's warnings are of clients' mistakes, with which a client could fill the log.
         super().__init__(
             uvicorn.Config(

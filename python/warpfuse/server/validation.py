@@ -5,7 +5,15 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, NoReturn, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails, PydanticCustomError, from_json
 
 from warpfuse.server import log
@@ -17,13 +25,11 @@ T = TypeVar("T")
 M = TypeVar("M", bound="Model")
 
 Json = dict[str, Any]
-Items = Annotated[list[T], Field(max_length=MAX_ITEMS, fail_fast=True)]
 
 # By pydantic's type of error, where its own message speaks of Python.
 _PROBLEMS = {
     "missing": "is required",
     "too_short": "is empty; give at least one",
-    "too_long": "has {actual_length} items, and the limit is {max_length}",
     "greater_than_equal": "must be {ge} or more",
     "literal_error": "must be one of {expected}; {given} is not supported",
     "bool_type": "must be true or false, not {given}",
@@ -79,6 +85,16 @@ def or_else(problem: str) -> WrapValidator:
             refuse(problem)
 
     return WrapValidator(validate)
+
+
+def _check_count(items: object) -> object:
+    """pydantic's own max_length would first validate that many."""
+    if isinstance(items, list) and len(items) > MAX_ITEMS:
+        refuse(f"has {len(items)} items, and the limit is {MAX_ITEMS}")
+    return items
+
+
+Items = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_check_count)]
 
 
 def parse(model: type[M], body: bytes | bytearray) -> M:
