@@ -307,7 +307,7 @@ TEST_F(Quantized, InputsAreDeclaredOnlyInTheWeightsOwnCodes) {
 
   Specimen floats = fp8();
   floats.tensors["input_scale"] = filled(1, 1, "BF16", float_to_bf16(3));
-  EXPECT_EQ(declared(floats), RowQuantizer{QuantType::kFp8});
+  EXPECT_EQ(declared(floats), RowQuantizer{}) << "its inputs have a scale for each block";
   floats.settings += R"(, "activation_scheme": "static")";
   EXPECT_EQ(declared(floats), (RowQuantizer{QuantType::kFp8, 3}));
 }

@@ -35,7 +35,7 @@ TEST(EngineOptions, BadValuesAreRefusedByNameBeforeTheModelIsOpened) {
   refused({.precision = "fp16", .dtype = "bf16"}, {"dtype", "conflicts", "precision"});
   refused({.prefill = "int4"}, {"prefill \"int4\" is unknown", "\"int8\""});
   for (const char* precision : {"auto", "fp8"}) {
-    refused({.dtype = precision, .prefill = "fp8", .group_size = 128},
+    refused({.precision = precision, .prefill = "fp8", .group_size = 128},
             {"group_size conflicts with prefill \"fp8\""});
   }
   refused({.kv_cache_dtype = "int8"}, {"kv_cache_dtype \"int8\" is unknown", "\"fp8\""});
