@@ -18,7 +18,7 @@ namespace warpfuse::cuda {
 struct PairTarget {
   void* output;
   void* other;     // its place in the cache, if any, or in the op's `aux`
-  float2 operand;  // (cos, sin), or its values in `aux`
+  float2 operand;  // (cos, sin), or its values in `aux`, or values that change nothing
 };
 
 __device__ __forceinline__ size_t widening_multiply(unsigned a, unsigned b) {
@@ -97,16 +97,15 @@ __device__ __forceinline__ float gate_by_sigmoid(float x, float logit) {
 
 template <class T>
 __device__ __forceinline__ float activate(Activation activation, float x) {
-  return with_activation(activation, [x]<Activation kKind>() {
-    if constexpr (kKind == Activation::kSilu) {
-      return gate_by_sigmoid<T>(x, x);
-    } else if constexpr (kKind == Activation::kGeluTanh) {  // (1 + tanh(u)) / 2 = sigmoid(2u)
-      return gate_by_sigmoid<T>(x, x * fmaf(x * x, 0.071354816F, 1.5957691F));
-    } else {
-      static_assert(kKind == Activation::kGeluErf);
+  switch (activation) {
+    case Activation::kSilu:
+    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 = sigmoid(2u), which spares a branch
+      return gate_by_sigmoid<T>(
+          x, activation == Activation::kSilu ? x : x * fmaf(x * x, 0.071354816F, 1.5957691F));
+    case Activation::kGeluErf:
       return 0.5F * x * (1 + erff(x * 0.70710678F));
-    }
-  });
+  }
+  __builtin_unreachable();
 }
 
 // One pair of outputs, for any number of rows.
@@ -135,7 +134,8 @@ class PairEpilogue {
     const size_t place = widening_multiply(index, op_.pairs()) + pair_;
     void* output = static_cast<std::byte*>(op_.output) + place * bytes_per_pair(kind_, sizeof(T));
     if (kind_ == Epilogue::kAppendToCache) return head_pair_.for_row(op_.target, row, output);
-    if (!reads_aux(kind_)) return {output, nullptr, {0, 0}};
+    const float neutral = kind_ == Epilogue::kActivate ? 1 : 0;
+    if (!reads_aux(kind_)) return {output, nullptr, {neutral, neutral}};
     return {output, const_cast<float2*>(op_.aux + place), handoff.peek(op_.aux + place)};
   }
 
@@ -145,28 +145,29 @@ class PairEpilogue {
     return {sums.x + bias_.x, sums.y + bias_.y};
   }
 
+  // This is on the way from one op to the next, where each branch shows, so kinds share their code.
   template <class Handoff>
   __device__ __forceinline__ void finish(PairTarget target, float2 sums, Handoff& handoff) const {
     const float2 y = biased(sums);
     const auto activated = [&](float x) { return activate<T>(activation_, x); };
-    with_epilogue(kind_, [&]<Epilogue kKind>() WARPFUSE_INLINE {
-      using enum Epilogue;
-      if constexpr (reads_aux(kKind))
-        handoff.confirm(target.operand, static_cast<const float2*>(target.other));
-      const float2 aux = target.operand;
-      if constexpr (kKind == kStore || kKind == kAddResidual) {
-        handoff.send(target.output, float2{aux.x + y.x, aux.y + y.y});
-      } else if constexpr (kKind == kActivate) {
-        handoff.send(target.output, make_pair<T>(activated(y.x), activated(y.y)));
-      } else if constexpr (kKind == kActivateGated) {
-        handoff.send(target.output, static_cast<T>(activated(y.x) * y.y));
-      } else if constexpr (kKind == kActivateTimes) {
-        handoff.send(target.output, make_pair<T>(activated(y.x) * aux.x, activated(y.y) * aux.y));
-      } else {
-        static_assert(kKind == kAppendToCache);
-        rotate_and_append<T>(target, y, op_.target.layout.fp8, handoff);
-      }
-    });
+    float2& aux = target.operand;
+    switch (kind_) {
+      case Epilogue::kStore:
+      case Epilogue::kAddResidual:
+        handoff.confirm(aux, static_cast<const float2*>(target.other));
+        return handoff.send(target.output, float2{aux.x + y.x, aux.y + y.y});
+      case Epilogue::kAppendToCache:
+        return rotate_and_append<T>(target, y, op_.target.layout.fp8, handoff);
+      case Epilogue::kActivateGated:
+        return handoff.send(target.output, static_cast<T>(activated(y.x) * y.y));
+      case Epilogue::kActivateTimes:
+        handoff.confirm(aux, static_cast<const float2*>(target.other));
+        [[fallthrough]];
+      case Epilogue::kActivate:
+        return handoff.send(target.output,
+                            make_pair<T>(activated(y.x) * aux.x, activated(y.y) * aux.y));
+    }
+    __builtin_unreachable();
   }
 
  private:

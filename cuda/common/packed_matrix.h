@@ -32,6 +32,8 @@ struct TileLayout {
             kBlockElements * bits_of(format.type) / 8};
   }
 
+  // For a type that is known only at run time, bits_of() would read a table in global memory.
+  WARPFUSE_HOST_DEVICE int bits() const { return block_bytes / (kBlockElements / 8); }
   WARPFUSE_HOST_DEVICE bool has_half_groups() const { return scale_bytes > kScaleSetBytes; }
 
   WARPFUSE_HOST_DEVICE int block_offset(int block) const {
@@ -83,14 +85,16 @@ struct PackedMatrix {
     const int second = output % 2;
     const int odd = input % 2;
     const int right = input / 8 % 2;
-    if (bits_of(layout.type) == 4) return {lane + 32 * step, 16 * odd + 8 * right + 4 * second};
+    if (layout.bits() == 4) return {lane + 32 * step, 16 * odd + 8 * right + 4 * second};
     return {lane + 32 * (2 * step + second), 16 * right + 8 * odd};
   }
 
   WARPFUSE_HOST_DEVICE float dequantize(int output, int input) const {
     const auto [word, shift] = code_of(output, input);
-    const uint32_t mask = (1U << bits_of(layout.type)) - 1;
-    return weight_of(layout.type, *word >> shift & mask, *scale_of(output, input));
+    const GroupScale group = *scale_of(output, input);
+    const uint32_t code = *word >> shift & ((1U << layout.bits()) - 1);
+    return with_quant_type(layout.type,
+                           [&]<QuantType kType>() { return weight_of(kType, code, group); });
   }
 };
 

@@ -37,7 +37,7 @@ __device__ __forceinline__ void load_tile_groups(RingProducer& ring, const Packe
                                                  CtaRank cta) {
   const int tile_bytes = matrix.tile_bytes();
   const int iteration_bytes = matrix.layout.bytes(kWorkerWarps);
-  const int per_buffer = iterations_per_buffer(matrix.layout.type);
+  const int per_buffer = iterations_per_buffer(matrix.layout);
   for (int first = cta.rank; first < matrix.tiles; first += kGroupTiles * cta.ctas) {
     const int tiles = tiles_in_group(first, matrix, cta);
     for (int done = 0; done < tile_bytes; done += iteration_bytes) {

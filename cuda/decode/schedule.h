@@ -95,8 +95,12 @@ WARPFUSE_HOST_DEVICE constexpr int iterations_per_buffer(QuantType type) {
   return 16 / bits_of(type);
 }
 
+WARPFUSE_HOST_DEVICE int iterations_per_buffer(const TileLayout& layout) {
+  return 16 / layout.bits();
+}
+
 WARPFUSE_HOST_DEVICE int buffer_bytes_for(const TileLayout& layout) {
-  return layout.bytes(iterations_per_buffer(layout.type) * kWorkerWarps);
+  return layout.bytes(iterations_per_buffer(layout) * kWorkerWarps);
 }
 
 // For one row a warp runs this many K iterations at once, so that their latencies overlap.

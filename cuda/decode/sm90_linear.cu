@@ -45,8 +45,8 @@ struct Shape {
   static constexpr bool kPassesRegisters = kRows >= 64;
   static constexpr int kThreads = kPassesRegisters ? kPipelineThreads : kConsumerThreads + 2 * 32;
 
-  WARPFUSE_HOST_DEVICE static constexpr int blocks_per_buffer(QuantType type) {
-    return iterations_per_buffer(type) < kMostBlocks ? iterations_per_buffer(type) : kMostBlocks;
+  WARPFUSE_HOST_DEVICE static constexpr int blocks_per_buffer(int bits) {
+    return 16 / bits < kMostBlocks ? 16 / bits : kMostBlocks;
   }
 };
 
@@ -111,7 +111,7 @@ class WideLinear {
   // A producer's way through the pipeline. `load(item, chain, iteration)` copies `bytes` per block.
   template <class Load>
   __device__ __forceinline__ void fill_buffers(int bytes, Load load) {
-    const int blocks = Tile::blocks_per_buffer(matrix().layout.type);
+    const int blocks = Tile::blocks_per_buffer(matrix().layout.bits());
     for_each_item([&](WorkItem item) {
       for_each_chain(item, [&](int chain) {
 #pragma unroll 1
@@ -126,7 +126,7 @@ class WideLinear {
 
   __device__ __forceinline__ void load_weights() {
     const TileLayout layout = matrix().layout;
-    const int code_bytes = Tile::blocks_per_buffer(layout.type) * kWideTiles * layout.block_bytes;
+    const int code_bytes = Tile::blocks_per_buffer(layout.bits()) * kWideTiles * layout.block_bytes;
     const uint64_t policy = ptx::evict_first_policy();
     fill_buffers(kWideTiles * (layout.block_bytes + layout.scale_bytes),
                  [&](WorkItem item, int chain, int iteration) {
@@ -151,7 +151,7 @@ class WideLinear {
 
   template <class Block>
   __device__ __forceinline__ void add_chain(int chain, Sums& total) {
-    constexpr int kBlocks = Tile::blocks_per_buffer(Block::kType);
+    constexpr int kBlocks = Tile::blocks_per_buffer(bits_of(Block::kType));
     Sums sums = {};
     Sums products[Tile::kProductsInFlight];
 #pragma unroll
@@ -172,7 +172,7 @@ class WideLinear {
   __device__ __forceinline__ void add_buffer(uint32_t buffer, int blocks_left,
                                              Sums (&products)[Tile::kProductsInFlight],
                                              Sums& sums) const {
-    constexpr int kBlocks = Tile::blocks_per_buffer(Block::kType);
+    constexpr int kBlocks = Tile::blocks_per_buffer(bits_of(Block::kType));
     constexpr int kLag = Tile::kProductsInFlight - 1;
     constexpr int kGroupSteps = kBlockSteps / Block::kGroups;
     const auto inputs = ptx::MatrixDescriptor::at(buffer + Tile::kInputsOffset);
@@ -217,7 +217,7 @@ class WideLinear {
   __device__ __forceinline__ static Block load_block(uint32_t buffer, int block) {
     constexpr int kCodeBytes = kBlockElements * bits_of(Block::kType) / 8;
     constexpr int kScaleBytes = Block::kGroups * kScaleSetBytes;
-    constexpr int kBlocks = Tile::blocks_per_buffer(Block::kType);
+    constexpr int kBlocks = Tile::blocks_per_buffer(bits_of(Block::kType));
     const int scales_start = kWideTiles * ((kBlocks - block) * kCodeBytes + block * kScaleBytes);
     WeightFragments stored;
     Block::load(stored, buffer + block * kWideTiles * kCodeBytes, 0,
@@ -261,7 +261,7 @@ __global__ void __launch_bounds__(Shape<kRows>::kThreads, 1)
 
   WideLinear<T, kRows> linear(arguments, buffers);
   run_roles<Shape<kRows>::kPassesRegisters>([&] { linear.produce(); },
-                                   [&]() WARPFUSE_INLINE { linear.consume(); });
+                                            [&]() WARPFUSE_INLINE { linear.consume(); });
 #endif
 }
 
@@ -270,7 +270,7 @@ struct Variant {
   int rows;
   int threads;
   size_t shared_bytes;
-  int (*blocks_per_buffer)(QuantType);
+  int (*blocks_per_buffer)(int bits);
 };
 
 template <int kRows>
@@ -316,7 +316,7 @@ void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pa
       all, [&](const Variant& each) { return each.rows >= std::min(pass.row_count, kWidestRows); });
 
   const PackedMatrix& matrix = op.matrix;
-  const int blocks = best.blocks_per_buffer(matrix.layout.type);
+  const int blocks = best.blocks_per_buffer(matrix.layout.bits());
   LinearArguments arguments{.codes = map_weights(matrix, matrix.layout.block_bytes, blocks),
                             .inputs = map_inputs(op, pass.row_count, best.rows, blocks),
                             .op = op,

@@ -92,6 +92,7 @@ void Decoder::run_model(std::span<const Row> rows, bool with_head) {
   }
   const TraceRange range("model");
   set_rows(rows);
+  arguments_.ops = scratch_.program.on_device;
   arguments_.op_count = op_count;
   kernel_.launch_with_mailboxes(arguments_, context_.stream);
 }
