@@ -30,7 +30,7 @@ Deployment deploy_for_bench(const Arguments& arguments) {
   options.prefix_cache = repeats_prompts(arguments);
   Deployment deployment = arguments.shape ? deploy(RandomShape{*arguments.shape}, options)
                                           : deploy(arguments.operands[0], options);
-  largest.check_context(deployment);
+  largest.prepare(deployment);
   return deployment;
 }
 

@@ -35,7 +35,8 @@ EngineOptions BenchRun::make_room(EngineOptions options) const {
   return options;
 }
 
-void BenchRun::check_context(const Deployment& deployment) const {
+void BenchRun::prepare(Deployment& deployment) const {
+  deployment.pace = {};
   const int64_t context = context_needed(deployment.config.max_rows - batch);
   if (context > deployment.info.max_context) {
     fail<std::invalid_argument>("a run takes ", context, " tokens of context, but max_context is ",

@@ -21,8 +21,8 @@ struct BenchRun {
   // With a batch and a pool so large that no request waits.
   EngineOptions make_room(EngineOptions options) const;
 
-  // Refuses a context so short that a request would end early.
-  void check_context(const Deployment& deployment) const;
+  // Lets prompts fill whole steps. Refuses a context so short that a request would end early.
+  void prepare(Deployment& deployment) const;
 
   // Runs all requests to their end, on an engine loaded with `config`, and gives the last.
   Completion run(Engine& engine, const BackendConfig& config, uint64_t seed) const;

@@ -40,6 +40,9 @@ class CpuDevice final : public Device {
 
   bool asynchronous() const override { return false; }
 
+  // About a fifth of a second.
+  double prompt_work_per_step() const override { return 3e9 * processor_.threads; }
+
   // The C library's search for a byte that is absent is a read at the processor's full width.
   double measure_bandwidth() const override {
     constexpr size_t kTaskBytes = size_t{1} << 20;

@@ -5,14 +5,17 @@ warpfuse_layer(runtime
     drafter.cpp
     engine.cpp
     generation_loop.cpp
+    mask_workers.cpp
     masker.cpp
     option_table.cpp
     options.cpp
     output_text.cpp
     page_pool.cpp
     prefix_index.cpp
+    prompt_pace.cpp
     request.cpp
     scheduler.cpp
+    sequence_state.cpp
     stream.cpp
     task.cpp
   USES text checkpoint cpu cuda

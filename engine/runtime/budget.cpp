@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <numeric>
 
 #include "core/error.h"
+#include "model/cache_groups.h"
 #include "model/recipe.h"
 #include "runtime/options.h"
 #include "runtime/page_pool.h"
@@ -11,10 +13,11 @@
 namespace warpfuse {
 namespace {
 
-constexpr int kDefaultTokens = 32768;   // the most that max_context and the pool take unasked
+constexpr double kPoolShare = 0.85;     // of what is free after the load, for a pool that grows
+constexpr int kAmpleTokens = 32768;     // a pool that memory holds to less is warned of
 constexpr int64_t kMaxPages = 1 << 23;  // keeps the pool's tokens within an int
 
-// Enough rows to keep the matrix units busy, and few enough that running streams barely pause.
+// Enough rows to keep the matrix units busy, and few enough that a new request soon has its turn.
 constexpr int kGpuRows = 2048;
 constexpr int kCpuRows = 2 * kMinPromptRows;
 
@@ -23,7 +26,7 @@ std::string bytes_text(double bytes) {
                 bytes / 1e9, " GB)");
 }
 
-// Chooses the sizes of one model on one device.
+// Chooses the sizes of one model on one device. It counts pages for each cache group.
 class Budget {
  public:
   Budget(const Device& device, const Plan& plan, DType dtype, const EngineOptions& options)
@@ -32,49 +35,64 @@ class Budget {
         dtype_(dtype),
         fp8_cache_(choose_fp8_cache(options, dtype, device.is_gpu())),
         options_(options),
-        context_(
-            options.max_context.value_or(std::min(plan.dimensions.max_positions, kDefaultTokens))),
+        context_(options.max_context.value_or(plan.dimensions.max_positions)),
         free_bytes_(device.free_bytes()) {}
 
   BackendConfig fit() const {
     const int64_t wanted = wanted_pages();
     const int64_t pages = options_.kv_cache_tokens ? wanted : shrink(wanted);
     const BackendConfig config = config_for(pages);
-    if (pages > config.pages || device_.memory_for(plan_, config).total() > free_bytes_) {
-      fail_to_fit(config, static_cast<double>(pages) / config.pages);
+    if (pages > pages_of(config) || device_.memory_for(plan_, config).total() > free_bytes_) {
+      fail_to_fit(config, static_cast<double>(pages) / pages_of(config));
     }
-    if (pages < wanted) warn_of_shrinking(config_for(wanted), config);
+    if (pages < std::min<int64_t>(wanted, pages_for(kAmpleTokens))) {
+      warn_of_shrinking(config_for(wanted), config);
+    }
     return config;
   }
 
  private:
   int64_t wanted_pages() const {
     if (options_.kv_cache_tokens) return pages_for(*options_.kv_cache_tokens);
-    const int64_t one_request = pages_for(context_);
-    return std::max(one_request,
-                    std::min<int64_t>(one_request * options_.max_batch, pages_for(kDefaultTokens)));
+    return pages_for<int64_t>(context_) * options_.max_batch;
   }
 
-  // A default leaves some memory to the driver and to the rest of the program.
-  int64_t shrink(int64_t pages) const {
-    const size_t allowance = free_bytes_ - std::min(free_bytes_ / 16, size_t{512} << 20);
-    const int64_t fewest = options_.max_context ? pages_for(context_) : 1;
-    while (pages > fewest && device_.memory_for(plan_, config_for(pages)).total() > allowance) {
-      pages = std::max(fewest, pages * 7 / 8);
+  // The most pages, up to `most`, that keep to the pool's share.
+  int64_t shrink(int64_t most) const {
+    const auto fits = [&](int64_t pages) {
+      const BackendConfig config = config_for(pages);
+      const MemoryUse memory = device_.memory_for(plan_, config);
+      const double spare = static_cast<double>(free_bytes_) -
+                           static_cast<double>(memory.weight_bytes + memory.scratch_bytes);
+      return pages == pages_of(config) &&
+             static_cast<double>(memory.kv_cache_bytes) <= kPoolShare * spare;
+    };
+    if (fits(most)) return most;
+    int64_t fewest = options_.max_context ? pages_for(context_) : 1;
+    while (most - fewest > 1) {
+      const int64_t middle = std::midpoint(fewest, most);
+      (fits(middle) ? fewest : most) = middle;
     }
-    return pages;
+    return fewest;
+  }
+
+  int pages_of(const BackendConfig& config) const {
+    return config.pages / group_caches(plan_, config.max_context).count();
   }
 
   BackendConfig config_for(int64_t wanted_pages) const {
-    const auto pages = static_cast<int>(std::min(wanted_pages, kMaxPages));
-    const int slots = std::min(options_.max_batch, pages);  // a request takes a page at least
     const bool context_follows_pool = !options_.max_context && !options_.kv_cache_tokens;
+    const auto context = static_cast<int>(
+        context_follows_pool ? std::min<int64_t>(context_, wanted_pages * kPageTokens) : context_);
+    const int groups = group_caches(plan_, context).count();
+    const auto pages = static_cast<int>(std::min(wanted_pages, kMaxPages / groups));
+    const int slots = std::min(options_.max_batch, pages);  // a request takes a page at least
     return {
         .dtype = dtype_,
-        .max_context = context_follows_pool ? std::min(context_, pages * kPageTokens) : context_,
+        .max_context = context,
         .slots = slots,
-        .pages = pages,
-        .committed_pages = pages,
+        .pages = pages * groups,
+        .committed_pages = options_.kv_cache_tokens ? pages * groups : 0,
         .max_rows = std::max(device_.is_gpu() ? kGpuRows : kCpuRows, slots + kMinPromptRows),
         .fp8_cache = fp8_cache_,
         .poll = options_.poll,
@@ -111,7 +129,7 @@ class Budget {
     const auto mention = [&](std::string_view option, int before, int after) {
       if (after < before) text += concat(", ", option, " shrank from ", before, " to ", after);
     };
-    mention("kv_cache_tokens", from.pages * kPageTokens, to.pages * kPageTokens);
+    mention("kv_cache_tokens", pages_of(from) * kPageTokens, pages_of(to) * kPageTokens);
     mention("max_context", from.max_context, to.max_context);
     mention("max_batch", from.slots, to.slots);
     warn(options_, text);

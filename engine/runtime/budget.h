@@ -9,8 +9,8 @@ namespace warpfuse {
 // A step has at least this many rows left for prompts, however many requests are decoding.
 inline constexpr int kMinPromptRows = 128;
 
-// Sizes that the options leave unset shrink, with a warning. Throws DeviceError if that is not
-// enough.
+// Sizes that the options leave unset are what fits, with a warning if that is little. Throws
+// DeviceError if even the least does not.
 BackendConfig fit_to_memory(const Device& device, const Plan& plan, DType dtype,
                             const EngineOptions& options);
 

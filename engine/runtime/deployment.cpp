@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/mapped_file.h"
+#include "model/cache_groups.h"
 #include "model/column_weights.h"
 #include "runtime/budget.h"
 #include "runtime/options.h"
@@ -76,7 +77,8 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
       .weight_bytes = memory.weight_bytes,
       .kv_cache_bytes = memory.kv_cache_bytes,
       .scratch_bytes = memory.scratch_bytes,
-      .kv_cache_tokens = int64_t{config.pages} * kPageTokens,
+      .kv_cache_tokens =
+          int64_t{config.pages / group_caches(plan, config.max_context).count()} * kPageTokens,
       .max_context = config.max_context,
       .max_batch = config.slots,
       .vocab_size = dimensions.vocab_size,
@@ -89,15 +91,12 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
       .eos_token_ids = checkpoint.generation.eos_tokens,
       .kv_cache_dtype = std::string(config.fp8_cache ? "fp8" : name_of(dtype)),
   };
-  return {std::move(checkpoint),
-          std::move(tokenizer),
-          std::move(device),
-          std::move(plan),
-          std::move(config),
-          std::move(info),
-          options.threads.value_or(0),
-          options.prefix_cache,
-          options.speculate};
+  PromptPace pace(plan, device->prompt_work_per_step());
+  return {std::move(checkpoint),       std::move(tokenizer),
+          std::move(device),           std::move(plan),
+          std::move(config),           std::move(info),
+          options.threads.value_or(0), options.prefix_cache,
+          options.speculate,           std::move(pace)};
 }
 
 std::unique_ptr<Backend> load(const Deployment& deployment) {

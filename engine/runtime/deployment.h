@@ -8,6 +8,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "model/backend.h"
+#include "runtime/prompt_pace.h"
 #include "text/tokenizer.h"
 
 namespace warpfuse {
@@ -23,6 +24,7 @@ struct Deployment {
   int threads = 0;  // as ThreadPool takes them
   bool prefix_cache = false;
   int speculate = 0;
+  PromptPace pace;
 };
 
 Deployment deploy(const std::filesystem::path& model, const EngineOptions& options);

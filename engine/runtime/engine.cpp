@@ -27,12 +27,11 @@ struct LoadedModel {
               deployment.tokenizer,
               deployment.prefix_cache,
               deployment.speculate},
-        loop(load(deployment), deployment.config, deployment.device->asynchronous()) {}
+        loop(load(deployment), deployment) {}
 
   // The logits or the scores of a prompt.
   std::vector<float> evaluate(const Prompt& prompt, Goal goal, const EvaluateOptions& options) {
-    const RowKind kind = options.decode_path ? RowKind::kGenerated : RowKind::kPrompt;
-    const auto request = std::make_shared<Request>(tasks.evaluation(prompt, goal, kind));
+    const auto request = std::make_shared<Request>(tasks.evaluation(prompt, goal, options));
     loop.submit({request});
     try {
       do {

@@ -3,16 +3,32 @@
 #include <utility>
 
 #include "core/error.h"
+#include "model/cache_groups.h"
 
 namespace warpfuse {
+namespace {
+
+// How often a device without memory is asked again, and a stalled loop looks for cancelled
+// requests.
+constexpr std::chrono::milliseconds kRetryInterval{20};
+
+std::vector<int> windows_of(const Deployment& deployment) {
+  std::vector<int> windows;
+  const CacheGroups groups = group_caches(deployment.plan, deployment.config.max_context);
+  for (const CacheGroup& group : groups.groups) windows.push_back(group.window);
+  return windows;
+}
+
+}  // namespace
 
 void fail_closed() { fail<Error>("the engine is closed; create a new one"); }
 
-GenerationLoop::GenerationLoop(std::unique_ptr<Backend> backend, const BackendConfig& config,
-                               bool run_ahead)
-    : scheduler_(config),
+GenerationLoop::GenerationLoop(std::unique_ptr<Backend> backend, const Deployment& deployment)
+    : scheduler_(deployment.config, windows_of(deployment), deployment.pace,
+                 [this](int pages) { return grow(pages); }),
       backend_(std::move(backend)),
-      depth_(run_ahead ? kMaxStepsInFlight : 1),
+      depth_(deployment.device->asynchronous() ? kMaxStepsInFlight : 1),
+      masks_([this] { wake(); }),
       thread_([this] { run(); }) {}
 
 GenerationLoop::~GenerationLoop() { stop(); }
@@ -22,6 +38,14 @@ void GenerationLoop::submit(RequestQueue requests) {
     const std::lock_guard lock(mutex_);
     check_alive();
     arrivals_.splice(arrivals_.end(), requests);
+  }
+  wake();
+}
+
+void GenerationLoop::wake() {
+  {
+    const std::lock_guard lock(mutex_);
+    woken_ = true;
   }
   on_work_.notify_one();
 }
@@ -44,14 +68,15 @@ void GenerationLoop::stop() {
     const std::lock_guard lock(mutex_);
     if (std::exchange(stopping_, true)) return;
   }
-  on_work_.notify_one();
+  wake();
   thread_.join();
+  masks_.stop();
   backend_.reset();
 }
 
 void GenerationLoop::run() {
   try {
-    while (take_arrivals()) advance();
+    for (bool stalled = false; take_arrivals(stalled);) stalled = !advance();
     scheduler_.end_all(
         std::make_exception_ptr(Error("the engine was closed before this request had ended")));
     while (scheduler_.steps_in_flight() > 0) scheduler_.finish_step(backend_->collect());
@@ -66,8 +91,11 @@ void GenerationLoop::run() {
 }
 
 // Sleeps while there is nothing to do. False when it is time to stop.
-bool GenerationLoop::take_arrivals() {
+bool GenerationLoop::take_arrivals(bool stalled) {
   std::unique_lock lock(mutex_);
+  if (stalled && !scheduler_.idle())
+    on_work_.wait_for(lock, kRetryInterval, [&] { return woken_; });
+  woken_ = false;
   on_work_.wait(lock, [&] {
     scheduler_.enqueue(arrivals_);
     stats_ = scheduler_.stats();
@@ -76,20 +104,46 @@ bool GenerationLoop::take_arrivals() {
   return !stopping_;
 }
 
-// Starts a step if there is one, and waits for the oldest unless another could start first.
-void GenerationLoop::advance() {
-  for (const auto& [slot, task] : scheduler_.admit()) {
-    backend_->open(slot, task->sampler, task->biases, task->prompt, {});
+// Starts a step if there is one, and waits for the oldest unless another could start first. False
+// if it could do neither, as when every request waits for memory or for its mask.
+bool GenerationLoop::advance() {
+  for (const auto& [slot, request] : scheduler_.admit()) {
+    const Task& task = request->task();
+    backend_->open(slot, task.sampler, task.biases, task.prompt, request->generated());
+    request->return_mask();
   }
-  scheduler_.for_each_running([&](int slot, Request& request) {
-    const std::span<const uint32_t> allowed = request.next_mask();
-    if (!allowed.empty()) backend_->mask(slot, allowed, request.task().biases);
-  });
+  update_masks();
+  const Clock::time_point start = Clock::now();
   if (const Batch batch = scheduler_.start_step(); !batch.segments.empty()) {
     backend_->submit(batch);
-    if (scheduler_.steps_in_flight() < depth_) return;
+    if (scheduler_.steps_in_flight() < depth_) return true;
   }
-  if (scheduler_.steps_in_flight() > 0) scheduler_.finish_step(backend_->collect());
+  if (scheduler_.steps_in_flight() == 0) return false;
+  scheduler_.finish_step(backend_->collect());
+  step_time_ = Clock::now() - start;
+  return true;
+}
+
+// A row whose mask is late sits the step out. A short wait spares most rows that.
+void GenerationLoop::update_masks() {
+  bool asked = false;
+  scheduler_.for_each_running([&](int /*slot*/, const std::shared_ptr<Request>& request) {
+    if (!request->claim_mask()) return;
+    masks_.ask(request);
+    asked = true;
+  });
+  if (asked) masks_.wait_for(step_time_ / 8);
+  scheduler_.for_each_running([&](int slot, const std::shared_ptr<Request>& request) {
+    const std::span<const uint32_t> allowed = request->take_mask();
+    if (!allowed.empty()) backend_->mask(slot, allowed, request->task().biases);
+  });
+}
+
+int GenerationLoop::grow(int pages) {
+  if (Clock::now() < next_growth_) return backend_->grow(0);
+  const int grown = backend_->grow(pages);
+  if (grown < pages) next_growth_ = Clock::now() + kRetryInterval;
+  return grown;
 }
 
 }  // namespace warpfuse

@@ -8,6 +8,8 @@
 #include <thread>
 
 #include "model/backend.h"
+#include "runtime/deployment.h"
+#include "runtime/mask_workers.h"
 #include "runtime/scheduler.h"
 
 namespace warpfuse {
@@ -16,8 +18,8 @@ namespace warpfuse {
 
 class GenerationLoop {
  public:
-  // With `run_ahead`, a step is submitted while the one before it still runs.
-  GenerationLoop(std::unique_ptr<Backend> backend, const BackendConfig& config, bool run_ahead);
+  // On an asynchronous device, a step is submitted while the one before it still runs.
+  GenerationLoop(std::unique_ptr<Backend> backend, const Deployment& deployment);
   ~GenerationLoop();
 
   // The requests reach the scheduler together. Throws once the loop has stopped or failed.
@@ -32,22 +34,29 @@ class GenerationLoop {
  private:
   void check_alive() const;
   void run();
-  bool take_arrivals();
-  void advance();
+  void wake();
+  bool take_arrivals(bool stalled);
+  bool advance();
+  void update_masks();
+  int grow(int pages);
 
   // The thread's own. A back end that failed may still write logits into requests, so it goes
   // first.
   Scheduler scheduler_;
   std::unique_ptr<Backend> backend_;
-  const int depth_;  // steps to keep in flight
+  const int depth_;                // steps to keep in flight
+  Clock::duration step_time_{};    // of the latest step
+  Clock::time_point next_growth_;  // after the device has refused one
 
   std::mutex mutex_;
   std::condition_variable on_work_;
   RequestQueue arrivals_;
   EngineStats stats_;  // without the arrivals
+  bool woken_ = false;
   bool stopping_ = false;
   std::exception_ptr failure_;
 
+  MaskWorkers masks_;
   std::thread thread_;
 };
 

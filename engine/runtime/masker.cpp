@@ -11,17 +11,16 @@ namespace warpfuse {
 Masker::Masker(const Task& task)
     : task_(task), allowed_(ceil_div(task.vocab_size, kMaskWordBits)) {}
 
-std::span<const uint32_t> Masker::update(std::span<const int32_t> output) {
-  seen_ = std::ssize(output);
+bool Masker::update(std::span<const int32_t> output) {
   std::ranges::fill(allowed_, 0U);
   task_.mask(output, allowed_);
   if (task_.vocab_size % kMaskWordBits != 0) allowed_.back() &= mask_bit(task_.vocab_size) - 1;
-  if (!allows_any()) return {};
+  if (!allows_any()) return false;
 
   for (const auto& [token, bias] : task_.biases) {
     if (bias == kBanned) allowed_[token / kMaskWordBits] &= ~mask_bit(token);
   }
-  if (allows_any()) return allowed_;
+  if (allows_any()) return true;
   fail<std::invalid_argument>("after ", output.size(), " tokens, logit_bias bans every token that ",
                               "the request's constraint allows; ban fewer");
 }

@@ -14,7 +14,7 @@ OptionTable<EngineOptions> engine_options() {
     {"kv_cache_dtype", &E::kv_cache_dtype, "DTYPE", "auto, which follows the activations, or fp8"},
     {"max_context", &E::max_context, "N", "prompt plus output tokens of one request"},
     {"max_batch", &E::max_batch, "N", "requests decoded together"},
-    {"kv_cache_tokens", &E::kv_cache_tokens, "N", "size of the KV cache that all requests share"},
+    {"kv_cache_tokens", &E::kv_cache_tokens, "N", "size of the KV cache that all requests share (it grows with use)"},
     {"prefix_cache", &E::prefix_cache, "", "reuse the pages of earlier prompts"},
     {"speculate", &E::speculate, "N", "the most tokens to draft in a step, by lookup in the context"},
     {"threads", &E::threads, "N", "for the CPU (the cores that this process may use)"},

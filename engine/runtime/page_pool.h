@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <list>
-#include <span>
 #include <vector>
 
 #include "model/batch.h"
@@ -16,50 +16,48 @@ constexpr Int pages_for(Int tokens) {
   return tokens == 0 ? 0 : (tokens - 1) / kPageTokens + 1;
 }
 
-// One sequence's pages.
-struct HeldPages {
-  std::vector<int32_t> pages;
-  int shared = 0;  // of the first ones, which have been reused or offered
-  Prefix prefix;   // that those hold
-};
-
-// A page that nobody holds keeps its prefix until it is needed for something else. No call
-// allocates, provided that a table has the capacity for its pages.
+// A page that nobody holds keeps its prefix, and is evicted only when the pool cannot grow. Only
+// the constructor and growing allocate.
 class PagePool {
  public:
-  explicit PagePool(int pages);
+  using Grow = std::function<int(int pages)>;  // as Backend::grow()
 
-  // Gives an empty table `count` pages, or none and returns false. It reuses what it can of
-  // `prompt`. The table shares pages only with those of an equal `salt`.
-  bool take(int count, std::span<const int32_t> prompt, HeldPages& table,
-            const CacheSalt& salt = nullptr);
+  PagePool(int committed, int limit, Grow grow);
 
-  // Trades the first unwritten pages of a table for any that hold whole pages of `prompt` already.
-  void reuse(std::span<const int32_t> prompt, HeldPages& table);
+  // Whether take() can now be called `count` times.
+  bool make_room(int count);
 
-  // Lets others reuse the whole pages of `written`, with which the table's sequence starts.
-  void offer(std::span<const int32_t> written, HeldPages& table);
+  // Holds a free page, whose contents are forgotten.
+  int32_t take();
 
-  // Empties `table`.
-  void give_back(HeldPages& table);
+  void hold(int32_t page);
+  void release(int32_t page);
 
-  int free_pages() const { return static_cast<int>(free_.size()); }
+  // How many pages to count on: the limit, or those with memory for as long as the device refuses
+  // more. It asks the device again.
+  int capacity();
+
+  int size() const { return static_cast<int>(pages_.size()); }  // the pages that have memory
+  int held() const { return static_cast<int>(held_.size()); }
+  PrefixIndex& index() { return index_; }
 
  private:
   using Pages = std::list<int32_t>;
 
   struct Page {
-    Pages::iterator place;  // in one of the two lists
+    Pages::iterator place;  // in one of the three lists
     int holders = 0;
   };
 
-  int held_pages_of(std::span<const int32_t> prompt, const CacheSalt& salt) const;
-  void hold(int32_t page);
-  void release(int32_t page);
+  void grow(int pages);
+  void resize(int pages);
 
-  // In the order in which they go out. First come those without a prefix, the latest first, so that
-  // a lightly used pool touches little memory. Then come the others, the least recently used first.
-  Pages free_;
+  const int limit_;
+  const Grow grow_;
+  bool refused_ = false;  // the latest growth fell short
+
+  Pages blank_;   // the latest first, so that a lightly used pool touches little memory
+  Pages cached_;  // the least recently used first
   Pages held_;
   std::vector<Page> pages_;
   PrefixIndex index_;

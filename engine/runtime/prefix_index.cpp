@@ -8,19 +8,22 @@
 
 namespace warpfuse {
 
-PrefixIndex::PrefixIndex(int pages) : pages_(pages) {
-  for (Page& page : pages_) page.spare = entries_.extract(entries_.try_emplace({}).first);
+void PrefixIndex::resize(int pages) {
+  Entries source;
+  while (std::ssize(pages_) < pages)
+    pages_.push_back({source.extract(source.try_emplace({}).first)});
 }
 
-std::optional<PrefixIndex::Entry> PrefixIndex::find(const Prefix& before, Tokens tokens) const {
-  const auto found = entries_.find(key_of(before, tokens));
+std::optional<PrefixIndex::Entry> PrefixIndex::find(const Prefix& before, Tokens tokens,
+                                                    int group) const {
+  const auto found = entries_.find(key_of(before, tokens, group));
   return found == entries_.end() ? std::nullopt : std::optional(found->second);
 }
 
-Prefix PrefixIndex::add(const Prefix& before, Tokens tokens, int32_t page) {
-  if (const auto twin = find(before, tokens)) return twin->prefix;
+Prefix PrefixIndex::add(const Prefix& before, Tokens tokens, int group, int32_t page) {
+  if (const auto twin = find(before, tokens, group)) return twin->prefix;
   auto& [spare, listed] = pages_[page];
-  spare.key() = key_of(before, tokens);
+  spare.key() = key_of(before, tokens, group);
   spare.mapped() = {page, Prefix{++names_}};
   listed = entries_.insert(std::move(spare)).position;
   return listed->second.prefix;
@@ -33,13 +36,14 @@ void PrefixIndex::forget(int32_t page) {
 bool PrefixIndex::Key::operator<(const Key& other) const {
   const auto contents = [](const Key& key) {
     const auto& [name, salt] = key.before;
-    return std::make_tuple(name, salt ? *salt : std::string_view(), std::cref(key.tokens));
+    return std::make_tuple(name, key.group, salt ? *salt : std::string_view(),
+                           std::cref(key.tokens));
   };
   return contents(*this) < contents(other);
 }
 
-PrefixIndex::Key PrefixIndex::key_of(const Prefix& before, Tokens tokens) {
-  Key key{before, {}};
+PrefixIndex::Key PrefixIndex::key_of(const Prefix& before, Tokens tokens, int group) {
+  Key key{before, group, {}};
   std::ranges::copy(tokens, key.tokens.begin());
   return key;
 }

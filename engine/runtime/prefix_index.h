@@ -24,22 +24,23 @@ struct Prefix {
   CacheSalt salt;     // what tells the prefixes of no pages apart; null in all others
 };
 
-// Compares the salts and tokens themselves, never a hash of them. Only the constructor allocates.
+// Compares the salts and tokens themselves, never a hash of them. Only resize() allocates.
 class PrefixIndex {
  public:
   using Tokens = std::span<const int32_t, kPageTokens>;
 
   struct Entry {
-    int32_t page;
+    int32_t page = 0;
     Prefix prefix;  // that ends with it
   };
 
-  explicit PrefixIndex(int pages);
+  // To no fewer pages.
+  void resize(int pages);
 
-  std::optional<Entry> find(const Prefix& before, Tokens tokens) const;
+  std::optional<Entry> find(const Prefix& before, Tokens tokens, int group) const;
 
   // Lists a page that is not listed, unless another one has the same contents.
-  Prefix add(const Prefix& before, Tokens tokens, int32_t page);
+  Prefix add(const Prefix& before, Tokens tokens, int group, int32_t page);
 
   bool lists(int32_t page) const { return pages_[page].spare.empty(); }
   void forget(int32_t page);
@@ -47,6 +48,7 @@ class PrefixIndex {
  private:
   struct Key {
     Prefix before;
+    int group;  // the cache group
     std::array<int32_t, kPageTokens> tokens;
 
     bool operator<(const Key& other) const;
@@ -59,7 +61,7 @@ class PrefixIndex {
     Entries::iterator listed;
   };
 
-  static Key key_of(const Prefix& before, Tokens tokens);
+  static Key key_of(const Prefix& before, Tokens tokens, int group);
 
   Entries entries_;
   std::vector<Page> pages_;

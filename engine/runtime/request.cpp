@@ -55,22 +55,47 @@ float* Request::logits_row(int row) {
   return logits_.data() + static_cast<size_t>(row) * task_.vocab_size;
 }
 
-// The callback runs without the lock, so it holds up no reader. Only this thread writes the tokens.
-std::span<const uint32_t> Request::next_mask() {
-  if (!masker_ || ended_ || masker_->is_current(tokens_)) return {};
+std::span<const int32_t> Request::generated() const {
+  return std::span(tokens_).first(task_.goal == Goal::kGenerate ? tokens_.size() : 0);
+}
+
+int Request::next_result_row() const {
+  return task_.first_result_row() + static_cast<int>(prompt_scores_.chosen.size() + tokens_.size());
+}
+
+bool Request::claim_mask() {
+  if (!masker_ || ended_ || mask_state_ != MaskState::kDue) return false;
+  mask_state_ = MaskState::kClaimed;
+  return true;
+}
+
+// The callback runs without the lock, so it holds up no reader. No token is drawn meanwhile.
+void Request::compute_mask() {
   try {
-    if (const auto allowed = masker_->update(tokens_); !allowed.empty()) return allowed;
+    if (masker_ && !ended_ && masker_->update(tokens_)) {
+      mask_state_ = MaskState::kComputed;
+      return;
+    }
     const std::lock_guard lock(mutex_);
     if (!ended_) end(FinishReason::kStop);
   } catch (...) {
     fail_with(std::current_exception());
   }
-  return {};
+}
+
+std::span<const uint32_t> Request::take_mask() {
+  if (!masker_ || mask_state_ != MaskState::kComputed) return {};
+  mask_state_ = MaskState::kTaken;
+  return masker_->allowed();
+}
+
+void Request::return_mask() {
+  if (mask_state_ == MaskState::kTaken) mask_state_ = MaskState::kComputed;
 }
 
 void Request::set_cached_tokens(int count) {
   const std::lock_guard lock(mutex_);
-  if (!ended_) cached_tokens_ = count;
+  if (!ended_ && !cached_tokens_) cached_tokens_ = count;
 }
 
 void Request::accept(const RowResult& result, bool speculated) {
@@ -162,6 +187,7 @@ void Request::copy(const Scores& scores, size_t first, size_t last, std::vector<
 void Request::record(const RowResult& result) {
   if (tokens_.empty()) first_result_ = last_result_;
   tokens_.push_back(result.token);
+  mask_state_ = MaskState::kDue;
   if (drafter_) drafter_->push(result.token);
   if (keeps_logprobs_) add(result, scores_);
 }

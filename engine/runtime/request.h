@@ -34,13 +34,25 @@ class Request {
   // Where a back end is to write the logits of a row, or null if the task does not want them.
   float* logits_row(int row);
 
-  // For the generation loop alone. It has seen every result. Null if the task drafts nothing.
-  Drafter* drafter() { return drafter_ ? &*drafter_ : nullptr; }
+  // The scheduler's notes.
+  struct {
+    int64_t arrival = 0;
+    bool preempted = false;
+  } turn;
 
-  // For the generation loop alone. The mask of the next draw, if that needs a new one. Asking for
-  // it may end the request.
-  std::span<const uint32_t> next_mask();
+  // These three are for the generation loop alone, which is what writes the results.
+  Drafter* drafter() { return drafter_ ? &*drafter_ : nullptr; }  // null if it drafts nothing
+  std::span<const int32_t> generated() const;
+  int next_result_row() const;
 
+  // Each draw's mask is claimed by the loop, computed on any thread, and taken by the loop.
+  bool claim_mask();                      // false unless one is due
+  void compute_mask();                    // may end the request
+  std::span<const uint32_t> take_mask();  // empty unless there is a new one
+  void return_mask();                     // to be taken again, since its slot has lost it
+  bool awaits_mask() const { return masker_ && mask_state_ != MaskState::kTaken; }
+
+  // Only the first call counts.
   void set_cached_tokens(int count);
 
   // Takes the next result, and ends the request if that is its last. Does not allocate.
@@ -65,13 +77,15 @@ class Request {
   Excerpt read(size_t first, size_t count) const;
 
   // These are for a request that has ended.
-  int cached_tokens() const { return cached_tokens_; }
+  int cached_tokens() const { return cached_tokens_.value_or(0); }
   int speculated_tokens() const { return speculated_tokens_; }
   double time_to_first_result() const;
   double time_to_last_result() const;
   std::vector<float> take_logits() { return std::move(logits_); }
 
  private:
+  enum class MaskState : uint8_t { kDue, kClaimed, kComputed, kTaken };
+
   // The log-probabilities of some rows.
   struct Scores {
     std::vector<float> chosen;
@@ -94,13 +108,14 @@ class Request {
   std::optional<OutputText> stop_watch_;
   std::optional<Drafter> drafter_;
   std::optional<Masker> masker_;
+  std::atomic<MaskState> mask_state_ = MaskState::kDue;
   std::vector<float> logits_;  // [results, vocab_size]
 
   mutable std::mutex mutex_;
   // Two, so that a token does not wake a caller who only waits for the end.
   mutable std::condition_variable on_result_, on_end_;
   std::function<void()> wake_;
-  int cached_tokens_ = 0;
+  std::optional<int> cached_tokens_;
   int speculated_tokens_ = 0;
   TokenIds tokens_;
   Scores prompt_scores_, scores_;

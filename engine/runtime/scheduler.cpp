@@ -1,13 +1,33 @@
 #include "runtime/scheduler.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 namespace warpfuse {
+namespace {
 
-Scheduler::Scheduler(const BackendConfig& config)
-    : max_rows_(config.max_rows), pages_(config.pages), pool_(config.pages), slots_(config.slots) {
-  for (Sequence& sequence : slots_) sequence.table.pages.reserve(pages_for(config.max_context));
+// Admission leaves each request room for this many more tokens, so that none is preempted at once.
+constexpr int kHeadroomTokens = kPageTokens / 2;
+
+// Of the waiting requests that do not fit, the most that another may pass.
+constexpr int kMostPassed = 256;
+
+bool is_older(const std::shared_ptr<Request>& left, const std::shared_ptr<Request>& right) {
+  return left->turn.arrival < right->turn.arrival;
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const BackendConfig& config, std::span<const int> windows, PromptPace pace,
+                     PagePool::Grow grow)
+    : max_rows_(config.max_rows),
+      groups_(static_cast<int>(windows.size())),
+      pace_(std::move(pace)),
+      pool_(config.committed_pages, config.pages, std::move(grow)) {
+  slots_.reserve(config.slots);
+  for (int slot = 0; slot < config.slots; ++slot)
+    slots_.push_back({slot, {pool_, windows, config}});
   running_.reserve(config.slots);
   admissions_.reserve(config.slots);
   segments_.reserve(config.slots);
@@ -15,139 +35,233 @@ Scheduler::Scheduler(const BackendConfig& config)
   for (auto& recipients : recipients_) recipients.reserve(config.slots);
 }
 
-void Scheduler::enqueue(RequestQueue& arrivals) { waiting_.splice(waiting_.end(), arrivals); }
+void Scheduler::enqueue(RequestQueue& arrivals) {
+  for (const auto& request : arrivals) request->turn.arrival = ++arrivals_;
+  reshuffled_ |= !arrivals.empty();
+  waiting_.splice(waiting_.end(), arrivals);
+}
 
 std::span<const Scheduler::Admission> Scheduler::admit() {
   retire();
   admissions_.clear();
-  for (; !waiting_.empty(); waiting_.pop_front()) {
-    if (waiting_.front()->ended()) continue;
-    const Task& task = waiting_.front()->task();
-    const auto free = std::ranges::find_if(slots_, [](auto& slot) { return !slot.request; });
+  if (waiting_.empty()) return {};
+  const int capacity = pool_.capacity();
+  int promised = 0;
+  for (const Sequence* each : running_) promised += pages_promised(*each, each->task());
+
+  const int most_passed = std::exchange(reshuffled_, false) ? kMostPassed : 0;
+  int passed = 0;
+  bool passed_preempted = false;
+  auto free = slots_.begin();
+  for (auto next = waiting_.begin(); next != waiting_.end() && passed <= most_passed;) {
+    const auto place = next++;
+    Request& request = **place;
+    if (request.ended()) {
+      waiting_.erase(place);
+      continue;
+    }
+    free = std::find_if(free, slots_.end(), [](auto& slot) { return slot.holder.empty(); });
     if (free == slots_.end()) break;
-    if (!pool_.take(pages_for(task.rows()), task.reusable_prompt(), free->table, task.salt)) break;
-    free->request = std::move(waiting_.front());
-    free->started = false;
-    free->position = 0;
-    running_.push_back(static_cast<int>(free - slots_.begin()));
-    admissions_.push_back({running_.back(), &task});
+
+    prepare(*free, request);
+    // Pages are running out, so a request that may outgrow its room would only be preempted too.
+    const int wanted = passed_preempted ? free->state.pages_wanted(request.task().rows())
+                                        : pages_promised(*free, request.task());
+    // The first in line may count on the pages of those who have passed it.
+    if (pool_.held() + promised + wanted > capacity &&
+        (passed > 0 || pages_of_older(request) + free->state.pages_held() + wanted > capacity)) {
+      free->state.release();
+      passed_preempted |= request.turn.preempted;
+      ++passed;
+      continue;
+    }
+    promised += wanted;
+    const auto is_younger = [&](auto* each) { return is_older(*place, each->holder.front()); };
+    running_.insert(std::ranges::find_if(running_, is_younger), &*free);
+    free->holder.splice(free->holder.end(), waiting_, place);
+    admissions_.push_back({free->slot, &request});
   }
   return admissions_;
 }
 
 // A step that ran ahead of a stop or a cancel still writes to the sequence's slot and pages.
 void Scheduler::retire() {
-  std::erase_if(running_, [&](int slot) {
-    Sequence& sequence = slots_[slot];
-    if (!sequence.request->ended() || sequence.last_step > finished_) return false;
-    pool_.give_back(sequence.table);
-    sequence.request.reset();
+  const auto retired = std::erase_if(running_, [&](Sequence* sequence) {
+    if (!sequence->request().ended() || sequence->last_step > finished_) return false;
+    sequence->state.release();
+    sequence->holder.clear();
     return true;
   });
+  reshuffled_ |= retired > 0;
 }
 
-// Prompts finish in order of admission, so this order serves every decoding row before any prompt.
+void Scheduler::prepare(Sequence& sequence, const Request& request) {
+  const Task& task = request.task();
+  sequence.first_output = request.next_result_row();
+  sequence.known_rows =
+      std::min(task.prompt_size() + static_cast<int>(request.generated().size()), task.rows());
+  sequence.position = sequence.state.start(task.reusable_prompt(sequence.first_output), task.salt);
+  sequence.last_step = 0;
+}
+
+int Scheduler::pages_promised(const Sequence& sequence, const Task& task) {
+  const int end = std::max(sequence.known_rows, sequence.position) + kHeadroomTokens;
+  return sequence.state.pages_wanted(std::min(end, task.rows()));
+}
+
+// Held and promised. A page that several share counts for each.
+int Scheduler::pages_of_older(const Request& request) const {
+  int pages = 0;
+  for (const Sequence* sequence : running_) {
+    if (sequence->request().turn.arrival > request.turn.arrival) break;
+    pages += sequence->state.pages_held() + pages_promised(*sequence, sequence->task());
+  }
+  return pages;
+}
+
+// False if the sequence must wait for the steps in flight, or has itself been preempted.
+bool Scheduler::make_room(Sequence& sequence, int end) {
+  while (!sequence.state.grow(end)) {
+    if (steps_in_flight() > 0) {
+      awaited_ = started_ + 1;
+      return false;
+    }
+    preempt_youngest();
+    if (sequence.holder.empty()) return false;
+  }
+  return true;
+}
+
+// A step takes the oldest first, so this one has no rows in the step that is being started.
+void Scheduler::preempt_youngest() {
+  Sequence& sequence = *running_.back();
+  running_.pop_back();
+  if (sequence.last_step > 0) {
+    sequence.request().turn.preempted = true;
+    ++preemptions_;
+  }
+  sequence.state.release();
+  waiting_.merge(sequence.holder, is_older);
+  reshuffled_ = true;
+}
+
 Batch Scheduler::start_step() {
   segments_.clear();
   outputs_.clear();
-  if (drafts_need_results() || masks_need_results()) return {};
+  if (steps_in_flight() > 0 && (awaited_ > finished_ || drafts_need_results())) return {};
+  awaited_ = 0;
   recipients_[started_ % kMaxStepsInFlight].clear();
-  rows_left_ = max_rows_;
-  // Drafts take only rows that cost no further reading of the weights.
-  drafts_left_ = std::max(std::min(kDecodeRows, max_rows_) - static_cast<int>(running_.size()), 0);
-  for (const int slot : running_) add_segment(slot);
+  const auto decoding = static_cast<int>(
+      std::ranges::count_if(running_, [](auto* sequence) { return sequence->backlog() <= 0; }));
+  step_ = {
+      .spare_rows = max_rows_ - decoding,
+      .rows = max_rows_ - decoding,
+      // Drafts take only rows that cost no further reading of the weights.
+      .drafts = kDecodeRows - static_cast<int>(running_.size()),
+      .longest_backlog = std::numeric_limits<int>::max(),
+      .paced = decoding > 0,
+  };
+  for (size_t index = 0; index < running_.size(); ++index) {
+    Sequence& sequence = *running_[index];
+    if (sequence.request().ended() || sequence.position == sequence.task().rows()) continue;
+    if (sequence.backlog() > 0) {
+      add_backlog(sequence, std::span(running_).subspan(index + 1));
+    } else {
+      add_decode(sequence);
+    }
+  }
   if (!segments_.empty()) ++started_;
   return {segments_, outputs_};
 }
 
 // Whether a step in flight draws its next token.
 bool Scheduler::is_drawing(const Sequence& sequence) const {
-  return sequence.last_step > finished_ &&
-         sequence.position >= sequence.request->task().prompt_size();
+  return sequence.last_step > finished_ && sequence.backlog() <= 0;
 }
 
-bool Scheduler::masks_need_results() const {
-  return std::ranges::any_of(running_, [&](int slot) {
-    return slots_[slot].request->task().mask && is_drawing(slots_[slot]);
-  });
-}
-
-// A draft starts from the latest token, and where the step after it starts depends on its hits.
+// A draft starts from the latest token.
 bool Scheduler::drafts_need_results() const {
-  const auto has_draft = [&](int slot) {
-    const Drafter* drafter = slots_[slot].request->drafter();
-    return drafter != nullptr && drafter->has_draft() && is_drawing(slots_[slot]);
-  };
-  return drafted_ > finished_ ||
-         (std::ssize(running_) < kDecodeRows && std::ranges::any_of(running_, has_draft));
+  return std::ssize(running_) < kDecodeRows &&
+         std::ranges::any_of(
+             running_,
+             [&](auto* sequence) {
+               const Drafter* drafter = sequence->request().drafter();
+               return drafter != nullptr && drafter->has_draft() && is_drawing(*sequence);
+             });
 }
 
-void Scheduler::add_segment(int slot) {
-  Sequence& sequence = slots_[slot];
-  const Task& task = sequence.request->task();
-  if (rows_left_ == 0 || sequence.position == task.rows() || sequence.request->ended()) return;
-
-  const bool in_prompt = sequence.position < task.prompt_size();
-  const auto tokens = in_prompt ? prompt_rows(sequence) : generated_rows(sequence);
-  const Segment segment{slot,
-                        in_prompt ? task.prompt_kind : RowKind::kGenerated,
-                        sequence.position,
-                        tokens,
-                        {&sequence.table.pages, 1}};
-  add_outputs(sequence, segment);
-  segments_.push_back(segment);
-
-  rows_left_ -= static_cast<int>(tokens.size());
-  sequence.position += static_cast<int>(tokens.size());
-  sequence.last_step = started_ + 1;
-}
-
-// Steps run in their order, and every step that starts also runs. So a page is as good as written
-// once its rows are in a step, and even a later prompt of that step may reuse it.
-std::span<const int32_t> Scheduler::prompt_rows(Sequence& sequence) {
-  const Task& task = sequence.request->task();
-  if (!std::exchange(sequence.started, true)) {
-    pool_.reuse(task.reusable_prompt(), sequence.table);
-    sequence.position = sequence.table.shared * kPageTokens;
-    sequence.request->set_cached_tokens(sequence.position);
+void Scheduler::add_decode(Sequence& sequence) {
+  const Task& task = sequence.task();
+  if (task.mask && (is_drawing(sequence) || sequence.request().awaits_mask())) return;
+  std::span tokens(&kSampledToken, 1);
+  if (const Drafter* drafter = sequence.request().drafter(); drafter && !is_drawing(sequence)) {
+    const int most = std::min(
+        {task.most_drafted, step_.drafts, step_.rows, task.rows() - sequence.position - 1});
+    tokens = drafter->next_rows(std::max(most, 0));
   }
-  const int end = std::min({sequence.position + rows_left_, task.prompt_size(), task.rows()});
-  const auto written = std::span(task.prompt).first(end);
-  if (task.shares_pages) pool_.offer(written, sequence.table);
-  return written.subspan(sequence.position);
+  if (!add_segment(sequence, tokens) || tokens.size() == 1) return;
+  step_.drafts -= static_cast<int>(tokens.size()) - 1;
+  step_.rows -= static_cast<int>(tokens.size()) - 1;
+  awaited_ = started_ + 1;  // where the next step starts depends on the draft's hits
 }
 
-std::span<const int32_t> Scheduler::generated_rows(Sequence& sequence) {
-  const Task& task = sequence.request->task();
-  const Drafter* drafter = sequence.request->drafter();
-  if (drafter == nullptr || sequence.last_step > finished_) return {&kSampledToken, 1};
-  const auto tokens = drafter->next_rows(
-      std::min({task.most_drafted, drafts_left_, task.rows() - sequence.position - 1}));
-  drafts_left_ -= static_cast<int>(tokens.size()) - 1;
-  if (tokens.size() > 1) drafted_ = started_ + 1;
-  return tokens;
-}
-
-void Scheduler::add_outputs(Sequence& sequence, const Segment& segment) {
-  Request& request = *sequence.request;
+// Backlogs go in turn, so that prompts with one prefix compute it once. But one leaves half of
+// what is left of the step to any behind it that are at most half as long.
+void Scheduler::add_backlog(Sequence& sequence, std::span<Sequence* const> younger) {
+  if (step_.rows <= 0 || sequence.backlog() > step_.longest_backlog) return;
+  Request& request = sequence.request();
   const Task& task = request.task();
-  const bool generates = task.goal == Goal::kGenerate;
-  const size_t first_output = outputs_.size();
-  const int first_position = generates ? task.prompt_size() - 1 - task.scored_rows : 0;
-  for (int row = std::max(first_position - segment.position, 0); row < std::ssize(segment.tokens);
-       ++row) {
-    const int position = segment.position + row;
-    // A row that only wants logits still needs some target, or it would sample.
-    int32_t target = generates ? -1 : 0;
-    if (task.goal == Goal::kScore || position < task.scored_rows)
-      target = task.prompt[position + 1];
-    outputs_.push_back(
-        {static_cast<int>(segments_.size()), row, target, request.logits_row(position)});
+  if (sequence.last_step == 0) prepare(sequence, request);  // more may be cached by now
+
+  const int shorter = sequence.backlog() / 2;
+  const auto is_shorter = [&](auto* each) {
+    return each->backlog() > 0 && each->backlog() <= shorter;
+  };
+  const bool in_prompt = sequence.position < task.prompt_size();
+  const int paced_rows =
+      pace_.rows_at(sequence.position, in_prompt ? task.prompt_kind : RowKind::kGenerated);
+  const auto whole_step = [&] {
+    return step_.paced ? std::min(paced_rows, step_.spare_rows) : step_.spare_rows;
+  };
+  int rows = ceil_div(step_.rows * whole_step(), step_.spare_rows);
+  if (sequence.backlog() > rows && std::ranges::any_of(younger, is_shorter)) {
+    step_.paced = true;
+    rows = ceil_div(step_.rows * whole_step(), 2 * step_.spare_rows);
   }
-  const size_t results = outputs_.size() - first_output;
-  const size_t guesses = segment.position >= task.prompt_size() ? results - 1 : 0;
+  if (sequence.backlog() > rows) step_.longest_backlog = shorter;
+
+  const int first = sequence.position;
+  const int ready = sequence.known_rows - (request.awaits_mask() ? 1 : 0);
+  const int end = std::min({first + rows, ready, in_prompt ? task.prompt_size() : ready});
+  const auto tokens = in_prompt ? std::span(task.prompt).subspan(first)
+                                : request.generated().subspan(first - task.prompt_size());
+  if (end == first || !add_segment(sequence, tokens.first(end - first))) return;
+  step_.rows -= ceil_div((end - first) * step_.spare_rows, whole_step());
+  request.set_cached_tokens(first);
+  // Steps run in their order, and every step that starts also runs. So a page is as good as written
+  // once its rows are in a step, and even a later prompt of that step may reuse it.
+  if (in_prompt && task.shares_pages) sequence.state.offer(std::span(task.prompt).first(end));
+}
+
+bool Scheduler::add_segment(Sequence& sequence, std::span<const int32_t> tokens) {
+  const int first = sequence.position;
+  const int end = first + static_cast<int>(tokens.size());
+  if (!make_room(sequence, end)) return false;
+
+  const Task& task = sequence.task();
+  const size_t outputs_before = outputs_.size();
+  for (int position = std::max(first, sequence.first_output); position < end; ++position) {
+    outputs_.push_back({static_cast<int>(segments_.size()), position - first,
+                        task.target_at(position), sequence.request().logits_row(position)});
+  }
+  const RowKind kind = first < task.prompt_size() ? task.prompt_kind : RowKind::kGenerated;
+  segments_.push_back({sequence.slot, kind, first, tokens, sequence.state.tables()});
+  const auto draft = tokens.last(sequence.backlog() > 0 ? 0 : tokens.size() - 1);
   recipients_[started_ % kMaxStepsInFlight].push_back(
-      {&sequence, results, segment.tokens.last(guesses)});
+      {&sequence, end, outputs_.size() - outputs_before, draft});
+  sequence.position = end;
+  sequence.last_step = started_ + 1;
+  return true;
 }
 
 void Scheduler::finish_step(std::span<const RowResult> results) {
@@ -159,25 +273,31 @@ void Scheduler::finish_step(std::span<const RowResult> results) {
 
 // A drafted row counts only if it was given the token that the row before it drew.
 void Scheduler::deliver(const Recipient& recipient, std::span<const RowResult> results) {
-  const auto& [sequence, count, draft] = recipient;
+  const auto& [sequence, end, count, draft] = recipient;
   const auto first_miss = std::ranges::mismatch(draft, results, {}, {}, &RowResult::token).in1;
   const auto hits = static_cast<int>(first_miss - draft.begin());
   const auto misses = static_cast<int>(draft.end() - first_miss);
   for (int row = 0; row < std::ssize(results) - misses; ++row) {
-    sequence->request->accept(results[row], /*speculated=*/row > 0 && row <= hits);
+    sequence->request().accept(results[row], /*speculated=*/row > 0 && row <= hits);
   }
-  sequence->position -= misses;
-  if (!draft.empty()) sequence->request->drafter()->learn(hits, hits + misses);
+  if (!draft.empty()) {
+    sequence->request().drafter()->learn(hits, hits + misses);
+    sequence->position -= misses;
+    sequence->state.roll_back(sequence->position);
+  }
+  sequence->state.commit(end - misses);
 }
 
 EngineStats Scheduler::stats() const {
   return {.running = static_cast<int>(running_.size()),
           .waiting = static_cast<int>(waiting_.size()),
-          .kv_cache_tokens_used = int64_t{pages_ - free_pages()} * kPageTokens};
+          .kv_cache_tokens_used = int64_t{pool_.held()} * kPageTokens / groups_,
+          .kv_cache_tokens_allocated = int64_t{pool_.size()} * kPageTokens / groups_,
+          .preemptions = preemptions_};
 }
 
 void Scheduler::end_all(const std::exception_ptr& error) {
-  for (const int slot : running_) slots_[slot].request->fail_with(error);
+  for (const Sequence* sequence : running_) sequence->request().fail_with(error);
   for (const auto& request : waiting_) request->fail_with(error);
 }
 

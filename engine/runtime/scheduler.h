@@ -1,4 +1,4 @@
-// Decides what each step runs. It knows requests, slots and pages, and no tensor or thread.
+// Decides what each step runs. It knows requests, slots and positions, and no tensor or thread.
 #pragma once
 
 #include <array>
@@ -10,27 +10,30 @@
 #include <vector>
 
 #include "model/backend.h"
-#include "runtime/page_pool.h"
+#include "runtime/prompt_pace.h"
 #include "runtime/request.h"
+#include "runtime/sequence_state.h"
 
 namespace warpfuse {
 
 // A list, so that requests pass from one queue to the next without allocating.
 using RequestQueue = std::list<std::shared_ptr<Request>>;
 
-// First come, first served. A request is admitted with all the pages it can need, so none is ever
-// preempted. Only the constructor allocates.
+// Older requests come first. A request takes pages as it goes, and when they run out the youngest
+// is preempted, to be replayed later. So younger ones may go ahead of one that does not fit yet,
+// and cannot starve it. Only the constructor and the pool's growth allocate.
 class Scheduler {
  public:
-  // config.max_rows must be at least config.slots.
-  explicit Scheduler(const BackendConfig& config);
+  // config.max_rows must exceed config.slots. `windows` has that of each cache group.
+  Scheduler(const BackendConfig& config, std::span<const int> windows, PromptPace pace,
+            PagePool::Grow grow);
 
-  // Takes the requests out of `arrivals`. Each must fit the context and the empty pool.
+  // Takes the requests out of `arrivals`. Each must fit the context and the pool's limit.
   void enqueue(RequestQueue& arrivals);
 
   struct Admission {
     int slot;
-    const Task* task;
+    Request* request;
   };
   // Frees what ended requests held, and moves waiting ones in. The caller opens their slots.
   std::span<const Admission> admit();
@@ -38,11 +41,11 @@ class Scheduler {
   // Calls visit(slot, request) for each admitted request.
   template <class Visitor>
   void for_each_running(const Visitor& visit) {
-    for (const int slot : running_) visit(slot, *slots_[slot].request);
+    for (const Sequence* sequence : running_) visit(sequence->slot, sequence->holder.front());
   }
 
   // The next step, valid until the next call. It has no segments if there is nothing to start, or
-  // if a draft or a mask needs the results of the steps in flight first.
+  // if a draft or a preemption needs the results of the steps in flight first.
   Batch start_step();
 
   // Hands out the results of the oldest step in flight.
@@ -53,48 +56,69 @@ class Scheduler {
 
   int steps_in_flight() const { return static_cast<int>(started_ - finished_); }
   bool idle() const { return waiting_.empty() && running_.empty(); }
-  int free_pages() const { return pool_.free_pages(); }
   EngineStats stats() const;
 
  private:
   struct Sequence {
-    std::shared_ptr<Request> request;  // null while the slot is free
-    HeldPages table;
-    bool started = false;
+    int slot;
+    SequenceState state;
+    RequestQueue holder;    // of its request; empty while the slot is free
+    int known_rows = 0;     // those of the prompt, and of the tokens generated before a preemption
+    int first_output = 0;   // the position of the first row whose result the request lacks
     int position = 0;       // of the next row to start
     int64_t last_step = 0;  // the latest with rows of this sequence, counting from 1
+
+    Request& request() const { return *holder.front(); }
+    const Task& task() const { return request().task(); }
+    int backlog() const { return known_rows - position; }  // positive until it decodes
   };
 
   // Who gets the results of a segment's outputs.
   struct Recipient {
     Sequence* sequence;
+    int end;  // the position after the segment
     size_t results;
     std::span<const int32_t> draft;  // the tokens of the rows after its first, if they are guesses
   };
 
   void retire();
+  static void prepare(Sequence& sequence, const Request& request);
+  static int pages_promised(const Sequence& sequence, const Task& task);
+  int pages_of_older(const Request& request) const;
+  bool make_room(Sequence& sequence, int end);
+  void preempt_youngest();
+
   bool is_drawing(const Sequence& sequence) const;
   bool drafts_need_results() const;
-  bool masks_need_results() const;
-  void add_segment(int slot);
-  std::span<const int32_t> prompt_rows(Sequence& sequence);
-  std::span<const int32_t> generated_rows(Sequence& sequence);
-  void add_outputs(Sequence& sequence, const Segment& segment);
+  void add_decode(Sequence& sequence);
+  void add_backlog(Sequence& sequence, std::span<Sequence* const> younger);
+  bool add_segment(Sequence& sequence, std::span<const int32_t> tokens);
   static void deliver(const Recipient& recipient, std::span<const RowResult> results);
 
   const int max_rows_;
-  const int pages_;
+  const int groups_;
+  const PromptPace pace_;
   PagePool pool_;
-  RequestQueue waiting_;
+  RequestQueue waiting_;  // the oldest first
   std::vector<Sequence> slots_;
-  std::vector<int> running_;  // slots, in order of admission
+  std::vector<Sequence*> running_;  // the oldest first
   std::vector<Admission> admissions_;
+  bool reshuffled_ = false;  // a request has come or gone since the queue was last searched
+  int64_t arrivals_ = 0;
+  int64_t preemptions_ = 0;
 
   int64_t started_ = 0;
   int64_t finished_ = 0;
-  int64_t drafted_ = 0;  // the latest step with a draft
-  int rows_left_ = 0;    // in the step that is being started
-  int drafts_left_ = 0;
+  int64_t awaited_ = 0;  // no step starts before this one has finished
+
+  // What is left of the step that is being started.
+  struct {
+    int spare_rows = 0;  // at its start, beside one for each sequence that decodes
+    int rows = 0;        // of those; a row that the pace makes dear counts as several
+    int drafts = 0;
+    int longest_backlog = 0;  // that may still get rows
+    bool paced = false;
+  } step_;
   std::vector<Segment> segments_;
   std::vector<Output> outputs_;
   std::array<std::vector<Recipient>, kMaxStepsInFlight> recipients_;

@@ -142,11 +142,22 @@ Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params)
   return task;
 }
 
-Task TaskFactory::evaluation(const Prompt& prompt, Goal goal, RowKind kind) const {
+Task TaskFactory::evaluation(const Prompt& prompt, Goal goal,
+                             const EvaluateOptions& options) const {
   Task task{
-      .goal = goal, .prompt = tokens_of(prompt), .prompt_kind = kind, .vocab_size = vocab_size};
+      .goal = goal,
+      .prompt = tokens_of(prompt),
+      .prompt_kind = options.decode_path ? RowKind::kGenerated : RowKind::kPrompt,
+      .vocab_size = vocab_size,
+      .shares_pages = prefix_cache && options.start && !options.decode_path,
+      .salt = std::make_shared<const std::string>(options.cache_salt),
+  };
   if (task.prompt.empty()) fail<invalid_argument>("the prompt is empty; give at least one token");
-  task.results = task.prompt_size() - (goal == Goal::kScore ? 1 : 0);
+  if (options.start) {
+    if (goal != Goal::kScore) fail<invalid_argument>("start is for score; leave it unset");
+    task.skipped_rows = Range<int>{"start", 1, task.prompt_size()}.check(*options.start) - 1;
+  }
+  task.results = task.prompt_size() - task.skipped_rows - (goal == Goal::kScore ? 1 : 0);
   if (goal == Goal::kLogits) check_room_for_logits(task);
   return task;
 }

@@ -23,10 +23,11 @@ struct Task {
   Goal goal = Goal::kGenerate;
   TokenIds prompt;
   RowKind prompt_kind = RowKind::kPrompt;
-  int results = 0;      // the most tokens to generate, or the rows of the prompt to evaluate
-  int scored_rows = 0;  // of the prompt, whose results come before the generated tokens
+  int results = 0;       // the most tokens to generate, or the rows of the prompt to evaluate
+  int scored_rows = 0;   // of the prompt, whose results come before the generated tokens
+  int skipped_rows = 0;  // of the prompt, before those to evaluate
   int vocab_size = 0;
-  bool shares_pages = false;  // through the prefix cache; only in generation
+  bool shares_pages = false;  // through the prefix cache
   CacheSalt salt;
   int most_drafted = 0;  // in a step
 
@@ -40,11 +41,21 @@ struct Task {
   int prompt_size() const { return static_cast<int>(prompt.size()); }
 
   // How many go through the model. The last generated token does not.
-  int rows() const { return goal == Goal::kGenerate ? prompt_size() + results - 1 : results; }
+  int rows() const { return first_result_row() + scored_rows + results; }
 
-  // What need not be computed if the prefix cache has it. The last row's logits are always needed.
-  std::span<const int32_t> reusable_prompt() const {
-    return std::span(prompt).first(shares_pages ? prompt.size() - 1 : 0);
+  int first_result_row() const {
+    return goal == Goal::kGenerate ? prompt_size() - 1 - scored_rows : skipped_rows;
+  }
+
+  // As Output::target. A row that only wants logits still needs one, or it would sample.
+  int32_t target_at(int row) const {
+    if (goal == Goal::kScore || row < scored_rows) return prompt[row + 1];
+    return goal == Goal::kLogits ? 0 : -1;
+  }
+
+  // What need not be computed if the prefix cache has it, when results are wanted from `row` on.
+  std::span<const int32_t> reusable_prompt(int row) const {
+    return std::span(prompt).first(shares_pages ? std::min(row, prompt_size()) : 0);
   }
 
   bool is_eos(int32_t token) const {
@@ -67,7 +78,7 @@ struct TaskFactory {
 
   // One for each of params.n.
   std::vector<Task> generations(const Prompt& prompt, const SamplingParams& params) const;
-  Task evaluation(const Prompt& prompt, Goal goal, RowKind kind) const;
+  Task evaluation(const Prompt& prompt, Goal goal, const EvaluateOptions& options) const;
 
   const Tokenizer& require_tokenizer() const;
   void check_ids(std::span<const int32_t> ids, std::string_view argument) const;

@@ -23,14 +23,14 @@ namespace warpfuse {
 std::string_view version();
 
 struct EngineOptions {
-  std::string device = "auto";          // "cpu", "cuda" or "cuda:N"
-  std::string precision = "auto";       // "fp32", "fp16", "bf16", "int8", "fp8" or "int4"
-  std::string dtype = "auto";           // of the activations, which unquantised weights share
-  std::string prefill = "auto";         // "exact", or "fp8" or "int8" for a prompt's activations
-  std::string kv_cache_dtype = "auto";  // the activations' type, or "fp8" for a byte an element
-  std::optional<int> max_context;       // prompt plus output tokens of one request
-  int max_batch = 32;                   // requests decoded together; the rest queue
-  std::optional<int64_t> kv_cache_tokens;
+  std::string device = "auto";             // "cpu", "cuda" or "cuda:N"
+  std::string precision = "auto";          // "fp32", "fp16", "bf16", "int8", "fp8" or "int4"
+  std::string dtype = "auto";              // of the activations, which unquantised weights share
+  std::string prefill = "auto";            // "exact", or "fp8" or "int8" for a prompt's activations
+  std::string kv_cache_dtype = "auto";     // the activations' type, or "fp8" for a byte an element
+  std::optional<int> max_context;          // prompt plus output tokens of one request
+  int max_batch = 256;                     // requests decoded together; the rest queue
+  std::optional<int64_t> kv_cache_tokens;  // unset, the cache grows with use
   std::optional<int> threads;
 
   // Hears of a fallback or of a default that shrank. Unset, the text goes to standard error.
@@ -45,7 +45,8 @@ struct EngineOptions {
 
 // Called before each draw with the tokens generated so far. It sets bit `id % 32` of
 // `allowed[id / 32]` for each token that may come next. If it sets none, the request stops; if it
-// throws, the request fails. It runs on the engine's thread, and must not call the engine.
+// throws, the request fails. It must not call the engine. It runs on one of the engine's threads,
+// perhaps while the masks of other requests do.
 using TokenMask = std::function<void(std::span<const int32_t> output, std::span<uint32_t> allowed)>;
 
 // Unset values come from the model's generation_config.json. Without a temperature, top_k, top_p,
@@ -110,7 +111,7 @@ struct EngineInfo {
   std::string family;
   std::string precision;  // of the layers' weights
   size_t weight_bytes = 0;
-  size_t kv_cache_bytes = 0;
+  size_t kv_cache_bytes = 0;  // at its limit, as is kv_cache_tokens
   size_t scratch_bytes = 0;
   int64_t kv_cache_tokens = 0;
   int max_context = 0;
@@ -130,8 +131,10 @@ struct EngineInfo {
 // What an engine was doing between its last two steps.
 struct EngineStats {
   int running = 0;
-  int waiting = 0;                   // a cancelled request counts until its turn comes
-  int64_t kv_cache_tokens_used = 0;  // in the pages that running requests hold
+  int waiting = 0;                        // a cancelled request counts until its turn comes
+  int64_t kv_cache_tokens_used = 0;       // in the pages that running requests hold
+  int64_t kv_cache_tokens_allocated = 0;  // in the pages that have memory
+  int64_t preemptions = 0;                // since the load
 };
 
 // A running request. Destroying it cancels the request.
@@ -169,6 +172,9 @@ struct EvaluateOptions {
   bool decode_path = false;  // run the tokens through the decode kernels, not through prefill
   // Called often, on the calling thread. It may throw to give up.
   std::function<void()> poll;
+  // For score(): the first token to score. The pages before it go through the prefix cache.
+  std::optional<int> start;
+  std::string cache_salt;  // as in SamplingParams
 };
 
 // Asks for random weights at a real model's shape, such as "llama-3.1-8b", for benchmarks.
@@ -210,7 +216,7 @@ class Engine {
 
   // [tokens, vocab_size]
   std::vector<float> logits(const Prompt& prompt, const EvaluateOptions& options = {});
-  // [tokens - 1]: the log-probability of each token given those before it.
+  // [tokens - start]: the log-probability of each token given those before it. Unset, start is 1.
   std::vector<float> score(const Prompt& prompt, const EvaluateOptions& options = {});
 
   const EngineInfo& info() const;

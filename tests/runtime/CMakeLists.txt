@@ -9,10 +9,11 @@ warpfuse_test(runtime
     loop_test.cpp
     mask_test.cpp
     options_test.cpp
-    page_pool_test.cpp
+    preemption_test.cpp
     prefix_cache_test.cpp
     reports_test.cpp
     scheduler_test.cpp
+    sequence_state_test.cpp
     speculation_test.cpp
     task_test.cpp
     text_test.cpp

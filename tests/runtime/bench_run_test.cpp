@@ -13,8 +13,8 @@ namespace {
 using StepRows = FakeModel::StepRows;
 
 void expect_whole_batch_in_timed_steps(FakeModel& model, const BenchRun& bench) {
-  const Deployment deployment = model.deployment(bench.make_room({.max_batch = 1}));
-  bench.check_context(deployment);
+  Deployment deployment = model.deployment(bench.make_room({.max_batch = 1}));
+  bench.prepare(deployment);
   Engine engine(deployment);
   const Completion timed = bench.run(engine, deployment.config, /*seed=*/1);
   ASSERT_EQ(timed.token_ids.size(), 1 + bench.steps);

@@ -3,31 +3,46 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <numeric>
 #include <utility>
 
+#include "model/cache_groups.h"
 #include "model/token_mask.h"
+#include "support/random_model.h"
 
 namespace warpfuse {
 namespace {
 
 class FakeBackend : public Backend {
  public:
-  FakeBackend(FakeModel& model, const BackendConfig& config)
+  FakeBackend(FakeModel& model, const Plan& plan, const BackendConfig& config)
       : model_(model),
         config_(config),
-        cache_(static_cast<size_t>(config.pages) * kPageTokens),
+        groups_(group_caches(plan, config.max_context).groups),
+        cache_(config.committed_pages),
+        draws_(config.slots),
         sampled_(config.slots),
         biases_(config.slots) {
     model_.loaded = true;
   }
   ~FakeBackend() override { model_.loaded = false; }
 
+  int grow(int pages) override {
+    EXPECT_LE(pages, config_.pages);
+    const int granted = std::min<int>(pages, model_.most_pages);
+    if (granted > std::ssize(cache_)) cache_.resize(granted);
+    if (pages > std::ssize(cache_)) ++model_.refusals;
+    return static_cast<int>(cache_.size());
+  }
+
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
-            std::span<const int32_t> prompt) override {
+            std::span<const int32_t> prompt, std::span<const int32_t> generated) override {
     for (const Step& step : steps_) EXPECT_EQ(std::ranges::count(step.rows, slot, &Rows::slot), 0);
     biases_.at(slot).clear();
+    sampled_[slot] = kUndefined;
+    draws_[slot] = settings.penalises() ? std::optional(generated.size()) : std::nullopt;
     const std::lock_guard lock(model_.mutex);
     model_.last_prompt.assign(prompt.begin(), prompt.end());
     model_.last_sampler = settings;
@@ -48,7 +63,7 @@ class FakeBackend : public Backend {
                            segment.kind,
                            segment.position,
                            {segment.tokens.begin(), segment.tokens.end()},
-                           {segment.pages.begin(), segment.pages.end()},
+                           {segment.tables.begin(), segment.tables.end()},
                            biases_.at(segment.slot)});
       (segment.kind == RowKind::kPrompt ? rows.prompt : rows.generated) +=
           static_cast<int>(segment.tokens.size());
@@ -73,12 +88,22 @@ class FakeBackend : public Backend {
     for (const Rows& rows : step.rows) {
       int position = rows.position;
       for (const int32_t token : rows.tokens) {
-        cell(rows, position++) = token == kSampledToken ? sampled_.at(rows.slot) : token;
+        for (size_t group = 0; group < groups_.size(); ++group) {
+          cell(rows, group, position) = {token == kSampledToken ? sampled_.at(rows.slot) : token,
+                                         position, group};
+        }
+        ++position;
       }
     }
     results_.clear();
     for (const Output& output : step.outputs) {
-      results_.push_back(result_of(step.rows.at(output.segment), output));
+      const Rows& rows = step.rows.at(output.segment);
+      const bool draws_again = &output != step.outputs.data() && output.target < 0 &&
+                               (&output - 1)->segment == output.segment &&
+                               (&output - 1)->target < 0;
+      results_.push_back(result_of(rows, output));
+      if (output.target < 0)
+        sampled_.at(rows.slot) = draws_again ? kUndefined : results_.back().token;
     }
     return results_;
   }
@@ -91,7 +116,7 @@ class FakeBackend : public Backend {
     RowKind kind;
     int position;
     TokenIds tokens;
-    std::vector<int32_t> pages;
+    std::vector<PageTable> tables;
     std::vector<float> biases;  // empty without a mask
   };
   struct Step {
@@ -99,23 +124,46 @@ class FakeBackend : public Backend {
     std::vector<Output> outputs;
   };
 
-  int32_t& cell(const Rows& rows, int position) {
-    return cache_.at(rows.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
+  struct Cell {
+    int32_t token = kUndefined;
+    int position = 0;
+    size_t group = 0;
+
+    bool operator==(const Cell&) const = default;
+  };
+
+  Cell& cell(const Rows& rows, size_t group, int position) {
+    return cache_.at(rows.tables.at(group).at(position / kPageTokens))[position % kPageTokens];
+  }
+
+  // What the first group shows to a row. No other group sees further.
+  TokenIds seen_by(const Rows& rows, int row) {
+    const int first = first_visible(row, groups_.front().window);
+    TokenIds tokens(row + 1 - first);
+    for (int at = first; at <= row; ++at) tokens[at - first] = cell(rows, 0, at).token;
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      int wrong = 0;
+      for (int at = first_visible(row, groups_[group].window); at <= row; ++at) {
+        if (cell(rows, group, at) != Cell{tokens.at(at - first), at, group}) ++wrong;
+      }
+      EXPECT_EQ(wrong, 0) << "cells of group " << group << " at position " << row;
+    }
+    return tokens;
   }
 
   RowResult result_of(const Rows& rows, const Output& output) {
-    TokenIds sequence(rows.position + output.row + 1);
-    for (int index = 0; index < std::ssize(sequence); ++index) sequence[index] = cell(rows, index);
+    const TokenIds sequence = seen_by(rows, rows.position + output.row);
     const int32_t next = model_.next_token(sequence);
     if (output.logits != nullptr) {
       std::iota(output.logits, output.logits + FakeModel::kVocabSize, static_cast<float>(next));
     }
     int32_t token = output.target < 0 ? std::max(next, 0) : output.target;
+    if (auto& draws = draws_.at(rows.slot); draws && output.target < 0) {
+      token = static_cast<int32_t>((token + (*draws)++) % FakeModel::kVocabSize);
+    }
     while (output.target < 0 && !rows.biases.empty() && rows.biases[token] == kBanned) {
       token = (token + 1) % FakeModel::kVocabSize;
     }
-    const bool draws_once = rows.kind == RowKind::kPrompt || rows.tokens.size() == 1;
-    if (output.target < 0) sampled_.at(rows.slot) = draws_once ? token : kUndefined;
     return {token, fake_score(next, token), next != FakeModel::kOverflow, {}};
   }
 
@@ -123,10 +171,15 @@ class FakeBackend : public Backend {
     std::map<int32_t, int> users;  // the latest slot with each page
     for (const Step& step : steps_) {
       for (const Rows& rows : step.rows) {
-        for (int index = 0; index < std::ssize(rows.pages); ++index) {
-          int& user = users.try_emplace(rows.pages[index], rows.slot).first->second;
-          const bool only_reads = index < rows.position / kPageTokens;
-          EXPECT_TRUE(std::exchange(user, rows.slot) == rows.slot || only_reads);
+        for (size_t group = 0; group < groups_.size(); ++group) {
+          const PageTable& table = rows.tables.at(group);
+          const int first = first_visible(rows.position, groups_[group].window) / kPageTokens;
+          EXPECT_LT(std::ranges::max(table), std::ssize(cache_));
+          for (int index = first; index < std::ssize(table); ++index) {
+            int& user = users.try_emplace(table[index], rows.slot).first->second;
+            const bool only_reads = index < rows.position / kPageTokens;
+            EXPECT_TRUE(std::exchange(user, rows.slot) == rows.slot || only_reads);
+          }
         }
       }
     }
@@ -144,8 +197,10 @@ class FakeBackend : public Backend {
 
   FakeModel& model_;
   const BackendConfig config_;
-  TokenIds cache_;
-  TokenIds sampled_;  // by slot
+  const std::vector<CacheGroup> groups_;
+  std::vector<std::array<Cell, kPageTokens>> cache_;
+  std::vector<std::optional<size_t>> draws_;  // by slot, if it has penalties
+  TokenIds sampled_;                          // by slot
   std::vector<std::vector<float>> biases_;
   std::deque<Step> steps_;
   std::vector<RowResult> results_;
@@ -171,8 +226,8 @@ class FakeDevice : public Device {
     return {weight_bytes, config.pages * FakeModel::kPageBytes, 0};
   }
 
-  std::unique_ptr<Backend> load(const Plan& /*plan*/, const BackendConfig& config) const override {
-    return std::make_unique<FakeBackend>(model_, config);
+  std::unique_ptr<Backend> load(const Plan& plan, const BackendConfig& config) const override {
+    return std::make_unique<FakeBackend>(model_, plan, config);
   }
 
  private:
@@ -197,6 +252,10 @@ std::unique_ptr<Device> FakeModel::device() { return std::make_unique<FakeDevice
 Deployment FakeModel::deployment(const EngineOptions& options) {
   Checkpoint checkpoint{.family = "fake", .generation = generation};
   checkpoint.spec.dimensions = {.vocab_size = kVocabSize, .max_positions = kMaxPositions};
+  if (const auto layers = static_cast<int>(windows.size()); layers > 0) {
+    checkpoint.spec = test::random_model(
+        {.sizes = {kVocabSize, 16, 16, 1, 1, 16, layers, kMaxPositions}, .windows = windows});
+  }
   checkpoint.spec.stored_dtype = stored_dtype;
   return deploy(std::move(checkpoint), tokenizer, device(), options);
 }

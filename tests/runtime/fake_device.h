@@ -3,6 +3,7 @@
 
 #include <warpfuse/engine.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <limits>
@@ -20,7 +21,8 @@ inline const TokenIds kPrompt = {5, 6, 7};
 
 // Its steps run only when they are collected, which is as late as a GPU may run them. Its cache
 // holds token ids, and a row's result is a function of all that its page table leads to. It fails
-// the test if a slot or a page changes hands while a step in flight still uses it.
+// the test if a slot or a page changes hands while a step in flight still uses it, or if its cache
+// groups disagree. A penalty adds the number of earlier draws to each.
 struct FakeModel {
   static constexpr int kVocabSize = 300;
   static constexpr int kMaxPositions = 4096;
@@ -46,8 +48,12 @@ struct FakeModel {
   bool quantizes_inputs = true;
   size_t free_bytes = size_t{1} << 30;
   DType stored_dtype = DType::kF32;
+  std::vector<int> windows;  // of a layer each
   GenerationDefaults generation;
   std::shared_ptr<const Tokenizer> tokenizer;
+
+  std::atomic<int> most_pages = kUnlimited;  // to which the pool can grow for now
+  std::atomic<int> refusals = 0;             // of growth
 
   // This object must outlive all three.
   std::unique_ptr<Device> device();

@@ -129,6 +129,22 @@ TEST_P(Invariance, AnFp8CacheGivesTheSameBitsHoweverRequestsRun) {
   expect_same_bits_however_requests_run("fp8");
 }
 
+// Every request outgrows its first page, and most outgrow the windows.
+TEST_P(Invariance, PreemptedRequestsResumeWithTheSameBits) {
+  std::vector<Job> jobs = mixed_jobs(14, 1);
+  for (Job& job : jobs) job.params.max_tokens = 200;
+  for (const std::vector<int>& windows : {std::vector{0}, {0, 40}}) {
+    const ModelSpec spec =
+        test::random_model({.sizes = {kVocabSize, 32, 32, 1, 1, 32, 2, 1024}, .windows = windows});
+    const std::vector<Completion> expected = alone(load({.prefix_cache = false}, spec), jobs);
+    Engine cramped = load({.kv_cache_tokens = 6 * kPageTokens, .speculate = 3}, spec);
+    const std::vector<Completion> actual = batched(cramped, jobs);
+    for (size_t index = 0; index < jobs.size(); ++index)
+      EXPECT_TRUE(same(actual[index], expected[index])) << index;
+    EXPECT_GT(cramped.stats().preemptions, 0);
+  }
+}
+
 TEST_P(Invariance, ASoakWithCancelsEndsEveryRequestAndLosesNothing) {
   constexpr int kRequests = 10'000;
   constexpr int kPool = 6 * kPageTokens;

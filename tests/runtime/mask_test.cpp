@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include <cmath>
+#include <latch>
 
 #include "expectations.h"
 #include "fake_device.h"
@@ -50,7 +51,23 @@ TEST(Mask, IsAskedOnceForEachDrawAndLeavesOthersAlone) {
   EXPECT_EQ(calls, 25);
 }
 
-TEST(Mask, StepsRunAheadOnlyWithoutOne) {
+TEST(Mask, ThatIsSlowHoldsUpOnlyItsOwnRequest) {
+  FakeModel model;
+  Engine engine = model.engine();
+  std::latch asked(1), released(1);
+  const TokenMask slow = [&](auto output, auto allowed) {
+    if (output.size() == 2) asked.count_down(), released.wait();
+    mask_of(counts_up)(output, allowed);
+  };
+  Stream held = engine.stream(kPrompt, {.max_tokens = 5, .mask = slow});
+  asked.wait();
+  EXPECT_EQ(engine.complete(kPrompt).token_ids, FakeModel::continuation(kPrompt, 256));
+  expect_counting(engine.complete(kPrompt, {.mask = mask_of(counts_up)}).token_ids, 256);
+  released.count_down();
+  expect_counting(held.completion().token_ids, 5);
+}
+
+TEST(Mask, ARequestRunsAheadOnlyWithoutOne) {
   FakeModel model;
   Engine engine = model.engine();
   engine.complete(kPrompt, {.max_tokens = 10, .mask = mask_of(counts_up)});

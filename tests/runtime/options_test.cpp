@@ -35,7 +35,7 @@ TEST(EngineOptions, BadValuesAreRefusedByNameBeforeTheModelIsOpened) {
   refused({.precision = "fp16", .dtype = "bf16"}, {"dtype", "conflicts", "precision"});
   refused({.prefill = "int4"}, {"prefill \"int4\" is unknown", "\"int8\""});
   for (const char* precision : {"auto", "fp8"}) {
-    refused({.dtype = precision, .prefill = "fp8", .group_size = 128},
+    refused({.precision = precision, .prefill = "fp8", .group_size = 128},
             {"group_size conflicts with prefill \"fp8\""});
   }
   refused({.kv_cache_dtype = "int8"}, {"kv_cache_dtype \"int8\" is unknown", "\"fp8\""});
@@ -261,22 +261,45 @@ class Sizes : public testing::Test {
 
 TEST_F(Sizes, DefaultsFollowTheModelAndEachOther) {
   EXPECT_EQ(info().max_context, FakeModel::kMaxPositions);
-  EXPECT_EQ(info().kv_cache_tokens, 32768);
-  EXPECT_EQ(info().max_batch, 32);
+  EXPECT_EQ(info().kv_cache_tokens, 256 * FakeModel::kMaxPositions);
+  EXPECT_EQ(info().max_batch, 256);
   EXPECT_EQ(info({.max_context = 256, .max_batch = 3}).kv_cache_tokens, 768);
-  EXPECT_EQ(info({.max_context = 10}).max_batch, 32);
+  EXPECT_EQ(info({.max_context = 10}).max_batch, 256);
   EXPECT_EQ(info({.kv_cache_tokens = 129}).kv_cache_tokens, 256);
   EXPECT_TRUE(warnings_.empty());
   expect_error([&] { info({.max_context = 4097}); }, {"max_context", "4096"});
 }
 
-TEST_F(Sizes, ThePoolShrinksFirstAndSaysSo) {
-  leave_room_for(100);
+TEST_F(Sizes, OnlyAnExplicitPoolIsCommittedAndItHasRoomForEveryLayer) {
+  model_.windows = {100, 100, 0};
+  EXPECT_EQ(model_.deployment().config.committed_pages, 0);
+  const Deployment given = model_.deployment({.kv_cache_tokens = 5 * kPageTokens});
+  EXPECT_EQ(given.config.committed_pages, 15);
+  EXPECT_EQ(given.config.pages, 15);
+  EXPECT_EQ(given.info.kv_cache_tokens, 5 * kPageTokens);
+}
+
+TEST_F(Sizes, TheContextIsTheModelsOrWhatFits) {
+  const auto context = [&](size_t pages) {
+    leave_room_for(pages);
+    Checkpoint checkpoint;
+    checkpoint.spec.dimensions = {.vocab_size = 300, .max_positions = 1 << 17};
+    const EngineOptions options{.warn = [](const std::string& text) { ADD_FAILURE() << text; }};
+    return deploy(std::move(checkpoint), nullptr, model_.device(), options).info.max_context;
+  };
+  EXPECT_EQ(context(5000), 1 << 17);
+  EXPECT_EQ(context(1001), 850 * kPageTokens);
+}
+
+TEST_F(Sizes, ThePoolKeepsToItsShareAndSaysSoIfThatIsLittle) {
+  leave_room_for(1001);
+  EXPECT_EQ(info().kv_cache_tokens, 850 * kPageTokens);
+  EXPECT_TRUE(warnings_.empty());
+  leave_room_for(101);
   const EngineInfo fitted = info();
-  EXPECT_LE(fitted.weight_bytes + fitted.kv_cache_bytes, model_.free_bytes);
-  EXPECT_GE(fitted.kv_cache_tokens, 70 * kPageTokens);
+  EXPECT_EQ(fitted.kv_cache_tokens, 85 * kPageTokens);
   EXPECT_EQ(fitted.max_context, FakeModel::kMaxPositions);
-  EXPECT_THAT(warnings_, ElementsAre(HasSubstr("kv_cache_tokens shrank from 32768 to")));
+  EXPECT_THAT(warnings_, ElementsAre(HasSubstr("kv_cache_tokens shrank from 1048576 to 10880")));
 }
 
 TEST_F(Sizes, TheContextAndTheBatchFollowThePoolDown) {

@@ -1,6 +1,7 @@
 // The prefix cache behind the public Engine, on a fake asynchronous device.
 #include <gmock/gmock.h>
 
+#include "expectations.h"
 #include "fake_device.h"
 
 namespace warpfuse {
@@ -90,12 +91,36 @@ TEST(PrefixCache, NeverOffersWhatDecodeWrote) {
   EXPECT_EQ(cached_tokens(engine, some_tokens(300, 1)), 0);
 }
 
-TEST(PrefixCache, ScoringNeitherFillsNorReadsIt) {
+TEST(PrefixCache, ScoringWithoutAStartNeitherFillsNorReadsIt) {
   FakeModel model;
   Engine engine = model.engine();
   const std::vector<float> scores = engine.score(some_tokens(256));
   EXPECT_EQ(cached_tokens(engine, some_tokens(300)), 0);
   EXPECT_EQ(engine.score(some_tokens(256)), scores);
+}
+
+TEST(PrefixCache, ScoresFromAStartReuseThePagesBeforeIt) {
+  FakeModel model;
+  Engine engine = model.engine();
+  const auto rows_to_score = [&](int ending, const EvaluateOptions& options) {
+    const TokenIds prompt = joined(some_tokens(300), some_tokens(9, ending));
+    const std::vector<float> all = engine.score(prompt);
+    const int before = prompt_rows(model);
+    EXPECT_EQ(engine.score(prompt, options),
+              std::vector(all.begin() + *options.start - 1, all.end()));
+    return prompt_rows(model) - before;
+  };
+  EXPECT_EQ(rows_to_score(1, {.start = 300}), 308);
+  EXPECT_EQ(rows_to_score(2, {.start = 300}), 308 - 256);
+  EXPECT_EQ(rows_to_score(3, {.start = 257}), 308 - 256);
+  EXPECT_EQ(rows_to_score(4, {.start = 256}), 308 - 128);
+  EXPECT_EQ(rows_to_score(5, {.start = 1}), 308);
+  EXPECT_EQ(rows_to_score(6, {.start = 309}), 0);
+  EXPECT_EQ(rows_to_score(7, {.start = 300, .cache_salt = "a"}), 308);
+  for (const int start : {-1, 0, 4}) {
+    expect_error([&] { engine.score(kPrompt, {.start = start}); }, {"start must be from 1 to 3"});
+  }
+  expect_error([&] { engine.logits(kPrompt, {.start = 1}); }, {"start is for score"});
 }
 
 TEST(PrefixCache, ACancelledPromptOffersOnlyWhatWasWritten) {

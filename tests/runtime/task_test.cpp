@@ -154,9 +154,9 @@ TEST(Context, ARequestLargerThanThePoolIsRefusedAtOnce) {
 TEST(Logits, MoreThanTheHostCanHoldAreRefusedWithTheBytes) {
   const TaskFactory tasks{.vocab_size = 1 << 30, .max_context = 65536, .kv_cache_tokens = 65536};
   const TokenIds prompt(65536);
-  expect_error<DeviceError>([&] { tasks.evaluation(prompt, Goal::kLogits, RowKind::kPrompt); },
+  expect_error<DeviceError>([&] { tasks.evaluation(prompt, Goal::kLogits, {}); },
                             {"281474976710656 bytes", "use score"});
-  EXPECT_EQ(tasks.evaluation(prompt, Goal::kScore, RowKind::kPrompt).results, 65535);
+  EXPECT_EQ(tasks.evaluation(prompt, Goal::kScore, {}).results, 65535);
 }
 
 TEST(Context, AnEmptyPromptStartsFromBosOrIsRefused) {
