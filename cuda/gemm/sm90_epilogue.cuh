@@ -49,8 +49,8 @@ class GemmEpilogue {
         append_heads(sums);
       } else if constexpr (kKind == kStore) {
         arguments_.options.stores_16_bits ? store_rounded(sums) : finish_rows<kKind>(sums, {});
-      } else if constexpr (kKind ==
-                           kActivateTimes) {  // too rare to be compiled for each activation
+      } else if constexpr (kKind == kActivateTimes) {
+        // Too rare to be compiled for each activation.
         finish_rows<kKind>(sums, op_.activation);
       } else {
         static_assert(kKind == kActivate || kKind == kActivateGated);
@@ -242,9 +242,10 @@ class GemmEpilogue {
       return Fetched{head.cos_sin(target, position), page * kPageTokens + position % kPageTokens};
     };
     for_each_row(sums, fetch, [&](int index, const Fetched& fetched, float2 pair) {
-      void* to = head.is_cached()
-                     ? head.place(target.layout, fetched.token / kPageTokens, fetched.token)
-                     : static_cast<Pair<T>*>(op_.output) + own_place(index);
+      const unsigned token = fetched.token;
+      void* in_cache = head.place(target.layout, token / kPageTokens, token);
+      void* in_output = static_cast<Pair<T>*>(op_.output) + own_place(index);
+      void* to = head.is_cached() ? in_cache : in_output;
       const Pair<T> rotated = rotate<T>(epilogue.biased(pair), fetched.cos_sin);
       ptx::store_if(index < end_row_ && !quantizes, to, rotated);
       ptx::store_if(index < end_row_ && quantizes, to, quantize_e4m3x2<T>(rotated));
