@@ -55,6 +55,8 @@ py::dict to_python(const EngineStats& stats) {
   fields["running"] = stats.running;
   fields["waiting"] = stats.waiting;
   fields["kv_cache_tokens_used"] = stats.kv_cache_tokens_used;
+  fields["kv_cache_tokens_allocated"] = stats.kv_cache_tokens_allocated;
+  fields["preemptions"] = stats.preemptions;
   return fields;
 }
 
@@ -110,10 +112,11 @@ auto load_engine(const std::filesystem::path& model, EngineOptions options) {
 }
 
 template <auto kMethod>
-Floats evaluate(Engine& engine, const Prompt& prompt, bool decode_path) {
+Floats evaluate(Engine& engine, const Prompt& prompt, bool decode_path, std::optional<int> start,
+                const std::string& cache_salt) {
   WithoutGil released;
   const auto poll = [&] { released.check_signals(); };
-  return {(engine.*kMethod)(prompt, {.decode_path = decode_path, .poll = poll})};
+  return {(engine.*kMethod)(prompt, {decode_path, poll, start, cache_salt})};
 }
 
 }  // namespace

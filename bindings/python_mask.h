@@ -1,4 +1,4 @@
-// A Python function as a TokenMask, which the engine's own thread calls.
+// A Python function as a TokenMask, which the engine's own threads call.
 #pragma once
 
 #include <pybind11/pybind11.h>

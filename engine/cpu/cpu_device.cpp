@@ -1,5 +1,8 @@
 #include "cpu/cpu_device.h"
 
+#include <sys/resource.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstring>
@@ -24,6 +27,15 @@ std::string processor_name() {
   return "CPU";
 }
 
+// Under `ulimit -v`. The pool's whole limit is mapped at load, though it has no memory yet.
+size_t free_address_space() {
+  rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_AS, &limit);
+  size_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  return limit.rlim_cur - std::min<size_t>(limit.rlim_cur, pages * sysconf(_SC_PAGESIZE));
+}
+
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(Processor processor) : processor_(processor) {}
@@ -36,11 +48,13 @@ class CpuDevice final : public Device {
                   " kernels");
   }
 
-  size_t free_bytes() const override { return available_host_bytes(); }
+  size_t free_bytes() const override {
+    return std::min(available_host_bytes(), free_address_space());
+  }
 
   bool asynchronous() const override { return false; }
 
-  // About a fifth of a second.
+  // A tenth of a second on a recent core with AVX2.
   double prompt_work_per_step() const override { return 3e9 * processor_.threads; }
 
   // The C library's search for a byte that is absent is a read at the processor's full width.

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -77,7 +78,7 @@ class InferenceEngine:
         local_files_only: Take a Hugging Face id from the cache, without asking the hub.
         max_context: The most prompt plus output tokens of one request.
         max_batch: How many requests are decoded together; the rest queue.
-        kv_cache_tokens: The size of the cache that all requests share.
+        kv_cache_tokens: The size of the cache that all requests share. Unset, it grows with use.
         prefix_cache: Reuse the cache's pages where a prompt starts as an earlier one did.
         speculate: The most tokens, up to 31, to draft in a step by lookup in the context. Like
             `prefix_cache`, it changes no token and no log-probability.
@@ -97,7 +98,7 @@ class InferenceEngine:
         revision: str | None = None,
         local_files_only: bool = False,
         max_context: int | None = None,
-        max_batch: int = 32,
+        max_batch: int = 256,
         kv_cache_tokens: int | None = None,
         threads: int | None = None,
         prefix_cache: bool = True,
@@ -233,7 +234,8 @@ class InferenceEngine:
         `template_kwargs` sets variables of the template, such as `enable_thinking`.
         """
         prompt = self.chat_prompt(messages, tools=tools, template_kwargs=template_kwargs)
-        return self._complete([prompt], merge_params(params, sampling, 1), tools=tools)[0]
+        entry = self._reply_params(prompt, params, sampling)
+        return self._complete([prompt], [entry], tools=tools)[0]
 
     def chat_stream(
         self,
@@ -246,7 +248,8 @@ class InferenceEngine:
     ) -> Stream:
         """As `chat`, but the reply can be read as it is generated."""
         prompt = self.chat_prompt(messages, tools=tools, template_kwargs=template_kwargs)
-        return Stream(self._start_one(prompt, params, sampling), self._engine, tools)
+        entry = self._reply_params(prompt, params, sampling)
+        return Stream(self._start_one(prompt, entry, {}), self._engine, tools)
 
     def achat_stream(
         self,
@@ -259,7 +262,8 @@ class InferenceEngine:
     ) -> AsyncStream:
         """As `chat_stream`, for asyncio."""
         prompt = self.chat_prompt(messages, tools=tools, template_kwargs=template_kwargs)
-        return AsyncStream(self._start_one(prompt, params, sampling), self._engine, tools)
+        entry = self._reply_params(prompt, params, sampling)
+        return AsyncStream(self._start_one(prompt, entry, {}), self._engine, tools)
 
     def chat_prompt(
         self,
@@ -296,14 +300,26 @@ class InferenceEngine:
         self, prompt: Prompt, *, path: Literal["prefill", "decode"] = "prefill"
     ) -> NDArray[np.float32]:
         """[tokens, vocabulary]: the logits after each token, through the kernels of `path`."""
-        values = self._engine.logits(as_prompt("prompt", prompt), _is_decode(path))
+        values = self._engine.logits(as_prompt("prompt", prompt), _is_decode(path), None, "")
         return _as_array(values).reshape(-1, self._info.vocab_size)
 
     def score(
-        self, prompt: Prompt, *, path: Literal["prefill", "decode"] = "prefill"
+        self,
+        prompt: Prompt,
+        *,
+        start: int | None = None,
+        cache_salt: str | None = None,
+        path: Literal["prefill", "decode"] = "prefill",
     ) -> NDArray[np.float32]:
-        """[tokens - 1]: the log-probability of each token given those before it."""
-        return _as_array(self._engine.score(as_prompt("prompt", prompt), _is_decode(path)))
+        """[tokens - 1]: the log-probability of each token given those before it.
+
+        With `start`, [tokens - start]: those from that token on. The pages before it then go
+        through the prefix cache, under `cache_salt`.
+        """
+        first = None if start is None else as_int("start", start)
+        salt = "" if cache_salt is None else as_text("cache_salt", cache_salt)
+        values = self._engine.score(as_prompt("prompt", prompt), _is_decode(path), first, salt)
+        return _as_array(values)
 
     def close(self) -> None:
         """Returns all memory. Unfinished requests raise Error, and only `info` still works."""
@@ -346,6 +362,16 @@ class InferenceEngine:
             next(results) if entry.n is None else list(islice(results, entry.n))
             for entry in islice(cycle(entries), len(prompts))
         ]
+
+    def _reply_params(
+        self, prompt: list[int], params: SamplingParams | None, sampling: Mapping[str, Any]
+    ) -> SamplingParams:
+        """A reply with no `max_tokens` runs to its end or the context's."""
+        [entry] = merge_params(params, sampling, 1)
+        if entry.max_tokens is not None:
+            return entry
+        room = min(self._info.max_context, self._info.kv_cache_tokens) - len(prompt)
+        return replace(entry, max_tokens=max(room, 1))
 
     def _start_one(
         self, prompt: str | list[int], params: SamplingParams | None, sampling: SamplingKeywords

@@ -81,3 +81,5 @@ class EngineStats:
     running: int
     waiting: int  # a cancelled request counts until its turn comes
     kv_cache_tokens_used: int  # in the pages that running requests hold
+    kv_cache_tokens_allocated: int  # in the pages that have memory
+    preemptions: int  # since the load

@@ -23,7 +23,7 @@ class SamplingParams:
     sampling on, at the model's temperature or else 1.
     """
 
-    max_tokens: int | None = None  # unset: 256, or up to the context's end
+    max_tokens: int | None = None  # unset: 256, or in a chat up to the context's end
     temperature: float | None = None  # 0 is greedy
     top_k: int | None = None
     top_p: float | None = None

@@ -1,7 +1,7 @@
 warpfuse_test(backend UNLISTED
   SOURCES
-    fixture.cpp models.cpp sampling_oracle.cpp fp8_cache_test.cpp quantized_prompts_test.cpp
-    sampler_test.cpp stages_test.cpp steps_test.cpp
+    fixture.cpp models.cpp sampling_oracle.cpp fp8_cache_test.cpp load_test.cpp
+    quantized_prompts_test.cpp sampler_test.cpp stages_test.cpp steps_test.cpp
   USES cpu cuda test_support)
 
 # On the CPU, a long context does nothing new with quantised weights.
@@ -10,7 +10,7 @@ set(skipped "Quantized/*LongContext*")
 # The reference is many times slower under a sanitizer, so there only the oddest shapes run.
 if(WARPFUSE_SANITIZE)
   string(JOIN : cpu_tests
-    "*Pages.*/cpu_fp16" "Steps.*/cpu_fp16" "Sampler.*/cpu_*"
+    "*Pages.*/cpu_fp16" "Steps.*/cpu_fp16" "Load.*/cpu_fp16" "Sampler.*/cpu_*"
     "*/cpu_bf16_oddwidths" "*/cpu_fp32_head80"
     "*/Stages.ManySequences/cpu_fp16_*_oddwidths" "*/Stages.ManySequences/cpu_fp16_mixed_*"
     "*/Stages.FirstGeneratedRows/cpu_fp16_*" "QuantizedPrompts.Leave*/cpu_fp16_*_oddwidths")

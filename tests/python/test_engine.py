@@ -159,7 +159,7 @@ def test_info_describes_what_was_loaded(engine, device):
     info = engine.info
     assert info.device.startswith(device)
     assert (info.family, info.precision, info.has_tokenizer) == ("gpt2", "fp32", True)
-    assert (info.vocab_size, info.max_context, info.max_batch) == (50257, 1024, 32)
+    assert (info.vocab_size, info.max_context, info.max_batch) == (50257, 1024, 256)
     assert info.weight_bytes >= 124e6 * 4
     assert info.kv_cache_bytes >= info.kv_cache_tokens * 12 * 2 * 768 * 4
     assert "precision='fp32'" in repr(engine)
@@ -183,6 +183,23 @@ def test_the_largest_batch_with_the_most_logprobs_runs(engine):
     for completion in engine.complete(prompts, max_tokens=2, logprobs=20, ignore_eos=True):
         assert [len(best) for best in completion.top_logprobs] == [20, 20]
         assert all(map(math.isfinite, completion.logprobs))
+
+
+def test_scores_from_a_start_are_the_end_of_all_scores(engine):
+    for ending in ([7, 8], [9]):
+        prompt = [*range(140), *ending]
+        assert list(engine.score(prompt, start=140)) == list(engine.score(prompt)[139:])
+    assert engine.complete(prompt, max_tokens=1).cached_tokens == 128
+    with pytest.raises(ValueError, match="start must be from 1 to 141"):
+        engine.score(prompt, start=0)
+
+
+def test_the_cache_takes_memory_as_it_is_used(gpt2_folder, device):
+    with InferenceEngine(gpt2_folder, device=device) as fresh:
+        assert fresh.stats().kv_cache_tokens_allocated == 0
+        stream = fresh.stream([1, 2], max_tokens=3, ignore_eos=True)
+        assert len(stream.completion.token_ids) == 3
+        assert 0 < fresh.stats().kv_cache_tokens_allocated < fresh.info.kv_cache_tokens / 4
 
 
 def test_many_threads_each_get_their_own_result(engine):

@@ -140,7 +140,7 @@ def test_a_client_that_leaves_stops_its_work_wherever_it_is(server, prompt, stre
     before = server.wait_until_idle().get("requests_total/cancelled", 0)
     with ExitStack() as stack:
         begin(server, stack, **LONG | {"prompt": prompt, "stream": stream})
-        assert server.wait_for(requests_running=1)["kv_cache_tokens_used"] > 100_000
+        assert server.wait_for(requests_running=1)["kv_cache_tokens_used"] > 0
         queued = begin(server, stack, **LONG, stream=stream)
         server.wait_for(requests_waiting=1)
         queued.close()

@@ -7,6 +7,7 @@
 #include "cuda/runtime/cuda_device.h"
 #include "expectations.h"
 #include "fake_device.h"
+#include "support/memory_cap.h"
 #include "support/random_model.h"
 
 namespace warpfuse {
@@ -309,6 +310,14 @@ TEST_F(Sizes, TheContextAndTheBatchFollowThePoolDown) {
   EXPECT_EQ(fitted.max_batch, fitted.kv_cache_tokens / kPageTokens);
   EXPECT_THAT(warnings_,
               ElementsAre(AllOf(HasSubstr("max_context shrank"), HasSubstr("max_batch shrank"))));
+}
+
+TEST_F(Sizes, ThePoolOnTheCpuKeepsWithinALimitOnTheAddressSpace) {
+  const ModelSpec spec = test::random_model({});
+  const test::MemoryCap cap(200);
+  const Deployment deployment =
+      deploy({.spec = spec}, nullptr, choose_device({.device = "cpu"}), {});
+  EXPECT_LT(deployment.info.kv_cache_bytes, 200 << 20);
 }
 
 TEST_F(Sizes, ExplicitValuesThatDoNotFitReportBytesNeededAndFree) {

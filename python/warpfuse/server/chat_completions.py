@@ -57,7 +57,9 @@ class ChatCall(Call):
         )
         self.prompts = [prompt]
         if self.options["max_tokens"] is None:
-            self.options["max_tokens"] = min(settings.default_max_tokens, self._room(len(prompt)))
+            self.options["max_tokens"] = min(
+                limits.default_max_tokens(self.options, settings), self._room(len(prompt))
+            )
         limits.check_logprobs(self.prompts, self.options, engine, settings)
         self._scores = request.logprobs
         self._most_calls = None if request.parallel_tool_calls else 1

@@ -43,6 +43,14 @@ def check_length(tokens: int, engine: InferenceEngine) -> None:
         raise _too_long(str(tokens), engine.info.max_context)
 
 
+def default_max_tokens(options: Json, settings: ServerSettings) -> int:
+    """Of a chat reply, which ends where its log-probabilities would pass their limit."""
+    if options["logprobs"] is None:
+        return settings.default_max_tokens
+    per_token: int = max(options["n"] * (1 + options["logprobs"]), 1)
+    return min(settings.default_max_tokens, max(settings.max_logprobs // per_token, 1))
+
+
 def check_logprobs(
     prompts: Sequence[list[int]], options: Json, engine: InferenceEngine, settings: ServerSettings
 ) -> None:

@@ -30,7 +30,7 @@ class Metrics:
         def histogram(name: str, text: str) -> Histogram:
             return Histogram(f"warpfuse_{name}", text, registry=registry, buckets=_BUCKETS)
 
-        gauge("kv_cache_tokens", "The size of the KV cache").set(engine.info.kv_cache_tokens)
+        gauge("kv_cache_tokens", "The limit of the KV cache").set(engine.info.kv_cache_tokens)
         self._cache_used = gauge("kv_cache_tokens_used", "What running requests hold")
         self._running = gauge("requests_running", "Requests in the batch")
         self._waiting = gauge("requests_waiting", "Requests in the queue")

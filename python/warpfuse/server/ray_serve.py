@@ -12,7 +12,7 @@ from warpfuse.engine import InferenceEngine
 from warpfuse.server import ServerSettings, create_app
 
 _DRAIN_SECONDS = 60
-_DEFAULT_MAX_BATCH = 32
+_DEFAULT_MAX_BATCH = 256
 
 
 def application(

@@ -31,7 +31,7 @@ class ServerSettings:
     max_choices: int = _limit(64, "n times the prompts of a request")
     max_logprobs: int = _limit(1 << 20, "in a reply, over all its choices, tokens and alternatives")
     max_queue: int = _limit(256, "choices that may wait beyond --max-batch")
-    default_max_tokens: int = _limit(1024, "of a chat reply whose request sets no limit")
+    default_max_tokens: int = _limit(1 << 20, "of a chat reply whose request sets no limit")
     timeout_seconds: int = _limit(60, "for a client to send its request, or to go on reading")
 
     def __post_init__(self) -> None:
