@@ -16,13 +16,13 @@ PROMPT_TOKENS = 3
 END = 50256
 
 
-def save_scripted_model(folder, gpt2_folder, reply):
+def save_scripted_model(folder, gpt2_folder, reply, positions=128):
     ids = tokenizers.Tokenizer.from_file(str(gpt2_folder / "tokenizer.json")).encode(reply).ids
-    settings = {"n_layer": 1, "n_positions": 128, "tie_word_embeddings": False}
+    settings = {"n_layer": 1, "n_positions": positions, "tie_word_embeddings": False}
     model = random_model("gpt2", vocab_size=END + 1, eos_token_id=END, **settings)
     for parameter in model.parameters():
         parameter.data.zero_()
-    model.transformer.wpe.weight.data = torch.eye(128)
+    model.transformer.wpe.weight.data = torch.eye(positions, 128)
     model.transformer.ln_f.weight.data.fill_(1)
     for position, token in enumerate([*ids, END], PROMPT_TOKENS - 1):
         model.lm_head.weight.data[token, position] = 5

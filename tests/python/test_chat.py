@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 
+from scripted_model import PROMPT_TOKENS, save_scripted_model
 from warpfuse import InferenceEngine
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -33,6 +34,12 @@ def test_a_reply_is_that_of_transformers(smollm2_folder, device):
         assert (
             second.token_ids == engine.chat(QUESTION, max_tokens=5, temperature=1, seed=4).token_ids
         )
+
+
+def test_a_reply_with_no_limit_runs_to_the_end_of_the_context(gpt2_folder, tmp_path):
+    with InferenceEngine(save_scripted_model(tmp_path, gpt2_folder, "a", positions=512)) as engine:
+        assert len(engine.chat(QUESTION, ignore_eos=True).token_ids) == 512 - PROMPT_TOKENS
+        assert len(engine.complete([1], ignore_eos=True).token_ids) == 256
 
 
 def test_piped_lines_are_turns_until_a_reset(smollm2_folder):
