@@ -89,8 +89,11 @@ class FakeBackend : public Backend {
       int position = rows.position;
       for (const int32_t token : rows.tokens) {
         for (size_t group = 0; group < groups_.size(); ++group) {
-          cell(rows, group, position) = {token == kSampledToken ? sampled_.at(rows.slot) : token,
-                                         position, group};
+          Page& page = page_at(rows, group, position);
+          page.tokens[position % kPageTokens] =
+              token == kSampledToken ? sampled_.at(rows.slot) : token;
+          page.start = position / kPageTokens * kPageTokens;
+          page.group = group;
         }
         ++position;
       }
@@ -124,35 +127,37 @@ class FakeBackend : public Backend {
     std::vector<Output> outputs;
   };
 
-  struct Cell {
-    int32_t token = kUndefined;
-    int position = 0;
+  struct Page {
+    std::array<int32_t, kPageTokens> tokens;
+    int start = 0;  // the position of the first, at the latest write
     size_t group = 0;
-
-    bool operator==(const Cell&) const = default;
   };
 
-  Cell& cell(const Rows& rows, size_t group, int position) {
-    return cache_.at(rows.tables.at(group).at(position / kPageTokens))[position % kPageTokens];
+  Page& page_at(const Rows& rows, size_t group, int position) {
+    return cache_.at(rows.tables.at(group).at(position / kPageTokens));
   }
 
-  // What the first group shows to a row. No other group sees further.
-  TokenIds seen_by(const Rows& rows, int row) {
-    const int first = first_visible(row, groups_.front().window);
-    TokenIds tokens(row + 1 - first);
-    for (int at = first; at <= row; ++at) tokens[at - first] = cell(rows, 0, at).token;
-    for (size_t group = 0; group < groups_.size(); ++group) {
-      int wrong = 0;
-      for (int at = first_visible(row, groups_[group].window); at <= row; ++at) {
-        if (cell(rows, group, at) != Cell{tokens.at(at - first), at, group}) ++wrong;
-      }
-      EXPECT_EQ(wrong, 0) << "cells of group " << group << " at position " << row;
+  // What a group shows to the row at `position`.
+  TokenIds seen_by(const Rows& rows, size_t group, int position) {
+    const int first = first_visible(position, groups_[group].window);
+    TokenIds tokens(position + 1 - first);
+    for (int at = first; at <= position;) {
+      const Page& page = page_at(rows, group, at);
+      const int start = at / kPageTokens * kPageTokens;
+      const int end = std::min(start + kPageTokens, position + 1);
+      if (page.start != start || page.group != group) ADD_FAILURE() << "a wrong page at " << at;
+      std::copy_n(&page.tokens[at - start], end - at, &tokens[at - first]);
+      at = end;
     }
     return tokens;
   }
 
   RowResult result_of(const Rows& rows, const Output& output) {
-    const TokenIds sequence = seen_by(rows, rows.position + output.row);
+    const TokenIds sequence = seen_by(rows, 0, rows.position + output.row);
+    for (size_t group = 1; group < groups_.size(); ++group) {  // none sees further than the first
+      const TokenIds seen = seen_by(rows, group, rows.position + output.row);
+      EXPECT_TRUE(std::ranges::equal(seen, std::span(sequence).last(seen.size()))) << group;
+    }
     const int32_t next = model_.next_token(sequence);
     if (output.logits != nullptr) {
       std::iota(output.logits, output.logits + FakeModel::kVocabSize, static_cast<float>(next));
@@ -198,7 +203,7 @@ class FakeBackend : public Backend {
   FakeModel& model_;
   const BackendConfig config_;
   const std::vector<CacheGroup> groups_;
-  std::vector<std::array<Cell, kPageTokens>> cache_;
+  std::vector<Page> cache_;
   std::vector<std::optional<size_t>> draws_;  // by slot, if it has penalties
   TokenIds sampled_;                          // by slot
   std::vector<std::vector<float>> biases_;
