@@ -6,7 +6,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 is_up_to_date || build_and_install "" WARPFUSE_TESTS=OFF
-if [[ ${1:-} == serve ]] && ! "$venv/bin/python" -c 'import fastapi, uvicorn' 2>/dev/null; then
+if [[ ${1:-} == serve ]] && ! "$venv/bin/python" -c 'import fastapi, prometheus_client, uvicorn' 2>/dev/null; then
   "$venv/bin/pip" install --quiet "$(echo "$build"/dist/*.whl)[serve]" >&2
 fi
 exec "$venv/bin/warpfuse" "$@"
