@@ -21,10 +21,12 @@ from warpfuse import cli
 
 ROOT = Path(__file__).resolve().parents[2]
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
-SOURCE_PATH = re.compile(r"(?<![\w/-])(?:cmake|cuda|engine|examples|scripts|tests)/[\w./-]*\w")
+SOURCE_PATH = re.compile(
+    r"(?<![\w/-])(?:benchmarks|cmake|cuda|engine|examples|scripts|tests)/[\w./-]*\w"
+)
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -135,7 +135,7 @@ def test_weights_from_a_library_with_nothing_but_dlpack_come_back():
     assert torch.equal(packed.to(w).dequantize(), expected)
 
 
-def test_a_large_matrix_is_widened_in_parts():
+def test_a_large_matrix_is_dequantised_in_parts():
     x, bias, packed = on_gpu(20, 4099), on_gpu(9001), ops.quantize_weights(on_gpu(9001, 4099))
     assert torch.equal(ops.linear(x, packed, bias), ops.linear(x, packed.dequantize(), bias))
 

@@ -24,7 +24,7 @@ PATHS = ("prefill", "decode")
 FP32_TOLERANCE = 2e-4  # as for unquantised models
 TOKENS = 40
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fused matrices")  # of the case "gptq-dynamic"
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # each layout is kept as it is
 
 
 @dataclass
@@ -233,7 +233,7 @@ def saved(request, tmp_path_factory):
     return SavedModel(CASES[request.param], tmp_path_factory.mktemp(request.param))
 
 
-def test_widened_weights_give_the_same_logits(saved, device):
+def test_dequantised_weights_give_the_same_logits(saved, device):
     with saved.engine(device, precision="fp32") as engine:
         assert engine.info.precision == "fp32"
         saved.check_fp32(engine)
@@ -258,6 +258,19 @@ def test_16_bit_logits_are_as_near_fp32_as_those_of_transformers(saved, device, 
             assert rms_error(ours, saved.logits) <= 1.25 * rms_error(theirs, saved.logits), path
             worst = largest_error(theirs, saved.logits)
             assert largest_error(ours, saved.logits) <= 2 * worst, path
+
+
+def test_block_fp8_prompts_are_exact_unless_fp8_is_asked_for(tmp_path):
+    saved = SavedModel(CASES["fp8-by-block"], tmp_path)
+    with (
+        saved.engine("cpu") as default,
+        saved.engine("cpu", prefill="exact") as exact,
+        saved.engine("cpu", prefill="fp8") as fp8,
+    ):
+        assert (default.info.prefill, fp8.info.prefill) == ("exact", "fp8")
+        logits = default.logits(saved.tokens)
+        assert (logits == exact.logits(saved.tokens)).all()
+        assert (logits != fp8.logits(saved.tokens)).any()
 
 
 def test_auto_gptq_may_keep_its_settings_in_a_file_of_their_own(tmp_path):

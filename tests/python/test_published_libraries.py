@@ -43,6 +43,12 @@ RECIPES = {
             | {"input_activations": {"symmetric": False}}
         }
     },
+    "w8a8-asymmetric-dynamic": {
+        "config_groups": {
+            "group_0": custom(strategy="channel")
+            | {"input_activations": {"symmetric": False, "dynamic": True, "strategy": "token"}}
+        }
+    },
     "w8a8-static": {
         "config_groups": {
             "group_0": custom(strategy="channel") | {"input_activations": {"symmetric": True}}
@@ -163,6 +169,13 @@ def test_prompts_quantise_the_activations_that_are_declared(recipe, prefill, rou
         errors = [largest_error(engine.logits(p), reference_logits(reference, p)) for p in prompts]
     # Now and then an input's last bit decides its level, which changes the rest of that prompt.
     assert sum(error <= FP32_TOLERANCE for error in errors) >= 12
+
+
+@pytest.mark.parametrize("recipe", ["FP8_BLOCK", "w8a8-asymmetric-dynamic"])
+def test_a_scheme_that_the_kernels_lack_leaves_prompts_exact(recipe, tmp_path):
+    compress(tmp_path, RECIPES[recipe])
+    with InferenceEngine(tmp_path, device="cpu", max_context=4) as engine:
+        assert engine.info.prefill == "exact"
 
 
 @pytest.mark.parametrize(
