@@ -65,7 +65,7 @@ class GenerationRequest(Model):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] = Field({}, fail_fast=True)
+    logit_bias: Json = Field({})  # the engine checks the values, and stops at the first fault
     stop: _Stops = Field([])
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat()
@@ -79,7 +79,7 @@ class GenerationRequest(Model):
 
     @field_validator("logit_bias")
     @classmethod
-    def _check_token_ids(cls, biases: dict[str, float]) -> dict[str, float]:
+    def _check_token_ids(cls, biases: Json) -> Json:
         if not all(key.isdecimal() and len(key) < 12 for key in biases):
             refuse("must have token ids as its keys")
         return biases
