@@ -56,20 +56,20 @@ class InferenceEngine:
     """A model loaded on one device. Many threads may call it, and their requests share a batch.
 
     Args:
-        model: A Hugging Face id, a folder, or a .safetensors file with its config beside it.
+        model: A Hugging Face id or URL, a folder, or a .safetensors file beside its config.
         device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is a usable one.
         precision: The weights' type: "fp32", "fp16" or "bf16", or "int8", "fp8" or "int4" to
             quantise them while they load. "auto" keeps what is stored, except that FP32 becomes
-            FP16 on a GPU. Here and in `dtype`, "float32", "float16" and "bfloat16" work too.
+            16 bits on a GPU. Here and in `dtype`, "float32", "float16" and "bfloat16" work too.
         dtype: The activations' type. With quantised weights it is "fp16", "bf16", or on the CPU
-            "fp32", and "auto" is BF16 for a checkpoint stored in BF16 and otherwise FP16.
-            Unquantised weights compute in their own type.
+            "fp32". "auto" is the checkpoint's 16-bit type, or for one in FP32, FP16 if that cannot
+            overflow and otherwise BF16. Unquantised weights compute in their own type.
         group_size: How many quantised weights share a scale: 32 (not in FP8), 64 or 128. By
             default it follows the model's width.
         prefill: How prompts are multiplied: "exact", or "fp8" or "int8" to quantise their
             activations too, which on a GPU needs Hopper. Weights of another precision then get a
             second copy, and unquantised ones at precision "auto" take this type. "auto" is exact
-            unless the checkpoint declares quantised activations.
+            unless the checkpoint declares an activation scheme that the kernels have.
         kv_cache_dtype: The cache's type. "auto" is that of the activations, and "fp8" rounds keys
             and values to a byte each, at some cost in quality. On a GPU, "fp8" needs 16-bit
             activations.
