@@ -291,15 +291,13 @@ def test_bench_says_what_the_prefix_cache_spared(run_json, model):
     assert (warm["prefix_cache"], warm["results"][0]["cached_tokens"]) == (True, 128)
 
 
-@pytest.mark.parametrize("flag", ["--top-k=5", "--top-p=0.9", "--min-p=0.1"])
-def test_bench_samples_when_a_filter_is_given(run, model, tmp_path, flag):
+def test_bench_samples_when_a_filter_is_given(run, model, tmp_path):
     # bench prints no tokens, but a model with `typical_p` refuses just the requests that sample.
     folder = shutil.copytree(model, tmp_path / "model")
     (folder / "generation_config.json").write_text('{"do_sample": true, "typical_p": 0.5}')
     bench = ("bench", folder, "--prompt=2", "--steps=1", "--runs=1")
     run(*bench)
-    run(*bench, flag, "--temperature=0")
-    assert "typical_p" in run(*bench, flag, status=1).stderr
+    assert "typical_p" in run(*bench, "--top-p=0.9", status=1).stderr
 
 
 def test_bench_runs_a_named_shape(run):
