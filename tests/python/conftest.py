@@ -71,7 +71,7 @@ def tiny_llama_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def quick_chat_folder(tmp_path_factory, smollm2_folder):
-    """Tiny random weights with SmolLM2's tokenizer and template, a long context, and no end."""
+    """Tiny random weights with SmolLM2's tokenizer, template and end token, and a long context."""
     from tiny_models import random_model
 
     folder = tmp_path_factory.mktemp("quick_chat")

@@ -56,7 +56,7 @@ class EndlessStream(threading.Thread):
         wait_until(lambda: self.events)
 
     def run(self):
-        body = {"prompt": "a", "max_tokens": 60_000, "temperature": 1, "stream": True}
+        body = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True, "stream": True}
         url = f"{self.url}/v1/completions"
         with suppress(httpx.HTTPError), httpx.stream("POST", url, json=body, timeout=120) as reply:
             self.replica = reply.headers["x-replica"]
