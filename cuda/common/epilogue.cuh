@@ -145,27 +145,36 @@ class PairEpilogue {
     return {sums.x + bias_.x, sums.y + bias_.y};
   }
 
-  // This is on the way from one op to the next, where each branch shows, so kinds share their code.
   template <class Handoff>
   __device__ __forceinline__ void finish(PairTarget target, float2 sums, Handoff& handoff) const {
-    const float2 y = biased(sums);
+    finish_when_ready(target, [sums] { return sums; }, handoff);
+  }
+
+  // `sums()` may wait for them. All that follows it delays the next op, so the branches come first.
+  template <class Sums, class Handoff>
+  __device__ __forceinline__ void finish_when_ready(PairTarget target, Sums sums,
+                                                    Handoff& handoff) const {
     const auto activated = [&](float x) { return activate<T>(activation_, x); };
     float2& aux = target.operand;
+    if (reads_aux(kind_)) handoff.confirm(aux, static_cast<const float2*>(target.other));
     switch (kind_) {
       case Epilogue::kStore:
-      case Epilogue::kAddResidual:
-        handoff.confirm(aux, static_cast<const float2*>(target.other));
+      case Epilogue::kAddResidual: {
+        const float2 y = biased(sums());
         return handoff.send(target.output, float2{aux.x + y.x, aux.y + y.y});
+      }
       case Epilogue::kAppendToCache:
-        return rotate_and_append<T>(target, y, op_.target.layout.fp8, handoff);
-      case Epilogue::kActivateGated:
-        return handoff.send(target.output, static_cast<T>(activated(y.x) * y.y));
-      case Epilogue::kActivateTimes:
-        handoff.confirm(aux, static_cast<const float2*>(target.other));
-        [[fallthrough]];
+        return rotate_and_append<T>(target, biased(sums()), op_.target.layout.fp8, handoff);
+      case Epilogue::kActivateGated: {
+        const auto [gate, up] = biased(sums());
+        return handoff.send(target.output, static_cast<T>(activated(gate) * up));
+      }
       case Epilogue::kActivate:
+      case Epilogue::kActivateTimes: {
+        const float2 y = biased(sums());
         return handoff.send(target.output,
                             make_pair<T>(activated(y.x) * aux.x, activated(y.y) * aux.y));
+      }
     }
     __builtin_unreachable();
   }

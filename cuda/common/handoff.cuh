@@ -2,6 +2,8 @@
 // decode has two more ways to provide it: a barrier across the grid, and mailboxes.
 #pragma once
 
+#include "cuda/common/ptx/global.cuh"
+
 namespace warpfuse::cuda {
 
 // Where a value lies. One that is not wanted reads as zeros.
@@ -43,6 +45,16 @@ struct KernelBoundary {
   // The only reader of a value has finished with it.
   template <class Value>
   __device__ __forceinline__ void discard(Value* /*value*/) const {}
+};
+
+// For a row that may lie past the end.
+struct PredicatedStore : KernelBoundary {
+  bool wanted;
+
+  template <class Value>
+  __device__ __forceinline__ void send(void* to, Value value) const {
+    ptx::store_if(wanted, to, value);
+  }
 };
 
 }  // namespace warpfuse::cuda

@@ -194,6 +194,22 @@ class QuantizedBlock {
   float2 scales_[kGroups];
 };
 
+// A warp's blocks of one unrolled K step, from the ring. A tile's last step may have fewer buffers.
+template <class Block, class Ring>
+__device__ __forceinline__ void load_k_step(WeightFragments& to, Ring& ring, BlockOffsets offsets,
+                                            int iterations_left) {
+  constexpr int kPerBuffer = iterations_per_buffer(Block::kType);
+#pragma unroll
+  for (int first = 0; first < k_unroll(Block::kType); first += kPerBuffer) {
+    if (first > 0 && first >= iterations_left) break;
+    const uint32_t buffer = ring.acquire();
+#pragma unroll
+    for (int i = 0; i < kPerBuffer; ++i)
+      Block::load(to, buffer + i * offsets.next_iteration, first + i, offsets);
+    ring.release();
+  }
+}
+
 // Calls `visit.operator()<Block>()` with the block type for a layout.
 template <class T, class Visitor>
 __device__ __forceinline__ void with_block_type(const TileLayout& layout, Visitor visit) {

@@ -35,8 +35,7 @@ size_t feature_set_for(std::span<const Op> ops) {
   return std::ranges::find_if(kFeatureSets, suffices) - kFeatureSets;
 }
 
-DecodeKernel::DecodeKernel(const DecodeConfig& config)
-    : ctas_(config.ctas), mailboxes_(config.mailboxes) {
+DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
   int buffer_bytes = kPlainBufferBytes;
   int most_iterations = 0;
   for (const Op& op : config.ops) {
@@ -47,39 +46,52 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config)
         std::max(most_iterations, round_up(k_iterations(matrix), k_unroll(matrix.layout.type)));
   }
   const RingShape ring = fit_ring(sizeof(DecodeShared), buffer_bytes, config.shared_bytes);
-  if (ring.buffers < kFewestRingBuffers) {
+  if (config.shared_bytes < kLeastSharedBytes) {
     fail<DeviceError>("the GPU gives a kernel ", config.shared_bytes,
-                      " bytes of shared memory, and decode needs ",
-                      ring.offset + kFewestRingBuffers * buffer_bytes, ". Use the device \"cpu\"");
+                      " bytes of shared memory, and decode needs ", kLeastSharedBytes,
+                      ". Use the device \"cpu\"");
   }
   const size_t features = feature_set_for(config.ops);
   const size_t input_end = kOneRowInputOffset + size_t{kIterationInputBytes} * most_iterations;
-  const RingShape one_row_ring =
-      fit_ring(std::max(kOneRowSharedBytes, input_end), buffer_bytes, config.shared_bytes);
-  const auto form = [&](const void* kernel, RegisterSplit registers, RingShape shape) {
+  const auto form = [&](const void* kernel, RegisterSplit registers, size_t used) {
     allow_shared_memory(kernel, config.shared_bytes);
-    return Form{kernel, registers.threads(), shape};
+    return Launch{kernel, registers.threads(),
+                  fit_ring(std::max(kMailboxSharedBytes, used), buffer_bytes, config.shared_bytes)};
   };
-  if (one_row_ring.buffers >= kFewestRingBuffers) {
-    one_row_ = form(one_row_kernel(config.dtype, features),
-                    one_row_registers(kFeatureSets[features]), one_row_ring);
+  with_barriers_ = form(sm80_batch_kernel(config.dtype, features), {}, sizeof(DecodeShared));
+  with_mailboxes_.push_back(form(one_row_kernel(config.dtype, features),
+                                 one_row_registers(kFeatureSets[features]), input_end));
+  with_mailboxes_.back().mailboxes = config.mailboxes.front();
+
+  // The inputs of a few rows may take half of the ring's memory
+  const int input_room = static_cast<int>(config.shared_bytes - kFewRowsInputOffset) -
+                         std::max(ring.buffers / 2, kFewestRingBuffers) * buffer_bytes;
+  for (int rows = 2; const Mailboxes& mailboxes : config.mailboxes.subspan(1)) {
+    const int iterations =
+        std::min(most_iterations, (input_room / rows - input_row_bytes(0)) / kIterationInputBytes);
+    Launch& few = with_mailboxes_.emplace_back(
+        form(few_rows_kernel(config.dtype, features), kFewRowsRegisters,
+             kFewRowsInputOffset + static_cast<size_t>(rows) * input_row_bytes(iterations)));
+    few.input_iterations = iterations;
+    few.mailboxes = mailboxes;
+    rows *= 2;
   }
-  few_rows_ = form(few_rows_kernel(config.dtype, features), kFewRowsRegisters, ring);
-  batch_ = form(sm80_batch_kernel(config.dtype, features), {}, ring);
+  if (with_mailboxes_[0].ring.buffers < kFewestRingBuffers) with_mailboxes_[0] = with_mailboxes_[1];
 }
 
 void DecodeKernel::launch_with_mailboxes(DecodeArguments& arguments, cudaStream_t stream) const {
-  const unsigned rows = std::max(arguments.row_count, one_row_ ? 1 : 2);
-  arguments.mailboxes = mailboxes_[std::bit_width(rows - 1)];
-  launch(one_row_ && rows == 1 ? *one_row_ : few_rows_, arguments, stream);
+  launch(with_mailboxes_[std::bit_width(arguments.row_count - 1U)], arguments, stream);
 }
 
 void DecodeKernel::launch_with_barriers(DecodeArguments& arguments, cudaStream_t stream) const {
-  launch(batch_, arguments, stream);
+  launch(with_barriers_, arguments, stream);
 }
 
-void DecodeKernel::launch(const Form& form, DecodeArguments& arguments, cudaStream_t stream) const {
+void DecodeKernel::launch(const Launch& form, DecodeArguments& arguments,
+                          cudaStream_t stream) const {
   arguments.ring = form.ring;
+  arguments.input_iterations = form.input_iterations;
+  arguments.mailboxes = form.mailboxes;
   void* parameters[] = {&arguments};
   check(cudaLaunchCooperativeKernel(form.kernel, ctas_, form.threads, parameters,
                                     form.ring.offset + form.ring.buffers * form.ring.buffer_bytes,

@@ -6,8 +6,8 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
+#include <vector>
 
 #include "cuda/common/ops.h"
 
@@ -48,6 +48,7 @@ struct DecodeArguments {
   int op_count;
   int row_count;
   RingShape ring;
+  int input_iterations;  // of each of a few rows, that shared memory has room for
   Mailboxes mailboxes;
   uint64_t* arrivals;  // at the grid barrier: counts like Mailboxes::starts
   SpinLimit spin_limit;
@@ -73,19 +74,19 @@ class DecodeKernel {
   void launch_with_barriers(DecodeArguments& arguments, cudaStream_t stream) const;
 
  private:
-  struct Form {
+  struct Launch {
     const void* kernel;
     int threads;
     RingShape ring;
+    int input_iterations;
+    Mailboxes mailboxes;
   };
 
-  void launch(const Form& form, DecodeArguments& arguments, cudaStream_t stream) const;
+  void launch(const Launch& form, DecodeArguments& arguments, cudaStream_t stream) const;
 
   int ctas_;
-  std::span<const Mailboxes> mailboxes_;
-  std::optional<Form> one_row_;  // unless its input leaves no room for a ring
-  Form few_rows_;
-  Form batch_;
+  std::vector<Launch> with_mailboxes_;  // as DecodeConfig::mailboxes
+  Launch with_barriers_;
 };
 
 }  // namespace warpfuse::cuda

@@ -1,24 +1,21 @@
 // Decode for up to one MMA's rows: a CTA per multiprocessor, with mailboxes between the ops. Its
 // helper empties those of the next launch.
-#include "cuda/decode/batch_linear.cuh"
+#include "cuda/decode/few_rows_linear.cuh"
 #include "cuda/decode/kernel.cuh"
-#include "cuda/decode/mailbox.cuh"
 
 namespace warpfuse::cuda {
 namespace {
-
-static_assert(kMailboxRows == kMmaRows);
 
 template <class T, unsigned kFeatures>
 __global__ void __launch_bounds__(kFewRowsRegisters.threads(), 1)
     decode_few_rows(const __grid_constant__ DecodeArguments arguments) {
   const Mailboxes& mailboxes = arguments.mailboxes;
   const auto work = [&]() WARPFUSE_INLINE {
-    BatchWorker<Mailbox, 1> worker(arguments);
+    FewRowsWorker worker(arguments);
     run_ops<T, kFeatures>(worker, mailboxes.sets[claim_mailboxes(mailboxes)].ops,
                           arguments.op_count);
   };
-  run_warps</*kOneRow=*/false, kFewRowsRegisters>(
+  run_warps<Form::kFewRows, kFewRowsRegisters>(
       arguments, work, [&] { empty_mailboxes<32>(mailboxes, 1 - claim_mailboxes(mailboxes)); });
 }
 

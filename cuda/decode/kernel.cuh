@@ -22,7 +22,7 @@ __device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& argu
 }
 
 // Warp specialisation.
-template <bool kOneRow, RegisterSplit kRegisters, class Work, class Help>
+template <Form kForm, RegisterSplit kRegisters, class Work, class Help>
 __device__ __forceinline__ void run_warps(const DecodeArguments& arguments, Work work, Help help) {
   set_up_shared_memory(arguments);
   // The shuffle shows the compiler that a branch on the role keeps warps whole.
@@ -36,7 +36,7 @@ __device__ __forceinline__ void run_warps(const DecodeArguments& arguments, Work
       if (role > kWatchdogWarp) return;
     }
     if (role == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
-    role == kLoaderWarp ? run_loader<kOneRow>(arguments) : help();
+    role == kLoaderWarp ? run_loader<kForm>(arguments) : help();
   }
   dismiss_watchdog();
 }

@@ -32,6 +32,26 @@ __device__ __forceinline__ void load_tiles(RingProducer& ring, const PackedMatri
   }
 }
 
+// For a few rows: a slice of K of each of a group's tiles, and then the next slice.
+__device__ __forceinline__ void load_slices(RingProducer& ring, const PackedMatrix& matrix,
+                                            CtaRank cta, int input_iterations) {
+  const int tile_bytes = matrix.tile_bytes();
+  const int buffer_bytes = buffer_bytes_for(matrix.layout);
+  const int slice_bytes =
+      slice_iterations(matrix, input_iterations) * matrix.layout.bytes(kWorkerWarps);
+  for (int first = cta.rank; first < matrix.tiles; first += kGroupTiles * cta.ctas) {
+    const int end_tile = min(first + kGroupTiles * cta.ctas, matrix.tiles);
+    for (int start = 0; start < tile_bytes; start += slice_bytes) {
+      const int end = min(start + slice_bytes, tile_bytes);
+      for (int tile = first; tile < end_tile; tile += cta.ctas) {
+#pragma unroll 1
+        for (int done = start; done < end; done += buffer_bytes)
+          ring.push({matrix.tile(tile) + done, min(buffer_bytes, end - done)});
+      }
+    }
+  }
+}
+
 // For a batch: a group of tiles at a time, with K outermost, so that they share the activations.
 __device__ __forceinline__ void load_tile_groups(RingProducer& ring, const PackedMatrix& matrix,
                                                  CtaRank cta) {
@@ -78,14 +98,21 @@ __device__ __forceinline__ void load_cache(RingProducer& ring, const AttentionOp
   for_each_attention_item(op, rows, row_count, cta, load_item);
 }
 
-template <bool kOneRow>
+// Each form of the kernel takes a matrix in an order of its own.
+enum class Form { kOneRow, kFewRows, kBatch };
+
+template <Form kForm>
 __device__ __forceinline__ void run_loader(const DecodeArguments& arguments) {
   RingProducer ring(arguments.ring);
   for_each_op(arguments.ops, arguments.op_count, [&](const Op& op, CtaRank cta) {
     ring.start_op();
     visit_op(op, Overloaded{
                      [&](const LinearOp& linear) {
-                       (kOneRow ? load_tiles : load_tile_groups)(ring, linear.matrix, cta);
+                       if constexpr (kForm == Form::kOneRow) load_tiles(ring, linear.matrix, cta);
+                       if constexpr (kForm == Form::kFewRows)
+                         load_slices(ring, linear.matrix, cta, arguments.input_iterations);
+                       if constexpr (kForm == Form::kBatch)
+                         load_tile_groups(ring, linear.matrix, cta);
                      },
                      [&](const AttentionOp& attention) {
                        load_cache(ring, attention, decode_shared().rows, arguments.row_count, cta);

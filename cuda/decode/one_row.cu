@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(one_row_registers(kFeatures).threads(), 1)
     OneRowWorker worker(arguments);
     run_ops<T, kFeatures>(worker, mailboxes.sets[set].ops, arguments.op_count);
   };
-  run_warps</*kOneRow=*/true, one_row_registers(kFeatures)>(arguments, work, [&] {
+  run_warps<Form::kOneRow, one_row_registers(kFeatures)>(arguments, work, [&] {
     run_epilogue_warp<T>(mailboxes.sets[claim_mailboxes(mailboxes)].ops, arguments.op_count);
   });
 }

@@ -103,19 +103,9 @@ class OneRowLinear {
   }
 
  private:
-  // The fragments of one unrolled K step.
   template <class Block>
   __device__ __forceinline__ void load(int iteration) {
-    constexpr int kPerBuffer = iterations_per_buffer(Block::kType);
-#pragma unroll
-    for (int first = 0; first < k_unroll(Block::kType); first += kPerBuffer) {
-      if (first > 0 && iteration + first >= iterations_) break;
-      const uint32_t buffer = worker_.ring.acquire();
-#pragma unroll
-      for (int i = 0; i < kPerBuffer; ++i)
-        Block::load(stored_, buffer + i * offsets_.next_iteration, first + i, offsets_);
-      worker_.ring.release();
-    }
+    load_k_step<Block>(stored_, worker_.ring, offsets_, iterations_ - iteration);
   }
 
   // One loop covers both K and the group's tiles, so the pipeline never drains between them.
@@ -187,8 +177,8 @@ __device__ __forceinline__ void finish_linear(const LinearOp& op, CtaRank cta, i
     const auto part = [&](int warp) {
       return shared.work.one_row_sums[phase][warp][tile * kTilePairs + pair];
     };
-    sync_with_helper(phase);
-    epilogue.finish(target, add_chains(splits, part), handoff);
+    const auto wait = [&] { sync_with_helper(phase); };
+    epilogue.finish_when_ready(target, [&] { return add_chains(splits, wait, part); }, handoff);
     phase ^= 1;
   }
 }

@@ -65,20 +65,19 @@ __device__ __forceinline__ float2 add_in_order(Part part) {
   return total;
 }
 
-// `chain(i)` is that chain's sum for a pair of outputs. Every order is computed, which takes less
-// time than a branch.
-template <class Chain>
-__device__ __forceinline__ float2 add_chains(int splits, Chain chain) {
+// `chain(i)` is that chain's sum for a pair of outputs, once `wait()` has returned.
+template <class Wait, class Chain>
+__device__ __forceinline__ float2 add_chains(int splits, Wait wait, Chain chain) {
   const auto add_splits = [&]<int kSplits>() {
     constexpr int kChains = kWorkerWarps / kSplits;
+    wait();
     return add_in_order<kSplits>([&](int split) {
       return add_in_order<kChains>([&](int i) { return chain(split * kChains + i); });
     });
   };
-  const float2 of_one = add_splits.template operator()<1>();  // or of eight
-  const float2 of_two = add_splits.template operator()<2>();
-  const float2 of_four = add_splits.template operator()<4>();
-  return splits == 2 ? of_two : splits == 4 ? of_four : of_one;
+  if (splits == 2) return add_splits.template operator()<2>();
+  if (splits == 4) return add_splits.template operator()<4>();
+  return add_splits.template operator()<1>();  // which is the order of eight splits too
 }
 #endif
 
@@ -89,23 +88,30 @@ inline constexpr int kIterationInputBytes = kWorkerWarps * kBlockRowBytes;
 inline constexpr int kPlainBufferBytes = kWorkerWarps * kBlockBytes;
 static_assert(kPlainBufferBytes == 2 * kChunkElements, "a head chunk of the cache fills a buffer");
 
-// For one row these are consecutive K iterations of a tile. For more, the same one of several
+// With mailboxes these are consecutive K iterations of a tile. In a batch, the same one of several
 // tiles.
 WARPFUSE_HOST_DEVICE constexpr int iterations_per_buffer(QuantType type) {
   return 16 / bits_of(type);
 }
 
 WARPFUSE_HOST_DEVICE int iterations_per_buffer(const TileLayout& layout) {
-  return 16 / layout.bits();
+  return layout.bits() == 4 ? 4 : layout.bits() == 8 ? 2 : 1;  // 16 / bits, without a division
 }
 
 WARPFUSE_HOST_DEVICE int buffer_bytes_for(const TileLayout& layout) {
   return layout.bytes(iterations_per_buffer(layout) * kWorkerWarps);
 }
 
-// For one row a warp runs this many K iterations at once, so that their latencies overlap.
+// With mailboxes a warp runs this many K iterations at once, so that their latencies overlap.
 WARPFUSE_HOST_DEVICE constexpr int k_unroll(QuantType type) {
   return type == QuantType::kNone ? 3 : iterations_per_buffer(type);
+}
+
+// Several rows' inputs may not fit in shared memory. A group of tiles then goes through K in slices
+// of as many whole unrolled steps as `room` has iterations for.
+WARPFUSE_HOST_DEVICE int slice_iterations(const PackedMatrix& matrix, int room) {
+  return matrix.layout.type == QuantType::kNone ? room - room % k_unroll(QuantType::kNone)
+                                                : room & -iterations_per_buffer(matrix.layout);
 }
 
 // A CTA finishes up to this many of its tiles together, a pair of outputs to a lane.
@@ -159,9 +165,9 @@ WARPFUSE_HOST_DEVICE void for_each_attention_item(const AttentionOp& op, const R
   int index = cta.rank;
   for (int row = 0; row < row_count; ++row) {
     const SplitRange splits = SplitRange::of(rows[row], op.window);
-    const int first_page = first_visible(rows[row].position, op.window) / kPageTokens;
-    const int last_page = rows[row].position / kPageTokens;
     for (; index < splits.count() * per_split; index += cta.ctas) {
+      const int first_page = first_visible(rows[row].position, op.window) / kPageTokens;
+      const int last_page = rows[row].position / kPageTokens;
       const int split = splits.first + op.split_items.divide(index);
       const int within = index - (split - splits.first) * per_split;
       const int kv_head = op.group_items.divide(within);

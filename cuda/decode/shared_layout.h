@@ -11,9 +11,6 @@ inline constexpr int kMaxRingBuffers = 12;
 // An MMA's N: rows are its B operand, and a batch is cut into tiles of so many.
 inline constexpr int kMmaRows = 8;
 
-// A warp's queue of activations in a batch.
-inline constexpr int kQueueBytes = kDecodeRows * kBlockRowBytes;
-
 // Row tiles whose sums the warps add up at once.
 inline constexpr int kReducedRowTiles = 2;
 
@@ -35,10 +32,11 @@ struct DecodeShared {
   int mailbox_set;
   bool last_barrier_passed;
 
+  // Of a group of tiles: [chain][row][pair], padded across banks.
+  using RowTileSums = float2[kWorkerWarps][kMmaRows][kGroupTiles * kTilePairs + 2];
   union alignas(kBlockRowBytes) Batch {
-    std::byte queues[kWorkerWarps][kQueueBytes];
-    // Padded across banks.
-    float2 sums[kReducedRowTiles][kWorkerWarps][kMmaRows][kGroupTiles * kTilePairs + 2];
+    std::byte inputs[kWorkerWarps][kDecodeRows * kBlockRowBytes];
+    RowTileSums sums[kReducedRowTiles];
   };
   struct Attention {
     float outputs[kWorkerWarps][kItemHeads][kMaxHeadSize + 8];  // padded across banks
@@ -60,19 +58,28 @@ struct DecodeShared {
     };
   };
   union {
-    Batch batch;  // of a Linear
-    Work work;    // of everything else
+    Batch batch;                // of a Linear
+    RowTileSums few_rows_sums;  // of a Linear
+    Work work;                  // of everything else
   };
 };
 
 // One row's input shares attention's memory, and may go on past the struct's end.
 inline constexpr size_t kOneRowInputOffset = offsetof(DecodeShared, work.attention);
 
-// The one-row kernel needs no more than this, and that input.
-inline constexpr size_t kOneRowSharedBytes =
+// So do the inputs of a few rows, each padded across banks.
+inline constexpr size_t kFewRowsInputOffset =
+    offsetof(DecodeShared, few_rows_sums) + sizeof(DecodeShared::RowTileSums);
+WARPFUSE_HOST_DEVICE constexpr int input_row_bytes(int iterations) {
+  return iterations * kIterationInputBytes + 16;
+}
+
+// The kernels with mailboxes need no more than this, and their inputs.
+inline constexpr size_t kMailboxSharedBytes =
     offsetof(DecodeShared, work) + sizeof(DecodeShared::Work);
 
-static_assert(sizeof(DecodeShared) + 3 * kPlainBufferBytes <= 99 * 1024,
+inline constexpr size_t kLeastSharedBytes = 99 * 1024;
+static_assert(sizeof(DecodeShared) + 3 * kPlainBufferBytes <= kLeastSharedBytes,
               "the smallest GPUs get 3 buffers in 16 bits, and so at least 2 with scales");
 
 #ifdef __CUDACC__

@@ -1,9 +1,8 @@
 // Decode for any range of ops and up to kDecodeRows rows, on GPUs without wgmma: a CTA per
 // multiprocessor, with the grid barrier's warp as its helper.
 #include "cuda/common/launch.cuh"
-#include "cuda/decode/batch_linear.cuh"
-#include "cuda/decode/grid_barrier.cuh"
 #include "cuda/decode/kernel.cuh"
+#include "cuda/decode/sm80_batch_linear.cuh"
 
 namespace warpfuse::cuda {
 namespace {
@@ -13,12 +12,12 @@ __global__ void __launch_bounds__(RegisterSplit{}.threads(), 1)
     decode_batch(const __grid_constant__ DecodeArguments arguments) {
   if constexpr (!kCompiledForSm90) {
     const auto work = [&]() WARPFUSE_INLINE {
-      BatchWorker<GridBarrier, kDecodeRows / kMmaRows> worker(arguments);
+      BatchWorker worker(arguments.ring, decode_shared().rows, arguments.row_count);
       run_ops<T, kFeatures>(worker, arguments.ops, arguments.op_count);
       worker.handoff.finish();
     };
-    run_warps</*kOneRow=*/false, RegisterSplit{}>(arguments, work,
-                                                  [&] { run_barrier_warp(arguments.arrivals); });
+    run_warps<Form::kBatch, RegisterSplit{}>(arguments, work,
+                                             [&] { run_barrier_warp(arguments.arrivals); });
   }
 }
 

@@ -71,6 +71,8 @@ class WideLinear {
   }
 
   __device__ __forceinline__ void consume() {
+    if (warpgroup_ == 1 && takes_turns(matrix().layout.type))
+      ptx::arrive_at_barrier(1, kConsumerThreads);
     wait_for_prior_grid();
     for_each_item([&](WorkItem item) WARPFUSE_INLINE {
       Sums total = {};
@@ -87,6 +89,12 @@ class WideLinear {
 
  private:
   __device__ __forceinline__ const PackedMatrix& matrix() const { return arguments_.op.matrix; }
+
+  // With one product in flight, the warpgroups take turns on the tensor cores, so that one of them
+  // dequantises while the other multiplies.
+  __device__ static constexpr bool takes_turns(QuantType type) {
+    return Tile::kProductsInFlight == 1 && type != QuantType::kNone;
+  }
 
   // Rows vary fastest, so that the CTAs that need the same weights read them at the same time.
   template <class Visitor>
@@ -177,6 +185,8 @@ class WideLinear {
     constexpr int kGroupSteps = kBlockSteps / Block::kGroups;
     const auto inputs = ptx::MatrixDescriptor::at(buffer + Tile::kInputsOffset);
 
+    WeightFragments stored;
+    load_blocks<Block>(stored, buffer);
     float2 scales[kBlocks * Block::kGroups];
     const auto add_product = [&](int index) WARPFUSE_INLINE {
       Sums& product = products[index % Tile::kProductsInFlight];
@@ -190,11 +200,13 @@ class WideLinear {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       // Dequantise, while the tensor cores work on the block before or for the other warpgroup
-      const Block weights = load_block<Block>(buffer, block);
+      const Block weights(stored, block);
 #pragma unroll
       for (int group = 0; group < Block::kGroups; ++group) {
         const int index = block * Block::kGroups + group;
         scales[index] = weights.scales(group);
+        if constexpr (takes_turns(Block::kType))
+          ptx::sync_barrier(1 + warpgroup_, kConsumerThreads);
         ptx::wgmma_fence();
 #pragma unroll
         for (int step = group * kGroupSteps; step < (group + 1) * kGroupSteps; ++step) {
@@ -203,6 +215,8 @@ class WideLinear {
                         step % kGroupSteps != 0);
         }
         ptx::wgmma_commit();
+        if constexpr (takes_turns(Block::kType))
+          ptx::arrive_at_barrier(2 - warpgroup_, kConsumerThreads);
         ptx::wgmma_wait<kLag>();
         if (index >= kLag) add_product(index - kLag);
       }
@@ -214,16 +228,17 @@ class WideLinear {
   }
 
   template <class Block>
-  __device__ __forceinline__ static Block load_block(uint32_t buffer, int block) {
+  __device__ __forceinline__ static void load_blocks(WeightFragments& stored, uint32_t buffer) {
     constexpr int kCodeBytes = kBlockElements * bits_of(Block::kType) / 8;
     constexpr int kScaleBytes = Block::kGroups * kScaleSetBytes;
     constexpr int kBlocks = Tile::blocks_per_buffer(bits_of(Block::kType));
-    const int scales_start = kWideTiles * ((kBlocks - block) * kCodeBytes + block * kScaleBytes);
-    WeightFragments stored;
-    Block::load(stored, buffer + block * kWideTiles * kCodeBytes, 0,
-                {.codes = warp_index() * kCodeBytes + lane_index() * 16,
-                 .scales = scales_start + warp_index() * kScaleBytes + lane_index() / 4 * 8});
-    return {stored, 0};
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const int scales_start = kWideTiles * ((kBlocks - block) * kCodeBytes + block * kScaleBytes);
+      Block::load(stored, buffer + block * kWideTiles * kCodeBytes, block,
+                  {.codes = warp_index() * kCodeBytes + lane_index() * 16,
+                   .scales = scales_start + warp_index() * kScaleBytes + lane_index() / 4 * 8});
+    }
   }
 
   // Each split has rows of its own in the output.
@@ -233,19 +248,19 @@ class WideLinear {
     if (tile >= matrix().tiles) return;
     const PairEpilogue<T> epilogue(arguments_.op, tile * kTilePairs + lane_index() / 4, kEpilogue,
                                    kActivation);
-    KernelBoundary handoff;
 #pragma unroll
     for (int i = 0; i < kRows / 4; ++i) {
       const int row = item.first_row + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
       const int first = i / 2 * 4 + i % 2;
+      PredicatedStore handoff{{}, row < arguments_.row_count};
       const PairTarget target =
           epilogue.prepare(item.split * arguments_.row_count + row, {}, handoff);
-      if (row < arguments_.row_count)
-        epilogue.finish(target, {total[first], total[first + 2]}, handoff);
+      epilogue.finish(target, {total[first], total[first + 2]}, handoff);
     }
   }
 
   const LinearArguments& arguments_;
+  const int warpgroup_ = ptx::warpgroup_index();
   typename Tile::Buffers::Cursor next_;
 };
 

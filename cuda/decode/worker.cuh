@@ -29,17 +29,6 @@ struct WorkerBase {
   CtaRank cta;  // in the current op
 };
 
-// For up to kRowTiles × 8 rows.
-template <class Handoff, int kRowTiles>
-struct BatchWorker : WorkerBase {
-  static constexpr int kMostRows = kRowTiles * kMmaRows;
-
-  __device__ explicit BatchWorker(const DecodeArguments& arguments)
-      : WorkerBase(arguments.ring, decode_shared().rows, arguments.row_count) {}
-
-  Handoff handoff;
-};
-
 // Calls `visit(row, item)` for a thread's share of `items` in every row.
 template <class Visitor>
 __device__ __forceinline__ void for_each_item(const WorkerBase& worker, int items, Visitor visit) {

@@ -15,16 +15,6 @@ struct EpilogueStaging {
   float4 units[1024];
 };
 
-// For a row that may lie past the end.
-struct PredicatedStore : KernelBoundary {
-  bool wanted;
-
-  template <class Value>
-  __device__ __forceinline__ void send(void* to, Value value) const {
-    ptx::store_if(wanted, to, value);
-  }
-};
-
 template <class T, int kRows>
 class GemmEpilogue {
   using Sums = float[kRows / 2];

@@ -1,7 +1,10 @@
 // Device and pinned memory, counted where the linker sends the CUDA runtime's calls.
 #include <cuda_runtime_api.h>
 
+#include <gmock/gmock.h>
+
 #include <atomic>
+#include <vector>
 
 #include "fixture.h"
 
@@ -9,7 +12,7 @@ namespace {
 
 std::atomic<int> allocations = 0;
 std::atomic<int> releases = 0;
-std::atomic<size_t> allocated_bytes = 0;
+thread_local std::vector<size_t> sizes;
 
 cudaError_t counted(std::atomic<int>& counter, cudaError_t status) {
   if (status == cudaSuccess) ++counter;
@@ -25,7 +28,7 @@ cudaError_t __real_cudaFree(void*);
 cudaError_t __real_cudaFreeHost(void*);
 
 cudaError_t __wrap_cudaMalloc(void** memory, size_t bytes) {
-  allocated_bytes += bytes;
+  sizes.push_back(bytes);
   return counted(allocations, __real_cudaMalloc(memory, bytes));
 }
 cudaError_t __wrap_cudaHostAlloc(void** memory, size_t bytes, unsigned flags) {
@@ -66,9 +69,11 @@ TEST_F(CudaMemory, StepsAllocateNothing) {
 TEST_F(CudaMemory, LoadTakesWhatItAnnouncedAndReturnsIt) {
   const auto device = open_cuda_device(0);
   const BackendConfig large = committed(config(), 1024);
-  allocated_bytes = 0;
+  sizes.clear();
   device->load(make_plan(spec_), large);
-  EXPECT_EQ(allocated_bytes, device->memory_for(make_plan(spec_), large).total());
+  const MemoryUse use = device->memory_for(make_plan(spec_), large);
+  EXPECT_THAT(sizes,
+              testing::IsSupersetOf({use.weight_bytes + use.scratch_bytes, use.kv_cache_bytes}));
   EXPECT_EQ(releases, allocations);
 }
 

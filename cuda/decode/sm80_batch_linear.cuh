@@ -1,16 +1,25 @@
-// A Linear for up to kRowTiles × 8 rows, which are too long for shared memory and stream from L2.
+// A Linear for up to kDecodeRows rows, which are too long for shared memory and stream from L2.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
-#include "cuda/common/norm.cuh"
+
 #include "cuda/decode/block_product.cuh"
-#include "cuda/decode/worker.cuh"
+#include "cuda/decode/grid_barrier.cuh"
+#include "cuda/decode/shared_norm.cuh"
 
 namespace warpfuse::cuda {
 
+inline constexpr int kRowTiles = kDecodeRows / kMmaRows;
+
+struct BatchWorker : WorkerBase {
+  using WorkerBase::WorkerBase;
+
+  GridBarrier handoff;
+};
+
 // A warp's B fragments for each K iteration. No other warp needs its columns, so it copies them
-// through a queue of its own, and needs no barrier.
-template <class T, int kRowTiles>
+// through a buffer of its own, and needs no barrier.
+template <class T>
 class StreamedActivations {
  public:
   __device__ __forceinline__ StreamedActivations(const WorkerBase& worker, const LinearOp& op)
@@ -18,59 +27,15 @@ class StreamedActivations {
         next_(reinterpret_cast<const std::byte*>(op.operand<T>() +
                                                  own_row() * op.matrix.padded_inputs() +
                                                  warp_index() * kBlockColumns + own_column())),
-        row_count_(worker.row_count),
+        own_rows_(worker.row_count - own_row()),
         blocks_left_(op.matrix.blocks - warp_index()),
-        queue_(ptx::shared_address(decode_shared().batch.queues) + warp_index() * kQueueBytes) {
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) request();
+        buffer_(ptx::shared_address(decode_shared().batch.inputs[warp_index()])) {
+    request();
   }
 
-  // Those of the next K iteration. Their place in the queue is free for request() from then on.
-  // Copies from mailboxes are the polls: if a word is still empty, all are requested again.
-  template <class Handoff>
-  __device__ __forceinline__ void take(RowFragments (&rows)[kRowTiles]) {
-    load(rows);
-    if constexpr (Handoff::kPolls) {
-      static_assert(kRowTiles == 1);
-#pragma unroll 1
-      while (__builtin_expect(__any_sync(kAllLanes, is_incomplete(rows[0])), false)) {
-        if (__any_sync(kAllLanes, past_deadline())) return;
-        request_again();
-        load(rows);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void request() {
-    const int own_rows = blocks_left_ > 0 ? row_count_ - own_row() : 0;
-#pragma unroll
-    for (unsigned i = 0; i < kRows / kCopyRows; ++i) {
-      const uint32_t to =
-          address(i % 2 * kCopyRows + own_row(), own_column()) + i / 2 * kRowTileBytes;
-      if (static_cast<int>(i * kCopyRows) < own_rows)
-        ptx::cp_async_16(to, next_ + widening_multiply(i, copy_stride_));
-    }
-    ptx::cp_async_commit();
-    next_ += kIterationInputBytes;
-    blocks_left_ -= kWorkerWarps;
-    place_ = (place_ + kRows * kBlockRowBytes) % kQueueBytes;
-  }
-
- private:
-  static constexpr int kRows = kRowTiles * kMmaRows;
-  static constexpr int kDepth = kDecodeRows / kRows;
-  static constexpr int kRowTileBytes = kMmaRows * kBlockRowBytes;
-  static constexpr int kCopyRows = 4;  // that the warp copies with one instruction
-
-  __device__ __forceinline__ static int own_row() { return lane_index() / 8; }
-  __device__ __forceinline__ static int own_column() { return lane_index() % 8 * 8; }
-
-  __device__ __forceinline__ uint32_t address(int row, int column) const {
-    return queue_ + place_ + 2 * index_in_block(row, column);
-  }
-
-  __device__ __forceinline__ void load(RowFragments (&rows)[kRowTiles]) const {
-    ptx::cp_async_wait<kDepth - 1>();
+  // Those of the next K iteration. The buffer is free for request() from then on.
+  __device__ __forceinline__ void take(RowFragments (&rows)[kRowTiles]) const {
+    ptx::cp_async_wait<0>();
     __syncwarp();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -82,37 +47,43 @@ class StreamedActivations {
     __syncwarp();
   }
 
-  // A lane has a row's words. Rows and blocks that do not exist were never copied.
-  __device__ __forceinline__ bool is_incomplete(const RowFragments& rows) const {
-    uint32_t highest = 0;
+  __device__ __forceinline__ void request() {
+    if (blocks_left_ <= 0) own_rows_ = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) highest = max(highest, rows.half[i / 4].reg[i % 4]);
-    return highest == kEmptyMailbox && lane_index() / 4 < row_count_ &&
-           blocks_left_ + kDepth * kWorkerWarps > 0;
+    for (unsigned i = 0; i < kDecodeRows / kCopyRows; ++i) {
+      const uint32_t to =
+          address(i % 2 * kCopyRows + own_row(), own_column()) + i / 2 * kRowTileBytes;
+      if (static_cast<int>(i * kCopyRows) < own_rows_)
+        ptx::cp_async_16(to, next_ + widening_multiply(i, copy_stride_));
+    }
+    ptx::cp_async_commit();
+    next_ += kIterationInputBytes;
+    blocks_left_ -= kWorkerWarps;
   }
 
-  __device__ __forceinline__ void request_again() {
-    ptx::cp_async_wait<0>();
-    next_ -= kDepth * kIterationInputBytes;
-    blocks_left_ += kDepth * kWorkerWarps;
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) request();
+ private:
+  static constexpr int kRowTileBytes = kMmaRows * kBlockRowBytes;
+  static constexpr int kCopyRows = 4;  // that the warp copies with one instruction
+
+  __device__ __forceinline__ static int own_row() { return lane_index() / 8; }
+  __device__ __forceinline__ static int own_column() { return lane_index() % 8 * 8; }
+
+  __device__ __forceinline__ uint32_t address(int row, int column) const {
+    return buffer_ + 2 * index_in_block(row, column);
   }
 
   const unsigned copy_stride_;
   const std::byte* next_;
-  const int row_count_;
-  int blocks_left_;  // from the next request's on
-  const uint32_t queue_;
-  unsigned place_ = 0;
+  int own_rows_;
+  int blocks_left_;
+  const uint32_t buffer_;
 };
 
 // One group of tiles, from the ring to the epilogue.
-template <class T, class Handoff, int kRowTiles>
+template <class T>
 class TileGroupProduct {
  public:
-  __device__ __forceinline__ TileGroupProduct(BatchWorker<Handoff, kRowTiles>& worker,
-                                              const LinearOp& op, int first)
+  __device__ __forceinline__ TileGroupProduct(BatchWorker& worker, const LinearOp& op, int first)
       : worker_(worker),
         op_(op),
         first_(first),
@@ -133,11 +104,11 @@ class TileGroupProduct {
   __device__ __forceinline__ void mainloop() {
     constexpr int kPerBuffer = iterations_per_buffer(Block::kType);
     const BlockOffsets offsets = BlockOffsets::of(op_.matrix.layout);
-    StreamedActivations<T, kRowTiles> activations(worker_, op_);
+    StreamedActivations<T> activations(worker_, op_);
 #pragma unroll 1
     for (int left = op_.matrix.blocks; left > 0; left -= kWorkerWarps) {
       RowFragments rows[kRowTiles];
-      activations.template take<Handoff>(rows);
+      activations.take(rows);
       WeightFragments stored = {};
 #pragma unroll
       for (int first = 0; first < kTiles; first += 2) {
@@ -212,7 +183,7 @@ class TileGroupProduct {
     for (int first = 0; first < kRowTiles; first += kReducedRowTiles) {
       if (first * kMmaRows < worker_.row_count) reduce(first, totals);
     }
-    WorkerBarrier::sync();  // before the next group fills the queues
+    WorkerBarrier::sync();  // before the next group copies its inputs
 
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
@@ -221,62 +192,42 @@ class TileGroupProduct {
     }
   }
 
-  // For some row tiles, through the memory of the queues.
+  // For some row tiles, through the memory of the inputs.
   __device__ __forceinline__ void reduce(int first, float2 (&totals)[kRowTiles]) const {
-    constexpr int kCount = kRowTiles < kReducedRowTiles ? kRowTiles : kReducedRowTiles;
     auto& shared = decode_shared().batch.sums;
     WorkerBarrier::sync();
 #pragma unroll
-    for (int i = 0; i < kCount * kTiles * 2; ++i) {
+    for (int i = 0; i < kReducedRowTiles * kTiles * 2; ++i) {
       const int row_tile = i / 2 / kTiles, tile = i / 2 % kTiles;
       shared[row_tile][warp_index()][lane_index() % 4 * 2 + i % 2]
             [tile * kTilePairs + lane_index() / 4] = sums_[first + row_tile][tile].pair(i % 2);
     }
     WorkerBarrier::sync();
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      totals[first + i] = add_chains(k_splits(op_.matrix), [&](int warp) {
-        return shared[i][warp][warp_index()][own_tile() * kTilePairs + lane_index() % kTilePairs];
-      });
+    for (int i = 0; i < kReducedRowTiles; ++i) {
+      totals[first + i] = add_chains(
+          k_splits(op_.matrix), [] {},
+          [&](int warp) {
+            return shared[i][warp][warp_index()]
+                         [own_tile() * kTilePairs + lane_index() % kTilePairs];
+          });
     }
   }
 
-  BatchWorker<Handoff, kRowTiles>& worker_;
+  BatchWorker& worker_;
   const LinearOp& op_;
   const int first_;
   const int tiles_;
   Accumulator sums_[kRowTiles][kTiles] = {};
 };
 
-// The CTAs share out the rows, so a handoff follows.
-template <class T, class Handoff, int kRowTiles>
-__device__ __forceinline__ void normalise_rows(BatchWorker<Handoff, kRowTiles>& worker,
-                                               const LinearOp& op) {
-  const int pitch = op.matrix.padded_inputs();
-  for (int row = worker.cta.rank; row < worker.row_count; row += worker.cta.ctas) {
-    with_norm_width(pitch, [&]<int kQuads>() {
-      const RowNorm<kQuads> norm(op);
-      worker.handoff.wait();
-      if (row != worker.cta.rank) WorkerBarrier::sync();
-      T* normed = static_cast<T*>(op.normed) + row * pitch;
-      norm.template for_each_quad<WorkerBarrier>(
-          worker.rows[row].residual, decode_shared().norm_sums, worker.handoff,
-          [&](int i, float4 values) {
-            worker.handoff.send(normed + norm.column(i), make_quad<T>(values));
-          });
-    });
-  }
-  worker.handoff.arrive();
-}
-
-template <class T, unsigned kFeatures, class Handoff, int kRowTiles>
-__device__ __forceinline__ void run_op(BatchWorker<Handoff, kRowTiles>& worker,
-                                       const LinearOp& op) {
+template <class T, unsigned kFeatures>
+__device__ __forceinline__ void run_op(BatchWorker& worker, const LinearOp& op) {
   if (op.has_norm()) normalise_rows<T>(worker, op);
   worker.handoff.wait();
   for (int first = worker.cta.rank; first < op.matrix.tiles;
        first += kGroupTiles * worker.cta.ctas) {
-    TileGroupProduct<T, Handoff, kRowTiles>(worker, op, first).run();
+    TileGroupProduct<T>(worker, op, first).run();
   }
 }
 
