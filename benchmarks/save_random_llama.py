@@ -83,7 +83,7 @@ def main() -> None:
         "num_hidden_layers": layers,
         "num_attention_heads": HEADS,
         "num_key_value_heads": KV_HEADS,
-        "max_position_embeddings": 8192,
+        "max_position_embeddings": 131_072,
         "tie_word_embeddings": tied,
     }
     folder.mkdir(parents=True)

@@ -18,7 +18,6 @@ from typing import Any
 
 from warpfuse import InferenceEngine
 
-RUNS = 5
 LONE_RUNS = 30
 
 
@@ -27,13 +26,13 @@ def make_prompts(count: int, size: int) -> list[list[int]]:
 
 
 def time_engine(
-    model: str, streams: int, size: int, options: dict[str, Any]
+    model: str, streams: int, size: int, runs: int, options: dict[str, Any]
 ) -> tuple[float, float]:
     """Tokens per second of all streams, and seconds to the first token of a lone one."""
     with InferenceEngine(model) as engine:
         rates, firsts = [], []
         brief: dict[str, Any] = options | {"max_tokens": 2}
-        for _ in range(1 + RUNS):
+        for _ in range(1 + runs):
             start = time.perf_counter()
             engine.complete(make_prompts(streams, size), progress=False, **options)
             rates.append(streams * options["max_tokens"] / (time.perf_counter() - start))
@@ -62,10 +61,10 @@ async def request(port: int, body: dict[str, Any]) -> float:
 
 
 async def time_clients(
-    port: int, streams: int, size: int, options: dict[str, Any]
+    port: int, streams: int, size: int, runs: int, options: dict[str, Any]
 ) -> tuple[float, float]:
     rates = []
-    for _ in range(1 + RUNS):
+    for _ in range(1 + runs):
         bodies = [options | {"prompt": prompt} for prompt in make_prompts(streams, size)]
         start = time.perf_counter()
         await asyncio.gather(*(request(port, body) for body in bodies))
@@ -80,9 +79,10 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=32)
     parser.add_argument("--prompt", type=int, default=448, help="tokens in each prompt")
     parser.add_argument("--tokens", type=int, default=128, help="tokens in each reply")
+    parser.add_argument("--runs", type=int, default=5, help="after one to warm up")
     arguments = parser.parse_args()
     options = {"max_tokens": arguments.tokens, "temperature": 0, "ignore_eos": True}
-    load = arguments.streams, arguments.prompt, options
+    load = arguments.streams, arguments.prompt, arguments.runs, options
 
     own_rate, own_first = time_engine(arguments.model, *load)
     command = [sys.executable, "-m", "warpfuse", "serve", arguments.model, "--port", "0"]
