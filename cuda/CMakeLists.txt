@@ -32,3 +32,18 @@ warpfuse_layer(gpu_ops
     ops/attention.cpp ops/autotune.cpp ops/context.cpp ops/copies.cu ops/device_matrix.cpp
     ops/few_rows.cu ops/gpu.cpp ops/linear.cpp ops/matmul.cu ops/rows.cu ops/time_stages.cpp
   USES cuda ops)
+
+# Fails if a decode kernel spills registers on sm_90a. It is no part of a build, since another
+# compiler's spills should only cost speed.
+file(GLOB decode_kernels CONFIGURE_DEPENDS decode/*.cu)
+add_custom_target(check_spills)
+foreach(kernel ${decode_kernels})
+  cmake_path(GET kernel STEM name)
+  add_custom_target(check_spills_${name}
+    COMMAND ${CMAKE_CUDA_COMPILER} -ccbin ${CMAKE_CUDA_HOST_COMPILER} -std=c++20 -O3 -DNDEBUG -fmad=false
+      -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills,--warning-as-error
+      -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/engine -I${PROJECT_SOURCE_DIR}/include
+      -cubin ${kernel} -o ${name}.cubin
+    VERBATIM)
+  add_dependencies(check_spills check_spills_${name})
+endforeach()
