@@ -1,5 +1,7 @@
 #include "checkpoint/module.h"
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "core/error.h"
@@ -71,6 +73,18 @@ Norm Module::layer_norm(int width, float epsilon) const {
           .epsilon = epsilon,
           .gain = source_->gain(name_ + ".weight", width),
           .bias = source_->bias(name_ + ".bias", width)};
+}
+
+// One that was never calibrated may hold anything, and counts as none unless it is usable.
+std::optional<float> Module::cache_scale(std::string_view part) const {
+  for (const std::string& name : {concat(part, "_scale"), concat(part, "_proj.", part, "_scale"),
+                                  concat(part, "_proj.output_scale"), concat("kv_scale")}) {
+    const TensorView scales = source_->optional_floats((*this)[name].name_);
+    float largest = 0;
+    for (int64_t i = 0; i < scales.columns; ++i) largest = std::max(largest, scales.at(0, i));
+    if (std::isnormal(largest)) return largest;
+  }
+  return std::nullopt;
 }
 
 Projection slice_outputs(const Projection& fused, int first, int count) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -36,6 +37,9 @@ class Module {
   Projection conv1d(int inputs, int outputs) const;
   Norm rms_norm(int width, float epsilon) const;
   Norm layer_norm(int width, float epsilon) const;
+  // An attention module's scale for an FP8 cache, where `part` is "k" or "v". Of one for each head,
+  // the largest.
+  std::optional<float> cache_scale(std::string_view part) const;
 
  private:
   Module(TensorSource* source, std::string name) : source_(source), name_(std::move(name)) {}

@@ -66,6 +66,14 @@ TensorView StoredTensors::matrix(const std::string& name, int64_t rows, int64_t 
   return view(name, {rows, columns});
 }
 
+TensorView StoredTensors::optional_floats(const std::string& name) const {
+  const SafetensorsFile::Entry* entry = find(name);
+  const std::optional<DType> type = entry ? float_type(entry->dtype) : std::nullopt;
+  if (!type) return {};
+  const auto size = static_cast<int64_t>(entry->bytes.size() / size_of(*type));
+  return {*type, entry->bytes.data(), 1, size, size};
+}
+
 const std::pair<const std::string, SafetensorsFile::Entry>& StoredTensors::entry_at(
     const std::byte* data) const {
   for (const auto& [path, file] : files_) {

@@ -21,6 +21,9 @@ class TensorSource {
   virtual TensorView bias(const std::string& name, int64_t size) = 0;
   virtual TensorView gain(const std::string& name, int64_t size) = 0;
 
+  // All the elements of a tensor of floats, of any shape, as one row. Empty if there is none.
+  virtual TensorView optional_floats(const std::string& /*name*/) const { return {}; }
+
   // The weight of a linear layer that is quantised. Empty for any other.
   virtual Matrix codes(const std::string& /*module*/, int /*outputs*/, int /*inputs*/) const {
     return {};

@@ -21,7 +21,7 @@ Range split_of(Range positions, int split) {
   return {cut(split), cut(split + 1)};
 }
 
-void merge(std::span<const WeightedSum> parts, std::span<float> head) {
+void merge(std::span<const WeightedSum> parts, float value_scale, std::span<float> head) {
   const float peak = std::ranges::max_element(parts, {}, &WeightedSum::peak)->peak;
   std::array<float, kSplits> weights{};
   float total = 0;
@@ -31,7 +31,7 @@ void merge(std::span<const WeightedSum> parts, std::span<float> head) {
   }
   std::ranges::fill(head, 0.0F);
   for (size_t part = 0; part < parts.size(); ++part) {
-    const float share = weights[part] / total;
+    const float share = weights[part] / total * value_scale;
     for (size_t index = 0; index < head.size(); ++index) {
       head[index] += share * parts[part].sums[index];
     }
@@ -84,7 +84,8 @@ void AttentionStep::run_prompt_rows(std::span<const Row> rows, Rows queries, Row
         tile[count] = {head_of(queries, row, head).data(), seen_by(rows[row]), &sums[count]};
       }
       attend(std::span(tile).first(count), kv_head, pages);
-      for (size_t index = 0; index < count; ++index) merge({&sums[index], 1}, places[index]);
+      for (size_t index = 0; index < count; ++index)
+        merge({&sums[index], 1}, stage.cache_scales.value, places[index]);
     }
   });
 }
@@ -116,14 +117,17 @@ void AttentionStep::run_generated_rows(std::span<const Row> rows, Rows queries,
   });
   pool.parallel_for(count, [&](int row) {
     for (int head = 0; head < shape.heads; ++head)
-      merge(splits_of(row, head), head_of(results, row, head));
+      merge(splits_of(row, head), stage.cache_scales.value, head_of(results, row, head));
   });
 }
 
 void AttentionStep::attend(std::span<const Query> queries, int kv_head,
                            const int32_t* pages) const {
-  kernels.attend(
-      {.each = queries, .scale = stage.scale, .pool = &cache, .kv_head = kv_head, .pages = pages});
+  kernels.attend({.each = queries,
+                  .scale = stage.scale * stage.cache_scales.key,
+                  .pool = &cache,
+                  .kv_head = kv_head,
+                  .pages = pages});
 }
 
 std::span<float> AttentionStep::head_of(Rows heads, int row, int head) const {

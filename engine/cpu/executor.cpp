@@ -201,6 +201,11 @@ void Executor::append_to_cache(const PackedLinear& stage, std::span<const Row> r
       rotate(plan_.ropes[*write.rope] + ptrdiff_t{rows[row].position} * size, elements, size);
     return elements;
   };
+  const auto scaled = [&](float* elements, float scale) {
+    if (elements == nullptr || scale == 1) return elements;
+    for (float& element : std::span(elements, size)) element /= scale;
+    return elements;
+  };
   pool_.parallel_for(shape.kv_heads * row_blocks, [&](int task) {
     const int kv_head = task / row_blocks;
     const int first = task % row_blocks * kPanelRows;
@@ -208,12 +213,13 @@ void Executor::append_to_cache(const PackedLinear& stage, std::span<const Row> r
       for (int member = 0; member < shape.group(); ++member) {
         rotated(write.query_norm, row, kv_head * shape.group() + member);
       }
-      kernels_.append(cache,
-                      {.key = rotated(write.key_norm, row, shape.first_key() + kv_head),
-                       .value = head_of(row, shape.first_value() + kv_head),
-                       .page = rows[row].tables[cache.group()][rows[row].position / kPageTokens],
-                       .token = rows[row].position % kPageTokens,
-                       .head = kv_head});
+      kernels_.append(
+          cache, {.key = scaled(rotated(write.key_norm, row, shape.first_key() + kv_head),
+                                write.scales.key),
+                  .value = scaled(head_of(row, shape.first_value() + kv_head), write.scales.value),
+                  .page = rows[row].tables[cache.group()][rows[row].position / kPageTokens],
+                  .token = rows[row].position % kPageTokens,
+                  .head = kv_head});
     }
   });
 }

@@ -21,8 +21,8 @@ struct BackendConfig {
   int pages = 0;              // the KV pool's limit; model/cache_groups.h says what a page holds
   int committed_pages = 0;    // of those, the first ones, which have memory after the load
   int max_rows = 0;           // of one batch
-  // Keys and values are rounded to `dtype`, then to the nearest finite E4M3, with no scale.
-  // A NaN stays one. Every row attends to those, its own too.
+  // Keys and values are divided by the plan's CacheScales, and rounded to `dtype` and then to the
+  // nearest finite E4M3. A NaN stays one. Every row attends to those, its own too.
   bool fp8_cache = false;
   // Called often while loading, on the loading thread. It may throw to abandon the load.
   std::function<void()> poll;

@@ -68,6 +68,13 @@ WARPFUSE_HOST_DEVICE constexpr bool reads_aux(Epilogue epilogue) {
   __builtin_unreachable();
 }
 
+// The cache holds key / `key` and value / `value`, divided in FP32 before any rounding. Both are 1
+// unless it is in FP8.
+struct CacheScales {
+  float key = 1;
+  float value = 1;
+};
+
 // y holds consecutive ones of a layer's query, key and value heads, usually all of them. Queries
 // and keys are normed and rotated, and keys and values join the cache. The output has the heads'
 // results in the same places, but only its queries are to be read.
@@ -77,6 +84,7 @@ struct CacheWrite {
   int first_head = 0;
   Norm query_norm, key_norm;
   std::optional<int> rope;  // index into Plan::ropes
+  CacheScales scales;
 };
 
 // output = epilogue(prologue(input) Wᵀ + b), where W stacks the parts.
@@ -113,6 +121,7 @@ struct Attention {
   float scale = 1;
   int window = 0;  // as in LayerSpec
   ValueId output = 0;
+  CacheScales cache_scales;  // the key's multiplies `scale`, and the value's the output
 };
 
 // The lowest position that a row at `position` attends to.

@@ -93,6 +93,7 @@ struct LayerSpec {
   Norm mlp_norm;
   Projection gate, up, down;  // act(gate) × up, or act(up) where there is no gate
   Activation activation = Activation::kSilu;
+  std::optional<float> key_scale, value_scale;  // for an FP8 cache, if the checkpoint has them
 };
 
 struct ModelSpec {

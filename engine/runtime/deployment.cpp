@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/mapped_file.h"
 #include "model/cache_groups.h"
+#include "model/cache_scales.h"
 #include "model/column_weights.h"
 #include "runtime/budget.h"
 #include "runtime/options.h"
@@ -112,6 +113,10 @@ std::unique_ptr<Backend> load(const Deployment& deployment) {
   if (plan.head().encoding.format.quantized()) {
     ThreadPool pool(deployment.threads);
     weigh_columns(plan, pool, config.poll);
+  }
+  if (config.fp8_cache) {
+    ThreadPool pool(deployment.threads);
+    scale_fp8_cache(deployment.checkpoint.spec, plan, pool);
   }
   std::unique_ptr<Backend> backend = deployment.device->load(plan, config);
   deployment.checkpoint.check_unchanged();

@@ -3,6 +3,8 @@
 
 #include "backend/fixture.h"
 #include "core/error.h"
+#include "cpu/cpu_device.h"
+#include "model/cache_scales.h"
 
 namespace warpfuse::test {
 namespace {
@@ -96,6 +98,17 @@ TEST_P(Fp8Cache, MatchesTheReferenceWhereBothStoreTheSameCodes) {
         << "the tolerance would hide a cache that is not rounded";
     EXPECT_TRUE(near(answers_of(load(spec)), twin));
   }
+}
+
+TEST_P(Fp8Cache, ScalesDivideWhatIsStoredAndMultiplyWhatIsRead) {
+  ModelSpec spec = model_with_exact_cache(64, 0);
+  spec.layers.front().key_scale = 0x1p-3F;
+  Plan plan = make_plan(spec);
+  ThreadPool pool(1);
+  scale_fp8_cache(spec, plan, pool);
+  const Answers twin = answers_of({*open_cpu_device(0, cpu::kReferenceKernels), plan, config()});
+  ASSERT_FALSE(near(answers_of(load(spec)), twin)) << "the tolerance would hide unused scales";
+  EXPECT_TRUE(near(answers_of({device(), plan, config()}), twin));
 }
 
 using Fp8CacheModels = Fp8Cache;

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tiny_models import (
     TORCH_DTYPES,
@@ -33,16 +34,16 @@ MODELS = {
 SHARE_OF_NOISE = {"cpu": 0.1, "cuda": 0.5}
 
 
-def round_keys_and_values(monkeypatch, dtype):
+def round_keys_and_values(monkeypatch, dtype, key_scale=1, value_scale=1):
     """Has transformers attend to keys and values that went through `dtype` and then FP8."""
     attend = torch.nn.functional.scaled_dot_product_attention
     largest = torch.finfo(FP8).max
 
-    def rounded(x):
-        return x.to(dtype).clamp(-largest, largest).to(FP8).to(x.dtype)
+    def rounded(x, scale):
+        return (x / scale).to(dtype).clamp(-largest, largest).to(FP8).to(x.dtype) * scale
 
     def attend_rounded(queries, keys, values, **options):
-        return attend(queries, rounded(keys), rounded(values), **options)
+        return attend(queries, rounded(keys, key_scale), rounded(values, value_scale), **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend_rounded)
 
@@ -69,6 +70,51 @@ def test_logits_match_transformers_with_a_rounded_cache(folder, device, precisio
     expected = reference_logits(model, TOKENS)
     noise = rms_error(expected, exact)
     with load(folder, device, precision=precision, kv_cache_dtype="fp8") as engine:
+        for path in ("prefill", "decode"):
+            gap = rms_error(engine.logits(TOKENS, path=path), expected)
+            assert gap < SHARE_OF_NOISE[device] * noise, path
+
+
+def qwen2_with_large_biases():
+    """As in Qwen2.5, the bias is on a slowly turning pair, which the queries weigh lightly."""
+    model = random_model("qwen2", num_hidden_layers=1)
+    attention = model.model.layers[0].self_attn
+    last = attention.head_dim - 1
+    with torch.no_grad():
+        attention.k_proj.bias[last] = 1500
+        for parameter in attention.q_proj.parameters():
+            parameter[last // 2 :: attention.head_dim // 2] /= 200
+        attention.v_proj.bias[0] = 600
+        attention.o_proj.weight[:, :: attention.head_dim] /= 600
+    return model
+
+
+@pytest.mark.parametrize(
+    ("stored", "scales"),
+    [
+        ({}, (4, 2)),
+        ({"k_scale": 0.0, "v_scale": float("nan")}, (4, 2)),
+        ({"k_scale": 3.7, "v_scale": [[[0.1]], [[1.45]]]}, (3.7, 1.45)),
+        ({"k_proj.k_scale": [3.7]}, (3.7, 2)),
+    ],
+)
+def test_large_keys_and_values_are_scaled(stored, scales, device, tmp_path, monkeypatch):
+    model = qwen2_with_large_biases().eval()
+    tensors = {f"model.layers.0.self_attn.{name}": torch.tensor(stored[name]) for name in stored}
+    model.save_pretrained(tmp_path)
+    weights = tmp_path / "model.safetensors"
+    save_file({name: each.clone() for name, each in load_file(weights).items()} | tensors, weights)
+    precision = "fp32" if device == "cpu" else "fp16"
+
+    def rounded_logits(*scales):
+        with monkeypatch.context() as patch:
+            round_keys_and_values(patch, TORCH_DTYPES[precision], *scales)
+            return reference_logits(model, TOKENS)
+
+    exact, expected = reference_logits(model, TOKENS), rounded_logits(*scales)
+    noise = rms_error(expected, exact)
+    assert rms_error(rounded_logits(1, 1), exact) > 2 * noise, "nothing saturates"
+    with load(tmp_path, device, precision=precision, kv_cache_dtype="fp8") as engine:
         for path in ("prefill", "decode"):
             gap = rms_error(engine.logits(TOKENS, path=path), expected)
             assert gap < SHARE_OF_NOISE[device] * noise, path

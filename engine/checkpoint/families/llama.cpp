@@ -65,6 +65,8 @@ LayerSpec read_layer(const Module& layer, const LayerSettings& settings,
       .up = gate_up[1],
       .down = layer["mlp.down_proj"].linear(mlp_size, width, variant.mlp_bias),
       .activation = activation,
+      .key_scale = attention.cache_scale("k"),
+      .value_scale = attention.cache_scale("v"),
   };
 }
 

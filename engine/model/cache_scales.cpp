@@ -1,0 +1,60 @@
+#include "model/cache_scales.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "model/activation_bounds.h"
+#include "quant/format.h"
+
+namespace warpfuse {
+namespace {
+
+// Weights that are not finite are reported by the logits that they give.
+float scale_for(float bound) {
+  if (!std::isfinite(bound) || bound <= kLargestE4m3) return 1;
+  return std::exp2(std::ceil(std::log2(bound / kLargestE4m3)));
+}
+
+// RoPE keeps the length of each pair of elements, and so that of a normed head.
+float key_bound(const ModelSpec& spec, const LayerSpec& layer, ThreadPool& pool) {
+  const float magnitude = layer.rope ? spec.ropes[*layer.rope].magnitude : 1;
+  if (layer.key_norm) return magnitude * output_bound(layer.key_norm);
+  const std::vector<float> bounds = output_bounds(layer.attention_norm, layer.key, pool);
+  if (!layer.rope) return std::ranges::max(bounds);
+  const int half = layer.heads.head_size / 2;
+  float longest = 0;
+  for (int index = 0; index < std::ssize(bounds); ++index) {
+    if (index / half % 2 == 1) continue;
+    longest = std::max(longest, std::hypot(bounds[index], bounds[index + half]));
+  }
+  return magnitude * longest;
+}
+
+CacheScales scales_of(const ModelSpec& spec, const LayerSpec& layer, ThreadPool& pool) {
+  return {
+      .key = layer.key_scale ? *layer.key_scale : scale_for(key_bound(spec, layer, pool)),
+      .value =
+          layer.value_scale
+              ? *layer.value_scale
+              : scale_for(std::ranges::max(output_bounds(layer.attention_norm, layer.value, pool))),
+  };
+}
+
+}  // namespace
+
+void scale_fp8_cache(const ModelSpec& spec, Plan& plan, ThreadPool& pool) {
+  std::vector<CacheScales> scales;  // by cache, of which each layer has one
+  scales.reserve(spec.layers.size());
+  for (const LayerSpec& layer : spec.layers) scales.push_back(scales_of(spec, layer, pool));
+  for_each_linear(plan.stages, [&](Linear& stage) {
+    if (stage.epilogue != Epilogue::kAppendToCache) return;
+    stage.cache_write.scales = scales[stage.cache_write.cache];
+  });
+  for (Stage& stage : plan.stages) {
+    if (auto* attention = std::get_if<Attention>(&stage)) {
+      attention->cache_scales = scales[attention->cache];
+    }
+  }
+}
+
+}  // namespace warpfuse
