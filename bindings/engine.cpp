@@ -154,8 +154,9 @@ void bind_engine(py::module_& module) {
       .def(
           "stream_all",
           [](Engine& engine, const std::vector<Prompt>& prompts,
-             const std::vector<SamplingParams>& params) {
-            return engine.stream_all(prompts, params);
+             const std::vector<SamplingParams>& params, bool read_at_end) {
+            return engine.stream_all(prompts, params,
+                                     read_at_end ? Reading::kAtTheEnd : Reading::kAsTheyCome);
           },
           Released())
       .def("tokenize", &Engine::tokenize, Released())

@@ -20,8 +20,9 @@ warpfuse_layer(cuda
     decode/sm90_attention.cu decode/sm90_linear.cu decode/sm90_split_k.cu
     gemm/fp32_gemm.cu gemm/sm80_gemm.cu gemm/sm90_gemm.cu gemm/sm90_quantize.cu
     runtime/backend.cpp runtime/cuda_device.cpp runtime/decoder.cpp runtime/environment.cpp
-    runtime/kv_pool.cpp runtime/lowering.cpp runtime/pack.cu runtime/prefill.cpp runtime/probe.cu runtime/resident_model.cpp
-    runtime/row_kernels.cu runtime/scratch.cpp runtime/slots.cpp runtime/uploader.cpp
+    runtime/kv_pool.cpp runtime/lowering.cpp runtime/pack.cu runtime/prefill.cpp runtime/probe.cu
+    runtime/resident_model.cpp runtime/row_kernels.cu runtime/scratch.cpp runtime/slots.cpp
+    runtime/uploader.cpp
     sampling/sampler.cu
   USES model
   LINKS CUDA::cudart_static)

@@ -28,9 +28,17 @@ __global__ void __launch_bounds__(kThreads)
                                                       page * op.layout.page_pitch + start);
     auto* to =
         reinterpret_cast<uint4*>(dequantized + page * (op.layout.page_pitch / sizeof(T)) + start);
+    // The keys' scale is part of the scores' already
+    const float scale = chunk / op.layout.head_chunks % 2 == 0 ? 1 : op.value_scale;
+    const auto scaled = [&](uint32_t pair) {
+      const auto [first, second] = unpack_pair<T>(pair);
+      return pack_pair<T>(first * scale, second * scale);
+    };
 #pragma unroll
-    for (int done = 0; done < kChunkElements / 8; done += kThreads)
-      to[done + threadIdx.x] = dequantize_e4m3x8<T>(__ldg(from + done + threadIdx.x));
+    for (int done = 0; done < kChunkElements / 8; done += kThreads) {
+      const uint4 pairs = dequantize_e4m3x8<T>(__ldg(from + done + threadIdx.x));
+      to[done + threadIdx.x] = {scaled(pairs.x), scaled(pairs.y), scaled(pairs.z), scaled(pairs.w)};
+    }
   }
 }
 

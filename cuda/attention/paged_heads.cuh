@@ -9,7 +9,6 @@ namespace warpfuse::cuda {
 
 struct PagedHeads {
   AttentionOp op;
-
   Pass pass;
 
   WARPFUSE_HOST_DEVICE int size() const { return op.head_size; }

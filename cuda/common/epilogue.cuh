@@ -39,6 +39,7 @@ class HeadPair {
     const bool rotates = key_head < layout.kv_heads;
     if (target.rope != nullptr && rotates) rope_ = target.rope + pair;
     if (key_head < 0 || head >= target.heads) return;
+    factor_ = rotates ? target.key_factor : target.value_factor;
     const size_t start = rotates
                              ? layout.head_start(0, key_head, KeyOrValue::kKey)
                              : layout.head_start(0, key_head - layout.kv_heads, KeyOrValue::kValue);
@@ -56,9 +57,11 @@ class HeadPair {
     return first_page_ + (is_cached() ? offset : 0);
   }
 
+  // The cache's scale rides on the rotation.
   __device__ __forceinline__ float2 cos_sin(const CacheTarget& target, unsigned position) const {
     const size_t angle = widening_multiply(position, target.head_size / 2);
-    return ptx::load_constant_if(rope_ != nullptr, rope_ + angle, {1, 0});
+    const auto [cos, sin] = ptx::load_constant_if(rope_ != nullptr, rope_ + angle, {1, 0});
+    return {cos * factor_, sin * factor_};
   }
 
   __device__ __forceinline__ PairTarget for_row(const CacheTarget& target, const Row& row,
@@ -70,6 +73,7 @@ class HeadPair {
 
  private:
   unsigned element_ = 0;
+  float factor_ = 1;
   const float2* rope_ = nullptr;
   std::byte* first_page_ = nullptr;
 };

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+
 #include "core/error.h"
 
 namespace warpfuse::cuda {
@@ -16,6 +18,15 @@ void check(cudaError_t status, std::string_view action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would report it again
   fail<DeviceError>("CUDA failed while ", action, ": ", cudaGetErrorString(status));
+}
+
+size_t free_device_bytes() {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "reading the GPU's free memory");
+  // Kernels' code, the loader's landing buffer and the driver's rounding come on top of a model.
+  constexpr size_t kHeadroom = 64 << 20;
+  return free - std::min(free, kHeadroom);
 }
 
 DeviceMemory allocate_device(size_t bytes) {

@@ -25,6 +25,7 @@ using PinnedMemory = Handle<void*, cudaFreeHost>;
 using Stream = Handle<cudaStream_t, cudaStreamDestroy>;
 using Event = Handle<cudaEvent_t, cudaEventDestroy>;
 
+size_t free_device_bytes();
 DeviceMemory allocate_device(size_t bytes);
 PinnedMemory allocate_pinned(size_t bytes);  // kernels may use the same address
 Stream make_stream();                        // does not wait for the default stream

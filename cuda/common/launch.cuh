@@ -40,6 +40,12 @@ __device__ __forceinline__ void grid_dependency_sync() {
   launch_next_grid();
 }
 
+// The driver would otherwise do it at the first launch, when memory may have run out.
+template <class... Parameters>
+void load_kernel(void (*kernel)(Parameters...)) {
+  allow_shared_memory(reinterpret_cast<const void*>(kernel), 0);
+}
+
 template <class... Parameters, class... Arguments>
 void launch_dependent(const LaunchContext& context, void (*kernel)(Parameters...),
                       LaunchShape shape, const Arguments&... arguments) {

@@ -29,9 +29,7 @@ template <int kQuads>
 class RowNorm {
  public:
   __device__ __forceinline__ explicit RowNorm(const LinearOp& op)
-      : op_(op),
-        pitch_(op.matrix.padded_inputs()),
-        share_(1.0F / static_cast<float>(op.norm.size)) {
+      : op_(op), pitch_(op.matrix.padded_inputs()), share_(op.norm.share) {
     if constexpr (kLoadsEarly) {
 #pragma unroll
       for (int i = 0; i < kQuads; ++i) weights_[i] = load_weights(i);

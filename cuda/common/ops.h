@@ -20,6 +20,7 @@ struct NormWeights {
   const float* bias;  // may be null
   float epsilon;
   int size;      // without the padding
+  float share;   // 1 / size
   bool centred;  // LayerNorm
 };
 
@@ -43,7 +44,8 @@ struct CacheTarget {
   CacheLayout layout;
   int head_size;
   int first_key;
-  int heads;  // that the op makes
+  int heads;                       // that the op makes
+  float key_factor, value_factor;  // the inverses of CacheScales
 };
 
 // Each op ends with the buffers that it reads and writes, which runtime/scratch.h binds. Their rows
@@ -144,7 +146,8 @@ struct AttentionOp {
   Divisor split_items;  // and for all KV heads
   int group_heads;      // query heads of one KV head
   int heads, head_size;
-  float scale_log2;  // the scores' scale times log2(e)
+  float scale_log2;   // the scores' scale times log2(e)
+  float value_scale;  // of a cache in FP8
   int query_pitch, key_pitch, value_pitch, output_pitch;
   const void* queries;
   const void *keys, *values;  // of this pass, as the ops that cached them also stored them
@@ -192,7 +195,7 @@ struct Row {
 
   int32_t first_fresh;  // the lowest position of this sequence that this pass writes
   int32_t residual;     // its row in the residual stream: its own index, except in a lone head
-  int32_t first_split;  // in decode: how many splits the rows before it have
+  int32_t first_split;  // in decode: where its split 0 would lie among those of all rows
 };
 
 // A kernel stops waiting this long after its start.

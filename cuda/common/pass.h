@@ -71,7 +71,8 @@ struct PassContext : LaunchContext {
   const void* zeros;  // a head chunk of them
   QuantizedRows quantized_rows;
   float* squares;           // of a SplitNorm
-  float2* partial_sums;     // of wide decode's split-K
+  float2* partial_sums;     // of wide decode's split-K,
+  float4* carried_sums;     // and the mailboxes of its stream-K
   void* dequantized_cache;  // in each page of a cache in FP8: room for one layer in 16 bits
   bool sm90_attention = false;
 

@@ -294,7 +294,7 @@ __device__ __forceinline__ void merge_splits(const AttentionOp& op, int index, c
 
     // The result goes first, since the next op waits for it
     if (start + kMergedSplits > splits.last) {
-      const float scale = padding ? 0 : __fdividef(1, total.sum);
+      const float scale = padding ? 0 : __fdividef(op.value_scale, total.sum);
       handoff.send(output, pack_pair<T>(total.first * scale, total.second * scale));
     }
 #pragma unroll

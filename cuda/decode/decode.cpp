@@ -72,6 +72,7 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
     Launch& few = with_mailboxes_.emplace_back(
         form(few_rows_kernel(config.dtype, features), kFewRowsRegisters,
              kFewRowsInputOffset + static_cast<size_t>(rows) * input_row_bytes(iterations)));
+    if (rows == 2) few.ring.handoff_depth = std::min(3, few.ring.buffers);
     few.input_iterations = iterations;
     few.mailboxes = mailboxes;
     rows *= 2;
@@ -89,6 +90,7 @@ void DecodeKernel::launch_with_barriers(DecodeArguments& arguments, cudaStream_t
 
 void DecodeKernel::launch(const Launch& form, DecodeArguments& arguments,
                           cudaStream_t stream) const {
+  arguments.ctas = Divisor::of(ctas_);
   arguments.ring = form.ring;
   arguments.input_iterations = form.input_iterations;
   arguments.mailboxes = form.mailboxes;

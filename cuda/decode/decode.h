@@ -23,6 +23,7 @@ struct RingShape {
   int offset;  // in shared memory
   int buffers;
   int buffer_bytes;
+  int handoff_depth = 2;  // ring.cuh says why
 };
 
 // No arithmetic gives this word: it is a NaN in every type, but not the NaN that a GPU produces.
@@ -44,13 +45,14 @@ struct Mailboxes {
 };
 
 struct DecodeArguments {
-  const Op* ops;  // in device memory
+  const Op* ops;  // in device memory. With mailboxes only the loader reads these
   int op_count;
   int row_count;
+  Divisor ctas;
   RingShape ring;
   int input_iterations;  // of each of a few rows, that shared memory has room for
   Mailboxes mailboxes;
-  uint64_t* arrivals;  // at the grid barrier: counts like Mailboxes::starts
+  uint64_t* arrivals;  // at sm80_batch.cu's grid barrier: counts like Mailboxes::starts
   SpinLimit spin_limit;
 
   Row rows[kDecodeRows];

@@ -36,13 +36,13 @@ class FewRowsInput {
   __device__ __forceinline__ void receive(FewRowsWorker& worker, const LinearOp& op, int first,
                                           int end) const {
     constexpr int kLoadBytes = kWorkerThreads * 16;  // with one load by each thread
-    constexpr int kRowLoads = 2, kRows = 4;          // that are polled at once
+
     const int pitch = op.matrix.blocks * kBlockRowBytes;
     const int bytes = min(end * kIterationInputBytes, pitch) - first * kIterationInputBytes;
     const auto* from = op.operand<std::byte>() + first * kIterationInputBytes;
     const int own_offset = lane_index() / 8 * kIterationInputBytes + warp_index() * kBlockRowBytes +
                            lane_index() % 8 * 16;
-    const auto copy = [&]<int kLoads, int kCount>(int first_row, int done) {
+    const auto copy_part = [&]<int kLoads, int kCount>(int first_row, int done) {
       const auto row = [&](int i) { return first_row + i / kLoads; };
       const auto offset = [&](int i) { return done + i % kLoads * kLoadBytes + own_offset; };
       const auto exists = [&](int i) { return row(i) < worker.row_count && offset(i) < bytes; };
@@ -55,19 +55,23 @@ class FewRowsInput {
       }
     };
 
-    __syncwarp();
-    if (bytes <= kRowLoads * kLoadBytes) {
+    // kLoads of each of kCount rows are polled at once
+    const auto copy = [&]<int kLoads, int kCount>() {
 #pragma unroll 1
-      for (int row = 0; row < worker.row_count; row += kRows)
-        copy.template operator()<kRowLoads, kRows>(row, 0);
-    } else {
-      constexpr int kLongLoads = 7;  // 14,336 inputs
+      for (int done = 0; done < bytes; done += kLoads * kLoadBytes) {
 #pragma unroll 1
-      for (int done = 0; done < bytes; done += kLongLoads * kLoadBytes) {
-#pragma unroll 1
-        for (int row = 0; row < worker.row_count; row += 2)
-          copy.template operator()<kLongLoads, 2>(row, done);
+        for (int row = 0; row < worker.row_count; row += kCount)
+          copy_part.template operator()<kLoads, kCount>(row, done);
       }
+    };
+
+    __syncwarp();
+    if (bytes <= 2 * kLoadBytes) {
+      copy.template operator()<2, 4>();
+    } else if (worker.row_count > 4) {
+      copy.template operator()<3, 4>();
+    } else {
+      copy.template operator()<7, 2>();  // of 14,336 inputs
     }
     __syncwarp();
   }

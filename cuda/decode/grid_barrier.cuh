@@ -1,5 +1,5 @@
-// The handoff for many rows: a barrier across the grid. The helper warp signals and polls it, which
-// leaves the workers free to fetch what does not depend on the last op.
+// The handoff for many rows without sm_90a: a barrier across the grid. The helper warp signals and
+// polls it, which leaves the workers free to fetch what does not depend on the last op.
 #pragma once
 
 #include "cuda/common/handoff.cuh"

@@ -111,17 +111,4 @@ __device__ __forceinline__ void empty_mailboxes(const Mailboxes& mailboxes, int 
   }
 }
 
-// Phase 0 of sync_with_helper() claims the mailboxes.
-inline constexpr int kFirstSumsPhase = 1;
-
-struct OneRowWorker : WorkerBase {
-  static constexpr int kMostRows = 1;
-
-  __device__ explicit OneRowWorker(const DecodeArguments& arguments)
-      : WorkerBase(arguments.ring, decode_shared().rows, 1) {}
-
-  Mailbox handoff;
-  int phase = kFirstSumsPhase;
-};
-
 }  // namespace warpfuse::cuda

@@ -10,6 +10,20 @@
 
 namespace warpfuse::cuda {
 
+// Phase 0 of sync_with_helper() claims the mailboxes.
+inline constexpr int kFirstSumsPhase = 1;
+
+struct OneRowWorker : WorkerBase {
+  static constexpr int kMostRows = 1;
+
+  __device__ explicit OneRowWorker(const DecodeArguments& arguments)
+      : WorkerBase(arguments.ring, decode_shared().rows, 1), ctas(arguments.ctas) {}
+
+  const Divisor ctas;
+  Mailbox handoff;
+  int phase = kFirstSumsPhase;
+};
+
 // The input. Every CTA makes all of it for itself in shared memory, and each warp only the blocks
 // that it multiplies, so no barrier follows.
 template <class T>
@@ -84,7 +98,7 @@ class OneRowLinear {
         offsets_(BlockOffsets::of(layout_)),
         iterations_(k_iterations(op.matrix)),
         own_iterations_(chain_blocks(op.matrix, warp_index())),
-        tiles_left_(ceil_div<unsigned>(op.matrix.tiles - worker.cta.rank, worker.cta.ctas)) {}
+        tiles_left_(1 + worker.ctas.divide(op.matrix.tiles - 1 - worker.cta.rank)) {}
 
   __device__ __forceinline__ void run() {
     // The first weights reach the registers while the input is still on its way

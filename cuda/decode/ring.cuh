@@ -56,12 +56,15 @@ class RingCursor {
 class RingProducer {
  public:
   __device__ explicit RingProducer(const RingShape& shape)
-      : buffers_(shape.buffers), next_(shape), oldest_(shape) {}
+      : buffers_(shape.buffers),
+        handoff_depth_(shape.handoff_depth),
+        next_(shape),
+        oldest_(shape) {}
 
   __device__ __forceinline__ void start_op() { pushed_ = 0; }
 
   __device__ __forceinline__ void push(const ptx::StridedCopy& copy) {
-    const int depth = pushed_++ < buffers_ ? kHandoffDepth : min(kStreamingDepth, buffers_);
+    const int depth = pushed_++ < buffers_ ? handoff_depth_ : min(kStreamingDepth, buffers_);
     wait_until_in_flight(depth - 1);
     spin_until([&] { return next_.is_empty(); });
     if (__any_sync(kAllLanes, past_deadline())) return;
@@ -84,11 +87,11 @@ class RingProducer {
   // Copies in flight. Memory streams fastest with many requests queued, but a handoff between ops
   // then waits in the same queues. So the loader holds back until an op has been once round the
   // ring, after which it knows that the workers have started on that op.
-  static constexpr int kHandoffDepth = 2;
+
   static constexpr int kStreamingDepth = 4;
-  static_assert(kHandoffDepth <= kFewestRingBuffers);
 
   const int buffers_;
+  const int handoff_depth_;
   RingCursor next_;
   RingCursor oldest_;  // of those in flight
   int in_flight_ = 0;

@@ -45,7 +45,7 @@ inline constexpr int kWideTiles = 8;
 // If that gives too few CTAs to fill an H100, the chains are parted into equal splits. Every kernel
 // adds the chains of each split in their order, and then the splits.
 WARPFUSE_HOST_DEVICE constexpr int k_splits(const PackedMatrix& matrix) {
-  constexpr int kFillingTiles = 132 * kWideTiles;
+  constexpr int kFillingTiles = 132 * kWideTiles;  // on any GPU, since it decides the bits
   int splits = 1;
   for (int more = 2; more <= kWorkerWarps; more *= 2) {
     if (more * matrix.tiles <= kFillingTiles) splits = more;

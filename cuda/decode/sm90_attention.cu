@@ -29,7 +29,9 @@ template <class T, class Cached, int kHeadChunks>
 __global__ void __launch_bounds__(kThreads, 1)
     attend(const __grid_constant__ AttentionOp op, const Pass pass) {
   if constexpr (kCompiledForSm90) {
-    // The workers wait for the kernel that wrote the cache, so only a row's last block is fresh
+    // The workers wait for the kernel that wrote the cache, so only a row's last block is fresh.
+    // The
+    // loader starts at once, unless earlier blocks hold rows of this pass too
     Row* rows = static_cast<Shared&>(decode_shared()).wide_rows;
     bool follows_own_row = false;
     static_assert(kWideRows <= kThreads);
@@ -97,6 +99,7 @@ int count_ctas(int multiprocessors) {
 void prepare_wide_attention(const PassContext& context, const AttentionOp& op) {
   allow_shared_memory(reinterpret_cast<const void*>(attention_kernel(context.dtype, op.layout)),
                       kSharedBytes);
+  with_16_bit_type(context.dtype, []<class T>() { load_kernel(merge_all_splits<T>); });
 }
 
 void launch_wide_attention(const PassContext& context, const AttentionOp& op, const Pass& pass) {

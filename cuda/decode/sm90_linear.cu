@@ -10,6 +10,7 @@
 #include "cuda/common/sm90_pipeline.cuh"
 #include "cuda/common/tensor_map.h"
 #include "cuda/decode/block_product.cuh"
+#include "cuda/decode/decode.h"
 #include "cuda/decode/wide.h"
 
 namespace warpfuse::cuda {
@@ -21,18 +22,20 @@ struct LinearArguments {
   CUtensorMap codes, scales, inputs;  // each is [K iteration][tile or row][place in the iteration]
   LinearOp op;                        // stores, or gates
   int row_count;
+  int cta_chains;  // as for_each_item() says
+  float4* carried_sums;
 };
 
-// A CTA's tiles by some rows, over one split of K. Both may reach past the end.
+// A CTA's tiles by some rows, which may reach past the end, over some chains of one split.
 struct WorkItem {
-  int first_tile, first_row, split;
+  int first_tile, first_row, first_chain, end_chain;
 };
 
 // A buffer of the pipeline has the codes of a few blocks of one chain, then their scales, and from
 // kInputsOffset on their inputs.
 template <int kRows>
 struct Shape {
-  static constexpr int kMostBlocks = kRows <= 32 ? 4 : kWidestRows / kRows;
+  static constexpr int kMostBlocks = kRows <= 32 ? 4 : kWideCtaRows / kRows;
   static constexpr int kInputBytes = kRows * kBlockRowBytes;  // of a block
   static constexpr int kInputsOffset =
       kPlainBufferBytes + kMostBlocks * kWideTiles * 2 * kScaleSetBytes;
@@ -41,7 +44,7 @@ struct Shape {
 
   // A thread holds a total, a chain's sums and the products in flight. The wider forms need the
   // producers' registers for that.
-  static constexpr int kProductsInFlight = kRows == kWidestRows ? 1 : 2;
+  static constexpr int kProductsInFlight = kRows == kWideCtaRows ? 1 : 2;
   static constexpr bool kPassesRegisters = kRows >= 64;
   static constexpr int kThreads = kPassesRegisters ? kPipelineThreads : kConsumerThreads + 2 * 32;
 
@@ -50,8 +53,12 @@ struct Shape {
   }
 };
 
-WARPFUSE_HOST_DEVICE int count_items(const PackedMatrix& matrix, int row_tiles) {
-  return row_tiles * k_splits(matrix) * ceil_div(matrix.tiles, kWideTiles);
+WARPFUSE_HOST_DEVICE int count_chains(const PackedMatrix& matrix, int row_tiles) {
+  return row_tiles * ceil_div(matrix.tiles, kWideTiles) * kWorkerWarps;
+}
+
+WARPFUSE_HOST_DEVICE int split_chains(const PackedMatrix& matrix) {
+  return kWorkerWarps / k_splits(matrix);
 }
 
 template <class T, int kRows>
@@ -76,9 +83,11 @@ class WideLinear {
     wait_for_prior_grid();
     for_each_item([&](WorkItem item) WARPFUSE_INLINE {
       Sums total = {};
+      if (!starts_split(item.first_chain)) take_over(total);
       with_block_type<T>(matrix().layout, [&]<class Block>() WARPFUSE_INLINE {
         for_each_chain(item, [&](int chain) WARPFUSE_INLINE { add_chain<Block>(chain, total); });
       });
+      if (!starts_split(item.end_chain)) return pass_on(total);
       if (arguments_.op.epilogue == Epilogue::kStore)
         return finish<Epilogue::kStore, Activation{}>(item, total);
       with_activation(arguments_.op.activation, [&]<Activation kKind>() WARPFUSE_INLINE {
@@ -96,24 +105,70 @@ class WideLinear {
     return Tile::kProductsInFlight == 1 && type != QuantType::kNone;
   }
 
-  // Rows vary fastest, so that the CTAs that need the same weights read them at the same time.
+  __device__ __forceinline__ bool starts_split(int chain) const {
+    return (chain & (split_chains(matrix()) - 1)) == 0;
+  }
+
+  // Stream-K: the chains of all tiles form one list, of which each CTA takes an equal run. Where a
+  // run ends within a split, the next CTA carries on from this one's total. Each takes its items
+  // from the last to the first, so that total is there long before it is needed.
   template <class Visitor>
   __device__ __forceinline__ void for_each_item(Visitor visit) const {
-    const unsigned row_tiles = ceil_div(arguments_.row_count, kRows);
-    const unsigned splits = k_splits(matrix());
+    const unsigned across = ceil_div(matrix().tiles, kWideTiles);
+    const int begin = blockIdx.x * arguments_.cta_chains;
+    int end = min(begin + arguments_.cta_chains,
+                  count_chains(matrix(), ceil_div(arguments_.row_count, kRows)));
 #pragma unroll 1
-    for (int index = blockIdx.x; index < count_items(matrix(), row_tiles); index += gridDim.x) {
-      visit(WorkItem{.first_tile = static_cast<int>(index / row_tiles / splits * kWideTiles),
-                     .first_row = static_cast<int>(index % row_tiles * kRows),
-                     .split = static_cast<int>(index / row_tiles % splits)});
+    while (end > begin) {
+      const unsigned start = max(begin, (end - 1) & -split_chains(matrix()));
+      const int chain = start % kWorkerWarps;
+      visit(WorkItem{.first_tile = static_cast<int>(start / kWorkerWarps % across * kWideTiles),
+                     .first_row = static_cast<int>(start / kWorkerWarps / across * kRows),
+                     .first_chain = chain,
+                     .end_chain = chain + end - static_cast<int>(start)});
+      end = start;
     }
   }
 
   template <class Visitor>
   __device__ __forceinline__ void for_each_chain(WorkItem item, Visitor visit) const {
-    const int chains = kWorkerWarps / k_splits(matrix());
 #pragma unroll 1
-    for (int chain = item.split * chains; chain < (item.split + 1) * chains; ++chain) visit(chain);
+    for (int chain = item.first_chain; chain < item.end_chain; ++chain) visit(chain);
+  }
+
+  // A thread's mailbox for four of the sums that a CTA takes over.
+  __device__ __forceinline__ float4* carried(int cta, int first) const {
+    return arguments_.carried_sums + (cta * kRows / 8 + first / 4) * kConsumerThreads + threadIdx.x;
+  }
+
+  __device__ __forceinline__ void pass_on(const Sums& total) const {
+#pragma unroll
+    for (int i = 0; i < kRows / 2; i += 4) {
+      ptx::Words<4> words;
+      memcpy(&words, total + i, sizeof words);
+      ptx::store_relaxed(carried(blockIdx.x + 1, i), words);
+    }
+  }
+
+  // It needs no deadline, since CTAs start in their order and the sender has waited for nothing.
+  __device__ __forceinline__ void take_over(Sums& total) const {
+    uint32_t highest;
+    do {
+      highest = 0;
+#pragma unroll
+      for (int i = 0; i < kRows / 2; i += 4) {
+        ptx::Words<4> words{};
+        ptx::load_relaxed(words, carried(blockIdx.x, i), true);
+        memcpy(total + i, &words, sizeof words);
+#pragma unroll
+        for (const uint32_t word : words.word) highest = max(highest, word);
+      }
+    } while (__any_sync(kAllLanes, highest == kEmptyMailbox));
+#pragma unroll
+    for (int i = 0; i < kRows / 2; i += 4) {
+      ptx::store_relaxed(carried(blockIdx.x, i), ptx::Words<4>{{kEmptyMailbox, kEmptyMailbox,
+                                                                kEmptyMailbox, kEmptyMailbox}});
+    }
   }
 
   // A producer's way through the pipeline. `load(item, chain, iteration)` copies `bytes` per block.
@@ -136,8 +191,11 @@ class WideLinear {
     const TileLayout layout = matrix().layout;
     const int code_bytes = Tile::blocks_per_buffer(layout.bits()) * kWideTiles * layout.block_bytes;
     const uint64_t policy = ptx::evict_first_policy();
+    // In 4 bits memory is not the limit, and a long head start only delays the kernel before
+    int head_start = layout.bits() == 4 ? 3 : -1;
     fill_buffers(kWideTiles * (layout.block_bytes + layout.scale_bytes),
                  [&](WorkItem item, int chain, int iteration) {
+                   if (head_start-- == 0) wait_for_prior_grid();
                    const auto load = [&](const CUtensorMap& map, int from, int to) {
                      ptx::tma_load(next_.data() + to, map, {from / 8, item.first_tile, iteration},
                                    next_.full(), policy);
@@ -246,6 +304,7 @@ class WideLinear {
   __device__ __forceinline__ void finish(WorkItem item, const Sums& total) const {
     const int tile = item.first_tile + warp_index();
     if (tile >= matrix().tiles) return;
+    const int split = item.first_chain * k_splits(matrix()) / kWorkerWarps;
     const PairEpilogue<T> epilogue(arguments_.op, tile * kTilePairs + lane_index() / 4, kEpilogue,
                                    kActivation);
 #pragma unroll
@@ -253,8 +312,7 @@ class WideLinear {
       const int row = item.first_row + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
       const int first = i / 2 * 4 + i % 2;
       PredicatedStore handoff{{}, row < arguments_.row_count};
-      const PairTarget target =
-          epilogue.prepare(item.split * arguments_.row_count + row, {}, handoff);
+      const PairTarget target = epilogue.prepare(split * arguments_.row_count + row, {}, handoff);
       epilogue.finish(target, {total[first], total[first + 2]}, handoff);
     }
   }
@@ -298,7 +356,7 @@ Variant variant(DType dtype) {
 }
 
 std::array<Variant, 4> variants(DType dtype) {
-  return {variant<16>(dtype), variant<32>(dtype), variant<64>(dtype), variant<kWidestRows>(dtype)};
+  return {variant<16>(dtype), variant<32>(dtype), variant<64>(dtype), variant<kWideCtaRows>(dtype)};
 }
 
 CUtensorMap map_weights(const PackedMatrix& matrix, uint32_t box_bytes, uint32_t blocks) {
@@ -327,22 +385,26 @@ void prepare_wide_linear(const PassContext& context) {
 
 void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pass& pass) {
   const auto all = variants(context.dtype);
-  const Variant& best = *std::ranges::find_if(
-      all, [&](const Variant& each) { return each.rows >= std::min(pass.row_count, kWidestRows); });
+  const Variant& best = *std::ranges::find_if(all, [&](const Variant& each) {
+    return each.rows >= std::min(pass.row_count, kWideCtaRows);
+  });
 
   const PackedMatrix& matrix = op.matrix;
+  const int chains = count_chains(matrix, ceil_div(pass.row_count, best.rows));
+  const int cta_chains = std::max(
+      ceil_div(chains, std::min(context.multiprocessors, kMostWideCtas)), split_chains(matrix));
   const int blocks = best.blocks_per_buffer(matrix.layout.bits());
   LinearArguments arguments{.codes = map_weights(matrix, matrix.layout.block_bytes, blocks),
                             .inputs = map_inputs(op, pass.row_count, best.rows, blocks),
                             .op = op,
-                            .row_count = pass.row_count};
+                            .row_count = pass.row_count,
+                            .cta_chains = cta_chains,
+                            .carried_sums = context.carried_sums};
   if (matrix.layout.scale_bytes > 0)
     arguments.scales = map_weights(matrix, matrix.layout.scale_bytes, blocks);
 
-  // No more CTAs than shorten the longest one's work
-  const int items = count_items(matrix, ceil_div(pass.row_count, best.rows));
-  const int ctas = ceil_div(items, ceil_div(items, context.multiprocessors));
-  launch_dependent(context, best.kernel, {ctas, best.threads, best.shared_bytes}, arguments);
+  launch_dependent(context, best.kernel,
+                   {ceil_div(chains, cta_chains), best.threads, best.shared_bytes}, arguments);
 }
 
 }  // namespace warpfuse::cuda

@@ -92,6 +92,14 @@ PartialSums partial_sums_of(const PassContext& context, const LinearOp& op, cons
 
 }  // namespace
 
+void prepare_split_k_reductions(const PassContext& context, const LinearOp& op) {
+  with_16_bit_type(context.dtype, [&]<class T>() {
+    load_kernel(reduce_split_k<T>);
+    with_norm_width(op.matrix.padded_inputs(),
+                    [&]<int kQuads>() { load_kernel(reduce_split_k_and_norm<T, kQuads>); });
+  });
+}
+
 void launch_split_k_reduction(const PassContext& context, const LinearOp& op, const Pass& pass) {
   with_16_bit_type(context.dtype, [&]<class T>() {
     launch_dependent(context, reduce_split_k<T>,

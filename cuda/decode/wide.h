@@ -8,14 +8,20 @@
 namespace warpfuse::cuda {
 
 // A CTA multiplies up to this many rows.
-inline constexpr int kWidestRows = 128;
+inline constexpr int kWideCtaRows = 128;
+
+// PassContext::carried_sums has room for a CTA's sums for each of this many.
+inline constexpr int kMostWideCtas = 144;
+inline constexpr size_t kCarriedBytes =
+    sizeof(float) * kMostWideCtas * kWideCtaRows * kWideTiles * kBlockRows;
 
 // These load the kernels, which a step must not wait for.
 void prepare_wide_linear(const PassContext& context);
+void prepare_split_k_reductions(const PassContext& context, const LinearOp& op);
 void prepare_wide_attention(const PassContext& context, const AttentionOp& op);
 
 // Takes only Epilogue::kStore and kActivateGated. Each of the k_splits() has rows of its own in the
-// output.
+// output. Its copies may read up to a K iteration past the end of the matrix and of the input.
 void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pass& pass);
 
 // Adds those up from PassContext::partial_sums, and runs the op's epilogue.

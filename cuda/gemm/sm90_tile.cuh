@@ -104,9 +104,9 @@ class RowScales {
     } else {
       add_parts(arguments.options.norm.squares + row, arguments.op.matrix.blocks,
                 SplitNorm::pitch(arguments.pass), scales);
-      const float share = 1.0F / static_cast<float>(arguments.op.norm.size);
+
       const auto scale_of = [&](float squares) {
-        return rsqrtf(squares * share + arguments.op.norm.epsilon);
+        return rsqrtf(squares * arguments.op.norm.share + arguments.op.norm.epsilon);
       };
 #pragma unroll
       for (float2& two : scales) two = {scale_of(two.x), scale_of(two.y)};

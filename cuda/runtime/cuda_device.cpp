@@ -83,12 +83,7 @@ class CudaDevice final : public Device {
 
   size_t free_bytes() const override {
     const DeviceScope scope(index_);
-    size_t free = 0;
-    size_t total = 0;
-    check(cudaMemGetInfo(&free, &total), "reading the GPU's free memory");
-    // Kernels' code, the loader's landing buffer and the driver's rounding come on top of a model.
-    constexpr size_t kHeadroom = 64 << 20;
-    return free - std::min(free, kHeadroom);
+    return free_device_bytes();
   }
 
   bool asynchronous() const override { return true; }

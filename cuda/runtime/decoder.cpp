@@ -11,6 +11,16 @@ namespace {
 // Those of a row and of all before it.
 int splits_through(const Row& row) { return row.first_split + row.position / kSplitTokens + 1; }
 
+int widest_window(std::span<const Op> ops) {
+  int widest = 0;
+  for (const Op& op : ops) {
+    if (op.kind != OpKind::kAttention) continue;
+    if (op.attention.window == 0) return 0;
+    widest = std::max(widest, op.attention.window);
+  }
+  return widest;
+}
+
 // Whether `reader` is a Linear that norms the residual that `writer` leaves.
 bool norms_result(const Op& reader, const LinearOp& writer) {
   return writer.epilogue == Epilogue::kAddResidual && reader.kind == OpKind::kLinear &&
@@ -56,6 +66,7 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
       context_(context),
       launch_per_stage_(options.launch_per_stage),
       head_index_(static_cast<int>(scratch.program.ops.size()) - 1),
+      widest_window_(widest_window(scratch.program.ops)),
       kernel_({.dtype = context.dtype,
                .ops = scratch.program.ops,
                .ctas = options.multiprocessors,
@@ -65,6 +76,7 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
   if (!context.sm90) return;
   prepare_wide_linear(context);
   for (const Op& op : scratch.program.ops) {
+    if (op.kind == OpKind::kLinear) prepare_split_k_reductions(context, op.linear);
     if (op.kind == OpKind::kAttention) prepare_wide_attention(context, op.attention);
   }
 }
@@ -77,7 +89,8 @@ bool Decoder::add(std::span<Row>& rows, Row row) const {
   const bool continues = !rows.empty() && rows.back().slot == row.slot;
   row.first_fresh = continues ? rows.back().first_fresh : row.position;
   row.residual = static_cast<int>(rows.size());
-  row.first_split = rows.empty() ? 0 : splits_through(rows.back());
+  row.first_split =
+      (rows.empty() ? 0 : splits_through(rows.back())) - SplitRange::of(row, widest_window_).first;
   if (std::ssize(rows) == most_rows() || splits_through(row) > scratch_.splits) return false;
   rows = {rows.data(), rows.size() + 1};
   rows.back() = row;

@@ -93,6 +93,7 @@ int KvPool::grow(int pages) {
 // Returns false if the GPU has too little memory left.
 bool KvPool::map_up_to(size_t bytes) {
   const size_t size = std::min(round_up(bytes, granularity_), reserved_) - mapped_;
+  if (size > free_device_bytes()) return false;
   CUmemGenericAllocationHandle memory = 0;
   const CUresult created = WARPFUSE_DRIVER(cuMemCreate)(&memory, size, &memory_kind_, 0);
   if (created == CUDA_ERROR_OUT_OF_MEMORY) return false;
@@ -102,6 +103,7 @@ bool KvPool::map_up_to(size_t bytes) {
   std::byte* const start = data_ + mapped_;
   const CUresult status = WARPFUSE_DRIVER(cuMemMap)(address_of(start), size, 0, memory, 0);
   WARPFUSE_DRIVER(cuMemRelease)(memory);
+  if (status == CUDA_ERROR_OUT_OF_MEMORY) return false;
   check_driver(status);
   const CUmemAccessDesc access{memory_kind_.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   const CUresult opened = WARPFUSE_DRIVER(cuMemSetAccess)(address_of(start), size, &access, 1);

@@ -123,7 +123,8 @@ class Lowering {
         .group_heads = shape.group(),
         .heads = shape.heads,
         .head_size = shape.head_size,
-        .scale_log2 = stage.scale * std::numbers::log2e_v<float>,
+        .scale_log2 = stage.scale * stage.cache_scales.key * std::numbers::log2e_v<float>,
+        .value_scale = stage.cache_scales.value,
         .query_pitch = pitch_of(stage.queries),
         .output_pitch = pitch_of(stage.output),
     };
@@ -169,7 +170,9 @@ class Lowering {
             .layout = layer.layout,
             .head_size = write.shape.head_size,
             .first_key = write.shape.first_key() - write.first_head,
-            .heads = stage.outputs() / write.shape.head_size};
+            .heads = stage.outputs() / write.shape.head_size,
+            .key_factor = 1 / write.scales.key,
+            .value_factor = 1 / write.scales.value};
   }
 
   PackedMatrix place_matrix(int outputs, int inputs, WeightFormat format) {
@@ -253,8 +256,12 @@ class Lowering {
       return place<float>(target_.weights, round_up<size_t>(vector.columns, kBlockColumns),
                           [&](std::span<float> to) { fill(vector, to); });
     };
-    return {place_vector(norm.gain), place_vector(norm.bias), norm.epsilon,
-            static_cast<int>(norm.gain.columns), subtracts_mean(norm.kind)};
+    return {place_vector(norm.gain),
+            place_vector(norm.bias),
+            norm.epsilon,
+            static_cast<int>(norm.gain.columns),
+            1 / static_cast<float>(std::max<int64_t>(norm.gain.columns, 1)),
+            subtracts_mean(norm.kind)};
   }
 
   // A GatherOp runs ahead of the norm, so the norm takes its order.

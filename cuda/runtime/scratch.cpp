@@ -14,7 +14,7 @@ constexpr size_t kCacheLine = 128;
 // Room for attention's splits, beyond one row's whole context. A pass with more gives up little by
 // ending early, since reading its cache takes far longer than reading the weights.
 constexpr int kSplits = 4096;
-constexpr int kMailboxSplits = 256;  // each layer has its own
+constexpr int kMailboxSplits = 64;  // each layer has its own
 
 // Where each value lies, and what an op keeps to itself: attention's splits, or a normed input.
 struct Addresses {
@@ -250,6 +250,7 @@ class ScratchBuilder {
       }
       rows *= 2;
     }
+    scratch_.pass.carried_sums = reinterpret_cast<float4*>(place_bytes(kCarriedBytes));
     if (memory != nullptr) scratch_.mailbox_memory = {memory, arena_.used() - start};
   }
 

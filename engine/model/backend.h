@@ -19,7 +19,7 @@ struct BackendConfig {
   int max_context = 0;        // positions of one sequence
   int slots = 0;              // sequences open at once
   int pages = 0;              // the KV pool's limit; model/cache_groups.h says what a page holds
-  int committed_pages = 0;    // of those, the first ones, which have memory after the load
+  int committed_pages = 0;    // that have memory after the load: all of them, or none
   int max_rows = 0;           // of one batch
   // Keys and values are divided by the plan's CacheScales, and rounded to `dtype` and then to the
   // nearest finite E4M3. A NaN stays one. Every row attends to those, its own too.

@@ -11,7 +11,7 @@ namespace warpfuse {
 
 inline constexpr int kPageTokens = 128;
 
-// A GPU decodes up to this many generated rows for one reading of the weights.
+// Up to this many generated rows cost any GPU little more than one.
 inline constexpr int kDecodeRows = 32;
 
 // Stands for the token that the slot's latest sampling Output draws, so that a step can be
@@ -26,8 +26,8 @@ enum class RowKind : uint8_t { kPrompt, kGenerated };
 // is out of the window of the segment's first row, still names some page that has memory.
 using PageTable = std::vector<int32_t>;
 
-// Consecutive rows of one sequence. A slot has at most one segment in a batch. Segments of one kind
-// may read pages that another of them writes. They may also go back over rows that were written.
+// Consecutive rows of one sequence. A slot has at most one segment in a batch. Prompt segments may
+// read pages that another of them writes. Any may go back over rows that were written.
 struct Segment {
   int slot = 0;  // the sequence's place in the back end, below BackendConfig::slots
   RowKind kind = RowKind::kPrompt;

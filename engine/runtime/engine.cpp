@@ -113,7 +113,7 @@ Stream Engine::stream(const Prompt& prompt, const SamplingParams& params) {
 }
 
 std::vector<Stream> Engine::stream_all(std::span<const Prompt> prompts,
-                                       std::span<const SamplingParams> params) {
+                                       std::span<const SamplingParams> params, Reading reading) {
   const Clock::time_point start = Clock::now();
   const auto model = state_->model();
   if (params.size() != 1 && params.size() != prompts.size()) {
@@ -133,6 +133,10 @@ std::vector<Stream> Engine::stream_all(std::span<const Prompt> prompts,
       if (prompts.size() == 1) throw;
       fail<std::invalid_argument>("prompts[", index, "]: ", error.what());
     }
+  }
+  if (reading == Reading::kAtTheEnd) {
+    for (auto left = static_cast<int>(requests.size()); const auto& request : requests)
+      request->turn.awaited_after = --left;
   }
   model->loop.submit(std::move(requests));
   return streams;

@@ -38,6 +38,7 @@ class Request {
   struct {
     int64_t arrival = 0;
     bool preempted = false;
+    int awaited_after = 0;  // of the next arrivals: its caller reads nothing until they have ended
   } turn;
 
   // These three are for the generation loop alone, which is what writes the results.

@@ -151,12 +151,11 @@ Batch Scheduler::start_step() {
   if (steps_in_flight() > 0 && (awaited_ > finished_ || drafts_need_results())) return {};
   awaited_ = 0;
   recipients_[started_ % kMaxStepsInFlight].clear();
-  const auto decoding = static_cast<int>(
-      std::ranges::count_if(running_, [](auto* sequence) { return sequence->backlog() <= 0; }));
+  const int decoding = choose_decoding();
   step_ = {
       .spare_rows = max_rows_ - decoding,
       .rows = max_rows_ - decoding,
-      // Drafts take only rows that cost no further reading of the weights.
+
       .drafts = kDecodeRows - static_cast<int>(running_.size()),
       .longest_backlog = std::numeric_limits<int>::max(),
       .paced = decoding > 0,
@@ -166,12 +165,27 @@ Batch Scheduler::start_step() {
     if (sequence.request().ended() || sequence.position == sequence.task().rows()) continue;
     if (sequence.backlog() > 0) {
       add_backlog(sequence, std::span(running_).subspan(index + 1));
-    } else {
+    } else if (!sequence.rests) {
       add_decode(sequence);
     }
   }
   if (!segments_.empty()) ++started_;
   return {segments_, outputs_};
+}
+
+// Gives their number. Decoding beside a prompt reads the weights again and slows the prompt, so a
+// request rests while its caller also waits for a later one that has a backlog.
+int Scheduler::choose_decoding() {
+  int count = 0;
+  int64_t next_with_backlog = std::numeric_limits<int64_t>::max();
+  for (auto each = running_.rbegin(); each != running_.rend(); ++each) {
+    Sequence& sequence = **each;
+    const auto& turn = sequence.request().turn;
+    sequence.rests = next_with_backlog <= turn.arrival + turn.awaited_after;
+    if (sequence.backlog() > 0) next_with_backlog = turn.arrival;
+    count += sequence.backlog() <= 0 && !sequence.rests ? 1 : 0;
+  }
+  return count;
 }
 
 // Whether a step in flight draws its next token.

@@ -67,6 +67,7 @@ class Scheduler {
     int first_output = 0;   // the position of the first row whose result the request lacks
     int position = 0;       // of the next row to start
     int64_t last_step = 0;  // the latest with rows of this sequence, counting from 1
+    bool rests = false;     // it could decode, but sits this step out
 
     Request& request() const { return *holder.front(); }
     const Task& task() const { return request().task(); }
@@ -88,6 +89,7 @@ class Scheduler {
   bool make_room(Sequence& sequence, int end);
   void preempt_youngest();
 
+  int choose_decoding();
   bool is_drawing(const Sequence& sequence) const;
   bool drafts_need_results() const;
   void add_decode(Sequence& sequence);

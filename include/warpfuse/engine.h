@@ -182,6 +182,10 @@ struct RandomShape {
   std::string name;
 };
 
+// When the caller of stream_all() wants the tokens. If only at the end, the engine runs the call's
+// prompts before it decodes any of them, which takes less time in all.
+enum class Reading : uint8_t { kAsTheyCome, kAtTheEnd };
+
 struct Deployment;
 
 // Every method may be called from many threads, whose requests then share a batch.
@@ -202,7 +206,8 @@ class Engine {
   // Checks all prompts, then queues them together. `params` has one entry, or one per prompt.
   // A prompt's `n` streams follow each other.
   std::vector<Stream> stream_all(std::span<const Prompt> prompts,
-                                 std::span<const SamplingParams> params);
+                                 std::span<const SamplingParams> params,
+                                 Reading reading = Reading::kAsTheyCome);
 
   TokenIds tokenize(std::string_view text, bool add_special_tokens = true,
                     bool split_special_tokens = false) const;

@@ -86,7 +86,11 @@ class Doorbell:
 
 class Engine:
     def stream_all(
-        self, prompts: Sequence[str | list[int]], params: Sequence[SamplingParams], /
+        self,
+        prompts: Sequence[str | list[int]],
+        params: Sequence[SamplingParams],
+        read_at_end: bool,
+        /,
     ) -> list[Stream]: ...
     def tokenize(self, text: str, add_special: bool, split_special: bool, /) -> list[int]: ...
     def tokenize_mixed(self, text: str, plain: list[tuple[int, int]], /) -> list[int]: ...

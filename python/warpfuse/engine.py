@@ -355,7 +355,7 @@ class InferenceEngine:
     ) -> list[Completion | list[Completion]]:
         """For each prompt its result, or a list of them if its entry has an `n`."""
         with ExitStack() as running:  # a failure or Ctrl-C cancels every request
-            requests = self._start(prompts, entries)
+            requests = self._start(prompts, entries, read_at_end=True)
             streams = [running.enter_context(Stream(r, self._engine, tools)) for r in requests]
             results = iter(wait_for_all(streams, self._info.max_batch, progress))
         return [
@@ -382,10 +382,13 @@ class InferenceEngine:
         return self._start([prompt], [entry])[0]
 
     def _start(
-        self, prompts: Sequence[str | list[int]], entries: list[SamplingParams]
+        self,
+        prompts: Sequence[str | list[int]],
+        entries: list[SamplingParams],
+        read_at_end: bool = False,
     ) -> list[_native.Stream]:
         natives = [native_params(entry, lambda: self._constraints) for entry in entries]
-        return self._engine.stream_all(prompts, natives)
+        return self._engine.stream_all(prompts, natives, read_at_end)
 
     def _require_tokenizer(self, purpose: str) -> _native.Tokenizer:
         if self._tokenizer is None:

@@ -103,6 +103,7 @@ TEST_P(Fp8Cache, MatchesTheReferenceWhereBothStoreTheSameCodes) {
 TEST_P(Fp8Cache, ScalesDivideWhatIsStoredAndMultiplyWhatIsRead) {
   ModelSpec spec = model_with_exact_cache(64, 0);
   spec.layers.front().key_scale = 0x1p-3F;
+  spec.layers.front().value_scale = 4;
   Plan plan = make_plan(spec);
   ThreadPool pool(1);
   scale_fp8_cache(spec, plan, pool);

@@ -63,7 +63,7 @@ TEST_F(CudaLaunch, FitsWideInputsThere) {
 }
 
 TEST_F(CudaLaunch, GivesTheSameBitsOnAnyGrid) {
-  for (const int multiprocessors : {1, 7})
+  for (const int multiprocessors : {1, 7, 11})
     expect_usual_logits({.multiprocessors = multiprocessors});
 }
 

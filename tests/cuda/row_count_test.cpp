@@ -25,8 +25,9 @@ class CudaRowCount : public CudaTest {
     return logits;
   }
 
-  static void expect_equal_bits(const Recipe& recipe, const BackendConfig& config) {
-    Driver driver(*open_cuda_device(0), random_model(recipe), config);
+  static void expect_equal_bits(const Recipe& recipe, const BackendConfig& config,
+                                const CudaOptions& options = {}) {
+    Driver driver(*open_cuda_device(0, options), random_model(recipe), config);
     const std::vector<float> alone = logits_by(1, driver);
     ASSERT_TRUE(std::ranges::all_of(alone, [](float logit) { return std::isfinite(logit); }));
     for (const int rows : {2, 3, 7, 8, 9, 17, 33, 65, 129, 256})
@@ -41,7 +42,8 @@ TEST_F(CudaRowCount, ChangesNoBitForAnySplitOfK) {
     Sizes sizes = sizes_with(128);
     sizes.hidden_size = hidden, sizes.mlp_size = mlp, sizes.vocab_size = vocab, sizes.layers = 1;
     expect_equal_bits(llama_like(sizes), config(DType::kBF16));
-    expect_equal_bits(gpt2_like(sizes), config(DType::kF16));
+    // With so few CTAs, most carry on from another's sums.
+    expect_equal_bits(gpt2_like(sizes), config(DType::kF16), {.multiprocessors = 23});
   }
 }
 

@@ -106,6 +106,17 @@ TEST_F(SchedulerTest, ALongPromptDoesNotStallRunningRequests) {
   }
 }
 
+TEST_F(SchedulerTest, RequestsThatAreAwaitedTogetherDecodeOnceAllHaveTheirPrompts) {
+  add(5, 10);
+  add(50, 10)->turn.awaited_after = 1;
+  add(200, 10);
+  for (const auto& rows :
+       std::vector<std::vector<size_t>>{{5, 50, 45}, {1, 99}, {1, 56}, {1, 1, 1}}) {
+    EXPECT_EQ(start(), rows);
+    finish();
+  }
+}
+
 TEST_F(SchedulerTest, NeverRunsPastMaxTokens) {
   const auto request = add(3, 1);
   start();
