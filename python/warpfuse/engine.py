@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import cycle, islice
@@ -269,8 +269,7 @@ class InferenceEngine:
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The token ids that `chat` starts from. Control tokens spelled in a message stay text."""
-        text, plain = self._chat_prompts.render(messages, tools, template_kwargs)
-        return self._engine.tokenize_mixed(text, plain)
+        return self._chat_prompt(messages, tools, template_kwargs, check=lambda _: None)
 
     def tokenize(
         self, text: str, *, add_special_tokens: bool = True, split_special_tokens: bool = False
@@ -320,6 +319,13 @@ class InferenceEngine:
     def __repr__(self) -> str:
         device, precision = self._info.device, self._info.precision
         return f"InferenceEngine({self._model!r}, {device=}, {precision=})"
+
+    def _chat_prompt(
+        self, messages: object, tools: object, template_kwargs: object, check: Callable[[str], None]
+    ) -> list[int]:
+        """`check` may refuse the rendered text, before the work that grows with it."""
+        text, plain = self._chat_prompts.render(messages, tools, template_kwargs, check)
+        return self._engine.tokenize_mixed(text, plain)
 
     def _astreams(
         self,

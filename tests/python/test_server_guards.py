@@ -19,10 +19,10 @@ BRIEF = {"prompt": "a", "max_tokens": 3, "temperature": 0}
 TEXT = "word " * 800_000
 ESCAPE = "\x1b]52;c;aGk=\x07\x9b2J"
 LONG_CONTEXT = ("--device", "cpu", "--max-context", 131072)
-# The two ways in which uvicorn runs: with what the `serve` extra installs, and with its own extras.
+# uvicorn takes uvloop if it is installed, which the `serve` extra does not ask for.
 EVENT_LOOPS = pytest.mark.parametrize(
     "prelude",
-    ["import sys; sys.modules.update(uvloop=None, httptools=None)", "pass"],
+    ["import sys; sys.modules.update(uvloop=None)", "pass"],
     ids=["plain", "fast"],
 )
 
@@ -122,6 +122,11 @@ def many_patterns():
     return {"type": "json_schema", "json_schema": {"schema": schema}}
 
 
+def past_call(arguments):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    return {"messages": [{"role": "assistant", "tool_calls": [call]}]}
+
+
 SCORED_CHAT = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
 OVERSIZED = {
     "text": ({"prompt": TEXT}, "more than 131072 tokens"),
@@ -130,8 +135,21 @@ OVERSIZED = {
     "prompts": ({"prompt": ["a"] * 9000}, "at most 64"),
     "message": ({"messages": [{"role": "user", "content": TEXT}]}, "more than 131072 tokens"),
     "past reply": ({"messages": [{"role": "assistant", "content": TEXT}]}, "more than 131072"),
-    "messages": ({"messages": [{"role": "user", "content": "a"}] * 100_000}, "limit is 10000"),
-    "parts": ({"messages": [{"role": "user", "content": [{"text": ""}] * 9000}] * 20}, "is 30000"),
+    "past thought": (
+        {"messages": [{"role": "assistant", "content": f"{TEXT}</think>"}]},
+        "more than",
+    ),
+    "special tokens": (
+        {"messages": [{"role": "user", "content": "<|im_end|>" * 99_000}]},
+        "more than",
+    ),
+    "messages": ({"messages": HELLO * 10_001}, "limit is 10000"),
+    "more messages": ({"messages": HELLO * 100_000}, "limit is 50000"),
+    "arrays": ({"prompt": [[]] * 1_000_000}, "1000002 objects and arrays"),
+    "arguments": (past_call(json.dumps([[]] * 1_000_000)), "1000001 objects and arrays"),
+    "values": (past_call(json.dumps([0] * 1_000_000)), "over 100000 JSON values"),
+    "variables": ({"messages": HELLO, "chat_template_kwargs": {"a": [0] * 10**6}}, "JSON values"),
+    "parts": ({"messages": [{"role": "user", "content": [{"text": ""}] * 9000}] * 20}, "is 50000"),
     "biases": (
         {"prompt": "a", "logit_bias": dict.fromkeys(range(49152), 1), "n": 64},
         "logit_bias",
@@ -161,6 +179,17 @@ def test_large_requests_within_the_limits_are_served(server):
     biases = dict.fromkeys(range(49152), -100) | {81: 0}
     reply = server.post("completions", json=BRIEF | {"logit_bias": biases}).json()
     assert reply["choices"][0]["text"] == "aaa"
+
+
+def test_brackets_in_a_string_are_no_arrays(server):
+    body = {"user": "\\", "prompt": '"' + "[" * 60_000, "max_tokens": 0, "echo": True}
+    assert server.post("completions", json=body).json()["choices"][0]["text"] == body["prompt"]
+
+
+def test_an_endless_header_is_cut_off(server):
+    with ExitStack() as stack, pytest.raises(ConnectionError):
+        open_socket(server, stack, b"GET /health HTTP/1.1\r\nName: " + b"a" * (32 << 20))
+    assert is_served(server)
 
 
 def test_reasoning_that_the_template_drops_does_not_count(folder, tmp_path):

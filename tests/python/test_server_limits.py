@@ -92,7 +92,7 @@ def test_a_bad_chat_request_is_a_400(server, body, phrase):
         (b'{"prompt": "a", "temperature": 1e999}', "finite"),
         ('{"prompt": "a"}'.encode("utf-16"), "UTF-8"),
         (b"[]", "must be a JSON object"),
-        (b"[" * 100_000, "recursion limit"),
+        (b"[" * 10_000, "recursion limit"),
         (b'{"prompt": [4294967296]}', "too large"),
         (b'{"prompt": []}', "prompt must be"),
         (b'{"prompt": [1, "a"]}', "integer"),

@@ -43,8 +43,13 @@ class Guard:
         self._not_special = _Tokens(roles | others)
         self._roles = _Tokens(roles)
 
-    def render(self, variables: Variables, fill: Callable[[Variables], str]) -> tuple[str, Ranges]:
-        """The text that `fill` makes, and where in it no added token may be matched."""
+    def render(
+        self, variables: Variables, fill: Callable[[Variables], str], check: Callable[[str], None]
+    ) -> tuple[str, Ranges]:
+        """The text that `fill` makes, and where in it no added token may be matched.
+
+        `check` sees that text first, and may raise.
+        """
         swap = _Placeholders(self._guarded.initials, [self._template_text, variables])
 
         def hide(how: Callable[[_Tokens, str, _Placeholders], str], *tokens: _Tokens) -> Variables:
@@ -56,6 +61,7 @@ class Guard:
         hidden = hide(_Tokens.hide, self._guarded, self._guarded_in_replies)
         output = fill(hidden)
         text, ranges = swap.restore(output)
+        check(text)
 
         # A template that deletes text could make a token of what is left.
         wiped = hide(_Tokens.hide_all_initials, self._guarded, self._guarded_in_replies)

@@ -1,7 +1,7 @@
 """From a caller's conversation to the text of its prompt."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -21,7 +21,7 @@ class ChatPrompts:
         self._templates: dict[str, tuple[ChatTemplate, Guard]] = {}
 
     def render(
-        self, messages: object, tools: object, template_kwargs: object
+        self, messages: object, tools: object, template_kwargs: object, check: Callable[[str], None]
     ) -> tuple[str, Ranges]:
         """The text, and the ranges of its bytes in which no added token may be matched."""
         variables = _as_variables(messages, tools, template_kwargs)
@@ -34,7 +34,9 @@ class ChatPrompts:
             )
         now = datetime.now()
         return guard.render(
-            variables, lambda given: as_text("the rendered template", template.render(given, now))
+            variables,
+            lambda given: as_text("the rendered template", template.render(given, now)),
+            check,
         )
 
     def _template(self, source: str) -> tuple[ChatTemplate, Guard]:

@@ -48,13 +48,12 @@ class ChatCall(Call):
         self, request: ChatRequest, engine: InferenceEngine, settings: ServerSettings
     ) -> None:
         super().__init__(request, engine, settings)
-        limits.check_text("\n".join(request.shown_texts()), engine)
+        limits.check_text("\n".join(request.shown_texts()), engine, split_special_tokens=True)
         self.tools = request.shown_tools()
-        prompt = engine.chat_prompt(
-            [message.for_template() for message in request.messages],
-            tools=self.tools,
-            template_kwargs=request.chat_template_kwargs,
-        )
+        messages = [message.for_template() for message in request.messages]
+        given = messages, self.tools, request.chat_template_kwargs
+        limits.check_values(*given)
+        prompt = engine._chat_prompt(*given, check=lambda text: limits.check_text(text, engine))
         self.prompts = [prompt]
         if self.options["max_tokens"] is None:
             self.options["max_tokens"] = min(settings.default_max_tokens, self._room(len(prompt)))

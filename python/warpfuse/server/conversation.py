@@ -5,11 +5,8 @@ from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
-from pydantic_core import from_json
 
-from warpfuse.server.validation import Items, Json, Model, or_else, refuse
-
-MAX_PARTS = 30_000  # with the calls, of all messages
+from warpfuse.server.validation import Items, Json, Model, or_else, read_json, refuse
 
 
 class TextPart(Model):
@@ -38,7 +35,7 @@ class PastCall(Model):
         arguments = self.function.arguments or {}
         if isinstance(arguments, str):  # templates write them as JSON themselves
             with suppress(ValueError):
-                arguments = from_json(arguments, allow_inf_nan=False)
+                arguments = read_json(arguments)
         function = {"name": self.function.name, "arguments": arguments}
         return {"id": self.id, "type": self.type, "function": function}
 
@@ -98,15 +95,6 @@ class Conversation(Model):
     ] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json | None = None
-
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _count_parts(cls, messages: object) -> object:
-        objects = [x for x in messages if isinstance(x, dict)] if isinstance(messages, list) else []
-        lists = (each.get(name) for each in objects for name in ("content", "tool_calls"))
-        if (count := sum(len(each) for each in lists if isinstance(each, list))) > MAX_PARTS:
-            refuse(f"has {count} parts and calls, and the limit is {MAX_PARTS}")
-        return messages
 
     @model_validator(mode="after")
     def _check_tool_choice(self) -> "Conversation":

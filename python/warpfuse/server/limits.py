@@ -8,6 +8,7 @@ from warpfuse.server.settings import ServerSettings
 from warpfuse.server.validation import Json
 
 MAX_BIASES = 1 << 18  # over all choices, each of which gets a copy: the largest vocabulary once
+MAX_VALUES = 100_000  # that a template is given, each of which the guard copies several times
 
 _LONG_TEXT = 1 << 17  # characters; a shorter text is quick to tokenise whole
 _PIECE = 1 << 15
@@ -27,13 +28,30 @@ def check_choices(
         )
 
 
-def check_text(text: str, engine: InferenceEngine) -> None:
+def check_values(*given: object) -> None:
+    count, waiting = 0, list(given)
+    while waiting:
+        if isinstance(value := waiting.pop(), dict | list):
+            if (count := count + len(value)) > MAX_VALUES:
+                raise ApiError(
+                    f"the messages, tools and chat_template_kwargs have over {MAX_VALUES} JSON "
+                    "values, which is the limit"
+                )
+            waiting += value.values() if isinstance(value, dict) else value
+
+
+def check_text(text: str, engine: InferenceEngine, split_special_tokens: bool = False) -> None:
     """Tokenises a long text piece by piece, and only until it clearly cannot fit."""
     if len(text) < _LONG_TEXT:
         return
     tokens, context = 0, engine.info.max_context
     for start in range(0, len(text), _PIECE):
-        tokens += len(engine.tokenize(text[start : start + _PIECE], add_special_tokens=False))
+        ids = engine.tokenize(
+            text[start : start + _PIECE],
+            add_special_tokens=False,
+            split_special_tokens=split_special_tokens,
+        )
+        tokens += len(ids)
         if tokens > context * _CUTTING_MARGIN:
             raise _too_long(f"more than {context}", context)
 

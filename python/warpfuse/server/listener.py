@@ -21,6 +21,7 @@ from warpfuse.server.settings import ServerSettings
 # Longer than clients keep an idle connection, so that none sends on one that is closing.
 _KEEP_ALIVE_SECONDS = 75
 _BACKLOG = 2048
+_MAX_HEAD_BYTES = 1 << 16
 _LAST_WORDS_SECONDS = 2  # for clients to read the errors of cancelled requests
 
 
@@ -78,11 +79,15 @@ class _Server(uvicorn.Server):
     ) -> None:
         app = Routes(engine, settings).app()
         # uvicorn's warnings are of clients' mistakes, with which a client could fill the log.
-        super().__init__(
-            uvicorn.Config(
-                app, ws="none", log_level="error", timeout_keep_alive=_KEEP_ALIVE_SECONDS
-            )
+        config = uvicorn.Config(
+            app,
+            http="h11",  # httptools, which it prefers, keeps a request's head of any size
+            h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
+            ws="none",
+            log_level="error",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
+        super().__init__(config)
         self.failure: Error | None = None
         self._engine = engine
         self._connections = Connections(self, listener, settings.timeout_seconds)

@@ -1,5 +1,6 @@
 """Reads a request's body into a pydantic model, and words its first fault as an ApiError."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from functools import cache
@@ -20,6 +21,7 @@ from warpfuse.server import log
 from warpfuse.server.errors import ApiError
 
 MAX_ITEMS = 10_000
+MAX_CONTAINERS = 50_000  # objects and arrays
 
 T = TypeVar("T")
 M = TypeVar("M", bound="Model")
@@ -97,9 +99,20 @@ def _check_count(items: object) -> object:
 Items = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_check_count)]
 
 
+def read_json(text: str) -> Any:
+    """Counts containers first, since no other thread runs while the parser makes them."""
+    if text.count("[") + text.count("{") > MAX_CONTAINERS:
+        structure = re.sub('"[^"]*"', "", text.replace("\\\\", "").replace('\\"', ""))
+        if (count := structure.count("[") + structure.count("{")) > MAX_CONTAINERS:
+            raise ApiError(
+                f"the request has {count} objects and arrays, and the limit is {MAX_CONTAINERS}"
+            )
+    return from_json(text, allow_inf_nan=False)
+
+
 def parse(model: type[M], body: bytes | bytearray) -> M:
     try:
-        value = from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
+        value = read_json(body.decode("utf-8-sig"))
     except ValueError as error:
         raise ApiError(f"the body is not valid JSON in UTF-8: {error}") from None
     try:
