@@ -7,6 +7,7 @@
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
 #include "calibration/sublayer.h"
+#include "model/fp16_range.h"
 
 namespace py = pybind11;
 
@@ -49,6 +50,11 @@ void embed(const SourceModel& model, const std::vector<int32_t>& tokens, const p
   model.embed(tokens, floats_of(to, std::ssize(tokens) * width).data());
 }
 
+std::string_view half_type(const SourceModel& model, int threads) {
+  const WithoutGil released;
+  return name_of(safe_16_bit_dtype(model.checkpoint().spec, threads));
+}
+
 void bind_source_model(py::module_& module) {
   py::class_<NamedTensor>(module, "NamedTensor")
       .def_readonly("name", &NamedTensor::name)
@@ -67,9 +73,8 @@ void bind_source_model(py::module_& module) {
       .def_property_readonly("vocab_size", [](Model m) { return m.plan().dimensions.vocab_size; })
       .def_property_readonly("hidden_size", [](Model m) { return m.plan().dimensions.hidden_size; })
       .def_property_readonly("positions", [](Model m) { return m.plan().dimensions.max_positions; })
-      .def_property_readonly("dtype",
-                             [](Model m) { return name_of(m.checkpoint().spec.stored_dtype); })
       .def_property_readonly("sublayers", &SourceModel::sublayers)
+      .def("half_type", half_type)
       .def("other_tensors", &SourceModel::other_tensors)
       .def("embed", embed);
 }

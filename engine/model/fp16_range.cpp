@@ -67,4 +67,10 @@ bool operands_fit_fp16(const ModelSpec& spec, ThreadPool& pool) {
   return output_fits(spec.final_norm) && std::ranges::all_of(spec.layers, layer_fits);
 }
 
+DType safe_16_bit_dtype(const ModelSpec& spec, int threads) {
+  if (spec.stored_dtype != DType::kF32) return spec.stored_dtype;
+  ThreadPool pool(threads);
+  return operands_fit_fp16(spec, pool) ? DType::kF16 : DType::kBF16;
+}
+
 }  // namespace warpfuse

@@ -77,13 +77,6 @@ std::optional<QuantType> choose_prefill_type(const EngineOptions& options, const
   return follows_checkpoint ? std::nullopt : std::optional(QuantType::kNone);
 }
 
-// FP16 is the more accurate, but only a model that was stored in it is known to run in it.
-DType safe_16_bit_dtype(const ModelSpec& spec, const EngineOptions& options) {
-  if (spec.stored_dtype != DType::kF32) return spec.stored_dtype;
-  ThreadPool pool(options.threads.value_or(0));
-  return operands_fit_fp16(spec, pool) ? DType::kF16 : DType::kBF16;
-}
-
 }  // namespace
 
 std::optional<int> gpu_index(std::string_view device) {
@@ -160,7 +153,9 @@ DType choose_dtype(const EngineOptions& options, const ModelSpec& spec, bool qua
                    bool on_gpu) {
   std::optional<DType> dtype = dtype_named(options.precision);
   if (!dtype) dtype = dtype_named(options.dtype);
-  if (!dtype) return quantized || on_gpu ? safe_16_bit_dtype(spec, options) : spec.stored_dtype;
+  if (!dtype)
+    return quantized || on_gpu ? safe_16_bit_dtype(spec, options.threads.value_or(0))
+                               : spec.stored_dtype;
   if (!on_gpu || dtype != DType::kF32) return *dtype;
   if (quantized) {
     fail<invalid_argument>("dtype \"fp32\" with quantised weights runs only on the CPU; use dtype ",

@@ -309,3 +309,16 @@ def test_the_solver_moves_errors_to_where_the_inputs_hide_them(half):
         return np.square(inputs @ (matrix.weights() - weights).T).sum()
 
     assert output_error(hessian) < 0.2 * output_error(np.eye(200, dtype=np.float32))
+
+
+@pytest.mark.parametrize(("factor", "dtype"), [(1, "fp16"), (1000, "bf16")])
+def test_an_fp32_model_gets_fp16_only_if_that_cannot_overflow(tmp_path, factor, dtype):
+    weights = save(tmp_path / "source", stored="fp32") / "model.safetensors"
+    tensors = load_file(weights)
+    for name in ("gate_proj", "up_proj"):
+        tensors[f"model.layers.0.mlp.{name}.weight"] *= factor
+    save_file(tensors, weights)
+    result = quantize(weights.parent, tmp_path / "out", **QUICK)
+    with InferenceEngine(result, device="cpu") as engine:
+        assert engine.info.dtype == dtype
+        assert np.isfinite(engine.logits(TOKENS)).all()

@@ -23,7 +23,7 @@ def write_quantized(
     model = _native.SourceModel(source)
     folder = _native.model_folder(source)
     destination.protect([folder, *_source_files(source), *filter(None, [settings.calibration])])
-    half = BF16 if model.dtype == "bf16" else FP16
+    half = BF16 if model.half_type(settings.threads) == "bf16" else FP16
     wanted = settings.group_size or (128 if model.hidden_size >= _WIDE_MODEL else 64)
 
     with destination.draft(_output_bytes(model, wanted)) as draft:
