@@ -316,6 +316,14 @@ def test_the_last_complete_commit_loads_after_another_program_moves_the_branch(h
         offline(revision=newer)
 
 
+def test_a_partial_revision_is_not_replaced_by_another_commit(hub):
+    download(MODEL, revision=hub.publish(MODEL, SHARDED))
+    hub.publish(MODEL, NEWER, branch="tuned")
+    huggingface_hub.hf_hub_download(MODEL, "config.json", revision="tuned")
+    with pytest.raises(ModelError, match="not all of it"):
+        offline(revision="tuned")
+
+
 def test_filling_a_folder_does_not_lose_the_cached_model(hub):
     hub.publish(MODEL, SHARDED)
     folder = download(MODEL)

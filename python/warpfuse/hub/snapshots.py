@@ -92,12 +92,13 @@ def _from_hub(commit: Commit, revision: str | None, folder: Path | None) -> Path
 
 
 def _cached_commits(model: str, revision: str | None, folder: Path | None) -> Iterator[Commit]:
-    """The revision's own, and then those that it may have left behind, the newest first."""
+    """The revision's own, and then those that main may have left behind, the newest first."""
     snapshot = _snapshot(model, revision)
     if snapshot is None:
         return
     yield _cached_commit(model, snapshot, folder)
-    if snapshot.name == revision or folder:
+    # The cache does not say which branch a commit came from, and a tag has no older commit.
+    if revision not in (None, "main") or folder:
         return
     # Another program moves a branch as soon as it fetches one file of a new commit.
     repositories = (each for each in client.scan_cache_dir().repos if each.repo_type == "model")
