@@ -99,7 +99,7 @@ int count_ctas(int multiprocessors) {
 void prepare_wide_attention(const PassContext& context, const AttentionOp& op) {
   allow_shared_memory(reinterpret_cast<const void*>(attention_kernel(context.dtype, op.layout)),
                       kSharedBytes);
-  with_16_bit_type(context.dtype, []<class T>() { load_kernel(merge_all_splits<T>); });
+  with_16_bit_type(context.dtype, [&]<class T>() { load_kernel(merge_all_splits<T>); });
 }
 
 void launch_wide_attention(const PassContext& context, const AttentionOp& op, const Pass& pass) {
