@@ -72,7 +72,6 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
     Launch& few = with_mailboxes_.emplace_back(
         form(few_rows_kernel(config.dtype, features), kFewRowsRegisters,
              kFewRowsInputOffset + static_cast<size_t>(rows) * input_row_bytes(iterations)));
-    if (rows == 2) few.ring.handoff_depth = std::min(3, few.ring.buffers);
     few.input_iterations = iterations;
     few.mailboxes = mailboxes;
     rows *= 2;

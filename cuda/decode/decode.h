@@ -23,7 +23,6 @@ struct RingShape {
   int offset;  // in shared memory
   int buffers;
   int buffer_bytes;
-  int handoff_depth = 2;  // ring.cuh says why
 };
 
 // No arithmetic gives this word: it is a NaN in every type, but not the NaN that a GPU produces.

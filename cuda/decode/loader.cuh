@@ -103,7 +103,10 @@ enum class Form { kOneRow, kFewRows, kBatch };
 
 template <Form kForm>
 __device__ __forceinline__ void run_loader(const DecodeArguments& arguments) {
-  RingProducer ring(arguments.ring);
+  // Two rows have more handoffs than one, yet little to pass in them, and gain from a third copy
+  const bool deeper =
+      kForm == Form::kFewRows && arguments.row_count == 2 && arguments.ring.buffers > kHandoffDepth;
+  RingProducer ring(arguments.ring, kHandoffDepth + (deeper ? 1 : 0));
   for_each_op(arguments.ops, arguments.op_count, [&](const Op& op, CtaRank cta) {
     ring.start_op();
     visit_op(op, Overloaded{

@@ -19,7 +19,7 @@ struct OneRowWorker : WorkerBase {
   __device__ explicit OneRowWorker(const DecodeArguments& arguments)
       : WorkerBase(arguments.ring, decode_shared().rows, 1), ctas(arguments.ctas) {}
 
-  const Divisor ctas;
+  const Divisor& ctas;
   Mailbox handoff;
   int phase = kFirstSumsPhase;
 };

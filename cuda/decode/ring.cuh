@@ -52,14 +52,18 @@ class RingCursor {
   uint32_t phase_ = 0;
 };
 
+// Copies in flight. Memory streams fastest with many requests queued, but a handoff between ops
+// then waits in the same queues. So the loader holds back until an op has been once round the ring,
+// after which it knows that the workers have started on that op.
+inline constexpr int kHandoffDepth = 2;
+inline constexpr int kStreamingDepth = 4;
+static_assert(kHandoffDepth <= kFewestRingBuffers);
+
 // The loader warp's end.
 class RingProducer {
  public:
-  __device__ explicit RingProducer(const RingShape& shape)
-      : buffers_(shape.buffers),
-        handoff_depth_(shape.handoff_depth),
-        next_(shape),
-        oldest_(shape) {}
+  __device__ explicit RingProducer(const RingShape& shape, int handoff_depth = kHandoffDepth)
+      : buffers_(shape.buffers), handoff_depth_(handoff_depth), next_(shape), oldest_(shape) {}
 
   __device__ __forceinline__ void start_op() { pushed_ = 0; }
 
@@ -84,12 +88,6 @@ class RingProducer {
   }
 
  private:
-  // Copies in flight. Memory streams fastest with many requests queued, but a handoff between ops
-  // then waits in the same queues. So the loader holds back until an op has been once round the
-  // ring, after which it knows that the workers have started on that op.
-
-  static constexpr int kStreamingDepth = 4;
-
   const int buffers_;
   const int handoff_depth_;
   RingCursor next_;
