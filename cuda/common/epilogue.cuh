@@ -158,6 +158,7 @@ class PairEpilogue {
   template <class Sums, class Handoff>
   __device__ __forceinline__ void finish_when_ready(PairTarget target, Sums sums,
                                                     Handoff& handoff) const {
+    const auto activated = [&](float x) { return activate<T>(activation_, x); };
     float2& aux = target.operand;
     if (reads_aux(kind_)) handoff.confirm(aux, static_cast<const float2*>(target.other));
     switch (kind_) {
@@ -168,18 +169,16 @@ class PairEpilogue {
       }
       case Epilogue::kAppendToCache:
         return rotate_and_append<T>(target, biased(sums()), op_.target.layout.fp8, handoff);
-      case Epilogue::kActivateGated:
-        return with_activation(activation_, [&]<Activation kKind>() WARPFUSE_INLINE {
-          const auto [gate, up] = biased(sums());
-          handoff.send(target.output, static_cast<T>(activate<T>(kKind, gate) * up));
-        });
+      case Epilogue::kActivateGated: {
+        const auto [gate, up] = biased(sums());
+        return handoff.send(target.output, static_cast<T>(activated(gate) * up));
+      }
       case Epilogue::kActivate:
-      case Epilogue::kActivateTimes:
-        return with_activation(activation_, [&]<Activation kKind>() WARPFUSE_INLINE {
-          const float2 y = biased(sums());
-          handoff.send(target.output, make_pair<T>(activate<T>(kKind, y.x) * aux.x,
-                                                   activate<T>(kKind, y.y) * aux.y));
-        });
+      case Epilogue::kActivateTimes: {
+        const float2 y = biased(sums());
+        return handoff.send(target.output,
+                            make_pair<T>(activated(y.x) * aux.x, activated(y.y) * aux.y));
+      }
     }
     __builtin_unreachable();
   }

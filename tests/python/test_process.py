@@ -274,7 +274,7 @@ def test_another_process_on_the_gpu_counts_only_as_less_free_memory(gpt2_folder)
 
     hold = (
         "import sys, warpfuse;"
-        "engine = warpfuse.InferenceEngine(sys.argv[1], device='cuda');"
+        "engine = warpfuse.InferenceEngine(sys.argv[1], device='cuda', kv_cache_tokens=32768);"
         "print(engine.info.kv_cache_bytes, flush=True);"
         "sys.stdin.read()"
     )
@@ -284,3 +284,15 @@ def test_another_process_on_the_gpu_counts_only_as_less_free_memory(gpt2_folder)
         assert free_gpu_bytes(gpt2_folder) < free_alone - held
         with InferenceEngine(gpt2_folder, device="cuda", max_batch=2) as beside:
             assert (beside.info.kv_cache_bytes, beside.generate("Hello", max_tokens=8)) == expected
+
+
+@pytest.mark.gpu
+def test_gpt2_holds_under_a_gigabyte_until_it_needs_more(gpt2_folder):
+    InferenceEngine(gpt2_folder, device="cuda").generate([13], max_tokens=2)  # one-time costs
+    before = free_gpu_bytes(gpt2_folder)
+    with InferenceEngine(gpt2_folder, device="cuda") as engine:
+        engine.generate([13], max_tokens=2)
+        held = before - free_gpu_bytes(gpt2_folder)
+        assert held < 10**9 < engine.info.kv_cache_bytes
+        engine.generate([[index] * 1000 for index in range(32)], max_tokens=2)
+        assert before - free_gpu_bytes(gpt2_folder) > held + 10**9
