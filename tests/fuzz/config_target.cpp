@@ -52,8 +52,7 @@ void check_spec(const ModelSpec& spec) {
     require(
         !layer.rope || std::ssize(spec.ropes.at(*layer.rope).inverse_frequencies) == head_size / 2,
         "each pair rotates");
-    require(layer.query.weight.rows() == int64_t{heads} * head_size,
-            "the query holds every head");
+    require(layer.query.weight.rows() == int64_t{heads} * head_size, "the query holds every head");
     require(!layer.rope || *layer.rope < std::ssize(spec.ropes), "a layer's RoPE exists");
     require(layer.window >= 0, "a window is not negative");
     require(std::isnormal(layer.attention_scale) && std::isnormal(layer.mlp_norm.epsilon),

@@ -33,8 +33,8 @@ class ModuleWriter {
         blocks_(ceil_div(rows, scheme.block_rows)),
         groups_(ceil_div(columns, scheme.group_size)),
         choices_(choices) {
-    add(layout_.codes, layout_.code_type, layout_.code_shape(rows, columns, scheme.codes_per_word()),
-        harmless_bytes(61));
+    add(layout_.codes, layout_.code_type,
+        layout_.code_shape(rows, columns, scheme.codes_per_word()), harmless_bytes(61));
     add(layout_.scales, choices.one_of({"F16", "BF16", "F32", "F8_E8M0"}), scale_shape(),
         harmless_bytes(13));
     if (scheme.needs_zeros || choices.rarely()) add_zeros();

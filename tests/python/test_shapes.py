@@ -169,7 +169,7 @@ def test_quantised_weights_match_the_cpu_in_fp32_and_any_batch(shape, tmp_path_f
         for precision in QUANTISED[shape]:
             print(precision)
             with (
-                InferenceEngine(folder, device="cuda", precision=precision) as engine,
+                InferenceEngine(folder, device="cuda", precision=precision, dtype="fp16") as engine,
                 InferenceEngine(folder, precision=precision, **on_cpu) as reference,
             ):
                 assert_matches_the_cpu(engine, reference)
