@@ -54,8 +54,10 @@ struct Task {
   }
 
   // What need not be computed if the prefix cache has it, when results are wanted from `row` on.
+  // The last row always is: a cached page may be written only in the step that is being started,
+  // which is soon enough for prompt rows, but not for the generated rows of a replay.
   std::span<const int32_t> reusable_prompt(int row) const {
-    return std::span(prompt).first(shares_pages ? std::min(row, prompt_size()) : 0);
+    return std::span(prompt).first(shares_pages ? std::min(row, prompt_size() - 1) : 0);
   }
 
   bool is_eos(int32_t token) const {

@@ -195,6 +195,19 @@ TEST_F(SchedulerTest, TheYoungestIsPreemptedAndReplaysWithoutOutputs) {
   EXPECT_EQ(batch_.segments[0].position + batch_.outputs[0].row, 5 + drawn - 1);
 }
 
+// A GPU runs a step's generated rows before its prompt rows.
+TEST_F(SchedulerTest, AReplayDecodesOnlyAfterTheStepThatWritesItsPrompt) {
+  const Task task{.prompt = TokenIds(kPageTokens, 1), .results = 10, .shares_pages = true};
+  RequestQueue arrivals{std::make_shared<Request>(task), std::make_shared<Request>(task)};
+  for (int drawn = 0; drawn < 3; ++drawn)
+    arrivals.back()->accept({.token = 2, .finite = true}, false);
+  scheduler_.enqueue(arrivals);
+  start();
+  finish();
+  ASSERT_EQ(start().size(), 2);
+  for (const Segment& segment : batch_.segments) EXPECT_EQ(segment.kind, RowKind::kPrompt);
+}
+
 TEST_F(SchedulerTest, CancellingInTheQueueOrInPrefillStopsTheWork) {
   const auto running = add(700, 5);
   const auto queued = add(700, 5);
