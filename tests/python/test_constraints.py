@@ -167,7 +167,7 @@ def test_a_constraint_needs_a_tokenizer(tiny_llama_folder):
     [
         "",
         "engine.close()",
-        # The engine's own thread finds it to be garbage.
+        # One of the engine's own threads finds it to be garbage.
         "cycle = [engine, streams]; cycle.append(cycle); del engine, streams, cycle;"
         "sweeping.set(); assert collected.wait(60); "
         "[finder] = finders; assert finder != threading.get_ident()",
@@ -182,12 +182,11 @@ sweeping, collected, finders = threading.Event(), threading.Event(), []
 plain = warpfuse.constraints._Mask.__call__
 def mask(*arguments):
     if sweeping.is_set():
-        gc.collect()
-        collected.set()
+        gc.collect()  # returns at once if another mask's thread is at it
     return plain(*arguments)
 warpfuse.constraints._Mask.__call__ = mask
 engine = warpfuse.InferenceEngine(sys.argv[1], precision="int8")
-weakref.finalize(engine._engine, lambda: finders.append(threading.get_ident()))
+weakref.finalize(engine._engine, lambda: (finders.append(threading.get_ident()), collected.set()))
 streams = [engine.stream("a", regex="[a-z ]{{5000}}", max_tokens=900) for _ in range(4)]
 next(streams[0])
 {ending}
