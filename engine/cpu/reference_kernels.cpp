@@ -106,6 +106,7 @@ void multiply(const Product& product, Range panels) {
         const double y = value_of(output);
         switch (product.epilogue) {
           case Epilogue::kStore:
+          case Epilogue::kStoreOperand:
           case Epilogue::kAppendToCache:
             return y;
           case Epilogue::kAddResidual:

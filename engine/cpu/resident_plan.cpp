@@ -170,7 +170,7 @@ ResidentPlan make_resident(const Plan& plan, const BackendConfig& config, Arena&
     std::visit(Overloaded{[&](const Embed& embed) { stages.emplace_back(loader.embed(embed)); },
                           [&](const Linear& linear) { stages.emplace_back(loader.linear(linear)); },
                           [&](const Attention& attention) { stages.emplace_back(attention); },
-                          [](const Sample&) {}},
+                          [](const Recurrence&) {}, [](const Sample&) {}},
                stage);
   }
   return resident;

@@ -26,6 +26,7 @@ struct BackendConfig {
   bool fp8_cache = false;
   // Called often while loading, on the loading thread. It may throw to abandon the load.
   std::function<void()> poll;
+  int state_pages = 0;  // that hold one recurrent state; a page is made large enough for its share
 };
 
 struct MemoryUse {
@@ -87,6 +88,10 @@ class Device {
 
   // Times a read of memory much larger than the caches, in bytes per second.
   virtual double measure_bandwidth() const = 0;
+
+  // The fewest pages that hold a recurrent state without being larger than the KV cache needs, or
+  // one for each block if even that does not fit. 0 without a Recurrence.
+  virtual int state_pages(const Plan& /*plan*/, const BackendConfig& /*config*/) const { return 0; }
 
   // What load() would reserve, with the pool grown to its limit.
   virtual MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const = 0;

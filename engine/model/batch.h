@@ -26,14 +26,48 @@ enum class RowKind : uint8_t { kPrompt, kGenerated };
 // is out of the window of the segment's first row, still names some page that has memory.
 using PageTable = std::vector<int32_t>;
 
+// Of a plan with a Recurrence: its prompts are cut only at multiples of kChunkTokens, and a segment
+// has at most so many guesses and snapshots.
+inline constexpr int kChunkTokens = 64;
+inline constexpr int kMaxGuesses = 16;
+inline constexpr int kMaxSnapshots = 2;
+
+// A state keeps the Recurrence's inputs for its latest rows in a ring, by position. The convolution
+// reads them, and so does the replay of guesses that proved right.
+inline constexpr int kKeptInputs = kMaxGuesses + 4;
+
+// BackendConfig::state_pages pages of the pool, with any contents at first. They hold the state's
+// blocks in order, ⌈blocks / pages⌉ to a page.
+using StatePages = std::span<const int32_t>;
+
+struct Snapshot {
+  int position = 0;  // a multiple of kPageTokens after the segment's first row, and up to its end
+  StatePages pages;  // get the state that the rows before it leave
+};
+
+// Of one sequence, for all of a plan's Recurrences.
+struct RecurrentState {
+  StatePages pages;
+  // The state has absorbed the rows before this one, and at 0 is all zeros. Any rows from here to
+  // the segment's first were the last segment's guesses, and the back end replays them.
+  int position = 0;
+
+  // The rest is for prompt segments.
+  StatePages source;  // if set, an earlier step's snapshot at `position`, to start from instead
+  std::span<const Snapshot> snapshots;
+};
+
 // Consecutive rows of one sequence. A slot has at most one segment in a batch. Prompt segments may
-// read pages that another of them writes. Any may go back over rows that were written.
+// read cache pages that another of them writes. Any may go back over rows that were written, unless
+// a recurrent state has absorbed them.
 struct Segment {
   int slot = 0;  // the sequence's place in the back end, below BackendConfig::slots
   RowKind kind = RowKind::kPrompt;
   int position = 0;                   // of the first row; earlier ones are in the cache
   std::span<const int32_t> tokens;    // a row each; a lone generated row may be kSampledToken
   std::span<const PageTable> tables;  // by cache group, all of one length
+  int guesses = 0;  // of its last rows, never all: a draft, which `state` does not absorb
+  RecurrentState state;
 };
 
 // Asks for the head to run on a row. Only a segment's last row may sample, unless its rows are

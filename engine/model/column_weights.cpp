@@ -85,7 +85,7 @@ class LayerWeigher {
   void weigh(Stage& stage) {
     std::visit(
         Overloaded{[](const Embed&) {}, [&](Linear& linear) { weigh(linear); },
-                   [&](const Attention& attention) { follow(attention); }, [](const Sample&) {}},
+                   [&](const Attention& attention) { follow(attention); }, [](const Recurrence&) {}, [](const Sample&) {}},
         stage);
   }
 
@@ -128,6 +128,7 @@ class LayerWeigher {
       case Epilogue::kAddResidual:
         return add_to_residual(sizes_of(stage.parts.front()));
       case Epilogue::kStore:
+      case Epilogue::kStoreOperand:
       case Epilogue::kActivate:
       case Epilogue::kActivateGated:
       case Epilogue::kActivateTimes:

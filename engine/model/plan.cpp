@@ -11,61 +11,12 @@ namespace {
 
 using enum ValueType;
 
-// Each of these appends stages, and gives the value that the last one writes.
-
-ValueId add_linear(Plan& plan, Linear stage, ValueType type) {
-  stage.output = plan.add_value(stage.outputs() / (stage.gated() ? 2 : 1), type);
-  return std::get<Linear>(plan.stages.emplace_back(std::move(stage))).output;
-}
-
-ValueId add_attention(Plan& plan, const LayerSpec& layer, int cache, ValueId residual) {
-  const HeadShape shape = layer.heads;
-  const ValueId heads =
-      add_linear(plan,
-                 {.name = "qkv",
-                  .input = residual,
-                  .prologue = layer.attention_norm,
-                  .parts = {layer.query, layer.key, layer.value},
-                  .epilogue = Epilogue::kAppendToCache,
-                  .cache_write = {cache, shape, 0, layer.query_norm, layer.key_norm, layer.rope}},
-                 kOperand);
-  const ValueId attended = plan.add_value(shape.heads * shape.head_size, kOperand);
-  plan.stages.emplace_back(
-      Attention{heads, cache, shape, layer.attention_scale, layer.window, attended});
-  return add_linear(plan,
-                    {.name = "out",
-                     .input = attended,
-                     .parts = {layer.output},
-                     .epilogue = Epilogue::kAddResidual,
-                     .aux = residual},
-                    kFloat32);
-}
-
-ValueId add_mlp(Plan& plan, const LayerSpec& layer, ValueId residual) {
-  const bool gated = static_cast<bool>(layer.gate.weight);
-  const ValueId hidden =
-      add_linear(plan,
-                 {.name = "up",
-                  .input = residual,
-                  .prologue = layer.mlp_norm,
-                  .parts = gated ? std::vector{layer.gate, layer.up} : std::vector{layer.up},
-                  .epilogue = gated ? Epilogue::kActivateGated : Epilogue::kActivate,
-                  .activation = layer.activation},
-                 kOperand);
-  return add_linear(plan,
-                    {.name = "down",
-                     .input = hidden,
-                     .parts = {layer.down},
-                     .epilogue = Epilogue::kAddResidual,
-                     .aux = residual},
-                    kFloat32);
-}
-
 bool changes_state(const Stage& stage) {
   return std::visit(
       Overloaded{[](const Embed&) { return false; },
-                 [](const Linear& linear) { return linear.epilogue == Epilogue::kAppendToCache; },
-                 [](const Attention&) { return false; }, [](const Sample&) { return false; }},
+                 [](const Linear& linear) { return linear.writes_cache(); },
+                 [](const Attention&) { return false; }, [](const Recurrence&) { return true; },
+                 [](const Sample&) { return false; }},
       stage);
 }
 
@@ -78,6 +29,20 @@ void share_out_heads(Plan& plan, std::span<Linear> pieces) {
     plan.values[piece.output].width = piece.outputs();
     first_head += piece.outputs() / piece.cache_write.shape.head_size;
   }
+}
+
+void share_out_columns(Plan& plan, std::span<Linear> pieces, Recurrence& reader) {
+  const ValueId whole = pieces.front().output;
+  int first = 0;
+  for (Linear& piece : pieces) {
+    piece.output = plan.add_value(piece.outputs(), kOperand);
+    for (Columns* input : {&reader.channels, &reader.z, &reader.b, &reader.a}) {
+      if (input->value == whole && input->first < first + piece.outputs())
+        *input = {piece.output, input->first - first};
+    }
+    first += piece.outputs();
+  }
+  plan.values[whole].width = 0;
 }
 
 // The up projection waits in FP32, so the product rounds as it does in one Linear.
@@ -98,6 +63,12 @@ int Linear::outputs() const {
   return rows;
 }
 
+bool Linear::writes_cache() const {
+  if (epilogue != Epilogue::kAppendToCache) return false;
+  const HeadShape& shape = cache_write.shape;
+  return cache_write.first_head + outputs() / shape.head_size > shape.first_key();
+}
+
 Access access_of(const Stage& stage) {
   return std::visit(Overloaded{[](const Embed& embed) { return Access{{}, embed.output}; },
                                [](const Linear& linear) {
@@ -110,7 +81,9 @@ Access access_of(const Stage& stage) {
                                [](const Attention& attention) {
                                  return Access{{attention.queries}, attention.output};
                                },
-                               [](const Sample& sample) { return Access{{sample.logits}}; }},
+                               [](const Recurrence& step) {
+ return Access{{step.channels.value, step.z.value, step.b.value, step.a.value}, step.output}; },
+[](const Sample& sample) { return Access{{sample.logits}}; }},
                     stage);
 }
 
@@ -128,12 +101,20 @@ Dataflow Plan::dataflow() const {
 std::vector<HeadShape> Plan::caches() const {
   std::vector<HeadShape> shapes;
   for_each_linear(stages, [&](const Linear& stage) {
-    if (stage.epilogue != Epilogue::kAppendToCache) return;
+    if (!stage.writes_cache()) return;
     const size_t cache = stage.cache_write.cache;
     shapes.resize(std::max(shapes.size(), cache + 1));
     shapes[cache] = stage.cache_write.shape;
   });
   return shapes;
+}
+
+int Plan::state_blocks() const {
+  int blocks = 0;
+  for (const Stage& stage : stages) {
+    if (const auto* step = std::get_if<Recurrence>(&stage)) blocks += step->rule.shape.value_heads;
+  }
+  return blocks;
 }
 
 size_t Plan::drop_rows_from() const {
@@ -147,29 +128,9 @@ size_t Plan::head_stage() const {
   return index;
 }
 
-Plan make_plan(const ModelSpec& spec) {
-  Plan plan{spec.dimensions, spec.ropes};
-  ValueId residual = plan.add_value(spec.dimensions.hidden_size, kFloat32);
-  plan.stages.emplace_back(Embed{spec.token_embedding, spec.position_embedding, {}, residual});
-  int cache = 0;
-  for (const LayerSpec& layer : spec.layers) {
-    residual = add_attention(plan, layer, cache++, residual);
-    residual = add_mlp(plan, layer, residual);
-  }
-  const ValueId logits =
-      add_linear(plan,
-                 {.name = "head",
-                  .input = residual,
-                  .prologue = spec.final_norm,
-                  .parts = {spec.head},
-                  .tied = spec.head.weight.floats().data == spec.token_embedding.data},
-                 kFloat32);
-  plan.stages.emplace_back(Sample{logits});
-  plan.outputs = {logits};
-  return plan;
-}
-
-std::vector<Stage> split_linear(Plan& plan, const Linear& whole, std::span<const int> counts) {
+void split_linear(Plan& plan, size_t index, std::span<const int> counts) {
+  const auto place = plan.stages.begin() + static_cast<ptrdiff_t>(index);
+  const Linear& whole = std::get<Linear>(*place);
   std::vector<Linear> pieces;
   auto next = whole.parts.begin();
   for (const int count : counts) {
@@ -179,17 +140,21 @@ std::vector<Stage> split_linear(Plan& plan, const Linear& whole, std::span<const
   switch (whole.epilogue) {
     case Epilogue::kAppendToCache:
       share_out_heads(plan, pieces);
-      return {pieces.begin(), pieces.end()};
+      break;
+    case Epilogue::kStoreOperand:
+      share_out_columns(plan, pieces, std::get<Recurrence>(place[1]));
+      break;
     case Epilogue::kActivateGated:
-      separate_gate(plan, pieces[0], pieces[1]);
-      return {pieces[1], pieces[0]};
+      std::swap(pieces[0], pieces[1]);
+      separate_gate(plan, pieces[1], pieces[0]);
+      break;
     case Epilogue::kStore:
     case Epilogue::kAddResidual:
     case Epilogue::kActivate:
     case Epilogue::kActivateTimes:
-      break;
+      fail<std::logic_error>("the Linear \"", whole.name, "\" has only one part");
   }
-  fail<std::logic_error>("the Linear \"", whole.name, "\" has only one part");
+  plan.stages.insert(plan.stages.erase(place), pieces.begin(), pieces.end());
 }
 
 }  // namespace warpfuse

@@ -15,18 +15,20 @@
 
 namespace warpfuse {
 
-// output = tokens[token] + positions[position]
+// output = scale × tokens[token] + positions[position]
 struct Embed {
   TensorView tokens;
   TensorView positions;  // optional
   Encoding encoding;     // of `tokens`, whose column scales a lookup divides out again
   ValueId output = 0;
+  float scale = 1;
 };
 
 // What a Linear does with y = x Wᵀ + b.
 enum class Epilogue : uint8_t {
   kStore,          // output = y
-  kAddResidual,    // output = aux + y
+  kStoreOperand,   // the same, as a ValueType::kOperand
+  kAddResidual,    // output = aux + y, or as PostNorm says
   kActivate,       // output = act(y)
   kActivateGated,  // output = act(y of the first part) × y of the second
   kActivateTimes,  // output = act(y) × aux
@@ -40,6 +42,8 @@ WARPFUSE_HOST_DEVICE decltype(auto) with_epilogue(Epilogue epilogue, Visitor vis
   switch (epilogue) {
     case Epilogue::kStore:
       return visit.template operator()<Epilogue::kStore>();
+    case Epilogue::kStoreOperand:
+      return visit.template operator()<Epilogue::kStoreOperand>();
     case Epilogue::kAddResidual:
       return visit.template operator()<Epilogue::kAddResidual>();
     case Epilogue::kActivate:
@@ -60,6 +64,7 @@ WARPFUSE_HOST_DEVICE constexpr bool reads_aux(Epilogue epilogue) {
     case Epilogue::kActivateTimes:
       return true;
     case Epilogue::kStore:
+    case Epilogue::kStoreOperand:
     case Epilogue::kActivate:
     case Epilogue::kActivateGated:
     case Epilogue::kAppendToCache:
@@ -75,9 +80,9 @@ struct CacheScales {
   float value = 1;
 };
 
-// y holds consecutive ones of a layer's query, key and value heads, usually all of them. Queries
-// and keys are normed and rotated, and keys and values join the cache. The output has the heads'
-// results in the same places, but only its queries are to be read.
+// y holds consecutive ones of a layer's heads, usually all of them. Those that have a norm are
+// normed, queries and keys are rotated, and keys and values join the cache. The output has the
+// heads' results in the same places, but only its queries and their gates are to be read.
 struct CacheWrite {
   int cache = 0;  // index into Plan::caches()
   HeadShape shape;
@@ -85,6 +90,13 @@ struct CacheWrite {
   Norm query_norm, key_norm;
   std::optional<int> rope;  // index into Plan::ropes
   CacheScales scales;
+  Norm value_norm;
+};
+
+// Where there is a norm, output = (aux + norm(y)) × scale.
+struct PostNorm {
+  Norm norm;
+  float scale = 1;
 };
 
 // output = epilogue(prologue(input) Wᵀ + b), where W stacks the parts.
@@ -98,6 +110,7 @@ struct Linear {
   Activation activation = Activation::kSilu;
   std::optional<ValueId> aux;  // an epilogue's second input, in FP32
   CacheWrite cache_write;
+  PostNorm post_norm;  // of Epilogue::kAddResidual
   ValueId output = 0;
 
   Encoding encoding;
@@ -111,11 +124,12 @@ struct Linear {
   int inputs() const;
   int outputs() const;  // of all parts together
   bool gated() const { return epilogue == Epilogue::kActivateGated; }
+  bool writes_cache() const;  // one that makes only queries does not
 };
 
 // Causal attention of each row's queries over its sequence's cache.
 struct Attention {
-  ValueId queries = 0;  // its first heads
+  ValueId queries = 0;  // its first heads, with any gates
   int cache = 0;
   HeadShape shape;
   float scale = 1;
@@ -129,12 +143,27 @@ WARPFUSE_HOST_DEVICE constexpr int first_visible(int position, int window) {
   return window > 0 && position >= window ? position - window + 1 : 0;
 }
 
+// A value's columns from `first` on.
+struct Columns {
+  ValueId value = 0;
+  int first = 0;
+};
+
+// The gated delta rule, from where each sequence's state stands. Its inputs are operands.
+struct Recurrence {
+  DeltaRule rule;
+  Columns channels, z, b, a;
+  int first_block = 0;  // of a sequence's state, which has a block for each value head of the plan
+  ValueId output = 0;
+};
+
 // Turns logits into a RowResult, as model/sampling.h specifies.
 struct Sample {
   ValueId logits = 0;
+  float cap = 0;  // if set, each finite logit first becomes cap × tanh(logit / cap): the raw logit
 };
 
-using Stage = std::variant<Embed, Linear, Attention, Sample>;
+using Stage = std::variant<Embed, Linear, Attention, Recurrence, Sample>;
 
 // Joins lambdas into one visitor, which does not compile unless each kind has one.
 template <class... Lambdas>
@@ -158,12 +187,13 @@ struct Plan {
   ValueId add_value(int width, ValueType type);
   Dataflow dataflow() const;  // with a step for each stage
   std::vector<HeadShape> caches() const;
+  int state_blocks() const;  // 0 without a Recurrence
 
   // No stage from this one on changes a sequence's state, so rows without an Output may be dropped.
   size_t drop_rows_from() const;
 
   // The rest is for a plan that samples. Its head is the Linear that writes the logits, and its
-  // layers lie between the Embed and the head.
+  // layers lie between the first Embed and the head.
   size_t head_stage() const;
   const Embed& embed() const { return std::get<Embed>(stages.front()); }
   const Linear& head() const { return std::get<Linear>(stages[head_stage()]); }
@@ -184,8 +214,8 @@ void for_each_linear(Stages&& stages, Visitor visit) {
 // Every matrix is to be held in floating point, until model/recipe.h says otherwise.
 Plan make_plan(const ModelSpec& spec);
 
-// Stages that together do what `whole` does, so that each can have an encoding of its own. They are
-// Linears with `counts` of its parts in turn.
-std::vector<Stage> split_linear(Plan& plan, const Linear& whole, std::span<const int> counts);
+// Replaces the Linear at `index` by Linears with `counts` of its parts in turn, so that each can
+// have an encoding of its own.
+void split_linear(Plan& plan, size_t index, std::span<const int> counts);
 
 }  // namespace warpfuse

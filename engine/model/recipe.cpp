@@ -38,26 +38,26 @@ class LayerEncoder {
         stored_(stored_layer_format(plan).type),
         type_(recipe.type.value_or(stored_)) {}
 
-  // The Linear itself, or one for each run of its parts that can share an encoding.
-  std::vector<Stage> encode(const Linear& stage) const {
+  // Splits the Linear at `index` into the runs of its parts that can share an encoding.
+  void encode(size_t index) const {
+    const std::vector<Projection>& parts = std::get<Linear>(plan_.stages[index]).parts;
     std::vector<int> counts;
-    for (size_t index = 0; index < stage.parts.size(); ++index) {
-      if (index == 0 || !can_share(stage.parts[index - 1], stage.parts[index])) counts.push_back(0);
+    for (size_t part = 0; part < parts.size(); ++part) {
+      if (part == 0 || !can_share(parts[part - 1], parts[part])) counts.push_back(0);
       ++counts.back();
     }
-    std::vector<Stage> stages =
-        counts.size() == 1 ? std::vector<Stage>{stage} : split_linear(plan_, stage, counts);
-    for_each_linear(stages, [&](Linear& linear) {
+    if (counts.size() > 1) split_linear(plan_, index, counts);
+    for_each_linear(std::span(plan_.stages).subspan(index, counts.size()), [&](Linear& linear) {
       linear.encoding = encoding_of(linear.parts.front());
       for (const Projection& part : linear.parts) {
         linear.encoding.format.per_channel &= encoding_of(part).format.per_channel;
       }
     });
-    return stages;
   }
 
  private:
   Encoding encoding_of(const Projection& part) const {
+    if (!part.quantizable) return stored_encoding(part.weight);
     const WeightFormat format = part.weight.format();
     if (type_ != QuantType::kNone && type_ == recipe_.prefill_type) {
       if (!takes_inputs_in(type_, format)) return {per_channel(type_)};
@@ -85,11 +85,7 @@ class LayerEncoder {
 void choose_encodings(const WeightRecipe& recipe, Plan& plan) {
   const LayerEncoder encoder(recipe, plan);
   for (size_t index = plan.head_stage(); index-- > 0;) {
-    const auto* linear = std::get_if<Linear>(&plan.stages[index]);
-    if (linear == nullptr) continue;
-    const std::vector<Stage> encoded = encoder.encode(*linear);
-    const auto place = plan.stages.erase(plan.stages.begin() + static_cast<ptrdiff_t>(index));
-    plan.stages.insert(place, encoded.begin(), encoded.end());
+    if (std::holds_alternative<Linear>(plan.stages[index])) encoder.encode(index);
   }
 
   // The head runs alone after a prompt, with no step ahead of it that could gather its inputs.
@@ -99,7 +95,9 @@ void choose_encodings(const WeightRecipe& recipe, Plan& plan) {
   if (!recipe.type) return;
   constexpr WeightFormat kHeadFormat{QuantType::kInt8, 64};
   if (!head.encoding.format.quantized()) head.encoding = {kHeadFormat};
-  plan.embed().encoding = {kHeadFormat};
+  for (Stage& stage : plan.stages) {
+    if (auto* embed = std::get_if<Embed>(&stage)) embed->encoding = {kHeadFormat};
+  }
 }
 
 // What the checkpoint declares for every part, if their codes are kept and can take such inputs.
@@ -117,6 +115,7 @@ RowQuantizer declared_inputs(const Linear& stage) {
 }
 
 void choose_prefill_quantizer(std::optional<QuantType> wanted, Linear& stage) {
+  if (!std::ranges::all_of(stage.parts, &Projection::quantizable)) return;
   const RowQuantizer declared = declared_inputs(stage);
   const QuantType type = wanted.value_or(declared.type);
   if (type == QuantType::kNone) return;

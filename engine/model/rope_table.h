@@ -8,7 +8,13 @@
 
 namespace warpfuse {
 
-// Fills `table`, [positions, head_size / 2, {cos, sin}]. The angle is rounded to FP32 as in
+// As Rope::query_beta says.
+inline float query_factor(const Rope& rope, int position) {
+  const int periods = position / rope.query_period;
+  return 1 + rope.query_beta * std::log1p(static_cast<float>(periods));
+}
+
+// Fills `table`, [positions, rope.pairs(), {cos, sin}]. The angle is rounded to FP32 as in
 // transformers: models were trained with that rounding, and it is large at long positions.
 inline void fill_rope_table(const Rope& rope, std::span<float> table) {
   const size_t pairs = rope.inverse_frequencies.size();

@@ -6,7 +6,7 @@
 namespace warpfuse::cpu {
 namespace {
 
-static_assert(kPageTokens == kSpan && kMaxHeadSize == kSpan);
+static_assert(kPageTokens == kSpan);
 
 inline void append(const KvPool& pool, const KvPool::Entry& entry) {
   const int size = pool.head_size();

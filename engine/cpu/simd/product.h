@@ -76,6 +76,7 @@ inline void run_epilogue(const Product& product, int panel, Range rows, const To
     const auto result = [&](int output) {
       switch (epilogue) {
         case Epilogue::kStore:
+        case Epilogue::kStoreOperand:
         case Epilogue::kAppendToCache:
           return y(output);
         case Epilogue::kAddResidual:

@@ -1,0 +1,164 @@
+// The decoder, written once for every family: from a ModelSpec to its stages.
+#include <utility>
+
+#include "model/plan.h"
+
+namespace warpfuse {
+namespace {
+
+using enum ValueType;
+
+// Each add_ function appends stages. Those that return a value give the one that they last write.
+class PlanBuilder {
+ public:
+  explicit PlanBuilder(const ModelSpec& spec) : spec_(spec), plan_{spec.dimensions, spec.ropes} {}
+
+  Plan build() && {
+    embedded_ = residual_ = add_embed({.tokens = spec_.token_embedding,
+                                       .positions = spec_.position_embedding,
+                                       .scale = spec_.embedding_scale});
+    for (const LayerSpec& layer : spec_.layers) add_layer(layer);
+    const ValueId logits =
+        add_linear({.name = "head",
+                    .input = residual_,
+                    .prologue = spec_.final_norm,
+                    .parts = {spec_.head},
+                    .tied = spec_.head.weight.floats().data == spec_.token_embedding.data},
+                   kFloat32);
+    plan_.stages.emplace_back(Sample{logits, spec_.logit_cap});
+    plan_.outputs = {logits};
+    return std::move(plan_);
+  }
+
+ private:
+  void add_layer(const LayerSpec& layer) {
+    // An Embed comes ahead of attention, after which a back end may drop rows and their tokens
+    const std::optional<ValueId> input =
+        layer.input ? std::optional(add_layer_input(*layer.input)) : std::nullopt;
+    cache_of_layer_.push_back(layer.cache_of ? cache_of_layer_[*layer.cache_of] : caches_);
+
+    const ValueId mixed =
+        layer.linear_attention ? add_recurrence(layer) : add_attention(layer, cache_of_layer_.back());
+    add_to_residual("out", mixed, layer.output, {layer.attention_post_norm});
+    add_to_residual("down", add_hidden_units(layer), layer.down,
+                    {layer.mlp_post_norm, input ? 1 : layer.residual_scale});
+    if (!input) return;
+    const ValueId gated = add_linear({.name = "input_gate",
+                                      .input = residual_,
+                                      .prologue = no_norm(),
+                                      .parts = {layer.input->gate},
+                                      .epilogue = Epilogue::kActivateTimes,
+                                      .activation = layer.activation,
+                                      .aux = input},
+                                     kOperand);
+    add_to_residual("input_out", gated, layer.input->output,
+                    {layer.input->output_norm, layer.residual_scale});
+  }
+
+  ValueId add_embed(Embed stage) {
+    stage.output = plan_.add_value(static_cast<int>(stage.tokens.columns), kFloat32);
+    return std::get<Embed>(plan_.stages.emplace_back(std::move(stage))).output;
+  }
+
+  ValueId add_linear(Linear stage, ValueType type) {
+    stage.output = plan_.add_value(stage.outputs() / (stage.gated() ? 2 : 1), type);
+    return std::get<Linear>(plan_.stages.emplace_back(std::move(stage))).output;
+  }
+
+  void add_to_residual(const char* name, ValueId input, const Projection& part,
+                       const PostNorm& post_norm) {
+    residual_ = add_linear({.name = name,
+                            .input = input,
+                            .parts = {part},
+                            .epilogue = Epilogue::kAddResidual,
+                            .aux = residual_,
+                            .post_norm = post_norm},
+                           kFloat32);
+  }
+
+  ValueId add_attention(const LayerSpec& layer, int cache) {
+    const HeadShape shape = layer.heads;
+    caches_ += layer.cache_of ? 0 : 1;
+    const ValueId heads =
+        add_linear({.name = "qkv",
+                    .input = residual_,
+                    .prologue = layer.attention_norm,
+                    .parts = layer.cache_of ? std::vector{layer.query}
+                                            : std::vector{layer.query, layer.key, layer.value},
+                    .epilogue = Epilogue::kAppendToCache,
+                    .cache_write = {.cache = cache,
+                                    .shape = shape,
+                                    .query_norm = layer.query_norm,
+                                    .key_norm = layer.key_norm,
+                                    .rope = layer.rope,
+                                    .value_norm = layer.value_norm}},
+                   kOperand);
+    const ValueId attended = plan_.add_value(shape.heads * shape.head_size, kOperand);
+    plan_.stages.emplace_back(
+        Attention{heads, cache, shape, layer.attention_scale, layer.window, attended});
+    return attended;
+  }
+
+  ValueId add_recurrence(const LayerSpec& layer) {
+    const auto& [rule, channels, z, b, a] = *layer.linear_attention;
+    const ValueId inputs = add_linear({.name = "qkvz",
+                                       .input = residual_,
+                                       .prologue = layer.attention_norm,
+                                       .parts = {channels, z, b, a},
+                                       .epilogue = Epilogue::kStoreOperand},
+                                      kOperand);
+    const int first_b = rule.shape.channels() + rule.shape.outputs();
+    const ValueId output = plan_.add_value(rule.shape.outputs(), kOperand);
+    plan_.stages.emplace_back(Recurrence{.rule = rule,
+                                         .channels = {inputs, 0},
+                                         .z = {inputs, rule.shape.channels()},
+                                         .b = {inputs, first_b},
+                                         .a = {inputs, first_b + rule.shape.value_heads},
+                                         .first_block = plan_.state_blocks(),
+                                         .output = output});
+    return output;
+  }
+
+  ValueId add_hidden_units(const LayerSpec& layer) {
+    const bool gated = static_cast<bool>(layer.gate.weight);
+    return add_linear({.name = "up",
+                       .input = residual_,
+                       .prologue = layer.mlp_norm,
+                       .parts = gated ? std::vector{layer.gate, layer.up} : std::vector{layer.up},
+                       .epilogue = gated ? Epilogue::kActivateGated : Epilogue::kActivate,
+                       .activation = layer.activation},
+                      kOperand);
+  }
+
+  ValueId add_layer_input(const LayerInput& input) {
+    const ValueId embedded = add_embed({.tokens = input.embedding, .scale = input.embedding_scale});
+    return add_linear({.name = "input",
+                       .input = embedded_,
+                       .prologue = no_norm(),
+                       .parts = {input.projection},
+                       .epilogue = Epilogue::kAddResidual,
+                       .aux = embedded,
+                       .post_norm = {input.norm}},
+                      kFloat32);
+  }
+
+  Norm no_norm() {
+    const int width = spec_.dimensions.hidden_size;
+    const auto ones = std::make_shared<const std::vector<float>>(width, 1.0F);
+    plan_.storage.push_back(ones);
+    return {.kind = NormKind::kGain, .gain = TensorView::of_floats(ones->data(), 1, width)};
+  }
+
+  const ModelSpec& spec_;
+  Plan plan_;
+  ValueId embedded_ = 0;
+  ValueId residual_ = 0;
+  int caches_ = 0;
+  std::vector<int> cache_of_layer_;
+};
+
+}  // namespace
+
+Plan make_plan(const ModelSpec& spec) { return PlanBuilder(spec).build(); }
+
+}  // namespace warpfuse
