@@ -51,7 +51,8 @@ double bytes_per_step(const Deployment& deployment, const Arguments& arguments, 
             attention.window > 0 ? std::min<double>(context, attention.window) : context;
         return 2 * seen * batch * attention.shape.kv_heads * attention.shape.head_size * cache_bits;
       },
-      [](const Embed&) { return 0.0; }, [](const Recurrence&) { return 0.0; }, [](const Sample&) { return 0.0; }};
+      [](const Embed&) { return 0.0; }, [](const Recurrence&) { return 0.0; },
+      [](const Sample&) { return 0.0; }};
   for (const Stage& stage : deployment.plan.stages) bits += std::visit(bits_read, stage);
   return bits / 8;
 }

@@ -83,10 +83,10 @@ class LayerWeigher {
       : plan_(plan), pool_(pool), residual_variances_(column_variances(plan.embed().tokens)) {}
 
   void weigh(Stage& stage) {
-    std::visit(
-        Overloaded{[](const Embed&) {}, [&](Linear& linear) { weigh(linear); },
-                   [&](const Attention& attention) { follow(attention); }, [](const Recurrence&) {}, [](const Sample&) {}},
-        stage);
+    std::visit(Overloaded{[](const Embed&) {}, [&](Linear& linear) { weigh(linear); },
+                          [&](const Attention& attention) { follow(attention); },
+                          [](const Recurrence&) {}, [](const Sample&) {}},
+               stage);
   }
 
  private:

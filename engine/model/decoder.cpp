@@ -37,8 +37,8 @@ class PlanBuilder {
         layer.input ? std::optional(add_layer_input(*layer.input)) : std::nullopt;
     cache_of_layer_.push_back(layer.cache_of ? cache_of_layer_[*layer.cache_of] : caches_);
 
-    const ValueId mixed =
-        layer.linear_attention ? add_recurrence(layer) : add_attention(layer, cache_of_layer_.back());
+    const ValueId mixed = layer.linear_attention ? add_recurrence(layer)
+                                                 : add_attention(layer, cache_of_layer_.back());
     add_to_residual("out", mixed, layer.output, {layer.attention_post_norm});
     add_to_residual("down", add_hidden_units(layer), layer.down,
                     {layer.mlp_post_norm, input ? 1 : layer.residual_scale});

@@ -70,21 +70,22 @@ bool Linear::writes_cache() const {
 }
 
 Access access_of(const Stage& stage) {
-  return std::visit(Overloaded{[](const Embed& embed) { return Access{{}, embed.output}; },
-                               [](const Linear& linear) {
-                                 Access access{{linear.input}, linear.output};
-                                 if (linear.aux) access.inputs.push_back(*linear.aux);
-                                 if (linear.epilogue == Epilogue::kAddResidual)
-                                   access.in_place = linear.aux;
-                                 return access;
-                               },
-                               [](const Attention& attention) {
-                                 return Access{{attention.queries}, attention.output};
-                               },
-                               [](const Recurrence& step) {
- return Access{{step.channels.value, step.z.value, step.b.value, step.a.value}, step.output}; },
-[](const Sample& sample) { return Access{{sample.logits}}; }},
-                    stage);
+  return std::visit(
+      Overloaded{
+          [](const Embed& embed) { return Access{{}, embed.output}; },
+          [](const Linear& linear) {
+            Access access{{linear.input}, linear.output};
+            if (linear.aux) access.inputs.push_back(*linear.aux);
+            if (linear.epilogue == Epilogue::kAddResidual) access.in_place = linear.aux;
+            return access;
+          },
+          [](const Attention& attention) { return Access{{attention.queries}, attention.output}; },
+          [](const Recurrence& step) {
+            return Access{{step.channels.value, step.z.value, step.b.value, step.a.value},
+                          step.output};
+          },
+          [](const Sample& sample) { return Access{{sample.logits}}; }},
+      stage);
 }
 
 ValueId Plan::add_value(int width, ValueType type) {

@@ -17,7 +17,7 @@ struct Dimensions {
   int max_positions = 0;
 };
 
-inline constexpr int kMaxHeadSize = 512;
+inline constexpr int kMaxHeadSize = 128;
 
 // Of one attention layer.
 struct HeadShape {
@@ -67,7 +67,7 @@ struct Norm {
 // y = x Wᵀ + b
 struct Projection {
   Matrix weight;
-  TensorView bias;  // optional
+  TensorView bias;          // optional
   bool quantizable = true;  // false for a small matrix whose errors are costly
 };
 
@@ -124,7 +124,8 @@ struct DeltaShape {
 // The gated delta rule. Each value head has a state S, [key_size, value_size] in FP32, which starts
 // as zeros. A row brings the channels, a gate z for each output, and a and b for each value head.
 //
-//   1. A channel becomes silu(Σ convolution[j] × its input 3 - j rows ago), with zeros before row 0.
+//   1. A channel becomes silu(Σ convolution[j] × its input 3 - j rows ago), with zeros before row
+//   0.
 //   2. The heads q and k are divided by √(Σx² + kDeltaEpsilon), and q also by √key_size.
 //   3. β = sigmoid(b), and g = -exp(a_log) × softplus(a + dt_bias).
 //   4. In this order: S ← exp(g) S, then δ = β (v - Sᵀk), then S ← S + k δᵀ.

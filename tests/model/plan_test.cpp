@@ -44,7 +44,8 @@ std::vector<std::string> describe(const Plan& plan) {
             [](const Attention& each) {
               return concat("attend ", each.cache, " window ", each.window);
             },
-            [](const Recurrence&) { return concat("recurrence"); }, [](const Sample&) { return concat("sample"); }},
+            [](const Recurrence&) { return concat("recurrence"); },
+            [](const Sample&) { return concat("sample"); }},
         stage));
   }
   return lines;
