@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "runtime/budget.h"
 #include "runtime/options.h"
+#include "runtime/page_pool.h"
 
 namespace warpfuse::cli {
 namespace {
@@ -37,12 +38,21 @@ EngineOptions BenchRun::make_room(EngineOptions options) const {
 
 void BenchRun::prepare(Deployment& deployment) const {
   deployment.pace = {};
-  const int64_t context = context_needed(deployment.config.max_rows - batch);
+  const int64_t context = context_needed(prompt_rows(deployment.config));
   if (context > deployment.info.max_context) {
     fail<std::invalid_argument>("a run takes ", context, " tokens of context, but max_context is ",
                                 deployment.info.max_context, "; lower --prompt, --steps or ",
                                 "--batch, or raise --max-context if the model allows");
   }
+  // Short requests take more states and windows than the same tokens in whole contexts.
+  BackendConfig& config = deployment.config;
+  const int snapshots = deployment.prefix_cache ? kMaxSnapshots : 0;
+  const int64_t pages = batch * (pages_of_request(deployment.plan, config, pages_for(context)) +
+                                 int64_t{snapshots} * config.state_pages);
+  config.committed_pages = config.pages = std::max(config.pages, static_cast<int>(pages));
+  config.slots = std::max(config.slots, batch);
+  deployment.info.kv_cache_bytes =
+      deployment.device->memory_for(deployment.plan, config).kv_cache_bytes;
 }
 
 Completion BenchRun::run(Engine& engine, const BackendConfig& config, uint64_t seed) const {
@@ -50,7 +60,7 @@ Completion BenchRun::run(Engine& engine, const BackendConfig& config, uint64_t s
   each.ignore_eos = true;
   if (!each.temperature && !each.top_k && !each.top_p && !each.min_p) each.temperature = 0;
   each.repetition_penalty = each.repetition_penalty.value_or(1);
-  each.max_tokens = 1 + steps + head_start(config.max_rows - batch);
+  each.max_tokens = 1 + steps + head_start(prompt_rows(config));
   std::vector params(batch, each);
   params.back().max_tokens = 1 + steps;
 
@@ -61,15 +71,20 @@ Completion BenchRun::run(Engine& engine, const BackendConfig& config, uint64_t s
   return last;
 }
 
+// The fewest that a step gives to prompts. A recurrent one may leave less than a chunk unused.
+int BenchRun::prompt_rows(const BackendConfig& config) const {
+  return config.max_rows - batch - (config.state_pages > 0 ? kChunkTokens - 1 : 0);
+}
+
 // The first request starts decoding at most this many steps before the last, when a step has at
-// least `prompt_rows` rows for prompts.
-int64_t BenchRun::head_start(int prompt_rows) const {
-  return ceil_div<int64_t>(int64_t{batch - 1} * prompt_tokens, prompt_rows);
+// least `rows` for prompts.
+int64_t BenchRun::head_start(int rows) const {
+  return ceil_div<int64_t>(int64_t{batch - 1} * prompt_tokens, rows);
 }
 
 // Of a request: its prompt, the token that prefill draws, and a token per step.
-int64_t BenchRun::context_needed(int prompt_rows) const {
-  return head_start(prompt_rows) + prompt_tokens + 1 + steps;
+int64_t BenchRun::context_needed(int rows) const {
+  return head_start(rows) + prompt_tokens + 1 + steps;
 }
 
 }  // namespace warpfuse::cli

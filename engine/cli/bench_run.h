@@ -28,8 +28,9 @@ struct BenchRun {
   Completion run(Engine& engine, const BackendConfig& config, uint64_t seed) const;
 
  private:
-  int64_t head_start(int prompt_rows) const;
-  int64_t context_needed(int prompt_rows) const;
+  int prompt_rows(const BackendConfig& config) const;
+  int64_t head_start(int rows) const;
+  int64_t context_needed(int rows) const;
 };
 
 }  // namespace warpfuse::cli

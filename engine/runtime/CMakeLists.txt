@@ -13,6 +13,7 @@ warpfuse_layer(runtime
     page_pool.cpp
     prefix_index.cpp
     prompt_pace.cpp
+    recurrent_slot.cpp
     request.cpp
     scheduler.cpp
     sequence_state.cpp

@@ -6,7 +6,6 @@
 
 #include "core/error.h"
 #include "core/mapped_file.h"
-#include "model/cache_groups.h"
 #include "model/cache_scales.h"
 #include "model/column_weights.h"
 #include "runtime/budget.h"
@@ -68,7 +67,7 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
   const bool quantized = format.quantized() || plan.head().encoding.format.quantized();
   const DType dtype = choose_dtype(options, checkpoint.spec, quantized, device->is_gpu());
   warn_of_requantizing(plan, options);
-  BackendConfig config = fit_to_memory(*device, plan, dtype, options);
+  auto [config, kv_cache_tokens] = fit_to_memory(*device, plan, dtype, options);
   const MemoryUse memory = device->memory_for(plan, config);
   EngineInfo info{
       .device = device->name(),
@@ -78,8 +77,7 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
       .weight_bytes = memory.weight_bytes,
       .kv_cache_bytes = memory.kv_cache_bytes,
       .scratch_bytes = memory.scratch_bytes,
-      .kv_cache_tokens =
-          int64_t{config.pages / group_caches(plan, config.max_context).count()} * kPageTokens,
+      .kv_cache_tokens = kv_cache_tokens,
       .max_context = config.max_context,
       .max_batch = config.slots,
       .vocab_size = dimensions.vocab_size,

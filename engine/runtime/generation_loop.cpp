@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "model/cache_groups.h"
+#include "runtime/budget.h"
 
 namespace warpfuse {
 namespace {
@@ -12,22 +12,17 @@ namespace {
 // requests.
 constexpr std::chrono::milliseconds kRetryInterval{20};
 
-std::vector<int> windows_of(const Deployment& deployment) {
-  std::vector<int> windows;
-  const CacheGroups groups = group_caches(deployment.plan, deployment.config.max_context);
-  for (const CacheGroup& group : groups.groups) windows.push_back(group.window);
-  return windows;
-}
-
 }  // namespace
 
 void fail_closed() { fail<Error>("the engine is closed; create a new one"); }
 
 GenerationLoop::GenerationLoop(std::unique_ptr<Backend> backend, const Deployment& deployment)
-    : scheduler_(deployment.config, windows_of(deployment), deployment.pace,
-                 [this](int pages) { return grow(pages); }),
+    : scheduler_(deployment.config, windows_of(deployment.plan, deployment.config.max_context),
+                 deployment.pace, [this](int pages) { return grow(pages); }),
       backend_(std::move(backend)),
       depth_(deployment.device->asynchronous() ? kMaxStepsInFlight : 1),
+      cache_tokens_(deployment.info.kv_cache_tokens),
+      pool_tokens_(int64_t{deployment.config.pages} * kPageTokens),
       masks_([this] { wake(); }),
       thread_([this] { run(); }) {}
 
@@ -55,6 +50,9 @@ EngineStats GenerationLoop::stats() {
   check_alive();
   EngineStats stats = stats_;
   stats.waiting += static_cast<int>(arrivals_.size());
+  for (int64_t* tokens : {&stats.kv_cache_tokens_used, &stats.kv_cache_tokens_allocated}) {
+    *tokens = ceil_div(*tokens * cache_tokens_, pool_tokens_);
+  }
   return stats;
 }
 

@@ -48,6 +48,10 @@ class GenerationLoop {
   Clock::duration step_time_{};    // of the latest step
   Clock::time_point next_growth_;  // after the device has refused one
 
+  // The stats count pages by their share of kv_cache_tokens, whatever they hold.
+  const int64_t cache_tokens_;
+  const int64_t pool_tokens_;  // kPageTokens for each page of the limit
+
   std::mutex mutex_;
   std::condition_variable on_work_;
   RequestQueue arrivals_;

@@ -21,12 +21,16 @@ std::optional<PrefixIndex::Entry> PrefixIndex::find(const Prefix& before, Tokens
 }
 
 Prefix PrefixIndex::add(const Prefix& before, Tokens tokens, int group, int32_t page) {
-  if (const auto twin = find(before, tokens, group)) return twin->prefix;
   auto& [spare, listed] = pages_[page];
   spare.key() = key_of(before, tokens, group);
   spare.mapped() = {page, Prefix{++names_}};
   listed = entries_.insert(std::move(spare)).position;
   return listed->second.prefix;
+}
+
+void PrefixIndex::replace(int32_t twin, int32_t page) {
+  std::swap(pages_[twin], pages_[page]);
+  pages_[page].listed->second.page = page;
 }
 
 void PrefixIndex::forget(int32_t page) {

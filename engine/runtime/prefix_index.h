@@ -39,8 +39,11 @@ class PrefixIndex {
 
   std::optional<Entry> find(const Prefix& before, Tokens tokens, int group) const;
 
-  // Lists a page that is not listed, unless another one has the same contents.
+  // Lists a page that is not listed, and whose contents find() does not know.
   Prefix add(const Prefix& before, Tokens tokens, int group, int32_t page);
+
+  // Lists `page`, which is not listed, in place of `twin`.
+  void replace(int32_t twin, int32_t page);
 
   bool lists(int32_t page) const { return pages_[page].spare.empty(); }
   void forget(int32_t page);

@@ -21,10 +21,7 @@ bool is_older(const std::shared_ptr<Request>& left, const std::shared_ptr<Reques
 
 Scheduler::Scheduler(const BackendConfig& config, std::span<const int> windows, PromptPace pace,
                      PagePool::Grow grow)
-    : max_rows_(config.max_rows),
-      groups_(static_cast<int>(windows.size())),
-      pace_(std::move(pace)),
-      pool_(config.committed_pages, config.pages, std::move(grow)) {
+    : max_rows_(config.max_rows), pace_(std::move(pace)), pool_(config, std::move(grow)) {
   slots_.reserve(config.slots);
   for (int slot = 0; slot < config.slots; ++slot)
     slots_.push_back({slot, {pool_, windows, config}});
@@ -46,8 +43,7 @@ std::span<const Scheduler::Admission> Scheduler::admit() {
   admissions_.clear();
   if (waiting_.empty()) return {};
   const int capacity = pool_.capacity();
-  int promised = 0;
-  for (const Sequence* each : running_) promised += pages_promised(*each, each->task());
+  int promised = pages_promised();
 
   const int most_passed = std::exchange(reshuffled_, false) ? kMostPassed : 0;
   int passed = 0;
@@ -107,6 +103,12 @@ void Scheduler::prepare(Sequence& sequence, const Request& request) {
 int Scheduler::pages_promised(const Sequence& sequence, const Task& task) {
   const int end = std::max(sequence.known_rows, sequence.position) + kHeadroomTokens;
   return sequence.state.pages_wanted(std::min(end, task.rows()));
+}
+
+int Scheduler::pages_promised() const {
+  int pages = 0;
+  for (const Sequence* sequence : running_) pages += pages_promised(*sequence, sequence->task());
+  return pages;
 }
 
 // Held and promised. A page that several share counts for each.
@@ -211,7 +213,8 @@ void Scheduler::add_decode(Sequence& sequence) {
   if (const Drafter* drafter = sequence.request().drafter(); drafter && !is_drawing(sequence)) {
     const int most = std::min(
         {task.most_drafted, step_.drafts, step_.rows, task.rows() - sequence.position - 1});
-    tokens = drafter->next_rows(std::max(most, 0));
+    tokens = drafter->next_rows(
+        std::clamp(most, 0, pool_.state_pages() > 0 ? kMaxGuesses : kDecodeRows));
   }
   if (!add_segment(sequence, tokens) || tokens.size() == 1) return;
   step_.drafts -= static_cast<int>(tokens.size()) - 1;
@@ -225,15 +228,22 @@ void Scheduler::add_backlog(Sequence& sequence, std::span<Sequence* const> young
   if (step_.rows <= 0 || sequence.backlog() > step_.longest_backlog) return;
   Request& request = sequence.request();
   const Task& task = request.task();
-  if (sequence.last_step == 0) prepare(sequence, request);  // more may be cached by now
+  SequenceState& state = sequence.state;
+  if (sequence.last_step == 0) {
+    prepare(sequence, request);  // more may be cached by now
+    if (std::ranges::any_of(segments_, [&](auto& each) { return state.restores_from(each); }))
+      return;
+  }
 
   const int shorter = sequence.backlog() / 2;
   const auto is_shorter = [&](auto* each) {
     return each->backlog() > 0 && each->backlog() <= shorter;
   };
   const bool in_prompt = sequence.position < task.prompt_size();
+  const int chunk = in_prompt ? state.chunk() : 1;
   const int paced_rows =
-      pace_.rows_at(sequence.position, in_prompt ? task.prompt_kind : RowKind::kGenerated);
+      std::max(pace_.rows_at(sequence.position, in_prompt ? task.prompt_kind : RowKind::kGenerated),
+               2 * chunk);  // so that half of the step is still a chunk
   const auto whole_step = [&] {
     return step_.paced ? std::min(paced_rows, step_.spare_rows) : step_.spare_rows;
   };
@@ -242,19 +252,28 @@ void Scheduler::add_backlog(Sequence& sequence, std::span<Sequence* const> young
     step_.paced = true;
     rows = ceil_div(step_.rows * whole_step(), 2 * step_.spare_rows);
   }
+  rows = std::min(std::max(rows, chunk), step_.rows);
   if (sequence.backlog() > rows) step_.longest_backlog = shorter;
 
   const int first = sequence.position;
   const int ready = sequence.known_rows - (request.awaits_mask() ? 1 : 0);
-  const int end = std::min({first + rows, ready, in_prompt ? task.prompt_size() : ready});
+  const int last = std::min(sequence.known_rows, in_prompt ? task.prompt_size() : ready);
+  int end = std::min({first + rows, ready, last, state.reach(first)});
+  if (end < last) end -= end % chunk;
   const auto tokens = in_prompt ? std::span(task.prompt).subspan(first)
                                 : request.generated().subspan(first - task.prompt_size());
   if (end == first || !add_segment(sequence, tokens.first(end - first))) return;
   step_.rows -= ceil_div((end - first) * step_.spare_rows, whole_step());
   request.set_cached_tokens(first);
-  // Steps run in their order, and every step that starts also runs. So a page is as good as written
-  // once its rows are in a step, and even a later prompt of that step may reuse it.
-  if (in_prompt && task.shares_pages) sequence.state.offer(std::span(task.prompt).first(end));
+}
+
+// Steps run in their order, and every step that starts also runs. So a page is as good as written
+// once its rows are in a step, and even a later prompt of that step may reuse it. Snapshots take
+// only pages that no request has been promised.
+void Scheduler::offer(Sequence& sequence, int end) {
+  const int spare =
+      pool_.state_pages() > 0 ? pool_.capacity() - pool_.held() - pages_promised() : 0;
+  sequence.state.offer(std::span(sequence.task().prompt).first(end), spare);
 }
 
 bool Scheduler::add_segment(Sequence& sequence, std::span<const int32_t> tokens) {
@@ -268,11 +287,14 @@ bool Scheduler::add_segment(Sequence& sequence, std::span<const int32_t> tokens)
     outputs_.push_back({static_cast<int>(segments_.size()), position - first,
                         task.target_at(position), sequence.request().logits_row(position)});
   }
-  const RowKind kind = first < task.prompt_size() ? task.prompt_kind : RowKind::kGenerated;
-  segments_.push_back({sequence.slot, kind, first, tokens, sequence.state.tables()});
-  const auto draft = tokens.last(sequence.backlog() > 0 ? 0 : tokens.size() - 1);
+  const bool in_prompt = first < task.prompt_size();
+  if (in_prompt && task.shares_pages) offer(sequence, end);
+  const int guesses = sequence.backlog() > 0 ? 0 : end - first - 1;
+  segments_.push_back({sequence.slot, in_prompt ? task.prompt_kind : RowKind::kGenerated, first,
+                       tokens, sequence.state.tables(), guesses,
+                       sequence.state.advance(end - guesses)});
   recipients_[started_ % kMaxStepsInFlight].push_back(
-      {&sequence, end, outputs_.size() - outputs_before, draft});
+      {&sequence, end, outputs_.size() - outputs_before, tokens.last(guesses)});
   sequence.position = end;
   sequence.last_step = started_ + 1;
   return true;
@@ -305,8 +327,8 @@ void Scheduler::deliver(const Recipient& recipient, std::span<const RowResult> r
 EngineStats Scheduler::stats() const {
   return {.running = static_cast<int>(running_.size()),
           .waiting = static_cast<int>(waiting_.size()),
-          .kv_cache_tokens_used = int64_t{pool_.held()} * kPageTokens / groups_,
-          .kv_cache_tokens_allocated = int64_t{pool_.size()} * kPageTokens / groups_,
+          .kv_cache_tokens_used = int64_t{pool_.held()} * kPageTokens,
+          .kv_cache_tokens_allocated = int64_t{pool_.size()} * kPageTokens,
           .preemptions = preemptions_};
 }
 

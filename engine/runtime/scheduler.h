@@ -24,7 +24,7 @@ using RequestQueue = std::list<std::shared_ptr<Request>>;
 // and cannot starve it. Only the constructor and the pool's growth allocate.
 class Scheduler {
  public:
-  // config.max_rows must exceed config.slots. `windows` has that of each cache group.
+  // config.max_rows must exceed config.slots by a chunk. `windows` has that of each cache group.
   Scheduler(const BackendConfig& config, std::span<const int> windows, PromptPace pace,
             PagePool::Grow grow);
 
@@ -56,7 +56,7 @@ class Scheduler {
 
   int steps_in_flight() const { return static_cast<int>(started_ - finished_); }
   bool idle() const { return waiting_.empty() && running_.empty(); }
-  EngineStats stats() const;
+  EngineStats stats() const;  // in which each page counts as kPageTokens tokens
 
  private:
   struct Sequence {
@@ -85,6 +85,7 @@ class Scheduler {
   void retire();
   static void prepare(Sequence& sequence, const Request& request);
   static int pages_promised(const Sequence& sequence, const Task& task);
+  int pages_promised() const;
   int pages_of_older(const Request& request) const;
   bool make_room(Sequence& sequence, int end);
   void preempt_youngest();
@@ -95,10 +96,10 @@ class Scheduler {
   void add_decode(Sequence& sequence);
   void add_backlog(Sequence& sequence, std::span<Sequence* const> younger);
   bool add_segment(Sequence& sequence, std::span<const int32_t> tokens);
+  void offer(Sequence& sequence, int end);
   static void deliver(const Recipient& recipient, std::span<const RowResult> results);
 
   const int max_rows_;
-  const int groups_;
   const PromptPace pace_;
   PagePool pool_;
   RequestQueue waiting_;  // the oldest first

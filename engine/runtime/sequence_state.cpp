@@ -1,9 +1,13 @@
 #include "runtime/sequence_state.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace warpfuse {
 namespace {
+
+// A chat template ends a prompt with up to this many tokens that the next turn's does not have.
+constexpr int kRewrittenTokens = 16;
 
 int whole_pages(std::span<const int32_t> tokens) {
   return static_cast<int>(tokens.size() / kPageTokens);
@@ -23,9 +27,10 @@ SequenceState::SequenceState(PagePool& pool, std::span<const int> windows,
                              const BackendConfig& config)
     : pool_(pool),
       windows_(windows.begin(), windows.end()),
-      rows_in_flight_(kMaxStepsInFlight * config.max_rows),
-      tables_(windows.size()) {
-  const int longest = std::min(pages_for(config.max_context), config.pages / groups());
+      max_rows_(config.max_rows),
+      tables_(windows.size()),
+      slot_(pool) {
+  const int longest = std::min(pages_for(config.max_context), config.pages);
   for (PageTable& table : tables_) table.reserve(longest);
 }
 
@@ -33,7 +38,7 @@ SequenceState::SequenceState(PagePool& pool, std::span<const int> windows,
 int SequenceState::start(std::span<const int32_t> prompt, const CacheSalt& salt) {
   release();
   prefix_ = {.salt = salt};
-  const int pages = cached_pages(prompt);
+  const auto [pages, common] = match(prompt);
   committed_ = pages * kPageTokens;
   for (; shared_ < pages; ++shared_) {
     const Prefix before = prefix_;
@@ -46,51 +51,73 @@ int SequenceState::start(std::span<const int32_t> prompt, const CacheSalt& salt)
       tables_[group].push_back(found.page);
     }
   }
+  if (pool_.state_pages() == 0) return committed_;
+  slot_.restore(prefix_, committed_);
+  // Others are likely to part from the earlier prompt where this one does, as after a system
+  // prompt. And the next turn starts near the end.
+  const int kept = std::max(static_cast<int>(prompt.size()) - kRewrittenTokens, 0);
+  snapshots_due_ = {common, kept / kPageTokens, whole_pages(prompt)};
+  for (int& due : snapshots_due_) due *= kPageTokens;
+  std::ranges::sort(snapshots_due_);
   return committed_;
 }
 
-// The longest prefix of which every group has the pages that the next row sees.
-int SequenceState::cached_pages(std::span<const int32_t> prompt) const {
-  int longest = 0;
+// A prefix is usable if every group has the pages that the next row sees, and any state has a
+// snapshot.
+SequenceState::Match SequenceState::match(std::span<const int32_t> prompt) const {
+  Match pages;
   int clear_from = 0;  // the first position that sees no missing page
-  Prefix prefix = prefix_;
-  for (int index = 0; index < whole_pages(prompt); ++index) {
-    const int end = (index + 1) * kPageTokens;
-    const auto first = pool_.index().find(prefix, page_of(prompt, index), 0);
+  for (Prefix prefix = prefix_; pages.common < whole_pages(prompt);) {
+    const PrefixIndex::Tokens tokens = page_of(prompt, pages.common);
+    const auto first = pool_.index().find(prefix, tokens, 0);
     if (!first) break;
+    const int end = ++pages.common * kPageTokens;
     for (int group = 1; group < groups(); ++group) {
-      if (pool_.index().find(prefix, page_of(prompt, index), group)) continue;
-      if (windows_[group] == 0) return longest;
+      if (pool_.index().find(prefix, tokens, group)) continue;
+      if (windows_[group] == 0) return pages;
       clear_from = std::max(clear_from, end + windows_[group] - 1);
     }
-    if (end >= clear_from) longest = index + 1;
     prefix = first->prefix;
+    if (end >= clear_from && (pool_.state_pages() == 0 || pool_.has_snapshot(prefix)))
+      pages.usable = pages.common;
   }
-  return longest;
+  return pages;
+}
+
+int SequenceState::reach(int first) const {
+  static_assert(RecurrentSlot::kMostSnapshots == kMaxSnapshots + 1);
+  const auto [earliest, middle, latest] = snapshots_due_;
+  const bool too_many = first < earliest && earliest < middle && middle < latest;
+  return too_many ? middle : std::numeric_limits<int>::max();
 }
 
 bool SequenceState::grow(int end) {
   const int more = pages_for(end) - length();
   if (more <= 0) return true;
-  if (!pool_.make_room(more * groups())) return false;
+  if (!slot_.make_room(more * groups())) return false;
   for (PageTable& table : tables_) {
     for (int page = 0; page < more; ++page) table.push_back(pool_.take());
   }
   return true;
 }
 
-void SequenceState::offer(std::span<const int32_t> written) {
-  for (; shared_ < whole_pages(written); ++shared_) {
+void SequenceState::offer(std::span<const int32_t> written, int spare) {
+  while (shared_ < whole_pages(written)) {
     const Prefix before = prefix_;
     for (int group = 0; group < groups(); ++group) {
       const Prefix after =
-          pool_.index().add(before, page_of(written, shared_), group, tables_[group][shared_]);
+          pool_.list(before, page_of(written, shared_), group, tables_[group][shared_]);
       if (group == 0) prefix_ = after;
     }
+    const int end = ++shared_ * kPageTokens;
+    if (std::ranges::count(snapshots_due_, end) == 0 || pool_.has_snapshot(prefix_)) continue;
+    spare -= pool_.state_pages();
+    if (spare >= 0 && pool_.make_room(pool_.state_pages())) slot_.add_snapshot(prefix_, end);
   }
 }
 
 void SequenceState::commit(int position) {
+  slot_.commit(position);
   for (int group = 0; group < groups(); ++group) {
     const int visible = first_visible_page(position, windows_[group]);
     for (int index = first_held(group); index < visible; ++index) {
@@ -111,23 +138,23 @@ void SequenceState::roll_back(int position) {
 }
 
 void SequenceState::release() {
+  slot_.release();
   roll_back(0);
   committed_ = shared_ = 0;
 }
 
 int SequenceState::pages_held() const {
-  int held = 0;
+  int held = slot_.pages_held();
   for (int group = 0; group < groups(); ++group) held += length() - first_held(group);
   return held;
 }
 
 int SequenceState::pages_wanted(int end) const {
-  int wanted = 0;
+  int wanted = slot_.pages_wanted();
   for (int group = 0; group < groups(); ++group) {
     int more = pages_for(end) - length();
     if (const int window = windows_[group]; window > 0) {
-      const int most = pages_for(window + rows_in_flight_) + 1;
-      more = std::min(more, most - (length() - first_held(group)));
+      more = std::min(more, window_pages(window, max_rows_) - (length() - first_held(group)));
     }
     wanted += std::max(more, 0);
   }

@@ -11,6 +11,7 @@ warpfuse_test(runtime
     options_test.cpp
     preemption_test.cpp
     prefix_cache_test.cpp
+    recurrent_state_test.cpp
     reports_test.cpp
     scheduler_test.cpp
     sequence_state_test.cpp

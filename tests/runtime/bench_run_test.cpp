@@ -41,5 +41,12 @@ TEST(BenchRun, EveryTimedStepDecodesTheWholeBatchAndNothingElse) {
   }
 }
 
+TEST(BenchRun, EveryRequestHasRoomForItsStateAndItsWindows) {
+  for (const int prompt_tokens : {100, 448}) {
+    FakeModel model{.windows = {0, 30}, .state_pages = 20};
+    expect_whole_batch_in_timed_steps(model, {/*batch=*/32, prompt_tokens, /*steps=*/3});
+  }
+}
+
 }  // namespace
 }  // namespace warpfuse::cli

@@ -64,7 +64,9 @@ class FakeBackend : public Backend {
                            segment.position,
                            {segment.tokens.begin(), segment.tokens.end()},
                            {segment.tables.begin(), segment.tables.end()},
-                           biases_.at(segment.slot)});
+                           biases_.at(segment.slot),
+                           StateUse(segment)});
+      if (config_.state_pages > 0) expect_within_limits(segment);
       (segment.kind == RowKind::kPrompt ? rows.prompt : rows.generated) +=
           static_cast<int>(segment.tokens.size());
       EXPECT_LE(segment.position + std::ssize(segment.tokens), config_.max_context);
@@ -85,6 +87,7 @@ class FakeBackend : public Backend {
     wait_for_permission();
     const Step step = std::move(steps_.at(0));
     steps_.pop_front();
+    ++collected_;
     for (const Rows& rows : step.rows) {
       int position = rows.position;
       for (const int32_t token : rows.tokens) {
@@ -97,6 +100,9 @@ class FakeBackend : public Backend {
         }
         ++position;
       }
+    }
+    for (const Rows& rows : step.rows) {
+      if (config_.state_pages > 0) advance_state(rows);
     }
     results_.clear();
     for (const Output& output : step.outputs) {
@@ -114,6 +120,36 @@ class FakeBackend : public Backend {
  private:
   static constexpr int32_t kUndefined = -2;
 
+  static constexpr size_t kStateGroup = -1;
+
+  using PageList = std::vector<int32_t>;
+
+  // A copy of what a segment says about its state.
+  struct StateUse {
+    explicit StateUse(const Segment& segment)
+        : pages(segment.state.pages.begin(), segment.state.pages.end()),
+          source(segment.state.source.begin(), segment.state.source.end()),
+          position(segment.state.position),
+          guesses(segment.guesses) {
+      for (const auto& [at, list] : segment.state.snapshots)
+        snapshots[at].assign(list.begin(), list.end());
+    }
+
+    PageList pages, source;
+    int position, guesses;
+    std::map<int, PageList> snapshots;
+  };
+
+  struct State {
+    uint64_t hash = 0;
+    int position = 0;
+    TokenIds guesses;
+    int step = 0;  // that wrote it
+
+    void absorb(int32_t token) { hash = hash * 1'000'003 + token + 1, ++position; }
+    bool operator==(const State&) const = default;
+  };
+
   struct Rows {
     int slot;
     RowKind kind;
@@ -121,6 +157,7 @@ class FakeBackend : public Backend {
     TokenIds tokens;
     std::vector<PageTable> tables;
     std::vector<float> biases;  // empty without a mask
+    StateUse state;
   };
   struct Step {
     std::vector<Rows> rows;
@@ -129,8 +166,9 @@ class FakeBackend : public Backend {
 
   struct Page {
     std::array<int32_t, kPageTokens> tokens;
-    int start = 0;  // the position of the first, at the latest write
+    int start = 0;  // the position of the first, at the latest write, or its place in a state
     size_t group = 0;
+    State state;
   };
 
   Page& page_at(const Rows& rows, size_t group, int position) {
@@ -150,6 +188,66 @@ class FakeBackend : public Backend {
       at = end;
     }
     return tokens;
+  }
+
+  void expect_within_limits(const Segment& segment) const {
+    const auto& [pages, position, source, snapshots] = segment.state;
+    const auto rows = static_cast<int>(segment.tokens.size());
+    EXPECT_LE(segment.guesses, std::min(rows - 1, kMaxGuesses));
+    if (segment.kind == RowKind::kGenerated) {
+      EXPECT_TRUE(source.empty() && snapshots.empty());
+      return;
+    }
+    EXPECT_TRUE(position == segment.position && position % kChunkTokens == 0) << position;
+    EXPECT_EQ(segment.guesses, 0);
+    EXPECT_LE(snapshots.size(), kMaxSnapshots);
+    for (const Snapshot& snapshot : snapshots) {
+      EXPECT_EQ(snapshot.position % kPageTokens, 0);
+      EXPECT_TRUE(snapshot.position > position && snapshot.position <= position + rows);
+    }
+  }
+
+  State read_state(const PageList& pages) const {
+    EXPECT_EQ(pages.size(), config_.state_pages);
+    const State& state = cache_.at(pages.at(0)).state;
+    for (int part = 0; const int32_t index : pages) {
+      const Page& page = cache_.at(index);
+      EXPECT_TRUE(page.group == kStateGroup && page.start == part++ && page.state == state);
+    }
+    EXPECT_LT(state.step, collected_);
+    return state;
+  }
+
+  void write_state(const State& state, const PageList& pages) {
+    EXPECT_EQ(pages.size(), config_.state_pages);
+    for (int part = 0; const int32_t index : pages) {
+      cache_.at(index) = {.start = part++, .group = kStateGroup, .state = state};
+    }
+  }
+
+  void advance_state(const Rows& rows) {
+    const StateUse& use = rows.state;
+    State state =
+        use.position == 0 ? State() : read_state(use.source.empty() ? use.pages : use.source);
+    ASSERT_EQ(state.position, use.position);
+    for (int guess = 0; state.position < rows.position; ++guess, ++model_.replayed_guesses) {
+      state.absorb(state.guesses.at(guess));
+    }
+    const TokenIds tokens =
+        seen_by(rows, 0, rows.position + static_cast<int>(rows.tokens.size()) - 1);
+    State expected;
+    while (expected.position < rows.position) expected.absorb(tokens[expected.position]);
+    EXPECT_EQ(state.hash, expected.hash);
+
+    state.step = collected_;
+    state.guesses.assign(tokens.end() - use.guesses, tokens.end());
+    while (state.position + use.guesses < std::ssize(tokens)) {
+      state.absorb(tokens[state.position]);
+      if (!use.snapshots.contains(state.position)) continue;
+      write_state(state, use.snapshots.at(state.position));
+      ++model_.snapshots;
+    }
+    write_state(state, use.pages);
   }
 
   RowResult result_of(const Rows& rows, const Output& output) {
@@ -176,15 +274,22 @@ class FakeBackend : public Backend {
     std::map<int32_t, int> users;  // the latest slot with each page
     for (const Step& step : steps_) {
       for (const Rows& rows : step.rows) {
+        const auto use = [&](std::span<const int32_t> pages, bool only_reads) {
+          for (const int32_t page : pages) {
+            int& user = users.try_emplace(page, rows.slot).first->second;
+            EXPECT_TRUE(std::exchange(user, rows.slot) == rows.slot || only_reads);
+          }
+        };
+        use(rows.state.source, true);
+        use(rows.state.pages, false);
+        for (const auto& [position, pages] : rows.state.snapshots) use(pages, false);
         for (size_t group = 0; group < groups_.size(); ++group) {
           const PageTable& table = rows.tables.at(group);
           const int first = first_visible(rows.position, groups_[group].window) / kPageTokens;
           EXPECT_LT(std::ranges::max(table), std::ssize(cache_));
-          for (int index = first; index < std::ssize(table); ++index) {
-            int& user = users.try_emplace(table[index], rows.slot).first->second;
-            const bool only_reads = index < rows.position / kPageTokens;
-            EXPECT_TRUE(std::exchange(user, rows.slot) == rows.slot || only_reads);
-          }
+          const int written = rows.position / kPageTokens;
+          use(std::span(table).subspan(first, written - first), true);
+          use(std::span(table).subspan(written), false);
         }
       }
     }
@@ -209,6 +314,7 @@ class FakeBackend : public Backend {
   std::vector<std::vector<float>> biases_;
   std::deque<Step> steps_;
   std::vector<RowResult> results_;
+  int collected_ = 0;
 };
 
 class FakeDevice : public Device {
@@ -221,6 +327,10 @@ class FakeDevice : public Device {
   bool asynchronous() const override { return model_.asynchronous; }
   bool quantizes_inputs() const override { return model_.quantizes_inputs; }
   double measure_bandwidth() const override { return 1; }
+
+  int state_pages(const Plan& /*plan*/, const BackendConfig& /*config*/) const override {
+    return model_.state_pages;
+  }
 
   MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const override {
     size_t weight_bytes = FakeModel::kWeightBytes;

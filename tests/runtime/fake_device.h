@@ -22,7 +22,8 @@ inline const TokenIds kPrompt = {5, 6, 7};
 // Its steps run only when they are collected, which is as late as a GPU may run them. Its cache
 // holds token ids, and a row's result is a function of all that its page table leads to. It fails
 // the test if a slot or a page changes hands while a step in flight still uses it, or if its cache
-// groups disagree. A penalty adds the number of earlier draws to each.
+// groups disagree. A recurrent state is a hash of the tokens that it absorbed, which must be
+// those in the cache. A penalty adds the number of earlier draws to each.
 struct FakeModel {
   static constexpr int kVocabSize = 300;
   static constexpr int kMaxPositions = 4096;
@@ -49,6 +50,7 @@ struct FakeModel {
   size_t free_bytes = size_t{1} << 30;
   DType stored_dtype = DType::kF32;
   std::vector<int> windows;  // of a layer each
+  int state_pages = 0;
   GenerationDefaults generation;
   std::shared_ptr<const Tokenizer> tokenizer;
 
@@ -74,6 +76,8 @@ struct FakeModel {
   int collected_steps = 0;
   int most_in_flight = 0;
   int most_segments = 0;
+  int snapshots = 0;
+  int replayed_guesses = 0;
   std::vector<StepRows> step_rows;
   TokenIds last_prompt;
   SamplerSettings last_sampler;

@@ -275,9 +275,44 @@ TEST_F(Sizes, OnlyAnExplicitPoolIsCommittedAndItHasRoomForEveryLayer) {
   model_.windows = {100, 100, 0};
   EXPECT_EQ(model_.deployment().config.committed_pages, 0);
   const Deployment given = model_.deployment({.kv_cache_tokens = 5 * kPageTokens});
-  EXPECT_EQ(given.config.committed_pages, 15);
-  EXPECT_EQ(given.config.pages, 15);
+  EXPECT_EQ(given.config.committed_pages, 5 + 2 * 4);
+  EXPECT_EQ(given.config.pages, 5 + 2 * 4);
   EXPECT_EQ(given.info.kv_cache_tokens, 5 * kPageTokens);
+}
+
+TEST_F(Sizes, AWindowCountsOnlyWhatItHolds) {
+  model_.windows = {100, 100, 0};
+  constexpr int kContext = FakeModel::kMaxPositions;
+  constexpr int kPages = 32 + 2 * 4;  // a window, a step's rows, and a page that they straddle
+  EXPECT_EQ(model_.deployment({.kv_cache_tokens = kContext}).config.pages, kPages);
+  EXPECT_EQ(model_.deployment({.kv_cache_tokens = 2 * kContext}).config.pages, 2 * kPages);
+  leave_room_for(kPages * 100 / 85 + 1);
+  EXPECT_EQ(info().max_context, kContext);
+  EXPECT_EQ(info().kv_cache_tokens, kContext);
+}
+
+TEST_F(Sizes, ThePoolHasAStateForEachWholeContextAndAFewSnapshots) {
+  model_.state_pages = 20;
+  const auto pages = [&](const EngineOptions& options) {
+    return model_.deployment(options).config.pages;
+  };
+  EXPECT_EQ(pages({.prefix_cache = false}), 256 * (32 + 20));
+  EXPECT_EQ(info().kv_cache_tokens, 256 * FakeModel::kMaxPositions);
+  EXPECT_EQ(info().max_batch, 256);
+  EXPECT_EQ(pages({.kv_cache_tokens = 640, .prefix_cache = false}), 5 + 20);
+  EXPECT_EQ(pages({.kv_cache_tokens = 640}), 5 + 20 + 3 * 20);
+  leave_room_for(25);
+  EXPECT_EQ(pages({.kv_cache_tokens = 640}), 5 + 20);
+}
+
+TEST_F(Sizes, TheContextLeavesRoomForAState) {
+  model_.state_pages = 20;
+  leave_room_for(36);
+  EXPECT_EQ(info().max_context, 10 * kPageTokens);
+  EXPECT_EQ(info().max_batch, 1);
+  leave_room_for(20);
+  expect_error<DeviceError>([&] { info({.max_context = 100}); },
+                            {"recurrent state takes 200000 bytes", "smaller model"});
 }
 
 TEST_F(Sizes, TheContextIsTheModelsOrWhatFits) {

@@ -128,12 +128,12 @@ int32_t one_of_three(std::span<const int32_t> sequence) {
   return static_cast<int32_t>(mix_bits(hash) % 3);
 }
 
-void soak(const std::vector<int>& windows, int requests, bool refuses) {
+void soak(const std::vector<int>& windows, int requests, bool refuses, int state_pages = 0) {
   FakeModel roomy{.next_token = one_of_three, .windows = windows};
   const std::vector<SoakJob> jobs = soak_jobs(roomy.engine({.prefix_cache = false}));
-  FakeModel model{.next_token = one_of_three, .windows = windows};
+  FakeModel model{.next_token = one_of_three, .windows = windows, .state_pages = state_pages};
   EngineOptions options{.max_batch = 6, .speculate = 3};
-  if (refuses) model.most_pages = 5 * static_cast<int>(windows.size());
+  if (refuses) model.most_pages = 5 * static_cast<int>(windows.size()) + 2 * state_pages;
   if (!refuses) options.kv_cache_tokens = 5 * kPageTokens;
   Engine engine = model.engine(options);
 
@@ -149,6 +149,8 @@ void soak(const std::vector<int>& windows, int requests, bool refuses) {
   wait_until([&] { return engine.stats().running + engine.stats().waiting == 0; });
   EXPECT_EQ(engine.stats().kv_cache_tokens_used, 0);
   EXPECT_GT(engine.stats().preemptions, requests / 100);
+  engine.close();
+  EXPECT_EQ(model.snapshots > 0 && model.replayed_guesses > 0, state_pages > 0);
 }
 
 TEST(Preemption, TenThousandRequestsEqualTheirSoloRunsAndEveryPageComesBack) {
@@ -159,6 +161,11 @@ TEST(Preemption, WindowsAndADeviceWithoutMemoryChangeNothing) {
   soak({0, 30, 150}, 1000, /*refuses=*/false);
   soak({0, 30}, 1000, /*refuses=*/true);
   soak({150}, 1000, /*refuses=*/false);
+}
+
+TEST(Preemption, RecurrentStatesChangeNothing) {
+  soak({0}, 1000, /*refuses=*/false, /*state_pages=*/2);
+  soak({0, 30}, 500, /*refuses=*/true, /*state_pages=*/3);
 }
 
 }  // namespace

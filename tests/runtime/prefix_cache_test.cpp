@@ -3,27 +3,10 @@
 
 #include "expectations.h"
 #include "fake_device.h"
+#include "prefix_hits.h"
 
 namespace warpfuse {
 namespace {
-
-TokenIds joined(TokenIds first, const TokenIds& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
-// Also checks the output, which depends on every token in the request's pages.
-int cached_tokens(Engine& engine, const TokenIds& prompt, const std::string& salt = "") {
-  const Completion completion = engine.complete(prompt, {.max_tokens = 3, .cache_salt = salt});
-  EXPECT_EQ(completion.token_ids, FakeModel::continuation(prompt, 3));
-  return completion.cached_tokens;
-}
-
-int prompt_rows(const FakeModel& model) {
-  int rows = 0;
-  for (const FakeModel::StepRows& step : model.step_rows) rows += step.prompt;
-  return rows;
-}
 
 TEST(PrefixCache, ReusesWholePagesButNeverTheLastToken) {
   for (const auto& [common, cached] : {std::pair{127, 0}, {128, 128}, {129, 128}, {256, 256}}) {

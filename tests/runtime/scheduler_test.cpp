@@ -271,5 +271,25 @@ TEST(PromptPace, BindsOnlyWhileARequestDecodes) {
   EXPECT_EQ(rows_with(400), 16);
 }
 
+TEST(PromptPace, LeavesAChunkEachToALongRecurrentPromptAndAShortOne) {
+  Scheduler scheduler(
+      {.max_context = 4096, .slots = 3, .pages = 64, .max_rows = 500, .state_pages = 2},
+      std::array{0}, {paced_plan(), 1}, std::identity());
+  const auto rows_with = [&](int prompt_size) {
+    RequestQueue arrivals{
+        std::make_shared<Request>(Task{.prompt = TokenIds(prompt_size, 1), .results = 9})};
+    scheduler.enqueue(arrivals);
+    scheduler.admit();
+    std::vector<size_t> rows;
+    for (const Segment& segment : scheduler.start_step().segments)
+      rows.push_back(segment.tokens.size());
+    scheduler.finish_step(std::vector(3, RowResult{.finite = true}));
+    return rows;
+  };
+  EXPECT_THAT(rows_with(5), ElementsAre(5));
+  EXPECT_THAT(rows_with(2000), ElementsAre(1, 128));
+  EXPECT_THAT(rows_with(100), ElementsAre(1, 64, 64));
+}
+
 }  // namespace
 }  // namespace warpfuse

@@ -23,7 +23,7 @@ struct Cache {
   explicit Cache(int limit, std::vector<int> group_windows = {0})
       : windows(std::move(group_windows)),
         config{.max_context = 4096, .pages = limit, .max_rows = kPageTokens},
-        pool(0, limit, [this](int pages) { return std::min(pages, memory); }) {}
+        pool(config, [this](int pages) { return std::min(pages, memory); }) {}
 
   SequenceState sequence() { return {pool, windows, config}; }
 
@@ -33,7 +33,7 @@ struct Cache {
     const int first = state.start(prompt, nullptr);
     for (int end = first + kPageTokens; end <= std::ssize(prompt); end += kPageTokens) {
       EXPECT_TRUE(state.grow(end));
-      state.offer(std::span(prompt).first(end));
+      state.offer(std::span(prompt).first(end), /*spare=*/0);
       state.commit(end);
     }
     state.release();
@@ -111,7 +111,7 @@ TEST(PagePool, SharedPagesCountOnceAndOutliveTheirFirstHolder) {
   SequenceState first = cache.sequence(), second = cache.sequence();
   ASSERT_TRUE(first.grow(4 * kPageTokens));
   EXPECT_EQ(second.start(prompt, nullptr), 0) << "nothing is written yet";
-  first.offer(prompt);
+  first.offer(prompt, /*spare=*/0);
   EXPECT_EQ(second.start(prompt, nullptr), 3 * kPageTokens);
   ASSERT_TRUE(second.grow(4 * kPageTokens));
   EXPECT_THAT(second.tables()[0], ElementsAre(0, 1, 2, 4));
@@ -124,21 +124,34 @@ TEST(PagePool, SharedPagesCountOnceAndOutliveTheirFirstHolder) {
 
 TEST(PagePool, WhatFollowedAnEvictedPageIsNotFoundBehindItsSuccessor) {
   Cache cache(4);
-  cache.run(pages_of({1}));
-  // It writes the first page again, so that its second follows a page that is free.
-  SequenceState twin = cache.sequence();
+  SequenceState first = cache.sequence(), twin = cache.sequence();
+  ASSERT_TRUE(first.grow(kPageTokens));
+  first.offer(pages_of({1}), /*spare=*/0);
+  // It writes the first page again, so that its second follows a page that it does not hold.
   ASSERT_TRUE(twin.grow(2 * kPageTokens));
-  twin.offer(pages_of({1, 2}));
+  twin.offer(pages_of({1, 2}), /*spare=*/0);
+  first.release();
   cache.run(pages_of({7, 8}));
   cache.run(pages_of({9, 10}));
   twin.release();
   EXPECT_EQ(cache.run(pages_of({9, 2})), 1);
 }
 
+TEST(PagePool, APageThatIsWrittenAgainReplacesItsFreeTwin) {
+  Cache cache(3);
+  cache.run(pages_of({1}));
+  SequenceState twin = cache.sequence();
+  ASSERT_TRUE(twin.grow(2 * kPageTokens));
+  twin.offer(pages_of({1, 2}), /*spare=*/0);
+  cache.run(pages_of({7}));
+  twin.release();
+  EXPECT_EQ(cache.run(pages_of({1, 2})), 2);
+}
+
 TEST(SequenceState, AWindowReleasesAPageOnceNoRowCanSeeIt) {
   Cache cache(100, {0, 10});
   SequenceState state = cache.sequence();
-  EXPECT_EQ(state.pages_wanted(20 * kPageTokens), 20 + 4);
+  EXPECT_EQ(state.pages_wanted(20 * kPageTokens), 20 + 3);
   ASSERT_TRUE(state.grow(2 * kPageTokens));
   state.commit(kPageTokens + 8);
   EXPECT_EQ(cache.pool.held(), 4);
