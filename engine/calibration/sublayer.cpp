@@ -47,7 +47,7 @@ void copy_rows(cpu::Rows from, cpu::Rows to, int count, size_t width) {
 Sublayer::Resident::Resident(const Plan& source, int length, Arena arena, ThreadPool* pool)
     : config{.max_context = length, .pages = ceil_div(length, kPageTokens)},
       plan(cpu::make_resident(source, config, arena, pool)),
-      caches(cpu::KvPool::place(source.caches(), config, arena)),
+      pages(source, config, arena),
       activations(source, length, length, arena),
       bytes(arena.used()) {}
 
@@ -82,7 +82,7 @@ void Sublayer::run(const SublayerRows& rows, const std::function<void()>& poll) 
 
   cpu::Rows first_inputs{rows.first_inputs.data(), first_width_};
   cpu::Rows last_inputs{rows.last_inputs.data(), last_width_};
-  cpu::Executor executor(resident_.plan, resident_.caches, resident_.activations,
+  cpu::Executor executor(resident_.plan, resident_.pages, resident_.activations,
                          cpu::chosen_kernels(), pool_);
   executor.observe([&](const cpu::PackedLinear& stage, cpu::Rows inputs, int count) {
     poll();

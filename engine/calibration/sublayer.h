@@ -39,7 +39,7 @@ class Sublayer {
 
     BackendConfig config;
     cpu::ResidentPlan plan;
-    std::vector<cpu::KvPool> caches;
+    cpu::PagePool pages;
     cpu::Activations activations;
     size_t bytes;
   };

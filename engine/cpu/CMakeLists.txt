@@ -7,6 +7,8 @@ warpfuse_layer(cpu
     executor.cpp
     kernel_choice.cpp
     packed_matrix.cpp
+    page_pool.cpp
+    recurrence.cpp
     reference_kernels.cpp
     resident_plan.cpp
     sampler.cpp

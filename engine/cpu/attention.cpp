@@ -40,9 +40,12 @@ void merge(std::span<const WeightedSum> parts, float value_scale, std::span<floa
 
 }  // namespace
 
-WeightedSum* allocate_splits(std::span<const HeadShape> layers, int max_rows, Arena& arena) {
+WeightedSum* allocate_splits(const Plan& plan, int max_rows, Arena& arena) {
   int heads = 0;
-  for (const HeadShape& shape : layers) heads = std::max(heads, shape.heads);
+  for (const Stage& stage : plan.stages) {
+    if (const auto* attention = std::get_if<Attention>(&stage))
+      heads = std::max(heads, attention->shape.heads);
+  }
   return arena.allocate<WeightedSum>(size_t{kSplits} * heads * std::min(max_rows, kDecodeRows));
 }
 
@@ -73,19 +76,20 @@ void AttentionStep::run_prompt_rows(std::span<const Row> rows, Rows queries, Row
     const int end = std::min((task % tiles + 1) * kMaxTileRows, per_kv_head);
     for (int next = task % tiles * kMaxTileRows; next < end;) {
       const int32_t* pages = pages_of(rows[next / group()]);
-      std::array<std::span<float>, kMaxTileRows> places;
+      const int first = next;
       std::array<Query, kMaxTileRows> tile;
       std::array<WeightedSum, kMaxTileRows> sums;
       size_t count = 0;
       for (; next < end && pages_of(rows[next / group()]) == pages; ++next, ++count) {
         const int row = next / group();
         const int head = kv_head * group() + next % group();
-        places[count] = head_of(results, row, head);
-        tile[count] = {head_of(queries, row, head).data(), seen_by(rows[row]), &sums[count]};
+        tile[count] = {query_of(queries, row, head), seen_by(rows[row]), &sums[count]};
       }
       attend(std::span(tile).first(count), kv_head, pages);
-      for (size_t index = 0; index < count; ++index)
-        merge({&sums[index], 1}, stage.cache_scales.value, places[index]);
+      for (int each = first; each < next; ++each) {
+        finish({&sums[each - first], 1}, queries, results, each / group(),
+               kv_head * group() + each % group());
+      }
     }
   });
 }
@@ -109,7 +113,7 @@ void AttentionStep::run_generated_rows(std::span<const Row> rows, Rows queries,
       const auto some = std::span(tile).first(std::min(kMaxTileRows, group() - first));
       int head = kv_head * group() + first;
       for (Query& query : some) {
-        query = {head_of(queries, row, head).data(), positions, &splits_of(row, head)[split]};
+        query = {query_of(queries, row, head), positions, &splits_of(row, head)[split]};
         ++head;
       }
       attend(some, kv_head, pages_of(rows[row]));
@@ -117,7 +121,7 @@ void AttentionStep::run_generated_rows(std::span<const Row> rows, Rows queries,
   });
   pool.parallel_for(count, [&](int row) {
     for (int head = 0; head < shape.heads; ++head)
-      merge(splits_of(row, head), stage.cache_scales.value, head_of(results, row, head));
+      finish(splits_of(row, head), queries, results, row, head);
   });
 }
 
@@ -128,6 +132,19 @@ void AttentionStep::attend(std::span<const Query> queries, int kv_head,
                   .pool = &cache,
                   .kv_head = kv_head,
                   .pages = pages});
+}
+
+void AttentionStep::finish(std::span<const WeightedSum> parts, Rows queries, Rows results, int row,
+                           int head) const {
+  const std::span<float> result = head_of(results, row, head);
+  merge(parts, stage.cache_scales.value, result);
+  if (!stage.shape.gated) return;
+  kernels.gate_row(head_of(queries, row, stage.shape.gate(head)).data(), result.data(),
+                   stage.shape.head_size);
+}
+
+const float* AttentionStep::query_of(Rows queries, int row, int head) const {
+  return head_of(queries, row, stage.shape.query(head)).data();
 }
 
 std::span<float> AttentionStep::head_of(Rows heads, int row, int head) const {

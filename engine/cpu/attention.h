@@ -17,8 +17,8 @@ struct Row {
   RowKind kind = RowKind::kPrompt;
 };
 
-// Room for what the splits of some generated rows give, in any of these layers.
-WeightedSum* allocate_splits(std::span<const HeadShape> layers, int max_rows, Arena& arena);
+// Room for what the splits of some generated rows give, in any layer.
+WeightedSum* allocate_splits(const Plan& plan, int max_rows, Arena& arena);
 
 struct AttentionStep {
   const Attention& stage;
@@ -33,9 +33,12 @@ struct AttentionStep {
   void run_prompt_rows(std::span<const Row> rows, Rows queries, Rows results) const;
   void run_generated_rows(std::span<const Row> rows, Rows queries, Rows results) const;
   void attend(std::span<const Query> queries, int kv_head, const int32_t* pages) const;
+  void finish(std::span<const WeightedSum> parts, Rows queries, Rows results, int row,
+              int head) const;
   const int32_t* pages_of(const Row& row) const { return row.tables[cache.group()].data(); }
   Range seen_by(const Row& row) const;
   int group() const { return stage.shape.group(); }
+  const float* query_of(Rows queries, int row, int head) const;
   std::span<float> head_of(Rows heads, int row, int head) const;
 };
 

@@ -9,18 +9,12 @@
 #include "core/host_memory.h"
 #include "cpu/executor.h"
 #include "cpu/sampler.h"
-#include "model/cache_groups.h"
 
 namespace warpfuse::cpu {
 namespace {
 
 // The pool grows by this much at least, and leaves as much to the rest of the machine.
 constexpr size_t kGrowthBytes = size_t{32} << 20;
-
-std::vector<KvPool> place_caches(const Plan& plan, const BackendConfig& config, Arena& arena) {
-  return KvPool::place(plan.caches(), config, arena,
-                       group_caches(plan, config.max_context).group_of);
-}
 
 // All that a step writes, the cache aside.
 struct Scratch {
@@ -49,14 +43,17 @@ class CpuBackend final : public Backend {
         arena_(memory_.data(), memory_.size()),
         pool_(processor.threads),
         plan_(make_resident(plan, config, arena_, &pool_)),
-        caches_(place_caches(plan, config, arena_)),
+        page_pool_(plan, config, arena_),
         scratch_(plan, config, processor, arena_),
-        executor_(plan_, caches_, scratch_.activations, processor.kernels, pool_),
+        executor_(plan_, page_pool_, scratch_.activations, processor.kernels, pool_),
+        kernels_(processor.kernels),
         drop_rows_from_(plan.drop_rows_from()),
         head_(plan.head_stage()),
         kept_values_(plan.dataflow().live_before(drop_rows_from_)),
         vocab_size_(plan.dimensions.vocab_size),
         max_rows_(config.max_rows),
+        state_pages_(config.state_pages),
+        logit_cap_(std::get<Sample>(plan.stages.back()).cap),
         page_limit_(config.pages),
         pages_(config.committed_pages) {}
 
@@ -64,7 +61,7 @@ class CpuBackend final : public Backend {
   // none. So this only asks whether it has.
   int grow(int pages) override {
     if (pages <= pages_) return pages_;
-    const size_t page_bytes = caches_.empty() ? 1 : caches_.front().page_bytes();
+    const size_t page_bytes = std::max<size_t>(page_pool_.page_bytes(), 1);
     const size_t wanted = std::max<size_t>(pages - pages_, kGrowthBytes / page_bytes);
     const size_t spare = std::max(available_host_bytes(), kGrowthBytes) - kGrowthBytes;
     pages_ += static_cast<int>(
@@ -89,7 +86,7 @@ class CpuBackend final : public Backend {
     const std::span<Row> rows = flatten(batch.segments);
     const std::span<const int> wanted = wanted_rows(batch);
     const auto layers = std::span<const ResidentStage>(plan_.stages).first(head_);
-    executor_.run(layers.first(drop_rows_from_), rows);
+    executor_.run(layers.first(drop_rows_from_), rows, batch.segments);
     executor_.keep_rows(rows, wanted, kept_values_);
     executor_.run(layers.subspan(drop_rows_from_), rows.first(wanted.size()));
 
@@ -118,6 +115,7 @@ class CpuBackend final : public Backend {
       if (count + std::ssize(segment.tokens) > max_rows_) {
         fail<std::logic_error>("a batch has more than the ", max_rows_, " rows reserved at load");
       }
+      if (state_pages_ > 0) check_state(segment);
       scratch_.first_rows[segment.slot] = count;
       int position = segment.position;
       for (int32_t token : segment.tokens) {
@@ -126,6 +124,16 @@ class CpuBackend final : public Backend {
       }
     }
     return {scratch_.rows, scratch_.rows + count};
+  }
+
+  void check_state(const Segment& segment) const {
+    const int replayed = segment.position - segment.state.position;
+    if (std::ssize(segment.state.pages) != state_pages_ || segment.guesses > kMaxGuesses ||
+        replayed < 0 || replayed > kMaxGuesses) {
+      fail<std::logic_error>("a segment at position ", segment.position, " with ", segment.guesses,
+                             " guesses cannot continue a state of ", segment.state.pages.size(),
+                             " pages at position ", segment.state.position);
+    }
   }
 
   std::span<const int> wanted_rows(const Batch& batch) {
@@ -145,6 +153,7 @@ class CpuBackend final : public Backend {
       for (int index = lane; index < count; index += lanes) {
         const Output& output = batch.outputs[index];
         const Segment& segment = batch.segments[output.segment];
+        if (logit_cap_ > 0) kernels_.cap_row(logit_cap_, logits[index], vocab_size_);
         if (output.logits != nullptr) {
           std::copy_n(logits[index], vocab_size_, output.logits);
         }
@@ -165,13 +174,16 @@ class CpuBackend final : public Backend {
   Arena arena_;
   ThreadPool pool_;
   ResidentPlan plan_;
-  std::vector<KvPool> caches_;
+  PagePool page_pool_;
   Scratch scratch_;
   Executor executor_;
+  const Kernels& kernels_;
   size_t drop_rows_from_, head_;      // stages
   std::vector<ValueId> kept_values_;  // whose wanted rows go on from the first of those
   int vocab_size_;
   int max_rows_;
+  int state_pages_;
+  float logit_cap_;
   int page_limit_, pages_;
   size_t submitted_ = 0;
   size_t collected_ = 0;
@@ -185,7 +197,7 @@ MemoryUse backend_memory(const Plan& plan, const BackendConfig& config, Processo
   Arena cache;
   Arena scratch;
   make_resident(plan, config, weights, nullptr);
-  place_caches(plan, config, cache);
+  const PagePool pages(plan, config, cache);
   const Scratch counted(plan, config, processor, scratch);
   return {round_up(weights.used(), Arena::kAlignment), cache.used(), scratch.used()};
 }

@@ -14,6 +14,7 @@
 #include "core/host_memory.h"
 #include "core/thread_pool.h"
 #include "cpu/cpu_backend.h"
+#include "cpu/page_pool.h"
 
 namespace warpfuse::cpu {
 namespace {
@@ -77,6 +78,10 @@ class CpuDevice final : public Device {
       best = std::max(best, static_cast<double>(memory.size()) / time.count());
     }
     return best;
+  }
+
+  int state_pages(const Plan& plan, const BackendConfig& config) const override {
+    return cpu::state_pages(plan, config);
   }
 
   MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const override {

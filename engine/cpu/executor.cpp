@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "cpu/product_tasks.h"
+#include "cpu/recurrence.h"
+#include "model/rope_table.h"
 
 namespace warpfuse::cpu {
 namespace {
@@ -32,13 +34,12 @@ std::vector<Rows> allocate_values(const Plan& plan, int rows, int output_rows, A
   return values;
 }
 
-// The most inputs of any Linear that `counts`.
-template <class Predicate>
-int most_inputs(const Plan& plan, Predicate counts) {
+// The most that `width_of` gives for any Linear.
+template <class WidthOf>
+int widest(const Plan& plan, WidthOf width_of) {
   int most = 0;
-  for_each_linear(plan.stages, [&](const Linear& stage) {
-    if (counts(stage)) most = std::max(most, stage.inputs());
-  });
+  for_each_linear(plan.stages,
+                  [&](const Linear& stage) { most = std::max(most, width_of(stage)); });
   return most;
 }
 
@@ -54,10 +55,11 @@ int rows_in_pass(const PackedLinear& stage, std::span<const Row> rows) {
   return count;
 }
 
-// `cos_sin` is [size / 2, {cos, sin}].
-void rotate(const float* cos_sin, float* head, int size) {
-  float* upper = head + size / 2;
-  for (int pair = 0; pair < size / 2; ++pair, cos_sin += 2) {
+void rotate(const PackedRope& packed, int position, float* head, int size) {
+  const int pairs = packed.rope.pairs();
+  const float* cos_sin = packed.table + ptrdiff_t{position} * pairs * 2;
+  float* upper = head + packed.rope.span_in(size) / 2;
+  for (int pair = 0; pair < pairs; ++pair, cos_sin += 2) {
     const float x = head[pair];
     const float y = upper[pair];
     head[pair] = x * cos_sin[0] - y * cos_sin[1];
@@ -70,22 +72,31 @@ void rotate(const float* cos_sin, float* head, int size) {
 Activations::Activations(const Plan& plan, int rows, int output_rows, Arena& arena)
     : values(allocate_values(plan, rows, output_rows, arena)) {
   const int pass_rows = std::min(rows, kProductRows);
-  const auto norms = [](const Linear& stage) { return static_cast<bool>(stage.prologue); };
-  const auto gathers = [](const Linear& stage) { return !stage.encoding.input_order.empty(); };
-  const auto any = [](const Linear& /*stage*/) { return true; };
-  normed = allocate_rows(arena, pass_rows, most_inputs(plan, norms));
-  gathered = allocate_rows(arena, pass_rows, most_inputs(plan, gathers));
-  operands = arena.allocate<std::byte>(operand_bytes(pass_rows, most_inputs(plan, any)));
-  splits = allocate_splits(plan.caches(), rows, arena);
+  const auto norms = [](const Linear& stage) { return stage.prologue ? stage.inputs() : 0; };
+  const auto gathers = [](const Linear& stage) {
+    return static_cast<int>(stage.encoding.input_order.size());
+  };
+  const auto post_norms = [](const Linear& stage) {
+    return stage.post_norm.norm ? stage.outputs() : 0;
+  };
+  normed = allocate_rows(arena, pass_rows, widest(plan, norms));
+  gathered = allocate_rows(arena, pass_rows, widest(plan, gathers));
+  branch = allocate_rows(arena, pass_rows, widest(plan, post_norms));
+  operands = arena.allocate<std::byte>(
+      operand_bytes(pass_rows, widest(plan, std::mem_fn(&Linear::inputs))));
+  splits = allocate_splits(plan, rows, arena);
 }
 
-Executor::Executor(const ResidentPlan& plan, std::span<const KvPool> caches,
-                   const Activations& activations, const Kernels& kernels, ThreadPool& pool)
-    : plan_(plan), caches_(caches), activations_(activations), kernels_(kernels), pool_(pool) {}
+Executor::Executor(const ResidentPlan& plan, const PagePool& pages, const Activations& activations,
+                   const Kernels& kernels, ThreadPool& pool)
+    : plan_(plan), pages_(pages), activations_(activations), kernels_(kernels), pool_(pool) {}
 
-void Executor::run(std::span<const ResidentStage> stages, std::span<const Row> rows) {
+void Executor::run(std::span<const ResidentStage> stages, std::span<const Row> rows,
+                   std::span<const Segment> segments) {
   for (const ResidentStage& stage : stages) {
-    std::visit([&](const auto& each) { run(each, rows); }, stage);
+    std::visit(Overloaded{[&](const PackedRecurrence& each) { run(each, segments); },
+                          [&](const auto& each) { run(each, rows); }},
+               stage);
   }
 }
 
@@ -114,6 +125,7 @@ void Executor::run(const PackedEmbed& stage, std::span<const Row> rows) {
       for (int column = 0; column < stage.tokens.columns; ++column)
         output[column] /= stage.column_scales[column];
     }
+    for (int column = 0; column < stage.tokens.columns; ++column) output[column] *= stage.scale;
     with_element_type(positions.dtype, [&]<class Element>() {
       for (int column = 0; column < positions.columns; ++column) {
         output[column] += widen(*positions.address<Element>(rows[index].position, column));
@@ -126,7 +138,10 @@ void Executor::run(const PackedLinear& stage, std::span<const Row> rows) {
   for (int first = 0, count = 0; first < std::ssize(rows); first += count) {
     count = rows_in_pass(stage, rows.subspan(first));
     const Rows output = value(stage.output).from(first);
-    multiply(stage, quantizes(stage, rows[first]), {first, first + count}, output);
+    const Range pass{first, first + count};
+    multiply(stage, quantizes(stage, rows[first]), pass,
+             stage.post_norm.norm ? activations_.branch : output);
+    if (stage.post_norm.norm) add_normed_branch(stage, pass);
     if (stage.epilogue == Epilogue::kAppendToCache) {
       append_to_cache(stage, rows.subspan(first, count), output);
     }
@@ -134,8 +149,20 @@ void Executor::run(const PackedLinear& stage, std::span<const Row> rows) {
 }
 
 void Executor::run(const Attention& stage, std::span<const Row> rows) {
-  const AttentionStep step{stage, caches_[stage.cache], kernels_, pool_, activations_.splits};
+  const AttentionStep step{stage, pages_.cache(stage.cache), kernels_, pool_, activations_.splits};
   step.run(rows, value(stage.queries), value(stage.output));
+}
+
+void Executor::run(const PackedRecurrence& stage, std::span<const Segment> segments) {
+  const RecurrenceStep step{.stage = stage,
+                            .pages = pages_,
+                            .kernels = kernels_,
+                            .channels = value(stage.channels),
+                            .z = value(stage.z),
+                            .b = value(stage.b),
+                            .a = value(stage.a),
+                            .results = value(stage.output)};
+  step.run(segments, pool_);
 }
 
 // A loop over the rows runs the prologue, and one over the panels the product and its epilogue.
@@ -147,7 +174,7 @@ void Executor::multiply(const PackedLinear& stage, bool quantized, Range rows, R
       .exact = stage.matrix.dtype == DType::kF32,
       .rows = rows.end - rows.begin,
       .operands = activations_.operands,
-      .epilogue = stage.epilogue,
+      .epilogue = stage.post_norm.norm ? Epilogue::kStore : stage.epilogue,
       .activation = stage.activation,
       .aux = stage.aux ? value(*stage.aux).from(rows.begin) : Rows{},
       .y = output,
@@ -179,10 +206,22 @@ void Executor::multiply(const PackedLinear& stage, bool quantized, Range rows, R
   if (observer_) observer_(stage, x, product.rows);
 }
 
+void Executor::add_normed_branch(const PackedLinear& stage, Range rows) {
+  const int width = stage.matrix.rows;
+  pool_.parallel_for(rows.end - rows.begin, [&](int row) {
+    float* branch = activations_.branch[row];
+    const float* residual = value(stage.aux.value())[rows.begin + row];
+    float* output = value(stage.output)[rows.begin + row];
+    kernels_.normalize(stage.post_norm.norm, branch, branch, width);
+    for (int column = 0; column < width; ++column)
+      output[column] = (residual[column] + branch[column]) * stage.post_norm.scale;
+  });
+}
+
 // In place. A task has one KV head and its query heads, for about a panel of the cache's tokens.
 void Executor::append_to_cache(const PackedLinear& stage, std::span<const Row> rows, Rows heads) {
   const CacheWrite& write = stage.cache_write;
-  const KvPool& cache = caches_[write.cache];
+  const KvPool& cache = pages_.cache(write.cache);
   const HeadShape shape = write.shape;
   const int size = shape.head_size;
   const int count = static_cast<int>(rows.size());
@@ -193,30 +232,36 @@ void Executor::append_to_cache(const PackedLinear& stage, std::span<const Row> r
     const int column = (head - write.first_head) * size;
     return column >= 0 && column < stage.matrix.rows ? heads[row] + column : nullptr;
   };
-  const auto rotated = [&](const Norm& norm, int row, int head) {
+  const PackedRope* rope = write.rope ? &plan_.ropes[*write.rope] : nullptr;
+  const auto normed = [&](const Norm& norm, int row, int head) {
     float* elements = head_of(row, head);
-    if (elements == nullptr) return elements;
-    if (norm) kernels_.normalize(norm, elements, elements, size);
-    if (write.rope)
-      rotate(plan_.ropes[*write.rope] + ptrdiff_t{rows[row].position} * size, elements, size);
+    if (elements != nullptr && norm) kernels_.normalize(norm, elements, elements, size);
     return elements;
   };
-  const auto scaled = [&](float* elements, float scale) {
-    if (elements == nullptr || scale == 1) return elements;
-    for (float& element : std::span(elements, size)) element /= scale;
+  const auto rotated = [&](const Norm& norm, int row, int head) {
+    float* elements = normed(norm, row, head);
+    if (elements != nullptr && rope != nullptr) rotate(*rope, rows[row].position, elements, size);
+    return elements;
+  };
+  const auto divided = [&](float* elements, float divisor) {
+    if (elements == nullptr || divisor == 1) return elements;
+    for (float& element : std::span(elements, size)) element /= divisor;
     return elements;
   };
   pool_.parallel_for(shape.kv_heads * row_blocks, [&](int task) {
     const int kv_head = task / row_blocks;
     const int first = task % row_blocks * kPanelRows;
     for (int row = first; row < std::min(first + kPanelRows, count); ++row) {
+      const float factor = rope != nullptr ? query_factor(rope->rope, rows[row].position) : 1;
       for (int member = 0; member < shape.group(); ++member) {
-        rotated(write.query_norm, row, kv_head * shape.group() + member);
+        const int query = shape.query(kv_head * shape.group() + member);
+        divided(rotated(write.query_norm, row, query), 1 / factor);
       }
       kernels_.append(
-          cache, {.key = scaled(rotated(write.key_norm, row, shape.first_key() + kv_head),
-                                write.scales.key),
-                  .value = scaled(head_of(row, shape.first_value() + kv_head), write.scales.value),
+          cache, {.key = divided(rotated(write.key_norm, row, shape.first_key() + kv_head),
+                                 write.scales.key),
+                  .value = divided(normed(write.value_norm, row, shape.first_value() + kv_head),
+                                   write.scales.value),
                   .page = rows[row].tables[cache.group()][rows[row].position / kPageTokens],
                   .token = rows[row].position % kPageTokens,
                   .head = kv_head});

@@ -9,6 +9,7 @@
 #include "core/arena.h"
 #include "core/thread_pool.h"
 #include "cpu/attention.h"
+#include "cpu/page_pool.h"
 #include "cpu/resident_plan.h"
 
 namespace warpfuse::cpu {
@@ -26,16 +27,19 @@ struct Activations {
   // Of the rows in one pass over a matrix.
   Rows normed;
   Rows gathered;  // the inputs of a Linear that takes them in an order of its own
+  Rows branch;    // the results of a Linear that has a post-norm
   std::byte* operands;
   WeightedSum* splits;
 };
 
 class Executor {
  public:
-  Executor(const ResidentPlan& plan, std::span<const KvPool> caches, const Activations& activations,
+  Executor(const ResidentPlan& plan, const PagePool& pages, const Activations& activations,
            const Kernels& kernels, ThreadPool& pool);
 
-  void run(std::span<const ResidentStage> stages, std::span<const Row> rows);
+  // Only a Recurrence needs the segments, whose rows `rows` must be.
+  void run(std::span<const ResidentStage> stages, std::span<const Row> rows,
+           std::span<const Segment> segments = {});
 
   // Moves the `wanted` rows, in ascending order, to the front of `rows` and of some values.
   void keep_rows(std::span<Row> rows, std::span<const int> wanted, std::span<const ValueId> values);
@@ -51,15 +55,18 @@ class Executor {
   void run(const PackedEmbed& stage, std::span<const Row> rows);
   void run(const PackedLinear& stage, std::span<const Row> rows);
   void run(const Attention& stage, std::span<const Row> rows);
+  void run(const PackedRecurrence& stage, std::span<const Segment> segments);
 
   // These take one pass's rows of the batch.
   void multiply(const PackedLinear& stage, bool quantized, Range rows, Rows output);
+  void add_normed_branch(const PackedLinear& stage, Range rows);
   void append_to_cache(const PackedLinear& stage, std::span<const Row> rows, Rows heads);
 
   Rows value(ValueId id) const { return activations_.values[id]; }
+  Rows value(Columns columns) const { return value(columns.value).from(0, columns.first); }
 
   const ResidentPlan& plan_;
-  std::span<const KvPool> caches_;
+  const PagePool& pages_;
   const Activations& activations_;
   const Kernels& kernels_;
   ThreadPool& pool_;

@@ -83,7 +83,7 @@ struct Queries {
 // Attention's backward pass. A score is symmetric in its query and its key, so one kernel takes
 // queries past the keys and keys past the queries, and each gradient has one owner.
 struct GradientTile {
-  using TileRows = float[kMaxTileRows][kMaxHeadSize];
+  using TileRows = float[kMaxTileRows][kSpan];
 
   int rows = 0;
   Range positions[kMaxTileRows];  // of the other side, that each row meets
@@ -104,6 +104,17 @@ struct GradientPass {
   // By query: from the tile's first row on or, if the rows are keys, in whole pages.
   const float* log_sums = nullptr;
   const float* offsets = nullptr;  // the result · its gradient
+};
+
+// The gated delta rule.
+
+// One row of one value head, ready for step 4 of DeltaRule.
+struct DeltaRow {
+  alignas(64) float query[kMaxDeltaHeadSize];
+  float key[kMaxDeltaHeadSize];
+  float value[kMaxDeltaHeadSize];  // with zeros up to a whole panel; it becomes Sᵀq
+  float decay;                     // exp(g)
+  float beta;
 };
 
 // Sampling, as model/sampling.h specifies it.
@@ -132,6 +143,9 @@ struct Kernels {
   void (*normalize)(const Norm& norm, const float* x, float* y, int size);
   void (*activate_row)(Activation activation, const float* x, float* y, int size);
   void (*softmax)(const float* x, float* y, int size);
+  // In place: x × sigmoid(gate), and the cap of Sample.
+  void (*gate_row)(const float* gates, float* x, int size);
+  void (*cap_row)(float cap, float* x, int size);
 
   // Every row of x is prepared, by any threads, and then the panels are multiplied.
   void (*prepare)(const Product& product, int row, const float* x);
@@ -140,6 +154,9 @@ struct Kernels {
   void (*append)(const KvPool& pool, const KvPool::Entry& entry);
   void (*attend)(const Queries& queries);
   void (*add_gradients)(const GradientPass& pass, GradientTile& tile);
+
+  // `state` is Sᵀ, [value_size, key_size].
+  void (*apply_delta_rule)(Panels<float> state, int value_size, std::span<DeltaRow> rows);
 
   Peak (*find_peak)(std::span<const float> scores);
   // The first index from `begin` on with a value of at least `floor`, or else the size.

@@ -1,12 +1,8 @@
 // Where keys and values lie.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
-#include <span>
-#include <vector>
 
-#include "core/arena.h"
 #include "cpu/packed_matrix.h"
 #include "model/backend.h"
 
@@ -25,28 +21,24 @@ class KvPool {
     int head = 0;
   };
 
-  // A view for each layer. Without `group_of`, the layers are all in one cache group.
-  static std::vector<KvPool> place(std::span<const HeadShape> layers, const BackendConfig& config,
-                                   Arena& arena, std::span<const int> group_of = {}) {
-    std::vector<KvPool> pools;
-    std::vector<size_t> group_bytes(layers.size());
-    size_t page_bytes = 0;
-    for (const HeadShape& shape : layers) {
-      const int group = group_of.empty() ? 0 : group_of[pools.size()];
-      pools.push_back(KvPool(shape.head_size, config, group, group_bytes[group]));
-      group_bytes[group] += pools.back().head_bytes_ * shape.kv_heads;
-      page_bytes = std::max(page_bytes, group_bytes[group]);
-    }
-    auto* data = arena.allocate<std::byte>(page_bytes * config.pages);
-    for (KvPool& pool : pools) pool.data_ = data, pool.page_bytes_ = page_bytes;
-    return pools;
-  }
+  // Lies `offset` bytes into each page of a cache group.
+  KvPool(const HeadShape& shape, const BackendConfig& config, int group = 0, size_t offset = 0)
+      : dtype_(config.dtype),
+        fp8_(config.fp8_cache),
+        head_size_(shape.head_size),
+        group_(group),
+        key_bytes_(element_bytes() * kPageTokens * head_size_),
+        head_bytes_(key_bytes_ + element_bytes() * kPageTokens * round_up(head_size_, kPanelRows)),
+        offset_(offset),
+        end_(offset + head_bytes_ * shape.kv_heads) {}
+
+  size_t end_in_page() const { return end_; }
+  void attach(std::byte* pages, size_t page_bytes) { data_ = pages, page_bytes_ = page_bytes; }
 
   // What an entry is rounded to first, and unless the elements are E4m3 their type too.
   DType dtype() const { return dtype_; }
   int head_size() const { return head_size_; }
   int group() const { return group_; }
-  size_t page_bytes() const { return page_bytes_; }
 
   // Calls visit.operator()<Element>() with the type that keys() and values() must be given.
   template <class Visitor>
@@ -68,25 +60,16 @@ class KvPool {
   }
 
  private:
-  KvPool(int head_size, const BackendConfig& config, int group, size_t layer_offset)
-      : dtype_(config.dtype),
-        fp8_(config.fp8_cache),
-        head_size_(head_size),
-        group_(group),
-        key_bytes_(element_bytes() * kPageTokens * head_size),
-        head_bytes_(key_bytes_ + element_bytes() * kPageTokens * round_up(head_size, kPanelRows)),
-        layer_offset_(layer_offset) {}
-
   size_t element_bytes() const { return fp8_ ? sizeof(E4m3) : size_of(dtype_); }
 
   std::byte* start_of(int page, int head) const {
-    return data_ + page * page_bytes_ + layer_offset_ + head * head_bytes_;
+    return data_ + page * page_bytes_ + offset_ + head * head_bytes_;
   }
 
   DType dtype_;
   bool fp8_;
   int head_size_, group_;
-  size_t key_bytes_, head_bytes_, layer_offset_;
+  size_t key_bytes_, head_bytes_, offset_, end_;
   size_t page_bytes_ = 0;
   std::byte* data_ = nullptr;
 };

@@ -88,6 +88,9 @@ struct Panels {
   Element* address(size_t row, size_t column) const {
     return data + (row / kPanelRows * columns + column) * kPanelRows + row % kPanelRows;
   }
+
+  // `row` is the first of a panel.
+  Panels from(size_t row, size_t column) const { return {address(row, column), columns}; }
 };
 
 // Rows of a source, and where the first of them goes in a panel.

@@ -32,7 +32,8 @@ void normalize(const Norm& norm, const float* x, float* y, int size) {
   }
   double squares = 0;
   for (int index = 0; index < size; ++index) squares += (x[index] - mean) * (x[index] - mean);
-  const double scale = 1 / std::sqrt(squares / size + norm.epsilon);
+  const double scale =
+      norm.kind == NormKind::kGain ? 1 : 1 / std::sqrt(squares / size + norm.epsilon);
 
   const auto* gain = reinterpret_cast<const float*>(norm.gain.data);
   const auto* bias = reinterpret_cast<const float*>(norm.bias.data);
@@ -67,6 +68,17 @@ void softmax(const float* x, float* y, int size) {
   for (int index = 0; index < size; ++index) total += std::exp(x[index] - peak);
   for (int index = 0; index < size; ++index) {
     y[index] = static_cast<float>(std::exp(x[index] - peak) / total);
+  }
+}
+
+void gate_row(const float* gates, float* x, int size) {
+  for (int index = 0; index < size; ++index)
+    x[index] = static_cast<float>(x[index] / (1 + std::exp(-double{gates[index]})));
+}
+
+void cap_row(float cap, float* x, int size) {
+  for (float& value : std::span(x, size)) {
+    if (std::isfinite(value)) value = static_cast<float>(cap * std::tanh(double{value} / cap));
   }
 }
 
@@ -224,6 +236,29 @@ void add_gradients(const GradientPass& pass, GradientTile& tile) {
   }
 }
 
+// The gated delta rule.
+
+void apply_delta_rule(Panels<float> state, int value_size, std::span<DeltaRow> rows) {
+  for (DeltaRow& row : rows) {
+    for (int output = 0; output < value_size; ++output) {
+      const auto decayed = [&](int input) {
+        return double{row.decay} * *state.address(output, input);
+      };
+      double recalled = 0;
+      for (int input = 0; input < state.columns; ++input)
+        recalled += decayed(input) * row.key[input];
+      const double delta = row.beta * (row.value[output] - recalled);
+      double result = 0;
+      for (int input = 0; input < state.columns; ++input) {
+        const double updated = decayed(input) + row.key[input] * delta;
+        *state.address(output, input) = static_cast<float>(updated);
+        result += updated * row.query[input];
+      }
+      row.value[output] = static_cast<float>(result);
+    }
+  }
+}
+
 // Sampling.
 
 Peak find_peak(std::span<const float> scores) {
@@ -279,11 +314,14 @@ constinit const Kernels kReferenceKernels{
     .normalize = normalize,
     .activate_row = activate_row,
     .softmax = softmax,
+    .gate_row = gate_row,
+    .cap_row = cap_row,
     .prepare = prepare,
     .multiply = multiply,
     .append = append,
     .attend = attend,
     .add_gradients = add_gradients,
+    .apply_delta_rule = apply_delta_rule,
     .find_peak = find_peak,
     .find_at_least = find_at_least,
     .sum_exponentials = sum_exponentials,

@@ -1,6 +1,7 @@
 #include "cpu/resident_plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "cpu/kernels.h"
 #include "model/rope_table.h"
@@ -79,9 +80,10 @@ class Loader {
   }
 
   PackedEmbed embed(const Embed& stage) {
-    embedding_ = table(stage.tokens, stage.encoding);
-    return {embedding_, stage.positions ? table(stage.positions) : PackedMatrix{},
-            copy(stage.encoding.column_scales), stage.output};
+    const PackedMatrix tokens = table(stage.tokens, stage.encoding);
+    if (embedding_.rows == 0) embedding_ = tokens;
+    return {tokens, stage.positions ? table(stage.positions) : PackedMatrix{},
+            copy(stage.encoding.column_scales), stage.output, stage.scale};
   }
 
   PackedLinear linear(const Linear& stage) {
@@ -95,6 +97,7 @@ class Loader {
                         .activation = stage.activation,
                         .aux = stage.aux,
                         .cache_write = stage.cache_write,
+                        .post_norm = {norm(stage.post_norm.norm), stage.post_norm.scale},
                         .output = stage.output,
                         .input_order = {copy(order), order.size()},
                         .prefill_quantizer = stage.prefill_quantizer};
@@ -102,7 +105,37 @@ class Loader {
         stage.prefill_copy ? matrix(weights, *stage.prefill_copy) : packed.matrix;
     packed.cache_write.query_norm = norm(stage.cache_write.query_norm);
     packed.cache_write.key_norm = norm(stage.cache_write.key_norm);
+    packed.cache_write.value_norm = norm(stage.cache_write.value_norm);
     return packed;
+  }
+
+  PackedRecurrence recurrence(const Recurrence& stage) {
+    const DeltaRule& rule = stage.rule;
+    const DeltaShape shape = rule.shape;
+    const int channels = shape.channels();
+    const auto size = static_cast<float>(shape.key_size);
+    const auto rms_norm = [&](float gain) {
+      const float* gains = generate(shape.key_size, [&](int /*index*/) { return gain; });
+      return Norm{NormKind::kRms, kDeltaEpsilon / size,
+                  TensorView::of_floats(gains, 1, shape.key_size)};
+    };
+    const auto tap = [&](int index) {
+      return rule.convolution.at(index % channels, index / channels);
+    };
+    const auto rate = [&](int head) { return std::exp(rule.a_log.at(0, head)); };
+    return {.shape = shape,
+            .taps = generate(kConvolutionTaps * channels, tap),
+            .decay_rates = generate(shape.value_heads, rate),
+            .dt_bias = floats(rule.dt_bias),
+            .query_norm = rms_norm(1 / size),
+            .key_norm = rms_norm(1 / std::sqrt(size)),
+            .norm = norm(rule.norm),
+            .channels = stage.channels,
+            .z = stage.z,
+            .b = stage.b,
+            .a = stage.a,
+            .first_block = stage.first_block,
+            .output = stage.output};
   }
 
   const float* rope_table(const Rope& rope) {
@@ -140,11 +173,20 @@ class Loader {
     return values;
   }
 
+  template <class ValueAt>
+  const float* generate(int count, const ValueAt& value_at) {
+    auto* values = arena_.allocate<float>(count);
+    for (int index = 0; copies() && index < count; ++index) values[index] = value_at(index);
+    return values;
+  }
+
+  const float* floats(const TensorView& vector) {
+    return generate(static_cast<int>(vector.columns),
+                    [&](int index) { return vector.at(0, index); });
+  }
+
   TensorView vector(const TensorView& source) {
-    if (!source) return {};
-    auto* values = arena_.allocate<float>(source.columns);
-    if (copies()) widen(source, {0, static_cast<int>(source.columns)}, values);
-    return TensorView::of_floats(values, 1, source.columns);
+    return source ? TensorView::of_floats(floats(source), 1, source.columns) : TensorView{};
   }
 
   Norm norm(const Norm& source) {
@@ -154,7 +196,7 @@ class Loader {
   const BackendConfig& config_;
   Arena& arena_;
   ThreadPool* pool_;
-  PackedMatrix embedding_;
+  PackedMatrix embedding_;  // the first, which a head may be tied to
 };
 
 }  // namespace
@@ -163,15 +205,17 @@ ResidentPlan make_resident(const Plan& plan, const BackendConfig& config, Arena&
                            ThreadPool* pool) {
   Loader loader(config, arena, pool);
   ResidentPlan resident;
-  for (const Rope& rope : plan.ropes) resident.ropes.push_back(loader.rope_table(rope));
+  for (const Rope& rope : plan.ropes) resident.ropes.push_back({rope, loader.rope_table(rope)});
 
   std::vector<ResidentStage>& stages = resident.stages;
   for (const Stage& stage : plan.stages) {
-    std::visit(Overloaded{[&](const Embed& embed) { stages.emplace_back(loader.embed(embed)); },
-                          [&](const Linear& linear) { stages.emplace_back(loader.linear(linear)); },
-                          [&](const Attention& attention) { stages.emplace_back(attention); },
-                          [](const Recurrence&) {}, [](const Sample&) {}},
-               stage);
+    std::visit(
+        Overloaded{[&](const Embed& embed) { stages.emplace_back(loader.embed(embed)); },
+                   [&](const Linear& linear) { stages.emplace_back(loader.linear(linear)); },
+                   [&](const Attention& attention) { stages.emplace_back(attention); },
+                   [&](const Recurrence& step) { stages.emplace_back(loader.recurrence(step)); },
+                   [](const Sample&) {}},
+        stage);
   }
   return resident;
 }

@@ -16,9 +16,10 @@ struct PackedEmbed {
   PackedMatrix positions;                // no rows if the model has none
   const float* column_scales = nullptr;  // of `tokens`, as in Encoding; null if it has none
   ValueId output = 0;
+  float scale = 1;
 };
 
-// As a Linear. Its norms, those of the cache write too, view aligned FP32 vectors.
+// As a Linear. All its norms view aligned FP32 vectors.
 struct PackedLinear {
   ValueId input = 0;
   Norm prologue;
@@ -28,16 +29,35 @@ struct PackedLinear {
   Activation activation = Activation::kSilu;
   std::optional<ValueId> aux;
   CacheWrite cache_write;
+  PostNorm post_norm;
   ValueId output = 0;
   std::span<const int32_t> input_order;  // as in Encoding
   RowQuantizer prefill_quantizer;
   PackedMatrix prefill_matrix;  // what prompt rows multiply: `matrix`, or a second copy
 };
 
-using ResidentStage = std::variant<PackedEmbed, PackedLinear, Attention>;
+// As a Recurrence.
+struct PackedRecurrence {
+  DeltaShape shape;
+  const float* taps = nullptr;         // [kConvolutionTaps, channels]
+  const float* decay_rates = nullptr;  // exp(a_log)
+  const float* dt_bias = nullptr;
+  Norm query_norm, key_norm;  // step 2 of DeltaRule, as RMS norms
+  Norm norm;
+  Columns channels, z, b, a;
+  int first_block = 0;
+  ValueId output = 0;
+};
+
+using ResidentStage = std::variant<PackedEmbed, PackedLinear, Attention, PackedRecurrence>;
+
+struct PackedRope {
+  Rope rope;
+  const float* table;  // as model/rope_table.h fills it
+};
 
 struct ResidentPlan {
-  std::vector<const float*> ropes;    // as model/rope_table.h fills them
+  std::vector<PackedRope> ropes;
   std::vector<ResidentStage> stages;  // all but Sample
 };
 

@@ -17,7 +17,7 @@ struct Dimensions {
   int max_positions = 0;
 };
 
-inline constexpr int kMaxHeadSize = 128;
+inline constexpr int kMaxHeadSize = 512;
 
 // Of one attention layer.
 struct HeadShape {

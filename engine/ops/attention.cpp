@@ -17,7 +17,7 @@ void attend_tile(const Cpu& cpu, const AttentionCall& call, const HeadCache& cac
   const auto head_of = [&](int row) { return kv_head * group + (first + row) % group; };
   const auto token_of = [&](int row) { return (first + row) / group; };
 
-  float heads[kMaxTileRows][kMaxHeadSize];
+  float heads[kMaxTileRows][kMaxHeadDim];
   cpu::Query queries[kMaxTileRows];
   cpu::WeightedSum results[kMaxTileRows];
   for (int row = 0; row < count; ++row) {

@@ -11,6 +11,8 @@ using cpu::GradientPass;
 using cpu::GradientTile;
 using cpu::kMaxTileRows;
 
+static_assert(kMaxHeadDim <= cpu::kSpan, "a head fits a GradientTile");
+
 // The arrays of the other side, in its HeadCache.
 constexpr int kHeads = 0;
 constexpr int kPartners = 1;
@@ -50,8 +52,8 @@ class Backward {
   };
 
   void summarize(int head) {
-    float result[kMaxHeadSize];
-    float gradient[kMaxHeadSize];
+    float result[kMaxHeadDim];
+    float gradient[kMaxHeadDim];
     for (int token = 0; token < call_.queries.tokens(); ++token) {
       cpu_.read(call_.log_sums, head, token, &log_sums_[head * pitch_ + token]);
       cpu_.read(call_.results, head, token, result);

@@ -33,6 +33,8 @@ struct LinearCall {
   std::optional<Activation> activation;
 };
 
+inline constexpr int kMaxHeadDim = 128;  // of the attention operation
+
 // [batch, heads, tokens, size]. A head's index runs over the whole batch.
 struct Heads {
   DType dtype = DType::kF32;

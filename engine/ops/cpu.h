@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "core/arena.h"
 #include "core/thread_pool.h"
 #include "cpu/kernels.h"
 #include "ops/calls.h"

@@ -10,14 +10,12 @@ constexpr size_t kHeadCacheBytes = size_t{2} << 20;
 
 int pages_of(const Heads& heads) { return std::max(ceil_div(heads.tokens(), kPageTokens), 1); }
 
-cpu::KvPool place_pool(const Heads& like, int heads, Arena&& arena) {
-  const HeadShape shape{heads, heads, like.size()};
-  return cpu::KvPool::place({&shape, 1}, {.dtype = like.dtype, .pages = pages_of(like)}, arena)
-      .front();
+cpu::KvPool pool_like(const Heads& like, int heads) {
+  return {{heads, heads, like.size()}, {.dtype = like.dtype}};
 }
 
 size_t pool_bytes(const Heads& like, int heads) {
-  return place_pool(like, heads, Arena()).page_bytes() * pages_of(like);
+  return pool_like(like, heads).end_in_page() * pages_of(like);
 }
 
 }  // namespace
@@ -30,8 +28,9 @@ HeadCache::HeadCache(const Cpu& cpu, const Heads& like, int group, int pairs)
           static_cast<int>(ceil_div(kHeadCacheBytes, pool_bytes(like, group * pairs))), groups_)),
       bytes_(pool_bytes(like, capacity_ * group * pairs)),
       memory_(bytes_),
-      pool_(place_pool(like, capacity_ * group * pairs, Arena(memory_.data(), bytes_))),
+      pool_(pool_like(like, capacity_ * group * pairs)),
       pages_(pages_of(like)) {
+  pool_.attach(memory_.data(), pool_.end_in_page());
   std::fill_n(memory_.data(), bytes_, std::byte{0});
   std::iota(pages_.begin(), pages_.end(), 0);
 }
@@ -42,8 +41,8 @@ void HeadCache::fill(int pair, const Heads& keys, const Heads& values) const {
     const int head = part_.begin * group_ + task / pages;
     const int page = task % pages;
     const int first = page * kPageTokens;
-    float key[kMaxHeadSize];
-    float value[kMaxHeadSize];
+    float key[kMaxHeadDim];
+    float value[kMaxHeadDim];
     for (int token = 0; token < std::min(kPageTokens, keys.tokens() - first); ++token) {
       cpu_.read(keys, head, first + token, key);
       cpu_.read(values, head, first + token, value);

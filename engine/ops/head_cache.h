@@ -37,7 +37,7 @@ class HeadCache {
   const int capacity_;  // in groups
   const size_t bytes_;
   const Buffer<std::byte> memory_;
-  const cpu::KvPool pool_;
+  cpu::KvPool pool_;
   std::vector<int32_t> pages_;
   cpu::Range part_;
 };

@@ -1,4 +1,4 @@
-// GELU and SiLU.
+// GELU, SiLU, sigmoid gates and the cap on logits.
 #pragma once
 
 #include "cpu/simd/vectors.h"
@@ -31,6 +31,24 @@ inline Floats activate(Activation activation, Floats x) {
 inline void activate_row(Activation activation, const float* x, float* y, int size) {
   for (int index = 0; index < size; index += kLanes) {
     store_some(activate(activation, load_some(x + index, size - index)), y + index, size - index);
+  }
+}
+
+inline void gate_row(const float* gates, float* x, int size) {
+  for (int index = 0; index < size; index += kLanes) {
+    const int left = size - index;
+    store_some(gated_by_sigmoid(load_some(x + index, left), load_some(gates + index, left)),
+               x + index, left);
+  }
+}
+
+// tanh(u) = (e²ᵘ - 1) / (e²ᵘ + 1)
+inline void cap_row(float cap, float* x, int size) {
+  for (int index = 0; index < size; index += kLanes) {
+    const Floats raw = load_some(x + index, size - index);
+    const Floats power = exponential(raw * (2 / cap));
+    const Floats capped = (power - 1) / (power + 1) * cap;
+    store_some(Floats(magnitude_bits(raw)) < kInfinity ? capped : raw, x + index, size - index);
   }
 }
 

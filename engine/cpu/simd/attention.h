@@ -77,19 +77,22 @@ class QueryTile {
       : queries_(queries),
         each_(each),
         count_(static_cast<int>(each.size())),
-        size_(queries.pool->head_size()),
-        padded_{0, round_up(size_, kPanelRows)} {
+        size_(queries.pool->head_size()) {
+    const Range padded{0, round_up(size_, kPanelRows)};
     with_tile_rows(count_, [&]<int kRows>() { tile_rows_ = kRows; });
     for (int row = 0; row < count_; ++row) {
       for (int index = 0; index < size_; index += kLanes) {
         store(load_some(each[row].head + index, size_ - index) * queries.scale,
-              &heads_[row][index]);
+              &heads_[index / kSpan][row][index % kSpan]);
       }
       each[row].result->peak = std::numeric_limits<float>::lowest();
-      clear(each[row].result->sums, padded_);
+      clear(each[row].result->sums, padded);
       totals_[row] = Floats{};
     }
-    for (int row = count_; row < tile_rows_; ++row) clear(heads_[row], padded_);
+    for (int row = count_; row < tile_rows_; ++row) {
+      for (int first = 0; first < size_; first += kSpan)
+        clear(heads_[first / kSpan][row], whole_panels(span_from(first)));
+    }
   }
 
   void run() {
@@ -102,15 +105,18 @@ class QueryTile {
   }
 
  private:
+  // A head is taken a span at a time. This gives the elements of one, counted from its first.
+  Range span_from(int first) const { return {0, std::min(kSpan, size_ - first)}; }
+
   void add_page(int index, Range tokens) {
     const Range panels = whole_panels(tokens);
-    for (int row = 0; row < tile_rows_; ++row) {
-      clear(weights_[row], panels);
-      clear(page_sums_[row], padded_);
-    }
+    for (int row = 0; row < tile_rows_; ++row) clear(weights_[row], panels);
     const int page = queries_.pages[index];
-    add_cache_product({heads_, weights_, count_},
-                      queries_.pool->keys<Element>(page, queries_.kv_head), panels, {0, size_});
+    const Panels keys = queries_.pool->keys<Element>(page, queries_.kv_head);
+    for (int first = 0; first < size_; first += kSpan) {
+      add_cache_product({heads_[first / kSpan], weights_, count_}, keys.from(0, first), panels,
+                        span_from(first));
+    }
 
     Range seen[kTileRows];
     float decays[kTileRows];
@@ -118,13 +124,17 @@ class QueryTile {
       seen[row] = within_page(each_[row].positions, index);
       decays[row] = online_softmax(row, seen[row]);
     }
-    add_values(queries_.pool->values<Element>(page, queries_.kv_head), seen);
 
-    for (int row = 0; row < count_; ++row) {
-      float* sums = each_[row].result->sums;
-      for (int first = 0; first < size_; first += kLanes) {
-        store(fused(load(sums + first), splat(decays[row]), load(&page_sums_[row][first])),
-              sums + first);
+    const Panels values = queries_.pool->values<Element>(page, queries_.kv_head);
+    for (int first = 0; first < size_; first += kSpan) {
+      const Range elements = span_from(first);
+      sum_values(values.from(first, 0), whole_panels(elements), seen);
+      for (int row = 0; row < count_; ++row) {
+        float* sums = each_[row].result->sums + first;
+        for (int next = 0; next < elements.end; next += kLanes) {
+          store(fused(load(sums + next), splat(decays[row]), load(&page_sums_[row][next])),
+                sums + next);
+        }
       }
     }
   }
@@ -159,14 +169,15 @@ class QueryTile {
   }
 
   // A weight of zero would not hide a NaN, so the tile shares only the tokens that all rows see.
-  void add_values(Panels<Element> values, const Range* seen) {
+  void sum_values(Panels<Element> values, Range elements, const Range* seen) {
+    for (int row = 0; row < tile_rows_; ++row) clear(page_sums_[row], elements);
     Range shared = seen[0];
     for (int row = 1; row < count_; ++row) {
       shared = {std::max(shared.begin, seen[row].begin), std::min(shared.end, seen[row].end)};
     }
     shared.end = std::max(shared.end, shared.begin);
     const auto add = [&](int row, int rows, Range tokens) {
-      add_cache_product({weights_ + row, page_sums_ + row, rows}, values, padded_, tokens);
+      add_cache_product({weights_ + row, page_sums_ + row, rows}, values, elements, tokens);
     };
     for (int row = 0; row < count_; ++row) {
       add(row, 1, {seen[row].begin, std::min(seen[row].end, shared.begin)});
@@ -178,11 +189,10 @@ class QueryTile {
   const Queries& queries_;
   const std::span<const Query> each_;
   const int count_;
-  const int size_;      // of a head
-  const Range padded_;  // its elements, up to whole panels
+  const int size_;  // of a head
   int tile_rows_ = 0;
 
-  alignas(64) float heads_[kTileRows][kSpan];
+  alignas(64) float heads_[kMaxHeadSize / kSpan][kTileRows][kSpan];
   alignas(64) float weights_[kTileRows][kSpan];
   alignas(64) float page_sums_[kTileRows][kSpan];
   Floats totals_[kTileRows];

@@ -12,15 +12,19 @@ inline float mean_of(const float* x, int size) {
   return sum_of(sums) / static_cast<float>(size);
 }
 
-inline void normalize(const Norm& norm, const float* x, float* y, int size) {
-  const float mean = subtracts_mean(norm.kind) ? mean_of(x, size) : 0;
+inline float inverse_deviation(const float* x, int size, float mean, float epsilon) {
   Floats squares{};
   for (int index = 0; index < size; index += kLanes) {
     const Floats centred = load_some(x + index, size - index, mean) - mean;
     squares = fused(centred, centred, squares);
   }
-  const auto scale =
-      static_cast<float>(1 / std::sqrt(double{sum_of(squares)} / size + norm.epsilon));
+  return static_cast<float>(1 / std::sqrt(double{sum_of(squares)} / size + epsilon));
+}
+
+inline void normalize(const Norm& norm, const float* x, float* y, int size) {
+  const float mean = subtracts_mean(norm.kind) ? mean_of(x, size) : 0;
+  const float scale =
+      norm.kind == NormKind::kGain ? 1 : inverse_deviation(x, size, mean, norm.epsilon);
 
   const auto* gain = reinterpret_cast<const float*>(norm.gain.data);
   const auto* bias = reinterpret_cast<const float*>(norm.bias.data);

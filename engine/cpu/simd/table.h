@@ -4,6 +4,7 @@
 #include "cpu/simd/attention.h"
 #include "cpu/simd/attention_gradients.h"
 #include "cpu/simd/conversion.h"
+#include "cpu/simd/delta_rule.h"
 #include "cpu/simd/norm.h"
 #include "cpu/simd/product.h"
 #include "cpu/simd/sampling.h"
@@ -20,11 +21,14 @@ constexpr Kernels table_named(const char* name) {
       .normalize = normalize,
       .activate_row = activate_row,
       .softmax = softmax,
+      .gate_row = gate_row,
+      .cap_row = cap_row,
       .prepare = prepare,
       .multiply = multiply,
       .append = append,
       .attend = attend,
       .add_gradients = add_gradients,
+      .apply_delta_rule = apply_delta_rule,
       .find_peak = find_peak,
       .find_at_least = find_at_least,
       .sum_exponentials = sum_exponentials,
