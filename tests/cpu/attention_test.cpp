@@ -23,9 +23,9 @@ class Cache {
   Cache(const Kernels& kernels, const BackendConfig& config, int size, Range written)
       : kernels_(kernels),
         size_(size),
-        memory_(size_t{1} << 20),
-        arena_(memory_.data(), memory_.size()),
-        pool_(KvPool::place(std::array{HeadShape{1, 1, size}}, config, arena_).front()) {
+        memory_(config.pages * KvPool({1, 1, size}, config).end_in_page()),
+        pool_({1, 1, size}, config) {
+    pool_.attach(memory_.data(), pool_.end_in_page());
     std::memset(memory_.data(), 0xff, memory_.size());
     const std::vector<float> values = normal_values(2 * kTokens * size);
     for (int position = written.begin; position < written.end; ++position) {
@@ -58,7 +58,6 @@ class Cache {
   const Kernels& kernels_;
   int size_;
   HostMemory memory_;
-  Arena arena_;
   KvPool pool_;
 };
 
@@ -68,7 +67,8 @@ TEST_P(CachedAttention, GivesEachQueryWhatItGetsAloneAmongNaNs) {
   const std::pair<BackendConfig, int> caches[] = {{cache_of(DType::kF16), 64},
                                                   {cache_of(DType::kBF16), 18},
                                                   {cache_of(DType::kF32), 128},
-                                                  {cache_of(DType::kBF16, /*fp8=*/true), 42}};
+                                                  {cache_of(DType::kBF16, /*fp8=*/true), 42},
+                                                  {cache_of(DType::kF16), 330}};
   for (const auto& [config, size] : caches) {
     const Cache whole(kernels(), config, size, {0, kTokens});
     for (const auto& [first, count, window] :
@@ -142,8 +142,9 @@ TEST_P(CachedAttention, NormsAgreeWithTheReference) {
     const std::vector<float> gain = normal_values(size + 1);
     const TensorView view{DType::kF32, reinterpret_cast<const std::byte*>(gain.data()), 1, size,
                           size};
-    for (const Norm& norm :
-         {Norm{NormKind::kRms, 1e-5F, view}, {NormKind::kLayer, 1e-5F, view, view}}) {
+    for (const Norm& norm : {Norm{NormKind::kRms, 1e-5F, view},
+                             {NormKind::kGain, 0, view},
+                             {NormKind::kLayer, 1e-5F, view, view}}) {
       std::vector<float> fast = x;
       std::vector<float> exact(size);
       kernels().normalize(norm, fast.data(), fast.data(), size);

@@ -26,6 +26,8 @@ constexpr Sizes kSize{.vocab_size = 37,
                       .max_positions = 256};
 constexpr int kTokens = 200;
 
+Recipe recurrent_recipe() { return qwen35_like(kSize, {2, 4, 24, 40}, 2); }
+
 BackendConfig config_for(DType dtype) {
   return {.dtype = dtype, .max_context = 256, .slots = 2, .pages = 4, .max_rows = 256};
 }
@@ -52,9 +54,17 @@ void expect_float64_logits(const ModelSpec& spec, const WeightRecipe& weights,
 TEST(CpuDevice, ReferenceMatchesAFloat64ModelThatSharesNoCodeWithIt) {
   const Recipe rarer{
       .sizes = kSize, .activation = Activation::kGeluErf, .ropes = 2, .other_biases = true};
+  const Recipe partial{.sizes = kSize, .ropes = 2, .rotaries = {{.span = 10}, {12, 4}}};
+  const Recipe growing{.sizes = kSize, .query_period = 30};
+  const Recipe gemma4 = gemma4_like(kSize, 9, {2, 2, 18}, {2, 1, 140});
+  Recipe shared = gemma4;
+  shared.sizes.layers = 4;
+  shared.shared_layers = 2;
+  shared.input_size = 10;
   int index = 0;
-  for (const Recipe& recipe : {gpt2_like(kSize), llama_like(kSize), qwen2_like(kSize, {9, 150}),
-                               qwen3_like(kSize), rarer}) {
+  for (const Recipe& recipe :
+       {gpt2_like(kSize), llama_like(kSize), qwen2_like(kSize, {9, 150}), qwen3_like(kSize), rarer,
+        partial, growing, gemma4, shared, recurrent_recipe()}) {
     SCOPED_TRACE(testing::Message() << "recipe " << index++);
     const ModelSpec spec = random_model(recipe);
     expect_float64_logits(spec, {}, spec);
@@ -104,7 +114,7 @@ TEST(CpuDevice, ReferenceMatchesFloat64OnWeightsQuantisedAtLoad) {
 }
 
 TEST(CpuDevice, ThreadCountChangesNoBit) {
-  const ModelSpec spec = random_model(qwen3_like(kSize));
+  const ModelSpec spec = random_model(recurrent_recipe());
   const std::pair<DType, WeightRecipe> loads[] = {
       {DType::kF32, {}}, {DType::kF16, {}}, {DType::kBF16, {}}, {DType::kF16, {QuantType::kInt4}}};
   for (const cpu::Kernels* kernels : {&cpu::chosen_kernels(), &cpu::kReferenceKernels}) {
@@ -128,6 +138,30 @@ TEST(CpuDevice, PrecisionSetsTheSizeOfMatricesAndCache) {
   // The layers, and an embedding and a head whose 257 rows fill 9 panels.
   const size_t weights = 2 * 64 * (128 + 64 + 3 * 128) + 2 * 64 * 288;
   EXPECT_EQ(wide.weight_bytes - narrow.weight_bytes, 2 * weights);
+}
+
+TEST(CpuDevice, AStateTakesTheFewestPagesThatTheCacheHasRoomIn) {
+  const auto device = open_cpu_device(1);
+  BackendConfig config = config_for(DType::kF16);
+  const auto page_bytes = [&](const Recipe& recipe, int expected_pages) {
+    const ModelSpec spec = random_model(recipe);
+    const Plan plan = make_plan(spec);
+    config.state_pages = device->state_pages(plan, config);
+    EXPECT_EQ(config.state_pages, expected_pages);
+    return device->memory_for(plan, config).kv_cache_bytes / config.pages;
+  };
+  // A block has S, padded to 64 values, and the ring.
+  constexpr size_t kBlockBytes = round_up(4 * (24 * 64 + kKeptInputs * (24 + 24 + 40 + 2)), 64);
+  constexpr size_t kHeadBytes = 2 * kPageTokens * (18 + 32);
+  Recipe recipe = recurrent_recipe();
+  recipe.sizes.kv_heads = 4;
+  EXPECT_EQ(page_bytes(recipe, 2), 4 * kHeadBytes) << "three of the four blocks fit";
+  recipe.sizes.kv_heads = 1;
+  EXPECT_EQ(page_bytes(recipe, 4), kBlockBytes) << "not even one fits";
+  recipe.attention_period = 3;
+  EXPECT_EQ(page_bytes(recipe, 8), kBlockBytes) << "without a cache";
+  recipe.attention_period = 1;
+  EXPECT_EQ(page_bytes(recipe, 0), 2 * kHeadBytes) << "without a state";
 }
 
 TEST(CpuDevice, DescribesItself) {

@@ -1,6 +1,7 @@
 #include "cpu/float64_model.h"
 
 #include <cmath>
+#include <complex>
 #include <numbers>
 #include <numeric>
 
@@ -54,55 +55,120 @@ Heads split(const Vector& x, int head_size) {
   return heads;
 }
 
+void scale(Vector& x, double factor) {
+  for (double& value : x) value *= factor;
+}
+
+double sigmoid(double x) { return (1 + std::tanh(x / 2)) / 2; }
+
 void rotate(const Rope& rope, int position, Vector& head) {
-  const Vector old = head;
-  const size_t half = head.size() / 2;
-  for (size_t index = 0; index < head.size(); ++index) {
-    const double angle = static_cast<float>(position) * rope.inverse_frequencies[index % half];
-    const double partner = index < half ? -old[index + half] : old[index - half];
-    head[index] = rope.magnitude * (old[index] * std::cos(angle) + partner * std::sin(angle));
+  const size_t half = (rope.span == 0 ? head.size() : rope.span) / 2;
+  for (size_t pair = 0; pair < rope.inverse_frequencies.size(); ++pair) {
+    const double angle = static_cast<float>(position) * rope.inverse_frequencies[pair];
+    const std::complex turned =
+        std::complex(head[pair], head[pair + half]) * std::polar<double>(rope.magnitude, angle);
+    head[pair] = turned.real();
+    head[pair + half] = turned.imag();
   }
 }
 
+// What a layer keeps of the rows so far.
 struct Past {
-  Heads keys, values;
+  std::vector<Heads> keys, values;  // by position
+  std::vector<Vector> channels;     // by position, before the convolution
+  std::vector<Heads> states;        // [value head][value][key]
 };
 
-Vector attention(const ModelSpec& spec, const LayerSpec& layer, const Vector& x,
-                 std::vector<Past>& past) {
+Vector attention(const ModelSpec& spec, const LayerSpec& layer, const Vector& x, int position,
+                 Past& past) {
   const HeadShape size = layer.heads;
-  const int position = static_cast<int>(past.size());
-  const auto heads_of = [&](const Projection& projection, const Norm& norm) {
-    Heads heads = split(projected(projection, x), size.head_size);
-    for (Vector& head : heads) {
-      head = normed(norm, head);
-      if (layer.rope) rotate(spec.ropes[*layer.rope], position, head);
-    }
-    return heads;
+  const auto heads_of = [&](const Projection& part) {
+    return split(projected(part, x), size.head_size);
   };
-  const Heads queries = heads_of(layer.query, layer.query_norm);
-  past.push_back(
-      {heads_of(layer.key, layer.key_norm), split(projected(layer.value, x), size.head_size)});
+  const auto rotated = [&](const Norm& norm, Vector head) {
+    head = normed(norm, head);
+    if (layer.rope) rotate(spec.ropes[*layer.rope], position, head);
+    return head;
+  };
+  if (!layer.cache_of) {
+    for (Vector& key : past.keys.emplace_back(heads_of(layer.key)))
+      key = rotated(layer.key_norm, key);
+    for (Vector& value : past.values.emplace_back(heads_of(layer.value)))
+      value = normed(layer.value_norm, value);
+  }
 
+  const Heads queries = heads_of(layer.query);
+  auto next = queries.begin();
   Vector joined;
   for (int head = 0; head < size.heads; ++head) {
+    Vector query = rotated(layer.query_norm, *next++);
+    if (layer.rope) {
+      const Rope& rope = spec.ropes[*layer.rope];
+      scale(query,
+            1 + rope.query_beta * std::log(1 + std::floor(1.0 * position / rope.query_period)));
+    }
     const int source = head * size.kv_heads / size.heads;
     Vector sum(size.head_size);
     double total = 0;
     for (int seen = 0; seen <= position; ++seen) {
       if (layer.window != 0 && position - seen >= layer.window) continue;
-      const double weight =
-          std::exp(layer.attention_scale * dot(queries[head], past[seen].keys[source]));
-      add(sum, past[seen].values[source], weight);
+      const double weight = std::exp(layer.attention_scale * dot(query, past.keys[seen][source]));
+      add(sum, past.values[seen][source], weight);
       total += weight;
     }
-    for (const double value : sum) joined.push_back(value / total);
+    const Vector gate = size.gated ? *next++ : Vector(sum.size(), INFINITY);
+    for (size_t index = 0; index < sum.size(); ++index)
+      joined.push_back(sum[index] / total * sigmoid(gate[index]));
   }
   return projected(layer.output, joined);
 }
 
+Vector convolved(const TensorView& taps, const std::vector<Vector>& rows) {
+  Vector result(taps.rows);
+  for (int channel = 0; channel < taps.rows; ++channel) {
+    double sum = 0;
+    for (int ago = 0; ago < std::min(taps.columns, std::ssize(rows)); ++ago)
+      sum += taps.at(channel, taps.columns - 1 - ago) * rows.rbegin()[ago][channel];
+    result[channel] = sum * sigmoid(sum);
+  }
+  return result;
+}
+
+Vector delta_rule(const LayerSpec& layer, const Vector& x, Past& past) {
+  const LinearAttention& parts = *layer.linear_attention;
+  const DeltaRule& rule = parts.rule;
+  const auto [key_heads, value_heads, key_size, value_size] = rule.shape;
+  past.channels.push_back(projected(parts.channels, x));
+  past.states.resize(value_heads, Heads(value_size, Vector(key_size)));
+  const Vector channels = convolved(rule.convolution, past.channels);
+  const auto first_value = channels.begin() + 2 * key_heads * key_size;
+  Heads queries_and_keys = split({channels.begin(), first_value}, key_size);
+  for (Vector& head : queries_and_keys) scale(head, 1 / std::sqrt(dot(head, head) + 1e-6));
+  const Heads values = split({first_value, channels.end()}, value_size);
+  const Vector a = projected(parts.a, x);
+  const Vector b = projected(parts.b, x);
+
+  Vector joined;
+  for (int head = 0; head < value_heads; ++head) {
+    const int source = head * key_heads / value_heads;
+    const Vector& key = queries_and_keys[key_heads + source];
+    const double decay = std::pow(sigmoid(-a[head] - rule.dt_bias.at(0, head)),
+                                  std::exp(double{rule.a_log.at(0, head)}));
+    Vector output;
+    for (Vector& column : past.states[head]) {
+      scale(column, decay);
+      add(column, key, sigmoid(b[head]) * (values[head][output.size()] - dot(column, key)));
+      output.push_back(dot(column, queries_and_keys[source]) / std::sqrt(key_size));
+    }
+    for (const double value : normed(rule.norm, output)) joined.push_back(value);
+  }
+  const Vector z = projected(parts.z, x);
+  for (size_t index = 0; index < z.size(); ++index) joined[index] *= z[index] * sigmoid(z[index]);
+  return projected(layer.output, joined);
+}
+
 double activated(Activation activation, double x) {
-  if (activation == Activation::kSilu) return x * (1 + std::tanh(x / 2)) / 2;
+  if (activation == Activation::kSilu) return x * sigmoid(x);
   if (activation == Activation::kGeluErf) return x * std::erfc(-x / std::numbers::sqrt2) / 2;
   return x / (1 + std::exp(-std::sqrt(8 / std::numbers::pi) * (x + 0.044715 * std::pow(x, 3))));
 }
@@ -119,20 +185,41 @@ Vector mlp(const LayerSpec& layer, const Vector& x) {
   return projected(layer.down, hidden);
 }
 
+Vector input_branch(const LayerSpec& layer, int32_t token, const Vector& embedded,
+                    const Vector& x) {
+  const LayerInput& input = *layer.input;
+  Vector hidden = normed(input.norm, projected(input.projection, embedded));
+  add(hidden, row_of(input.embedding, token), input.embedding_scale);
+  const Vector gate = projected(input.gate, x);
+  for (size_t index = 0; index < gate.size(); ++index)
+    hidden[index] *= activated(layer.activation, gate[index]);
+  return normed(input.output_norm, projected(input.output, hidden));
+}
+
 }  // namespace
 
 std::vector<Vector> float64_logits(const ModelSpec& spec, const std::vector<int32_t>& tokens) {
-  std::vector<std::vector<Past>> pasts(spec.layers.size());
+  std::vector<Past> pasts(spec.layers.size());
   std::vector<Vector> logits;
   for (int position = 0; position < std::ssize(tokens); ++position) {
     Vector x = row_of(spec.token_embedding, tokens[position]);
+    scale(x, spec.embedding_scale);
     if (spec.position_embedding) add(x, row_of(spec.position_embedding, position));
-    for (size_t index = 0; index < spec.layers.size(); ++index) {
+    const Vector embedded = x;
+    for (int index = 0; index < std::ssize(spec.layers); ++index) {
       const LayerSpec& layer = spec.layers[index];
-      add(x, attention(spec, layer, normed(layer.attention_norm, x), pasts[index]));
-      add(x, mlp(layer, normed(layer.mlp_norm, x)));
+      Past& past = pasts[layer.cache_of.value_or(index)];
+      const Vector input = normed(layer.attention_norm, x);
+      add(x, normed(layer.attention_post_norm,
+                    layer.linear_attention ? delta_rule(layer, input, past)
+                                           : attention(spec, layer, input, position, past)));
+      add(x, normed(layer.mlp_post_norm, mlp(layer, normed(layer.mlp_norm, x))));
+      if (layer.input) add(x, input_branch(layer, tokens[position], embedded, x));
+      scale(x, layer.residual_scale);
     }
-    logits.push_back(projected(spec.head, normed(spec.final_norm, x)));
+    for (double& logit : logits.emplace_back(projected(spec.head, normed(spec.final_norm, x)))) {
+      if (spec.logit_cap > 0) logit = spec.logit_cap * std::tanh(logit / spec.logit_cap);
+    }
   }
   return logits;
 }

@@ -28,8 +28,14 @@ Driver::Driver(const Device& device, const ModelSpec& spec, const BackendConfig&
 Driver::Driver(const Device& device, const Plan& plan, BackendConfig config)
     : vocab_size_(plan.dimensions.vocab_size),
       groups_(group_caches(plan, config.max_context)),
-      sequences_(config.slots),
-      free_pages_(config.pages) {
+      state_pages_(device.state_pages(plan, config)),
+      sequences_(config.slots) {
+  constexpr int kSnapshots = 8;
+  const bool committed = config.committed_pages == config.pages;
+  config.state_pages = state_pages_;
+  config.pages += (config.slots + kSnapshots) * ceil_div(state_pages_, groups_.count());
+  if (committed) config.committed_pages = config.pages;
+  free_pages_.resize(config.pages);
   config.pages *= groups_.count();
   config.committed_pages *= groups_.count();
   backend_ = device.load(plan, config);
@@ -47,7 +53,9 @@ void Driver::counting(const Call& call) {
 void Driver::open(int slot, const SamplerSettings& settings, const std::vector<TokenBias>& biases,
                   const std::vector<int32_t>& prompt, const std::vector<int32_t>& generated) {
   const Sequence old = std::exchange(sequences_.at(slot), {});
-  free_pages_.insert(free_pages_.end(), old.pages.begin(), old.pages.end());
+  // In this order, the next state starts on pages that held keys and values, and the reverse.
+  free_pages_.insert(free_pages_.end(), old.state_pages.begin(), old.state_pages.end());
+  free_pages_.insert(free_pages_.end(), old.pages.begin() + old.borrowed, old.pages.end());
   counting([&] { backend_->open(slot, settings, biases, prompt, generated); });
 }
 
@@ -56,19 +64,69 @@ void Driver::place(int slot, const std::vector<int32_t>& pages, int position) {
   sequences_.at(slot) = {position, pages};
 }
 
+void Driver::resume(int slot, int from_slot, int position) {
+  const Sequence& from = sequences_.at(from_slot);
+  const int pages = position / kPageTokens;
+  sequences_.at(slot) = {.position = position,
+                         .pages = {from.pages.begin(), from.pages.begin() + pages},
+                         .borrowed = pages,
+                         .absorbed = position,
+                         .source = from.snapshots.at(position)};
+}
+
+bool Driver::takes_prompt_rows(int slot) const {
+  const Sequence& sequence = sequences_.at(slot);
+  return !recurrent() || (!sequence.generating && sequence.position % kChunkTokens == 0);
+}
+
+int32_t Driver::take_page() {
+  if (free_pages_.empty()) fail<std::logic_error>("the test needs a larger pool of pages");
+  const int32_t page = free_pages_.back();
+  free_pages_.pop_back();
+  return page;
+}
+
+void Driver::grow_to(int32_t page) {
+  const int needed = (page + 1) * groups_.count();
+  if (backend_->grow(needed) < needed) fail<DeviceError>("no memory for ", needed, " pages");
+}
+
+std::vector<int32_t> Driver::take_state(Sequence& sequence) {
+  std::vector<int32_t> pages;
+  for (int index = 0; index < state_pages_; ++index) {
+    if (index % groups_.count() == 0) grow_to(sequence.state_pages.emplace_back(take_page()));
+    pages.push_back(sequence.state_pages.back() * groups_.count() + index % groups_.count());
+  }
+  return pages;
+}
+
+RecurrentState Driver::state_for(const Feed& feed, Sequence& sequence) {
+  if (!recurrent()) return {};
+  if (sequence.state.empty()) {
+    sequence.state = take_state(sequence);
+  } else {
+    sequence.source.clear();
+  }
+  sequence.due.clear();
+  for (const int position : feed.snapshots)
+    sequence.due.push_back({position, sequence.snapshots[position] = take_state(sequence)});
+  return {sequence.state, sequence.absorbed, sequence.source, sequence.due};
+}
+
 Segment Driver::extend(const Feed& feed) {
   Sequence& sequence = sequences_.at(feed.slot);
   const int first = sequence.position;
+  if (feed.kind == RowKind::kPrompt && !takes_prompt_rows(feed.slot))
+    fail<std::logic_error>("a recurrent state takes no prompt rows at position ", first);
+  const RecurrentState state = state_for(feed, sequence);
   sequence.position += static_cast<int>(feed.tokens.size());
-  while (std::ssize(sequence.pages) * kPageTokens < sequence.position) {
-    if (free_pages_.empty()) fail<std::logic_error>("the test needs a larger pool of pages");
-    sequence.pages.push_back(free_pages_.back());
-    free_pages_.pop_back();
-  }
-  const int needed = (std::ranges::max(sequence.pages) + 1) * groups_.count();
-  if (backend_->grow(needed) < needed) fail<DeviceError>("no memory for ", needed, " pages");
+  sequence.absorbed = sequence.position - feed.guesses;
+  sequence.generating = feed.kind == RowKind::kGenerated;
+  while (std::ssize(sequence.pages) * kPageTokens < sequence.position)
+    sequence.pages.push_back(take_page());
+  grow_to(std::ranges::max(sequence.pages));
   sequence.tables = tables_of(sequence.pages, first);
-  return {feed.slot, feed.kind, first, feed.tokens, sequence.tables};
+  return {feed.slot, feed.kind, first, feed.tokens, sequence.tables, feed.guesses, state};
 }
 
 std::vector<PageTable> Driver::tables_of(const std::vector<int32_t>& pages, int first_row) const {

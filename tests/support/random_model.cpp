@@ -61,6 +61,8 @@ class Builder {
     return result;
   }
 
+  Norm rms_norm(int size) { return norm(NormKind::kRms, size); }
+
   Matrix matrix(int outputs, int inputs, const Coding& coding, bool transposed) {
     if (coding.format.quantized()) {
       StoredCodes::Header header{outputs, inputs, coding.format, {}, coding.declared_inputs};
@@ -93,25 +95,76 @@ class Builder {
                                        : static_cast<int>(recipe_.layer_sizes.size());
   }
 
-  LayerSpec layer(int index) {
+  void add_attention(int index, LayerSpec& layer) {
     const Sizes size = sizes_of_layer(index);
     const int query_width = size.heads * size.head_size;
     const int key_width = size.kv_heads * size.head_size;
-    LayerSpec layer{.heads = {size.heads, size.kv_heads, size.head_size}};
-    layer.attention_norm = norm(recipe_.norm, size.hidden_size);
-    layer.query = projection(query_width, size.hidden_size, recipe_.qkv_biases);
-    layer.key = projection(key_width, size.hidden_size, recipe_.qkv_biases);
-    layer.value = projection(key_width, size.hidden_size, recipe_.qkv_biases);
-    layer.output = projection(size.hidden_size, query_width, recipe_.other_biases);
-    if (recipe_.head_norms) {
-      layer.query_norm = norm(NormKind::kRms, size.head_size);
-      layer.key_norm = norm(NormKind::kRms, size.head_size);
+    layer.heads = {size.heads, size.kv_heads, size.head_size, recipe_.output_gates};
+    layer.window = window_of(index);
+    for (int earlier = 0; index >= cached_layers() && earlier < cached_layers(); ++earlier) {
+      if (window_of(earlier) == layer.window) layer.cache_of = earlier;
     }
+    layer.query =
+        projection(layer.heads.first_key() * size.head_size, size.hidden_size, recipe_.qkv_biases);
+    if (!layer.cache_of) {
+      layer.key = projection(key_width, size.hidden_size, recipe_.qkv_biases);
+      layer.value = projection(key_width, size.hidden_size, recipe_.qkv_biases);
+    }
+    layer.output = projection(size.hidden_size, query_width, recipe_.other_biases);
+    if (recipe_.head_norms) layer.query_norm = rms_norm(size.head_size);
+    if (recipe_.head_norms && !layer.cache_of) layer.key_norm = rms_norm(size.head_size);
+    if (recipe_.value_norms && !layer.cache_of) layer.value_norm = rms_norm(size.head_size);
     if (recipe_.ropes > 0) layer.rope = index % ropes();
     // Sharper than usual, so that single keys matter in a long context.
     layer.attention_scale =
         static_cast<float>((1.75 - 0.25 * (index % 2)) / std::sqrt(size.head_size));
-    if (!recipe_.windows.empty()) layer.window = recipe_.windows[index % recipe_.windows.size()];
+  }
+
+  void add_recurrence(LayerSpec& layer) {
+    const DeltaShape shape = recipe_.delta;
+    const int hidden_size = recipe_.sizes.hidden_size;
+    auto& [rule, channels, z, b, a] = layer.linear_attention.emplace();
+    channels = projection(shape.channels(), hidden_size, /*biased=*/false);
+    z = projection(shape.outputs(), hidden_size, /*biased=*/false);
+    for (Projection* part : {&b, &a}) {
+      *part = projection(shape.value_heads, hidden_size, /*biased=*/false);
+      part->quantizable = false;
+    }
+    layer.output = projection(hidden_size, shape.outputs(), recipe_.other_biases);
+    rule = {.shape = shape,
+            .convolution = random(shape.channels(), kConvolutionTaps, 0.5),
+            .a_log = zeros(recipe_.stored, 1, shape.value_heads),
+            .dt_bias = random(1, shape.value_heads, 0.5),
+            .norm = rms_norm(shape.value_size)};
+    // Some heads remember hundreds of rows. Others forget so fast that the decay of a whole chunk
+    // is below the range of FP32.
+    constexpr float kRateLogs[] = {-6, -3, 1.5F, -4.5F, -1};
+    for (int head = 0; head < shape.value_heads; ++head)
+      set_element(rule.a_log, 0, head, kRateLogs[delta_heads_++ % std::size(kRateLogs)]);
+    rule.norm.epsilon /= static_cast<float>(shape.key_size);  // as the squares of Sᵀq are
+  }
+
+  LayerInput input(int index) {
+    const Sizes& size = recipe_.sizes;
+    const int width = recipe_.input_size;
+    if (!input_tables_) input_tables_ = random(size.vocab_size, size.layers * width, 0.25);
+    return {.embedding = input_tables_.slice_columns(int64_t{index} * width, width),
+            .embedding_scale = 3,
+            .projection = projection(width, size.hidden_size, /*biased=*/false),
+            .norm = rms_norm(width),
+            .gate = projection(width, size.hidden_size, /*biased=*/false),
+            .output = projection(size.hidden_size, width, /*biased=*/false),
+            .output_norm = rms_norm(size.hidden_size)};
+  }
+
+  LayerSpec layer(int index) {
+    const Sizes size = sizes_of_layer(index);
+    LayerSpec layer{.attention_norm = norm(recipe_.norm, size.hidden_size)};
+    if (recipe_.delta.value_heads > 0 && (index + 1) % recipe_.attention_period != 0) {
+      add_recurrence(layer);
+    } else {
+      add_attention(index, layer);
+    }
     layer.mlp_norm = norm(recipe_.norm, size.hidden_size);
     if (recipe_.gated) {
       layer.gate = projection(size.mlp_size, size.hidden_size, recipe_.other_biases);
@@ -119,6 +172,12 @@ class Builder {
     layer.up = projection(size.mlp_size, size.hidden_size, recipe_.other_biases);
     layer.down = projection(size.hidden_size, size.mlp_size, recipe_.other_biases);
     layer.activation = recipe_.activation;
+    if (recipe_.post_norms) {
+      layer.attention_post_norm = rms_norm(size.hidden_size);
+      layer.mlp_post_norm = rms_norm(size.hidden_size);
+    }
+    if (recipe_.residual_scales) layer.residual_scale = index % 2 == 0 ? 0.625F : 0.75F;
+    if (recipe_.input_size > 0) layer.input = input(index);
     if (recipe_.outlier_inputs) {
       make_outliers(layer.attention_norm, {layer.query, layer.key, layer.value});
       make_outliers(layer.mlp_norm, {layer.gate, layer.up});
@@ -131,7 +190,9 @@ class Builder {
     const Sizes& size = recipe_.sizes;
     ModelSpec spec{.dimensions = {size.vocab_size, size.hidden_size, size.max_positions},
                    .stored_dtype = recipe_.stored,
-                   .storage = storage_};
+                   .storage = storage_,
+                   .embedding_scale = recipe_.embedding_scale,
+                   .logit_cap = recipe_.logit_cap};
     const double deviation = recipe_.tied ? 1 / std::sqrt(size.hidden_size) : 1;
     spec.token_embedding = random(size.vocab_size, size.hidden_size, deviation);
     if (recipe_.ropes == 0) {
@@ -147,10 +208,20 @@ class Builder {
   }
 
  private:
+  int cached_layers() const { return recipe_.sizes.layers - recipe_.shared_layers; }
+
+  int window_of(int index) const {
+    return recipe_.windows.empty() ? 0 : recipe_.windows[index % recipe_.windows.size()];
+  }
+
   Rope rope(int index) const {
-    const int pairs = sizes_of_layer(index).head_size / 2;
-    Rope result{.magnitude = 1 + 0.1F * static_cast<float>(index)};
-    for (int pair = 0; pair < pairs; ++pair) {
+    const std::vector<Rotary>& rotaries = recipe_.rotaries;
+    const Rotary rotary = rotaries.empty() ? Rotary{} : rotaries[index % rotaries.size()];
+    Rope result{.magnitude = 1 + 0.1F * static_cast<float>(index), .span = rotary.span};
+    if (recipe_.query_period > 0)
+      result.query_beta = 0.2F, result.query_period = recipe_.query_period;
+    const int pairs = result.span_in(sizes_of_layer(index).head_size) / 2;
+    for (int pair = 0; pair < (rotary.pairs > 0 ? rotary.pairs : pairs); ++pair) {
       result.inverse_frequencies.push_back(
           static_cast<float>(std::pow(1e4 * (1 + 9 * index), -1.0 * pair / pairs)));
     }
@@ -161,6 +232,8 @@ class Builder {
   uint64_t state_;
   uint64_t order_seed_ = 0;  // changes at each norm, so that Linears of one width differ
   size_t projections_ = 0;
+  size_t delta_heads_ = 0;
+  TensorView input_tables_;
   std::shared_ptr<Storage> storage_ = std::make_shared<Storage>();
 };
 
@@ -186,6 +259,32 @@ Recipe qwen2_like(const Sizes& sizes, const std::vector<int>& windows) {
 
 Recipe qwen3_like(const Sizes& sizes) {
   return {.sizes = sizes, .stored = DType::kBF16, .head_norms = true, .tied = true};
+}
+
+Recipe qwen35_like(const Sizes& sizes, const DeltaShape& delta, int attention_period) {
+  return {.sizes = sizes,
+          .stored = DType::kBF16,
+          .head_norms = true,
+          .rotaries = {{.span = sizes.head_size / 8 * 2}},
+          .output_gates = true,
+          .delta = delta,
+          .attention_period = attention_period};
+}
+
+Recipe gemma4_like(const Sizes& sizes, int window, HeadShape windowed, HeadShape full) {
+  return {.sizes = sizes,
+          .stored = DType::kBF16,
+          .activation = Activation::kGeluTanh,
+          .head_norms = true,
+          .tied = true,
+          .windows = {window, 0},
+          .layer_sizes = {{windowed, sizes.mlp_size}, {full, sizes.mlp_size}},
+          .rotaries = {{}, {.pairs = full.head_size / 8}},
+          .value_norms = true,
+          .post_norms = true,
+          .residual_scales = true,
+          .embedding_scale = std::sqrt(static_cast<float>(sizes.hidden_size)),
+          .logit_cap = 4};
 }
 
 ModelSpec random_model(const Recipe& recipe) {

@@ -26,6 +26,12 @@ struct LayerSizes {
   int mlp_size;
 };
 
+// Of a RoPE that leaves part of a head alone.
+struct Rotary {
+  int span = 0;   // as in Rope
+  int pairs = 0;  // 0 is all those of the span
+};
+
 // As initialised, a small Llama.
 struct Recipe {
   Sizes sizes{.vocab_size = 257,
@@ -49,18 +55,36 @@ struct Recipe {
   bool outlier_inputs = false;  // the layers' norms make every 293rd input 128 times as large
   bool transposed = false;      // the layers' matrices lie as [inputs, outputs]
   std::vector<int> windows;     // that the layers take in turn
-  // That the layers' matrices take in turn: query, key, value, output, gate if any, up and down.
+  // That the layers' matrices take in turn, of those that they have: query, key and value, or else
+  // channels, z, b and a; then output, gate, up and down; then those of a LayerInput.
   std::vector<Coding> codings;
   // If any, the layers take these in turn, in place of `sizes`, and each has a RoPE of its own.
   std::vector<LayerSizes> layer_sizes;
   Coding head_coding;  // unless it is tied
   uint64_t seed = 1;
+
+  std::vector<Rotary> rotaries;  // that the RoPEs take in turn
+  int query_period = 0;          // if set, queries grow with their position
+  bool output_gates = false;
+  bool value_norms = false;
+  bool post_norms = false;
+  bool residual_scales = false;
+  int shared_layers = 0;  // the last ones, which read the latest cache that has their window
+  int input_size = 0;     // of per-layer inputs, whose tables are slices of one
+  float embedding_scale = 1;
+  float logit_cap = 0;
+  // If it has heads, a layer is recurrent unless `attention_period` divides its number from 1.
+  DeltaShape delta;
+  int attention_period = 4;
 };
 
 Recipe gpt2_like(const Sizes& sizes);
 Recipe llama_like(const Sizes& sizes);
 Recipe qwen2_like(const Sizes& sizes, const std::vector<int>& windows);
 Recipe qwen3_like(const Sizes& sizes);
+Recipe qwen35_like(const Sizes& sizes, const DeltaShape& delta, int attention_period);
+// Windowed layers alternate with full ones, of which a quarter of each head rotates.
+Recipe gemma4_like(const Sizes& sizes, int window, HeadShape windowed, HeadShape full);
 
 // Every floating-point weight is exact in FP16 and in BF16, so all precisions load the same model.
 // Activations and logits have a standard deviation of about 1. No tensor is aligned.
