@@ -23,6 +23,7 @@ template <> constexpr const char* kTypeName<uint64_t> = "uint64";
 template <> constexpr const char* kTypeName<float> = "float";
 template <> constexpr const char* kTypeName<std::string> = "text";
 template <> constexpr const char* kTypeName<std::vector<std::string>> = "texts";
+template <> constexpr const char* kTypeName<TokenIds> = "token_ids";
 template <> constexpr const char* kTypeName<std::map<int32_t, float>> = "biases";
 // clang-format on
 

@@ -66,6 +66,7 @@ struct FlagValue {
   void store(bool& field) const { field = !flag.starts_with("no-"); }
   void store(std::string& field) const { field = text; }
   void store(std::vector<std::string>& field) const { field.emplace_back(text); }
+  void store(std::vector<int32_t>& field) const { field.push_back(as<int32_t>()); }
 
   void store(std::map<int32_t, float>& biases) const {
     const size_t equals = text.find('=');

@@ -1,4 +1,4 @@
-// Asks a request's callback which tokens may come next.
+// Which tokens may come next, by a request's callback and its min_tokens.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@ namespace warpfuse {
 
 class Masker {
  public:
-  // `task` has a mask, and must outlive this.
+  // `task` must outlive this.
   explicit Masker(const Task& task);
 
   // False if the callback allows no token. Throws what that throws, or std::invalid_argument if the
@@ -23,9 +23,11 @@ class Masker {
 
  private:
   bool allows_any() const;
+  void ban(int32_t token);
 
   const Task& task_;
   std::vector<uint32_t> allowed_;
+  std::vector<uint32_t> with_stop_tokens_;
 };
 
 }  // namespace warpfuse

@@ -44,7 +44,9 @@ OptionTable<SamplingParams> stopping_options() {
   using S = SamplingParams;
   static constexpr Option<S> kTable[] = {
     {"max_tokens", &S::max_tokens, "N", "the most tokens to generate (256, or a whole reply in chat)"},
+    {"min_tokens", &S::min_tokens, "N", "the fewest tokens before a stop token or text may end the output"},
     {"stop", &S::stop, "TEXT", "end before this text; may be repeated"},
+    {"stop_token_ids", &S::stop_token_ids, "ID", "end at this token; may be repeated"},
     {"ignore_eos", &S::ignore_eos, "", "carry on past the end-of-sequence token"},
   };
   return kTable;

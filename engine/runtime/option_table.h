@@ -21,7 +21,7 @@ struct Option {
   const char* name;  // its flag has hyphens for underscores
   FieldOf<bool, int, float, std::string, std::optional<int>, std::optional<int64_t>,
           std::optional<uint64_t>, std::optional<float>, std::optional<std::string>,
-          std::vector<std::string>, std::map<int32_t, float>>
+          std::vector<std::string>, TokenIds, std::map<int32_t, float>>
       field;                    // which has its type, and in a new Owner its default
   std::string_view value_name;  // empty for a switch
   std::string_view summary;

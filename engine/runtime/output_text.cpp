@@ -20,6 +20,7 @@ std::string_view OutputText::push(int32_t token) {
   decoded_.clear();
   released_.clear();
   if (detokenizer_ && !task_.is_eos(token)) detokenizer_->push(token, decoded_);
+  if (++tokens_ <= task_.min_tokens) return decoded_;
   met_stop_string_ = matcher_.push(decoded_, released_);
   return released_;
 }

@@ -32,6 +32,7 @@ class OutputText {
   StopMatcher matcher_;
   std::string decoded_;
   std::string released_;
+  int tokens_ = 0;
   bool met_stop_string_ = false;
 };
 

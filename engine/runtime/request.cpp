@@ -44,7 +44,7 @@ Request::Request(Task task, Clock::time_point start)
   if (!task_.stop.empty()) stop_watch_.emplace(task_);
   if (task_.most_drafted > 0) drafter_.emplace(task_.prompt, task_.prompt_size() + task_.results);
   if (task_.goal == Goal::kLogits) logits_.resize(results * task_.vocab_size);
-  if (task_.mask) masker_.emplace(task_);
+  if (task_.changes_mask_at(0)) masker_.emplace(task_);
   if (keeps_logprobs_) reserve(scores_, results);
   reserve(prompt_scores_, task_.scored_rows);
   tokens_.reserve(results);
@@ -187,7 +187,7 @@ void Request::copy(const Scores& scores, size_t first, size_t last, std::vector<
 void Request::record(const RowResult& result) {
   if (tokens_.empty()) first_result_ = last_result_;
   tokens_.push_back(result.token);
-  mask_state_ = MaskState::kDue;
+  if (task_.changes_mask_at(static_cast<int>(tokens_.size()))) mask_state_ = MaskState::kDue;
   if (drafter_) drafter_->push(result.token);
   if (keeps_logprobs_) add(result, scores_);
 }

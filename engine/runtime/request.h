@@ -46,7 +46,7 @@ class Request {
   std::span<const int32_t> generated() const;
   int next_result_row() const;
 
-  // Each draw's mask is claimed by the loop, computed on any thread, and taken by the loop.
+  // Each new mask is claimed by the loop, computed on any thread, and taken by the loop.
   bool claim_mask();                      // false unless one is due
   void compute_mask();                    // may end the request
   std::span<const uint32_t> take_mask();  // empty unless there is a new one

@@ -208,11 +208,12 @@ bool Scheduler::drafts_need_results() const {
 
 void Scheduler::add_decode(Sequence& sequence) {
   const Task& task = sequence.task();
-  if (task.mask && (is_drawing(sequence) || sequence.request().awaits_mask())) return;
+  const int drawn = sequence.position + 1 - task.prompt_size();
+  if (task.changes_mask_at(drawn) && (is_drawing(sequence) || sequence.request().awaits_mask()))
+    return;
   std::span tokens(&kSampledToken, 1);
   if (const Drafter* drafter = sequence.request().drafter(); drafter && !is_drawing(sequence)) {
-    const int most = std::min(
-        {task.most_drafted, step_.drafts, step_.rows, task.rows() - sequence.position - 1});
+    const int most = std::min({task.most_drafted_after(drawn), step_.drafts, step_.rows});
     tokens = drafter->next_rows(
         std::clamp(most, 0, pool_.state_pages() > 0 ? kMaxGuesses : kDecodeRows));
   }

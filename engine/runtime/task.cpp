@@ -1,6 +1,7 @@
 #include "runtime/task.h"
 
 #include <cmath>
+#include <iterator>
 #include <limits>
 #include <random>
 #include <stdexcept>
@@ -131,15 +132,25 @@ Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params)
   // And a mask is known for one draw only.
   if (!task.sampler.penalises() && !params.mask) task.most_drafted = speculate;
   if (params.prompt_logprobs) task.scored_rows = task.prompt_size() - 1;
-  task.results = output_limit(task.prompt_size(), params.max_tokens);
+  task.results = output_limit(task.prompt_size(), params);
   if (task.results > 0) {
     refuse_unsupported(defaults.unsupported, task);
     task.mask = params.mask;
   }
+  add_stop_tokens(params, task);
+  return task;
+}
+
+void TaskFactory::add_stop_tokens(const SamplingParams& params, Task& task) const {
+  check_ids(params.stop_token_ids, "stop_token_ids");
+  std::ranges::copy(params.stop_token_ids, std::back_inserter(task.eos_tokens));
   for (const std::string& stop : task.stop) {
     if (const auto id = special_token_spelled(stop, *tokenizer)) task.eos_tokens.push_back(*id);
   }
-  return task;
+  task.min_tokens = params.min_tokens;
+  task.banned_early = task.eos_tokens;
+  if (params.ignore_eos)
+    std::ranges::copy(defaults.eos_tokens, std::back_inserter(task.banned_early));
 }
 
 Task TaskFactory::evaluation(const Prompt& prompt, Goal goal,
@@ -191,14 +202,22 @@ TokenIds TaskFactory::tokens_of(const Prompt& prompt) const {
   return ids;
 }
 
-int TaskFactory::output_limit(int prompt_size, std::optional<int> max_tokens) const {
-  if (max_tokens && Range<int>{"max_tokens", 0}.check(*max_tokens) == 0) return 0;
+int TaskFactory::output_limit(int prompt_size, const SamplingParams& params) const {
+  const std::optional<int> max_tokens = params.max_tokens;
+  Range<int>{"max_tokens", 0}.check(max_tokens.value_or(0));
+  const int fewest = Range<int>{"min_tokens", 0}.check(params.min_tokens);
+  if (max_tokens && fewest > *max_tokens) {
+    fail<invalid_argument>("min_tokens is ", fewest, ", which is more than max_tokens, ",
+                           *max_tokens, "; lower it");
+  }
+  if (max_tokens == 0) return 0;
   if (prompt_size == max_context) {
     fail<invalid_argument>("the prompt has ", prompt_size, " tokens, which fills max_context and ",
                            "leaves no room for output; shorten it, or raise max_context if the ",
                            "model allows");
   }
-  const int wanted = std::min(max_tokens.value_or(kDefaultMaxTokens), max_context - prompt_size);
+  const int wanted =
+      std::min(max_tokens.value_or(std::max(kDefaultMaxTokens, fewest)), max_context - prompt_size);
   const int64_t room = kv_cache_tokens - prompt_size;
   if (wanted <= room) return wanted;
   if (!max_tokens && room > 0) return static_cast<int>(room);

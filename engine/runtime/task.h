@@ -35,6 +35,8 @@ struct Task {
   std::vector<TokenBias> biases;
   TokenMask mask;
   TokenIds eos_tokens;
+  int min_tokens = 0;
+  TokenIds banned_early;  // until min_tokens are out
   std::vector<std::string> stop;
   std::shared_ptr<const Tokenizer> tokenizer;  // null for a model without one
 
@@ -58,6 +60,17 @@ struct Task {
   // which is soon enough for prompt rows, but not for the generated rows of a replay.
   std::span<const int32_t> reusable_prompt(int row) const {
     return std::span(prompt).first(shares_pages ? std::min(row, prompt_size() - 1) : 0);
+  }
+
+  // Whether the draw after `drawn` tokens has another mask than the one before it.
+  bool changes_mask_at(int drawn) const {
+    return mask || (min_tokens > 0 && (drawn == 0 || drawn == min_tokens));
+  }
+
+  // Of the tokens that a step may guess, with draws that all have the mask of its first.
+  int most_drafted_after(int drawn) const {
+    return std::min(most_drafted,
+                    (drawn < min_tokens ? std::min(min_tokens, results) : results) - drawn - 1);
   }
 
   bool is_eos(int32_t token) const {
@@ -88,7 +101,8 @@ struct TaskFactory {
  private:
   Task generation(const Prompt& prompt, const SamplingParams& params) const;
   TokenIds tokens_of(const Prompt& prompt) const;
-  int output_limit(int prompt_size, std::optional<int> max_tokens) const;
+  int output_limit(int prompt_size, const SamplingParams& params) const;
+  void add_stop_tokens(const SamplingParams& params, Task& task) const;
   SamplerSettings sampler_of(const SamplingParams& params) const;
   std::vector<TokenBias> biases_of(const SamplingParams& params) const;
 };

@@ -69,6 +69,9 @@ struct SamplingParams {
   TokenMask mask;                // each request gets its own copy
   std::string cache_salt;        // requests share cached pages only if their salts are equal
   int n = 1;                     // requests that stream_all makes of a prompt; the ith has seed + i
+  // Until so many are out, no token that would end the output is drawn and no stop string counts.
+  int min_tokens = 0;
+  std::vector<int32_t> stop_token_ids;  // end the output as an EOS token does, even with ignore_eos
 };
 
 using TokenIds = std::vector<int32_t>;

@@ -133,6 +133,7 @@ _CONVERSIONS: dict[str, Callable[[str, object], object]] = {
     "float": as_float,
     "text": as_text,
     "texts": _as_texts,
+    "token_ids": as_token_ids,
     "biases": _as_biases,
 }
 

@@ -51,6 +51,52 @@ TEST(Mask, IsAskedOnceForEachDrawAndLeavesOthersAlone) {
   EXPECT_EQ(calls, 25);
 }
 
+TEST(MinTokens, BansStopTokensForExactlyThatManyDraws) {
+  // Every other token would be a stop token. With the next id in its place, drafts hit.
+  constexpr int32_t kStop = 8;
+  const auto alternate = [](auto sequence) { return sequence.back() == 1 ? kStop : 1; };
+  for (const int speculate : {0, 7}) {
+    FakeModel model{.next_token = alternate, .generation = {.eos_tokens = {kStop + 1}}};
+    Engine engine = model.engine({.speculate = speculate});
+    int speculated = 0;
+    for (int fewest = 0; fewest < 40; ++fewest) {
+      const Completion output = engine.complete(
+          kPrompt,
+          {.ignore_eos = fewest % 3 == 0, .min_tokens = fewest, .stop_token_ids = {kStop}});
+      TokenIds expected;
+      for (int pair = 0; pair <= fewest / 2; ++pair)
+        expected.insert(expected.end(), {1, kStop + 2});
+      expected.back() = kStop;
+      EXPECT_EQ(output.token_ids, expected);
+      EXPECT_EQ(output.finish_reason, FinishReason::kStop);
+      speculated += output.speculated_tokens;
+    }
+    EXPECT_EQ(speculated > 0, speculate > 0);
+  }
+}
+
+TEST(MinTokens, GivesWayToAConstraintThatAllowsOnlyTheEnd) {
+  FakeModel model{.next_token = [](auto) { return 8; }, .generation = {.eos_tokens = {8}}};
+  const auto two_tokens = [](auto output, int32_t token) {
+    return token == 8 || output.size() < 2;
+  };
+  EXPECT_EQ(
+      model.engine().complete(kPrompt, {.mask = mask_of(two_tokens), .min_tokens = 5}).token_ids,
+      (TokenIds{9, 9, 8}));
+}
+
+TEST(MinTokens, RaisesTheDefaultLimitAndKeepsToAGivenOne) {
+  FakeModel model;
+  Engine engine = model.engine();
+  EXPECT_EQ(engine.complete(kPrompt, {.min_tokens = 300}).token_ids.size(), 300);
+  expect_error([&] { engine.complete(kPrompt, {.max_tokens = 4, .min_tokens = 5}); },
+               {"min_tokens is 5", "max_tokens, 4"});
+  expect_error([&] { engine.complete(kPrompt, {.min_tokens = -1}); },
+               {"min_tokens must be 0 or more"});
+  expect_error([&] { engine.complete(kPrompt, {.stop_token_ids = {300}}); },
+               {"stop_token_ids has the token id 300"});
+}
+
 TEST(Mask, ThatIsSlowHoldsUpOnlyItsOwnRequest) {
   FakeModel model;
   Engine engine = model.engine();

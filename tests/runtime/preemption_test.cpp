@@ -96,6 +96,7 @@ std::vector<SoakJob> soak_jobs(Engine&& solo) {
                   .prompt_logprobs = index % 29 == 1,
                   .mask = index % 22 == 2 ? odd_then_even : nullptr,
                   .cache_salt = index % 5 == 0 ? "salt" : ""};
+    if (index % 6 == 4) job.params.min_tokens = index, job.params.stop_token_ids = {2};
     job.alone = solo.complete(job.prompt, job.params);
     if (index == 5) job.logits = solo.logits(job.prompt);
     jobs.push_back(std::move(job));

@@ -46,6 +46,18 @@ class Text : public testing::Test {
   Completion completion_;
 };
 
+TEST_F(Text, AStopTokenIsTheLastOfTheIdsAndGivesNoText) {
+  EXPECT_THAT(
+      pieces(start({kHello, kWorld, kHello}, {.ignore_eos = true, .stop_token_ids = {kWorld}})),
+      ElementsAre(" hello", ""));
+  EXPECT_EQ(completion_.finish_reason, FinishReason::kStop);
+}
+
+TEST_F(Text, AStopStringCountsOnlyAfterMinTokens) {
+  pieces(start({kWorld, kHello, kWorld, kHello}, {.stop = {"wor"}, .min_tokens = 1}));
+  EXPECT_EQ(completion_.text, " world hello ");
+}
+
 TEST_F(Text, TheFirstTokenKeepsItsSpace) {
   EXPECT_THAT(pieces(start({kWorld, kHello})), ElementsAre(" world", " hello"));
 }

@@ -27,6 +27,7 @@ _READ_AS: dict[str, dict[str, Any]] = {
     "float": {"type": float},
     "text": {},
     "texts": {"action": "append"},
+    "token_ids": {"action": "append", "type": int},
     "biases": {"action": "append", "type": _bias},
 }
 
