@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <numbers>
+#include <numeric>
 
 #include "cpu/kernels.h"
 #include "quant/whole_rows.h"
@@ -96,9 +98,7 @@ void prepare(const Product& product, int row, const float* x) {
 }
 
 double dot(std::span<const float> x, const float* y) {
-  double sum = 0;
-  for (const double value : x) sum += value * *y++;
-  return sum;
+  return std::transform_reduce(x.begin(), x.end(), y, 0.0, std::plus(), std::multiplies<double>());
 }
 
 void multiply(const Product& product, Range panels) {

@@ -21,7 +21,8 @@ struct CacheGroups {
   int count() const { return static_cast<int>(groups.size()); }
 };
 
-// A window of `max_context` or more counts as none. Layers that are all alike make one group.
+// A window of `max_context` or more counts as none. Layers that are all alike make one group, and
+// so does a plan with no cache.
 CacheGroups group_caches(const Plan& plan, int max_context);
 
 }  // namespace warpfuse

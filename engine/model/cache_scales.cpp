@@ -15,37 +15,41 @@ float scale_for(float bound) {
   return std::exp2(std::ceil(std::log2(bound / kLargestE4m3)));
 }
 
-// RoPE keeps the length of each pair of elements, and so that of a normed head.
+// RoPE keeps the length of each pair of elements, and so that of a normed head, up to its
+// magnitude.
 float key_bound(const ModelSpec& spec, const LayerSpec& layer, ThreadPool& pool) {
-  const float magnitude = layer.rope ? spec.ropes[*layer.rope].magnitude : 1;
-  if (layer.key_norm) return magnitude * output_bound(layer.key_norm);
+  const Rope rope = layer.rope ? spec.ropes[*layer.rope] : Rope{};
+  if (layer.key_norm) return std::max(rope.magnitude, 1.0F) * output_bound(layer.key_norm);
   const std::vector<float> bounds = output_bounds(layer.attention_norm, layer.key, pool);
-  if (!layer.rope) return std::ranges::max(bounds);
-  const int half = layer.heads.head_size / 2;
-  float longest = 0;
+  const int size = layer.heads.head_size;
+  const int half = rope.span_in(size) / 2;
+  float longest = std::ranges::max(bounds);
   for (int index = 0; index < std::ssize(bounds); ++index) {
-    if (index / half % 2 == 1) continue;
-    longest = std::max(longest, std::hypot(bounds[index], bounds[index + half]));
+    if (index % size >= rope.pairs()) continue;
+    longest = std::max(longest, rope.magnitude * std::hypot(bounds[index], bounds[index + half]));
   }
-  return magnitude * longest;
+  return longest;
+}
+
+float value_bound(const LayerSpec& layer, ThreadPool& pool) {
+  if (layer.value_norm) return output_bound(layer.value_norm);
+  return std::ranges::max(output_bounds(layer.attention_norm, layer.value, pool));
 }
 
 CacheScales scales_of(const ModelSpec& spec, const LayerSpec& layer, ThreadPool& pool) {
   return {
       .key = layer.key_scale ? *layer.key_scale : scale_for(key_bound(spec, layer, pool)),
-      .value =
-          layer.value_scale
-              ? *layer.value_scale
-              : scale_for(std::ranges::max(output_bounds(layer.attention_norm, layer.value, pool))),
+      .value = layer.value_scale ? *layer.value_scale : scale_for(value_bound(layer, pool)),
   };
 }
 
 }  // namespace
 
 void scale_fp8_cache(const ModelSpec& spec, Plan& plan, ThreadPool& pool) {
-  std::vector<CacheScales> scales;  // by cache, of which each layer has one
-  scales.reserve(spec.layers.size());
-  for (const LayerSpec& layer : spec.layers) scales.push_back(scales_of(spec, layer, pool));
+  std::vector<CacheScales> scales;  // by cache
+  for (const LayerSpec& layer : spec.layers) {
+    if (!layer.linear_attention && !layer.cache_of) scales.push_back(scales_of(spec, layer, pool));
+  }
   for_each_linear(plan.stages, [&](Linear& stage) {
     if (stage.epilogue != Epilogue::kAppendToCache) return;
     stage.cache_write.scales = scales[stage.cache_write.cache];

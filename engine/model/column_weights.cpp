@@ -3,8 +3,10 @@
 #include "model/column_weights.h"
 
 #include <algorithm>
-
 #include <cmath>
+#include <iterator>
+#include <numeric>
+#include <span>
 
 #include "model/row_norms.h"
 
@@ -76,16 +78,32 @@ Vector column_variances(const TensorView& table) {
   return squares;
 }
 
+Vector roots_of(Vector variances) {
+  for (float& variance : variances) variance = std::sqrt(variance);
+  return variances;
+}
+
+// The sizes that an RMS norm leaves, of each of the heads that it is applied to.
+Vector after_norm(const Norm& norm, Vector sizes) {
+  if (!norm) return sizes;
+  const Vector gains = read_vector(norm.gain);
+  for (size_t first = 0; first < sizes.size(); first += gains.size()) {
+    const auto head = std::span(sizes).subspan(first, gains.size());
+    const float squares = std::inner_product(head.begin(), head.end(), head.begin(), 0.0F);
+    const float size = std::sqrt(squares / static_cast<float>(head.size()));
+    for (size_t i = 0; i < head.size(); ++i) head[i] = gains[i] * (size > 0 ? head[i] / size : 0);
+  }
+  return sizes;
+}
+
 // Follows the sizes of the activations through the layers.
 class LayerWeigher {
  public:
-  LayerWeigher(Plan& plan, ThreadPool& pool)
-      : plan_(plan), pool_(pool), residual_variances_(column_variances(plan.embed().tokens)) {}
+  LayerWeigher(Plan& plan, ThreadPool& pool) : plan_(plan), pool_(pool) { follow(plan.embed()); }
 
   void weigh(Stage& stage) {
-    std::visit(Overloaded{[](const Embed&) {}, [&](Linear& linear) { weigh(linear); },
-                          [&](const Attention& attention) { follow(attention); },
-                          [](const Recurrence&) {}, [](const Sample&) {}},
+    std::visit(Overloaded{[&](Linear& linear) { weigh(linear); }, [](Sample&) {},
+                          [&](auto& other) { follow(other); }},
                stage);
   }
 
@@ -93,8 +111,7 @@ class LayerWeigher {
   static constexpr float kWidestRatio = 16;
 
   void weigh(Linear& stage) {
-    const Vector input_sizes =
-        stage.prologue ? read_vector(stage.prologue.gain) : sizes_[stage.input];
+    Vector input_sizes = stage.prologue ? read_vector(stage.prologue.gain) : sizes_[stage.input];
     if (becomes_int4(stage)) {
       if (stage.prologue) {
         weigh_normed_columns(stage, input_sizes);
@@ -102,13 +119,14 @@ class LayerWeigher {
         stage.encoding.importance = relative(input_sizes, 1 / kWidestRatio, kWidestRatio);
       }
     }
+    if (stage.prologue.kind == NormKind::kGain) input_sizes = roots_of(variances_[stage.input]);
     follow(stage, input_sizes);
   }
 
   // Only the columns behind a norm can be scaled for free.
   void weigh_normed_columns(Linear& stage, const Vector& gains) {
     Vector sizes = relative(gains, 1 / kWidestRatio, kWidestRatio);
-    for (size_t i = 0; i < sizes.size(); ++i) sizes[i] *= std::sqrt(residual_variances_[i]);
+    for (size_t i = 0; i < sizes.size(); ++i) sizes[i] *= std::sqrt(variances_[stage.input][i]);
     sizes = relative(sizes, 1 / kWidestRatio, kWidestRatio);
     Vector scales = relative(gains, 1, kWidestRatio);
     for (size_t i = 0; i < sizes.size(); ++i)
@@ -117,22 +135,32 @@ class LayerWeigher {
     scale_columns(stage, std::move(scales), plan_);
   }
 
+  void follow(const Embed& stage) {
+    variances_[stage.output] = column_variances(stage.tokens);
+    for (float& variance : variances_[stage.output]) variance *= stage.scale * stage.scale;
+  }
+
   void follow(const Linear& stage, const Vector& input_sizes) {
     const auto sizes_of = [&](const Projection& part) {
       return weighted_row_norms(part.weight, input_sizes, pool_);
     };
+    Vector& sizes = sizes_[stage.output];
     switch (stage.epilogue) {
       case Epilogue::kAppendToCache:  // the values are the last part of the last such stage
-        value_sizes_ = sizes_of(stage.parts.back());
+        if (!stage.writes_cache()) return;
+        value_sizes_[stage.cache_write.cache] =
+            after_norm(stage.cache_write.value_norm, sizes_of(stage.parts.back()));
         return;
       case Epilogue::kAddResidual:
-        return add_to_residual(sizes_of(stage.parts.front()));
-      case Epilogue::kStore:
+        return add_to_residual(stage, sizes_of(stage.parts.front()));
       case Epilogue::kStoreOperand:
+        for (const Projection& part : stage.parts)
+          std::ranges::copy(sizes_of(part), std::back_inserter(sizes));
+        return;
+      case Epilogue::kStore:
       case Epilogue::kActivate:
       case Epilogue::kActivateGated:
       case Epilogue::kActivateTimes:
-        Vector& sizes = sizes_[stage.output];
         sizes = stage.aux ? sizes_[*stage.aux] : Vector(plan_.values[stage.output].width, 1);
         for (const Projection& part : stage.parts) {
           std::ranges::transform(sizes, sizes_of(part), sizes.begin(), std::multiplies());
@@ -141,26 +169,49 @@ class LayerWeigher {
     }
   }
 
+  // An output gate is about as often open whatever its weights, so it plays no part.
   void follow(const Attention& stage) {
     const HeadShape shape = stage.shape;
+    const Vector& values = value_sizes_[stage.cache];
     Vector& sizes = sizes_[stage.output];
     for (int head = 0; head < shape.heads; ++head) {
-      const auto first = value_sizes_.begin() + ptrdiff_t{head / shape.group()} * shape.head_size;
+      const auto first = values.begin() + ptrdiff_t{head / shape.group()} * shape.head_size;
       sizes.insert(sizes.end(), first, first + shape.head_size);
     }
   }
 
-  void add_to_residual(const Vector& added) {
+  // An element of Sᵀq is a weighted sum of that element of the values.
+  void follow(const Recurrence& stage) {
+    const DeltaRule& rule = stage.rule;
+    const int first_value = rule.shape.first_value();
+    Vector values =
+        weighted_row_norms(rule.convolution.slice_rows(first_value, rule.shape.outputs()),
+                           Vector(kConvolutionTaps, 1), pool_);
+    multiply(values, {stage.channels.value, stage.channels.first + first_value});
+    multiply(sizes_[stage.output] = after_norm(rule.norm, std::move(values)), stage.z);
+  }
+
+  void multiply(Vector& sizes, Columns factors) const {
+    for (size_t i = 0; i < sizes.size(); ++i) sizes[i] *= sizes_[factors.value][factors.first + i];
+  }
+
+  void add_to_residual(const Linear& stage, Vector added) {
     constexpr float kShare = 0.05F;  // left by averaging over tokens, or by the activation
+    const auto& [norm, scale] = stage.post_norm;
+    const float share = norm ? 1 : kShare;
+    added = after_norm(norm, std::move(added));
+    Vector& variances = variances_[stage.output] = variances_[stage.aux.value()];
     for (size_t i = 0; i < added.size(); ++i)
-      residual_variances_[i] += kShare * added[i] * added[i];
+      variances[i] = (variances[i] + share * added[i] * added[i]) * scale * scale;
+    sizes_[stage.output] = roots_of(variances);
   }
 
   Plan& plan_;
   ThreadPool& pool_;
-  Vector residual_variances_;
-  Vector value_sizes_;                              // of the latest value heads
-  std::vector<Vector> sizes_{plan_.values.size()};  // of each element, by value
+  // Of each element.
+  std::vector<Vector> sizes_{plan_.values.size()};          // by value
+  std::vector<Vector> variances_{plan_.values.size()};      // by value, of embeddings and residuals
+  std::vector<Vector> value_sizes_{plan_.caches().size()};  // by cache
 };
 
 }  // namespace

@@ -1,10 +1,12 @@
-// Every operand comes from a norm through at most one matrix, or is an average of such values.
+// An operand comes from a norm through at most one matrix, or is an average or a product of those.
 #include "model/fp16_range.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 #include "model/activation_bounds.h"
+#include "model/rope_table.h"
 
 namespace warpfuse {
 namespace {
@@ -20,23 +22,68 @@ bool within_limit(const Bounds& bounds) {
 
 bool output_fits(const Norm& norm) { return !norm || output_bound(norm) <= kOperandLimit; }
 
+// Of a query's elements after their norm and factor, and of its gate's, which has neither.
+Bounds query_bounds(const ModelSpec& spec, const LayerSpec& layer, ThreadPool& pool) {
+  const float factor =
+      layer.rope ? query_factor(spec.ropes[*layer.rope], spec.dimensions.max_positions) : 1;
+  const float normed = layer.query_norm ? output_bound(layer.query_norm) : 0;
+  if (layer.query_norm && !layer.heads.gated) return {normed * factor};
+  Bounds bounds = output_bounds(layer.attention_norm, layer.query, pool);
+  for (int head = 0; head < layer.heads.heads; ++head) {
+    const size_t size = layer.heads.head_size;
+    for (float& bound : std::span(bounds).subspan(layer.heads.query(head) * size, size))
+      bound = (layer.query_norm ? normed : bound) * factor;
+  }
+  return bounds;
+}
+
+bool attention_fits(const ModelSpec& spec, const LayerSpec& layer, ThreadPool& pool) {
+  const auto heads_fit = [&](const Projection& part, const Norm& head_norm) {
+    return head_norm ? output_fits(head_norm)
+                     : within_limit(output_bounds(layer.attention_norm, part, pool));
+  };
+  return within_limit(query_bounds(spec, layer, pool)) &&
+         (layer.cache_of ||
+          (heads_fit(layer.key, layer.key_norm) && heads_fit(layer.value, layer.value_norm)));
+}
+
+// The channels must fit before and after their convolution, and z before and after the norm's
+// output multiplies it.
+bool recurrence_fits(const Norm& norm, const LinearAttention& parts, ThreadPool& pool) {
+  Bounds channels = output_bounds(norm, parts.channels, pool);
+  for (int channel = 0; channel < std::ssize(channels); ++channel) {
+    float gain = 0;
+    for (int tap = 0; tap < kConvolutionTaps; ++tap)
+      gain += std::abs(parts.rule.convolution.at(channel, tap));
+    channels[channel] *= std::max(gain, 1.0F);
+  }
+  Bounds outputs = output_bounds(norm, parts.z, pool);
+  const float gain = std::max(output_bound(parts.rule.norm), 1.0F);
+  for (float& bound : outputs) bound *= gain;
+  return within_limit(channels) && within_limit(outputs) &&
+         within_limit(output_bounds(norm, parts.b, pool)) &&
+         within_limit(output_bounds(norm, parts.a, pool));
+}
+
+// No activation is larger than its input.
+bool mlp_fits(const LayerSpec& layer, ThreadPool& pool) {
+  Bounds hidden = output_bounds(layer.mlp_norm, layer.up, pool);
+  if (layer.gate.weight) {
+    std::ranges::transform(hidden, output_bounds(layer.mlp_norm, layer.gate, pool), hidden.begin(),
+                           std::multiplies());
+  }
+  return output_fits(layer.mlp_norm) && within_limit(hidden);
+}
+
 }  // namespace
 
 bool operands_fit_fp16(const ModelSpec& spec, ThreadPool& pool) {
   const auto layer_fits = [&](const LayerSpec& layer) {
-    const auto heads_fit = [&](const Projection& part, const Norm& head_norm) {
-      return head_norm ? output_fits(head_norm)
-                       : within_limit(output_bounds(layer.attention_norm, part, pool));
-    };
-    // No activation is larger than its input.
-    Bounds hidden = output_bounds(layer.mlp_norm, layer.up, pool);
-    if (layer.gate.weight) {
-      std::ranges::transform(hidden, output_bounds(layer.mlp_norm, layer.gate, pool),
-                             hidden.begin(), std::multiplies());
-    }
-    return output_fits(layer.attention_norm) && heads_fit(layer.query, layer.query_norm) &&
-           heads_fit(layer.key, layer.key_norm) && heads_fit(layer.value, {}) &&
-           output_fits(layer.mlp_norm) && within_limit(hidden);
+    if (layer.input) return false;  // its gate's operand is the residual, with no norm to bound it
+    return output_fits(layer.attention_norm) && mlp_fits(layer, pool) &&
+           (layer.linear_attention
+                ? recurrence_fits(layer.attention_norm, *layer.linear_attention, pool)
+                : attention_fits(spec, layer, pool));
   };
   return output_fits(spec.final_norm) && std::ranges::all_of(spec.layers, layer_fits);
 }

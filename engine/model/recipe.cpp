@@ -57,6 +57,7 @@ class LayerEncoder {
 
  private:
   Encoding encoding_of(const Projection& part) const {
+    if (recipe_.type == QuantType::kNone) return {};
     if (!part.quantizable) return stored_encoding(part.weight);
     const WeightFormat format = part.weight.format();
     if (type_ != QuantType::kNone && type_ == recipe_.prefill_type) {
@@ -68,8 +69,18 @@ class LayerEncoder {
     return stored_encoding(part.weight);
   }
 
-  // Per-channel weights are also weights in groups, all with the same scale.
+  bool may_quantize_inputs(const Projection& part) const {
+    return part.quantizable &&
+           recipe_.prefill_type.value_or(part.weight.declared_inputs().type) != QuantType::kNone;
+  }
+
+  // Per-channel weights are also weights in groups, all with the same scale. A part that is not
+  // quantizable would keep the inputs of the other exact too.
   bool can_share(const Projection& first, const Projection& second) const {
+    if (first.quantizable != second.quantizable &&
+        (may_quantize_inputs(first) || may_quantize_inputs(second))) {
+      return false;
+    }
     const Encoding a = encoding_of(first);
     const Encoding b = encoding_of(second);
     return (a.format.includes(b.format) || b.format.includes(a.format)) &&
@@ -87,6 +98,7 @@ void choose_encodings(const WeightRecipe& recipe, Plan& plan) {
   for (size_t index = plan.head_stage(); index-- > 0;) {
     if (std::holds_alternative<Linear>(plan.stages[index])) encoder.encode(index);
   }
+  if (recipe.type == QuantType::kNone) return;
 
   // The head runs alone after a prompt, with no step ahead of it that could gather its inputs.
   Linear& head = plan.head();
@@ -152,7 +164,7 @@ void apply_recipe(const WeightRecipe& recipe, Plan& plan) {
   if (recipe.group_size > kLargestFittedGroup) {
     fail<std::logic_error>("the quantiser takes no groups of ", *recipe.group_size);
   }
-  if (recipe.type != QuantType::kNone) choose_encodings(recipe, plan);
+  choose_encodings(recipe, plan);
   for_each_linear(plan.layers(),
                   [&](Linear& stage) { choose_prefill_quantizer(recipe.prefill_type, stage); });
 }

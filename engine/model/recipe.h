@@ -9,8 +9,8 @@ namespace warpfuse {
 
 struct WeightRecipe {
   // Of the layers. Matrices that are stored in this type stay as they are, and so do all layers if
-  // most are. The embedding and an unquantised head become INT8. kNone dequantises every matrix,
-  // and unset keeps every one as it is stored.
+  // most are. Parts that are not quantizable stay too. The embeddings and an unquantised head
+  // become INT8. kNone dequantises every matrix, and unset keeps every one as it is stored.
   std::optional<QuantType> type;
   std::optional<int> group_size;  // of layers that are quantised here: 32, 64 or 128
   // What prompt rows quantise their inputs to in the layers: kFp8, kInt8 or kNone. Unset, whatever

@@ -68,7 +68,7 @@ TEST_P(CachedAttention, GivesEachQueryWhatItGetsAloneAmongNaNs) {
                                                   {cache_of(DType::kBF16), 18},
                                                   {cache_of(DType::kF32), 128},
                                                   {cache_of(DType::kBF16, /*fp8=*/true), 42},
-                                                  {cache_of(DType::kF16), 330}};
+                                                  {cache_of(DType::kF16), 266}};
   for (const auto& [config, size] : caches) {
     const Cache whole(kernels(), config, size, {0, kTokens});
     for (const auto& [first, count, window] :

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <string_view>
 
 #include "model/recipe.h"
 #include "support/driver.h"
@@ -55,6 +56,59 @@ TEST(ColumnWeights, ImportanceFollowsWhatMakesAnInputLarge) {
   EXPECT_THAT(important_columns(linear(plan, kOutput)), testing::ElementsAre(7, 32 + 7));
   EXPECT_THAT(important_columns(linear(plan, kUp)), testing::ElementsAre(9));
   EXPECT_THAT(important_columns(linear(plan, kDown)), testing::ElementsAre(11));
+}
+
+// Of the layers' Linears with this name, in turn.
+std::vector<std::vector<int>> important_columns(const Plan& plan, std::string_view name) {
+  std::vector<std::vector<int>> all;
+  for_each_linear(plan.layers(), [&](const Linear& stage) {
+    if (stage.name == name && !stage.encoding.importance.empty())
+      all.push_back(important_columns(stage));
+  });
+  return all;
+}
+
+using ColumnLists = std::vector<std::vector<int>>;
+
+TEST(ColumnWeights, ImportancePassesThroughARecurrenceButNotAnOutputGate) {
+  Recipe recipe = qwen35_like(kWeighed, {1, 2, 16, 64}, 2);
+  recipe.sizes.layers = 2;
+  const ModelSpec spec = random_model(recipe);
+  const auto& [rule, channels, z, b, a] = *spec.layers[0].linear_attention;
+  for (int index = 0; index < rule.shape.channels() * kConvolutionTaps; ++index)
+    set_element(rule.convolution, index / kConvolutionTaps, index % kConvolutionTaps, 0.5F);
+  scale_row(channels, 3, 16);  // of a query
+  scale_row(channels, rule.shape.first_value() + 7, 16);
+  set_element(rule.convolution, rule.shape.first_value() + 64 + 2, 1, 16);
+  scale_row(z, 64 + 9, 16);
+  set_element(rule.norm.gain, 0, 20, 16);
+  scale_row(spec.layers[1].query, 32 + 5, 16);  // of a gate
+  scale_row(spec.layers[1].value, 6, 16);
+  EXPECT_EQ(important_columns(plan_for(spec, {kInt4}), "out"),
+            (ColumnLists{{7, 20, 64 + 2, 64 + 9, 64 + 20}, {6, 32 + 6}}));
+}
+
+TEST(ColumnWeights, ImportanceFollowsSharedCachesPostNormsAndLayerInputs) {
+  Recipe recipe = gemma4_like(kWeighed, 9, {1, 1, 64}, {1, 1, 64});
+  recipe.sizes.layers = 3;
+  recipe.shared_layers = 1;
+  recipe.input_size = 64;
+  const ModelSpec spec = random_model(recipe);
+  scale_row(spec.layers[0].value, 7, 16);
+  set_element(spec.layers[1].value_norm.gain, 0, 8, 16);
+  scale_row(spec.layers[2].query, 3, 16);
+  set_element(spec.layers[1].mlp_post_norm.gain, 0, 9, 32);
+  set_element(spec.layers[0].input->norm.gain, 0, 4, 16);
+  scale_row(spec.layers[2].input->gate, 5, 32);
+  // A post-norm takes the size of a whole branch away again.
+  for (int row = 0; row < kWeighed.hidden_size; ++row) scale_row(spec.layers[2].output, row, 64);
+
+  const Plan plan = plan_for(spec, {kInt4});
+  EXPECT_EQ(important_columns(plan, "out"), (ColumnLists{{7}, {8}, {7}}));
+  EXPECT_EQ(important_columns(plan, "up"), (ColumnLists{{}, {}, {9}}));
+  EXPECT_EQ(important_columns(plan, "input"), (ColumnLists{{}, {}, {}}));
+  EXPECT_EQ(important_columns(plan, "input_gate"), (ColumnLists{{}, {9}, {9}}));
+  EXPECT_EQ(important_columns(plan, "input_out"), (ColumnLists{{4}, {}, {5}}));
 }
 
 TEST(ColumnWeights, ScalesOfALayerAreUndoneByItsNorm) {

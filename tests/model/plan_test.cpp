@@ -26,12 +26,13 @@ constexpr test::Sizes kTiny{.vocab_size = 11,
                             .max_positions = 16};
 
 std::string describe(const Linear& linear) {
-  const char* norms[] = {"", " rms", " layer"};
-  const char* epilogues[] = {"store", "add", "activate", "gated", "times", "cache"};
+  const char* norms[] = {"", " rms", " layer", " gain"};
+  const char* epilogues[] = {"store", "operand", "add", "activate", "gated", "times", "cache"};
   const bool appends = linear.epilogue == Epilogue::kAppendToCache;
   return concat(linear.name, norms[static_cast<int>(linear.prologue.kind)], " ", linear.inputs(),
                 "x", linear.outputs(), " ", epilogues[static_cast<int>(linear.epilogue)],
-                appends ? concat(" ", linear.cache_write.cache) : "");
+                appends ? concat(" ", linear.cache_write.cache) : "",
+                linear.post_norm.norm ? " normed" : "");
 }
 
 std::vector<std::string> describe(const Plan& plan) {
@@ -44,7 +45,9 @@ std::vector<std::string> describe(const Plan& plan) {
             [](const Attention& each) {
               return concat("attend ", each.cache, " window ", each.window);
             },
-            [](const Recurrence&) { return concat("recurrence"); },
+            [](const Recurrence& each) {
+              return concat("recurrence from block ", each.first_block);
+            },
             [](const Sample&) { return concat("sample"); }},
         stage));
   }
@@ -66,6 +69,31 @@ TEST(Plan, HasOnePartForAnMlpWithoutAGate) {
       describe(make_plan(test::random_model(test::gpt2_like(kTiny))));
   EXPECT_EQ(lines[0], "embed positions");
   EXPECT_EQ(lines[4], "up layer 24x40 activate");
+}
+
+TEST(Plan, NumbersStateBlocksAndCachesApartAndDropsNoRowBeforeARecurrence) {
+  test::Recipe recipe = test::qwen35_like(kTiny, {1, 3, 8, 16}, 2);
+  recipe.sizes.layers = 3;
+  const ModelSpec spec = test::random_model(recipe);
+  const Plan plan = make_plan(spec);
+  EXPECT_THAT(describe(plan),
+              testing::IsSupersetOf({"qkvz rms 24x118 operand", "recurrence from block 0",
+                                     "qkv rms 24x96 cache 0", "recurrence from block 3"}));
+  EXPECT_EQ(plan.state_blocks(), 6);
+  EXPECT_EQ(plan.caches().size(), 1);
+  EXPECT_EQ(describe(plan)[plan.drop_rows_from() - 1], "recurrence from block 3");
+}
+
+TEST(Plan, MakesOnlyQueriesForASharedCacheAndDropsRowsAheadOfThatLayer) {
+  const ModelSpec spec =
+      test::random_model({.sizes = kTiny, .post_norms = true, .shared_layers = 1, .input_size = 6});
+  const Plan plan = make_plan(spec);
+  const std::vector<std::string> lines = describe(plan);
+  EXPECT_EQ(plan.caches().size(), 1);
+  EXPECT_EQ(lines[plan.drop_rows_from() - 1], "qkv rms 24x64 cache 0");
+  EXPECT_THAT(lines,
+              testing::IsSupersetOf({"qkv rms 24x32 cache 0", "input gain 24x6 add normed",
+                                     "input_gate gain 24x6 times", "input_out 6x24 add normed"}));
 }
 
 TEST(Plan, IsTiedOnlyIfTheHeadViewsTheEmbedding) {

@@ -223,6 +223,52 @@ TEST(Recipe, PartsTakeTheLargestOfTheirFixedScalesIfAllHaveOne) {
   EXPECT_EQ(inputs_of(plan_for(spec, {{}, {}, kFp8})), "fp8 fp8 fp8 fp8");
 }
 
+// The codings are of the channels, z, b, a, the output and the MLP.
+ModelSpec recurrent(const std::vector<Coding>& codings) {
+  return random_model({.sizes = kSize, .codings = codings, .delta = {1, 2, 8, 16}});
+}
+
+// As "Linear+first column" for the channels, z, b and a.
+std::string inputs_of_recurrence(const Plan& plan) {
+  const auto& step = std::get<Recurrence>(plan.stages[plan.drop_rows_from() - 1]);
+  std::string text;
+  for (const Columns& input : {step.channels, step.z, step.b, step.a}) {
+    int index = 0;
+    while (access_of(plan.layers()[index]).output != input.value) ++index;
+    text += concat(text.empty() ? "" : " ", index, '+', input.first);
+  }
+  return text;
+}
+
+TEST(Recipe, PartsThatAreNotQuantizableStayAsTheyAreStored) {
+  const ModelSpec floats = recurrent({});
+  EXPECT_EQ(inputs_of_recurrence(plan_for(floats, {})), "0+0 0+48 0+80 0+82");
+  const Plan plan = plan_for(floats, {kInt4});
+  EXPECT_EQ(layers_of(plan), "int4/64 float int4/64 int4/64 int4/64");
+  EXPECT_EQ(inputs_of_recurrence(plan), "0+0 0+48 1+0 1+2");
+
+  const ModelSpec mixed = recurrent({kOrdered, kWide, kWide, {}, kPlain, kPlain, kPlain, kPlain});
+  EXPECT_EQ(inputs_of_recurrence(plan_for(mixed, {})), "0+0 1+0 1+32 2+0");
+  EXPECT_EQ(layers_of(plan_for(mixed, {kNone})), "float float float float");
+}
+
+TEST(Recipe, PartsThatAreNotQuantizableKeepOnlyTheirOwnInputsExact) {
+  for (const WeightRecipe weights :
+       {WeightRecipe{kNone, {}, kFp8}, {{}, {}, kFp8}, {kFp8, {}, kFp8}})
+    EXPECT_EQ(inputs_of(plan_for(recurrent({}), weights)), "fp8 exact fp8 fp8 fp8");
+  EXPECT_EQ(inputs_of(plan_for(recurrent({kFp8Blocks}), kAsDeclared)), "fp8 exact fp8 fp8 fp8");
+  EXPECT_EQ(inputs_of(plan_for(recurrent({kPlain}), kAsDeclared)), "exact exact exact exact");
+}
+
+TEST(Recipe, TheTablesOfLayerInputsBecomeInt8WithoutTheScalesOfATiedHead) {
+  const ModelSpec spec = random_model({.sizes = kSize, .tied = true, .input_size = 8});
+  const Plan plan = plan_for(spec, {kInt4});
+  const Encoding& table = std::get<Embed>(plan.stages[1]).encoding;
+  EXPECT_EQ(text_of(table), "int8/64");
+  EXPECT_TRUE(table.column_scales.empty());
+  EXPECT_FALSE(plan.embed().encoding.column_scales.empty());
+}
+
 TEST(Recipe, BitsPerWeightCountScalesOfShortGroupsToo) {
   EXPECT_EQ(bits_per_weight({}, 96, 16), 16);
   EXPECT_EQ(bits_per_weight({kInt4, 128}, 4096, 16), 4.25);

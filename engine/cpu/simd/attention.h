@@ -109,14 +109,8 @@ class QueryTile {
   Range span_from(int first) const { return {0, std::min(kSpan, size_ - first)}; }
 
   void add_page(int index, Range tokens) {
-    const Range panels = whole_panels(tokens);
-    for (int row = 0; row < tile_rows_; ++row) clear(weights_[row], panels);
     const int page = queries_.pages[index];
-    const Panels keys = queries_.pool->keys<Element>(page, queries_.kv_head);
-    for (int first = 0; first < size_; first += kSpan) {
-      add_cache_product({heads_[first / kSpan], weights_, count_}, keys.from(0, first), panels,
-                        span_from(first));
-    }
+    score(queries_.pool->keys<Element>(page, queries_.kv_head), whole_panels(tokens));
 
     Range seen[kTileRows];
     float decays[kTileRows];
@@ -135,6 +129,19 @@ class QueryTile {
           store(fused(load(sums + next), splat(decays[row]), load(&page_sums_[row][next])),
                 sums + next);
         }
+      }
+    }
+  }
+
+  void score(Panels<Element> keys, Range tokens) {
+    for (int first = 0; first < size_; first += kSpan) {
+      const auto sums = first == 0 ? weights_ : page_sums_;
+      for (int row = 0; row < tile_rows_; ++row) clear(sums[row], tokens);
+      add_cache_product({heads_[first / kSpan], sums, count_}, keys.from(0, first), tokens,
+                        span_from(first));
+      for (int row = 0; first > 0 && row < count_; ++row) {
+        for (int token = tokens.begin; token < tokens.end; token += kLanes)
+          store(load(&weights_[row][token]) + load(&sums[row][token]), &weights_[row][token]);
       }
     }
   }
@@ -194,7 +201,7 @@ class QueryTile {
 
   alignas(64) float heads_[kMaxHeadSize / kSpan][kTileRows][kSpan];
   alignas(64) float weights_[kTileRows][kSpan];
-  alignas(64) float page_sums_[kTileRows][kSpan];
+  alignas(64) float page_sums_[kTileRows][kSpan];  // of one span, of scores or of values
   Floats totals_[kTileRows];
 };
 
