@@ -3,12 +3,19 @@ warpfuse_layer(checkpoint
     checkpoint.cpp
     config.cpp
     families/family.cpp
+    families/gemma.cpp
+    families/gemma3.cpp
+    families/gemma4.cpp
     families/gpt2.cpp
+    families/granite.cpp
     families/llama.cpp
+    families/ministral3.cpp
     families/mistral.cpp
+    families/mistral3.cpp
     families/phi3.cpp
     families/qwen2.cpp
     families/qwen3.cpp
+    families/qwen3_5.cpp
     families/smollm3.cpp
     find_weights.cpp
     generation_config.cpp
@@ -32,6 +39,7 @@ warpfuse_layer(checkpoint
     safetensors.cpp
     shapes.cpp
     stored_tensors.cpp
+    tensor_source.cpp
   USES model)
 
 # A fused multiply-add would skip a rounding that transformers makes.

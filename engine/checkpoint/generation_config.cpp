@@ -92,7 +92,10 @@ GenerationDefaults read_generation_defaults(const std::filesystem::path& folder,
   const Json settings = is_present(path) ? Json::read(path) : config;
 
   const auto tokens = [&](std::string_view key) {
-    return read_tokens(settings[key] ? settings[key] : config[key], vocab_size);
+    for (const Json& ids : {settings[key], config[key], config["text_config"][key]}) {
+      if (ids) return read_tokens(ids, vocab_size);
+    }
+    return std::vector<int32_t>{};
   };
   GenerationDefaults defaults{
       .eos_tokens = tokens("eos_token_id"),

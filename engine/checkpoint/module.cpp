@@ -31,7 +31,7 @@ Projection Module::linear(int inputs, int outputs, bool has_bias) const {
           .bias = has_bias ? source_->bias(name_ + ".bias", outputs) : TensorView{}};
 }
 
-std::vector<Projection> Module::linears(std::initializer_list<Part> parts, std::string_view fused,
+std::vector<Projection> Module::linears(const std::vector<Part>& parts, std::string_view fused,
                                         int inputs, bool has_bias) const {
   std::vector<Projection> projections;
   if (fused.empty()) {
@@ -40,14 +40,9 @@ std::vector<Projection> Module::linears(std::initializer_list<Part> parts, std::
     }
     return projections;
   }
-  int64_t all_outputs = 0;
+  int all_outputs = 0;
   for (const Part& part : parts) all_outputs += part.outputs;
-  const Module child = (*this)[fused];
-  if (!std::in_range<int>(all_outputs)) {
-    fail<ModelError>("config.json gives \"", child.name_, "\" ", all_outputs,
-                     " outputs, which is too many; correct the file");
-  }
-  const Projection stack = child.linear(inputs, static_cast<int>(all_outputs), has_bias);
+  const Projection stack = (*this)[fused].linear(inputs, all_outputs, has_bias);
   int first = 0;
   for (const Part& part : parts) {
     projections.push_back(slice_outputs(stack, first, part.outputs));
@@ -63,9 +58,24 @@ Projection Module::conv1d(int inputs, int outputs) const {
       .bias = source_->bias(name_ + ".bias", outputs)};
 }
 
+TensorView Module::depthwise(int channels, int taps) const {
+  return source_->taps(name_ + ".weight", channels, taps);
+}
+
 Norm Module::rms_norm(int width, float epsilon) const {
   return {
       .kind = NormKind::kRms, .epsilon = epsilon, .gain = source_->gain(name_ + ".weight", width)};
+}
+
+Norm Module::zero_centered_rms_norm(int width, float epsilon) const {
+  const TensorView gain =
+      source_->derive(vector("weight", width), width, /*offset=*/1, /*factor=*/1);
+  return {.kind = NormKind::kRms, .epsilon = epsilon, .gain = gain};
+}
+
+Norm Module::rms_norm_without_gain(int width, float epsilon) const {
+  const TensorView ones = source_->derive({}, width, /*offset=*/1, /*factor=*/0);
+  return {.kind = NormKind::kRms, .epsilon = epsilon, .gain = ones};
 }
 
 Norm Module::layer_norm(int width, float epsilon) const {
@@ -87,9 +97,22 @@ std::optional<float> Module::cache_scale(std::string_view part) const {
   return std::nullopt;
 }
 
+TensorView Module::vector(std::string_view name, int size) const {
+  return source_->bias((*this)[name].name_, size);
+}
+
+float Module::scalar(std::string_view name) const {
+  return source_->gain((*this)[name].name_, 1).at(0, 0);
+}
+
+TensorView Module::scaled(const TensorView& vector, float factor) const {
+  return source_->derive(vector, vector.columns, /*offset=*/0, factor);
+}
+
 Projection slice_outputs(const Projection& fused, int first, int count) {
   return {.weight = fused.weight.slice_rows(first, count),
-          .bias = fused.bias ? fused.bias.slice_columns(first, count) : TensorView{}};
+          .bias = fused.bias ? fused.bias.slice_columns(first, count) : TensorView{},
+          .quantizable = fused.quantizable};
 }
 
 void read_embedding_and_head(ModelSpec& spec, const Module& embedding, const Module& head,
@@ -98,8 +121,7 @@ void read_embedding_and_head(ModelSpec& spec, const Module& embedding, const Mod
   const int width = spec.dimensions.hidden_size;
   const Module& table = tied && head.exists() && !embedding.exists() ? head : embedding;
   spec.token_embedding = table.embedding(rows, width);
-  spec.head = tied && !head.exists() ? Projection{spec.token_embedding}
-                                     : head.linear(width, rows, /*has_bias=*/false);
+  spec.head = tied && !head.exists() ? Projection{spec.token_embedding} : head.linear(width, rows);
   // As in transformers, a stored head that differs from the embedding outranks the config.
   if (tied && embedding.exists() && head.exists() && spec.head.weight.floats() &&
       same_contents(spec.token_embedding, spec.head.weight.floats())) {

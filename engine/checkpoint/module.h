@@ -1,7 +1,6 @@
 // The tree of PyTorch modules that a checkpoint's tensor names spell out.
 #pragma once
 
-#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -29,17 +28,27 @@ class Module {
   bool exists() const { return source_->has_module(name_); }
 
   TensorView embedding(int rows, int width) const;
-  Projection linear(int inputs, int outputs, bool has_bias) const;
+  Projection linear(int inputs, int outputs, bool has_bias = false) const;
   // Children that share their inputs. Unless `fused` is empty, that one child stacks them all.
-  std::vector<Projection> linears(std::initializer_list<Part> parts, std::string_view fused,
+  std::vector<Projection> linears(const std::vector<Part>& parts, std::string_view fused,
                                   int inputs, bool has_bias) const;
   // GPT-2's linear layer, which stores its weight as [inputs, outputs] unless it is quantised.
   Projection conv1d(int inputs, int outputs) const;
+  TensorView depthwise(int channels, int taps) const;  // a convolution without a bias
   Norm rms_norm(int width, float epsilon) const;
+  Norm zero_centered_rms_norm(int width, float epsilon) const;  // its gain is 1 + its weight
+  Norm rms_norm_without_gain(int width, float epsilon) const;
   Norm layer_norm(int width, float epsilon) const;
   // An attention module's scale for an FP8 cache, where `part` is "k" or "v". Of one for each head,
   // the largest.
   std::optional<float> cache_scale(std::string_view part) const;
+
+  // Parameters of this module itself.
+  TensorView vector(std::string_view name, int size) const;
+  float scalar(std::string_view name) const;
+
+  // A copy that lives as long as the other tensors.
+  TensorView scaled(const TensorView& vector, float factor) const;
 
  private:
   Module(TensorSource* source, std::string name) : source_(source), name_(std::move(name)) {}

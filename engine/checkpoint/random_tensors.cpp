@@ -12,8 +12,8 @@
 namespace warpfuse {
 namespace {
 
-constexpr int64_t kWeightPoolSize = int64_t{1} << 24;
-constexpr int64_t kGainPoolSize = int64_t{1} << 20;
+constexpr int64_t kWeightPoolSize = int64_t{5} << 22;
+constexpr int64_t kGainPoolSize = int64_t{1} << 21;
 constexpr double kDeviation = 0.02;
 
 // Two primes, so that neither rows nor tensors line up with each other.

@@ -144,7 +144,7 @@ TensorView SafetensorsFile::view(const std::string& name, const std::vector<int6
   }
   return {.dtype = *dtype,
           .data = data(name, type, shape),
-          .rows = shape.size() == 2 ? shape.front() : 1,
+          .rows = shape.size() > 1 ? shape.front() : 1,
           .columns = shape.back(),
           .row_stride = shape.back()};
 }

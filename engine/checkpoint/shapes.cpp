@@ -17,7 +17,7 @@ struct Shape {
   std::string_view config;
 };
 
-constexpr std::array<Shape, 6> kShapes = {{
+constexpr auto kShapes = std::to_array<Shape>({
     {"gpt2", DType::kF32, R"({
       "model_type": "gpt2", "vocab_size": 50257, "n_embd": 768, "n_layer": 12, "n_head": 12,
       "n_positions": 1024})"},
@@ -52,7 +52,57 @@ constexpr std::array<Shape, 6> kShapes = {{
       "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8,
       "head_dim": 128, "max_position_embeddings": 40960, "tie_word_embeddings": true,
       "rope_theta": 1000000})"},
-}};
+    {"qwen3.5-0.8b", DType::kBF16, R"({
+      "model_type": "qwen3_5_text", "hidden_size": 1024, "intermediate_size": 3584,
+      "num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2,
+      "linear_num_value_heads": 16, "max_position_embeddings": 262144, "tie_word_embeddings": true,
+      "rope_theta": 10000000})"},
+    {"qwen3.5-9b", DType::kBF16, R"({
+      "model_type": "qwen3_5_text", "hidden_size": 4096, "intermediate_size": 12288,
+      "num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4,
+      "linear_num_value_heads": 32, "max_position_embeddings": 262144, "rope_theta": 10000000})"},
+    {"qwen3.5-27b", DType::kBF16, R"({
+      "model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408,
+      "num_hidden_layers": 64, "num_attention_heads": 24, "num_key_value_heads": 4,
+      "linear_num_value_heads": 48, "max_position_embeddings": 262144, "rope_theta": 10000000})"},
+    {"gemma-3-27b", DType::kBF16, R"({
+      "model_type": "gemma3_text", "hidden_size": 5376, "intermediate_size": 21504,
+      "num_hidden_layers": 62, "num_attention_heads": 32, "num_key_value_heads": 16,
+      "head_dim": 128, "query_pre_attn_scalar": 168, "sliding_window": 1024,
+      "rope_scaling": {"rope_type": "linear", "factor": 8.0}})"},
+    {"gemma-4-e2b", DType::kBF16, R"({
+      "model_type": "gemma4_text", "hidden_size": 1536, "intermediate_size": 6144,
+      "num_hidden_layers": 35, "num_attention_heads": 8, "num_key_value_heads": 1,
+      "num_kv_shared_layers": 20, "use_double_wide_mlp": true, "final_logit_softcapping": 30.0,
+      "layer_types": [
+        "sliding_attention", "sliding_attention", "sliding_attention", "sliding_attention",
+        "full_attention",
+        "sliding_attention", "sliding_attention", "sliding_attention", "sliding_attention",
+        "full_attention",
+        "sliding_attention", "sliding_attention", "sliding_attention", "sliding_attention",
+        "full_attention",
+        "sliding_attention", "sliding_attention", "sliding_attention", "sliding_attention",
+        "full_attention",
+        "sliding_attention", "sliding_attention", "sliding_attention", "sliding_attention",
+        "full_attention",
+        "sliding_attention", "sliding_attention", "sliding_attention", "sliding_attention",
+        "full_attention",
+        "sliding_attention", "sliding_attention", "sliding_attention", "sliding_attention",
+        "full_attention"]})"},
+    {"gemma-4-e4b", DType::kBF16, R"({
+      "model_type": "gemma4_text", "hidden_size": 2560, "intermediate_size": 10240,
+      "num_hidden_layers": 42, "num_attention_heads": 8, "num_key_value_heads": 2,
+      "num_kv_shared_layers": 18, "final_logit_softcapping": 30.0})"},
+    {"gemma-4-12b", DType::kBF16, R"({
+      "model_type": "gemma4_unified_text", "hidden_size": 3840, "intermediate_size": 15360,
+      "num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 8,
+      "num_global_key_value_heads": 1, "attention_k_eq_v": true, "final_logit_softcapping": 30.0})"},
+    {"gemma-4-31b", DType::kBF16, R"({
+      "model_type": "gemma4_text", "hidden_size": 5376, "intermediate_size": 21504,
+      "num_hidden_layers": 60, "num_attention_heads": 32, "num_key_value_heads": 16,
+      "num_global_key_value_heads": 4, "attention_k_eq_v": true, "hidden_size_per_layer_input": 0,
+      "max_position_embeddings": 262144, "sliding_window": 1024, "final_logit_softcapping": 30.0})"},
+});
 
 }  // namespace
 

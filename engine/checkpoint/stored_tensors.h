@@ -20,6 +20,9 @@ class StoredTensors : public TensorSource {
   TensorView matrix(const std::string& name, int64_t rows, int64_t columns) override;
   TensorView bias(const std::string& name, int64_t size) override { return view(name, {size}); }
   TensorView gain(const std::string& name, int64_t size) override { return view(name, {size}); }
+  TensorView taps(const std::string& name, int64_t channels, int64_t taps) override {
+    return view(name, {channels, 1, taps});
+  }
   TensorView optional_floats(const std::string& name) const override;
 
   const std::filesystem::path& path() const { return weights_; }

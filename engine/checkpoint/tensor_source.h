@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <string>
+#include <vector>
 
 #include "core/tensor.h"
 #include "quant/matrix.h"
@@ -12,6 +14,14 @@ namespace warpfuse {
 // Views live as long as the source. A missing or misshapen tensor is a ModelError.
 class TensorSource {
  public:
+  // A vector that the loader computed, in FP32: offset + factor × stored.
+  struct Derived {
+    TensorView stored;  // empty for a constant
+    float offset = 0;
+    float factor = 1;
+    std::vector<float> values;
+  };
+
   virtual ~TensorSource() = default;
 
   // Whether any tensor is stored under a module such as "lm_head".
@@ -20,6 +30,10 @@ class TensorSource {
   virtual TensorView matrix(const std::string& name, int64_t rows, int64_t columns) = 0;
   virtual TensorView bias(const std::string& name, int64_t size) = 0;
   virtual TensorView gain(const std::string& name, int64_t size) = 0;
+  // The taps of a depthwise convolution, which are stored as [channels, 1, taps].
+  virtual TensorView taps(const std::string& name, int64_t channels, int64_t taps) {
+    return matrix(name, channels, taps);
+  }
 
   // All the elements of a tensor of floats, of any shape, as one row. Empty if there is none.
   virtual TensorView optional_floats(const std::string& /*name*/) const { return {}; }
@@ -28,6 +42,13 @@ class TensorSource {
   virtual Matrix codes(const std::string& /*module*/, int /*outputs*/, int /*inputs*/) const {
     return {};
   }
+
+  TensorView derive(const TensorView& stored, int64_t size, float offset, float factor);
+  // How `view` was made, or null if it is not from `derive`.
+  const Derived* derivation_of(const TensorView& view) const;
+
+ private:
+  std::list<Derived> derived_;
 };
 
 }  // namespace warpfuse

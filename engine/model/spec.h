@@ -34,6 +34,8 @@ struct HeadShape {
   int gate(int head) const { return query(head) + 1; }
   int first_key() const { return query(heads); }
   int first_value() const { return first_key() + kv_heads; }
+
+  bool operator==(const HeadShape&) const = default;
 };
 
 enum class NormKind : uint8_t {
@@ -84,6 +86,13 @@ struct Rope {
 
   int pairs() const { return static_cast<int>(inverse_frequencies.size()); }
   int span_in(int head_size) const { return span > 0 ? span : head_size; }
+};
+
+// LongRoPE's second table. A model is loaded with it, in place of its one RoPE, for a context
+// beyond Dimensions::max_positions.
+struct LongRope {
+  Rope rope;
+  int max_positions = 0;
 };
 
 enum class Activation : uint8_t { kGeluTanh, kGeluErf, kSilu };
@@ -191,7 +200,10 @@ struct ModelSpec {
   Projection head;                      // views the token embedding when the two are tied
   std::shared_ptr<const void> storage;  // keeps the viewed memory alive
   float embedding_scale = 1;
-  float logit_cap = 0;  // as in Sample
+  float logit_cap = 0;                  // as in Sample
+  bool rounds_embedding_scale = false;  // to the activations' type, as Gemma's does in training
+  bool overflows_fp16 = false;  // its activations do, whatever type its weights are stored in
+  std::optional<LongRope> long_rope;
 };
 
 }  // namespace warpfuse

@@ -32,6 +32,26 @@ void warn_of_requantizing(const Plan& plan, const EngineOptions& options) {
                        "\" needs, which adds to their error. To keep them, use prefill \"exact\""));
 }
 
+// LongRoPE's long table costs accuracy on short texts, so only a context that needs it selects it.
+void choose_rope(ModelSpec& spec, std::optional<int> max_context) {
+  if (max_context.value_or(0) <= spec.dimensions.max_positions) return;
+  if (spec.long_rope) {
+    spec.ropes = {spec.long_rope->rope};
+    spec.dimensions.max_positions = spec.long_rope->max_positions;
+  }
+  if (max_context > spec.dimensions.max_positions) {
+    fail<std::invalid_argument>("max_context is ", *max_context, ", but the model has ",
+                                spec.dimensions.max_positions,
+                                " positions; lower it, or leave it unset");
+  }
+}
+
+float rounded_to(DType dtype, float value) {
+  if (dtype == DType::kF32) return value;
+  return dtype == DType::kF16 ? f16_to_float(float_to_f16(value))
+                              : bf16_to_float(float_to_bf16(value));
+}
+
 }  // namespace
 
 Deployment deploy(const std::filesystem::path& model, const EngineOptions& options) {
@@ -54,18 +74,17 @@ Deployment deploy(const RandomShape& shape, const EngineOptions& options) {
 Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokenizer,
                   std::unique_ptr<Device> device, const EngineOptions& options) {
   check_options(options);
-  const Dimensions& dimensions = checkpoint.spec.dimensions;
-  if (options.max_context.value_or(0) > dimensions.max_positions) {
-    fail<std::invalid_argument>("max_context is ", *options.max_context, ", but the model has ",
-                                dimensions.max_positions,
-                                " positions; lower it, or leave it unset");
-  }
+  choose_rope(checkpoint.spec, options.max_context);
   Plan plan = make_plan(checkpoint.spec);
   const WeightRecipe recipe = choose_recipe(options, stored_layer_format(plan), *device);
   apply_recipe(recipe, plan);
   const WeightFormat format = layer_format(plan);
   const bool quantized = format.quantized() || plan.head().encoding.format.quantized();
   const DType dtype = choose_dtype(options, checkpoint.spec, quantized, device->is_gpu());
+  if (checkpoint.spec.rounds_embedding_scale) {
+    float& scale = std::get<Embed>(plan.stages.front()).scale;
+    scale = rounded_to(dtype, scale);
+  }
   warn_of_requantizing(plan, options);
   auto [config, kv_cache_tokens] = fit_to_memory(*device, plan, dtype, options);
   const MemoryUse memory = device->memory_for(plan, config);
@@ -80,7 +99,7 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
       .kv_cache_tokens = kv_cache_tokens,
       .max_context = config.max_context,
       .max_batch = config.slots,
-      .vocab_size = dimensions.vocab_size,
+      .vocab_size = plan.dimensions.vocab_size,
       .has_tokenizer = tokenizer != nullptr,
       .dtype = std::string(name_of(dtype)),
       .group_size = format.quantized() ? std::optional(format.group_size) : std::nullopt,

@@ -153,9 +153,11 @@ DType choose_dtype(const EngineOptions& options, const ModelSpec& spec, bool qua
                    bool on_gpu) {
   std::optional<DType> dtype = dtype_named(options.precision);
   if (!dtype) dtype = dtype_named(options.dtype);
-  if (!dtype)
-    return quantized || on_gpu ? safe_16_bit_dtype(spec, options.threads.value_or(0))
-                               : spec.stored_dtype;
+  if (!dtype) {
+    if (!quantized && !on_gpu && spec.stored_dtype == DType::kF32) return DType::kF32;
+    return spec.overflows_fp16 ? DType::kBF16
+                               : safe_16_bit_dtype(spec, options.threads.value_or(0));
+  }
   if (!on_gpu || dtype != DType::kF32) return *dtype;
   if (quantized) {
     fail<invalid_argument>("dtype \"fp32\" with quantised weights runs only on the CPU; use dtype ",

@@ -13,12 +13,24 @@ namespace warpfuse {
 namespace {
 
 constexpr std::array kFamilies = {
+    Family{"gemma3", read_gemma3, check_gemma3, /*multimodal=*/true},
+    Family{"gemma3_text", read_gemma3, check_gemma3},
+    Family{"gemma4", read_gemma4, check_gemma4, /*multimodal=*/true},
+    Family{"gemma4_text", read_gemma4, check_gemma4},
+    Family{"gemma4_unified", read_gemma4_unified, check_gemma4, /*multimodal=*/true},
+    Family{"gemma4_unified_text", read_gemma4_unified, check_gemma4},
     Family{"gpt2", read_gpt2},
+    Family{"granite", read_granite},
     Family{"llama", read_llama},
+    Family{"ministral3", read_ministral3},
     Family{"mistral", read_mistral},
-    Family{"phi3", read_phi3, check_phi3, "modeling_phi3.Phi3ForCausalLM"},
+    Family{"mistral3", read_mistral3, check_mistral3, /*multimodal=*/true},
+    Family{
+        .model_type = "phi3", .read = read_phi3, .adopted_code = "modeling_phi3.Phi3ForCausalLM"},
     Family{"qwen2", read_qwen2},
     Family{"qwen3", read_qwen3},
+    Family{"qwen3_5", read_qwen3_5, check_qwen3_5, /*multimodal=*/true},
+    Family{"qwen3_5_text", read_qwen3_5, check_qwen3_5},
     Family{"smollm3", read_smollm3},
 };
 
@@ -26,7 +38,8 @@ void refuse_other_heads(const Json& architectures) {
   const std::vector<Json> classes = architectures.items();
   const auto generates_text = [](const Json& entry) {
     const auto name = entry.as<std::string>();
-    return name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel");
+    return name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel") ||
+           name.ends_with("ForConditionalGeneration");
   };
   if (!classes.empty() && std::ranges::none_of(classes, generates_text)) {
     architectures.reject("which does not generate text; use a causal language model");
@@ -47,26 +60,23 @@ void refuse_unsupported_settings(const Json& config, const Family& family) {
     code.reject("but a checkpoint's own code is never run; if the model is a plain ",
                 family.model_type, ", remove \"auto_map\"");
   }
-  if (!config["is_causal"].value_or(true)) {
-    config["is_causal"].reject("which is not supported; use a causal language model");
+  const ModelConfig text(config, family.multimodal);
+  if (!text["is_causal"].value_or(true)) {
+    text["is_causal"].reject("which is not supported; use a causal language model");
   }
-  if (!config["per_layer_config"].members().empty()) {
-    config["per_layer_config"].reject("which is not supported; use a model whose layers are alike");
-  }
-  for (const Json& type : config["layer_types"].items()) {
-    const auto name = type.as<std::string>();
-    if (name != "full_attention" && name != "sliding_attention") {
-      type.reject("which is not supported; use a model with full or sliding attention");
-    }
-  }
+  family.check(text);
 }
 
 // FP32 where the matrices disagree, since it alone holds them all exactly.
 DType stored_dtype(const ModelSpec& spec) {
   std::optional<DType> common;
   for (const LayerSpec& layer : spec.layers) {
-    for (const Projection* projection : {&layer.query, &layer.key, &layer.value, &layer.output,
-                                         &layer.gate, &layer.up, &layer.down}) {
+    std::vector matrices = {&layer.query, &layer.key, &layer.value, &layer.output,
+                            &layer.gate,  &layer.up,  &layer.down};
+    if (const auto& linear = layer.linear_attention) {
+      matrices.insert(matrices.end(), {&linear->channels, &linear->z});
+    }
+    for (const Projection* projection : matrices) {
       const TensorView& floats = projection->weight.floats();
       if (!floats) continue;
       if (common && floats.dtype != *common) return DType::kF32;
@@ -78,12 +88,26 @@ DType stored_dtype(const ModelSpec& spec) {
 
 }  // namespace
 
+void check_layer_types(const ModelConfig& config, std::string_view other_type) {
+  for (const Json& type : config["layer_types"].items()) {
+    const auto name = type.as<std::string>();
+    if (name != "full_attention" && name != other_type) {
+      type.reject("which is not supported; use a model with full_attention or ", other_type);
+    }
+  }
+}
+
+void refuse_per_layer_config(const ModelConfig& config) {
+  if (!config["per_layer_config"].members().empty()) {
+    config["per_layer_config"].reject("which is not supported; use a model whose layers are alike");
+  }
+}
+
 const Family& find_family(const Json& config) {
   const Json model_type = config["model_type"];
   for (const Family& family : kFamilies) {
     if (family.model_type == model_type.as<std::string>()) {
       refuse_unsupported_settings(config, family);
-      if (family.check != nullptr) family.check(config);
       return family;
     }
   }
@@ -93,7 +117,7 @@ const Family& find_family(const Json& config) {
 
 ModelSpec read_spec(const Family& family, const Json& config,
                     std::shared_ptr<TensorSource> tensors) {
-  ModelSpec spec = family.read(config, Module(*tensors));
+  ModelSpec spec = family.read(ModelConfig(config, family.multimodal), Module(*tensors));
   spec.stored_dtype = stored_dtype(spec);
   spec.storage = std::move(tensors);
   return spec;

@@ -5,27 +5,44 @@
 #include <memory>
 #include <string_view>
 
+#include "checkpoint/config.h"
 #include "checkpoint/module.h"
-#include "core/json.h"
 #include "model/spec.h"
 
 namespace warpfuse {
 
-ModelSpec read_gpt2(const Json& config, const Module& root);
-ModelSpec read_llama(const Json& config, const Module& root);
-ModelSpec read_mistral(const Json& config, const Module& root);
-ModelSpec read_phi3(const Json& config, const Module& root);
-ModelSpec read_qwen2(const Json& config, const Module& root);
-ModelSpec read_qwen3(const Json& config, const Module& root);
-ModelSpec read_smollm3(const Json& config, const Module& root);
+ModelSpec read_gemma3(const ModelConfig& config, const Module& root);
+ModelSpec read_gemma4(const ModelConfig& config, const Module& root);
+ModelSpec read_gemma4_unified(const ModelConfig& config, const Module& root);
+ModelSpec read_gpt2(const ModelConfig& config, const Module& root);
+ModelSpec read_granite(const ModelConfig& config, const Module& root);
+ModelSpec read_llama(const ModelConfig& config, const Module& root);
+ModelSpec read_ministral3(const ModelConfig& config, const Module& root);
+ModelSpec read_mistral(const ModelConfig& config, const Module& root);
+ModelSpec read_mistral3(const ModelConfig& config, const Module& root);
+ModelSpec read_phi3(const ModelConfig& config, const Module& root);
+ModelSpec read_qwen2(const ModelConfig& config, const Module& root);
+ModelSpec read_qwen3(const ModelConfig& config, const Module& root);
+ModelSpec read_qwen3_5(const ModelConfig& config, const Module& root);
+ModelSpec read_smollm3(const ModelConfig& config, const Module& root);
 
-void check_phi3(const Json& config);
+// Each refuses the settings that its families lack.
+void check_gemma3(const ModelConfig& config);
+void check_gemma4(const ModelConfig& config);
+void check_llama(const ModelConfig& config);
+void check_mistral3(const ModelConfig& config);
+void check_qwen3_5(const ModelConfig& config);
+
+// Refuses a layer that has neither full attention nor `other_type`.
+void check_layer_types(const ModelConfig& config, std::string_view other_type);
+void refuse_per_layer_config(const ModelConfig& config);
 
 struct Family {
   std::string_view model_type;
-  ModelSpec (*read)(const Json& config, const Module& root);
-  // Optional. Refuses settings of this family before any weights are downloaded or opened.
-  void (*check)(const Json& config) = nullptr;
+  ModelSpec (*read)(const ModelConfig& config, const Module& root);
+  // Runs before any weights are downloaded or opened.
+  void (*check)(const ModelConfig& config) = check_llama;
+  bool multimodal = false;  // wraps the text model, which is all that is read
   // Optional. A class in "auto_map" that transformers has since taken over.
   std::string_view adopted_code;
 };

@@ -1,14 +1,13 @@
 // GPT-2: learned positions, LayerNorm, one fused QKV matrix, biases everywhere, and no gate.
 #include <cmath>
 
-#include "checkpoint/config.h"
 #include "checkpoint/families/family.h"
 
 namespace warpfuse {
 namespace {
 
 // transformers lets the names that other families use override GPT-2's own.
-Json setting(const Json& config, std::string_view own, std::string_view common) {
+Json setting(const ModelConfig& config, std::string_view own, std::string_view common) {
   return config[common] ? config[common] : config[own];
 }
 
@@ -20,7 +19,7 @@ HeadShape read_equal_heads(const Json& head_count, int width) {
   return {heads, heads, width / heads};
 }
 
-float attention_scale(const Json& config, int head_size, int layer) {
+float attention_scale(const ModelConfig& config, int head_size, int layer) {
   double scale = config["scale_attn_weights"].value_or(true) ? 1 / std::sqrt(head_size) : 1;
   if (config["scale_attn_by_inverse_layer_idx"].value_or(false)) scale /= layer + 1;
   return static_cast<float>(scale);
@@ -28,7 +27,7 @@ float attention_scale(const Json& config, int head_size, int layer) {
 
 }  // namespace
 
-ModelSpec read_gpt2(const Json& config, const Module& root) {
+ModelSpec read_gpt2(const ModelConfig& config, const Module& root) {
   if (config["add_cross_attention"].value_or(false)) {
     config["add_cross_attention"].reject("which is not supported; use a decoder-only model");
   }

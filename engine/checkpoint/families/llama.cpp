@@ -2,105 +2,126 @@
 #include "checkpoint/families/llama.h"
 
 #include <cmath>
-
-#include "checkpoint/config.h"
-#include "checkpoint/rope.h"
+#include <utility>
 
 namespace warpfuse {
 namespace {
 
-HeadShape read_heads(const Json& config, int hidden_size, const LlamaVariant& variant) {
-  const int heads = read_size(config["num_attention_heads"]);
-  const Json kv_head_count = config["num_key_value_heads"];
-  const int kv_heads = kv_head_count ? read_size(kv_head_count) : heads;
-  if (heads % kv_heads != 0) {
-    kv_head_count.reject("but must divide the ", heads, " attention heads; correct the file");
+constexpr std::string_view kDefaults = R"({"max_position_embeddings": 2048, "rms_norm_eps": 1e-6})";
+
+// A base model is saved with no prefix, and a multimodal one has had two over the years.
+Module find_body(const Module& root) {
+  if (root["layers"].exists()) return root;
+  for (const auto* prefix : {"model.language_model", "language_model.model", "language_model"}) {
+    if (root[prefix]["layers"].exists()) return root[prefix];
   }
-  const Json head_dim = config["head_dim"];
-  const int head_size = head_dim.value_or(variant.default_head_size.value_or(hidden_size / heads));
-  check_head_size(head_size, head_dim ? head_dim : config["num_attention_heads"]);
-  return {heads, kv_heads, head_size};
-}
-
-// What all layers have in common.
-struct LayerSettings {
-  int width;
-  HeadShape heads;
-  int mlp_size;
-  float epsilon;
-  Activation activation;
-};
-
-LayerSpec read_layer(const Module& layer, const LayerSettings& settings,
-                     const LlamaVariant& variant) {
-  const auto [width, heads, mlp_size, epsilon, activation] = settings;
-  const int query_width = heads.heads * heads.head_size;
-  const int kv_width = heads.kv_heads * heads.head_size;
-  const Module attention = layer["self_attn"];
-  const auto head_norm = [&](std::string_view name) {
-    return variant.query_key_norm
-               ? attention[name].rms_norm(settings.heads.head_size, settings.epsilon)
-               : Norm{};
-  };
-  const Norm attention_norm = layer["input_layernorm"].rms_norm(width, epsilon);
-  const std::vector<Projection> query_key_value =
-      attention.linears({{"q_proj", query_width}, {"k_proj", kv_width}, {"v_proj", kv_width}},
-                        variant.fused_query_key_value, width, variant.query_key_value_bias);
-  const std::vector<Projection> gate_up =
-      layer["mlp"].linears({{"gate_proj", mlp_size}, {"up_proj", mlp_size}}, variant.fused_gate_up,
-                           width, variant.mlp_bias);
-  return {
-      .heads = heads,
-      .attention_norm = attention_norm,
-      .query = query_key_value[0],
-      .key = query_key_value[1],
-      .value = query_key_value[2],
-      .output = attention["o_proj"].linear(query_width, width, variant.output_bias),
-      .query_norm = head_norm("q_norm"),
-      .key_norm = head_norm("k_norm"),
-      .rope = 0,
-      .attention_scale = static_cast<float>(1 / std::sqrt(heads.head_size)),
-      .mlp_norm = layer["post_attention_layernorm"].rms_norm(width, epsilon),
-      .gate = gate_up[0],
-      .up = gate_up[1],
-      .down = layer["mlp.down_proj"].linear(mlp_size, width, variant.mlp_bias),
-      .activation = activation,
-      .key_scale = attention.cache_scale("k"),
-      .value_scale = attention.cache_scale("v"),
-  };
+  return root["model"];
 }
 
 }  // namespace
 
-ModelSpec read_llama_variant(const Json& config, const Module& root, const LlamaVariant& variant) {
-  const int width = read_size(config["hidden_size"]);
-  const LayerSettings settings{
-      .width = width,
-      .heads = read_heads(config, width, variant),
-      .mlp_size = read_size(config["intermediate_size"]),
-      .epsilon = static_cast<float>(read_positive(config["rms_norm_eps"], variant.default_epsilon)),
-      .activation = read_activation(config["hidden_act"], Activation::kSilu),
-  };
-  const int layers = read_size(config["num_hidden_layers"]);
-  const Json positions = config["max_position_embeddings"];
-  const auto [rope, max_positions] =
-      read_rope(config, settings.heads.head_size,
-                positions ? read_length(positions) : variant.default_max_positions,
-                variant.default_rope_theta);
-  ModelSpec spec{.dimensions = {read_size(config["vocab_size"]), width, max_positions},
-                 .ropes = {rope}};
+LlamaReader::LlamaReader(const ModelConfig& file, const Module& root, const LlamaVariant& variant)
+    : config(file.with_defaults(variant.defaults).with_defaults(kDefaults)),
+      body(find_body(root)),
+      width(read_size(config["hidden_size"])),
+      heads(read_heads(config["num_attention_heads"], config["num_key_value_heads"],
+                       config["head_dim"], width)),
+      layers(read_size(config["num_hidden_layers"])),
+      epsilon(static_cast<float>(read_positive(config["rms_norm_eps"]))),
+      root_(root),
+      variant_(variant),
+      mlp_size_(read_size(config["intermediate_size"])),
+      activation_(read_activation(config[variant.activation_key], Activation::kSilu)) {}
 
-  const Module body = root["layers"].exists() ? root : root["model"];
-  read_embedding_and_head(spec, body["embed_tokens"], root["lm_head"],
-                          config["tie_word_embeddings"].value_or(variant.tied_by_default));
-  for (int index = 0; index < layers; ++index) {
-    spec.layers.push_back(read_layer(body["layers"][index], settings, variant));
-  }
-  spec.final_norm = body["norm"].rms_norm(width, settings.epsilon);
+ModelSpec LlamaReader::read_ends() const {
+  ModelSpec spec{.dimensions = {read_size(config["vocab_size"]), width}};
+  const Module wrapped_head = root_["language_model.lm_head"];
+  read_embedding_and_head(spec, body["embed_tokens"],
+                          wrapped_head.exists() ? wrapped_head : root_["lm_head"],
+                          config.ties_embeddings());
+  spec.final_norm = read_norm(body["norm"], width);
   return spec;
 }
 
-ModelSpec read_llama(const Json& config, const Module& root) {
+LayerSpec LlamaReader::read_layer(int index, int widening) const {
+  const Module module = body["layers"][index];
+  const int mlp_size = mlp_size_ * widening;
+  LayerSpec layer{.attention_norm = read_norm(module["input_layernorm"], width),
+                  .activation = activation_};
+  const Norm after_attention = read_norm(module["post_attention_layernorm"], width);
+  if (variant_.post_norms) {
+    layer.attention_post_norm = after_attention;
+    layer.mlp_norm = read_norm(module["pre_feedforward_layernorm"], width);
+    layer.mlp_post_norm = read_norm(module["post_feedforward_layernorm"], width);
+  } else {
+    layer.mlp_norm = after_attention;
+  }
+  const std::vector<Projection> gate_up =
+      module["mlp"].linears({{"gate_proj", mlp_size}, {"up_proj", mlp_size}},
+                            variant_.fused_gate_up, width, variant_.mlp_bias);
+  layer.gate = gate_up[0];
+  layer.up = gate_up[1];
+  layer.down = module["mlp.down_proj"].linear(mlp_size, width, variant_.mlp_bias);
+  return layer;
+}
+
+void LlamaReader::add_attention(LayerSpec& layer, int index, HeadShape shape,
+                                KeysAndValues stored) const {
+  const Module attention = body["layers"][index]["self_attn"];
+  const int kv_width = shape.kv_heads * shape.head_size;
+  std::vector<Module::Part> parts{{"q_proj", shape.first_key() * shape.head_size}};
+  if (stored != KeysAndValues::kNeither) parts.push_back({"k_proj", kv_width});
+  if (stored == KeysAndValues::kBoth) parts.push_back({"v_proj", kv_width});
+  const std::vector<Projection> projections = attention.linears(
+      parts, variant_.fused_query_key_value, width, variant_.query_key_value_bias);
+  const auto head_norm = [&](std::string_view name) {
+    return variant_.query_key_norm ? read_norm(attention[name], shape.head_size) : Norm{};
+  };
+
+  layer.heads = shape;
+  layer.query = projections[0];
+  layer.query_norm = head_norm("q_norm");
+  layer.rope = 0;
+  layer.attention_scale = static_cast<float>(1 / std::sqrt(shape.head_size));
+  layer.output =
+      attention["o_proj"].linear(shape.heads * shape.head_size, width, variant_.output_bias);
+  if (stored == KeysAndValues::kNeither) return;
+  layer.key = projections[1];
+  layer.value = projections.back();
+  layer.key_norm = head_norm("k_norm");
+  layer.key_scale = attention.cache_scale("k");
+  layer.value_scale = attention.cache_scale("v");
+}
+
+Norm LlamaReader::read_norm(const Module& norm, int size) const {
+  return variant_.zero_centered_gains ? norm.zero_centered_rms_norm(size, epsilon)
+                                      : norm.rms_norm(size, epsilon);
+}
+
+void set_rope(ModelSpec& spec, RopeReading reading) {
+  spec.dimensions.max_positions = reading.max_positions;
+  spec.ropes = {std::move(reading.rope)};
+  spec.long_rope = std::move(reading.long_rope);
+}
+
+ModelSpec read_llama_variant(const ModelConfig& config, const Module& root,
+                             const LlamaVariant& variant) {
+  const LlamaReader reader(config, root, variant);
+  RopeReading rope = read_rope(reader.config, reader.heads.head_size, variant.rope);
+  ModelSpec spec = reader.read_ends();
+  set_rope(spec, std::move(rope));
+  for (int index = 0; index < reader.layers; ++index) {
+    reader.add_attention(spec.layers.emplace_back(reader.read_layer(index)), index, reader.heads);
+  }
+  return spec;
+}
+
+void check_llama(const ModelConfig& config) {
+  refuse_per_layer_config(config);
+  check_layer_types(config, "sliding_attention");
+}
+
+ModelSpec read_llama(const ModelConfig& config, const Module& root) {
   const bool attention_bias = config["attention_bias"].value_or(false);
   return read_llama_variant(config, root,
                             {.query_key_value_bias = attention_bias,

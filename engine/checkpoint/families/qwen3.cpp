@@ -1,17 +1,20 @@
 // Qwen3: Llama with a norm on each query and key head, and Qwen2's window.
-#include "checkpoint/config.h"
 #include "checkpoint/families/llama.h"
 
 namespace warpfuse {
+namespace {
 
-ModelSpec read_qwen3(const Json& config, const Module& root) {
+constexpr std::string_view kDefaults = R"({"max_position_embeddings": 32768, "head_dim": 128})";
+
+}  // namespace
+
+ModelSpec read_qwen3(const ModelConfig& config, const Module& root) {
   const bool attention_bias = config["attention_bias"].value_or(false);
   ModelSpec spec = read_llama_variant(config, root,
-                                      {.query_key_value_bias = attention_bias,
+                                      {.defaults = kDefaults,
+                                       .query_key_value_bias = attention_bias,
                                        .output_bias = attention_bias,
-                                       .query_key_norm = true,
-                                       .default_max_positions = 32768,
-                                       .default_head_size = 128});
+                                       .query_key_norm = true});
   if (config["use_sliding_window"].value_or(false)) {
     apply_sliding_window(spec.layers, config, config["max_window_layers"].value_or(28));
   }

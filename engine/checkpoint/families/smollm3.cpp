@@ -1,12 +1,14 @@
 // SmolLM3: Llama with no RoPE in every fourth layer. Those layers may have a window.
-#include "checkpoint/config.h"
 #include "checkpoint/families/llama.h"
 
 namespace warpfuse {
 namespace {
 
+constexpr std::string_view kDefaults =
+    R"({"max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": true})";
+
 // Despite its name, "no_rope_layers" holds a 1 for each layer that has RoPE.
-void remove_rope(std::vector<LayerSpec>& layers, const Json& config) {
+void remove_rope(std::vector<LayerSpec>& layers, const ModelConfig& config) {
   const Json list = config["no_rope_layers"];
   if (!list) {
     const Json stated = config["no_rope_layer_interval"];
@@ -27,7 +29,7 @@ void remove_rope(std::vector<LayerSpec>& layers, const Json& config) {
 }
 
 // "layer_types" counts whatever "use_sliding_window" says.
-void add_windows(std::vector<LayerSpec>& layers, const Json& config) {
+void add_windows(std::vector<LayerSpec>& layers, const ModelConfig& config) {
   const bool listed = static_cast<bool>(config["layer_types"]);
   const bool switched_on = config["use_sliding_window"].value_or(false);
   if (!config["sliding_window"] || !(listed || switched_on)) return;
@@ -39,15 +41,13 @@ void add_windows(std::vector<LayerSpec>& layers, const Json& config) {
 
 }  // namespace
 
-ModelSpec read_smollm3(const Json& config, const Module& root) {
+ModelSpec read_smollm3(const ModelConfig& config, const Module& root) {
   const bool attention_bias = config["attention_bias"].value_or(false);
   ModelSpec spec = read_llama_variant(config, root,
-                                      {.query_key_value_bias = attention_bias,
+                                      {.defaults = kDefaults,
+                                       .query_key_value_bias = attention_bias,
                                        .output_bias = attention_bias,
-                                       .mlp_bias = config["mlp_bias"].value_or(false),
-                                       .default_max_positions = 32768,
-                                       .default_rope_theta = 2e6,
-                                       .tied_by_default = true});
+                                       .mlp_bias = config["mlp_bias"].value_or(false)});
   remove_rope(spec.layers, config);
   add_windows(spec.layers, config);
   return spec;

@@ -77,8 +77,9 @@ bool same_blocks(const StoredModule& left, const StoredModule& right) {
 std::vector<Scheme> read_schemes(const Json& config, const std::filesystem::path& folder) {
   std::vector<Scheme> schemes = find_schemes(config, folder);
   // Most matrices have rows of the model's width, so that shows which groups cannot work.
+  const Json text = config["text_config"] ? config["text_config"] : config;
   for (const Scheme& scheme : schemes) {
-    scheme.format(setting(config, {"hidden_size", "n_embd"}).value_or(kWhole));
+    scheme.format(setting(text, {"hidden_size", "n_embd"}).value_or(kWhole));
   }
   return schemes;
 }

@@ -1,0 +1,106 @@
+// Qwen3.5 to 3.8: three layers in four have the gated delta rule in place of attention. The others
+// gate attention's result, and rotate a quarter of each head. Gains are 1 + w.
+#include <utility>
+
+#include "checkpoint/families/llama.h"
+
+namespace warpfuse {
+namespace {
+
+constexpr std::string_view kDefaults = R"({
+  "vocab_size": 248320, "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32,
+  "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256,
+  "max_position_embeddings": 32768, "partial_rotary_factor": 0.25, "full_attention_interval": 4,
+  "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
+  "linear_value_head_dim": 128})";
+
+int read_delta_head_size(const Json& size) {
+  if (size.as<int>() < 1 || size.as<int>() > kMaxDeltaHeadSize || size.as<int>() % 8 != 0) {
+    size.reject("which is not supported; use a model where it is a multiple of 8, and at most ",
+                kMaxDeltaHeadSize);
+  }
+  return size.as<int>();
+}
+
+DeltaShape read_delta_shape(const ModelConfig& config) {
+  const Json value_heads = config["linear_num_value_heads"];
+  const DeltaShape shape{.key_heads = read_size(config["linear_num_key_heads"], kMaxHeads),
+                         .value_heads = read_size(value_heads, kMaxHeads),
+                         .key_size = read_delta_head_size(config["linear_key_head_dim"]),
+                         .value_size = read_delta_head_size(config["linear_value_head_dim"])};
+  if (shape.value_heads % shape.key_heads != 0) {
+    value_heads.reject("but must be a multiple of the ", shape.key_heads,
+                       " key heads; correct the file");
+  }
+  return shape;
+}
+
+void add_linear_attention(LayerSpec& layer, const Module& module, DeltaShape shape,
+                          const LlamaReader& reader) {
+  // An error in a gate of the state compounds over the whole sequence.
+  const auto state_gate = [&](std::string_view name) {
+    Projection gate = module[name].linear(reader.width, shape.value_heads);
+    gate.quantizable = false;
+    return gate;
+  };
+  layer.linear_attention = {
+      .rule = {.shape = shape,
+               .convolution = module["conv1d"].depthwise(shape.channels(), kConvolutionTaps),
+               .a_log = module.vector("A_log", shape.value_heads),
+               .dt_bias = module.vector("dt_bias", shape.value_heads),
+               .norm = module["norm"].rms_norm(shape.value_size, reader.epsilon)},  // not 1 + w
+      .channels = module["in_proj_qkv"].linear(reader.width, shape.channels()),
+      .z = module["in_proj_z"].linear(reader.width, shape.outputs()),
+      .b = state_gate("in_proj_b"),
+      .a = state_gate("in_proj_a"),
+  };
+  layer.output = module["out_proj"].linear(shape.outputs(), reader.width);
+}
+
+}  // namespace
+
+void check_qwen3_5(const ModelConfig& config) {
+  refuse_per_layer_config(config);
+  check_layer_types(config, "linear_attention");
+  if (const Json taps = config["linear_conv_kernel_dim"];
+      taps.value_or(kConvolutionTaps) != kConvolutionTaps) {
+    taps.reject("which is not supported; use a model with ", kConvolutionTaps);
+  }
+  // These choose the activations of the convolution and of the gate z.
+  for (const Json& name : {config["hidden_act"], config["output_gate_type"]}) {
+    const auto text = name.value_or<std::string>("silu");
+    if (text != "silu" && text != "swish") {
+      name.reject("which is not supported; use a model with SiLU");
+    }
+  }
+}
+
+ModelSpec read_qwen3_5(const ModelConfig& config, const Module& root) {
+  const bool attention_bias = config["attention_bias"].value_or(false);
+  const LlamaReader reader(config, root,
+                           {.defaults = kDefaults,
+                            .query_key_value_bias = attention_bias,
+                            .output_bias = attention_bias,
+                            .query_key_norm = true,
+                            .zero_centered_gains = true});
+  HeadShape heads = reader.heads;
+  heads.gated = true;
+  const DeltaShape delta = read_delta_shape(reader.config);
+  const std::vector<bool> full =
+      read_full_layers(config, reader.layers, read_size(reader.config["full_attention_interval"]));
+  RopeReading rope = read_rope(reader.config, heads.head_size, {.partial = true, .sections = true});
+
+  ModelSpec spec = reader.read_ends();
+  set_rope(spec, std::move(rope));
+  for (int index = 0; index < reader.layers; ++index) {
+    LayerSpec& layer = spec.layers.emplace_back(reader.read_layer(index));
+    if (full[index]) {
+      reader.add_attention(layer, index, heads);
+    } else {
+      add_linear_attention(layer, reader.body["layers"][index]["linear_attn"], delta, reader);
+    }
+  }
+  return spec;
+}
+
+}  // namespace warpfuse
