@@ -12,13 +12,11 @@ namespace warpfuse {
 namespace {
 
 // Other tensors that the config does not call for are masks, buffers or spare heads.
-void refuse_adapter_tensors(const SafetensorsFile& file) {
-  for (const auto& [name, entry] : file.entries()) {
-    for (const std::string_view part : {".lora_", ".ia3_", ".base_layer.", ".modules_to_save."}) {
-      if (name.find(part) == std::string::npos) continue;
-      fail<ModelError>(file.describe(name), " belongs to an adapter, which is not supported; ",
-                       kMergeAdapter);
-    }
+void refuse_adapter_tensor(const std::filesystem::path& file, const std::string& name) {
+  for (const std::string_view part : {".lora_", ".ia3_", ".base_layer.", ".modules_to_save."}) {
+    if (name.find(part) == std::string::npos) continue;
+    fail<ModelError>(file.string(), ": the tensor \"", name,
+                     "\" belongs to an adapter, which is not supported; ", kMergeAdapter);
   }
 }
 
@@ -26,25 +24,29 @@ void refuse_adapter_tensors(const SafetensorsFile& file) {
 
 StoredTensors::StoredTensors(std::filesystem::path weights) : weights_(std::move(weights)) {
   if (is_index(weights_)) {
-    open_shards();
+    read_index();
     return;
   }
-  const SafetensorsFile& file = open(weights_);
-  for (const auto& [name, entry] : file.entries()) file_of_tensor_[name] = &file;
+  for (const auto& [name, entry] : open(weights_).entries()) {
+    file_of_tensor_[name] = weights_.filename().string();
+  }
 }
 
-void StoredTensors::open_shards() {
+void StoredTensors::read_index() {
   const Json weight_map = Json::read(weights_)["weight_map"];
   if (!weight_map) weight_map.reject("but must list the shards; download the file again");
   check_tensor_count(weight_map.size(), weights_.string());
   for (const auto& [name, shard] : weight_map.members()) {
-    file_of_tensor_[name] = &open(weights_.parent_path() / path_in_folder(shard));
+    refuse_adapter_tensor(weights_, name);
+    file_of_tensor_[name] = path_in_folder(shard).string();
   }
 }
 
-const SafetensorsFile& StoredTensors::open(const std::filesystem::path& path) {
+const SafetensorsFile& StoredTensors::open(const std::filesystem::path& path) const {
   const auto [file, is_new] = files_.try_emplace(path, path);
-  if (is_new) refuse_adapter_tensors(file->second);
+  if (is_new) {
+    for (const auto& [name, entry] : file->second.entries()) refuse_adapter_tensor(path, name);
+  }
   return file->second;
 }
 
@@ -101,7 +103,7 @@ const SafetensorsFile& StoredTensors::file_of(const std::string& name) const {
                      is_shard(weights_) ? "give the folder that holds all the shards"
                                         : "use the config.json that came with these weights");
   }
-  return *found->second;
+  return open(weights_.parent_path() / found->second);
 }
 
 }  // namespace warpfuse

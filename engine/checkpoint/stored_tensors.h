@@ -37,13 +37,14 @@ class StoredTensors : public TensorSource {
   const std::pair<const std::string, SafetensorsFile::Entry>& entry_at(const std::byte* data) const;
 
  private:
-  void open_shards();
-  const SafetensorsFile& open(const std::filesystem::path& path);
+  void read_index();
+  const SafetensorsFile& open(const std::filesystem::path& path) const;
   TensorView view(const std::string& name, const std::vector<int64_t>& shape) const;
 
   std::filesystem::path weights_;
-  std::map<std::filesystem::path, SafetensorsFile> files_;
-  std::map<std::string, const SafetensorsFile*> file_of_tensor_;
+  // A shard is opened for the first of its tensors, so those of a vision model may be absent.
+  mutable std::map<std::filesystem::path, SafetensorsFile> files_;
+  std::map<std::string, std::string> file_of_tensor_;  // relative to the folder
 };
 
 }  // namespace warpfuse

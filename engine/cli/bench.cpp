@@ -34,8 +34,8 @@ Deployment deploy_for_bench(const Arguments& arguments) {
   return deployment;
 }
 
-// What a step must read at the least: each matrix once, and the keys and values that its rows see
-// halfway through a run.
+// What a step must read at the least: each matrix once, its tokens' embeddings, and the keys and
+// values that each layer's rows see halfway through a run. Recurrent states are read and written.
 double bytes_per_step(const Deployment& deployment, const Arguments& arguments, int batch) {
   const double context = arguments.prompt_tokens + (arguments.steps + 1) / 2.0;
   const int float_bits = bits_of(deployment.config.dtype);
@@ -51,7 +51,15 @@ double bytes_per_step(const Deployment& deployment, const Arguments& arguments, 
             attention.window > 0 ? std::min<double>(context, attention.window) : context;
         return 2 * seen * batch * attention.shape.kv_heads * attention.shape.head_size * cache_bits;
       },
-      [](const Embed&) { return 0.0; }, [](const Recurrence&) { return 0.0; },
+      [&](const Embed& embed) {
+        const auto width = static_cast<int>(embed.tokens.columns);
+        return bits_per_weight(embed.encoding.format, width, float_bits) * width * batch;
+      },
+      [&](const Recurrence& recurrence) {
+        const DeltaShape& shape = recurrence.rule.shape;
+        const double state = 1.0 * shape.key_size * shape.outputs() * bits_of(DType::kF32);
+        return (2 * state + 1.0 * kConvolutionTaps * shape.channels() * float_bits) * batch;
+      },
       [](const Sample&) { return 0.0; }};
   for (const Stage& stage : deployment.plan.stages) bits += std::visit(bits_read, stage);
   return bits / 8;

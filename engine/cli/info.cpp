@@ -1,4 +1,5 @@
 // The info command.
+#include <algorithm>
 #include <iomanip>
 
 #include "cli/commands.h"
@@ -57,9 +58,19 @@ void add_model(Facts& facts, const Deployment& deployment) {
   const ModelSpec& spec = deployment.checkpoint.spec;
   facts.add("family", info.family);
   facts.add("layers", static_cast<int>(spec.layers.size()));
+  const auto add_count = [&](const std::string& name, auto has_it) {
+    facts.add(name, static_cast<int>(std::ranges::count_if(spec.layers, has_it)));
+  };
+  add_count("windowed_layers", [](const LayerSpec& layer) { return layer.window > 0; });
+  add_count("recurrent_layers",
+            [](const LayerSpec& layer) { return layer.linear_attention.has_value(); });
+  add_count("shared_cache_layers",
+            [](const LayerSpec& layer) { return layer.cache_of.has_value(); });
   facts.add("hidden_size", spec.dimensions.hidden_size);
-  facts.add("heads", spec.layers.front().heads.heads);
-  facts.add("kv_heads", spec.layers.front().heads.kv_heads);
+  const std::vector<HeadShape> caches = deployment.plan.caches();
+  const HeadShape first = caches.empty() ? HeadShape{} : caches.front();
+  facts.add("heads", first.heads);
+  facts.add("kv_heads", first.kv_heads);
   facts.add("vocab_size", info.vocab_size);
   facts.add("has_tokenizer", info.has_tokenizer);
   facts.add("device", info.device);

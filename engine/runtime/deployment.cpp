@@ -82,8 +82,7 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
   const bool quantized = format.quantized() || plan.head().encoding.format.quantized();
   const DType dtype = choose_dtype(options, checkpoint.spec, quantized, device->is_gpu());
   if (checkpoint.spec.rounds_embedding_scale) {
-    float& scale = std::get<Embed>(plan.stages.front()).scale;
-    scale = rounded_to(dtype, scale);
+    plan.embed().scale = rounded_to(dtype, plan.embed().scale);
   }
   warn_of_requantizing(plan, options);
   auto [config, kv_cache_tokens] = fit_to_memory(*device, plan, dtype, options);

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,11 @@ OPTIONAL = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+)
+# The parts of a multimodal model that its text model does not read.
+_VISION_OR_AUDIO = re.compile(
+    r"(model\.)?(visual|vision_tower|vision_embedder|embed_vision|multi_modal_projector"
+    r"|audio_tower|embed_audio)\."
 )
 
 
@@ -55,7 +61,8 @@ def weights_name(config: Path, files: Container[str]) -> str:
 
 
 def shards(index: Path) -> list[str]:
+    """Leaves out those that hold only vision or audio."""
     match read_object(index).get("weight_map"):
         case dict(files) if files and all(isinstance(name, str) for name in files.values()):
-            return sorted(set(files.values()))
+            return sorted({files[name] for name in files if not _VISION_OR_AUDIO.match(name)})
     raise ModelError(f"{index} does not list the shards; download it again, or another revision")

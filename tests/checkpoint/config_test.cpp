@@ -118,31 +118,57 @@ TEST_F(Config, YarnStretchesTheContext) {
   EXPECT_FLOAT_EQ(spec.ropes.at(0).magnitude, 1 + 0.1F * std::log(4.0F));
 }
 
+TEST_F(Config, AMultimodalModelsEndTokensMayStandAtEitherLevel) {
+  const auto eos_tokens = [&](std::string_view outer) {
+    write("config.json", concat(R"({"model_type": "mistral3", "eos_token_id": )", outer, R"(,
+      "text_config": {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 5, "head_dim": 4,
+        "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+        "eos_token_id": 3}})"));
+    return open_checkpoint(folder_).generation.eos_tokens;
+  };
+  EXPECT_THAT(eos_tokens("null"), ElementsAre(3));
+  EXPECT_THAT(eos_tokens("[1, 6]"), ElementsAre(1, 6));
+}
+
 TEST_F(Config, WhatIsNotImplementedIsRefusedByName) {
   expect_refusals({
       {R"("model_type": "gemma2")", R"("model_type" is "gemma2", which is not supported)"},
-      {R"("model_type": "qwen3_moe")", "gpt2, llama, mistral, phi3, qwen2, qwen3, smollm3"},
+      {R"("model_type": "qwen3_moe")", "qwen2, qwen3, qwen3_5, qwen3_5_text, smollm3"},
+      {R"("model_type": "qwen3_5_moe")", R"(is "qwen3_5_moe", which is not supported)"},
       {R"("architectures": ["LlamaForSequenceClassification"])", "does not generate text"},
       {R"("quantization_config": {"quant_method": "hqq"})", R"(quant_method" is "hqq")"},
       {R"("quantization": {"bits": 4})", R"("quantization" is)"},
       {R"("auto_map": {"AutoModelForCausalLM": "a.B"})", "own code is never run"},
       {R"("auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})", "never run"},
       {R"("model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "a.B"})", "never run"},
-      {R"("model_type": "phi3", "rope_scaling": {"type": "su"})", "(longrope) is not supported"},
-      {R"("model_type": "phi3", "rope_scaling": {"type": "yarn"})", "(longrope) is not supported"},
-      {R"("model_type": "phi3", "rope_parameters": {"rope_type": "longrope"})", "a 4k context"},
-      {R"("model_type": "phi3", "partial_rotary_factor": 0.75)", R"(rotary_factor" is 0.75)"},
+      {R"("model_type": "phi3", "rope_scaling": {"type": "linear"})", "default or longrope"},
+      {R"("model_type": "phi3", "partial_rotary_factor": 0.75)", "rotates 3 elements"},
+      {R"("model_type": "gemma4_text", "enable_moe_block": true)", "mixtures of experts"},
+      {R"("model_type": "gemma4", "text_config": {"enable_moe_block": true})",
+       "text_config.enable_moe"},
+      {R"("model_type": "gemma4_text", "use_bidirectional_attention": "all")", "use a causal"},
+      {R"("model_type": "gemma3_text", "use_bidirectional_attention": true)", "use a causal"},
+      {R"("model_type": "gemma4_text", "per_layer_config": {"1": {"skip": []}})",
+       "only in their heads"},
+      {R"("model_type": "mistral3", "text_config": {"model_type": "mistral4"})",
+       R"(is "mistral4")"},
+      {R"("model_type": "qwen3_5_text", "layer_types": ["sliding_attention"])",
+       "or linear_attention"},
+      {R"("model_type": "qwen3_5_text", "linear_conv_kernel_dim": 2)", "use a model with 4"},
+      {R"("model_type": "qwen3_5_text", "linear_key_head_dim": 256)", R"(head_dim" is 256)"},
+      {R"("model_type": "qwen3_5_text", "output_gate_type": "sigmoid")", "with SiLU"},
+      {R"("rope_parameters": {"mrope_section": [1, 1]})", "mrope_section"},
+      {R"("rope_parameters": {"llama_4_scaling_beta": 0.1})", "llama_4_scaling_beta"},
       {R"("is_causal": false)", R"("is_causal" is false)"},
       {R"("per_layer_config": {"1": {"head_dim": 2}})", R"("per_layer_config" is)"},
       {R"("hidden_act": "relu")", R"("hidden_act" is "relu")"},
       {R"("layer_types": ["full_attention", "linear_attention"])", R"("layer_types[1]" is)"},
-      {R"("head_dim": 256)", R"("head_dim" is 256)"},
+      {R"("head_dim": 514)", R"("head_dim" is 514)"},
       {R"("head_dim": 5)", R"("head_dim" is 5)"},
       {R"("partial_rotary_factor": 0.5)", R"("partial_rotary_factor" is 0.5)"},
       {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "rope_parameters.partial_rotary"},
       {R"("rope_interleaved": true)", R"("rope_interleaved" is true)"},
       {R"("rope_scaling": {"type": "dynamic"})", R"("rope_scaling.type" is "dynamic")"},
-      {R"("rope_parameters": {"rope_type": "longrope"})", R"(rope_type" is "longrope")"},
       {R"("rope_parameters": {"full_attention": {}})", "rope_parameters.full_attention"},
       {R"("model_type": "gpt2", "add_cross_attention": true)", R"("add_cross_attention" is)"},
       {R"("model_type": "gpt2", "activation_function": "relu")", R"("activation_function" is)"},
@@ -153,12 +179,6 @@ TEST_F(Config, AFineTunedPhi3MayNameTheCodeOfItsBaseModel) {
   configure(R"("model_type": "phi3", "auto_map": {
       "AutoModelForCausalLM": "microsoft/Phi-3-mini-4k-instruct--modeling_phi3.Phi3ForCausalLM"})");
   EXPECT_THAT(open_error(), HasSubstr(R"(lacks the tensor "model.layers.0.self_attn.qkv_proj)"));
-}
-
-TEST_F(Config, FusedOutputsBeyondAnIntAreRefused) {
-  configure(R"("model_type": "phi3", "head_dim": 128,
-               "num_attention_heads": 8388608, "num_key_value_heads": 8388608)");
-  EXPECT_THAT(open_error(), HasSubstr("3221225472 outputs, which is too many"));
 }
 
 TEST_F(Config, ImpossibleValuesAreRefusedByName) {
@@ -176,6 +196,13 @@ TEST_F(Config, ImpossibleValuesAreRefusedByName) {
       {R"("rope_scaling": {"type": "linear"})", R"("rope_scaling.factor" is missing)"},
       {R"("rope_scaling": {"factor": 8})", R"("rope_scaling.rope_type" is missing)"},
       {R"("rope_theta": 1e-30, "rope_scaling": {"type": "linear", "factor": 1e-30})", "not finite"},
+      {R"("rope_parameters": {"rope_type": "longrope", "short_factor": [1]})",
+       "each of the 2 pairs"},
+      {R"("model_type": "ministral3")", R"(llama_4_scaling_beta" is missing)"},
+      {R"("model_type": "granite", "residual_multiplier": 1e-30)", "a factor out of range"},
+      {R"("model_type": "qwen3_5_text", "linear_num_value_heads": 24)",
+       "multiple of the 16 key heads"},
+      {R"("model_type": "gemma4_text", "num_kv_shared_layers": -1)", R"(shared_layers" is -1)"},
       {R"("model_type": "mistral", "sliding_window": 0)", R"("sliding_window" is 0)"},
       {R"("model_type": "mistral", "layer_types": [])", "an entry for each of the 2 layers"},
       {R"("model_type": "smollm3", "no_rope_layers": [1])", "an entry for each of the 2 layers"},

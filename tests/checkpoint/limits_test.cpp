@@ -85,10 +85,11 @@ TEST_F(Limits, ATensorHasFewDimensions) {
 TEST_F(Limits, NoSizeInAConfigAllocatesBeforeATensorBearsItOut) {
   for (const char* key : {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
                           "num_attention_heads"}) {
-    configure(concat('"', key, "\": ", kMaxSize));
+    const int most = std::string_view(key) == "num_attention_heads" ? kMaxHeads : kMaxSize;
+    configure(concat('"', key, "\": ", most));
     EXPECT_THAT(capped_error(), HasSubstr("use the config.json that came with these weights"));
-    configure(concat('"', key, "\": ", kMaxSize + 1));
-    EXPECT_THAT(capped_error(), HasSubstr("is 8388609, but must be from 1 to 8388608"));
+    configure(concat('"', key, "\": ", most + 1));
+    EXPECT_THAT(capped_error(), HasSubstr(concat(most + 1, ", but must be from 1 to ", most)));
   }
 }
 
@@ -96,9 +97,9 @@ TEST_F(Limits, AProductOfSizesCannotOutgrowAQuantisedMatrix) {
   TestTensors tensors = llama_tensors();
   tensors["model.layers.0.self_attn.q_proj.qweight"] = {{1, 1}, "I32"};
   write("model.safetensors", pack_tensors(tensors));
-  configure(R"("num_attention_heads": 8388608, "head_dim": 128,
+  configure(R"("num_attention_heads": 65536, "head_dim": 256,
                "quantization_config": {"quant_method": "gptq", "bits": 8})");
-  EXPECT_THAT(capped_error(), HasSubstr("1073741824 by 8, but a quantised matrix has at most"));
+  EXPECT_THAT(capped_error(), HasSubstr("16777216 by 8, but a quantised matrix has at most"));
 }
 
 TEST_F(Limits, SchemesCountOnlyWhereTheyDiffer) {

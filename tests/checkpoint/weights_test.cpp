@@ -188,6 +188,11 @@ TEST_F(Folder, WhatShardsLackIsNamed) {
   EXPECT_THAT(open_error(), HasSubstr("has shards but no model.safetensors.index.json"));
 }
 
+TEST_F(Folder, AShardThatTheTextModelDoesNotReadMayBeAbsent) {
+  write_shards(R"(model-2-of-2.safetensors", "model.visual.merger.weight": "absent.safetensors)");
+  EXPECT_EQ(open_error(), "no error");
+}
+
 TEST_F(Folder, AnIndexCannotLeadOutOfIt) {
   const std::filesystem::path shard = "model-2-of-2.safetensors";
   for (const auto& path : {folder_ / shard, "a/../.." / folder_.filename() / shard}) {
@@ -265,14 +270,28 @@ std::vector<TensorView> tensors_of(const ModelSpec& spec) {
   std::vector<TensorView> views = {spec.token_embedding, spec.position_embedding,
                                    spec.final_norm.gain, spec.final_norm.bias};
   if (!make_plan(spec).head().tied) views.push_back(spec.head.weight.floats());
+  const auto add_gains = [&](const auto&... norms) {
+    (views.insert(views.end(), {norms.gain, norms.bias}), ...);
+  };
+  const auto add_weights = [&](const auto&... parts) {
+    (views.insert(views.end(), {parts.weight.floats(), parts.bias}), ...);
+  };
   for (const LayerSpec& layer : spec.layers) {
-    for (const Norm& norm :
-         {layer.attention_norm, layer.query_norm, layer.key_norm, layer.mlp_norm}) {
-      views.insert(views.end(), {norm.gain, norm.bias});
+    add_gains(layer.attention_norm, layer.query_norm, layer.key_norm, layer.mlp_norm,
+              layer.attention_post_norm, layer.mlp_post_norm);
+    add_weights(layer.query, layer.key, layer.output, layer.gate, layer.up, layer.down);
+    if (layer.value.weight.floats().data != layer.key.weight.floats().data)
+      add_weights(layer.value);
+    if (const auto& linear = layer.linear_attention) {
+      const DeltaRule& rule = linear->rule;
+      views.insert(views.end(), {rule.convolution, rule.a_log, rule.dt_bias, rule.norm.gain});
+      add_weights(linear->channels, linear->z, linear->b, linear->a);
     }
-    for (const Projection& projection :
-         {layer.query, layer.key, layer.value, layer.output, layer.gate, layer.up, layer.down}) {
-      views.insert(views.end(), {projection.weight.floats(), projection.bias});
+    if (const auto& input = layer.input) {
+      views.push_back(input->embedding);
+      add_weights(input->projection, input->gate, input->output);
+      add_gains(input->output_norm);
+      if (&layer == &spec.layers.front()) add_gains(input->norm);
     }
   }
   std::erase_if(views, [](const TensorView& view) { return !view; });
@@ -287,6 +306,14 @@ TEST(RandomCheckpoint, HasAsManyParametersAsTheRealModelAndNoTensorTwice) {
       {"llama-3.1-8b", 8'030'261'248},
       {"llama-3.1-70b", 70'553'706'496},
       {"qwen3-0.6b", 596'049'920},
+      {"qwen3.5-0.8b", 752'393'024},
+      {"qwen3.5-9b", 8'953'803'264},
+      {"qwen3.5-27b", 26'895'998'464},
+      {"gemma-3-27b", 27'009'346'304},
+      {"gemma-4-e2b", 4'628'569'344},
+      {"gemma-4-e4b", 7'463'013'376},
+      {"gemma-4-12b", 11'907'350'272},
+      {"gemma-4-31b", 30'697'345'280},
   };
   ASSERT_EQ(shape_names().size(), published.size());
   for (const std::string_view name : shape_names()) {

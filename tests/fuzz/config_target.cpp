@@ -14,14 +14,16 @@
 namespace warpfuse::fuzz {
 namespace {
 
-// Every element of every tensor is the same zero. It runs out after a few layers, as files do.
+// Every element of every tensor is the same zero. It runs out after a few layers, as files do, and
+// has no long vectors, which the loader may copy.
 class AnyTensors final : public TensorSource {
  public:
   bool has_module(const std::string& /*name*/) const override { return false; }
   TensorView matrix(const std::string& name, int64_t rows, int64_t columns) override {
     require(rows > 0 && columns > 0, "a tensor's sizes are positive");
     require(std::max(rows, columns) <= INT32_MAX, "a tensor's sizes fit an int");
-    if (++given_ > 64) fail<ModelError>("the weights lack ", name);
+    if (++given_ > 96 || (rows == 1 && columns > 1 << 16))
+      fail<ModelError>("the weights lack ", name);
     return {DType::kF32, zero_.data(), rows, columns, /*row_stride=*/0, /*column_stride=*/0};
   }
   TensorView bias(const std::string& name, int64_t size) override { return matrix(name, 1, size); }
@@ -32,31 +34,63 @@ class AnyTensors final : public TensorSource {
   int given_ = 0;
 };
 
+void check_rope(const Rope& rope) {
+  require(std::isfinite(rope.magnitude) && std::isfinite(rope.query_beta),
+          "RoPE's factors are finite");
+  require(rope.pairs() > 0 && rope.query_period > 0, "RoPE's counts are positive");
+  for (const float frequency : rope.inverse_frequencies) {
+    require(std::isfinite(frequency), "RoPE's frequencies are finite");
+  }
+}
+
+void check_attention(const ModelSpec& spec, const LayerSpec& layer) {
+  const auto [heads, kv_heads, head_size, gated] = layer.heads;
+  require(std::min({heads, kv_heads, head_size}) > 0, "the heads' sizes are positive");
+  require(heads % kv_heads == 0, "the KV heads divide the heads");
+  require(head_size % 2 == 0 && head_size <= kMaxHeadSize, "a head fits the kernels");
+  require(layer.query.weight.rows() == int64_t{heads} * head_size * (gated ? 2 : 1),
+          "the query holds every head");
+  require(layer.window >= 0, "a window is not negative");
+  require(std::isnormal(layer.attention_scale), "the scale is a normal number");
+  if (layer.rope) {
+    require(*layer.rope < std::ssize(spec.ropes), "a layer's RoPE exists");
+    const Rope& rope = spec.ropes[*layer.rope];
+    const int span = rope.span_in(head_size);
+    require(span % 2 == 0 && 2 * rope.pairs() <= span && span <= head_size, "RoPE fits the head");
+    require(rope.query_beta == 0 || 2 * rope.pairs() == head_size, "a scaled query rotates whole");
+  }
+  if (layer.cache_of) {
+    const LayerSpec& source = spec.layers.at(*layer.cache_of);
+    require(&source < &layer && !source.cache_of, "a shared cache is an earlier layer's own");
+    require(source.heads == layer.heads && source.window == layer.window, "a shared cache fits");
+  }
+}
+
+void check_delta_shape(const DeltaShape& shape) {
+  require(shape.key_heads > 0 && shape.group() > 0 && shape.value_heads % shape.key_heads == 0,
+          "the key heads divide the value heads");
+  for (const int size : {shape.key_size, shape.value_size}) {
+    require(size > 0 && size % 8 == 0 && size <= kMaxDeltaHeadSize, "a state fits the kernels");
+  }
+}
+
 void check_spec(const ModelSpec& spec) {
   const Dimensions& sizes = spec.dimensions;
   require(std::min({sizes.vocab_size, sizes.hidden_size, sizes.max_positions}) > 0 &&
               !spec.layers.empty(),
           "a model's sizes are positive");
-  for (const Rope& rope : spec.ropes) {
-    require(std::isfinite(rope.magnitude), "RoPE's magnitude is finite");
-    for (const float frequency : rope.inverse_frequencies) {
-      require(std::isfinite(frequency), "RoPE's frequencies are finite");
-    }
-  }
+  require(std::isnormal(spec.embedding_scale), "the embedding's scale is a normal number");
+  require(std::isfinite(spec.logit_cap) && spec.logit_cap >= 0, "a cap is finite and not negative");
+  std::ranges::for_each(spec.ropes, check_rope);
+  if (spec.long_rope) check_rope(spec.long_rope->rope);
   for (const LayerSpec& layer : spec.layers) {
-    const auto [heads, kv_heads, head_size] = layer.heads;
-    require(std::min({heads, kv_heads, head_size, layer.up.weight.rows()}) > 0,
-            "a layer's sizes are positive");
-    require(heads % kv_heads == 0, "the KV heads divide the heads");
-    require(head_size % 2 == 0 && head_size <= kMaxHeadSize, "a head fits the kernels");
-    require(
-        !layer.rope || std::ssize(spec.ropes.at(*layer.rope).inverse_frequencies) == head_size / 2,
-        "each pair rotates");
-    require(layer.query.weight.rows() == int64_t{heads} * head_size, "the query holds every head");
-    require(!layer.rope || *layer.rope < std::ssize(spec.ropes), "a layer's RoPE exists");
-    require(layer.window >= 0, "a window is not negative");
-    require(std::isnormal(layer.attention_scale) && std::isnormal(layer.mlp_norm.epsilon),
-            "scales and epsilons are normal numbers");
+    require(layer.up.weight.rows() > 0, "a layer has hidden units");
+    require(std::isnormal(layer.mlp_norm.epsilon), "an epsilon is a normal number");
+    if (layer.linear_attention) {
+      check_delta_shape(layer.linear_attention->rule.shape);
+    } else {
+      check_attention(spec, layer);
+    }
   }
 }
 
@@ -94,6 +128,11 @@ std::string llama_style(std::string_view type, std::string_view settings) {
                 settings, "}");
 }
 
+std::string multimodal(std::string_view type, std::string_view text_config) {
+  return concat(R"({"model_type":")", type, R"(","tie_word_embeddings":true,"text_config":)",
+                text_config, "}");
+}
+
 std::vector<std::string> config_seeds() {
   return {
       R"({"model_type":"gpt2","architectures":["GPT2LMHeadModel"],"vocab_size":100,"n_embd":48,)"
@@ -125,6 +164,38 @@ std::vector<std::string> config_seeds() {
       llama_style("phi3",
                   R"("sliding_window":2047,"rope_scaling":{"type":"default"},)"
                   R"("auto_map":{"AutoModelForCausalLM":"a/b--modeling_phi3.Phi3ForCausalLM"})"),
+      llama_style("phi3",
+                  R"("partial_rotary_factor":0.25,"original_max_position_embeddings":64,)"
+                  R"("rope_scaling":{"type":"su","short_factor":[1,1.5],"long_factor":[2,40]})"),
+      llama_style("granite", R"("embedding_multiplier":12,"residual_multiplier":0.22,)"
+                             R"("attention_multiplier":0.01,"logits_scaling":8)"),
+      multimodal(
+          "mistral3",
+          llama_style("ministral3", R"("num_key_value_heads":2,"rope_parameters":{"type":"yarn",)"
+                                    R"("factor":16,"llama_4_scaling_beta":0.1,)"
+                                    R"("original_max_position_embeddings":16384})")),
+      multimodal("qwen3_5",
+                 llama_style("qwen3_5_text",
+                             R"("head_dim":32,"full_attention_interval":2,"linear_key_head_dim":8,)"
+                             R"("linear_value_head_dim":16,"linear_num_key_heads":2,)"
+                             R"("linear_num_value_heads":6,"linear_conv_kernel_dim":4,)"
+                             R"("rope_parameters":{"mrope_section":[2,1,1],)"
+                             R"("partial_rotary_factor":0.25})")),
+      llama_style("gemma3_text",
+                  R"("head_dim":16,"sliding_window_pattern":2,"query_pre_attn_scalar":168,)"
+                  R"("rope_local_base_freq":1e4,"rope_scaling":{"rope_type":"linear","factor":8})"),
+      llama_style("gemma4_text",
+                  R"("head_dim":16,"global_head_dim":32,"num_kv_shared_layers":1,)"
+                  R"("layer_types":["full_attention","full_attention"],"use_double_wide_mlp":true,)"
+                  R"("hidden_size_per_layer_input":8,"vocab_size_per_layer_input":100,)"
+                  R"("attention_k_eq_v":true,"num_global_key_value_heads":1)"),
+      multimodal("gemma4_unified",
+                 llama_style("gemma4_unified_text",
+                             R"("head_dim":16,"final_logit_softcapping":30,"sliding_window":8,)"
+                             R"("per_layer_config":{"1":{"head_dim":32,"num_key_value_heads":2}},)"
+                             R"("rope_parameters":{"sliding_attention":{"rope_theta":1e4},)"
+                             R"("full_attention":{"rope_type":"proportional","factor":2,)"
+                             R"("partial_rotary_factor":0.25}})")),
       llama_style("smollm3", R"("no_rope_layers":[1,0],"no_rope_layer_interval":2,)"
                              R"("use_sliding_window":true,"sliding_window":8)"),
       "\xEF\xBB\xBF" +

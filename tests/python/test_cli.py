@@ -264,7 +264,7 @@ def test_bench_counts_the_bytes_that_a_step_reads(run_json, model, device):
     for batch, result in zip([1, 3], report["results"], strict=True):
         cache = batch * 2 * 2 * 64 * (141 + 142 + 143) / 3
         assert result["batch"] == batch
-        assert result["bytes_per_step"] == 2 * (matrices + cache)
+        assert result["bytes_per_step"] == 2 * (matrices + cache + batch * 64)
         assert 0 < result["fastest_step_ms"] <= result["step_ms"] <= result["slowest_step_ms"]
         seconds_at_the_limit = result["bytes_per_step"] / report["bandwidth"]
         share = seconds_at_the_limit / (result["step_ms"] / 1000)
@@ -274,7 +274,7 @@ def test_bench_counts_the_bytes_that_a_step_reads(run_json, model, device):
 def test_bench_and_info_follow_the_encodings(run, run_json, model, device):
     flags = ("--precision", "int4", "--group-size", 32, "--device", device)
     report = run_json("bench", model, *flags, "--prompt", 9, "--steps", 1, "--runs", 1)
-    layers, head, cache = 2 * 12 * 64 * 64, 50257 * 64, 2 * 2 * 64 * 10
+    layers, head, cache = 2 * 12 * 64 * 64, (50257 + 1) * 64, 2 * 2 * 64 * 10
     assert report["results"][0]["bytes_per_step"] == (5 * layers + 8.5 * head + 16 * cache) / 8
     expected = {"precision": "int4", "dtype": "fp16", "group_size": 32, "bits_per_weight": 5}
     for described in (report, run_json("info", model, *flags)):

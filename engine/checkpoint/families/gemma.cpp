@@ -7,7 +7,7 @@
 namespace warpfuse {
 namespace {
 
-constexpr std::string_view kDefaults = R"({
+constexpr std::string_view kGemmaDefaults = R"({
   "hidden_size": 2304, "intermediate_size": 9216, "num_attention_heads": 8,
   "num_key_value_heads": 4, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh",
   "tie_word_embeddings": true, "rope_theta": 1e6, "rope_local_base_freq": 1e4})";
@@ -17,7 +17,7 @@ constexpr std::string_view kDefaults = R"({
 GemmaReader::GemmaReader(const ModelConfig& file, const Module& root, std::string_view defaults,
                          bool zero_centered_gains)
     : LlamaReader(file.with_defaults(defaults), root,
-                  {.defaults = kDefaults,
+                  {.defaults = kGemmaDefaults,
                    .query_key_value_bias = file["attention_bias"].value_or(false),
                    .output_bias = file["attention_bias"].value_or(false),
                    .query_key_norm = true,

@@ -6,7 +6,7 @@
 namespace warpfuse {
 namespace {
 
-constexpr std::string_view kDefaults = R"({
+constexpr std::string_view kGemma3Defaults = R"({
   "vocab_size": 262208, "num_hidden_layers": 26, "max_position_embeddings": 131072,
   "query_pre_attn_scalar": 256, "sliding_window": 4096, "sliding_window_pattern": 6})";
 
@@ -20,7 +20,7 @@ void check_gemma3(const ModelConfig& config) {
 }
 
 ModelSpec read_gemma3(const ModelConfig& config, const Module& root) {
-  const GemmaReader reader(config, root, kDefaults, /*zero_centered_gains=*/true);
+  const GemmaReader reader(config, root, kGemma3Defaults, /*zero_centered_gains=*/true);
   const std::vector<bool> full =
       read_full_layers(config, reader.layers, read_size(reader.config["sliding_window_pattern"]));
   const double scale = 1 / std::sqrt(read_positive(reader.config["query_pre_attn_scalar"]));

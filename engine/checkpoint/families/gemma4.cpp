@@ -1,6 +1,7 @@
 // Gemma 4: wider heads in the full layers, normed values and a scalar on each layer. In E2B and E4B
 // the last layers read earlier caches, and every layer has an embedding of its own.
 #include <cmath>
+#include <iomanip>
 #include <map>
 #include <numbers>
 
@@ -9,7 +10,7 @@
 namespace warpfuse {
 namespace {
 
-constexpr std::string_view kDefaults = R"({
+constexpr std::string_view kGemma4Defaults = R"({
   "vocab_size": 262144, "num_hidden_layers": 30, "max_position_embeddings": 131072,
   "global_head_dim": 512, "sliding_window": 512, "hidden_size_per_layer_input": 256,
   "vocab_size_per_layer_input": 262144,
@@ -28,10 +29,12 @@ HeadShape read_layer_heads(const GemmaReader& reader, int index, bool full) {
                       head_size ? head_size : config["head_dim"], reader.width);
   };
   if (const Json by_layer = config["per_layer_config"]) {
-    // Its keys may be padded with zeros.
-    std::string key = std::to_string(index);
-    while (!by_layer[key] && key.size() < std::to_string(reader.layers).size()) key.insert(0, "0");
-    return heads_with(by_layer[key]["num_key_value_heads"], by_layer[key]["head_dim"]);
+    // Its keys may be padded with zeros, to the length of the longest.
+    const std::string key = std::to_string(index);
+    const auto digits = static_cast<int>(std::to_string(reader.layers - 1).size());
+    const Json own =
+        by_layer[by_layer[key] ? key : concat(std::setfill('0'), std::setw(digits), key)];
+    return heads_with(own["num_key_value_heads"], own["head_dim"]);
   }
   if (!full) return reader.heads;
   const bool keys_as_values = config["attention_k_eq_v"].value_or(false);
@@ -94,7 +97,7 @@ void check_gemma4(const ModelConfig& config) {
 }
 
 ModelSpec read_gemma4(const ModelConfig& config, const Module& root) {
-  const GemmaReader reader(config, root, kDefaults, /*zero_centered_gains=*/false);
+  const GemmaReader reader(config, root, kGemma4Defaults, /*zero_centered_gains=*/false);
   std::vector<bool> full = read_full_layers(config, reader.layers, /*interval=*/6);
   full.back() = true;
   const Json sharing = config["num_kv_shared_layers"];

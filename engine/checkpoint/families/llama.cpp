@@ -7,7 +7,8 @@
 namespace warpfuse {
 namespace {
 
-constexpr std::string_view kDefaults = R"({"max_position_embeddings": 2048, "rms_norm_eps": 1e-6})";
+constexpr std::string_view kLlamaDefaults =
+    R"({"max_position_embeddings": 2048, "rms_norm_eps": 1e-6})";
 
 // A base model is saved with no prefix, and a multimodal one has had two over the years.
 Module find_body(const Module& root) {
@@ -21,7 +22,7 @@ Module find_body(const Module& root) {
 }  // namespace
 
 LlamaReader::LlamaReader(const ModelConfig& file, const Module& root, const LlamaVariant& variant)
-    : config(file.with_defaults(variant.defaults).with_defaults(kDefaults)),
+    : config(file.with_defaults(variant.defaults).with_defaults(kLlamaDefaults)),
       body(find_body(root)),
       width(read_size(config["hidden_size"])),
       heads(read_heads(config["num_attention_heads"], config["num_key_value_heads"],

@@ -4,7 +4,7 @@
 namespace warpfuse {
 namespace {
 
-constexpr std::string_view kDefaults = R"({
+constexpr std::string_view kPhi3Defaults = R"({
   "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
   "rms_norm_eps": 1e-5})";
 
@@ -12,7 +12,7 @@ constexpr std::string_view kDefaults = R"({
 
 ModelSpec read_phi3(const ModelConfig& config, const Module& root) {
   ModelSpec spec = read_llama_variant(config, root,
-                                      {.defaults = kDefaults,
+                                      {.defaults = kPhi3Defaults,
                                        .fused_query_key_value = "qkv_proj",
                                        .fused_gate_up = "gate_up_proj",
                                        .rope = {.partial = true, .only_longrope = true}});

@@ -4,14 +4,15 @@
 namespace warpfuse {
 namespace {
 
-constexpr std::string_view kDefaults = R"({"max_position_embeddings": 32768, "head_dim": 128})";
+constexpr std::string_view kQwen3Defaults =
+    R"({"max_position_embeddings": 32768, "head_dim": 128})";
 
 }  // namespace
 
 ModelSpec read_qwen3(const ModelConfig& config, const Module& root) {
   const bool attention_bias = config["attention_bias"].value_or(false);
   ModelSpec spec = read_llama_variant(config, root,
-                                      {.defaults = kDefaults,
+                                      {.defaults = kQwen3Defaults,
                                        .query_key_value_bias = attention_bias,
                                        .output_bias = attention_bias,
                                        .query_key_norm = true});

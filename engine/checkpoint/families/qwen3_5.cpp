@@ -7,7 +7,7 @@
 namespace warpfuse {
 namespace {
 
-constexpr std::string_view kDefaults = R"({
+constexpr std::string_view kQwen35Defaults = R"({
   "vocab_size": 248320, "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32,
   "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256,
   "max_position_embeddings": 32768, "partial_rotary_factor": 0.25, "full_attention_interval": 4,
@@ -78,7 +78,7 @@ void check_qwen3_5(const ModelConfig& config) {
 ModelSpec read_qwen3_5(const ModelConfig& config, const Module& root) {
   const bool attention_bias = config["attention_bias"].value_or(false);
   const LlamaReader reader(config, root,
-                           {.defaults = kDefaults,
+                           {.defaults = kQwen35Defaults,
                             .query_key_value_bias = attention_bias,
                             .output_bias = attention_bias,
                             .query_key_norm = true,

@@ -4,7 +4,7 @@
 namespace warpfuse {
 namespace {
 
-constexpr std::string_view kDefaults =
+constexpr std::string_view kSmolLm3Defaults =
     R"({"max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": true})";
 
 // Despite its name, "no_rope_layers" holds a 1 for each layer that has RoPE.
@@ -44,7 +44,7 @@ void add_windows(std::vector<LayerSpec>& layers, const ModelConfig& config) {
 ModelSpec read_smollm3(const ModelConfig& config, const Module& root) {
   const bool attention_bias = config["attention_bias"].value_or(false);
   ModelSpec spec = read_llama_variant(config, root,
-                                      {.defaults = kDefaults,
+                                      {.defaults = kSmolLm3Defaults,
                                        .query_key_value_bias = attention_bias,
                                        .output_bias = attention_bias,
                                        .mlp_bias = config["mlp_bias"].value_or(false)});
