@@ -178,7 +178,7 @@ TEST_F(Config, WhatIsNotImplementedIsRefusedByName) {
 TEST_F(Config, AFineTunedPhi3MayNameTheCodeOfItsBaseModel) {
   configure(R"("model_type": "phi3", "auto_map": {
       "AutoModelForCausalLM": "microsoft/Phi-3-mini-4k-instruct--modeling_phi3.Phi3ForCausalLM"})");
-  EXPECT_THAT(open_error(), HasSubstr(R"(lacks the tensor "model.layers.0.self_attn.qkv_proj)"));
+  EXPECT_THAT(open_error(), HasSubstr(R"(lacks the tensor "model.layers.0.mlp.gate_up_proj)"));
 }
 
 TEST_F(Config, ImpossibleValuesAreRefusedByName) {
