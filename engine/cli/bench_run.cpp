@@ -47,8 +47,9 @@ void BenchRun::prepare(Deployment& deployment) const {
   // Short requests take more states and windows than the same tokens in whole contexts.
   BackendConfig& config = deployment.config;
   const int snapshots = deployment.prefix_cache ? kMaxSnapshots : 0;
-  const int64_t pages = batch * (pages_of_request(deployment.plan, config, pages_for(context)) +
-                                 int64_t{snapshots} * config.state_pages);
+  const int64_t pages =
+      batch * (pages_of_request(deployment.plan, config, pages_for(context), config.max_rows) +
+               int64_t{snapshots} * config.state_pages);
   config.committed_pages = config.pages = std::max(config.pages, static_cast<int>(pages));
   config.slots = std::max(config.slots, batch);
   deployment.info.kv_cache_bytes =

@@ -51,7 +51,7 @@ class Budget {
     if (length < std::min<int64_t>(wanted, pages_for(kAmpleTokens))) {
       warn_of_shrinking(wanted, length);
     }
-    if (options_.prefix_cache) add_room_for_snapshots(config);
+    add_slack(config, std::min(length, pages_for<int64_t>(config.max_context)));
     config.committed_pages = options_.kv_cache_tokens ? config.pages : 0;
     return {config, length * kPageTokens};
   }
@@ -85,11 +85,16 @@ class Budget {
     return fewest;
   }
 
-  // Even beside a request that fills the pool, where memory allows.
-  void add_room_for_snapshots(BackendConfig& config) const {
-    for (int count = 0; count < RecurrentSlot::kMostSnapshots; ++count) {
-      const BackendConfig larger = with_pages(config, config.pages + config.state_pages);
+  // Where memory allows, even a request that fills the pool takes whole steps and leaves snapshots.
+  void add_slack(BackendConfig& config, int64_t longest) const {
+    const auto add = [&](int64_t pages) {
+      const BackendConfig larger = with_pages(config, config.pages + static_cast<int>(pages));
       if (keeps_to_share(larger)) config = larger;
+    };
+    add(pages_of_request(plan_, config, longest, config.max_rows) -
+        pages_of_request(plan_, config, longest));
+    for (int count = 0; options_.prefix_cache && count < RecurrentSlot::kMostSnapshots; ++count) {
+      add(config.state_pages);
     }
   }
 
@@ -195,12 +200,12 @@ std::vector<int> windows_of(const Plan& plan, int max_context) {
 }
 
 // The first group counts in full, since a hit in the prefix cache needs all of it.
-int64_t pages_of_request(const Plan& plan, const BackendConfig& config, int64_t length) {
+int64_t pages_of_request(const Plan& plan, const BackendConfig& config, int64_t length, int rows) {
   if (length == 0) return 0;
   const std::vector<int> windows = windows_of(plan, config.max_context);
   int64_t pages = config.state_pages + length;
   for (const int window : std::span(windows).subspan(1)) {
-    pages += window > 0 ? std::min<int64_t>(length, window_pages(window, config.max_rows)) : length;
+    pages += window > 0 ? std::min<int64_t>(length, window_pages(window, rows)) : length;
   }
   return pages;
 }

@@ -25,8 +25,10 @@ CacheSizes fit_to_memory(const Device& device, const Plan& plan, DType dtype,
 // Of each cache group.
 std::vector<int> windows_of(const Plan& plan, int max_context);
 
-// What the pool needs for one request of `length` pages of tokens, its state included.
-int64_t pages_of_request(const Plan& plan, const BackendConfig& config, int64_t length);
+// What the pool needs for one request of `length` pages of tokens, its state included, to take
+// steps of `rows`. Where pages are short, it gets by with the default.
+int64_t pages_of_request(const Plan& plan, const BackendConfig& config, int64_t length,
+                         int rows = kPageTokens);
 
 // Of the matrices that are held a second time, for prompts.
 size_t prompt_copy_bytes(const Device& device, Plan plan, const BackendConfig& config);

@@ -20,8 +20,7 @@ std::string_view OutputText::push(int32_t token) {
   decoded_.clear();
   released_.clear();
   if (detokenizer_ && !task_.is_eos(token)) detokenizer_->push(token, decoded_);
-  if (++tokens_ <= task_.min_tokens) return decoded_;
-  met_stop_string_ = matcher_.push(decoded_, released_);
+  met_stop_string_ = matcher_.push(decoded_, released_, ++tokens_ > task_.min_tokens);
   return released_;
 }
 
@@ -29,7 +28,7 @@ std::string_view OutputText::finish() {
   decoded_.clear();
   released_.clear();
   if (detokenizer_) detokenizer_->finish(decoded_);
-  if (!matcher_.push(decoded_, released_)) matcher_.finish(released_);
+  if (!matcher_.push(decoded_, released_, tokens_ > task_.min_tokens)) matcher_.finish(released_);
   return released_;
 }
 

@@ -51,6 +51,7 @@ class PagePool {
   int capacity();
 
   int size() const { return static_cast<int>(pages_.size()); }  // the pages that have memory
+  int limit() const { return limit_; }
   int held() const { return static_cast<int>(held_.size()); }
   int state_pages() const { return state_pages_; }
   const PrefixIndex& index() const { return index_; }

@@ -1,7 +1,6 @@
 #include "runtime/sequence_state.h"
 
 #include <algorithm>
-#include <limits>
 
 namespace warpfuse {
 namespace {
@@ -88,7 +87,9 @@ int SequenceState::reach(int first) const {
   static_assert(RecurrentSlot::kMostSnapshots == kMaxSnapshots + 1);
   const auto [earliest, middle, latest] = snapshots_due_;
   const bool too_many = first < earliest && earliest < middle && middle < latest;
-  return too_many ? middle : std::numeric_limits<int>::max();
+  const int more = (pool_.limit() - pool_.held() - slot_.pages_wanted()) / groups();
+  const int end = (length() + std::clamp(more, 1, pages_for(max_rows_))) * kPageTokens;
+  return too_many ? std::min(middle, end) : end;
 }
 
 bool SequenceState::grow(int end) {
@@ -158,7 +159,7 @@ int SequenceState::pages_wanted(int end) const {
     }
     wanted += std::max(more, 0);
   }
-  return wanted;
+  return std::min(wanted, pool_.limit() - pages_held());  // with which it takes shorter steps
 }
 
 int SequenceState::first_held(int group) const {

@@ -12,8 +12,8 @@
 
 namespace warpfuse {
 
-// The most pages that a windowed group needs for a step of a sequence.
-constexpr int window_pages(int window, int max_rows) { return pages_for(window + max_rows) + 1; }
+// The most pages that a windowed group needs for a step in which a sequence has so many rows.
+constexpr int window_pages(int window, int rows) { return pages_for(window + rows) + 1; }
 
 // A page table for each cache group, and any recurrent state. No call allocates, unless the pool
 // grows.
@@ -29,7 +29,8 @@ class SequenceState {
   // Its prompt may be cut only at multiples of this.
   int chunk() const { return pool_.state_pages() > 0 ? kChunkTokens : 1; }
 
-  // Where a segment from `first` must stop at the latest, if it is to write all its snapshots.
+  // Where a segment from `first` should stop at the latest: with the pages that are free, though it
+  // may always ask for one in each group, and with no more snapshots than a segment can write.
   int reach(int first) const;
 
   // Whether it starts from a snapshot that `segment` writes, and so cannot share its step.

@@ -23,23 +23,25 @@ StopMatcher::StopMatcher(std::vector<std::string> stops) : stops_(std::move(stop
   held_.reserve(longest);
 }
 
-bool StopMatcher::push(std::string_view text, std::string& out) {
+bool StopMatcher::push(std::string_view text, std::string& out, bool may_stop) {
   if (stopped_) return true;
 
   // The undecided text is joined at the end of `out`, and what may not be sent is taken back.
   const size_t undecided = out.size();
+  const size_t fresh = undecided + held_.size();
   out.append(held_).append(text);
   held_.clear();
   size_t safe_end = out.size();
   for (size_t offset = undecided; offset < out.size(); ++offset) {
     const std::string_view rest = std::string_view(out).substr(offset);
     for (const std::string& stop : stops_) {
-      if (rest.starts_with(stop)) {
+      if (may_stop && offset + stop.size() > fresh && rest.starts_with(stop)) {
         out.resize(offset);
         stopped_ = true;
         return true;
       }
-      if (safe_end == out.size() && stop.starts_with(rest)) safe_end = offset;
+      if (safe_end == out.size() && rest.size() < stop.size() && stop.starts_with(rest))
+        safe_end = offset;
     }
   }
   held_.assign(out, safe_end);

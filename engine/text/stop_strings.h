@@ -16,7 +16,8 @@ class StopMatcher {
 
   // Appends what is safe to send. True once a stop string has matched: the text then ends before
   // the match that starts first, and later calls append nothing. `text` must not view `out`.
-  bool push(std::string_view text, std::string& out);
+  // Without `may_stop`, a stop string that ends within `text` is text like any other.
+  bool push(std::string_view text, std::string& out, bool may_stop = true);
 
   // Appends what was held back, for when generation ends without a match.
   void finish(std::string& out);

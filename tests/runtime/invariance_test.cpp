@@ -86,15 +86,32 @@ bool same(const Completion& actual, const Completion& expected) {
          starts(actual.top_logprobs, expected.top_logprobs);
 }
 
+ModelSpec recurrent_model() {
+  return test::random_model(test::qwen35_like({kVocabSize, 32, 32, 1, 1, 32, 3, 1024},
+                                              {1, 2, 16, 16}, /*attention_period=*/2));
+}
+
+// Its last two layers read the caches of the first two.
+ModelSpec gemma_model() {
+  test::Recipe recipe = test::gemma4_like({kVocabSize, 32, 32, 1, 1, 32, 4, 1024}, /*window=*/40,
+                                          {2, 1, 16}, {1, 1, 32});
+  recipe.shared_layers = 2;
+  recipe.input_size = 16;
+  return test::random_model(recipe);
+}
+
 class Invariance : public OnDevice {
  protected:
-  static void expect_same_bits_however_requests_run(const std::string& cache);
+  static void expect_same_bits_however_requests_run(const std::string& cache,
+                                                    const ModelSpec& spec = small_model(),
+                                                    int requests = 50);
 };
 
-void Invariance::expect_same_bits_however_requests_run(const std::string& cache) {
-  const std::vector<Job> jobs = mixed_jobs(50, 40);
+void Invariance::expect_same_bits_however_requests_run(const std::string& cache,
+                                                       const ModelSpec& spec, int requests) {
+  const std::vector<Job> jobs = mixed_jobs(requests, 40);
   const std::vector<Completion> expected =
-      alone(load({.kv_cache_dtype = cache, .prefix_cache = false}), jobs);
+      alone(load({.kv_cache_dtype = cache, .prefix_cache = false}, spec), jobs);
   for (const int speculate : {0, 6}) {
     SCOPED_TRACE(speculate);
     const auto expect_same = [&](const char* how, const std::vector<Completion>& all) {
@@ -106,7 +123,7 @@ void Invariance::expect_same_bits_however_requests_run(const std::string& cache)
       EXPECT_TRUE(std::ranges::any_of(all, &Completion::cached_tokens)) << how;
       EXPECT_EQ(std::ranges::any_of(all, &Completion::speculated_tokens), speculate > 0) << how;
     };
-    Engine engine = load({.kv_cache_dtype = cache, .speculate = speculate});
+    Engine engine = load({.kv_cache_dtype = cache, .speculate = speculate}, spec);
     check("batched, cold", batched(engine, jobs));
     check("batched, warm", batched(engine, jobs));
     check("at random times", at_random_times(engine, jobs));
@@ -114,8 +131,12 @@ void Invariance::expect_same_bits_however_requests_run(const std::string& cache)
     Engine cramped = load({.kv_cache_dtype = cache,
                            .max_batch = 5,
                            .kv_cache_tokens = 5 * kPageTokens,
-                           .speculate = speculate});
-    check("batched in a small pool", batched(cramped, jobs));
+                           .speculate = speculate},
+                          spec);
+    const std::vector<Completion> crowded = batched(cramped, jobs);
+    // States leave no room for snapshots there.
+    spec.layers.front().linear_attention ? expect_same("batched in a small pool", crowded)
+                                         : check("batched in a small pool", crowded);
     // In some orders of arrival, this pool evicts each prefix before its next use.
     expect_same("at random times in a small pool", at_random_times(cramped, jobs));
   }
@@ -129,13 +150,46 @@ TEST_P(Invariance, AnFp8CacheGivesTheSameBitsHoweverRequestsRun) {
   expect_same_bits_however_requests_run("fp8");
 }
 
+TEST_P(Invariance, ARecurrentModelGivesTheSameBitsHoweverRequestsRun) {
+  expect_same_bits_however_requests_run("auto", recurrent_model(), /*requests=*/28);
+}
+
+TEST_P(Invariance, GemmaGivesTheSameBitsHoweverRequestsRun) {
+  expect_same_bits_however_requests_run("auto", gemma_model(), /*requests=*/28);
+}
+
+// A prompt is cut where the ones before it leave off, and the next turn starts from its pages.
+TEST_P(Invariance, ALongPromptGivesTheSameBitsCutAnywhereAndInTheNextTurn) {
+  const SamplingParams params{.max_tokens = 4, .logprobs = 2};
+  TokenIds next_turn = tokens(894, 1);
+  next_turn.insert(next_turn.end(), 60, 7);
+  for (const ModelSpec& spec : {recurrent_model(), gemma_model()}) {
+    Engine cold = load({.prefix_cache = false}, spec);
+    const Completion expected = cold.complete(tokens(898, 1), params);
+    for (const int before : {1, 70, 190, 255}) {
+      const std::vector<Job> jobs{{tokens(before, 2), params},
+                                  {tokens(900, 3), params},
+                                  {tokens(900, 4), params},
+                                  {tokens(898, 1), params}};
+      EXPECT_TRUE(same(batched(cold, jobs).back(), expected)) << before;
+    }
+    Engine warm = load({}, spec);
+    warm.complete(tokens(898, 1), params);
+    const Completion second = warm.complete(next_turn, params);
+    EXPECT_EQ(second.cached_tokens, 768);
+    EXPECT_TRUE(same(second, cold.complete(next_turn, params)));
+  }
+}
+
 // Every request outgrows its first page, and most outgrow the windows.
 TEST_P(Invariance, PreemptedRequestsResumeWithTheSameBits) {
   std::vector<Job> jobs = mixed_jobs(14, 1);
   for (Job& job : jobs) job.params.max_tokens = 200;
-  for (const std::vector<int>& windows : {std::vector{0}, {0, 40}}) {
-    const ModelSpec spec =
-        test::random_model({.sizes = {kVocabSize, 32, 32, 1, 1, 32, 2, 1024}, .windows = windows});
+  const auto llama = [](const std::vector<int>& windows) {
+    return test::random_model(
+        {.sizes = {kVocabSize, 32, 32, 1, 1, 32, 2, 1024}, .windows = windows});
+  };
+  for (const ModelSpec& spec : {llama({0}), llama({0, 40}), recurrent_model(), gemma_model()}) {
     const std::vector<Completion> expected = alone(load({.prefix_cache = false}, spec), jobs);
     Engine cramped = load({.kv_cache_tokens = 6 * kPageTokens, .speculate = 3}, spec);
     const std::vector<Completion> actual = batched(cramped, jobs);

@@ -283,9 +283,11 @@ TEST_F(Sizes, OnlyAnExplicitPoolIsCommittedAndItHasRoomForEveryLayer) {
 TEST_F(Sizes, AWindowCountsOnlyWhatItHolds) {
   model_.windows = {100, 100, 0};
   constexpr int kContext = FakeModel::kMaxPositions;
-  constexpr int kPages = 32 + 2 * 4;  // a window, a step's rows, and a page that they straddle
-  EXPECT_EQ(model_.deployment({.kv_cache_tokens = kContext}).config.pages, kPages);
-  EXPECT_EQ(model_.deployment({.kv_cache_tokens = 2 * kContext}).config.pages, 2 * kPages);
+  constexpr int kPages = 32 + 2 * 3;  // a window, a page of rows, and a page that they straddle
+  constexpr int kWholeStep = 2;
+  EXPECT_EQ(model_.deployment({.kv_cache_tokens = kContext}).config.pages, kPages + kWholeStep);
+  EXPECT_EQ(model_.deployment({.kv_cache_tokens = 2 * kContext}).config.pages,
+            2 * kPages + kWholeStep);
   leave_room_for(kPages * 100 / 85 + 1);
   EXPECT_EQ(info().max_context, kContext);
   EXPECT_EQ(info().kv_cache_tokens, kContext);

@@ -97,13 +97,14 @@ TEST(Snapshots, BecomeTheStateWhereThereIsNoRoomForACopy) {
   EXPECT_EQ(cached_tokens(engine, some_tokens(380)), 128);
 }
 
-TEST(RecurrentState, ARequestThatFillsThePoolRunsAlone) {
-  FakeModel model{.free_bytes = FakeModel::kWeightBytes + 30 * FakeModel::kPageBytes,
-                  .windows = {0, 30},
+TEST(RecurrentState, ARequestThatFillsThePoolRunsAloneInShorterSteps) {
+  FakeModel model{.device_name = "cuda:0",
+                  .free_bytes = FakeModel::kWeightBytes + 30 * FakeModel::kPageBytes,
+                  .windows = {0, 128},
                   .state_pages = kStatePages};
   Engine engine = model.engine({.warn = [](const std::string&) {}});
   const int context = engine.info().max_context;
-  EXPECT_EQ(context, (25 - kStatePages - 4) * kPageTokens);
+  EXPECT_EQ(context, (25 - kStatePages - 3) * kPageTokens);
   for (const int prompt : {200, context - 100, context - 100}) {
     EXPECT_EQ(engine.complete(some_tokens(prompt), {.max_tokens = 100}).token_ids,
               FakeModel::continuation(some_tokens(prompt), 100));

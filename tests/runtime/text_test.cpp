@@ -56,6 +56,10 @@ TEST_F(Text, AStopTokenIsTheLastOfTheIdsAndGivesNoText) {
 TEST_F(Text, AStopStringCountsOnlyAfterMinTokens) {
   pieces(start({kWorld, kHello, kWorld, kHello}, {.stop = {"wor"}, .min_tokens = 1}));
   EXPECT_EQ(completion_.text, " world hello ");
+  pieces(start({kWorld, kHello, kWorld}, {.stop = {"world h", "wor"}, .min_tokens = 1}));
+  EXPECT_EQ(completion_.text, " ") << "one that ends later counts";
+  pieces(start({kWorld, kHello}, {.stop = {"world w", "orld"}, .min_tokens = 1}));
+  EXPECT_EQ(completion_.text, " world hello");
 }
 
 TEST_F(Text, TheFirstTokenKeepsItsSpace) {
