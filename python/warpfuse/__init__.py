@@ -6,7 +6,15 @@ from warpfuse.engine import InferenceEngine
 from warpfuse.errors import DeviceError, Error, ModelError
 from warpfuse.hub import download
 from warpfuse.quantization import quantize
-from warpfuse.results import Completion, EngineInfo, EngineStats, Event, ToolCall
+from warpfuse.results import (
+    Completion,
+    Delta,
+    EngineInfo,
+    EngineStats,
+    Event,
+    TextLogprob,
+    ToolCall,
+)
 from warpfuse.sampling import SamplingParams
 from warpfuse.stream import Stream
 
@@ -15,6 +23,7 @@ __version__ = _native.version()
 __all__ = [
     "AsyncStream",
     "Completion",
+    "Delta",
     "DeviceError",
     "EngineInfo",
     "EngineStats",
@@ -24,6 +33,7 @@ __all__ = [
     "ModelError",
     "SamplingParams",
     "Stream",
+    "TextLogprob",
     "ToolCall",
     "download",
     "quantize",

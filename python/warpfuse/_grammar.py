@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import llguidance
 
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 NO_MATCH = "no text that the model can write matches it"
 
 # Given free whitespace, a model that is unsure fills its reply with it.
-_JSON_LAYOUT: JsonCompileOptions = {
+JSON_LAYOUT: JsonCompileOptions = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
@@ -35,21 +37,39 @@ _MAX_SECONDS = 0.5  # of processor time, for whatever is expensive in a way that
 _WORKERS = Workers()
 
 
-def grammar_of(option: str, source: str) -> str:
+class Grammar(NamedTuple):
+    option: str  # the caller's, which its errors name
+    source: str
+    trial: str  # what a worker tries in its place, on a vocabulary of bytes
+
+
+def grammar_of(option: str, source: str) -> Grammar:
     """`option` is "json_schema" or "regex"."""
-    if option == "regex":
-        _check_size(len(source), _MAX_PATTERN_CHARACTERS, "characters")
-        grammar = llguidance.LLMatcher.grammar_from_regex(source)
-    else:
-        _check_schema_size(source)
-        grammar = llguidance.LLMatcher.grammar_from_json_schema(source, _JSON_LAYOUT)
+    with refusing(option):
+        if option == "regex":
+            _check_size(len(source), _MAX_PATTERN_CHARACTERS, "characters")
+            grammar = llguidance.LLMatcher.grammar_from_regex(source)
+        else:
+            check_schema_size(source)
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(source, JSON_LAYOUT)
+    return Grammar(option, grammar, grammar)
+
+
+def check_cost(grammar: Grammar) -> None:
     try:
-        _WORKERS.call(_MAX_SECONDS, partial(_try, grammar))
+        _WORKERS.call(_MAX_SECONDS, partial(_try, grammar.trial))
     except OverBudgetError:
         raise ValueError(
             f"compiling it passes the limit of {_MAX_SECONDS} seconds, or of memory; simplify it"
         ) from None
-    return grammar
+
+
+@contextmanager
+def refusing(option: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{option} cannot be used: {cause_of(str(error))}") from None
 
 
 def matcher_of(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
@@ -80,7 +100,7 @@ def _try(grammar: str) -> None:
         raise ValueError(matcher.get_error())
 
 
-def _check_schema_size(source: str) -> None:
+def check_schema_size(source: str) -> None:
     _check_size(len(source), _MAX_SCHEMA_CHARACTERS, "characters")
     objects: list[dict[str, Any]] = []
 

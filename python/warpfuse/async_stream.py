@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from warpfuse import _native
-from warpfuse._reader import Reader, Tools
+from warpfuse._reader import Reader
 from warpfuse.results import Completion, Event
 
 if TYPE_CHECKING:
@@ -21,11 +21,9 @@ class AsyncStream:
     first event loop that waits on it, until that loop closes.
     """
 
-    def __init__(
-        self, request: _native.Stream, engine: _native.Engine, tools: Tools | None = None
-    ) -> None:
+    def __init__(self, request: _native.Stream, reader: Reader, engine: _native.Engine) -> None:
         self._request = request
-        self._reader = Reader(request, tools)
+        self._reader = reader
         self._engine = engine  # a request may outlive the caller's last reference to its engine
         self._loop: AbstractEventLoop | None = None
 

@@ -1,7 +1,7 @@
 """What an engine returns."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,6 +10,27 @@ class ToolCall:
 
     name: str
     arguments: dict[str, Any]
+    id: str = field(default="", compare=False)  # for the `tool_call_id` of its result
+
+
+class Delta(NamedTuple):
+    """The next piece of a chat's reply.
+
+    A "call" has a tool's name as its text, and the "arguments" that follow join to a JSON object.
+    If they never do, a "broken_call" follows them, with all that the model wrote for the call.
+    """
+
+    kind: Literal["reasoning", "text", "call", "arguments", "broken_call"]
+    text: str
+    call_id: str = ""
+
+
+class TextLogprob(NamedTuple):
+    """A token of a chat's `text`."""
+
+    bytes: bytes  # those of the token that are in the text
+    logprob: float
+    top_logprobs: dict[int, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +41,11 @@ class Event:
     token_ids: list[int]
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
-    tool_calls: list[ToolCall] = field(default_factory=list)
+    # Only in a chat, where `text` is the answer alone.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # those that became whole
+    deltas: list[Delta] = field(default_factory=list)  # all of these, in the order written
+    text_logprobs: list[TextLogprob] = field(default_factory=list)
     # Only in the first event: as in Completion.
     prompt_logprobs: list[float] = field(default_factory=list)
     prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
@@ -40,9 +65,14 @@ class Completion:
     time_to_first_token: float  # seconds from the call
     total_time: float  # seconds from the call to the last token
     speculated_tokens: int = 0  # of the output, which were drafted and needed no step
-    tool_calls: list[ToolCall] = field(default_factory=list)  # they are not in `text`
     prompt_logprobs: list[float] = field(default_factory=list)  # of each token but the first
     prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    # Only in a chat, where `text` is the answer alone.
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    text_logprobs: list[TextLogprob] = field(default_factory=list)  # their bytes join to `text`
+    stop_string: str | None = None  # the one that ended the reply
 
     def __str__(self) -> str:
         return self.text

@@ -24,6 +24,7 @@ class SamplingParams:
     """
 
     max_tokens: int | None = None  # unset: 256, or in a chat up to the context's end
+    min_tokens: int = 0  # nothing but a limit ends the output sooner
     temperature: float | None = None  # 0 is greedy
     top_k: int | None = None
     top_p: float | None = None
@@ -34,23 +35,27 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to report for each token
     prompt_logprobs: bool = False
-    json_schema: Mapping[str, Any] | str | None = None  # the schema, or its JSON
+    json_schema: Mapping[str, Any] | str | type[Any] | None = (
+        None  # or its JSON, or a pydantic class
+    )
     regex: str | None = None  # for the whole text
     cache_salt: str | None = None  # requests share cached pages only if their salts are equal
     n: int | None = None  # a list of that many results for each prompt; the ith has seed + i
 
     def __post_init__(self) -> None:
-        _to_native(self)  # so that a wrong type is reported where it was written
-        _constraint_of(self)
+        to_native(self)  # so that a wrong type is reported where it was written
+        constraint_of(self)
 
 
 class SamplingKeywords(TypedDict, total=False):
     """The fields of SamplingParams for `**sampling`, but for `n`, which changes a call's type."""
 
     max_tokens: int | None
+    min_tokens: int
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -61,16 +66,20 @@ class SamplingKeywords(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     ignore_eos: bool
     logprobs: int | None
     prompt_logprobs: bool
-    json_schema: Mapping[str, Any] | str | None
+    json_schema: Mapping[str, Any] | str | type[Any] | None
     regex: str | None
     cache_salt: str | None
 
 
+Params = SamplingParams | Sequence[SamplingParams] | None  # one for all prompts, or one for each
+
+
 def merge_params(
-    params: SamplingParams | Sequence[SamplingParams] | None,
+    params: Params,
     keywords: Mapping[str, Any],
     prompt_count: int,
 ) -> list[SamplingParams]:
@@ -99,30 +108,32 @@ def merge_params(
 def native_params(
     params: SamplingParams, constraints: Callable[[], "Constraints"]
 ) -> _native.SamplingParams:
-    native = _to_native(params)
-    if constraint := _constraint_of(params):
-        native.set_mask(constraints().compile(*constraint))
+    native = to_native(params)
+    if constraint := constraint_of(params):
+        native.set_mask(constraints().text(*constraint))
     return native
 
 
-def _constraint_of(params: SamplingParams) -> tuple[str, str] | None:
+def constraint_of(params: SamplingParams) -> tuple[str, str] | None:
     """The option that is set, and its text."""
     schema = params.json_schema
     if params.regex is not None:
         if schema is not None:
             raise ValueError("json_schema and regex are both set; give one")
         return "regex", as_text("regex", params.regex)
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
     if isinstance(schema, Mapping):
         try:
             return "json_schema", json.dumps(dict(schema), allow_nan=False)
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"json_schema is not JSON: {error}") from None
     if schema is not None and not isinstance(schema, str):
-        wrong_type("json_schema", "a dict, such as model_json_schema() gives, or its JSON", schema)
+        wrong_type("json_schema", "a dict, its JSON, or a pydantic class", schema)
     return None if schema is None else ("json_schema", as_text("json_schema", schema))
 
 
-def _to_native(params: SamplingParams) -> _native.SamplingParams:
+def to_native(params: SamplingParams) -> _native.SamplingParams:
     native = _native.SamplingParams()
     set_options(native, {name: value for name, value in vars(params).items() if value is not None})
     return native

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from warpfuse import _native
-from warpfuse._reader import Reader, Tools
+from warpfuse._reader import Reader
 from warpfuse.progress import progress_bar
 from warpfuse.results import Completion, Event
 
@@ -22,11 +22,9 @@ class Stream:
     and Ctrl-C while waiting on it all cancel the request.
     """
 
-    def __init__(
-        self, request: _native.Stream, engine: _native.Engine, tools: Tools | None = None
-    ) -> None:
+    def __init__(self, request: _native.Stream, reader: Reader, engine: _native.Engine) -> None:
         self._request = request
-        self._reader = Reader(request, tools)
+        self._reader = reader
         self._engine = engine  # a request may outlive the caller's last reference to its engine
         self._reading = threading.Lock()  # the native stream takes one reader at a time
 

@@ -119,7 +119,7 @@ def test_a_constraint_that_cannot_hold_is_refused(engine, options, error, messag
 
 
 def test_a_schema_that_no_count_refuses_is_stopped_by_its_time(engine, monkeypatch):
-    monkeypatch.setattr("warpfuse._grammar._check_schema_size", lambda source: None)
+    monkeypatch.setattr("warpfuse._grammar.check_schema_size", lambda source: None)
     with pytest.raises(ValueError, match=r"passes the limit of 0\.5 seconds"):
         engine.complete(ASK, json_schema=key_patterns(5000, 20))
     assert engine.generate(ASK, regex="after") == "after"

@@ -1,1 +1,1 @@
-"""Conversations: a model's template, the tool calls in its replies, and the terminal's chat."""
+"""From a conversation to its prompt, and from a reply's tokens to reasoning, text and calls."""

@@ -13,14 +13,15 @@ _NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad",
 class TemplateFiles:
     """Read as the model loads, since its folder may change. A fault waits for the first chat."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, source: str | None = None) -> None:
+        """`source` takes the place of all its templates."""
         self.folder = folder
         self.sources: dict[str, str] = {}
         self.named_tokens: dict[str, str] = {}
         self._fault: str | None = None
         try:
             config = read_object(folder / "tokenizer_config.json")
-            self.sources = _read_sources(folder, config)
+            self.sources = _read_sources(folder, config) if source is None else {"default": source}
             self.named_tokens = _read_named_tokens(folder, config)
         except ModelError as error:
             self._fault = str(error)

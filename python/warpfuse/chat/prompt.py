@@ -1,89 +1,128 @@
-"""From a caller's conversation to the text of its prompt."""
+"""From a conversation to its prompt, and to the rules of the reply that follows that."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
 
-from warpfuse._arguments import as_text, wrong_type
+from warpfuse import _native
+from warpfuse._arguments import as_text
+from warpfuse.chat.conversation import Conversation, Json
 from warpfuse.chat.files import TemplateFiles
-from warpfuse.chat.guard import Guard, Ranges, Variables
+from warpfuse.chat.formats.choice import choose_format, choose_reasoning
+from warpfuse.chat.guard import Guard, Ranges
+from warpfuse.chat.markers import Markers, Token
+from warpfuse.chat.rewrites import RESULT_TAGS
+from warpfuse.chat.rules import ReplyRules, Start
 from warpfuse.chat.template import ChatTemplate
+from warpfuse.chat.template_fit import TemplateFit
 
-_NOT_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")
+# Follows the text that is to be continued. Its space shows whether the template trims that text.
+_CONTINUE_HERE = "WARPFUSE_CONTINUES_HERE "
 
 
-class ChatPrompts:
-    def __init__(self, files: TemplateFiles, added_tokens: Mapping[str, bool]) -> None:
-        """`added_tokens` says of each whether it is special."""
-        self._files = files
-        self._added_tokens = added_tokens
-        self._templates: dict[str, tuple[ChatTemplate, Guard]] = {}
+@dataclass(frozen=True)
+class ChatPrompt:
+    token_ids: list[int]
+    rules: ReplyRules
+    stop_tokens: tuple[int, ...]  # that end a reply in this format
 
-    def render(
-        self, messages: object, tools: object, template_kwargs: object, check: Callable[[str], None]
-    ) -> tuple[str, Ranges]:
-        """The text, and the ranges of its bytes in which no added token may be matched."""
-        variables = _as_variables(messages, tools, template_kwargs)
-        template, guard = self._template(self._files.source(with_tools=tools is not None))
-        if tools and not template.shows_tools:
-            warnings.warn(
-                "this model's chat template does not show it the tools; describe them in a message",
-                RuntimeWarning,
-                stacklevel=1,
-            )
+    @property
+    def is_constrained(self) -> bool:
+        return self.rules.constrains_calls
+
+
+class Prompter:
+    """Writes prompts with one template."""
+
+    def __init__(self, files: TemplateFiles, tokenizer: _native.Tokenizer, source: str) -> None:
+        added = tokenizer.added_tokens()
+        template = self._template = ChatTemplate(files, source)
+        takes_tools = template.reads("tools") or template.mentions("tool_calls")
+        format = self._format = choose_format(template.own_text, added, takes_tools)
+        reasoning = self._reasoning = choose_reasoning(format, template.own_text, added)
+        self._fit = TemplateFit(template, format)
+
+        def tokens(*texts: str) -> list[Token]:
+            found = [text for text in dict.fromkeys(texts) if text in added]
+            return [Token(_id_of(text, tokenizer), text, added[text]) for text in found]
+
+        around = (reasoning.opening, reasoning.closing) if reasoning else ()
+        self._markers = Markers(tokens(*format.markers, *format.wrappers, *around))
+        self._stop_tokens = tuple(token.id for token in tokens(*format.stops))
+        # Reasoning markers are guarded even where they are not tokens, so that _start can tell
+        # the template's from a user's.
+        spelled = [x for x in around if not self._markers.is_token(x)]
+        written = "\n".join([template.own_text, *format.markers, *around, *RESULT_TAGS])
+        self._guard = Guard(dict.fromkeys(spelled, False) | added, written)
+
+    def prompt(
+        self,
+        conversation: Conversation,
+        check: Callable[[str], None],
+        tokenize: Callable[[str, Ranges], list[int]],
+    ) -> ChatPrompt:
+        """`check` may refuse the rendered text, before the work that grows with it."""
+        variables = {"messages": conversation.messages, "tools": conversation.tools}
+        effort = conversation.reasoning_effort
+        defaults = self._fit.effort_variables(effort) if effort else {}
         now = datetime.now()
-        return guard.render(
-            variables,
-            lambda given: as_text("the rendered template", template.render(given, now)),
-            check,
+
+        def fill(given: Json) -> str:
+            render = self._continued if conversation.continues else self._rendered
+            return as_text("the rendered template", render(given, now))
+
+        text, plain = self._guard.render(defaults | conversation.variables | variables, fill, check)
+        rules = ReplyRules(
+            format=self._format,
+            reasoning=self._reasoning,
+            markers=self._markers,
+            start=self._start(conversation, text, plain),
+            tools=conversation.callable_tools,
+            must_call=conversation.must_call,
+            one_call=conversation.one_call,
         )
+        return ChatPrompt(tokenize(text, plain), rules, self._stop_tokens)
 
-    def _template(self, source: str) -> tuple[ChatTemplate, Guard]:
-        if source not in self._templates:
-            template = ChatTemplate(self._files, source)
-            self._templates[source] = template, Guard(self._added_tokens, template.own_text)
-        return self._templates[source]
+    def _rendered(self, variables: Json, now: datetime) -> str:
+        return self._template.render(self._fit.variables(variables), now)
+
+    def _continued(self, variables: Json, now: datetime) -> str:
+        *earlier, last = variables["messages"]
+        messages = [*earlier, {**last, "content": last["content"] + _CONTINUE_HERE}]
+        changes = {"messages": messages, "add_generation_prompt": False}
+        text, found, rest = self._rendered(variables | changes, now).rpartition(_CONTINUE_HERE[:-1])
+        if not found:
+            raise ValueError("the model's chat template drops the message that is to be continued")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _start(self, conversation: Conversation, text: str, plain: Ranges) -> Start:
+        data = text.encode()
+        guarded = {start for start, _ in plain}
+
+        def last(marker: str) -> int:
+            """Where the last one starts that is no user's text."""
+            place = len(data)
+            while (place := data.rfind(marker.encode(), 0, place)) in guarded:
+                pass
+            return place
+
+        def ends_with(marker: str) -> bool:
+            return last(marker) >= 0 and data[last(marker) :].rstrip() == marker.encode()
+
+        reasoning = self._reasoning
+        if conversation.continues and (content := conversation.messages[-1]["content"].strip()):
+            message_start = len(data.rstrip()) - len(content.encode())
+            if reasoning and last(reasoning.opening) >= max(
+                last(reasoning.closing), message_start, 0
+            ):
+                return "reasoning"
+            return "text"
+        if reasoning and ends_with(reasoning.opening):
+            return "reasoning"
+        if reasoning and ends_with(reasoning.closing):
+            return "answer"
+        return "text" if conversation.continues else "turn"
 
 
-def _as_variables(messages: object, tools: object, template_kwargs: object) -> Variables:
-    if not _is_list_of_mappings(messages):
-        wrong_type("messages", 'a list like [{"role": "user", "content": "Hello"}]', messages)
-    if tools is not None and not _is_list_of_mappings(tools):
-        wrong_type("tools", "a list of JSON descriptions of functions", tools)
-    extra = {} if template_kwargs is None else template_kwargs
-    if not isinstance(extra, Mapping):
-        wrong_type("template_kwargs", "a mapping", extra)
-    for name in _NOT_VARIABLES:
-        if name in extra:
-            raise ValueError(f"template_kwargs cannot set {name}; leave it out")
-
-    given = {**extra, "messages": messages, "tools": tools}
-    try:
-        variables = {name: _as_plain(name, value) for name, value in given.items()}
-    except RecursionError:
-        raise ValueError("the conversation is nested too deeply, or holds itself") from None
-    if not variables["messages"]:
-        raise ValueError("messages is empty; give at least one")
-    for index, message in enumerate(variables["messages"]):
-        as_text(f'messages[{index}]["role"]', message.get("role"))
-        if "content" not in message and "tool_calls" not in message:
-            raise ValueError(f'messages[{index}] has no "content"')
-    return variables
-
-
-def _is_list_of_mappings(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value)
-
-
-def _as_plain(name: str, value: object) -> Any:
-    """A copy in plain types, so that a template reaches no method of the caller's objects."""
-    if isinstance(value, str):
-        return str.__str__(as_text(name, value))
-    if isinstance(value, Mapping):
-        return {_as_plain(name, key): _as_plain(name, item) for key, item in value.items()}
-    if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
-        return [_as_plain(name, item) for item in value]
-    if value is None or type(value) in (bool, int, float):
-        return value
-    wrong_type(f"each value in {name}", "text, a number, None, a list or a mapping", value)
+def _id_of(token: str, tokenizer: _native.Tokenizer) -> int:
+    return tokenizer.encode(token, add_special_tokens=False)[-1]

@@ -1,5 +1,6 @@
 """A checkpoint's chat template, rendered as transformers renders it, within a budget."""
 
+import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import partial
@@ -32,10 +33,15 @@ class ChatTemplate:
         self._folder = files.folder
         self._source = source
         self._defaults = {**files.named_tokens, "add_generation_prompt": True, "documents": None}
-        variables, literals = self._run(partial(sandbox.outline, source))
-        self.shows_tools = "tools" in variables
+        self._variables, literals = self._run(partial(sandbox.outline, source))
         # Whatever it, or the model's other templates, may write besides the caller's text.
         self.own_text = "\n".join([literals, *files.sources.values(), *files.named_tokens.values()])
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._variables
+
+    def mentions(self, word: str) -> bool:
+        return bool(re.search(rf"\b{word}\b", self._source))
 
     def render(self, variables: Mapping[str, Any], now: datetime) -> str:
         """`variables` has at least `messages` and `tools`, and only plain data."""

@@ -1,0 +1,1 @@
+"""The formats of replies, one to a file."""

@@ -1,0 +1,238 @@
+"""Ways to restate a conversation for a template that would refuse it, or drop a part of it.
+
+Each takes the messages and gives new ones. template_fit.py decides which a template needs.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+from warpfuse.chat.conversation import REASONING_FIELDS, Json, function_of
+from warpfuse.chat.formats.base import Format
+from warpfuse.chat.values import to_json
+from warpfuse.results import ToolCall
+
+Messages = list[Json]
+
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
+_SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
+
+
+def named_results(messages: Messages) -> Messages:
+    """Gives each result its tool's name."""
+    names = {}
+    named = []
+    for message in messages:
+        names |= {str(x.get("id")): function_of(x).get("name") for x in _calls(message)}
+        name = names.get(str(message.get("tool_call_id", "")))
+        named.append({"name": name, **message} if name and message["role"] == "tool" else message)
+    return named
+
+
+def short_ids(messages: Messages) -> Messages:
+    """Nine letters or digits, as Mistral's templates insist. A call's stays the same next turn."""
+    ids: dict[str, str] = {}
+    unanswered: deque[str] = deque()
+    count = 0
+
+    def shortened(given: object) -> str:
+        nonlocal count
+        count += 1
+        return str(given) if _SHORT_ID.fullmatch(str(given)) else f"c{count:08d}"
+
+    changed = []
+    for message in messages:
+        if calls := _calls(message):
+            short = [{**call, "id": shortened(call.get("id"))} for call in calls]
+            ids |= {str(a["id"]): b["id"] for a, b in zip(calls, short, strict=True) if a.get("id")}
+            unanswered = deque(call["id"] for call in short)
+            message = {**message, "tool_calls": short}
+        elif message["role"] == "tool":
+            given = message.get("tool_call_id")
+            in_order = unanswered.popleft() if unanswered else shortened(given)
+            message = {**message, "tool_call_id": ids.get(str(given), in_order)}
+        changed.append(message)
+    return changed
+
+
+def arguments_as_text(messages: Messages) -> Messages:
+    return _map_arguments(messages, _as_text)
+
+
+def arguments_as_objects(messages: Messages) -> Messages:
+    """For those that were no JSON object, as when a call was cut short."""
+    return _map_arguments(messages, _as_object)
+
+
+def content_of_calls(messages: Messages, content: str | None) -> Messages:
+    """For the messages that have calls and no text."""
+    return [
+        {**x, "content": content} if _calls(x) and not x.get("content") else x for x in messages
+    ]
+
+
+def calls_in_content(messages: Messages, format: Format, only_with_text: bool) -> Messages:
+    def restated(message: Json) -> Json:
+        if not _calls(message) or (only_with_text and not message.get("content")):
+            return message
+        functions = [function_of(call) for call in _calls(message)]
+        calls = [
+            ToolCall(name=x.get("name", ""), arguments=_as_object(x.get("arguments", {})))
+            for x in functions
+        ]
+        text = _join(message.get("content"), format.write_calls(calls))
+        return {**_without(message, "tool_calls"), "content": text}
+
+    return [restated(message) for message in messages]
+
+
+def text_of_calls_as_reasoning(messages: Messages) -> Messages:
+    def restated(message: Json) -> Json:
+        if not (_calls(message) and message.get("content") and message.get("reasoning_content")):
+            return message
+        reasoning = _join(message["reasoning_content"], message["content"])
+        return {**message, "content": "", "reasoning_content": reasoning, "thinking": reasoning}
+
+    return [restated(message) for message in messages]
+
+
+def reasoning_as_a_part(messages: Messages) -> Messages:
+    def restated(message: Json) -> Json:
+        if not (reasoning := message.get("reasoning_content")):
+            return message
+        parts = [{"type": "thinking", "thinking": reasoning}]
+        parts += [{"type": "text", "text": message["content"]}] if message.get("content") else []
+        return {**_without(message, *REASONING_FIELDS), "content": parts}
+
+    return [restated(message) for message in messages]
+
+
+def one_call_a_turn(messages: Messages) -> Messages:
+    """Each call is followed by its own result."""
+
+    def turns(message: Json, results: Messages) -> Iterator[Json]:
+        for call in _calls(message):
+            yield {**message, "tool_calls": [call]}
+            message = {"role": message["role"], "content": ""}
+            own = (x for x in results if x.get("tool_call_id") in (call.get("id"), None))
+            if result := next(own, None):
+                results.remove(result)
+                yield result
+        yield from results
+
+    changed: Messages = []
+    while len(messages) > (done := _next_with_calls(messages)):
+        results = list(takewhile(lambda x: x["role"] == "tool", messages[done + 1 :]))
+        skipped = done + 1 + len(results)
+        changed += [*messages[:done], *turns(messages[done], results)]
+        messages = messages[skipped:]
+    return changed + messages
+
+
+def results_from_the_user(messages: Messages) -> Messages:
+    changed: Messages = []
+    follows_result = False
+    for message in messages:
+        if message["role"] == "tool":
+            text = f"\n{_as_text(message['content'])}\n".join(RESULT_TAGS)
+            earlier = changed.pop()["content"] + "\n" if follows_result else ""
+            changed.append({"role": "user", "content": earlier + text})
+        else:
+            changed.append(message)
+        follows_result = message["role"] == "tool"
+    return changed
+
+
+def reply_after_results(messages: Messages) -> Messages:
+    """A blank one, where a user speaks straight after a tool."""
+    changed: Messages = []
+    for message in messages:
+        if message["role"] == "user" and changed and changed[-1]["role"] == "tool":
+            changed.append({"role": "assistant", "content": " "})
+        changed.append(message)
+    return changed
+
+
+def one_system_message(messages: Messages) -> Messages:
+    """A later one becomes the user's, so that the prompt before it stays as it was."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    return merged_turns(leading, "system") + no_system_message(messages[len(leading) :])
+
+
+def no_system_message(messages: Messages) -> Messages:
+    return [{**x, "role": "user"} if x["role"] == "system" else x for x in messages]
+
+
+def merged_turns(messages: Messages, *roles: str) -> Messages:
+    """Joins neighbours that have the same one of these roles."""
+    changed: Messages = []
+    for message in messages:
+        last = changed[-1] if changed else {}
+        if message["role"] in roles and message["role"] == last.get("role") and not _calls(last):
+            text = _join(last.get("content"), message.get("content"))
+            changed[-1] = {**last, **message, "content": text}
+        else:
+            changed.append(message)
+    return changed
+
+
+def tools_in_system_text(messages: Messages, tools: list[Json], format: Format) -> Messages:
+    example = ToolCall(name="TOOL_NAME", arguments={"PARAMETER": "VALUE"})
+    text = "\n".join(
+        [
+            "You can call these tools:\n<tools>",
+            *map(to_json, tools),
+            "</tools>\n\nTo call one, write this, and wait for its result:",
+            format.write_calls([example]),
+        ]
+    )
+    system, *rest = _with_system(messages)
+    return [{**system, "content": _join(system["content"], text)}, *rest]
+
+
+def tools_in_system_field(messages: Messages, tools: list[Json]) -> Messages:
+    """Where Phi-4-mini's template looks for them."""
+    system, *rest = _with_system(messages)
+    return [{"tools": to_json([function_of(tool) for tool in tools]), **system}, *rest]
+
+
+def _with_system(messages: Messages) -> Messages:
+    has_one = messages[0]["role"] == "system"
+    return messages if has_one else [{"role": "system", "content": ""}, *messages]
+
+
+def _calls(message: Json) -> list[Json]:
+    return message.get("tool_calls") or []
+
+
+def _next_with_calls(messages: Messages) -> int:
+    return next((i for i, x in enumerate(messages) if len(_calls(x)) > 1), len(messages))
+
+
+def _map_arguments(messages: Messages, change: Any) -> Messages:
+    def restated(call: Json) -> Json:
+        if "arguments" not in (function := function_of(call)) or function is call:
+            return call
+        return {**call, "function": {**function, "arguments": change(function["arguments"])}}
+
+    return [
+        {**x, "tool_calls": list(map(restated, _calls(x)))} if _calls(x) else x for x in messages
+    ]
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else to_json(value)
+
+
+def _as_object(arguments: object) -> Json:
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
+
+
+def _join(*texts: object) -> str:
+    return "\n\n".join(_as_text(text) for text in texts if text)
+
+
+def _without(message: Json, *keys: str) -> Json:
+    return {key: value for key, value in message.items() if key not in keys}

@@ -1,0 +1,191 @@
+"""Fits a conversation to a template, so that all of it reaches the prompt.
+
+Templates differ in what they take, and say so nowhere. So each rewrite has a small sample, and is
+used only if the template fails on that sample but shows it whole once it is rewritten. Whatever a
+template can take therefore renders as it does in transformers.
+"""
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property, partial
+from itertools import product
+
+from warpfuse.chat import rewrites
+from warpfuse.chat.conversation import EFFORTS, Json, function_of
+from warpfuse.chat.formats.base import Format
+from warpfuse.chat.rewrites import Messages
+from warpfuse.chat.template import ChatTemplate
+
+Rewrite = Callable[[Messages], Messages]
+
+_WORD = re.compile(r"sample_\w+")  # what a sample's prompt must show
+
+
+def _say(role: str, text: str) -> Json:
+    return {"role": role, "content": text}
+
+
+def _calling(*ids: str, arguments: object = None, **fields: str) -> Messages:
+    """A question, a reply with these calls, and their results."""
+    calls, results = [], []
+    for index, id in enumerate(ids):
+        function = {"name": "f", "arguments": arguments or {"x": f"sample_argument{index}"}}
+        calls.append({"id": id, "type": "function", "function": function})
+        results.append({**_say("tool", "Done"), "tool_call_id": id, "name": "f"})
+    return [_ASK, {"role": "assistant", **fields, "tool_calls": calls}, *results]
+
+
+_ASK, _ASK_AGAIN = _say("user", "Hi"), _say("user", "sample_question")
+_SYSTEM, _REPLY = _say("system", "sample_rule"), _say("assistant", "sample_reply")
+_ID, _OTHER_ID = "a00000001", "a00000002"
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
+_FUNCTION = {"name": "f", "description": "F", "parameters": {**_PARAMETERS, "required": ["x"]}}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+
+
+class TemplateFit:
+    def __init__(self, template: ChatTemplate, format: Format) -> None:
+        self._template = template
+        self._format = format
+        self._needed: dict[Hashable, bool] = {}
+
+    def variables(self, given: Json) -> Json:
+        tools = given["tools"] and self._fit_tools(given["tools"])
+        messages = rewrites.named_results(given["messages"])
+        if tools and not self._template.reads("tools"):
+            messages = self._with_tools(messages, tools)
+        for rewrite, sample in self._rewrites:
+            changed = rewrite(messages)
+            if changed != messages and (sample is None or self._needs(rewrite, sample)):
+                messages = changed
+        if any("tool_calls" in message for message in messages):
+            messages = self._shape(messages)
+        return {**given, "messages": messages, "tools": tools}
+
+    def effort_variables(self, effort: str) -> Json:
+        """A level that the template refuses becomes the nearest that it takes."""
+        thinks = effort != "none"
+        variables: Json = {"enable_thinking": thinks, "thinking": thinks}
+        levels = [level for level in self._efforts if (level != "none") == thinks]
+        if levels := levels or self._efforts[:1]:
+            place = EFFORTS.index(effort) + 0.1  # of two as near, the higher
+            variables["reasoning_effort"] = min(levels, key=lambda x: abs(EFFORTS.index(x) - place))
+        return variables
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        if not self._template.reads("reasoning_effort"):
+            return []
+        levels = self._format.efforts or EFFORTS
+        return [x for x in levels if self._shows([_ASK], reasoning_effort=x, enable_thinking=True)]
+
+    @cached_property
+    def _rewrites(self) -> list[tuple[Rewrite, Messages | None]]:
+        """In order, each with its sample. One without a sample is always needed."""
+        in_content = partial(rewrites.calls_in_content, format=self._format)
+        merged = rewrites.merged_turns
+        result = [_ASK, _REPLY, _say("tool", "sample_result")]
+        # A template with no tools may still write any role's name, which its model never saw.
+        knows_results = self._template.reads("tools") or self._template.mentions("tool")
+        system = [
+            (
+                rewrites.one_system_message,
+                [_SYSTEM, _ASK, _REPLY, _say("system", "sample_2"), _ASK],
+            ),
+            (rewrites.no_system_message, [_SYSTEM]),
+        ]
+        turns = [
+            (lambda x: merged(x, "user"), [_ASK, _ASK_AGAIN]),
+            (lambda x: merged(x, "assistant"), [_ASK, _say("assistant", "sample_2"), _REPLY, _ASK]),
+        ]
+        if not self._template.mentions("tool_calls"):
+            return [
+                (partial(in_content, only_with_text=False), None),
+                (rewrites.results_from_the_user, result if knows_results else None),
+                *system,
+                *turns,
+            ]
+        thought = {"thinking": "sample_thought", "reasoning_content": "sample_thought"}
+        return [
+            *system,
+            *turns,
+            (rewrites.short_ids, _calling("call_of_another_length")),
+            (rewrites.arguments_as_objects, _calling(_ID, arguments='{"sample_x')),
+            (rewrites.one_call_a_turn, _calling(_ID, _OTHER_ID)),
+            (rewrites.reply_after_results, [*_calling(_ID), _ASK_AGAIN]),
+            (partial(in_content, only_with_text=True), _calling(_ID, content="So")),
+            (rewrites.text_of_calls_as_reasoning, _calling(_ID, content="So", **thought)),
+            (rewrites.reasoning_as_a_part, _calling(_ID, **thought)),
+        ]
+
+    @cached_property
+    def _shape(self) -> Rewrite:
+        """What the template wants as the arguments of a call, and as the content beside it."""
+        arguments: list[Rewrite] = [list, rewrites.arguments_as_text]
+        contents: list[Rewrite] = [
+            list,
+            *(partial(rewrites.content_of_calls, content=x) for x in ("", None)),
+        ]
+        for first, second in product(arguments, contents):
+            if self._shows(second(first(_calling(_ID)))):
+                return lambda messages: second(first(messages))
+        return list
+
+    def _needs(self, rewrite: Rewrite, sample: Messages) -> bool:
+        def shows(messages: Messages) -> bool:
+            has_calls = any("tool_calls" in message for message in messages)
+            return self._shows(self._shape(messages) if has_calls else messages)
+
+        if rewrite not in self._needed:
+            changed = rewrite(sample)
+            helps = not shows(sample) and (
+                shows(changed) or shows(rewrites.merged_turns(changed, "user"))
+            )
+            self._needed[rewrite] = helps
+        return self._needed[rewrite]
+
+    def _with_tools(self, messages: Messages, tools: list[Json]) -> Messages:
+        if self._has_field_for_tools:
+            return rewrites.tools_in_system_field(messages, tools)
+        return rewrites.tools_in_system_text(messages, tools, self._format)
+
+    @cached_property
+    def _has_field_for_tools(self) -> bool:
+        return self._shows([{**_SYSTEM, "tools": "sample_tools"}, _ASK])
+
+    def _fit_tools(self, tools: list[Json]) -> list[Json]:
+        for fix, sample in (
+            (_nested, _FUNCTION),
+            (_complete, {"type": "function", "function": {"name": "f"}}),
+        ):
+            if (changed := list(map(fix, tools))) != tools:
+                if fix not in self._needed:
+                    works = [self._shows([_ASK], [x]) for x in (sample, fix(sample))]
+                    self._needed[fix] = works == [False, True]
+                tools = changed if self._needed[fix] else tools
+        return tools
+
+    def _shows(self, messages: Messages, tools: Sequence[Json] = (), **variables: object) -> bool:
+        has_calls = any("tool_calls" in message for message in messages)
+        given = {"messages": messages, "tools": list(tools) or (_TOOLS if has_calls else None)}
+        with suppress(ValueError):
+            text = self._template.render({**given, **variables}, datetime.now())
+            return all(word in text for word in _WORD.findall(str(messages)))
+        return False
+
+
+def _nested(tool: Json) -> Json:
+    is_flat = "name" in tool and "function" not in tool
+    fields = {key: value for key, value in tool.items() if key != "type"}
+    return {"type": "function", "function": fields} if is_flat else tool
+
+
+def _complete(tool: Json) -> Json:
+    if "function" not in tool:
+        return tool
+    function = {key: value for key, value in function_of(tool).items() if value is not None}
+    function.setdefault("description", "")
+    function.setdefault("parameters", {"type": "object", "properties": {}})
+    return {**tool, "function": function}
