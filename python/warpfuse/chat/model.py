@@ -34,7 +34,7 @@ class ChatModel:
         if params.max_tokens is None:
             room = min(self._info.max_context, self._info.kv_cache_tokens) - len(prompt.token_ids)
             native["max_tokens"] = max(room, params.min_tokens, 1)
-        if not params.ignore_eos:
+        if prompt.stop_tokens and not params.ignore_eos:
             native["stop_token_ids"] = [*native["stop_token_ids"], *prompt.stop_tokens]
         if rules.answer or rules.constrains_calls:
             constraints = self._constraints(tuple(rules.markers.surrogates), prompt.stop_tokens)

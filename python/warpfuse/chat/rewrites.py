@@ -22,7 +22,7 @@ _SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 def named_results(messages: Messages) -> Messages:
     """Gives each result its tool's name."""
-    names = {}
+    names: dict[str, object] = {}
     named = []
     for message in messages:
         names |= {str(x.get("id")): function_of(x).get("name") for x in _calls(message)}

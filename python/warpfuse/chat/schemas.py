@@ -33,38 +33,34 @@ def keywords(schema: Schema) -> set[str]:
     return schema.keys() & {*_GENERAL, *own.split()}
 
 
-def branches(schema: object, root: Schema) -> list[Any]:
+def branches(schema: Any, root: Schema) -> list[Any]:
     """Schemas of which a value matches any, with references followed and one type each."""
-    found, waiting, seen = [], [schema], set()
+    found: list[Any] = []
+    waiting, followed = [schema], set()
     while waiting:
         each = waiting.pop()
-        match {} if each is True else each:
-            case {"$ref": str(path)} as given if keywords(given) == {"$ref"}:
-                if path not in seen:
-                    seen.add(path)
-                    target = _resolve(path, root)
-                    found += [given] * (target is None)
-                    waiting += [target] * (target is not None)
-            case {"anyOf": list(options)} as given if keywords(given) == {"anyOf"}:
-                waiting += reversed(options)
-            case {"type": list(kinds)} as given if "enum" not in given:
-                found += [{**given, "type": kind} for kind in kinds]
-            case other:
-                found.append(other)
+        own = keywords(each) if isinstance(each, dict) else set()
+        if own == {"$ref"} and (target := _resolve(str(each["$ref"]), root)) is not None:
+            if each["$ref"] not in followed:
+                followed.add(each["$ref"])
+                waiting.append(target)
+        elif own == {"anyOf"} and isinstance(each["anyOf"], list):
+            waiting += reversed(each["anyOf"])
+        elif "type" in own and isinstance(each["type"], list) and not own & {"enum", "const"}:
+            found += [{**each, "type": kind} for kind in each["type"]]
+        else:
+            found.append({} if each is True else each)
     return found
 
 
-def constants(schema: object) -> list[Any] | None:
+def constants(schema: Any) -> list[Any]:
     """All its values, if it is no more than a list of them."""
-    match schema:
-        case {"const": value} if keywords(dict(schema)) <= {"const", "type"}:
-            values = [value]
-        case {"enum": list(values)} if keywords(dict(schema)) <= {"enum", "type"}:
-            pass
-        case _:
-            return None
+    own = keywords(schema) - {"type"} if isinstance(schema, dict) else set()
+    values = [schema["const"]] if own == {"const"} else schema["enum"] if own == {"enum"} else None
+    if not isinstance(values, list):
+        return []
     allowed = _named_types(schema.get("type"))
-    return [value for value in values if not allowed or type(value) in allowed] or None
+    return [value for value in values if not allowed or type(value) in allowed]
 
 
 def is_plain(schema: object, kind: str, *allowed: str) -> bool:
@@ -91,7 +87,7 @@ def types_of(schema: object, root: Schema) -> set[type]:
         each = waiting.pop()
         if isinstance(each, dict) and id(each) not in seen:
             seen.add(id(each))
-            found |= _named_types(each.get("type")) or set(map(type, constants(each) or ()))
+            found |= _named_types(each.get("type")) or set(map(type, constants(each)))
             waiting.append(_resolve(str(each.get("$ref")), root))
             for key in ("anyOf", "oneOf", "allOf"):
                 waiting += each[key] if isinstance(each.get(key), list) else []

@@ -147,7 +147,7 @@ def _start_whole(reply: ReplyParser, fields: dict[str, Any], is_bare: bool) -> N
     if isinstance(fields.get("function"), dict):  # as in OpenAI's API
         fields = fields["function"]
     name = fields.get("name", fields.get("function"))
-    arguments = next((fields[key] for key in _ARGUMENTS if key in fields), None if is_bare else {})
+    arguments = fields.get("arguments", fields.get("parameters", None if is_bare else {}))
     if isinstance(arguments, str):
         arguments = from_json(arguments.strip() or "{}")
     is_description = "description" in fields

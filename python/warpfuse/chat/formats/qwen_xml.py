@@ -141,7 +141,7 @@ def _rule(lark: Lark, root: Schema) -> str:
     """The parameters of a call."""
     is_reference = schemas.keywords(root) == {"type", "$ref"}
     options = schemas.branches({"$ref": root["$ref"]}, root) if is_reference else [root]
-    schema = options[0] if len(options) == 1 else None
+    schema = options[0] if len(options) == 1 else {}
     if not schemas.is_plain(schema, "object", "properties", "required", "additionalProperties"):
         raise ValueError(
             "this model writes each parameter by itself, so a tool's schema may have only "
@@ -168,7 +168,7 @@ def _value(lark: Lark, schema: Any, root: Schema) -> str:
 
 def _bare_text(schema: Any, root: Schema) -> str | None:
     """A part of a terminal, if its values are strings or null and can be told without quotes."""
-    options = []
+    options: list[str] = []
     for each in schemas.branches(schema, root):
         values = schemas.constants(each)
         if values and all(isinstance(x, str) and "<" not in x for x in values):
