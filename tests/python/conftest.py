@@ -83,6 +83,21 @@ def quick_chat_folder(tmp_path_factory, smollm2_folder):
 
 
 @pytest.fixture(scope="session")
+def agent_folder(tmp_path_factory):
+    from scripted_agent import save_scripted_agent
+
+    return save_scripted_agent(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="session")
+def agent_server(agent_folder):
+    from servers import serving
+
+    with serving(agent_folder, "--device", "cpu", "--threads", 1) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def cli():
     """The native executable that is bundled with the package."""
     from warpfuse.cli import NATIVE_EXECUTABLE

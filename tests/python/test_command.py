@@ -71,7 +71,7 @@ def test_chats_sampling_flags_mean_what_they_do_in_python(quick_chat_folder):
         ("generate", list(_native.OPTIONS)),
         ("chat", ["engine", "sampling", "stopping", "constraint", "hub"]),
         ("bench", ["engine", "sampling", "hub"]),
-        *((command, ["engine", "hub"]) for command in ("serve", "perplexity", "info")),
+        *((command, ["engine", "hub"]) for command in ("serve", "batch", "perplexity", "info")),
     ],
 )
 def test_each_option_is_a_flag_of_the_commands_that_can_use_it(command, tables, capsys):
@@ -80,6 +80,34 @@ def test_each_option_is_a_flag_of_the_commands_that_can_use_it(command, tables, 
     flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
     names = [option.name for table in tables for option in _native.OPTIONS[table]]
     assert flags >= {"--no-prefix-cache", *(f"--{name.replace('_', '-')}" for name in names)}
+
+
+def test_generate_points_to_chat_only_on_a_chat_model(quick_chat_folder, gpt2_folder, capfd):
+    for folder, is_chat_model in ((quick_chat_folder, True), (gpt2_folder, False)):
+        assert main(["generate", str(folder), "Hello", "--max-tokens=0"]) == 0
+        shown = capfd.readouterr()
+        assert ("warpfuse chat" in shown.err, shown.out) == (is_chat_model, "\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("serve MODEL --max-model-len 4096", "use --max-context"),
+        ("serve MODEL --served_model_name=a", "use --model-name"),
+        ("generate MODEL a --max-num-seqs 4", "use --max-batch"),
+        ("serve MODEL --tool-call-parser hermes", "leave it out"),
+        ("serve --model MODEL", "first argument"),
+        ("batch -i IN -o OUT", "MODEL IN OUT"),
+    ],
+)
+def test_a_flag_of_vllms_gets_its_counterpart(line, advice, capsys):
+    assert main(line.split()) == 2
+    assert advice in capsys.readouterr().err
+
+
+def test_a_flag_of_vllms_may_be_a_value_or_text(quick_chat_folder):
+    flags = ["--max-tokens=0", "--stop", "--model"]
+    assert main(["generate", str(quick_chat_folder), *flags, "--", "--model"]) == 0
 
 
 def test_ctrl_c_ends_a_native_command(quick_chat_folder):

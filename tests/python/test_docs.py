@@ -5,6 +5,7 @@ models, and the hub is never asked. Commands that install or build are left to s
 tests/package.
 """
 
+import json
 import os
 import re
 import shlex
@@ -105,6 +106,8 @@ def folder(example, tmp_path, monkeypatch, gpt2_folder, smollm2_folder, tiny_fol
         (tmp_path / name).symlink_to(model)
     for name in ("text.txt", "wikitext2-test.txt"):
         (tmp_path / name).write_text(PAGES[0].read_text()[:3000])
+    request = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"}}
+    (tmp_path / "in.jsonl").write_text(json.dumps(request))
     monkeypatch.chdir(tmp_path)
 
 
@@ -140,7 +143,8 @@ def test_the_warpfuse_commands_of_an_example_work(example):
             assert cli._parser().parse_args(arguments).model
         else:
             done = warpfuse(*arguments)
-            assert done.returncode == 0 and done.stdout.strip(), (arguments, done.stderr)
+            assert done.returncode == 0, (arguments, done.stderr)
+            assert Path("out.jsonl").read_text() if arguments[0] == "batch" else done.stdout.strip()
 
 
 @pytest.mark.parametrize(
@@ -156,7 +160,7 @@ def test_the_server_answers_curl(example, server):
 def test_the_pages_have_the_flags_that_the_commands_have(capsys):
     for command in cli.NATIVE_COMMANDS:
         cli.main([command, "--help"])
-    for command in ("download", "quantize", "chat", "serve"):
+    for command in ("download", "quantize", "chat", "batch", "serve"):
         with pytest.raises(SystemExit):
             cli.main([command, "--help"])
     real = set(FLAG.findall(capsys.readouterr().out))

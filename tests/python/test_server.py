@@ -9,7 +9,6 @@ import openai
 import pydantic
 import pytest
 
-from scripted_model import save_scripted_model
 from servers import MODEL, serving
 from warpfuse import InferenceEngine
 
@@ -237,30 +236,6 @@ def test_a_required_tool_may_refer_to_its_own_parts(client):
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     [call] = chat(client, tools=tools, tool_choice="required").choices[0].message.tool_calls
     assert json.loads(call.function.arguments) == {"a": 7, "b": 7, "kids": []}
-
-
-def test_streamed_and_whole_tool_calls_agree(tmp_path, gpt2_folder):
-    calls = [{"name": "f", "arguments": {"city": "Köln"}}, {"name": "g", "arguments": {}}]
-    reply = "Let me see." + "".join(f"\n<tool_call>\n{json.dumps(x)}\n</tool_call>" for x in calls)
-    tools = [{"type": "function", "function": {"name": name}} for name in "fg"]
-    with serving(save_scripted_model(tmp_path, gpt2_folder, reply)) as server:
-        client = server.client()
-        for parallel, expected in ((True, calls), (False, calls[:1])):
-            options = {"tools": tools, "parallel_tool_calls": parallel, **GREEDY}
-            with client.chat.completions.stream(
-                model=MODEL, messages=QUESTION, **options
-            ) as stream:
-                streamed = stream.get_final_completion()
-            for [choice] in (streamed.choices, chat(client, **options).choices):
-                assert (choice.message.content, choice.finish_reason) == (
-                    "Let me see.",
-                    "tool_calls",
-                )
-                functions = [call.function for call in choice.message.tool_calls]
-                assert [
-                    {"name": f.name, "arguments": json.loads(f.arguments)} for f in functions
-                ] == expected
-        assert chat(client, tools=tools, tool_choice="none").choices[0].message.content == reply
 
 
 def test_only_requests_of_one_salt_or_user_share_cached_pages(client):

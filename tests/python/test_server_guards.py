@@ -1,7 +1,9 @@
 """What keeps web pages, oversized requests and stalled clients from harming a server."""
 
-import asyncio
 import json
+import logging
+import os
+import re
 import shutil
 import signal
 import socket
@@ -10,14 +12,16 @@ from contextlib import ExitStack, suppress
 import httpx
 import pytest
 
-from servers import LONG, MODEL, begin, connect, expect_error, serving
+from servers import LONG, MODEL, begin, call_app, connect, expect_error, serving
 from warpfuse import InferenceEngine
-from warpfuse.server import ServerSettings, create_app
+from warpfuse.server import ServerSettings, create_app, log
+from warpfuse.server.protocols import POST_ROUTES
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BRIEF = {"prompt": "a", "max_tokens": 3, "temperature": 0}
 TEXT = "word " * 800_000
 ESCAPE = "\x1b]52;c;aGk=\x07\x9b2J"
+PAGE = "http://localhost:3000"
 LONG_CONTEXT = ("--device", "cpu", "--max-context", 131072)
 # uvicorn takes uvloop if it is installed, which the `serve` extra does not ask for.
 EVENT_LOOPS = pytest.mark.parametrize(
@@ -34,21 +38,14 @@ def folder(quick_chat_folder):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(folder, *LONG_CONTEXT, "--allow-host", "Proxy.example") as server:
+    with serving(
+        folder, *LONG_CONTEXT, "--allow-host", "Proxy.example", "--allow-origin", PAGE
+    ) as server:
         yield server
 
 
 def is_served(server):
     return server.post("completions", json=BRIEF).json()["usage"]["completion_tokens"] == 3
-
-
-def call_app(app, method, path, **options):
-    async def call():
-        transport = httpx.ASGITransport(app)
-        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
-            return await client.request(method, path, **options)
-
-    return asyncio.run(call())
 
 
 def open_socket(server, stack, sending=b""):
@@ -102,8 +99,22 @@ def test_a_web_page_cannot_post_without_asking_and_is_refused_if_it_asks(server)
         expect_error(reply, 400, "application/json")
     asking = origin | {"access-control-request-method": "POST"}
     reply = httpx.options(f"{server.url}/v1/completions", headers=asking)
-    assert reply.status_code == 405
+    assert reply.status_code == 400
     assert "access-control-allow-origin" not in reply.headers
+
+
+def test_an_allowed_origin_may_ask_and_read_replies_and_errors(server):
+    asking = {
+        "access-control-request-method": "POST",
+        "access-control-request-headers": "x-api-key",
+    }
+    origin = {"origin": PAGE}
+    for status, reply in (
+        (200, httpx.options(f"{server.url}/v1/messages", headers=origin | asking)),
+        (200, server.post("completions", json=BRIEF | {"stream": True}, headers=origin)),
+        (400, server.post("messages", json={}, headers=origin)),
+    ):
+        assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (status, PAGE)
 
 
 def test_an_app_of_ones_own_has_the_same_guards(folder, monkeypatch):
@@ -111,9 +122,18 @@ def test_an_app_of_ones_own_has_the_same_guards(folder, monkeypatch):
         app = create_app(engine, ServerSettings(model_name=MODEL))
         reply = call_app(app, "GET", "/v1/models", headers={"host": "rebind.example"})
         expect_error(reply, 403, "rebind.example")
+        asking = {"origin": PAGE, "access-control-request-method": "POST"}
+        reply = call_app(app, "OPTIONS", "/v1/completions", headers=asking)
+        assert (reply.status_code, "access-control-allow-origin" in reply.headers) == (405, False)
+
         monkeypatch.setenv("WARPFUSE_API_KEY", "secret")
         app = create_app(engine, ServerSettings(model_name=MODEL))
         expect_error(call_app(app, "GET", "/v1/models"), 401, "API key")
+        for path in POST_ROUTES:
+            error = call_app(app, "POST", path, headers={"x-api-key": "wrong"}).json()["error"]
+            assert error["type"] == "authentication_error"
+            for key in ({"x-api-key": "secret"}, {"authorization": "Bearer secret"}):
+                assert call_app(app, "POST", path, headers=key).status_code == 400
 
 
 def many_patterns():
@@ -134,6 +154,8 @@ OVERSIZED = {
     "ids": ({"prompt": [1] * 1_000_000}, "1000000 tokens"),
     "prompts": ({"prompt": ["a"] * 9000}, "at most 64"),
     "message": ({"messages": [{"role": "user", "content": TEXT}]}, "more than 131072 tokens"),
+    "responses": ({"input": TEXT}, "more than 131072 tokens"),
+    "messages/count_tokens": ({"messages": HELLO, "system": TEXT}, "more than 262144 tokens"),
     "past reply": ({"messages": [{"role": "assistant", "content": TEXT}]}, "more than 131072"),
     "past thought": (
         {"messages": [{"role": "assistant", "content": f"{TEXT}</think>"}]},
@@ -164,6 +186,7 @@ OVERSIZED = {
 def test_an_oversized_request_is_refused_while_another_is_served(server, case):
     body, phrase = OVERSIZED[case]
     route = "chat/completions" if "messages" in body else "completions"
+    route = case if case in ("responses", "messages/count_tokens") else route
     with ExitStack() as stack:
         oversized = begin(server, stack, route, **body)
         assert is_served(server)
@@ -284,6 +307,51 @@ def test_an_unknown_field_is_logged_once_with_no_escape_code(folder):
     assert sorted(server.log.splitlines()) == [
         f"warpfuse: ignoring the field {name!r} in requests" for name in (ESCAPE, "colour", "x")
     ]
+
+
+def test_the_log_has_the_sizes_and_a_line_for_each_request_but_no_text(folder):
+    flags = ("--device", "cpu", "--max-context", 4096, "--kv-cache-tokens", 8192)
+    with serving(folder, *flags) as server, ExitStack() as stack:
+        server.post("completions", json=BRIEF | {"prompt": "a secret", "n": 2})
+        server.post("messages", json={"messages": HELLO, "max_tokens": 1, "stream": True})
+        server.post("responses", json={"input": "a", "temperature": "secret"})
+        server.post("completions", json=BRIEF | server.dead_end() | {"stream": True})
+        httpx.get(f"{server.url}/v1/models/secret")
+        httpx.get(f"{server.url}/secret")
+        leaving = begin(server, stack, **LONG)
+        server.wait_for(requests_running=1)
+        leaving.close()
+        server.wait_for(**{"requests_total/cancelled": 1})
+    assert "context has 4096 tokens, and the KV cache up to 8192" in server.opening
+    tokens = (
+        r"prompt_tokens={} cached_tokens=0 generated_tokens={} finish={}( first_token=[\d.]+s){}"
+    )
+    for line, pattern in zip(
+        server.requests,
+        [
+            "POST /v1/completions status=200 " + tokens.format(2, 6, "length", ""),
+            "POST /v1/messages status=200 " + tokens.format(31, 1, "length", ""),
+            "POST /v1/responses status=400",
+            "POST /tokenize status=200",
+            "POST /v1/completions status=400",
+            "GET /v1/models/{name:path} status=404",
+            r"\(no route\) status=404",
+            "POST /v1/completions status=499 " + tokens.format(1, r"\d+", "cancelled", "?"),
+        ],
+        strict=True,
+    ):
+        assert re.fullmatch(rf"warpfuse: {pattern} total=[\d.]+s\n", line)
+
+
+def test_a_log_that_nobody_reads_stops_nothing():
+    reading, writing = os.pipe()
+    with open(reading, "rb", 0) as screen, open(writing, "w") as stream:  # noqa: PTH123
+        handler, record = log._StandardError(stream), logging.makeLogRecord({"msg": "a" * 99})
+        for _ in range(20_000):
+            handler.emit(record)
+        kept = screen.read(1 << 21).count(b"\n")
+        handler.emit(record)
+        assert screen.read(200).startswith(b"warpfuse: dropped %d lines" % (20_000 - kept))
 
 
 def test_invented_fields_cannot_fill_the_log(folder):

@@ -13,15 +13,16 @@ from contextlib import ExitStack
 import httpx
 import openai
 import pytest
+from fastapi import Request
 
 from servers import COMMAND, LONG, MAIN, MODEL, begin, connect, expect_error, serving
 from warpfuse import InferenceEngine
 from warpfuse.server.admission import Admission
 from warpfuse.server.answer import Answer
+from warpfuse.server.exchange import Exchange
 from warpfuse.server.metrics import Metrics
 
 HELLO = [{"role": "user", "content": "Hello"}]
-TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,8 @@ def server(folder):
         ({"messages": ["Hi"]}, "messages[0] must be a JSON object"),
         ({"messages": [{"role": "<|im_end|>", "content": ""}]}, "messages[0].role must be one of"),
         ({"messages": [{"role": "user"}]}, "content is required"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not supported"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "only text"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid JSON"),
         ({"temperature": "hot"}, "temperature must be a number"),
         ({"temperature": -1}, "temperature must be 0 or more"),
@@ -57,8 +59,9 @@ def server(folder):
         ({"logit_bias": {"a": 1}}, "token ids"),
         ({"logit_bias": {"1": "x"}}, "must be a number"),
         ({"stop": ["a"] * 33}, "up to 32"),
-        ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
-        ({"stop_token_ids": [1]}, "stop_token_ids is not supported"),
+        ({"reasoning_effort": "some"}, "reasoning_effort must be one of"),
+        ({"stop_token_ids": ["a"]}, "stop_token_ids[0] must be an integer"),
+        ({"max_tokens": -2}, "max_tokens must be"),
         ({"echo": True}, "echo is not supported"),
         ({"stream": 1}, "stream must be true or false"),
         ({"max_tokens": 2.0}, "max_tokens must be an integer"),
@@ -72,8 +75,7 @@ def server(folder):
         ({"response_format": {"type": "yaml"}}, "not supported"),
         ({"response_format": {"type": "json_schema"}}, "json_schema.schema is required"),
         ({"regex": "(", "stream": True}, "regex cannot be used"),
-        ({"tool_choice": "required"}, "tool_choice must be"),
-        ({"tools": [TOOL | {"function": {"name": "f", "strict": True}}]}, "strict"),
+        ({"tool_choice": "required"}, "tool_choice"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -136,11 +138,20 @@ def test_a_large_body_is_refused_before_it_has_all_been_sent(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("prompt", ["a", [5] * 120_000], ids=["decode", "prefill"])
-def test_a_client_that_leaves_stops_its_work_wherever_it_is(server, prompt, stream):
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        ("completions", {}),
+        ("completions", {"prompt": [5] * 120_000}),
+        ("responses", {"prompt": None, "input": "a"}),
+        ("messages", {"prompt": None, "messages": HELLO}),
+    ],
+    ids=["decode", "prefill", "responses", "messages"],
+)
+def test_a_client_that_leaves_stops_its_work_wherever_it_is(server, route, fields, stream):
     before = server.wait_until_idle().get("requests_total/cancelled", 0)
     with ExitStack() as stack:
-        begin(server, stack, **LONG | {"prompt": prompt, "stream": stream})
+        begin(server, stack, route, **LONG | fields, stream=stream)
         assert server.wait_for(requests_running=1)["kv_cache_tokens_used"] > 0
         queued = begin(server, stack, **LONG, stream=stream)
         server.wait_for(requests_waiting=1)
@@ -157,7 +168,8 @@ def test_a_client_that_leaves_while_its_request_starts_is_counted(folder):
         return {"type": "http.disconnect"}
 
     async def answer(metrics):
-        await Answer(left.wait, 0, admission, metrics)({"path": "/"}, disconnect, None)
+        exchange = Exchange(Request({"type": "http", "path": "/"}), "/", metrics)
+        await Answer(left.wait, 0, admission, exchange)({}, disconnect, None)
         left.set()
 
     with InferenceEngine(folder, device="cpu") as engine:
@@ -173,6 +185,8 @@ def test_a_full_queue_is_a_429_until_there_is_room(server):
         with pytest.raises(openai.RateLimitError) as caught:
             server.client().completions.create(model=MODEL, prompt="a")
         assert caught.value.response.headers["retry-after"]
+        error = server.post("messages", json={"messages": HELLO}).json()
+        assert (error["type"], error["error"]["type"]) == ("error", "rate_limit_error")
         assert httpx.get(f"{server.url}/health").status_code == 200
     server.wait_until_idle()
     reply = server.client().completions.create(model=MODEL, prompt="a", temperature=0)
@@ -275,6 +289,7 @@ def test_the_command_refuses_bad_flags_before_it_loads(tmp_path):
             (["--port", "70000"], 2, "port must be"),
             (["--api-key", ""], 2, "api_key is empty"),
             (["--allow-host", "a.example:80"], 2, "no scheme or port"),
+            (["--allow-origin", "http://a.example/"], 2, "no last slash"),
             (["--max-queue", "-1"], 2, "max_queue must be"),
         ):
             result = subprocess.run([*COMMAND, tmp_path, *flags], capture_output=True, text=True)

@@ -9,13 +9,20 @@ from pathlib import Path
 
 from warpfuse import _native
 from warpfuse._text_files import cure_for
-from warpfuse.cli import chat, console, download, native, quantize, serve
+from warpfuse.cli import batch, chat, console, download, native, quantize, serve
 from warpfuse.cli.flags import add_option_flags, join_values
+from warpfuse.cli.vllm_flags import refuse_vllm_flags
 from warpfuse.errors import Error
 
 NATIVE_EXECUTABLE = Path(_native.__file__).with_name("warpfuse-cli")
 NATIVE_COMMANDS = _native.COMMANDS
-_PYTHON_COMMANDS = {"download": download, "quantize": quantize, "chat": chat, "serve": serve}
+_PYTHON_COMMANDS = {
+    "download": download,
+    "quantize": quantize,
+    "chat": chat,
+    "batch": batch,
+    "serve": serve,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: console.note(f"warpfuse: {message}")
+            refuse_vllm_flags(list(join_values(words)))
             if words and words[0] in NATIVE_COMMANDS:
                 native.run(NATIVE_COMMANDS[words[0]], words)
             else:

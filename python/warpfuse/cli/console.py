@@ -38,3 +38,11 @@ def note(line: str) -> None:
     """To standard error, with control characters as text."""
     if sys.stderr is not None:
         print(escape_controls(line), file=sys.stderr)
+
+
+def aside(text: str) -> None:
+    """As `note`, but with no line end, and faint on a terminal."""
+    if text and sys.stderr is not None:
+        is_faint = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+        shown = escape_controls(text)
+        print(f"\x1b[2m{shown}\x1b[0m" if is_faint else shown, end="", file=sys.stderr, flush=True)

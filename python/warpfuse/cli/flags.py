@@ -44,8 +44,11 @@ def add_option_flags(parser: argparse.ArgumentParser, title: str, *tables: str) 
             add(flag, help=option.help, metavar=option.value_name, **_READ_AS[option.type])
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id or URL, or a folder")
+def add_chat_flags(parser: argparse.ArgumentParser) -> None:
+    """Of the commands that load a model for conversations."""
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face id or URL, or a folder")
+    add("--chat-template", metavar="FILE", type=Path, help="Jinja, in place of the model's own")
     add_option_flags(parser, "Engine", "engine")
 
 
@@ -73,6 +76,8 @@ def sampling_params(
 
 
 def load_engine(flags: dict[str, Any]) -> InferenceEngine:
+    if "chat_template" in flags:
+        flags = flags | {"chat_template": read_input(flags["chat_template"])}
     engine = InferenceEngine(**flags)
     info = engine.info
     note(f"{info.family} in {info.precision} on {info.device}: {info.device_description}")

@@ -10,7 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from warpfuse import _native, hub
-from warpfuse.cli.console import write
+from warpfuse.chat.files import TemplateFiles
+from warpfuse.cli.console import note, write
 from warpfuse.cli.flags import sampling_params
 from warpfuse.errors import Error, ModelError
 from warpfuse.results import EngineInfo
@@ -27,7 +28,7 @@ def run(command: _native.Command, words: Sequence[str]) -> None:
         return
     options = arguments.python
     constraint = sampling_params(regex=options["regex"], json_schema=options["json_schema"])
-    arguments.resolve_models(partial(_resolve, options))
+    arguments.resolve_models(partial(_resolve, options, words[0] == "generate"))
     with _ended_by_ctrl_c():
         try:
             command.run(arguments, partial(_constrain, constraint))
@@ -35,11 +36,19 @@ def run(command: _native.Command, words: Sequence[str]) -> None:
             raise Error(error) from None
 
 
-def _resolve(options: _native.PythonOptions, model: bytes, is_operand: bool) -> bytes:
+def _resolve(
+    options: _native.PythonOptions, generates: bool, model: bytes, is_operand: bool
+) -> bytes:
     """--against-model takes a hub id too, but --revision is MODEL's alone."""
     revision = options["revision"] if is_operand else None
     offline = options["local_files_only"]
-    return bytes(hub.resolve(os.fsdecode(model), revision=revision, local_files_only=offline))
+    path = hub.resolve(os.fsdecode(model), revision=revision, local_files_only=offline)
+    if generates and is_operand and TemplateFiles(_native.model_folder(path)).sources:
+        note(
+            "warpfuse: generate continues the text as it is, without this model's chat template; "
+            'for an answer, use `warpfuse chat MODEL "question"`'
+        )
+    return bytes(path)
 
 
 def _constrain(

@@ -3,11 +3,11 @@
 import argparse
 from typing import Any
 
-from warpfuse.cli.flags import add_engine_flags, load_engine
+from warpfuse.cli.flags import add_chat_flags, load_engine
 from warpfuse.errors import Error
 from warpfuse.server import ServerSettings
 
-SUMMARY = "Answer OpenAI's HTTP protocol"
+SUMMARY = "Answer OpenAI's and Anthropic's HTTP protocols"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--port", metavar="N", type=int, help="0 takes a free one (8000)")
     add("--drain-seconds", metavar="N", type=int, help="for requests to end after SIGTERM (60)")
     ServerSettings.add_flags(parser)
-    add_engine_flags(parser)
+    add_chat_flags(parser)
 
 
 def run(host: str = "127.0.0.1", port: int = 8000, drain_seconds: int = 60, **flags: Any) -> None:

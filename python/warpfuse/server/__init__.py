@@ -1,4 +1,4 @@
-"""An OpenAI-compatible HTTP server over an InferenceEngine. It needs the `serve` extra."""
+"""OpenAI's and Anthropic's HTTP protocols over an InferenceEngine. It needs the `serve` extra."""
 
 from typing import TYPE_CHECKING
 

@@ -1,28 +1,22 @@
 """Runs a Call and sends its reply, for as long as the client stays."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from warpfuse.async_stream import AsyncStream
 from warpfuse.errors import Error
-from warpfuse.results import Completion, Event
+from warpfuse.results import Completion
 from warpfuse.server.admission import Admission
-from warpfuse.server.call import Call
-from warpfuse.server.errors import (
-    ApiError,
-    as_api_error,
-    blaming_the_request,
-    encode,
-    json_response,
-)
-from warpfuse.server.metrics import Metrics
+from warpfuse.server.errors import blaming_the_constraint, blaming_the_request
+from warpfuse.server.exchange import Exchange, json_response
+from warpfuse.server.protocols.call import Call
 from warpfuse.server.validation import Json
 
 _STREAM_HEADERS = [
@@ -32,21 +26,30 @@ _STREAM_HEADERS = [
 ]
 
 _LARGE_BYTES = 1 << 18  # of a body, or of a body times its choices
+_EVENTS_PER_TURN = 16  # after which a stream that is always ready lets the others run
+_PING_SECONDS = 15
 
 T = TypeVar("T")
 
 
 class Answer(Response):
-    """Starlette's own responses notice a client's leaving only when they next write, if at all."""
+    """Starlette's own responses notice a client's leaving only when they next write, if at all.
+
+    `read` gives the Call, or the reply itself if nothing is to be generated.
+    """
 
     def __init__(
-        self, read: Callable[[], Call], body_bytes: int, admission: Admission, metrics: Metrics
+        self,
+        read: Callable[[], Call | Json],
+        body_bytes: int,
+        admission: Admission,
+        exchange: Exchange,
     ) -> None:
         super().__init__()
         self._read = read
         self._body_bytes = body_bytes
         self._admission = admission
-        self._metrics = metrics
+        self._exchange = exchange
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with _tasks([self._answer(scope, receive, send), _leaving(receive)]) as tasks:
@@ -56,19 +59,31 @@ class Answer(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            reading = _threads(scope["path"], self._body_bytes > _LARGE_BYTES)
-            call = await self._prepare(1, reading, self._read)
-            async with self._running(call) as streams:
-                if call.streams:
-                    return await self._stream(call, streams, send)
-                with _blaming_the_constraint():
-                    completions = [await stream.completion for stream in streams]
-            # With log-probabilities it can have many megabytes.
-            showing = _threads("reply", call.options["logprobs"] is not None)
-            response = await _in_thread(showing, lambda: json_response(call.whole(completions)))
+            ending = await self._run(send)
         except Exception as error:
-            response = self._failure(error).response()
-        await response(scope, receive, send)
+            ending = self._exchange.refuse(error)
+        finally:
+            self._exchange.log()
+        await ending(scope, receive, send)
+
+    async def _run(self, send: Send) -> ASGIApp:
+        """Gives what sends the reply, or the end of its stream."""
+        reading = _threads(self._exchange.route, self._body_bytes > _LARGE_BYTES)
+        call = await self._prepare(1, reading, self._read)
+        if not isinstance(call, Call):
+            self._exchange.status = 200
+            return json_response(call)
+        async with self._running(call) as streams:
+            if call.streams:
+                ending = await self._stream(call, streams, send)
+                return lambda *_: _write(send, ending, more=False)
+            with blaming_the_constraint():
+                completions = [await stream.completion for stream in streams]
+        # With log-probabilities it can have many megabytes.
+        showing = _threads("reply", call.options["logprobs"] is not None)
+        response = await _in_thread(showing, lambda: json_response(call.whole(completions)))
+        self._exchange.status = 200
+        return response
 
     async def _prepare(self, choices: int, threads: Executor, work: Callable[[], T]) -> T:
         """Work that comes before the engine's, and counts in the queue as that does."""
@@ -76,7 +91,7 @@ class Answer(Response):
             try:
                 return await _in_thread(threads, work)
             except asyncio.CancelledError:
-                self._metrics.count_dropped(choices)
+                self._exchange.count_dropped(choices)
                 raise
 
     @asynccontextmanager
@@ -91,46 +106,56 @@ class Answer(Response):
         finally:
             for stream in streams:
                 stream.cancel()
+            ended = []
             for stream in streams:
                 with suppress(Error, ValueError):
-                    self._metrics.count_end(await stream.completion)
+                    ended.append(await stream.completion)
+            self._exchange.count_ends(ended, call.n)
 
-    async def _stream(self, call: Call, streams: list[AsyncStream], send: Send) -> None:
-        async def write(data: bytes, more: bool = True) -> None:
-            with suppress(OSError):  # the client left, which the other task is about to hear
-                await send({"type": "http.response.body", "body": data, "more_body": more})
-
-        def show(index: int, event: Event) -> bytes:
-            choice = call.chunk_choice(index, event)
-            return _event(call.chunk([choice])) if choice else b""
-
-        async def relay(index: int, stream: AsyncStream) -> Completion:
-            with _blaming_the_constraint():
-                async for event in stream.events(merge=True):
-                    if event.prompt_logprobs:
-                        await write(await _in_thread(_threads("reply", True), show, index, event))
-                    elif data := show(index, event):
-                        await write(data)
-                    await asyncio.sleep(0)  # one that is always ready must not starve the others
-                completion = await stream.completion
-            await write(_event(call.chunk([call.last_choice(index, completion)])))
-            return completion
-
+    async def _stream(self, call: Call, streams: list[AsyncStream], send: Send) -> bytes:
+        """Sends all but the last events, which it gives."""
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        ending = b""
         try:
-            async with _tasks(relay(*each) for each in enumerate(streams)) as tasks:
-                completions = await asyncio.gather(*tasks)
-            if call.reports_usage:
-                ending = _event(call.chunk([], call.usage(completions)))
+            await _write(send, call.opening())
+            relays = (_relay(call, index, stream, send) for index, stream in enumerate(streams))
+            async with _tasks(relays) as tasks, _tasks([_ping(call, send)]):
+                ending = call.closing(await asyncio.gather(*tasks))
         except Exception as error:
-            ending = _event(self._failure(error).body)
-        await write(ending + b"data: [DONE]\n\n", more=False)
+            return call.failing(self._exchange.fail(error))
+        self._exchange.status = 200
+        return ending
 
-    def _failure(self, error: Exception) -> ApiError:
-        failure = as_api_error(error)
-        self._metrics.count_error(failure.status)
-        return failure
+
+async def _relay(call: Call, index: int, stream: AsyncStream, send: Send) -> Completion:
+    """The loop that every streamed token goes through."""
+    count = 0
+    with blaming_the_constraint():
+        async for event in stream.events(merge=True):
+            if event.prompt_logprobs:
+                await _write(
+                    send, await _in_thread(_threads("reply", True), call.show, index, event)
+                )
+            else:
+                await _write(send, call.show(index, event))
+            if (count := count + 1) % _EVENTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        completion = await stream.completion
+    await _write(send, call.show_end(index, completion))
+    return completion
+
+
+async def _ping(call: Call, send: Send) -> None:
+    while True:
+        await asyncio.sleep(_PING_SECONDS)
+        await _write(send, call.ping())
+
+
+async def _write(send: Send, data: bytes, more: bool = True) -> None:
+    if data or not more:
+        try:  # noqa: SIM105 (suppress costs more than the rest of this function)
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+        except OSError:  # the client left, which another task is about to hear
+            pass
 
 
 @cache
@@ -141,19 +166,6 @@ def _threads(purpose: str, is_large: bool) -> Executor:
 
 def _in_thread(threads: Executor, work: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
     return asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
-
-
-def _event(value: Json) -> bytes:
-    return b"data: " + encode(value) + b"\n\n"
-
-
-@contextmanager
-def _blaming_the_constraint() -> Iterator[None]:
-    """A running request fails with a ValueError if its constraint leaves it no token."""
-    try:
-        yield
-    except ValueError as error:
-        raise ApiError(str(error)) from None
 
 
 async def _leaving(receive: Receive) -> None:

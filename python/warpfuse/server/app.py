@@ -2,24 +2,28 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from warpfuse.engine import InferenceEngine
 from warpfuse.errors import Error
 from warpfuse.server.admission import Admission
 from warpfuse.server.answer import Answer
-from warpfuse.server.call import Call
-from warpfuse.server.chat_completions import ChatCall, ChatRequest
-from warpfuse.server.completions import CompletionCall, CompletionRequest
-from warpfuse.server.errors import ApiError, as_api_error, json_response
-from warpfuse.server.guards import check_host, check_key, check_model, read_body
+from warpfuse.server.errors import ApiError
+from warpfuse.server.exchange import Exchange, json_response
+from warpfuse.server.guards import check_host, check_key, read_body
+from warpfuse.server.limits import check_model
 from warpfuse.server.metrics import CONTENT_TYPE, Metrics
+from warpfuse.server.protocols import POST_ROUTES, read_request
 from warpfuse.server.settings import ServerSettings
-from warpfuse.server.validation import Json, M, parse
+from warpfuse.server.validation import Json, decode
 
-_Route = Callable[[Request], Awaitable[Response]]
+_Route = Callable[[Request, Exchange], Awaitable[Response]]
+
+_PROBES = ("/health", "/metrics")  # they need no key, and are logged only if they fail
 
 
 class Routes:
@@ -38,66 +42,73 @@ class Routes:
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
-        for method, path, route in (
-            ("POST", "/v1/completions", self.completions),
-            ("POST", "/v1/chat/completions", self.chat_completions),
-            ("GET", "/v1/models", self.models),
-            ("GET", "/v1/models/{name:path}", self.model),
-            ("GET", "/health", self.health),
-            ("GET", "/metrics", self.metrics),
+        for path in POST_ROUTES:
+            app.add_route(path, self._guarded("POST", path, partial(self.post, path)), ["POST"])
+        for path, route in (
+            ("/v1/models", self.models),
+            ("/v1/models/{name:path}", self.model),
+            ("/health", self.health),
+            ("/metrics", self.metrics),
         ):
-            needs_key = path not in ("/health", "/metrics")
-            app.add_route(path, self._guarded(route, needs_key), [method], route.__name__)
-        for kind in (ApiError, Error, HTTPException):
-            app.add_exception_handler(kind, self.refuse)
+            app.add_route(path, self._guarded("GET", path, route), ["GET"])
+        app.add_exception_handler(HTTPException, self.no_route)
+        if origins := self._settings.allow_origin:
+            app.add_middleware(
+                CORSMiddleware,
+                allow_origins=origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=["Retry-After"],
+            )
         return app
 
-    async def completions(self, request: Request) -> Response:
-        return await self._generate(request, CompletionRequest, CompletionCall)
+    async def post(self, path: str, request: Request, exchange: Exchange) -> Response:
+        body = await read_body(request, self._settings)
+        return Answer(
+            lambda: read_request(path, decode(body), self._engine, self._settings),
+            len(body),
+            self._admission,
+            exchange,
+        )
 
-    async def chat_completions(self, request: Request) -> Response:
-        return await self._generate(request, ChatRequest, ChatCall)
-
-    async def models(self, request: Request) -> Response:
+    async def models(self, request: Request, _: Exchange) -> Response:
         return json_response({"object": "list", "data": [self._card]})
 
-    async def model(self, request: Request) -> Response:
+    async def model(self, request: Request, _: Exchange) -> Response:
         check_model(request.path_params["name"], self._settings)
         return json_response(self._card)
 
-    async def health(self, request: Request) -> Response:
+    async def health(self, request: Request, _: Exchange) -> Response:
         self._engine.stats()  # raises if the engine has failed
         return json_response({"status": "ok"})
 
-    async def metrics(self, request: Request) -> Response:
+    async def metrics(self, request: Request, _: Exchange) -> Response:
         return Response(self._metrics.text(self._admission.in_flight()), media_type=CONTENT_TYPE)
 
-    async def refuse(self, request: Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-            error = ApiError(message, status=error.status_code)
-        failure = as_api_error(error)
-        self._metrics.count_error(failure.status)
-        return failure.response()
+    async def no_route(self, request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        exchange = Exchange(request, "(no route)", self._metrics)
+        message = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+        response = exchange.refuse(ApiError(message, status=error.status_code))
+        exchange.log()
+        return response
 
-    def _guarded(self, route: _Route, needs_key: bool) -> _Route:
+    def _guarded(
+        self, method: str, path: str, route: _Route
+    ) -> Callable[[Request], Awaitable[Response]]:
         async def guarded(request: Request) -> Response:
-            check_host(request, self._settings)
-            if needs_key:
-                check_key(request, self._settings.api_key)
-            return await route(request)
+            exchange = Exchange(request, f"{method} {path}", self._metrics)
+            try:
+                check_host(request, self._settings)
+                if path not in _PROBES:
+                    check_key(request, self._settings.api_key)
+                response = await route(request, exchange)
+                if path in _PROBES or isinstance(response, Answer):  # which logs when it ends
+                    return response
+            except (ApiError, Error) as error:
+                response = exchange.refuse(error)
+            exchange.status = response.status_code
+            exchange.log()
+            return response
 
         return guarded
-
-    async def _generate(
-        self,
-        request: Request,
-        model: type[M],
-        call: Callable[[M, InferenceEngine, ServerSettings], Call],
-    ) -> Response:
-        body = await read_body(request, self._settings)
-
-        def read() -> Call:
-            return call(parse(model, body), self._engine, self._settings)
-
-        return Answer(read, len(body), self._admission, self._metrics)

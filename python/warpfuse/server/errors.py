@@ -1,28 +1,18 @@
-"""Failures, in the shape that OpenAI gives them."""
+"""Failures, in the shapes that OpenAI and Anthropic give them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-
-from fastapi import Response
-from pydantic_core import to_json
 
 from warpfuse.errors import DeviceError, Error, ModelError
 from warpfuse.server import log
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-
-
-def encode(value: object) -> bytes:
-    # In ASCII, since some clients end an event's line at U+0085 or U+2028.
-    return to_json(value, ensure_ascii=True, inf_nan_mode="null")
-
-
-def json_response(
-    value: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(encode(value), status, headers, "application/json")
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _OPENAI_TYPES | {
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+}
 
 
 class ApiError(Exception):
@@ -31,13 +21,40 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
-        kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
-        self.body: dict[str, Any] = {
-            "error": {"message": message, "type": kind, "param": param, "code": code}
-        }
+        self.param = param
+        self.code = code
+        self.anthropic_message = message
 
-    def response(self) -> Response:
-        return json_response(self.body, self.status, _HEADERS.get(self.status))
+    def for_openai(self) -> dict[str, Any]:
+        kind = _OPENAI_TYPES.get(self.status, self._usual_type("server_error"))
+        return {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, self._usual_type("api_error"))
+        return {"type": kind, "message": self.anthropic_message}
+
+    def body(self, path: str) -> dict[str, Any]:
+        """In the protocol of the route."""
+        if "/v1/messages" in path:
+            return {"type": "error", "error": self.for_anthropic()}
+        return {"error": self.for_openai()}
+
+    def _usual_type(self, of_server: str) -> str:
+        return of_server if self.status >= 500 else "invalid_request_error"
+
+
+def prompt_too_long(tokens: int | str, context: int) -> ApiError:
+    """In each vendor's own words, on which agents shorten their history and try again."""
+    cure = "or raise max_context and kv_cache_tokens if the model allows"
+    error = ApiError(
+        f"This model's maximum context length is {context} tokens. However, your messages resulted "
+        f"in {tokens} tokens. Please reduce the length of the messages, {cure}.",
+        code="context_length_exceeded",
+    )
+    error.anthropic_message = (
+        f"prompt is too long: {tokens} tokens > {context - 1} maximum; shorten it, {cure}"
+    )
+    return error
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -59,5 +76,13 @@ def blaming_the_request() -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, ModelError) as error:
-        too_long = "max_context" in str(error) or "kv_cache_tokens" in str(error)
-        raise ApiError(str(error), code="context_length_exceeded" if too_long else None) from None
+        raise ApiError(str(error)) from None
+
+
+@contextmanager
+def blaming_the_constraint() -> Iterator[None]:
+    """A running request fails with a ValueError if its constraint leaves it no token."""
+    try:
+        yield
+    except ValueError as error:
+        raise ApiError(str(error)) from None

@@ -44,26 +44,17 @@ def _as_address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
 def check_key(request: Request, api_key: str | None) -> None:
     if api_key is None:
         return
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    given = request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""
     # Digests have one length, so the time does not tell the key's either.
-    theirs, ours = (
-        hashlib.sha256(key).digest() for key in (given.strip().encode("latin-1"), api_key.encode())
-    )
-    if not hmac.compare_digest(theirs, ours) or scheme.lower() != "bearer":
+    ours = hashlib.sha256(api_key.encode()).digest()
+    theirs = (hashlib.sha256(key.strip().encode("latin-1")).digest() for key in given)
+    if not any(hmac.compare_digest(each, ours) for each in theirs):
         raise ApiError(
-            "the API key is wrong or missing; send it as `Authorization: Bearer KEY`",
+            "the API key is wrong or missing; send it as `Authorization: Bearer KEY` or "
+            "`x-api-key: KEY`",
             status=401,
             code="invalid_api_key",
-        )
-
-
-def check_model(name: str | None, settings: ServerSettings) -> None:
-    if name is not None and name != settings.model_name:
-        raise ApiError(
-            f"the model {name[:200]!r} does not exist; this server has {settings.model_name!r}",
-            status=404,
-            param="model",
-            code="model_not_found",
         )
 
 

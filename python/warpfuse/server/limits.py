@@ -1,18 +1,38 @@
-"""Refuses a request whose work or reply would be too large, before that work."""
+"""Refuses a request that this server cannot or should not do, before the work."""
 
 from collections.abc import Sequence
 
 from warpfuse.engine import InferenceEngine
-from warpfuse.server.errors import ApiError
+from warpfuse.server.errors import ApiError, prompt_too_long
 from warpfuse.server.settings import ServerSettings
 from warpfuse.server.validation import Json
 
 MAX_BIASES = 1 << 18  # over all choices, each of which gets a copy: the largest vocabulary once
 MAX_VALUES = 100_000  # that a template is given, each of which the guard copies several times
+MAX_COUNTED = 1 << 18  # tokens of a text that is only counted, unless the context is longer
 
 _LONG_TEXT = 1 << 17  # characters; a shorter text is quick to tokenise whole
 _PIECE = 1 << 15
 _CUTTING_MARGIN = 1.25  # pieces have a few tokens more than their whole
+
+
+def check_model(name: str | None, settings: ServerSettings) -> None:
+    if name is not None and name != settings.model_name:
+        raise ApiError(
+            f"the model {name[:200]!r} does not exist; this server has {settings.model_name!r}",
+            status=404,
+            param="model",
+            code="model_not_found",
+        )
+
+
+def context_of(engine: InferenceEngine) -> int:
+    """The most tokens of a prompt and its reply."""
+    return min(engine.info.max_context, engine.info.kv_cache_tokens)
+
+
+def most_counted(engine: InferenceEngine) -> int:
+    return max(context_of(engine), MAX_COUNTED)
 
 
 def check_choices(
@@ -40,11 +60,17 @@ def check_values(*given: object) -> None:
             waiting += value.values() if isinstance(value, dict) else value
 
 
-def check_text(text: str, engine: InferenceEngine, split_special_tokens: bool = False) -> None:
+def check_text(
+    text: str,
+    engine: InferenceEngine,
+    *,
+    only_counted: bool = False,
+    split_special_tokens: bool = False,
+) -> None:
     """Tokenises a long text piece by piece, and only until it clearly cannot fit."""
     if len(text) < _LONG_TEXT:
         return
-    tokens, context = 0, engine.info.max_context
+    tokens, most = 0, most_counted(engine) if only_counted else context_of(engine)
     for start in range(0, len(text), _PIECE):
         ids = engine.tokenize(
             text[start : start + _PIECE],
@@ -52,21 +78,33 @@ def check_text(text: str, engine: InferenceEngine, split_special_tokens: bool = 
             split_special_tokens=split_special_tokens,
         )
         tokens += len(ids)
-        if tokens > context * _CUTTING_MARGIN:
-            raise _too_long(f"more than {context}", context)
+        if tokens > most * _CUTTING_MARGIN:
+            raise prompt_too_long(f"more than {most}", context_of(engine))
 
 
-def check_length(tokens: int, engine: InferenceEngine) -> None:
-    if tokens > engine.info.max_context:
-        raise _too_long(str(tokens), engine.info.max_context)
+def check_length(tokens: int, engine: InferenceEngine, max_tokens: int | None) -> None:
+    """A prompt must leave room for one token, unless it is only to be scored."""
+    if tokens + (max_tokens != 0) > context_of(engine):
+        raise prompt_too_long(tokens, context_of(engine))
 
 
-def default_max_tokens(options: Json, settings: ServerSettings) -> int:
-    """Of a chat reply, which ends where its log-probabilities would pass their limit."""
-    if options["logprobs"] is None:
-        return settings.default_max_tokens
-    per_token: int = max(options["n"] * (1 + options["logprobs"]), 1)
-    return min(settings.default_max_tokens, max(settings.max_logprobs // per_token, 1))
+def reply_limit(
+    prompt_tokens: int, options: Json, engine: InferenceEngine, settings: ServerSettings
+) -> int:
+    """What `max_tokens` becomes. With none, a reply also ends at the limit on log-probabilities."""
+    # The engine stops at the context's end by itself, but refuses to outgrow the cache.
+    info = engine.info
+    limits = [info.max_context]
+    if info.kv_cache_tokens < info.max_context:
+        limits.append(info.kv_cache_tokens - prompt_tokens)
+    if options["max_tokens"] is not None:
+        return min(int(options["max_tokens"]), *limits)
+    if settings.default_max_tokens is not None:
+        limits.append(settings.default_max_tokens)
+    if options["logprobs"] is not None:
+        per_token = max(options["n"] * (1 + options["logprobs"]), 1)
+        limits.append(max(settings.max_logprobs // per_token, 1))
+    return min(limits)
 
 
 def check_logprobs(
@@ -84,11 +122,3 @@ def check_logprobs(
             f"{settings.max_logprobs}; ask for fewer choices, tokens or alternatives",
             param="logprobs",
         )
-
-
-def _too_long(tokens: str, context: int) -> ApiError:
-    return ApiError(
-        f"the prompt has {tokens} tokens, but max_context is {context}; shorten it, or raise "
-        "max_context if the model allows",
-        code="context_length_exceeded",
-    )

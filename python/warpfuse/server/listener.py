@@ -51,6 +51,7 @@ def serve(
 
     If the engine fails it raises that error, so that a supervisor starts the server again.
     """
+    log.write_to_standard_error()
     host, port = listener.getsockname()[:2]
     if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
         log.warn("anyone who can reach this address may use it; see --api-key")
@@ -63,6 +64,11 @@ def serve(
     except OSError as error:
         raise Error(f"cannot listen on port {port} ({error.strerror}); choose another") from None
     address = f"[{host}]" if ":" in host else host
+    info = engine.info
+    log.info(
+        f"the context has {info.max_context} tokens, and the KV cache up to {info.kv_cache_tokens} "
+        f"({info.kv_cache_bytes / 1e9:.2f} GB) for {info.max_batch} requests at a time"
+    )
     print(f"serving {settings.model_name} at http://{address}:{port}/v1", file=sys.stderr)
     server.run([])
     if server.failure:

@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     ValidationError,
     WrapValidator,
+    field_validator,
     model_validator,
 )
 from pydantic_core import ErrorDetails, PydanticCustomError, from_json
@@ -27,6 +28,8 @@ T = TypeVar("T")
 M = TypeVar("M", bound="Model")
 
 Json = dict[str, Any]
+
+_MEDIA = re.compile("image|audio|video|file|document|media")
 
 # By pydantic's type of error, where its own message speaks of Python.
 _PROBLEMS = {
@@ -61,10 +64,31 @@ class Model(BaseModel):
         present = {name: value for name, value in given.items() if value is not None}
         for name in present.keys() - _field_names(cls):
             if name not in cls.unsupported:
-                log.ignored_field(name)
+                log.ignored("field", name)
             elif present[name] != cls.unsupported[name]:
                 refuse("is not supported; leave it out", field=name)
         return present
+
+
+class Tagged(Model):
+    """A part or an item, whose `type` says which of its other fields it needs."""
+
+    type: str
+    needs: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _refuse_media(cls, given: object) -> object:
+        if isinstance(given, str) and _MEDIA.search(given):
+            refuse(f"is {given[:100]!r}, which is not supported: this server takes only text")
+        return given
+
+    @model_validator(mode="after")
+    def _check_fields(self) -> "Tagged":
+        for name in self.needs.get(self.type, ()):
+            if getattr(self, name) is None:
+                refuse("is required", field=type(self).model_fields[name].alias or name)
+        return self
 
 
 @cache
@@ -80,13 +104,13 @@ def refuse(problem: str, field: str | None = None) -> NoReturn:
 def or_else(problem: str) -> WrapValidator:
     """One message for a union, in place of one for each of its members."""
 
-    def validate(value: object, handler: Any) -> Any:
+    def check(value: object, handler: Any) -> Any:
         try:
             return handler(value)
         except ValidationError:
             refuse(problem)
 
-    return WrapValidator(validate)
+    return WrapValidator(check)
 
 
 def _check_count(items: object) -> object:
@@ -97,6 +121,11 @@ def _check_count(items: object) -> object:
 
 
 Items = Annotated[list[T], Field(fail_fast=True), BeforeValidator(_check_count)]
+
+# A string stands for one part of the type "text".
+Parts = Annotated[
+    Items[T], BeforeValidator(lambda given: [{"text": given}] if isinstance(given, str) else given)
+]
 
 
 def read_json(text: str) -> Any:
@@ -110,22 +139,25 @@ def read_json(text: str) -> Any:
     return from_json(text, allow_inf_nan=False)
 
 
-def parse(model: type[M], body: bytes | bytearray) -> M:
+def decode(body: bytes | bytearray, name: str = "the body") -> Any:
     try:
-        value = read_json(body.decode("utf-8-sig"))
+        return read_json(body.decode("utf-8-sig"))
     except ValueError as error:
-        raise ApiError(f"the body is not valid JSON in UTF-8: {error}") from None
+        raise ApiError(f"{name} is not valid JSON in UTF-8: {error}") from None
+
+
+def validate(model: type[M], value: object, name: str = "the body") -> M:
     try:
         return model.model_validate(value)
     except ValidationError as error:
-        raise _as_api_error(error.errors()[0]) from None
+        raise _as_api_error(error.errors()[0], name) from None
 
 
-def _as_api_error(fault: ErrorDetails) -> ApiError:
+def _as_api_error(fault: ErrorDetails, name: str) -> ApiError:
     context = fault.get("ctx", {})
     steps = [step for step in (*fault["loc"], context.get("field")) if step is not None]
     path = "".join(f"[{x}]" if isinstance(x, int) else f".{x[:100]}" for x in steps)[1:]
     problem = fault["msg"].replace("Input should", "must")
     if wording := _PROBLEMS.get(fault["type"]):
         problem = wording.format(given=reprlib.repr(fault["input"]), **context)
-    return ApiError(f"{path or 'the body'} {problem}", param=path or None)
+    return ApiError(f"{path or name} {problem}", param=path or None)

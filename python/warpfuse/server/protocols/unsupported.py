@@ -31,12 +31,7 @@ UNSUPPORTED_FIELDS: dict[str, object] = {
     "bad_words": [],
     "ebnf": None,
     "grammar": "",
-    "guided_choice": None,
     "guided_grammar": None,
-    "guided_json": None,
-    "guided_regex": None,
-    "json_schema": None,
-    "structured_outputs": None,
     # Sampling.
     "best_of": 1,
     "dry_multiplier": 0,
@@ -53,10 +48,8 @@ UNSUPPORTED_FIELDS: dict[str, object] = {
     # Stopping.
     "max_completion_tokens": None,
     "max_new_tokens": None,
-    "min_tokens": 0,
     "n_predict": None,
     "stop_regex": None,
-    "stop_token_ids": [],
     # What the reply holds.
     "audio": None,
     "echo": False,

@@ -1,0 +1,59 @@
+"""`warpfuse batch`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from warpfuse._text_files import STANDARD_INPUT
+from warpfuse.cli.console import note
+from warpfuse.cli.flags import add_chat_flags, load_engine
+from warpfuse.errors import Error
+from warpfuse.progress import progress_bar
+from warpfuse.server import ServerSettings
+
+SUMMARY = "Answer a file of requests in OpenAI's batch format"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_chat_flags(parser)
+    add = parser.add_argument
+    add("source", metavar="IN", type=Path, help="a request on each line, or - for standard input")
+    add("out", metavar="OUT", type=Path, help="the results; a run goes on from those it finds")
+
+
+def run(source: Path, out: Path, **flags: Any) -> None:
+    # Late, since asyncio and pydantic would slow every other command.
+    import asyncio
+
+    from warpfuse.server.batch import run_batch
+    from warpfuse.server.batch.requests import read_requests
+    from warpfuse.server.batch.results import Results
+
+    if out == STANDARD_INPUT or (out.exists() and not out.is_file()):
+        raise ValueError(f"OUT must be a file, from which a run can resume, and {out} is not")
+    settings = ServerSettings(model_name=flags["model"])
+    requests = read_requests(source, settings.model_name)
+    try:
+        with out.open("a+b") as file:
+            results = Results(file, requests)
+            if earlier := len(results):
+                note(f"resuming: {out} has {earlier} of the {len(requests)} results")
+            if missing := results.missing():
+                with (
+                    load_engine(flags) as engine,
+                    progress_bar("batch", len(missing), "request", wanted=True) as report,
+                ):
+                    asyncio.run(run_batch(missing, results, engine, settings, report))
+            results.finish()
+    except KeyboardInterrupt:
+        note(f"interrupted; {out} has the results so far, and the same command resumes")
+        raise
+    except OSError as error:
+        raise Error(
+            f"cannot write {out}: {error.strerror}; correct that, and the same command resumes"
+        ) from None
+
+    note(f"{out} has {len(requests)} results, and {len(results.errors)} of them are errors")
+    if results.errors:
+        number, message = min(results.errors.items())
+        note(f"the first is on line {number}: {message}")
