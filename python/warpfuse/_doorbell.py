@@ -1,8 +1,7 @@
 """Lets coroutines wait for requests, with one file descriptor per event loop and no thread."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 from warpfuse import _native
@@ -17,17 +16,18 @@ class _Listener:
         self._waiters: dict[int, set[asyncio.Future[None]]] = {}  # by the id of their request
         loop.add_reader(self._doorbell.fileno(), self._answer)
 
-    @contextmanager
-    def expecting(self, request: _native.Stream) -> Iterator[asyncio.Future[None]]:
-        """A future that is done once the request has another token, or ends."""
+    async def wait(self, request: _native.Stream, is_ready: Callable[[float], bool]) -> None:
+        """Waits for the request's next token or its end, unless it `is_ready` already."""
         key, waiter = id(request), self._loop.create_future()
-        self._waiters.setdefault(key, set()).add(waiter)
+        waiters = self._waiters.setdefault(key, set())
+        waiters.add(waiter)
         try:
             self._doorbell.expect(request, key)
-            yield waiter
+            if not is_ready(0.0):  # only now, since what came before it was expected rang no bell
+                await waiter
         finally:
-            self._waiters[key].remove(waiter)
-            if not self._waiters[key]:
+            waiters.remove(waiter)
+            if not waiters:
                 del self._waiters[key]
                 self._doorbell.forget(key)
             if not self._waiters:
@@ -49,12 +49,9 @@ class _Listener:
 _listeners: WeakValueDictionary[int, _Listener] = WeakValueDictionary()
 
 
-async def wait(request: _native.Stream, is_ready: Callable[[float], bool]) -> None:
-    """Waits for the request's next token or its end, unless it `is_ready` already."""
-    loop = asyncio.get_running_loop()
+def listener_of(loop: asyncio.AbstractEventLoop) -> _Listener:
+    """To be waited on at once: it closes when its last waiter leaves."""
     listener = _listeners.get(id(loop))
     if listener is None:
         listener = _listeners[id(loop)] = _Listener(loop)
-    with listener.expecting(request) as news:
-        if not is_ready(0.0):  # only now, since what came before it was expected rang no bell
-            await news
+    return listener

@@ -79,9 +79,9 @@ class AsyncStream:
         from warpfuse import _doorbell
 
         while not is_ready(0.0):
-            self._belong_to(asyncio.get_running_loop())
+            self._belong_to(loop := asyncio.get_running_loop())
             try:
-                await _doorbell.wait(self._request, is_ready)
+                await _doorbell.listener_of(loop).wait(self._request, is_ready)
             except BaseException:
                 self.cancel()  # the traceback may keep this stream alive for long
                 raise

@@ -134,13 +134,13 @@ def test_a_waiting_stream_leaves_the_loop_asleep(engine):
 
 
 def test_an_end_that_comes_just_before_the_wait_is_not_missed(engine, monkeypatch):
-    expecting = _doorbell._Listener.expecting
+    wait = _doorbell._Listener.wait
 
-    def too_late(listener, request):
+    def too_late(listener, request, is_ready):
         request.cancel()
-        return expecting(listener, request)
+        return wait(listener, request, is_ready)
 
-    monkeypatch.setattr(_doorbell._Listener, "expecting", too_late)
+    monkeypatch.setattr(_doorbell._Listener, "wait", too_late)
     with occupied(engine):
         assert run(tokens_of(engine.astream([1]))) == []
 

@@ -67,10 +67,8 @@ def test_each_choice_has_its_own_calls(client, stream, parallel, cities):
 
 
 def test_a_format_leaves_the_tools_callable_and_allowed_tools_narrows_them(client):
-    [call] = (
-        ask(client, False, "Go", tools=TOOLS, response_format=Report).choices[0].message.tool_calls
-    )
-    assert call.function.name == "weather"
+    [choice] = ask(client, False, "twice", tools=TOOLS, response_format=Report).choices
+    assert [call.function.name for call in choice.message.tool_calls] == ["weather"] * 2
 
     function = {"name": "clock", "parameters": {"type": "object", "additionalProperties": False}}
     clock = {"type": "function", "function": function | {"strict": True}}

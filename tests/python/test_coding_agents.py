@@ -136,14 +136,14 @@ def app(engine):
 
 @pytest.fixture(scope="module")
 def verbatim(quick_chat_folder):
-    """Gives the prompt of a request, under a template that shows all it is given."""
+    """Gives what the template gets for a request."""
     names = "messages, tools, enable_thinking | default(none), reasoning_effort | default(none)"
     template = f"{{{{ [{names}, verbosity | default(none)] | tojson }}}}"
     with InferenceEngine(quick_chat_folder, device="cpu", chat_template=template) as engine:
 
         def prompt(path, body):
             [rendered] = read_request(path, body, engine, ServerSettings(**SETTINGS)).prompts
-            return engine.detokenize(rendered.token_ids)
+            return json.loads(engine.detokenize(rendered.token_ids))
 
         yield prompt
 
@@ -173,12 +173,12 @@ def test_the_prompt_is_that_of_the_same_chat(verbatim, path, request_of):
 )
 def test_reasoning_and_verbosity_reach_the_template(verbatim, path, fields, variables):
     body = {"input" if path == "responses" else "messages": MESSAGES[1:2], **fields}
-    assert json.loads(verbatim(f"/v1/{path}", body))[2:] == variables
+    assert verbatim(f"/v1/{path}", body)[2:] == variables
 
 
 def test_thinking_can_be_disabled(verbatim):
     body = {"messages": MESSAGES[1:2], "thinking": {"type": "disabled"}}
-    assert json.loads(verbatim("/v1/messages", body))[2] is False
+    assert verbatim("/v1/messages", body)[2] is False
 
 
 @AGENTS

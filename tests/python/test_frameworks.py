@@ -4,7 +4,9 @@ pydantic-ai comes with the `test` extra, and the others with `frameworks`.
 """
 
 import asyncio
+from importlib.util import find_spec
 
+import openai
 import pytest
 
 from scripted_agent import ANSWER, PLACE, REPORT, RESULT, Report
@@ -12,6 +14,10 @@ from servers import MODEL, STREAMED_AND_WHOLE
 
 pytestmark = STREAMED_AND_WHOLE
 PROTOCOLS = pytest.mark.parametrize("protocol", ["chat", "responses", "messages"])
+
+
+def needs(package):
+    return pytest.mark.skipif(not find_spec(package), reason="needs the `frameworks` extra")
 
 
 @pytest.fixture(autouse=True)
@@ -61,14 +67,14 @@ def test_pydantic_ai(weather, protocol, stream):
     assert asyncio.run(run("A report", output_type=Report)) == Report(**REPORT)
 
 
+@needs("agents")
 @pytest.mark.parametrize("protocol", ["chat", "responses"])
 def test_the_openai_agents_sdk(weather, protocol, stream):
-    agents = pytest.importorskip("agents")
+    import agents
+
     agents.set_tracing_disabled(True)
 
     async def run(question, **options):
-        import openai
-
         async with openai.AsyncOpenAI() as client:
             agents.set_default_openai_client(client, use_for_tracing=False)
             agents.set_default_openai_api(
@@ -85,9 +91,9 @@ def test_the_openai_agents_sdk(weather, protocol, stream):
     assert asyncio.run(run("A report", output_type=Report)) == Report(**REPORT)
 
 
+@needs("langchain")
 @PROTOCOLS
 def test_langchain(weather, protocol, stream):
-    pytest.importorskip("langchain")
     from langchain.agents import create_agent
     from langchain_anthropic import ChatAnthropic
     from langchain_openai import ChatOpenAI

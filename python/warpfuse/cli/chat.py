@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from warpfuse._text_files import STANDARD_INPUT, read_input, read_lines
+from warpfuse.chat.conversation import EFFORTS
 from warpfuse.cli.console import aside, note, write
 from warpfuse.cli.flags import (
     add_chat_flags,
@@ -21,7 +22,6 @@ from warpfuse.errors import Error
 SUMMARY = "Ask a model a question, or talk with it in the terminal"
 
 _TABLES = ("stopping", "sampling", "constraint")
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _HELP = """\
 /reset   forget the conversation
 /exit    leave, as Ctrl-D does
@@ -38,7 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     question = add("question", metavar="[QUESTION]", help="gets one reply; piped text is added")
     question.required = False
     add("--system", metavar="TEXT", help="a system message")
-    add("--reasoning-effort", metavar="EFFORT", choices=_EFFORTS, help=", ".join(_EFFORTS))
+    add("--reasoning-effort", metavar="EFFORT", choices=EFFORTS, help=", ".join(EFFORTS))
     add_option_flags(parser, "Sampling", *_TABLES)
 
 

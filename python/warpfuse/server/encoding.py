@@ -17,7 +17,7 @@ def data_event(value: object) -> bytes:
     return b"data: %b\n\n" % encode(value)
 
 
-def named_event(name: str, **fields: object) -> bytes:
+def named_event(name: str, /, **fields: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
 
 

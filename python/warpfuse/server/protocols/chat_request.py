@@ -52,7 +52,8 @@ class Message(Model):
 
     def translate(self) -> Json:
         message = self.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
-        message["content"] = "\n".join(getattr(part, part.type) for part in self.content or ())
+        texts = (getattr(part, part.type) for part in self.content or ())
+        message["content"] = None if self.content is None else "\n".join(texts)
         calls = [past_call(x.id, x.function.name, x.function.arguments) for x in self.tool_calls]
         return {**message, "tool_calls": calls} if calls else message
 

@@ -6,10 +6,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal
 
+from pydantic import BeforeValidator
+
 from warpfuse.chat.conversation import Conversation
 from warpfuse.chat.prompt import ChatPrompt
 from warpfuse.engine import InferenceEngine
-from warpfuse.server import limits
+from warpfuse.server import limits, log
 from warpfuse.server.protocols.sampling import GenerationRequest
 from warpfuse.server.validation import Json, or_else, read_json
 
@@ -47,6 +49,19 @@ class ConversationRequest(GenerationRequest):
         check("\n".join(_shown_texts(given)), split_special_tokens=True)
         limits.check_values(given["messages"], given.get("tools"), self.chat_template_kwargs)
         return engine._chat_prompt(Conversation(**given), check=check)
+
+
+def only_tools_of(kind: str) -> BeforeValidator:
+    """The others run on the vendor's side, or need its models. Coding agents always offer some."""
+
+    def is_kept(tool: object) -> bool:
+        match tool:
+            case {"type": str(other)} if other != kind:
+                log.ignored("tool", other)
+                return False
+        return True
+
+    return BeforeValidator(lambda x: list(filter(is_kept, x)) if isinstance(x, list) else x)
 
 
 def past_call(call_id: str | None, name: str | None, arguments: Any) -> Json:

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from warpfuse.server import log
 from warpfuse.server.protocols.conversation import (
     ConversationRequest,
     Effort,
     function_tool,
+    only_tools_of,
     past_call,
 )
 from warpfuse.server.protocols.sampling import Stops
@@ -73,14 +73,12 @@ class Message(Model):
         return [block for block in self.content if block.type == kind]
 
 
-class Tool(Tagged):
-    type: str = "custom"  # any other is one of Anthropic's own, which has no schema
-    name: str | None = None
+class Tool(Model):
+    type: Literal["custom"] = "custom"
+    name: str
     description: str | None = None
-    input_schema: Json | None = None
+    input_schema: Json
     strict: bool | None = None
-
-    needs: ClassVar = {"custom": ("name", "input_schema")}
 
     def translate(self) -> Json:
         fields = {"description": self.description, "parameters": self.input_schema}
@@ -122,7 +120,7 @@ class Metadata(Model):
 class MessagesRequest(ConversationRequest):
     messages: Items[Message] = Field(min_length=1)
     system: Parts[TextBlock] = Field([])
-    tools: Items[Tool] = Field([])
+    tools: Annotated[Items[Tool], only_tools_of("custom")] = Field([])
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -146,12 +144,9 @@ class MessagesRequest(ConversationRequest):
         if last == {"role": "assistant", "content": ""} and len(messages) > 1:
             messages.pop()
         is_prefill = last["role"] == "assistant" and last["content"] and "tool_calls" not in last
-        for tool in self.tools:
-            if tool.type != "custom":
-                log.ignored("tool", tool.type)
         return {
             "messages": messages,
-            "tools": [tool.translate() for tool in self.tools if tool.type == "custom"] or None,
+            "tools": [tool.translate() for tool in self.tools] or None,
             "tool_choice": self.tool_choice.translate(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "reasoning_effort": self._effort(),

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
-from warpfuse.server import log
 from warpfuse.server.protocols.conversation import (
     Arguments,
     ConversationRequest,
     Effort,
     Verbosity,
     function_tool,
+    only_tools_of,
     past_call,
 )
 from warpfuse.server.protocols.unsupported import UNSUPPORTED_FIELDS
@@ -33,20 +33,17 @@ class Part(Tagged):
 
 
 class Tool(Model):
-    type: str = "function"  # any other would run on OpenAI's side, or needs a model trained for it
-    name: str | None = None
+    type: Literal["function"] = "function"
+    name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
-    @model_validator(mode="after")
-    def _check_name(self) -> "Tool":
-        if self.type == "function" and self.name is None:
-            refuse("is required", field="name")
-        return self
-
     def translate(self) -> Json:
         return function_tool(**self.model_dump(exclude={"type"}))
+
+
+Tools = Annotated[Items[Tool], only_tools_of("function")]
 
 
 class Item(Tagged):
@@ -65,7 +62,7 @@ class Item(Tagged):
     name: str | None = None
     arguments: Arguments = ""
     output: Parts[Part] | None = None
-    tools: Items[Tool] = Field([])
+    tools: Tools = Field([])
 
     needs: ClassVar = {
         "message": ("role", "content"),
@@ -99,14 +96,14 @@ class ToolChoice(Tagged):
     type: Literal["function", "allowed_tools"]
     name: str | None = None
     mode: Literal["auto", "required"] | None = None
-    tools: Items[Tool] | None = None
+    tools: Tools | None = None
 
     needs: ClassVar = {"function": ("name",), "allowed_tools": ("mode", "tools")}
 
     def translate(self) -> Json:
         if self.type == "function":
             return function_tool(self.name)
-        tools = [function_tool(tool.name) for tool in _functions(self.tools or [])]
+        tools = [function_tool(tool.name) for tool in self.tools or ()]
         return {"type": self.type, "allowed_tools": {"mode": self.mode, "tools": tools}}
 
 
@@ -134,7 +131,7 @@ class ResponsesRequest(ConversationRequest):
     conversation: object = None
     input: Items[Item] = Field(min_length=1)
     instructions: str | None = None
-    tools: Items[Tool] = Field([])
+    tools: Tools = Field([])
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | ToolChoice,
         or_else('must be "none", "auto", "required", a function or allowed_tools'),
@@ -171,7 +168,7 @@ class ResponsesRequest(ConversationRequest):
         return names
 
     def functions(self) -> list[Tool]:
-        return _functions([*self.tools, *(tool for item in self.input for tool in item.tools)])
+        return [*self.tools, *(tool for item in self.input for tool in item.tools)]
 
     def translate(self) -> Json:
         messages: list[Json] = []
@@ -198,13 +195,6 @@ class ResponsesRequest(ConversationRequest):
             return self.text.format.definition
         is_json = self.text.format.type == "json_object"
         return {"type": "object"} if is_json else super().reply_schema()
-
-
-def _functions(tools: Sequence[Tool]) -> list[Tool]:
-    """Codex always offers some others, so they cannot be refused."""
-    for kind in {tool.type for tool in tools} - {"function"}:
-        log.ignored("tool", kind)
-    return [tool for tool in tools if tool.type == "function"]
 
 
 def _reply_in(messages: list[Json]) -> Json:

@@ -126,6 +126,7 @@ class GenerationRequest(Model):
             "stop": [each for each in stops if each],
             "stop_token_ids": self.stop_token_ids,
             "ignore_eos": self.ignore_eos,
+            "logprobs": None,
             "cache_salt": self._salt(),
             **self._constraint(),
         }
