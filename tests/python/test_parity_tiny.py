@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 
 from tiny_models import (
@@ -48,9 +49,31 @@ def old_rope(model_type, size, **keys):
     return Case(model_type, heads(2, 1, size), LONG, old_keys=keys, dropped_keys=NEW_KEYS)
 
 
+def delta_heads(keys, values, key_size, value_size):
+    counts = {"linear_num_key_heads": keys, "linear_num_value_heads": values}
+    return counts | {"linear_key_head_dim": key_size, "linear_value_head_dim": value_size}
+
+
+def factors(pairs):
+    return {
+        "short_factor": [1 + pair / 10 for pair in range(pairs)],
+        "long_factor": [1.5 + pair for pair in range(pairs)],
+    }
+
+
+def longrope(trained, share):
+    rope = {"rope_type": "longrope", "partial_rotary_factor": share, **factors(int(16 * share))}
+    return {"rope_parameters": rope, TRAINED: trained}
+
+
 NEW_KEYS = ("rope_parameters", "layer_types", "dtype")
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TRAINED = "original_max_position_embeddings"
+LINEAR = {"rope_type": "linear", "factor": 8.0}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 256.0, TRAINED: 32}
+MINISTRAL3_ROPE = {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0}
+QWEN3_5_ROPE = {"rope_theta": 1e7, "mrope_section": [2, 2, 1], "mrope_interleaved": True}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 512}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
 PHI3_CODE = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
 
@@ -144,6 +167,92 @@ CASES = {
         | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 40},
         dropped_keys=("layer_types", "no_rope_layers"),
     ),
+    "qwen3.5-head-256-several-chunks": Case(
+        "qwen3_5_text",
+        heads(2, 1, 256)
+        | delta_heads(1, 3, 128, 128)
+        | {"rope_parameters": QWEN3_5_ROPE, "tie_word_embeddings": True},
+        tokens=300,
+        stored="bf16",
+    ),
+    "qwen3.5-wrapped-odd-sizes-yarn": Case(
+        "qwen3_5_text",
+        heads(3, 3, 40)
+        | delta_heads(3, 3, 24, 40)
+        | {"wrapper": "qwen3_5", "attention_bias": True, "rms_norm_eps": 0.01}
+        | {"rope_parameters": QWEN3_5_ROPE | YARN},
+        shard_size="200KB",
+    ),
+    "qwen3.5-defaults": Case(
+        "qwen3_5_text",
+        {"num_hidden_layers": 5, "layer_types": None},
+        dropped_keys=(*NEW_KEYS, "partial_rotary_factor", "rms_norm_eps", "hidden_act"),
+    ),
+    "gemma3-wrapped": Case(
+        "gemma3_text",
+        {"wrapper": "gemma3", "query_pre_attn_scalar": 21, "rope_scaling": LINEAR},
+        stored="bf16",
+        shard_size="200KB",
+    ),
+    "gemma3-head-256-cap-v4": Case(
+        "gemma3_text",
+        heads(2, 1, 256) | {"hidden_size": 96, "final_logit_softcapping": 4.0},
+        old_keys={"sliding_window_pattern": 2, "rope_local_base_freq": 300, "rope_scaling": LINEAR},
+        dropped_keys=(*NEW_KEYS, "head_dim", "query_pre_attn_scalar", "tie_word_embeddings"),
+    ),
+    "gemma4-head-512-keys-as-values": Case(
+        "gemma4_text",
+        heads(2, 2, 256) | KEYS_AS_VALUES | {"hidden_size_per_layer_input": 0},
+        stored="bf16",
+        old_keys=KEYS_AS_VALUES,  # as published
+        dropped_keys=("per_layer_config", "rope_parameters", "head_dim"),
+    ),
+    "gemma4-wrapped-shared-caches-layer-inputs": Case(
+        "gemma4_text",
+        {
+            "wrapper": "gemma4",
+            "num_hidden_layers": 6,
+            "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 3,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 24,
+            "rms_norm_eps": 0.01,
+        },
+        tokens=300,
+    ),
+    "gemma4-unified-wrapped-eleven-layers": Case(
+        "gemma4_unified_text",
+        KEYS_AS_VALUES
+        | {"wrapper": "gemma4_unified", "num_hidden_layers": 11, "layer_types": None}
+        | {"global_head_dim": 64, "hidden_size": 48, "intermediate_size": 32}
+        | {"attention_bias": True},
+    ),
+    "granite": Case(
+        "granite",
+        {
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.22,
+            "attention_multiplier": 0.1,
+            "logits_scaling": 1.5,
+            "rms_norm_eps": 0.01,
+            "mlp_bias": True,
+            "tie_word_embeddings": True,
+        },
+        stored="bf16",
+    ),
+    "mistral3-around-mistral": Case("mistral", {"wrapper": "mistral3", "sliding_window": None}),
+    "mistral3-around-ministral3": Case(
+        "ministral3",
+        heads(4, 2, 32)
+        | {"wrapper": "mistral3", "tie_word_embeddings": True, "sliding_window": 70}
+        | {"rope_parameters": YARN | MINISTRAL3_ROPE},
+    ),
+    "phi4-mini-short-table": Case("phi3", longrope(trained=256, share=0.75)),
+    "phi3.5-long-table-v4": Case(
+        "phi3",
+        old_keys={"rope_scaling": {"type": "longrope", **factors(16)}, TRAINED: 64},
+        dropped_keys=NEW_KEYS,
+    ),
     "rope-default": long_rope("llama", 32, tokens=4200, rope_type="default", rope_theta=1e5),
     "rope-linear": long_rope("llama", 32, rope_type="linear", rope_theta=1e4, factor=3.0),
     "rope-llama3": long_rope(
@@ -187,7 +296,7 @@ class SavedModel:
         model.save_pretrained(folder, max_shard_size=case.shard_size)
         edit_json(folder / "config.json", drop=case.dropped_keys, **case.old_keys)
         self.folder = folder
-        self.tokens = random_tokens(case.tokens, model.config.vocab_size)
+        self.tokens = random_tokens(case.tokens, model.config.get_text_config().vocab_size)
         self.reference = load_reference(folder)
         self.logits = reference_logits(self.reference, self.tokens)
 
@@ -228,3 +337,30 @@ def test_16_bit_logits_are_as_near_fp32_as_those_of_transformers(saved, device, 
             assert largest_error(ours, saved.logits) <= 2 * largest_error(theirs, saved.logits), (
                 path
             )
+
+
+def test_longrope_takes_its_long_table_only_for_a_context_that_needs_it(tmp_path):
+    saved = SavedModel(Case("phi3", longrope(trained=64, share=0.75), tokens=65), tmp_path)
+    short_tokens = saved.tokens[:64]
+    with InferenceEngine(tmp_path, device="cpu") as engine:
+        assert engine.info.max_context == 64
+        short_table = reference_logits(saved.reference, short_tokens)
+        assert largest_error(engine.logits(short_tokens), short_table) <= FP32_TOLERANCE
+    with InferenceEngine(tmp_path, device="cpu", max_context=65) as engine:
+        assert largest_error(engine.logits(short_tokens), saved.logits[:64]) <= FP32_TOLERANCE
+    with pytest.raises(ValueError, match="the model has 8192 positions"):
+        InferenceEngine(tmp_path, device="cpu", max_context=8193)
+
+
+@pytest.mark.parametrize("stored", TORCH_DTYPES)
+def test_gemma_computes_in_fp16_only_when_asked_to(tmp_path, device, stored):
+    model = random_model("gemma3_text", stored)
+    for layer in model.model.layers:  # hidden units beyond FP16's range, as the real ones are
+        layer.pre_feedforward_layernorm.weight.data += 400
+    model.save_pretrained(tmp_path)
+    for precision in ("auto", "int8", "fp8", "int4"):
+        with InferenceEngine(tmp_path, device=device, precision=precision, max_context=8) as engine:
+            assert engine.info.dtype != "fp16"
+            assert np.isfinite(engine.logits([1, 2, 3])).all()
+    with InferenceEngine(tmp_path, device=device, precision="fp16", max_context=8) as engine:
+        assert engine.info.dtype == "fp16"

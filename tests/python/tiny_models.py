@@ -22,6 +22,39 @@ LLAMA_SIZES = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 8192,
 }
+# Beside those, for the families whose layers differ.
+QWEN3_5_SIZES = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+GEMMA3_SIZES = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "head_dim": 32,
+    "sliding_window": 33,
+}
+GEMMA4_SIZES = GEMMA3_SIZES | {"global_head_dim": 64, "final_logit_softcapping": 5.0}
+SIZES = {
+    "gpt2": GPT2_SIZES,
+    "qwen3_5_text": LLAMA_SIZES | QWEN3_5_SIZES,
+    "gemma3_text": LLAMA_SIZES | GEMMA3_SIZES,
+    "gemma4_text": LLAMA_SIZES
+    | GEMMA4_SIZES
+    | {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 256},
+    "gemma4_unified_text": LLAMA_SIZES | GEMMA4_SIZES,
+}
+ENCODER = {"hidden_size": 16, "intermediate_size": 16}
+ONE_LAYER = ENCODER | {"num_hidden_layers": 1, "num_attention_heads": 1}
+VISION_SIZES = {
+    "qwen3_5": ENCODER | {"depth": 1, "num_heads": 1, "out_hidden_size": 128},
+    "gemma3": ONE_LAYER,
+    "gemma4": ONE_LAYER | {"num_key_value_heads": 1, "position_embedding_size": 16},
+    "gemma4_unified": {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 16},
+    "mistral3": ONE_LAYER | {"model_type": "pixtral", "image_size": 28},
+}
 
 
 def randomise(model):
@@ -34,19 +67,38 @@ def randomise(model):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data.normal_(0, 0.3)
-        elif parameter.ndim == 1:
-            parameter.data.normal_(1, 0.3)
+        elif name.endswith("A_log"):
+            parameter.data.normal_(-3, 2)  # some heads forget at once, and some hardly ever
+        elif parameter.ndim < 2:
+            parameter.data.normal_(int(parameter.any()), 0.3)  # a gain of 1 + w starts at zero
         else:
-            inputs = parameter.shape[0 if ".c_" in name else 1]  # GPT-2's Conv1D is transposed
+            inputs = parameter.shape[0 if ".c_" in name else -1]  # GPT-2's Conv1D is transposed
             parameter.data.normal_(0, 1 / math.sqrt(inputs))
+    for module in model.modules():
+        if hasattr(module, "layer_scalar"):  # Gemma 4, whose gains do the work of 1/√d
+            module.layer_scalar.uniform_(0.6, 1.4)
+            module.self_attn.q_norm.weight.data /= math.sqrt(module.self_attn.head_dim)
     return model.eval()
 
 
-def random_model(model_type, stored="fp32", **settings):
-    sizes = GPT2_SIZES if model_type == "gpt2" else LLAMA_SIZES
+def model_class(config):
+    if hasattr(config, "text_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def random_model(model_type, stored="fp32", wrapper=None, **settings):
+    """`wrapper` is the type of a multimodal model to put around it."""
+    sizes = SIZES.get(model_type, LLAMA_SIZES)
     config = transformers.AutoConfig.for_model(model_type, **sizes | NO_SPECIAL_TOKENS | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=TORCH_DTYPES[stored])
-    return randomise(model)
+    if wrapper:
+        config = transformers.AutoConfig.for_model(
+            wrapper,
+            text_config=config,
+            vision_config=dict(VISION_SIZES[wrapper]),
+            tie_word_embeddings=config.tie_word_embeddings,
+        )
+    return randomise(model_class(config).from_config(config, dtype=TORCH_DTYPES[stored]))
 
 
 def edit_json(path, drop=(), **changes):
@@ -63,7 +115,8 @@ def random_tokens(count, vocab_size, seed=0):
 
 
 def load_reference(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return model_class(config).from_pretrained(folder, dtype=dtype)
 
 
 @torch.no_grad()
