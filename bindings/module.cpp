@@ -45,6 +45,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("version", &warpfuse::version);
   module.def("nvidia_gpu_present", &warpfuse::nvidia_gpu_present);
   module.def("check_config", &warpfuse::check_config);
+  module.def("shape_config",
+             [](const std::string& name) { return std::string(warpfuse::shape_config(name)); });
   module.def("check_options", &warpfuse::check_options);
   warpfuse::bind_host(module);
   warpfuse::bind_calibration(module);

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,6 +35,7 @@ struct GenerationDefaults {
   bool do_sample = false;
   std::optional<float> temperature, top_p, min_p, repetition_penalty;
   std::optional<int> top_k;
+  std::set<int32_t> suppressed_tokens;  // banned, unless a request biases them itself
   std::vector<UnsupportedSetting> unsupported;
 };
 
@@ -62,6 +64,9 @@ Checkpoint open_checkpoint(const std::filesystem::path& model);
 
 // "gpt2", "llama-3.2-1b", "llama-3.1-8b" and so on.
 std::vector<std::string_view> shape_names();
+
+// As much of its config.json as differs from the family's defaults. Throws std::invalid_argument.
+std::string_view shape_config(std::string_view shape);
 
 // Seeded weights that are non-zero and differ by layer. Throws std::invalid_argument.
 Checkpoint random_checkpoint(std::string_view shape);

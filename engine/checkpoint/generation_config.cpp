@@ -29,7 +29,6 @@ constexpr OtherDecoding kOtherDecodings[] = {
     {"bad_words_ids", always},
     {"force_words_ids", always},
     {"constraints", always},
-    {"suppress_tokens", always},
     {"begin_suppress_tokens", always},
     {"sequence_bias", always},
     {"forced_eos_token_id", always},
@@ -97,6 +96,7 @@ GenerationDefaults read_generation_defaults(const std::filesystem::path& folder,
     }
     return std::vector<int32_t>{};
   };
+  const std::vector<int32_t> suppressed = read_tokens(settings["suppress_tokens"], vocab_size);
   GenerationDefaults defaults{
       .eos_tokens = tokens("eos_token_id"),
       .do_sample = settings["do_sample"].value_or(false),
@@ -104,6 +104,7 @@ GenerationDefaults read_generation_defaults(const std::filesystem::path& folder,
       .top_p = settings["top_p"].optional<double>(),
       .min_p = settings["min_p"].optional<double>(),
       .repetition_penalty = settings["repetition_penalty"].optional<double>(),
+      .suppressed_tokens = {suppressed.begin(), suppressed.end()},
       .unsupported = find_unsupported(settings),
   };
   if (const auto bos = tokens("bos_token_id"); !bos.empty()) defaults.bos_token = bos.front();

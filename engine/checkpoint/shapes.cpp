@@ -56,15 +56,17 @@ constexpr auto kShapes = std::to_array<Shape>({
       "model_type": "qwen3_5_text", "hidden_size": 1024, "intermediate_size": 3584,
       "num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2,
       "linear_num_value_heads": 16, "max_position_embeddings": 262144, "tie_word_embeddings": true,
-      "rope_theta": 10000000})"},
+      "rope_parameters": {"rope_theta": 10000000, "mrope_section": [11, 11, 10]}})"},
     {"qwen3.5-9b", DType::kBF16, R"({
       "model_type": "qwen3_5_text", "hidden_size": 4096, "intermediate_size": 12288,
       "num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4,
-      "linear_num_value_heads": 32, "max_position_embeddings": 262144, "rope_theta": 10000000})"},
+      "linear_num_value_heads": 32, "max_position_embeddings": 262144,
+      "rope_parameters": {"rope_theta": 10000000, "mrope_section": [11, 11, 10]}})"},
     {"qwen3.5-27b", DType::kBF16, R"({
       "model_type": "qwen3_5_text", "hidden_size": 5120, "intermediate_size": 17408,
       "num_hidden_layers": 64, "num_attention_heads": 24, "num_key_value_heads": 4,
-      "linear_num_value_heads": 48, "max_position_embeddings": 262144, "rope_theta": 10000000})"},
+      "linear_num_value_heads": 48, "max_position_embeddings": 262144,
+      "rope_parameters": {"rope_theta": 10000000, "mrope_section": [11, 11, 10]}})"},
     {"gemma-3-27b", DType::kBF16, R"({
       "model_type": "gemma3_text", "hidden_size": 5376, "intermediate_size": 21504,
       "num_hidden_layers": 62, "num_attention_heads": 32, "num_key_value_heads": 16,
@@ -104,6 +106,14 @@ constexpr auto kShapes = std::to_array<Shape>({
       "max_position_embeddings": 262144, "sliding_window": 1024, "final_logit_softcapping": 30.0})"},
 });
 
+const Shape& find_shape(std::string_view name) {
+  for (const Shape& shape : kShapes) {
+    if (shape.name == name) return shape;
+  }
+  fail<std::invalid_argument>("shape \"", name, "\" is not known; choose one of ",
+                              join(shape_names(), ", "));
+}
+
 }  // namespace
 
 std::vector<std::string_view> shape_names() {
@@ -113,17 +123,14 @@ std::vector<std::string_view> shape_names() {
   return names;
 }
 
+std::string_view shape_config(std::string_view shape) { return find_shape(shape).config; }
+
 Checkpoint random_checkpoint(std::string_view shape) {
-  for (const auto& [name, dtype, config_text] : kShapes) {
-    if (name == shape) {
-      const Json config = Json::parse(config_text, std::string(name));
-      const Family& family = find_family(config);
-      return {.family = std::string(family.model_type),
-              .spec = read_spec(family, config, std::make_shared<RandomTensors>(dtype))};
-    }
-  }
-  fail<std::invalid_argument>("shape \"", shape, "\" is not known; choose one of ",
-                              join(shape_names(), ", "));
+  const auto& [name, dtype, config_text] = find_shape(shape);
+  const Json config = Json::parse(config_text, std::string(name));
+  const Family& family = find_family(config);
+  return {.family = std::string(family.model_type),
+          .spec = read_spec(family, config, std::make_shared<RandomTensors>(dtype))};
 }
 
 }  // namespace warpfuse

@@ -260,6 +260,9 @@ std::vector<TokenBias> TaskFactory::biases_of(const SamplingParams& params) cons
     }
     biases.push_back({token, bias < -kMaxBias ? kBanned : bias});
   }
+  for (const int32_t token : defaults.suppressed_tokens) {
+    if (!params.logit_bias.contains(token)) biases.push_back({token, kBanned});
+  }
   if (std::ranges::count(biases, kBanned, &TokenBias::bias) == vocab_size) {
     fail<invalid_argument>("logit_bias bans every token; leave at least one");
   }

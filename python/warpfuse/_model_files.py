@@ -20,6 +20,7 @@ OPTIONAL = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
 )
 # The parts of a multimodal model that its text model does not read.
 _VISION_OR_AUDIO = re.compile(

@@ -253,8 +253,8 @@ TEST_F(Config, OtherWaysOfDecodingCountOnlyWhereTheyChangeTheOutput) {
   };
   EXPECT_TRUE(changes(R"("num_beams": 4)", {}));
   EXPECT_FALSE(changes(R"("num_beams": 1)", {}));
-  EXPECT_TRUE(changes(R"("suppress_tokens": [1])", {}));
-  EXPECT_FALSE(changes(R"("suppress_tokens": [], "bad_words_ids": null)", {}));
+  EXPECT_TRUE(changes(R"("begin_suppress_tokens": [1])", {}));
+  EXPECT_FALSE(changes(R"("begin_suppress_tokens": [], "bad_words_ids": null)", {}));
   EXPECT_TRUE(changes(R"("token_healing": true)", {}));
   EXPECT_FALSE(changes(R"("token_healing": false)", {}));
   EXPECT_TRUE(changes(R"("typical_p": 0.9)", {.samples = true}));

@@ -96,6 +96,7 @@ void check_spec(const ModelSpec& spec) {
 
 void check_defaults(const GenerationDefaults& defaults, int vocab_size) {
   std::vector<int32_t> tokens = defaults.eos_tokens;
+  tokens.insert(tokens.end(), defaults.suppressed_tokens.begin(), defaults.suppressed_tokens.end());
   tokens.push_back(defaults.bos_token.value_or(0));
   for (const int32_t token : tokens) {
     require(token >= 0 && token < vocab_size, "default tokens are in the vocabulary");

@@ -117,6 +117,15 @@ def fp8_by_tensor(matrix):
     return {"weight": matrix.codes, "weight_scale": scale, "input_scale": torch.tensor(0.1)}
 
 
+def fp8_of_mistral(matrix):
+    scale = matrix.scales.reshape(())
+    return {
+        "weight": matrix.codes,
+        "weight_scale_inv": scale,
+        "activation_scale": torch.tensor(0.1, dtype=scale.dtype),
+    }
+
+
 def save_quantized(model, folder, config, layout, settings_of):
     """Quantises each linear layer for whose name `settings_of` gives arguments of `quantize`.
 

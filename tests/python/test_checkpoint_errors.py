@@ -208,6 +208,18 @@ def test_the_tokenizers_end_token_ends_the_turn_too(tmp_path):
         assert engine.complete(TOKENS, max_tokens=12).token_ids == greedy[: greedy.index(end) + 1]
 
 
+def test_suppressed_tokens_are_not_generated_unless_a_request_biases_them(tmp_path):
+    expected = logits_of(saved_model(tmp_path))
+    best, second, third = np.argsort(-expected[-1])[:3].tolist()
+    settings = {"suppress_tokens": [second, best, second, 10**6]}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+
+    with open_engine(tmp_path) as engine:
+        assert engine.complete(TOKENS, max_tokens=1).token_ids == [third]
+        assert engine.complete(TOKENS, max_tokens=1, logit_bias={second: 0}).token_ids == [second]
+        np.testing.assert_array_equal(engine.logits(TOKENS), expected)
+
+
 def test_an_unsupported_generation_default_refuses_only_what_it_would_change(tmp_path):
     expected = logits_of(saved_model(tmp_path))
     settings = {"typical_p": 0.9, "min_length": len(TOKENS), "eos_token_id": 3}

@@ -283,6 +283,25 @@ def test_bench_and_info_follow_the_encodings(run, run_json, model, device):
     assert run_json("info", model)["group_size"] is None
 
 
+def test_bench_and_info_know_states_windows_and_shared_caches(run_json, tmp_path):
+    def bytes_per_row_and_info(model_type, **settings):
+        random_model(model_type, "bf16", **settings).save_pretrained(tmp_path)
+        flags = ("--batch", "1,2", "--prompt", 49, "--steps", 1, "--runs", 1, "--device", "cpu")
+        one, two = run_json("bench", tmp_path, *flags)["results"]
+        return two["bytes_per_step"] - one["bytes_per_step"], run_json("info", tmp_path)
+
+    read, info = bytes_per_row_and_info("qwen3_5_text")
+    state, channels, cache = 4 * 16 * 32, 2 * 2 * 16 + 4 * 32, 50 * 2 * 2 * 32
+    assert read == 2 * 4 * state + 2 * (4 * channels + cache + 128)
+    assert (info["recurrent_layers"], info["heads"], info["kv_heads"]) == (1, 4, 2)
+
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    read, info = bytes_per_row_and_info("gemma4_text", num_kv_shared_layers=2, **layers)
+    caches = 2 * (33 * 2 * 2 * 32 + 50 * 2 * 2 * 64)
+    assert read == 2 * (caches + 128 + 4 * 64)
+    assert (info["windowed_layers"], info["shared_cache_layers"]) == (2, 2)
+
+
 def test_bench_says_what_the_prefix_cache_spared(run_json, model):
     flags = ("--prompt", 140, "--steps", 1, "--runs", 1)
     cold = run_json("bench", model, *flags)

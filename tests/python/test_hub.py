@@ -10,6 +10,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import safetensors.numpy
 from huggingface_hub import constants, hf_api
 
 from mock_hub import HANG_UP, MockHub, Reply, serving
@@ -148,6 +149,33 @@ def test_the_weights_are_those_that_transformers_would_load(hub, settings, weigh
     assert offline() == download(MODEL)
 
 
+@pytest.mark.parametrize("to", [None, "folder"], ids=["cache", "folder"])
+def test_a_multimodal_model_loads_without_its_shards_of_vision_and_audio(
+    hub, tiny_llama_folder, to
+):
+    config = json.loads((tiny_llama_folder / "config.json").read_text()) | {"model_type": "mistral"}
+    tensors = safetensors.numpy.load_file(tiny_llama_folder / WEIGHTS)
+    text = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
+    shards = dict.fromkeys([*text, "vision_tower.ln_pre.weight"], "both.safetensors") | {
+        "model.visual.merger.norm.weight": "vision.safetensors",
+        "multi_modal_projector.norm.weight": "vision.safetensors",
+        "model.audio_tower.output_proj.weight": "audio.safetensors",
+    }
+    needed = {
+        "config.json": json.dumps({"model_type": "mistral3", "text_config": config}).encode(),
+        INDEX: json.dumps({"weight_map": shards}).encode(),
+        "both.safetensors": safetensors.numpy.save(text),
+    }
+    hub.publish(MODEL, needed | {"vision.safetensors": b"eyes", "audio.safetensors": b"ears"})
+    download(MODEL, to=to)
+    assert hub.downloads() == sorted(needed)
+    with (
+        InferenceEngine(offline(to=to), device="cpu") as engine,
+        InferenceEngine(tiny_llama_folder, device="cpu") as plain,
+    ):
+        assert (engine.logits([1, 2, 3]) == plain.logits([1, 2, 3])).all()
+
+
 def test_an_index_may_come_from_windows(hub):
     files = {**SHARDED, INDEX: f"{SHARD_LIST.decode()}\r\n".encode("utf-8-sig")}
     hub.publish(MODEL, files)
@@ -235,8 +263,11 @@ FP4 = b'{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (with_config(SINGLE, model_type="gemma3"), "gemma3"),
-        (with_config(SINGLE, model_type="phi3", rope_scaling={"type": "longrope"}), "longrope"),
+        (with_config(SINGLE, model_type="qwen3_5_moe"), "qwen3_5_moe"),
+        (
+            with_config(SINGLE, model_type="gemma4", text_config={"enable_moe_block": True}),
+            "experts",
+        ),
         (with_config(SINGLE, quantization_config={"bits": 4}), "quantization_config"),
         (with_config(SINGLE, quantization_config={"quant_method": "gptq", "bits": 3}), "bits"),
         ({**SINGLE, "quantize_config.json": b'{"bits": 3}'}, '"bits" is 3'),

@@ -75,6 +75,7 @@ def packed(bits, group_size, **weights):
 LONG_ROWS = {"intermediate_size": 1088}  # which repeat a scale that serves a whole row
 ODD_GPT2 = {"n_embd": 108, "n_head": 3, "n_inner": 203}  # splits c_attn inside words
 ODD_PHI3 = {"head_dim": 18, "intermediate_size": 204}  # likewise, and inside blocks
+KEPT = ["lm_head", *(f"model.language_model.layers.0.linear_attn.in_proj_{x}" for x in "ab")]
 
 CASES = {
     "gptq-v1": Case(gptq(), layouts.gptq_v1, ("int4", 64)),
@@ -206,6 +207,52 @@ CASES = {
         {"fp8": True, "group": WHOLE, "block_rows": WHOLE},
         stored="bf16",
     ),
+    "fp8-by-block-qwen3.5": Case(
+        {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": KEPT},
+        layouts.fp8_by_block,
+        ("fp8", 128),
+        {"fp8": True, "group": 128, "block_rows": 128},
+        exceptions=dict.fromkeys(KEPT),
+        model_type="qwen3_5_text",
+        sizes={"wrapper": "qwen3_5"},
+        stored="bf16",
+    ),
+    "gptq-qwen3.5-only-the-mlp-and-one-gate": Case(
+        gptq(dynamic={"lm_head": {}, r"-:.*attn\.(?!in_proj_a).*": {}, "-:.*visual.*": {}}),
+        layouts.gptq_v1,
+        ("int4", 64),
+        exceptions={f"{part}_proj": {} for part in ("gate", "up", "down")}
+        | {"in_proj_a": {}, "": None},
+        model_type="qwen3_5_text",
+        sizes={"linear_num_value_heads": 8},
+    ),
+    "awq-gemma3": Case(
+        awq(32),
+        layouts.awq,
+        ("int4", 32),
+        {"group": 32},
+        model_type="gemma3_text",
+        sizes={"hidden_size": 64},
+    ),
+    "w4a16-gemma4": Case(
+        packed(4, 32),
+        layouts.pack_quantized,
+        ("int4", 32),
+        {"group": 32, "symmetric": True},
+        exceptions={"lm_head": None, "1.self_attn.q_proj": None},
+        model_type="gemma4_text",
+        sizes={"wrapper": "gemma4", "hidden_size": 64, "attention_k_eq_v": True},
+        stored="bf16",
+    ),
+    "fp8-by-tensor-ministral3": Case(
+        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        layouts.fp8_of_mistral,
+        ("fp8", 512),
+        {"fp8": True, "group": WHOLE, "block_rows": WHOLE},
+        model_type="ministral3",
+        sizes={"wrapper": "mistral3", "head_dim": 32},
+        stored="bf16",
+    ),
 }
 
 
@@ -214,7 +261,7 @@ class SavedModel:
         self.case = case
         self.folder = folder
         self.reference = case.save(folder)
-        self.tokens = random_tokens(TOKENS, self.reference.config.vocab_size)
+        self.tokens = random_tokens(TOKENS, self.reference.config.get_text_config().vocab_size)
         self.logits = reference_logits(self.reference, self.tokens)
 
     def engine(self, device, **options):
@@ -271,6 +318,15 @@ def test_block_fp8_prompts_are_exact_unless_fp8_is_asked_for(tmp_path):
         logits = default.logits(saved.tokens)
         assert (logits == exact.logits(saved.tokens)).all()
         assert (logits != fp8.logits(saved.tokens)).any()
+
+
+def test_a_multimodal_models_settings_may_stand_beside_those_of_its_text_model(tmp_path):
+    saved = SavedModel(CASES["fp8-by-tensor-ministral3"], tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["text_config"]["quantization_config"] = config.pop("quantization_config")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with saved.engine("cpu") as engine:
+        assert (engine.info.precision, engine.info.prefill) == ("fp8", "fp8")
 
 
 def test_auto_gptq_may_keep_its_settings_in_a_file_of_their_own(tmp_path):

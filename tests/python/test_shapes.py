@@ -1,26 +1,34 @@
-"""What `bench --shape` times, cut to two layers, against transformers or the CPU back end.
+"""What `bench --shape` times, cut to a few layers, against transformers or the CPU back end.
 
 The widths, the precision, the engine's default options and the lengths are those of the benchmark,
 so these tests run the very kernel configurations that it does.
 """
 
+import json
+import math
 import shutil
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
+import transformers
+from safetensors.torch import save_file
 
+from published_layouts import Quantized, pack_quantized
 from tiny_models import (
+    NO_SPECIAL_TOKENS,
     TORCH_DTYPES,
+    edit_json,
     largest_error,
     log_softmax,
     random_model,
     random_tokens,
+    randomise,
     reference_logits,
     rms_error,
 )
-from warpfuse import InferenceEngine
+from warpfuse import InferenceEngine, _native
 
 pytestmark = pytest.mark.gpu
 
@@ -66,6 +74,9 @@ QUANTISED = {
     "llama-3.1-8b": ["int4", "int8", "fp8"],
     "llama-3.1-70b": ["int4"],
 }
+# For the shapes whose layers differ: after how many they repeat.
+PERIODS = {"qwen3.5-9b": 4, "qwen3.5-27b": 4, "gemma-3-27b": 6, "gemma-4-31b": 6}
+LONG_PROMPT_TOKENS = 2048  # which is past Gemma's window
 
 
 @contextmanager
@@ -89,12 +100,12 @@ def engine_and_model(request, tmp_path_factory):
         yield engine, model
 
 
-def logits_in(precision, model, tokens):
+def logits_in(precision, model, tokens, **options):
     """Casts the weights alone, since `model.to` would round the RoPE frequencies too."""
     stored = [parameter.data for parameter in model.parameters()]
     for parameter in model.parameters():
         parameter.data = parameter.data.to(TORCH_DTYPES[precision])
-    logits = reference_logits(model, tokens)
+    logits = reference_logits(model, tokens, **options)
     for parameter, data in zip(model.parameters(), stored, strict=True):
         parameter.data = data
     return logits
@@ -105,25 +116,37 @@ def assert_as_close(ours, theirs, exact):
     assert largest_error(ours, exact) <= 2 * largest_error(theirs, exact)
 
 
-def test_prompt_and_decode_are_as_near_fp32_as_transformers(engine_and_model):
-    engine, model = engine_and_model
-    prompt = random_tokens(PROMPT_TOKENS, engine.info.vocab_size)
+def assert_steps_are_as_near_fp32_as_transformers(engine, model, prompt):
+    """Those of generation itself, which report their best tokens only. Returns the whole text."""
     completion = engine.complete(prompt, **DECODE)
     assert len(completion.token_ids) == DECODE["max_tokens"]
-
     tokens = prompt + completion.token_ids[:-1]
-    exact = logits_in("fp32", model, tokens)
-    theirs = logits_in(engine.info.precision, model, tokens)
-    assert_as_close(engine.logits(prompt), theirs[:PROMPT_TOKENS], exact[:PROMPT_TOKENS])
-    assert_as_close(engine.logits(tokens, path="decode"), theirs, exact)
-
-    # The steps of generation itself, which report their best tokens only.
-    exact, theirs = (log_softmax(logits[PROMPT_TOKENS - 1 :]) for logits in (exact, theirs))
+    exact, theirs = (
+        log_softmax(logits_in(precision, model, tokens, logits_to_keep=DECODE["max_tokens"]))
+        for precision in ("fp32", engine.info.dtype)
+    )
     best_ids = np.array([list(step) for step in completion.top_logprobs])
     ours = np.array([list(step.values()) for step in completion.top_logprobs])
     assert_as_close(ours, *(np.take_along_axis(each, best_ids, 1) for each in (theirs, exact)))
     assert completion.token_ids == best_ids[:, 0].tolist()
     assert (best_ids == exact.argmax(axis=-1, keepdims=True)).any(axis=-1).all()
+    return tokens
+
+
+def assert_as_near_fp32_as_transformers(engine, model, every=1):
+    """Compares all the logits of one row in `every`."""
+    prompt = random_tokens(PROMPT_TOKENS, engine.info.vocab_size)
+    tokens = assert_steps_are_as_near_fp32_as_transformers(engine, model, prompt)
+    rows = torch.arange(0, len(tokens), every, device=model.device)
+    exact = logits_in("fp32", model, tokens, logits_to_keep=rows)
+    theirs = logits_in(engine.info.dtype, model, tokens, logits_to_keep=rows)
+    ours = engine.logits(prompt)[::every]
+    assert_as_close(ours, theirs[: len(ours)], exact[: len(ours)])
+    assert_as_close(engine.logits(tokens, path="decode")[::every], theirs, exact)
+
+
+def test_prompt_and_decode_are_as_near_fp32_as_transformers(engine_and_model):
+    assert_as_near_fp32_as_transformers(*engine_and_model)
 
 
 def assert_a_row_is_bit_identical_at_1_8_and_32_rows(engine):
@@ -174,3 +197,58 @@ def test_quantised_weights_match_the_cpu_in_fp32_and_any_batch(shape, tmp_path_f
             ):
                 assert_matches_the_cpu(engine, reference)
                 assert_a_row_is_bit_identical_at_1_8_and_32_rows(engine)
+
+
+def random_codes(rows, columns, bits, group):
+    """Their scales are so short that BF16 holds each weight exactly, so only activations round."""
+    middle, shape = 2 ** (bits - 1), (rows, columns // group)
+    codes = torch.randint(2 * middle, (rows, columns), dtype=torch.uint8)
+    zeros = torch.randint(middle - 1, middle + 1, shape)
+    significands = torch.randint(8, 16, shape) / 8 if bits == 4 else torch.ones(shape)
+    scales = (significands * 2.0 ** round(-math.log2(middle * math.sqrt(columns / 2)))).bfloat16()
+    levels = codes.view(*shape, group).bfloat16() - zeros.bfloat16()[..., None]
+    weight = (levels * scales[..., None]).view(rows, columns)
+    return Quantized(bits, codes, scales, zeros, torch.arange(columns) // group, weight)
+
+
+def save_in_int4(config, folder):
+    """Stores the formats that `precision="int4"` gives, and returns the model they stand for."""
+    model = randomise(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+    layers, head = {"bits": 4, "group": 128}, {"bits": 8, "group": 64}
+    tensors = model.state_dict()
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and not name.endswith(("in_proj_a", "in_proj_b")):
+            weight = tensors.pop(f"{name}.weight")
+            matrix = random_codes(*weight.shape, **head if name == "lm_head" else layers)
+            weight.copy_(matrix.weight)
+            tensors |= {f"{name}.{key}": value for key, value in pack_quantized(matrix).items()}
+    save_file({k: v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors")
+
+    config.save_pretrained(folder)
+    groups = {
+        name: {"weights": {"num_bits": each["bits"], "group_size": each["group"]}}
+        for name, each in {"layers": layers, "head": head}.items()
+    }
+    method = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    edit_json(folder / "config.json", quantization_config=method | {"config_groups": groups})
+    return model
+
+
+@pytest.mark.parametrize("shape", PERIODS)
+def test_a_period_in_int4_is_as_near_fp32_as_transformers_in_any_batch(shape, tmp_path):
+    settings = json.loads(_native.shape_config(shape)) | {"num_hidden_layers": PERIODS[shape]}
+    config = transformers.AutoConfig.for_model(**settings | NO_SPECIAL_TOKENS)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = save_in_int4(config, tmp_path)
+    torch.cuda.empty_cache()
+    try:
+        engine = InferenceEngine(tmp_path, device="cuda")
+    finally:
+        shutil.rmtree(tmp_path)
+    with engine:
+        info = engine.info
+        assert (info.precision, info.group_size, info.dtype) == ("int4", 128, "bf16")
+        assert_as_near_fp32_as_transformers(engine, model, every=7)
+        long_prompt = random_tokens(LONG_PROMPT_TOKENS, info.vocab_size, seed=32)
+        assert_steps_are_as_near_fp32_as_transformers(engine, model, long_prompt)
+        assert_a_row_is_bit_identical_at_1_8_and_32_rows(engine)

@@ -19,7 +19,7 @@ from tokenizers import (
     processors,
 )
 
-from tokenizer_styles import FRAGMENTS, PROSE, STYLES, random_texts
+from tokenizer_styles import FRAGMENTS, PATTERNS, PROSE, STYLES, random_texts
 from warpfuse import _native
 
 BYTE_LEVEL = ["gpt2", "smollm2", "llama3", "qwen"]
@@ -209,6 +209,28 @@ def test_other_pre_tokenizers(variant, step):
     # A marker before every word makes each cut show in the ids.
     steps = pre_tokenizers.Sequence([step, pre_tokenizers.Metaspace(split=False)])
     variant("mistral", pre_tokenizer=steps).assert_agree()
+
+
+@pytest.mark.parametrize("family", PATTERNS)
+def test_patterns_with_marks_and_case(variant, family):
+    split = pre_tokenizers.Split(Regex(PATTERNS[family]), "isolated")
+    steps = pre_tokenizers.Sequence([split, pre_tokenizers.Metaspace(split=False)])
+    pair = variant("mistral", pre_tokenizer=steps)
+    pair.assert_agree()
+    pair.assert_same_ids([PROSE, "parseHTTPHeaders iOS DON'T a/b;\n/c", "नमस्ते दुनिया สวัสดี ǅǆʰ"])
+
+
+def test_gemmas_components(variant):
+    pair = variant(
+        "llama2",
+        add=[AddedToken(text, normalized=False) for text in ["\n", "\n\n", "▁▁", "<b>"]],
+        normalizer=normalizers.Replace(" ", "▁"),
+        pre_tokenizer=pre_tokenizers.Split(" ", "merged_with_previous"),
+        decoder=decoders.Sequence(
+            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        ),
+    )
+    pair.assert_agree()
 
 
 def test_normalizers_run_in_the_files_order(variant):

@@ -36,7 +36,11 @@ GEMMA3_SIZES = {
     "head_dim": 32,
     "sliding_window": 33,
 }
-GEMMA4_SIZES = GEMMA3_SIZES | {"global_head_dim": 64, "final_logit_softcapping": 5.0}
+GEMMA4_SIZES = GEMMA3_SIZES | {
+    "global_head_dim": 64,
+    "final_logit_softcapping": 5.0,
+    "pad_token_id": 0,  # which its wrappers need
+}
 SIZES = {
     "gpt2": GPT2_SIZES,
     "qwen3_5_text": LLAMA_SIZES | QWEN3_5_SIZES,
@@ -90,7 +94,7 @@ def model_class(config):
 def random_model(model_type, stored="fp32", wrapper=None, **settings):
     """`wrapper` is the type of a multimodal model to put around it."""
     sizes = SIZES.get(model_type, LLAMA_SIZES)
-    config = transformers.AutoConfig.for_model(model_type, **sizes | NO_SPECIAL_TOKENS | settings)
+    config = transformers.AutoConfig.for_model(model_type, **NO_SPECIAL_TOKENS | sizes | settings)
     if wrapper:
         config = transformers.AutoConfig.for_model(
             wrapper,
@@ -120,9 +124,9 @@ def load_reference(folder, dtype=torch.float32):
 
 
 @torch.no_grad()
-def reference_logits(model, tokens):
+def reference_logits(model, tokens, **options):
     """[tokens, vocabulary], widened to float64."""
-    output = model(torch.tensor([tokens], device=model.device), use_cache=False)
+    output = model(torch.tensor([tokens], device=model.device), use_cache=False, **options)
     return output.logits[0].double().cpu().numpy()
 
 

@@ -53,6 +53,26 @@ WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Qwen3.5 counts marks as letters. Mistral's Tekken and Phi-4-mini also cut where the case changes.
+MARKS_PATTERN = (
+    WORD_PATTERN.replace("DIGITS", r"\p{N}")
+    .replace(r"?\p{L}+", r"?[\p{L}\p{M}]+")
+    .replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+)
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def cased_pattern(digits, ending=""):
+    start = r"[^\r\n\p{L}\p{N}]?"
+    words = f"{start}{UPPER}*{LOWER}+{ending}|{start}{UPPER}+{LOWER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+PATTERNS = {
+    "qwen3.5": MARKS_PATTERN,
+    "tekken": cased_pattern(r"\p{N}"),
+    "phi-4-mini": cased_pattern(r"\p{N}{1,3}", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"),
+}
 
 
 def random_texts(seed, count, extra_fragments=()):

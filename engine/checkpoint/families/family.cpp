@@ -111,7 +111,7 @@ const Family& find_family(const Json& config) {
       return family;
     }
   }
-  model_type.reject("which is not supported; use a model of one of these types: ",
+  model_type.reject("which is not supported; use a dense model of one of these types: ",
                     join(kFamilies, ", ", &Family::model_type));
 }
 

@@ -6,21 +6,19 @@
 namespace warpfuse {
 namespace {
 
-constexpr std::string_view kScale = "input_scale";
-
 bool has_zero_point(const StoredModule& module) {
   const auto* zero = module.find("input_zero_point");
   return zero != nullptr &&
          std::ranges::any_of(zero->bytes, [](std::byte byte) { return byte != std::byte{0}; });
 }
 
-float read_fixed_scale(const StoredModule& module) {
-  const std::string_view type = module.float_type_of(kScale);
-  const uint8_t* data = module.data(kScale, type, module.find(kScale)->shape);
+float read_fixed_scale(const StoredModule& module, std::string_view name) {
+  const std::string_view type = module.float_type_of(name);
+  const uint8_t* data = module.data(name, type, module.find(name)->shape);
   const float scale =
       load_float(float_type(type).value_or(DType::kF32), reinterpret_cast<const std::byte*>(data));
   if (std::isnormal(scale) && scale > 0) return scale;
-  fail<ModelError>(module.describe(kScale), " holds ", scale, ", which cannot be a scale",
+  fail<ModelError>(module.describe(name), " holds ", scale, ", which cannot be a scale",
                    kCureForDamage);
 }
 
@@ -34,8 +32,11 @@ RowQuantizer read_declared_inputs(const StoredModule& module) {
     case InputScales::kDynamic:
       return {scheme.type};
     case InputScales::kStatic:
-      if (!module.is_lone_number(kScale) || has_zero_point(module)) return {};
-      return {scheme.type, read_fixed_scale(module)};
+      for (const std::string_view name : {"input_scale", "activation_scale"}) {
+        if (!module.is_lone_number(name) || has_zero_point(module)) continue;
+        return {scheme.type, read_fixed_scale(module, name)};
+      }
+      return {};
   }
   __builtin_unreachable();
 }

@@ -54,6 +54,9 @@ std::vector<Scheme> find_schemes(const Json& config, const std::filesystem::path
   if (const Json settings = setting(config, {"quantization_config", "compression_config"})) {
     return read_method(settings, "");
   }
+  if (const Json settings = config["text_config"]["quantization_config"]) {
+    return read_method(settings, "");
+  }
   if (const auto auto_gptq = folder / "quantize_config.json"; is_present(auto_gptq)) {
     return read_method(Json::read(auto_gptq), "gptq");
   }
