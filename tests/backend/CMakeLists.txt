@@ -1,7 +1,7 @@
 warpfuse_test(backend UNLISTED
   SOURCES
     fixture.cpp models.cpp sampling_oracle.cpp fp8_cache_test.cpp load_test.cpp
-    quantized_prompts_test.cpp sampler_test.cpp stages_test.cpp steps_test.cpp
+    quantized_prompts_test.cpp sampler_test.cpp stages_test.cpp states_test.cpp steps_test.cpp
   USES cpu cuda test_support)
 
 # On the CPU, a long context does nothing new with quantised weights.

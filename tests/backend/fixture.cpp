@@ -143,7 +143,24 @@ std::vector<Target> fp8_cache_targets() {
 }
 
 std::vector<Target> fp8_cache_targets_with_models() {
-  return with_models(fp8_cache_targets(), {"gpt2", "head80", "oddwidths", "qwen2", "qwen3"});
+  return with_models(fp8_cache_targets(),
+                     {"gpt2", "head80", "oddwidths", "qwen2", "qwen3", "largeheads", "qwen35",
+                      "deltaodd", "gemma4", "gemma4e2b"});
+}
+
+std::vector<Target> recurrent_targets() {
+  std::vector<Target> all;
+  for (const auto& some : {targets_with_models(), targets_with_quantized_models(),
+                           targets_with_quantized_prompts(), fp8_cache_targets_with_models()}) {
+    std::ranges::copy_if(some, std::back_inserter(all), [](const Target& target) {
+      return recipe_of(target.model).delta.value_heads > 0;
+    });
+  }
+  return all;
+}
+
+std::string name_with_cache(const testing::TestParamInfo<Target>& test) {
+  return testing::PrintToString(test.param) + (test.param.fp8_cache ? "_fp8cache" : "");
 }
 
 Driver load_reference(const ModelSpec& spec, const WeightRecipe& weights) {
@@ -183,6 +200,20 @@ testing::AssertionResult BackendTest::near(const Answers& actual, const Answers&
   return result << "\n  tolerance " << tolerance;
 }
 
+const ModelSpec& ModelTest::model() {
+  static std::map<std::string, ModelSpec> models;
+  const std::string& name = GetParam().model;
+  if (!models.contains(name)) models[name] = random_model(recipe_of(name));
+  return models[name];
+}
+
+const Plan& ModelTest::plan() {
+  static std::map<std::string, Plan> plans;
+  const std::string& name = GetParam().model;
+  if (!plans.contains(name)) plans[name] = plan_for(model(), weights_of(name));
+  return plans[name];
+}
+
 testing::AssertionResult identical(const Answers& actual, const Answers& expected) {
   return compare(actual, expected, [&](size_t row) {
     const Answer& got = actual[row];
@@ -214,6 +245,19 @@ Feed next_rows(const Driver& driver, int slot, RowKind kind, int count, Ask ask)
   tokens.erase(tokens.begin(), tokens.end() - count);
   for (int32_t& token : tokens) ++token;
   return {slot, kind, tokens, ask};
+}
+
+std::vector<std::vector<int>> prompt_cuts(const Driver& driver) {
+  if (driver.recurrent()) return {{128, 128, 74}, {64, 192, 64, 10}};
+  return {{128, 128, 74}, {1, 2, 61, 63, 2, 150, 50, 1}};
+}
+
+Answers in_steps(Driver& driver, int context, RowKind kind, const std::vector<int>& sizes) {
+  driver.open(0);
+  if (context > 0) driver.step({prompt(driver, 0, context, Ask::kNothing)});
+  Answers answers;
+  for (const int rows : sizes) append(answers, driver.step({next_rows(driver, 0, kind, rows)}));
+  return answers;
 }
 
 void append(Answers& all, Answers more) { std::ranges::move(more, std::back_inserter(all)); }

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <map>
 #include <memory>
 #include <ostream>
 #include <string>
@@ -36,6 +37,12 @@ std::vector<Target> targets_with_quantized_prompts();
 std::vector<Target> fp8_cache_targets();
 std::vector<Target> fp8_cache_targets_with_models();
 
+// Those of all four kinds whose model has a recurrent state.
+std::vector<Target> recurrent_targets();
+
+// Tells a target with an FP8 cache from the same without, where one suite has both.
+std::string name_with_cache(const testing::TestParamInfo<Target>& test);
+
 // The CPU's plain kernels in FP32. Random weights are exact in every precision, and all back ends
 // make the same codes of them, so this is the truth for them all.
 Driver load_reference(const ModelSpec& spec, const WeightRecipe& weights = {});
@@ -44,6 +51,9 @@ Driver load_reference(const Plan& plan);
 Driver load_twin(const ModelSpec& spec, const BackendConfig& config);
 
 inline constexpr int kSlots = 48;
+
+void append(Answers& all, Answers more);
+Answers of_slot(const Answers& answers, int slot);
 
 class BackendTest : public testing::TestWithParam<Target> {
  protected:
@@ -62,6 +72,29 @@ class BackendTest : public testing::TestWithParam<Target> {
   std::unique_ptr<Device> device_;
 };
 
+// For targets that name a model.
+class ModelTest : public BackendTest {
+ protected:
+  static const ModelSpec& model();
+  static const Plan& plan();
+  Driver load_model() const { return {device(), plan(), config()}; }
+
+  // Runs a script here and on the reference, whose answers are kept for the other precisions.
+  template <class Script>
+  void expect_near_reference(const Script& script) {
+    const auto run = [&](Driver driver) {
+      for (int slot = 0; slot < kSlots; ++slot) driver.open(slot);
+      Answers answers;
+      script(driver, [&](const std::vector<Feed>& feeds) { append(answers, driver.step(feeds)); });
+      return answers;
+    };
+    static std::map<std::string, Answers> references;  // one for each type of script
+    Answers& reference = references[GetParam().model];
+    if (reference.empty()) reference = run(load_reference(plan()));
+    EXPECT_TRUE(near(run(load_model()), reference));
+  }
+};
+
 // Whether logits, tokens and log-probabilities have the same bits.
 testing::AssertionResult identical(const Answers& actual, const Answers& expected);
 
@@ -76,15 +109,22 @@ struct Distance {
 // The next tokens of a fixed text, a different one for each slot.
 Feed next_rows(const Driver& driver, int slot, RowKind kind, int count, Ask ask = Ask::kLogits);
 
+// Where a recurrent state takes no prompt rows they are generated ones, so a script suits any
+// model.
 inline Feed prompt(const Driver& driver, int slot, int count, Ask ask = Ask::kLogits) {
-  return next_rows(driver, slot, RowKind::kPrompt, count, ask);
+  const RowKind kind = driver.takes_prompt_rows(slot) ? RowKind::kPrompt : RowKind::kGenerated;
+  return next_rows(driver, slot, kind, count, ask);
 }
 
 inline Feed generated(const Driver& driver, int slot, int count, Ask ask = Ask::kLogits) {
   return next_rows(driver, slot, RowKind::kGenerated, count, ask);
 }
 
-void append(Answers& all, Answers more);
-Answers of_slot(const Answers& answers, int slot);
+// Ways to cut a prompt of kCutRows rows that the driver's model allows.
+inline constexpr int kCutRows = 330;
+std::vector<std::vector<int>> prompt_cuts(const Driver& driver);
+
+// The answers of slot 0, whose rows come in steps of these sizes after `context` prompt rows.
+Answers in_steps(Driver& driver, int context, RowKind kind, const std::vector<int>& sizes);
 
 }  // namespace warpfuse::test

@@ -90,7 +90,8 @@ TEST_P(Fp8Cache, TakesOneByteForEachElement) {
 
 // With the same codes on both sides, FP8 earns no more tolerance than any other cache.
 TEST_P(Fp8Cache, MatchesTheReferenceWhereBothStoreTheSameCodes) {
-  for (const auto& [head_size, window] : {std::pair{64, 0}, {80, 0}, {128, 0}, {64, 100}}) {
+  for (const auto& [head_size, window] :
+       {std::pair{64, 0}, {80, 0}, {128, 0}, {64, 100}, {256, 0}, {512, 100}}) {
     SCOPED_TRACE(concat("head size ", head_size, ", window ", window));
     const ModelSpec spec = model_with_exact_cache(head_size, window);
     const Answers twin = answers_of(load_twin(spec, config()));

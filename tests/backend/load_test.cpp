@@ -8,7 +8,7 @@
 namespace warpfuse::test {
 namespace {
 
-class WideBatch : public BackendTest {};
+using WideBatch = ModelTest;
 
 // Each sequence has a page of its own behind a shared one, and a length of its own.
 TEST_P(WideBatch, EveryRowHasTheSameBitsAtAnyWidth) {
@@ -16,8 +16,7 @@ TEST_P(WideBatch, EveryRowHasTheSameBitsAtAnyWidth) {
   BackendConfig wide = config();
   wide.slots = kRows;
   wide.pages = kRows + 1;
-  Driver driver(device(), random_model(recipe_of(GetParam().model)), wide,
-                weights_of(GetParam().model));
+  Driver driver(device(), plan(), wide);
   for (int slot = 0; slot < kRows; ++slot) driver.open(slot);
   driver.place(0, {kRows});
   driver.step({prompt(driver, 0, kPageTokens, Ask::kNothing)});
@@ -140,16 +139,15 @@ std::vector<Target> wide_targets() {
   for (const auto& more : {targets_with_quantized_models(), fp8_cache_targets_with_models()}) {
     all.insert(all.end(), more.begin(), more.end());
   }
-  const std::vector<std::string> models = {"gpt2",           "qwen2",         "qwen3",
-                                           "int4g128_llama", "int8g64_qwen2", "fp8g64_qwen3"};
+  const std::vector<std::string> models = {
+      "gpt2",          "qwen2",        "qwen3",  "int4g128_llama",
+      "int8g64_qwen2", "fp8g64_qwen3", "gemma4", "int4g64_gemma4e2b"};
   std::erase_if(all,
                 [&](const Target& each) { return std::ranges::count(models, each.model) == 0; });
   return all;
 }
 
-INSTANTIATE_TEST_SUITE_P(, WideBatch, testing::ValuesIn(wide_targets()), [](const auto& test) {
-  return testing::PrintToString(test.param) + (test.param.fp8_cache ? "_fp8cache" : "");
-});
+INSTANTIATE_TEST_SUITE_P(, WideBatch, testing::ValuesIn(wide_targets()), name_with_cache);
 INSTANTIATE_TEST_SUITE_P(, Load, testing::ValuesIn(targets()), testing::PrintToStringParamName());
 
 }  // namespace

@@ -15,6 +15,18 @@ Sizes sized(int vocab, int hidden, int mlp, Heads heads, int layers = 2) {
   return {vocab, hidden, mlp, heads.query, heads.kv, heads.size, layers, kMaxContext};
 }
 
+Recipe small_qwen35() { return qwen35_like(sized(67, 128, 64, {2, 1, 256}), {1, 3, 128, 128}, 2); }
+
+Recipe small_gemma4() { return gemma4_like(sized(67, 128, 64, {}), 100, {2, 1, 256}, {1, 1, 512}); }
+
+// The last three layers read the caches of the first two, and every layer has an input of its own.
+Recipe gemma4_e2b_like() {
+  Recipe recipe = gemma4_like(sized(131, 64, 72, {}, 5), 100, {2, 1, 256}, {2, 1, 512});
+  recipe.shared_layers = 3;
+  recipe.input_size = 40;
+  return recipe;
+}
+
 const std::map<std::string, Recipe>& recipes() {
   static const std::map<std::string, Recipe> all = {
       {"gpt2", gpt2_like(sized(1001, 128, 512, {2, 2, 64}))},
@@ -42,6 +54,30 @@ const std::map<std::string, Recipe>& recipes() {
         .gated = false,
         .qkv_biases = true,
         .other_biases = true}},
+
+      // These differ from a Llama in one thing each, so that a failure says which.
+      {"queryfactor", {.sizes = sized(67, 64, 72, {2, 1, 64}, 1), .query_period = 7}},
+      {"partialrope",
+       {.sizes = sized(67, 64, 72, {}),
+        .layer_sizes = {{{2, 1, 42}, 72}, {{3, 1, 128}, 72}},
+        .rotaries = {{.span = 14}, {.span = 96}}}},
+      {"gatedheads", {.sizes = sized(67, 64, 72, {6, 2, 64}, 1), .output_gates = true}},
+      {"largeheads",
+       {.sizes = sized(67, 40, 72, {}, 3),
+        .windows = {0, 0, 150},
+        .layer_sizes = {{{2, 1, 256}, 72}, {{1, 1, 330}, 72}, {{1, 1, 200}, 72}}}},
+      {"postnorms",
+       {.sizes = sized(67, 75, 101, {2, 1, 32}), .other_biases = true, .post_norms = true}},
+      {"deltaonly", qwen35_like(sized(67, 64, 72, {1, 1, 32}, 1), {1, 3, 128, 128}, 4)},
+
+      {"qwen35", qwen35_like(sized(131, 128, 136, {4, 2, 256}, 3), {2, 6, 128, 128}, 3)},
+      // Padded heads and states share the pool, and the last layer is recurrent.
+      {"deltaodd", qwen35_like(sized(67, 75, 101, {3, 1, 32}, 5), {3, 3, 24, 40}, 2)},
+      {"gemma4", gemma4_like(sized(131, 128, 136, {}), 100, {4, 2, 256}, {4, 1, 512})},
+      {"gemma4e2b", gemma4_e2b_like()},
+      // With the heads of Qwen3.5-27B and Gemma 4 31B, for how a GPU shares them out.
+      {"qwen35manyheads", qwen35_like(sized(67, 64, 72, {24, 4, 256}), {16, 48, 128, 128}, 2)},
+      {"gemma4manyheads", gemma4_like(sized(67, 64, 72, {}), 300, {32, 16, 256}, {32, 4, 512})},
   };
   return all;
 }
@@ -68,6 +104,10 @@ std::map<std::string, QuantizedModel> make_quantized_models() {
   const Recipe hidden600 = llama_like(sized(67, 600, 40, {1, 1, 32}, 1));
   const Recipe hidden4200 = llama_like(sized(19, 4200, 8, {1, 1, 16}, 1));
   const Recipe mlp4416 = llama_like(sized(67, 24, 4416, {1, 1, 32}, 1));
+  const Recipe qwen35 = small_qwen35();
+  const Recipe delta_odd = recipes().at("deltaodd");
+  const Recipe gemma4 = small_gemma4();
+  const Recipe e2b = recipes().at("gemma4e2b");
   const Coding floats;
   const Coding int4{{kInt4, 64}};
   const Coding int8{{kInt8, 128}};
@@ -86,6 +126,12 @@ std::map<std::string, QuantizedModel> make_quantized_models() {
       {"int8g128_gpt2", {gpt2, {kInt8, 128}}},
       {"fp8g64_qwen3", {qwen3, {kFp8, 64}}},
       {"fp8g128_mlp4416", {mlp4416, {kFp8, 128}}},
+      {"int4g128_qwen35", {qwen35, {kInt4, 128}}},
+      {"int8g32_deltaodd", {delta_odd, {kInt8, 32}}},
+      {"fp8g64_qwen35", {qwen35, {kFp8, 64}}},
+      {"int4g64_gemma4e2b", {e2b, {kInt4, 64}}},
+      {"int8g128_gemma4", {gemma4, {kInt8, 128}}},
+      {"fp8g128_gemma4", {gemma4, {kFp8, 128}}},
 
       // Stored codes, which are kept. The first two have stored heads too.
       {"storedint4g256_hidden600", {stored(hidden600, {{{kInt4, 256}}}, {{kInt4, 512}})}},
@@ -94,6 +140,8 @@ std::map<std::string, QuantizedModel> make_quantized_models() {
       {"ordered_oddwidths", {stored(odd, {ordered}), {kInt4}}},
       {"ordered_mlp4416", {stored(mlp4416, {{{kInt4, 128}, 1}}, ordered)}},
       {"ordered_qwen3", {stored(qwen3, {{{kInt8, 256}, 1}})}},
+      {"storedint4g64_deltaodd", {stored(delta_odd, {int4})}},  // b and a too
+      {"ordered_gemma4e2b", {stored(e2b, {ordered})}},
 
       // A line for each layer. The first's Linears with several parts are split, and the second has
       // an unquantised one.
@@ -107,6 +155,17 @@ std::map<std::string, QuantizedModel> make_quantized_models() {
        {stored(qwen3_like(sized(133, 200, 136, {2, 1, 80})),
                {int8, int4, int4, int4, floats, int4, int4,  //
                 int4, int4, int8, int4, fp8, floats, int4})}},
+      // The channels and z differ, and b and a are unquantised. The gated queries are apart.
+      {"mixed_qwen35",
+       {stored(qwen35, {int4, int8, floats, floats, fp8, int4, int4, int4,  //
+                        fp8, int4, int4, floats, int4, int4, int4})}},
+      {"ordered_qwen35",
+       {stored(qwen35, {ordered, reordered, floats, floats, ordered, ordered, ordered, ordered,  //
+                        ordered, ordered, ordered, ordered, ordered, ordered, ordered})}},
+      // Normed values are apart, and post-norms follow an unquantised matrix and a reordered one.
+      {"mixed_gemma4",
+       {stored(gemma4, {int4, int4, int8, floats, int4, int8, ordered,  //
+                        int8, fp8, floats, int4, int4, int4, fp8})}},
       // Codes that become other codes, or floats.
       {"requantized_oddwidths", {stored(odd, {ordered}), {kFp8}}},
       {"dequantized_oddwidths",
@@ -127,6 +186,8 @@ std::map<std::string, QuantizedModel> make_quantized_prompt_models() {
   const Recipe odd = recipes().at("oddwidths");
   const Recipe hidden600 = llama_like(sized(67, 600, 40, {1, 1, 32}, 1));
   const Recipe mlp1100 = llama_like(sized(67, 72, 1100, {1, 1, 32}, 1));
+  const Recipe qwen35 = small_qwen35();
+  const Recipe gemma4 = small_gemma4();
   Recipe outliers = hidden600;
   outliers.outlier_inputs = true;
   // Both scales clip some inputs.
@@ -139,8 +200,12 @@ std::map<std::string, QuantizedModel> make_quantized_prompt_models() {
       {"int8_oddwidths", {odd, {kInt8, {}, kInt8}}},
       {"int8_qwen3", {qwen3, {kInt8, {}, kInt8}}},
       {"int8_outliers600", {outliers, {kInt8, {}, kInt8}}},
+      {"fp8_qwen35", {qwen35, {kFp8, {}, kFp8}}},
+      {"int8_deltaodd", {recipes().at("deltaodd"), {kInt8, {}, kInt8}}},
+      {"int8_gemma4", {gemma4, {kInt8, {}, kInt8}}},
 
       {"int4_fp8_qwen3", {qwen3, {kInt4, 64, kFp8}}},
+      {"int4_fp8_gemma4e2b", {recipes().at("gemma4e2b"), {kInt4, 64, kFp8}}},
       {"floats_int8_gpt2", {gpt2, {kNone, {}, kInt8}}},
       {"ordered_fp8_oddwidths", {stored(odd, {{{kInt4, 32}, 1}}), {{}, {}, kFp8}}},
 

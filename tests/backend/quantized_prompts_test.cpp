@@ -24,23 +24,12 @@ Plan with_exact_inputs(Plan plan, Weights weights) {
   return plan;
 }
 
-class QuantizedPrompts : public BackendTest {
+class QuantizedPrompts : public ModelTest {
  protected:
   void SetUp() override {
     BackendTest::SetUp();
     if (IsSkipped() || device().quantizes_inputs()) return;
     GTEST_SKIP() << "prompts cannot quantise their inputs on " << device().description();
-  }
-
-  static const Plan& plan() {
-    static std::map<std::string, ModelSpec> models;
-    static std::map<std::string, Plan> plans;
-    const std::string& name = GetParam().model;
-    if (!plans.contains(name)) {
-      models[name] = random_model(recipe_of(name));
-      plans[name] = plan_for(models[name], weights_of(name));
-    }
-    return plans[name];
   }
 
   Driver load_plan(const Plan& plan) const { return {device(), plan, config()}; }
@@ -62,7 +51,7 @@ TEST_P(QuantizedPrompts, AreAsNearTheReferenceAsItsOwnNoiseAllows) {
     twin = run(load_reference(plan()));
     twin_exact = run(load_reference(exact_plan));
   }
-  const Answers actual = run(load_plan(plan()));
+  const Answers actual = run(load_model());
   const Answers exact = run(load_plan(exact_plan));
   ASSERT_TRUE(near(exact, twin_exact));
 
@@ -80,20 +69,14 @@ TEST_P(QuantizedPrompts, AreAsNearTheReferenceAsItsOwnNoiseAllows) {
 }
 
 TEST_P(QuantizedPrompts, HaveTheSameBitsHoweverTheyAreCutAndWhateverIsBesideThem) {
-  Driver driver = load_plan(plan());
-  const auto in_steps = [&](const std::vector<int>& sizes) {
-    driver.open(0);
-    Answers answers;
-    for (const int rows : sizes) append(answers, driver.step({prompt(driver, 0, rows)}));
-    return answers;
-  };
-  const Answers whole = in_steps({330});
-  EXPECT_TRUE(identical(in_steps({128, 128, 74}), whole));
-  EXPECT_TRUE(identical(in_steps({1, 2, 61, 63, 2, 150, 50, 1}), whole));
+  Driver driver = load_model();
+  const Answers whole = in_steps(driver, 0, RowKind::kPrompt, {kCutRows});
+  for (const std::vector<int>& sizes : prompt_cuts(driver))
+    EXPECT_TRUE(identical(in_steps(driver, 0, RowKind::kPrompt, sizes), whole));
 
   for (const int slot : {0, 1, 2, 3}) driver.open(slot);
   const Answers shared = driver.step({prompt(driver, 1, 37), generated(driver, 2, 1),
-                                      prompt(driver, 0, 330), generated(driver, 3, 2)});
+                                      prompt(driver, 0, kCutRows), generated(driver, 3, 2)});
   EXPECT_TRUE(identical(of_slot(shared, 0), whole)) << "beside other sequences";
   EXPECT_EQ(driver.allocations(), 0);
 }
@@ -107,8 +90,8 @@ TEST_P(QuantizedPrompts, LeaveGeneratedRowsExact) {
            driver.step({prompt(driver, 1, 9), generated(driver, 0, 2), prompt(driver, 2, 3)}));
     return of_slot(answers, 0);
   };
-  EXPECT_TRUE(identical(run(load_plan(plan())),
-                        run(load_plan(with_exact_inputs(plan(), Weights::kOfDecode)))));
+  EXPECT_TRUE(
+      identical(run(load_model()), run(load_plan(with_exact_inputs(plan(), Weights::kOfDecode)))));
 }
 
 INSTANTIATE_TEST_SUITE_P(, QuantizedPrompts, testing::ValuesIn(targets_with_quantized_prompts()),

@@ -1,39 +1,10 @@
 // Every kind of model on every path: near the reference, and the same bits in any company.
-#include <map>
-#include <string>
-
 #include "backend/fixture.h"
 
 namespace warpfuse::test {
 namespace {
 
-class Stages : public BackendTest {
- protected:
-  static const ModelSpec& model() {
-    static std::map<std::string, ModelSpec> models;
-    const std::string& name = GetParam().model;
-    if (!models.contains(name)) models[name] = random_model(recipe_of(name));
-    return models[name];
-  }
-
-  static WeightRecipe weights() { return weights_of(GetParam().model); }
-  Driver load_model() const { return load(model(), weights()); }
-
-  // Runs a script here and on the reference, whose answers are kept for the other precisions.
-  template <class Script>
-  void expect_near_reference(const Script& script) {
-    const auto run = [&](Driver driver) {
-      for (int slot = 0; slot < kSlots; ++slot) driver.open(slot);
-      Answers answers;
-      script(driver, [&](const std::vector<Feed>& feeds) { append(answers, driver.step(feeds)); });
-      return answers;
-    };
-    static std::map<std::string, Answers> references;  // one for each type of script
-    Answers& reference = references[GetParam().model];
-    if (reference.empty()) reference = run(load_reference(model(), weights()));
-    EXPECT_TRUE(near(run(load_model()), reference));
-  }
-};
+using Stages = ModelTest;
 
 TEST_P(Stages, FirstGeneratedRows) {
   expect_near_reference([](Driver& driver, const auto& step) {
@@ -96,42 +67,26 @@ TEST_P(Stages, LongContext) {
   });
 }
 
-class Cuts : public Stages {
- protected:
-  // The answers of one sequence whose rows come in steps of these sizes, after some prompt rows.
-  static Answers in_steps(Driver& driver, int context, RowKind kind,
-                          const std::vector<int>& sizes) {
-    driver.open(0);
-    if (context > 0) driver.step({prompt(driver, 0, context, Ask::kNothing)});
-    Answers answers;
-    for (const int rows : sizes) append(answers, driver.step({next_rows(driver, 0, kind, rows)}));
-    return answers;
-  }
-};
+using Cuts = ModelTest;
 
 TEST_P(Cuts, GeneratedRowHasTheSameBitsInAnyBatch) {
   constexpr int kContext = 300;
-  constexpr int kRow = 5;  // the slot under watch
+  const std::vector<int> batches = {1, 2, 3, 8, 9, 16, 17, 32, 33, 40, 4};
   Driver driver = load_model();
-  for (int slot = 0; slot < kSlots; ++slot) driver.open(slot);
-  const std::vector<int32_t> pages = {9, 2, 40};
-  driver.place(kRow, pages);
-  driver.step(
-      {prompt(driver, kRow, kContext, Ask::kNothing), prompt(driver, 6, 140, Ask::kNothing)});
+  const Answers alone =
+      in_steps(driver, kContext, RowKind::kGenerated, std::vector(batches.size(), 1));
 
-  const auto among = [&](int rows, bool with_prompt) {
-    driver.place(kRow, pages, kContext);
+  for (int slot = 0; slot < kSlots; ++slot) driver.open(slot);
+  driver.step({prompt(driver, 1, 140, Ask::kNothing), prompt(driver, 0, kContext, Ask::kNothing)});
+  Answers among;
+  for (const int rows : batches) {
     std::vector<Feed> feeds;
-    for (int other = 1; other < rows; ++other) feeds.push_back(generated(driver, kRow + other, 1));
-    feeds.insert(feeds.begin() + rows * 7 / 8, generated(driver, kRow, 1));
-    if (with_prompt) feeds.insert(feeds.begin(), prompt(driver, 0, 19));
-    return of_slot(driver.step(feeds), kRow);
-  };
-  const Answers alone = among(1, false);
-  for (const int rows : {1, 2, 3, 8, 9, 16, 17, 32, 40}) {
-    EXPECT_TRUE(identical(among(rows, false), alone));
+    for (int other = 1; other < rows; ++other) feeds.push_back(generated(driver, other, 1));
+    feeds.insert(feeds.begin() + rows * 7 / 8, generated(driver, 0, 1));
+    if (rows == batches.back()) feeds.insert(feeds.begin(), prompt(driver, kSlots - 1, 19));
+    append(among, of_slot(driver.step(feeds), 0));
   }
-  EXPECT_TRUE(identical(among(4, true), alone)) << "beside a prompt";
+  EXPECT_TRUE(identical(among, alone));
 }
 
 TEST_P(Cuts, GeneratedRowsHaveTheSameBitsHoweverTheyAreCut) {
@@ -146,14 +101,13 @@ TEST_P(Cuts, GeneratedRowsHaveTheSameBitsHoweverTheyAreCut) {
 
 TEST_P(Cuts, PromptHasTheSameBitsHoweverItIsCut) {
   Driver driver = load_model();
-  const Answers whole = in_steps(driver, 0, RowKind::kPrompt, {330});
-  EXPECT_TRUE(identical(in_steps(driver, 0, RowKind::kPrompt, {128, 128, 74}), whole));
-  EXPECT_TRUE(
-      identical(in_steps(driver, 0, RowKind::kPrompt, {1, 2, 61, 63, 2, 150, 50, 1}), whole));
+  const Answers whole = in_steps(driver, 0, RowKind::kPrompt, {kCutRows});
+  for (const std::vector<int>& sizes : prompt_cuts(driver))
+    EXPECT_TRUE(identical(in_steps(driver, 0, RowKind::kPrompt, sizes), whole));
 
   for (const int slot : {0, 1, 2}) driver.open(slot);
   const Answers shared =
-      driver.step({prompt(driver, 1, 37), generated(driver, 2, 1), prompt(driver, 0, 330)});
+      driver.step({prompt(driver, 1, 37), generated(driver, 2, 1), prompt(driver, 0, kCutRows)});
   EXPECT_TRUE(identical(of_slot(shared, 0), whole)) << "beside other sequences";
 }
 

@@ -40,7 +40,7 @@ Answers converse(Driver& driver, int slot) {
 class Pages : public BackendTest {};
 
 TEST_P(Pages, ReusedPagesMayHoldNan) {
-  for (const char* model : {"llama", "head80", "oddwidths"}) {
+  for (const char* model : {"llama", "head80", "oddwidths", "largeheads"}) {
     Driver driver = load(spoilt_model(recipe_of(model)));
     driver.open(0);
     const Answers fresh = converse(driver, 0);
@@ -151,6 +151,32 @@ TEST_P(Steps, OneNonFiniteLogitIsFlagged) {
         EXPECT_LT(answer.result.token, driver.vocab_size());
       }
     }
+  }
+}
+
+TEST_P(Steps, TheCapComesBeforeSamplingAndHidesNoInfinity) {
+  const std::vector<float> logits = {0, 0.001F, -2, 45, 50, -1e30F, 29};
+  ModelSpec spec = model_with_logits(logits);
+  spec.logit_cap = 30;
+  Driver driver = load(spec);
+  driver.open(0, {.logprobs = 0}, {{6, 6}});  // which lifts that token above the capped ones only
+  driver.open(1);
+  const Answers answers =
+      driver.step({generated(driver, 1, 1), prompt(driver, 0, 1, Ask::kDrawLogits)});
+  for (const Answer& answer : answers) {
+    for (size_t token = 0; token < logits.size(); ++token)
+      EXPECT_NEAR(answer.logits[token], 30 * std::tanh(logits[token] / 30.0), 2e-5) << token;
+    EXPECT_NEAR(answer.result.logprob, logprob_in(answer.logits, answer.result.token), 2e-5);
+    EXPECT_TRUE(answer.result.finite);
+  }
+  EXPECT_EQ(answers.back().result.token, 6);
+  EXPECT_EQ(driver.step({generated(driver, 0, 1, Ask::kDraw)})[0].result.token, 6);
+
+  for (const float bad : {kNan, kInfinity, -kInfinity}) {
+    set_element(spec.head.bias, 0, 2, bad);
+    Driver spoilt = load(spec);
+    spoilt.open(0);
+    EXPECT_FALSE(spoilt.step({generated(spoilt, 0, 1, Ask::kDraw)})[0].result.finite) << bad;
   }
 }
 
