@@ -5,6 +5,7 @@
 #include <limits>
 #include <numbers>
 #include <numeric>
+#include <utility>
 
 #include "cpu/kernels.h"
 #include "quant/whole_rows.h"
@@ -173,42 +174,56 @@ void read_key(const KvPool& pool, int page, int head, int token, float* key) {
   });
 }
 
-template <class Element>
-void attend_one(const Queries& queries, const Query& query) {
-  const int size = queries.pool->head_size();
-  const auto score_of = [&](int position) {
-    const int page = queries.pages[position / kPageTokens];
-    std::array<float, kMaxHeadSize> key;
-    read_key(*queries.pool, page, queries.kv_head, position % kPageTokens, key.data());
-    return dot({query.head, query.head + size}, key.data()) * queries.scale;
-  };
+void read_value(const KvPool& pool, int page, int head, int token, float* value) {
+  pool.with_elements([&]<class Element>() {
+    const Panels values = pool.values<Element>(page, head);
+    for (int index = 0; index < pool.head_size(); ++index) {
+      value[index] = widen(*values.address(index, token));
+    }
+  });
+}
 
-  float peak = std::numeric_limits<float>::lowest();
-  double total = 0;
-  std::array<double, kMaxHeadSize> sums{};
-  for (int position = query.positions.begin; position < query.positions.end; ++position) {
-    const double score = score_of(position);
-    const double old_peak = peak;
-    peak = std::max(peak, static_cast<float>(score));
+// A WeightedSum in double precision.
+struct RunningSum {
+  void add(double score, std::span<const float> value) {
+    const double old_peak = std::exchange(peak, std::max(peak, static_cast<float>(score)));
     const double decay = std::exp(old_peak - peak);
     const double weight = std::exp(score - peak);
     total = total * decay + weight;
-    const Panels values =
-        queries.pool->values<Element>(queries.pages[position / kPageTokens], queries.kv_head);
-    for (int index = 0; index < size; ++index) {
-      const float value = widen(*values.address(index, position % kPageTokens));
-      sums[index] = sums[index] * decay + weight * value;
-    }
+    for (size_t index = 0; index < value.size(); ++index)
+      sums[index] = sums[index] * decay + weight * value[index];
   }
-  std::ranges::copy(sums, query.result->sums);
-  query.result->peak = peak;
-  query.result->total = static_cast<float>(total);
-}
+
+  std::array<double, kMaxHeadSize> sums{};
+  float peak = std::numeric_limits<float>::lowest();
+  double total = 0;
+};
 
 void attend(const Queries& queries) {
-  queries.pool->with_elements([&]<class Element>() {
-    for (const Query& query : queries.each) attend_one<Element>(queries, query);
-  });
+  const size_t size = queries.pool->head_size();
+  const auto first = [](const Query& query) { return query.positions.begin; };
+  const auto end = [](const Query& query) { return query.positions.end; };
+  const Range seen{first(std::ranges::min(queries.each, {}, first)),
+                   end(std::ranges::max(queries.each, {}, end))};
+  std::array<RunningSum, kMaxTileRows> running;
+  for (int position = seen.begin; position < seen.end; ++position) {
+    const int page = queries.pages[position / kPageTokens];
+    float key[kMaxHeadSize];
+    float value[kMaxHeadSize];
+    read_key(*queries.pool, page, queries.kv_head, position % kPageTokens, key);
+    read_value(*queries.pool, page, queries.kv_head, position % kPageTokens, value);
+    for (size_t row = 0; row < queries.each.size(); ++row) {
+      const Query& query = queries.each[row];
+      if (position < first(query) || position >= end(query)) continue;
+      running[row].add(dot({query.head, size}, key) * queries.scale, {value, size});
+    }
+  }
+  for (size_t row = 0; row < queries.each.size(); ++row) {
+    WeightedSum& result = *queries.each[row].result;
+    std::copy_n(running[row].sums.begin(), size, result.sums);
+    result.peak = running[row].peak;
+    result.total = static_cast<float>(running[row].total);
+  }
 }
 
 void add_gradients(const GradientPass& pass, GradientTile& tile) {
