@@ -19,10 +19,10 @@ Recipe small_qwen35() { return qwen35_like(sized(67, 128, 64, {2, 1, 256}), {1, 
 
 Recipe small_gemma4() { return gemma4_like(sized(67, 128, 64, {}), 100, {2, 1, 256}, {1, 1, 512}); }
 
-// The last three layers read the caches of the first two, and every layer has an input of its own.
+// The last two layers read the caches of the first two, and every layer has an input of its own.
 Recipe gemma4_e2b_like() {
-  Recipe recipe = gemma4_like(sized(131, 64, 72, {}, 5), 100, {2, 1, 256}, {2, 1, 512});
-  recipe.shared_layers = 3;
+  Recipe recipe = gemma4_like(sized(131, 64, 72, {}, 4), 100, {2, 1, 256}, {2, 1, 512});
+  recipe.shared_layers = 2;
   recipe.input_size = 40;
   return recipe;
 }

@@ -63,6 +63,11 @@ class Builder {
 
   Norm rms_norm(int size) { return norm(NormKind::kRms, size); }
 
+  // A branch is then about as large as without one. Larger ones would amplify any rounding.
+  Norm post_norm() {
+    return {NormKind::kRms, 0.01F, random(1, recipe_.sizes.hidden_size, 0.1, 0.4)};
+  }
+
   Matrix matrix(int outputs, int inputs, const Coding& coding, bool transposed) {
     if (coding.format.quantized()) {
       StoredCodes::Header header{outputs, inputs, coding.format, {}, coding.declared_inputs};
@@ -154,7 +159,7 @@ class Builder {
             .norm = rms_norm(width),
             .gate = projection(width, size.hidden_size, /*biased=*/false),
             .output = projection(size.hidden_size, width, /*biased=*/false),
-            .output_norm = rms_norm(size.hidden_size)};
+            .output_norm = post_norm()};
   }
 
   LayerSpec layer(int index) {
@@ -173,8 +178,8 @@ class Builder {
     layer.down = projection(size.hidden_size, size.mlp_size, recipe_.other_biases);
     layer.activation = recipe_.activation;
     if (recipe_.post_norms) {
-      layer.attention_post_norm = rms_norm(size.hidden_size);
-      layer.mlp_post_norm = rms_norm(size.hidden_size);
+      layer.attention_post_norm = post_norm();
+      layer.mlp_post_norm = post_norm();
     }
     if (recipe_.residual_scales) layer.residual_scale = index % 2 == 0 ? 0.625F : 0.75F;
     if (recipe_.input_size > 0) layer.input = input(index);
