@@ -245,12 +245,11 @@ RopeReading scale_rope(const RopeSettings& settings, const RopeVariant& variant)
 }
 
 int read_span(const ModelConfig& config, RopeBlock& parameters, int head_size, bool partial) {
-  const Json type = parameters["rope_type"];
-  if (!partial && type.value_or<std::string>("") == "proportional") {
-    parameters.add("partial_rotary_factor", config["partial_rotary_factor"]);
+  const Json share = either(parameters["partial_rotary_factor"], config["partial_rotary_factor"]);
+  if (parameters["rope_type"].value_or<std::string>("") == "proportional") {
+    parameters.add("partial_rotary_factor", share);  // which it applies in its own way
     return head_size;
   }
-  const Json share = either(parameters["partial_rotary_factor"], config["partial_rotary_factor"]);
   if (!partial && share.value_or(1.0) != 1) {
     share.reject("which is not supported in this family; use a model that rotates the whole head");
   }
