@@ -63,8 +63,7 @@ class GenerateCalls(Requests):
         With `n`, each prompt gives a list of that many texts.
         A list that takes over a second draws a bar on a terminal, unless `progress` is False.
         """
-        if isinstance(prompt, str):
-            self._hint_at_chat(prompt)
+        self._hint_at_chat(prompt)
         return _texts(self.complete(prompt, params=params, progress=progress, **sampling))
 
     @overload
@@ -117,16 +116,14 @@ class GenerateCalls(Requests):
         """As `stream`, for asyncio: waiting for a token leaves the event loop free."""
         return AsyncStream(*self._start_one(as_prompt("prompt", prompt), params, sampling))
 
-    def _hint_at_chat(self, prompt: str) -> None:
-        """Once, and not if the prompt has been through a template, as its added tokens show."""
-        if self._has_hinted or not self.has_chat_template or self._tokenizer is None:
+    def _hint_at_chat(self, prompt: object) -> None:
+        """Once, and not for a prompt that has been through a template."""
+        text = prompt[0] if isinstance(prompt, list | tuple) and prompt else prompt
+        if self._has_hinted or not isinstance(text, str) or not self._tokenizer:
             return
         self._has_hinted = True
-        if not any(
-            token in prompt
-            for token in self._tokenizer.added_tokens()
-            if "<" in token or "[" in token
-        ):
+        added = self._tokenizer.added_tokens()
+        if self.has_chat_template and not any(added[token] and token in text for token in added):
             warnings.warn(
                 "this is a chat model, and generate only continues its prompt; for an answer, "
                 'use chat([{"role": "user", "content": ...}])',

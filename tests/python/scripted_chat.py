@@ -95,13 +95,13 @@ FAMILIES = {
 }
 
 
-def save_scripted_chat(folder, family, reply=None, prompt_tokens=1, template=None):
+def save_scripted_chat(folder, family, reply=None, template=None):
     """A GPT-2 to which all tokens are equally likely, or one that recites `reply`.
 
-    It recites by position, so its prompt must have `prompt_tokens` tokens. By default the template
-    sees to that: it writes one letter, and keeps the family's own text in a comment.
+    It recites by position, so its prompt must be one token. By default the template sees to that:
+    it writes one letter, and keeps the family's own text in a comment.
     """
-    family = FAMILIES.get(family, family)
+    family = FAMILIES[family]
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -111,7 +111,18 @@ def save_scripted_chat(folder, family, reply=None, prompt_tokens=1, template=Non
     tokenizer.save(str(folder / "tokenizer.json"))
 
     vocabulary, end = tokenizer.get_vocab_size(), tokenizer.token_to_id(END)
-    width, positions = (64, 8192) if reply is None else (256, 256)
+    if reply is None:
+        save_reciter(folder, vocabulary, end, [], width=32, positions=8192)
+    else:
+        save_reciter(folder, vocabulary, end, [*tokenizer.encode(reply).ids, end])
+        template = template or "{% if tools %}{% endif %}Q{# " + family.template + " #}"
+    (folder / "chat_template.jinja").write_text(template or family.template)
+    return folder
+
+
+def save_reciter(folder, vocabulary, end, script, start=0, width=256, positions=None):
+    """A GPT-2 that writes script[i] after position start + i, whatever the tokens are."""
+    positions = positions or width
     shapes = {"wte.weight": (vocabulary, width), "lm_head.weight": (vocabulary, width)}
     layers = {"ln_1": (width,), "ln_2": (width,), "attn.c_attn": (width, 3 * width)}
     layers |= {"attn.c_proj": (width, width), "mlp.c_fc": (width, 32), "mlp.c_proj": (32, width)}
@@ -120,18 +131,10 @@ def save_scripted_chat(folder, family, reply=None, prompt_tokens=1, template=Non
     weights = {name: np.zeros(shape, "f4") for name, shape in shapes.items()}
     weights["wpe.weight"] = np.eye(positions, width, dtype="f4")
     weights |= {"ln_f.weight": np.ones(width, "f4"), "ln_f.bias": np.zeros(width, "f4")}
-    if reply is not None:
-        for position, token in enumerate([*tokenizer.encode(reply).ids, end], prompt_tokens - 1):
-            weights["lm_head.weight"][token, position] = 3
+    for position, token in enumerate(script, start):
+        weights["lm_head.weight"][token, position] = 3
     save_file(weights, folder / "model.safetensors")
 
     config = {"model_type": "gpt2", "vocab_size": vocabulary, "eos_token_id": end, "n_layer": 1}
-    config |= {"n_embd": width, "n_head": width // 64, "n_inner": 32, "n_positions": positions}
+    config |= {"n_embd": width, "n_head": width // 32, "n_inner": 32, "n_positions": positions}
     (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
-    own = (
-        family.template
-        if reply is None
-        else "{% if tools %}{% endif %}Q{# " + family.template + " #}"
-    )
-    (folder / "chat_template.jinja").write_text(template or own)
-    return folder

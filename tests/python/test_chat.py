@@ -1,21 +1,31 @@
-"""Chat with a real model: from Python, and in the terminal."""
+"""The chat calls of an engine, with a real model and with scripted ones."""
 
-import os
-import pty
-import select
-import signal
-import subprocess
-import sys
+import asyncio
+import json
+import warnings
 
+import pydantic
 import pytest
 import torch
 import transformers
 
-from scripted_model import PROMPT_TOKENS, save_scripted_model
-from warpfuse import InferenceEngine
+from scripted_chat import save_scripted_chat
+from warpfuse import InferenceEngine, SamplingParams, ToolCall
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-COMMAND = [sys.executable, "-m", "warpfuse", "chat"]
+UNIT = {"properties": {"unit": {"enum": ["c", "f"]}}, "required": ["unit"]}
+WEATHER = {"name": "weather", "parameters": UNIT | {"additionalProperties": False}}
+TOOLS = [{"type": "function", "function": WEATHER}]
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"unit": "c"}}\n</tool_call>'
+
+
+@pytest.fixture
+def scripted(tmp_path):
+    def load(reply, family="hermes", template=None):
+        folder = save_scripted_chat(tmp_path, family, reply, template)
+        return InferenceEngine(folder, device="cpu", threads=1)
+
+    return load
 
 
 def test_a_reply_is_that_of_transformers(smollm2_folder, device):
@@ -35,66 +45,133 @@ def test_a_reply_is_that_of_transformers(smollm2_folder, device):
             second.token_ids == engine.chat(QUESTION, max_tokens=5, temperature=1, seed=4).token_ids
         )
 
+        # Its template has no tools, and its tokenizer none of the markers.
+        called = engine.chat(QUESTION, tools=TOOLS, tool_choice=TOOLS[0])
+        assert [call.arguments["unit"] in ("c", "f") for call in called.tool_calls] == [True]
 
-def test_a_reply_with_no_limit_runs_to_the_end_of_the_context(gpt2_folder, tmp_path):
-    with InferenceEngine(save_scripted_model(tmp_path, gpt2_folder, "a", positions=512)) as engine:
-        assert len(engine.chat(QUESTION, ignore_eos=True).token_ids) == 512 - PROMPT_TOKENS
+
+def test_a_reply_with_no_limit_runs_to_the_end_of_the_context(tmp_path):
+    folder = save_scripted_chat(tmp_path, "hermes", template="Q")
+    with InferenceEngine(folder, max_context=300, threads=1) as engine:
+        assert len(engine.chat(QUESTION, ignore_eos=True).token_ids) == 299
         assert len(engine.complete([1], ignore_eos=True).token_ids) == 256
 
 
-def test_piped_lines_are_turns_until_a_reset(smollm2_folder):
-    lines = ["My name is Ada.", "", "What is my name?", "/reset", "What is my name?", "/exit", "No"]
-    flags = ["--system", "Be brief.", "--max-tokens", "12", "--precision", "int8"]
-    result = subprocess.run(
-        [*COMMAND, smollm2_folder, *flags], input="\n".join(lines), capture_output=True, text=True
+def test_chat_and_its_streams_agree(scripted):
+    engine = scripted(f"<think>\nHm é.\n</think>\n\nSo.\n{CALL}")
+    calls = [ToolCall(name="weather", arguments={"unit": "c"})]
+
+    async def read():
+        stream = engine.achat_stream(QUESTION, tools=TOOLS)
+        return [event async for event in stream.events()], await stream.completion
+
+    stream = engine.chat_stream(QUESTION, tools=TOOLS)
+    for events, whole in [
+        (list(stream.events(merge=True)), stream.completion),
+        asyncio.run(read()),
+    ]:
+        assert (whole.reasoning, whole.text, whole.tool_calls) == ("Hm é.", "So.", calls)
+        assert (whole.finish_reason, whole.reasoning_tokens) == ("tool_calls", 6)
+        assert "".join(event.reasoning for event in events) == whole.reasoning
+        assert "".join(event.text for event in events) == whole.text
+        assert [x.id for event in events for x in event.tool_calls] == [whole.tool_calls[0].id]
+
+    assert "".join(engine.chat_stream(QUESTION)) == f"So.\n{CALL}"
+    cut = engine.chat(QUESTION, tools=TOOLS, max_tokens=60)
+    assert (cut.tool_calls, cut.finish_reason) == ([], "length")
+    assert cut.text == engine.chat(QUESTION, max_tokens=60).text
+    assert engine.chat(QUESTION, tools=TOOLS, stop="</tool_call>").tool_calls == calls
+
+
+@pytest.mark.parametrize(
+    ("family", "reply"),
+    [
+        ("harmony", " to=functions.weather<|channel|>commentary<|message|>{}<|call|>More"),
+        ("gemma4", "<|tool_call>call:weather{}<tool_call|><|tool_response>More"),
+    ],
+)
+def test_a_reply_ends_at_its_formats_own_token(scripted, family, reply):
+    whole = scripted(reply, family).chat(QUESTION, tools=TOOLS)
+    assert (whole.text, whole.finish_reason) == ("", "tool_calls")
+
+
+def test_logprobs_of_the_text_join_to_it_with_a_stop_string(quick_chat_folder):
+    with InferenceEngine(quick_chat_folder, device="cpu") as engine:
+        options = {"regex": "Paris is 東京 lovely", "stop": ["x", "vel"], "logprobs": 1}
+        stream = engine.chat_stream(QUESTION, **options)
+        streamed = [token for event in stream.events() for token in event.text_logprobs]
+        whole = stream.completion
+    assert (whole.text, whole.stop_string) == ("Paris is 東京 lo", "vel")
+    assert streamed == whole.text_logprobs
+    assert b"".join(token.bytes for token in streamed).decode() == whole.text
+    assert [token.logprob for token in streamed] == whole.logprobs
+
+
+class Answer(pydantic.BaseModel):
+    n: int = pydantic.Field(ge=7, le=7)
+
+
+@pytest.mark.parametrize(
+    ("options", "answer"), [({"json_schema": Answer}, '{"n": 7}'), ({"regex": " a\n"}, " a\n")]
+)
+def test_a_constraint_binds_after_the_reasoning(scripted, options, answer):
+    engine = scripted("add {up}</think>" + answer.replace("7", "8"), template="<think>")
+    reply = engine.chat(QUESTION, **options)
+    assert (reply.reasoning, reply.text, reply.finish_reason) == ("add {up}", answer, "stop")
+
+
+@pytest.mark.parametrize("family", ["hermes", "hermes without tokens"])
+def test_with_tools_and_a_schema_the_reply_is_a_call_or_an_answer(scripted, family):
+    options = {"tools": TOOLS, "json_schema": {"properties": {"a": {"type": "string"}}}}
+    assert scripted(CALL, family).chat(QUESTION, **options).finish_reason == "tool_calls"
+    answer = json.dumps({"a": "<tool_call>{'name': 'weather'}"})
+    reply = scripted(answer, "hermes without tokens").chat(QUESTION, **options)
+    assert (reply.text, reply.tool_calls) == (answer, [])
+
+
+def test_a_strict_tool_binds_once_its_call_opens(scripted):
+    engine = scripted("So.\n" + CALL.replace('"c"', '"k"'))
+    assert engine.chat(QUESTION, tools=TOOLS).tool_calls[0].arguments == {"unit": "k"}
+    reply = engine.chat(QUESTION, tools=[WEATHER | {"strict": True}])
+    assert (reply.text, reply.tool_calls[0].arguments) == ("So.", {"unit": "c"})
+
+
+def test_a_list_of_conversations_gives_a_list(quick_chat_folder):
+    other = [{"role": "user", "content": "And of Italy?"}]
+    with InferenceEngine(quick_chat_folder, device="cpu") as engine:
+        params = [SamplingParams(n=2, seed=1), SamplingParams(regex="yes|no")]
+        (_, second), third = engine.chat([QUESTION, other], params=params, max_tokens=3)
+        assert second.text == engine.chat(QUESTION, temperature=1, seed=2, max_tokens=3).text
+        assert (third.text in ("yes", "no"), third.prompt_tokens) == (
+            True,
+            len(engine.chat_prompt(other)),
+        )
+        with pytest.raises(ValueError, match="conversation 1: messages is empty"):
+            engine.chat([QUESTION, []])
+
+
+def test_min_tokens_and_stop_token_ids(scripted):
+    engine = scripted("abc")
+    assert engine.chat(QUESTION, stop_token_ids=engine.tokenize("c")).text == "ab"
+    assert len(engine.chat(QUESTION, min_tokens=5, max_tokens=5).token_ids) == 5
+
+
+@pytest.mark.parametrize(
+    ("start", "expected"), [("A", ("", " B</think>C")), ("<think>", ("B", "C"))]
+)
+def test_a_continued_message_goes_on_as_what_it_was(scripted, start, expected):
+    engine = scripted(" B</think>C", template="{{ messages[-1].content }}<|eot|>")
+    reply = engine.chat(
+        [*QUESTION, {"role": "assistant", "content": start}], continue_final_message=True
     )
-    assert result.returncode == 0, result.stderr
-
-    expected = ""
-    with InferenceEngine(smollm2_folder, precision="int8") as engine:
-        for questions in (lines[0:3:2], lines[4:5]):
-            messages = [{"role": "system", "content": "Be brief."}]
-            for question in questions:
-                messages.append({"role": "user", "content": question})
-                reply = engine.chat(messages, max_tokens=12).text
-                messages.append({"role": "assistant", "content": reply})
-                expected += reply + "\n"
-    assert result.stdout == expected
+    assert (reply.reasoning, reply.text) == expected
 
 
-def test_a_base_model_is_pointed_to_generate(gpt2_folder):
-    result = subprocess.run([*COMMAND, gpt2_folder], input="", capture_output=True, text=True)
-    assert result.returncode == 1
-    assert "warpfuse generate" in result.stderr
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_terminal_has_line_editing_and_ctrl_c_stops_only_the_reply(smollm2_folder):
-    flags = ["--device", "cpu", "--regex", "(la ){1500}", "--max-context", "2000"]
-    child, terminal = pty.fork()
-    if child == 0:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        os.execve(COMMAND[0], [*COMMAND, smollm2_folder, *flags], os.environ | {"TERM": "xterm"})
-
-    def read_until(wanted):
-        seen = b""
-        while wanted not in seen:
-            assert select.select([terminal], [], [], 60)[0], seen
-            seen += os.read(terminal, 4096)
-        return seen
-
-    try:
-        read_until(b"> ")
-        os.write(terminal, b"Sing\r")
-        read_until(b"la la ")
-        os.write(terminal, b"\x03")
-        assert read_until(b"> ").count(b"la") < 500
-        os.write(terminal, b"exit\x01/\r")  # Ctrl-A goes to the start of the line
-        with pytest.raises(OSError, match="Input/output"):  # the program has left
-            read_until(b"la la ")
-        assert os.waitpid(child, 0)[1] == 0
-    except BaseException:
-        os.kill(child, signal.SIGKILL)
-        raise
-    finally:
-        os.close(terminal)
+def test_generate_on_a_chat_model_points_to_chat_once(scripted):
+    engine = scripted("a")
+    with pytest.warns(UserWarning, match="this is a chat model"):
+        engine.generate("Q")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        engine.generate("Q")
+        scripted("a").generate("<|turn|>")

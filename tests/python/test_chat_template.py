@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from functools import partial
 from itertools import pairwise
 
 import jinja2
@@ -27,8 +28,9 @@ CALL = {"type": "function", "function": {"name": "weather", "arguments": {"a": "
 MESSAGES = [
     {"role": "system", "content": "  Be brief. "},
     {"role": "user", "content": "Is {{ 1 < 2 }} in 東京?\r\n"},
-    {"role": "assistant", "content": "<think>Hm.</think>Wait.", "tool_calls": [CALL]},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
     {"role": "tool", "content": "Rain"},
+    {"role": "assistant", "content": "<think>Hm.</think>Wait."},
     {"role": "user", "content": ""},
 ]
 
@@ -58,8 +60,6 @@ TEMPLATES = {
     "{% macro year() %}{{ strftime_now('%y') }}{{ pad_token }}{% endmacro %}{{ year() }}",
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:this model's chat template does not show")
-
 
 @pytest.fixture
 def folder(quick_chat_folder, tmp_path):
@@ -74,11 +74,11 @@ def prompt_of(folder, template, messages=MESSAGES, **options):
         return ids, engine.detokenize(ids, skip_special_tokens=False)
 
 
-def expect_like_transformers(folder, template=None, tools=None, **variables):
-    ids, text = prompt_of(folder, template, tools=tools, template_kwargs=variables)
+def expect_like_transformers(folder, template=None, tools=None, messages=MESSAGES, **variables):
+    ids, text = prompt_of(folder, template, messages, tools=tools, template_kwargs=variables)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     options = {"tools": tools, "add_generation_prompt": True} | variables
-    assert text == tokenizer.apply_chat_template(MESSAGES, tokenize=False, **options)
+    assert text == tokenizer.apply_chat_template(messages, tokenize=False, **options)
     # The classes of transformers 5 replace the file's own pre-tokenizer.
     from_file = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert ids == from_file.encode(text, add_special_tokens=False).ids
@@ -86,13 +86,27 @@ def expect_like_transformers(folder, template=None, tools=None, **variables):
 
 
 def test_a_real_template_renders_as_in_transformers(folder):
-    assert expect_like_transformers(folder).endswith("<|im_start|>assistant\n")
-    assert expect_like_transformers(folder, add_generation_prompt=False).endswith("<|im_end|>\n")
+    like = partial(expect_like_transformers, folder, messages=MESSAGES[:2])
+    assert like().endswith("<|im_start|>assistant\n")
+    assert like(add_generation_prompt=False).endswith("<|im_end|>\n")
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_jinja_features_render_as_in_transformers(folder, name):
-    expect_like_transformers(folder, TEMPLATES[name], tools=[WEATHER], mood="calm")
+    takes_tools = "{% if tools and messages[0].tool_calls %}{% endif %}"
+    expect_like_transformers(folder, takes_tools + TEMPLATES[name], tools=[WEATHER], mood="calm")
+
+
+def test_null_fields_and_the_names_of_reasoning_are_as_in_transformers(folder):
+    template = "{% for m in messages %}{{ m | dictsort }}{{ m.tool_calls }}{% endfor %}"
+    nulls = dict.fromkeys(["content", "tool_calls", "refusal", "audio", "reasoning_content"])
+    fields = [
+        {"tool_calls": [CALL]},
+        {"content": "A", "reasoning": "R"},
+        {"content": "B", "thinking": "T"},
+    ]
+    replies = [{"role": "assistant", **nulls, **each} for each in fields]
+    expect_like_transformers(folder, template, messages=[MESSAGES[1], *replies])
 
 
 def test_named_templates_are_chosen_by_tools_and_files_win(folder):
@@ -323,24 +337,9 @@ def test_a_model_without_a_template_is_pointed_to_generate(folder):
         prompt_of(folder, None)
 
 
-def test_tools_that_the_template_ignores_are_warned_of(folder):
-    with pytest.warns(RuntimeWarning, match="does not show it the tools"):
-        prompt_of(folder, None, tools=[WEATHER])
-
-
-@pytest.mark.parametrize(
-    ("messages", "options", "error", "message"),
-    [
-        ("Hello", {}, TypeError, "messages must be a list like"),
-        ([], {}, ValueError, "empty"),
-        ([{"content": "a"}], {}, TypeError, "role"),
-        ([{"role": "user", "text": "a"}], {}, ValueError, "content"),
-        ([{"role": "user", "content": b"a"}], {}, TypeError, "each value in messages"),
-        ([{"role": "user", "content": "\ud800"}], {}, ValueError, "surrogate"),
-        (MESSAGES, {"tools": [print]}, TypeError, "tools"),
-        (MESSAGES, {"template_kwargs": {"continue_final_message": True}}, ValueError, "cannot set"),
-    ],
-)
-def test_bad_conversations_are_refused(quick_chat_folder, messages, options, error, message):
-    with pytest.raises(error, match=message):
-        prompt_of(quick_chat_folder, None, messages, **options)
+def test_a_template_may_be_given_or_kept_with_the_processor(folder):
+    edit_json(folder / "tokenizer_config.json", drop=["chat_template"])
+    (folder / "chat_template.json").write_text('{"chat_template": "Kept"}')
+    assert prompt_of(folder, None)[1] == "Kept"
+    with InferenceEngine(folder, device="cpu", chat_template="Given") as engine:
+        assert engine.chat_prompt(MESSAGES) == engine.tokenize("Given")

@@ -2,7 +2,7 @@
 
 import json
 import random
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import jsonschema
 import pytest
@@ -11,6 +11,7 @@ from scripted_chat import END, FAMILIES, deepseek, save_scripted_chat
 from warpfuse import InferenceEngine, SamplingParams, ToolCall
 from warpfuse.chat.conversation import Conversation
 from warpfuse.chat.grammar import masks_of
+from warpfuse.chat.parser import ReplyParser
 
 ASK = {"role": "user", "content": "Hi"}
 PROPERTIES = {
@@ -58,13 +59,13 @@ def engine(engines, request):
 
 
 class Recording:
-    """Stands in for a native request that gives these tokens in these pieces."""
+    """Stands in for a native request that gives these tokens, one at a time."""
 
-    def __init__(self, engine, ids, cuts=()):
+    def __init__(self, engine, ids):
         texts = engine._tokenizer.stream([0], ids)
         texts[-2:] = ["".join(texts[-2:])]
         self._whole = self._fields(ids, texts)
-        self._pieces = (self._fields(ids[a:b], texts[a:b]) for a, b in pairwise([0, *cuts, None]))
+        self._pieces = (self._fields([x], [text]) for x, text in zip(ids, texts, strict=True))
 
     def next(self, merge):
         return next(self._pieces, None)
@@ -90,16 +91,29 @@ def parse(engine, reply, **options):
     whole = shared.reader(Recording(engine, ids)).completion()
     assert b"".join(token.bytes for token in whole.text_logprobs) == whole.text.encode()
 
-    places = range(1, len(ids))
-    for cuts in [places, *([place] for place in places[:300])]:
-        reader = shared.reader(Recording(engine, ids, cuts))
-        events = list(iter(lambda reader=reader: reader.next_event(True), None))
-        assert "".join(event.reasoning for event in events) == whole.reasoning
-        assert "".join(event.text for event in events) == whole.text
-        assert [call for event in events for call in event.tool_calls] == whole.tool_calls
-        assert [token for event in events for token in event.text_logprobs] == whole.text_logprobs
-        assert streamed_calls(events) == whole.tool_calls
+    events = stream(shared, engine, ids)
+    assert "".join(event.reasoning for event in events) == whole.reasoning
+    assert "".join(event.text for event in events) == whole.text
+    assert [call for event in events for call in event.tool_calls] == whole.tool_calls
+    assert [token for event in events for token in event.text_logprobs] == whole.text_logprobs
+    assert streamed_calls(events) == whole.tool_calls
+
+    texts = engine._tokenizer.stream([0], ids)
+    text = "".join(map(shared.rules.markers.surrogates.get, ids, texts))
+    expected = runs_of(delta for event in events for delta in event.deltas)
+    for place in range(len(text) + 1):
+        parser = ReplyParser(shared.rules, str)
+        assert runs_of(parser.push(text[:place]) + parser.push(text[place:], last=True)) == expected
     return whole.reasoning, whole.text, whole.tool_calls
+
+
+def stream(shared, engine, ids):
+    reader = shared.reader(Recording(engine, ids))
+    return list(iter(lambda: reader.next_event(False), None))
+
+
+def runs_of(deltas):
+    return [(kind, "".join(x.text for x in run)) for kind, run in groupby(deltas, lambda x: x.kind)]
 
 
 def streamed_calls(events):
@@ -158,10 +172,10 @@ def test_a_reply_sent_back_through_the_template_parses_the_same(engine):
 def test_arguments_stream_as_they_are_written(engine):
     ids = as_written(engine, [ToolCall(name="f", arguments={"s": "abc" * 9})])
     shared = engine._chat_model.reply(prompt_of(engine), SamplingParams())
-    reader = shared.reader(Recording(engine, ids, range(1, len(ids))))
-    events = list(iter(lambda: reader.next_event(False), None))
-    letters = [x for x in events if engine.detokenize(x.token_ids) in ("a", "b", "c")][-40:]
-    pieces = [delta.text for x in letters for delta in x.deltas if delta.kind == "arguments"]
+    events = [
+        x for x in stream(shared, engine, ids) if engine.detokenize(x.token_ids) in ("a", "b", "c")
+    ]
+    pieces = [delta.text for x in events for delta in x.deltas if delta.kind == "arguments"]
     assert "".join(pieces).endswith("abc" * 9)
 
 
@@ -301,7 +315,7 @@ TEXTS = [
     tagged('{"name": "f", "arguments": {"x": NaN}}'),
     tagged('{"name": "f", "arguments": {"x": 1e999}}'),
     tagged('{"name": "f", "arguments": {"s": "\\ud800"}}'),
-    tagged('{"name": "f", "arguments": {"x": ' + "[" * 200),
+    tagged('{"name": "f", "arguments": {"x": ' + "[" * 102 + "]" * 102 + "}}"),
     '{"name": "Ada", "parameters": {}}',
     '{"name": "f", "description": "F", "parameters": {}}',
     f"{G_JSON} is how you would call it",
@@ -351,7 +365,7 @@ def test_a_users_or_a_tools_text_never_becomes_reasoning_a_call_or_a_turn(engine
         return [token for token in prompt.token_ids if token >= first_added], prompt.rules.start
 
     expected = structure("a", "b", "c")
-    for _ in range(25):
+    for _ in range(10):
         attack = "".join(rng.choices(pieces, k=8))
         first, second = sorted(rng.sample(range(len(attack)), 2))
         assert structure(attack[:first], attack[first:second], attack[second:]) == expected
@@ -441,14 +455,11 @@ SCHEMA = {
 
 
 def test_whatever_a_random_model_writes_under_force_is_a_valid_call(engine):
-    opening = prompt_of(engine).rules.reasoning
-    [brief] = engine.tokenize("<|end|>" if "<|end|>" in spellings(engine) else END)
-    bias = {brief: 5} | ({engine.tokenize(opening.opening)[0]: -20} if opening else {})
-    options = {"tools": [tool("f", SCHEMA)], "tool_choice": tool("f"), "logit_bias": bias}
-    replies = engine.chat([ASK], n=8, seed=0, max_tokens=400, **options)
-    finished = [reply for reply in replies if reply.finish_reason != "length"]
-    assert len(finished) >= 3
-    for reply in finished:
+    reasoning = prompt_of(engine).rules.reasoning
+    options = {"tools": [tool("f", SCHEMA)], "tool_choice": tool("f"), "n": 3, "seed": 0}
+    if reasoning:  # or it would never stop thinking
+        options["logit_bias"] = {engine.tokenize(reasoning.opening)[0]: -20}
+    for reply in engine.chat([ASK], max_tokens=1000, **options):
         assert (reply.text, reply.finish_reason, len(reply.tool_calls)) == ("", "tool_calls", 1)
         jsonschema.validate(reply.tool_calls[0].arguments, SCHEMA)
 

@@ -46,7 +46,11 @@ def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
         "tool_use": read_text(folder / "additional_chat_templates" / "tool_use.jinja"),
     }
     if any(files.values()):
-        return {name: source for name, source in files.items() if source}
+        return {key: source for key, source in files.items() if source}
+    name = "tokenizer_config.json"
+    if not config.get("chat_template"):  # a multimodal model may keep it with its processor
+        name = "chat_template.json"
+        config = read_object(folder / name)
     match config.get("chat_template"):
         case None | "":
             return {}
@@ -55,7 +59,7 @@ def _read_sources(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
         case list(entries) if all(map(_is_named_template, entries)):
             return {entry["name"]: entry["template"] for entry in entries}
     raise ModelError(
-        f"chat_template in {folder / 'tokenizer_config.json'} must be a string, or a list of "
+        f"chat_template in {folder / name} must be a string, or a list of "
         "objects with a name and a template"
     )
 

@@ -4,10 +4,9 @@ Each takes the messages and gives new ones. template_fit.py decides which a temp
 """
 
 import re
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable
 from itertools import takewhile
-from typing import Any
 
 from warpfuse.chat.conversation import REASONING_FIELDS, Json, function_of
 from warpfuse.chat.formats.base import Format
@@ -66,24 +65,28 @@ def arguments_as_objects(messages: Messages) -> Messages:
     return _map_arguments(messages, _as_object)
 
 
-def content_of_calls(messages: Messages, content: str | None) -> Messages:
-    """For the messages that have calls and no text."""
-    return [
-        {**x, "content": content} if _calls(x) and not x.get("content") else x for x in messages
-    ]
+def empty_content(messages: Messages) -> Messages:
+    return [{"content": "", **message} for message in messages]
+
+
+def null_content(messages: Messages) -> Messages:
+    return [{**x, "content": None} if _calls(x) and not x.get("content") else x for x in messages]
 
 
 def calls_in_content(messages: Messages, format: Format, only_with_text: bool) -> Messages:
+    def call_of(given: Json) -> ToolCall:
+        function = function_of(given)
+        arguments = _as_object(function.get("arguments", {}))
+        return ToolCall(name=function.get("name", ""), arguments=arguments)
+
     def restated(message: Json) -> Json:
         if not _calls(message) or (only_with_text and not message.get("content")):
             return message
-        functions = [function_of(call) for call in _calls(message)]
-        calls = [
-            ToolCall(name=x.get("name", ""), arguments=_as_object(x.get("arguments", {})))
-            for x in functions
-        ]
-        text = _join(message.get("content"), format.write_calls(calls))
-        return {**_without(message, "tool_calls"), "content": text}
+        written = format.write_calls(list(map(call_of, _calls(message))))
+        return {
+            **_without(message, "tool_calls"),
+            "content": _join(message.get("content"), written),
+        }
 
     return [restated(message) for message in messages]
 
@@ -111,24 +114,23 @@ def reasoning_as_a_part(messages: Messages) -> Messages:
 
 def one_call_a_turn(messages: Messages) -> Messages:
     """Each call is followed by its own result."""
-
-    def turns(message: Json, results: Messages) -> Iterator[Json]:
-        for call in _calls(message):
-            yield {**message, "tool_calls": [call]}
-            message = {"role": message["role"], "content": ""}
-            own = (x for x in results if x.get("tool_call_id") in (call.get("id"), None))
-            if result := next(own, None):
-                results.remove(result)
-                yield result
-        yield from results
-
     changed: Messages = []
-    while len(messages) > (done := _next_with_calls(messages)):
-        results = list(takewhile(lambda x: x["role"] == "tool", messages[done + 1 :]))
-        skipped = done + 1 + len(results)
-        changed += [*messages[:done], *turns(messages[done], results)]
-        messages = messages[skipped:]
-    return changed + messages
+    moved: set[int] = set()
+    for index, message in enumerate(messages):
+        if len(_calls(message)) < 2:
+            changed += [] if index in moved else [message]
+            continue
+        results: dict[str, deque[int]] = defaultdict(deque)
+        later = range(index + 1, len(messages))
+        for place in takewhile(lambda place: messages[place]["role"] == "tool", later):
+            results[str(messages[place].get("tool_call_id"))].append(place)
+        for call in _calls(message):
+            changed.append({**message, "tool_calls": [call]})
+            message = {"role": message["role"], "content": ""}
+            if own := results[str(call.get("id"))] or results[str(None)]:
+                moved.add(own[0])
+                changed.append(messages[own.popleft()])
+    return changed
 
 
 def results_from_the_user(messages: Messages) -> Messages:
@@ -158,24 +160,24 @@ def reply_after_results(messages: Messages) -> Messages:
 def one_system_message(messages: Messages) -> Messages:
     """A later one becomes the user's, so that the prompt before it stays as it was."""
     leading = list(takewhile(lambda message: message["role"] == "system", messages))
-    return merged_turns(leading, "system") + no_system_message(messages[len(leading) :])
+    return _merged(leading, "system") + no_system_message(messages[len(leading) :])
 
 
 def no_system_message(messages: Messages) -> Messages:
     return [{**x, "role": "user"} if x["role"] == "system" else x for x in messages]
 
 
-def merged_turns(messages: Messages, *roles: str) -> Messages:
-    """Joins neighbours that have the same one of these roles."""
-    changed: Messages = []
-    for message in messages:
-        last = changed[-1] if changed else {}
-        if message["role"] in roles and message["role"] == last.get("role") and not _calls(last):
-            text = _join(last.get("content"), message.get("content"))
-            changed[-1] = {**last, **message, "content": text}
-        else:
-            changed.append(message)
-    return changed
+def no_system_message_before_a_result(messages: Messages) -> Messages:
+    """Mistral's older templates show it only if the user spoke last."""
+    return no_system_message(messages) if messages[-1]["role"] == "tool" else messages
+
+
+def merged_questions(messages: Messages) -> Messages:
+    return _merged(messages, "user")
+
+
+def merged_replies(messages: Messages) -> Messages:
+    return _merged(messages, "assistant")
 
 
 def tools_in_system_text(messages: Messages, tools: list[Json], format: Format) -> Messages:
@@ -198,6 +200,22 @@ def tools_in_system_field(messages: Messages, tools: list[Json]) -> Messages:
     return [{"tools": to_json([function_of(tool) for tool in tools]), **system}, *rest]
 
 
+def _merged(messages: Messages, role: str) -> Messages:
+    """Joins the neighbours that have this role. A message with calls ends its run."""
+    runs: list[Messages] = []
+    for message in messages:
+        if runs and message["role"] == role == runs[-1][-1]["role"] and not _calls(runs[-1][-1]):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [
+        {**run[0], **run[-1], "content": _join(*(x.get("content") for x in run))}
+        if run[1:]
+        else run[0]
+        for run in runs
+    ]
+
+
 def _with_system(messages: Messages) -> Messages:
     has_one = messages[0]["role"] == "system"
     return messages if has_one else [{"role": "system", "content": ""}, *messages]
@@ -207,11 +225,7 @@ def _calls(message: Json) -> list[Json]:
     return message.get("tool_calls") or []
 
 
-def _next_with_calls(messages: Messages) -> int:
-    return next((i for i, x in enumerate(messages) if len(_calls(x)) > 1), len(messages))
-
-
-def _map_arguments(messages: Messages, change: Any) -> Messages:
+def _map_arguments(messages: Messages, change: Callable[[object], object]) -> Messages:
     def restated(call: Json) -> Json:
         if "arguments" not in (function := function_of(call)) or function is call:
             return call

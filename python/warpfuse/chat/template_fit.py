@@ -40,6 +40,8 @@ def _calling(*ids: str, arguments: object = None, **fields: str) -> Messages:
 _ASK, _ASK_AGAIN = _say("user", "Hi"), _say("user", "sample_question")
 _SYSTEM, _REPLY = _say("system", "sample_rule"), _say("assistant", "sample_reply")
 _ID, _OTHER_ID = "a00000001", "a00000002"
+_LATE_SYSTEM = _say("system", "sample_reminder")
+_RESULT = {**_say("tool", "sample_result"), "tool_call_id": _ID, "name": "f"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
 _FUNCTION = {"name": "f", "description": "F", "parameters": {**_PARAMETERS, "required": ["x"]}}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
@@ -60,9 +62,7 @@ class TemplateFit:
             changed = rewrite(messages)
             if changed != messages and (sample is None or self._needs(rewrite, sample)):
                 messages = changed
-        if any("tool_calls" in message for message in messages):
-            messages = self._shape(messages)
-        return {**given, "messages": messages, "tools": tools}
+        return {**given, "messages": self._shaped(messages), "tools": tools}
 
     def effort_variables(self, effort: str) -> Json:
         """A level that the template refuses becomes the nearest that it takes."""
@@ -84,32 +84,27 @@ class TemplateFit:
     @cached_property
     def _rewrites(self) -> list[tuple[Rewrite, Messages | None]]:
         """In order, each with its sample. One without a sample is always needed."""
+        template = self._template
         in_content = partial(rewrites.calls_in_content, format=self._format)
-        merged = rewrites.merged_turns
-        result = [_ASK, _REPLY, _say("tool", "sample_result")]
-        # A template with no tools may still write any role's name, which its model never saw.
-        knows_results = self._template.reads("tools") or self._template.mentions("tool")
-        system = [
-            (
-                rewrites.one_system_message,
-                [_SYSTEM, _ASK, _REPLY, _say("system", "sample_2"), _ASK],
-            ),
-            (rewrites.no_system_message, [_SYSTEM]),
+        turns: list[tuple[Rewrite, Messages | None]] = [
+            (rewrites.one_system_message, [_SYSTEM, _ASK, _REPLY, _LATE_SYSTEM, _ASK]),
+            (rewrites.no_system_message, [_SYSTEM, _ASK]),
+            (rewrites.merged_questions, [_ASK, _ASK_AGAIN]),
+            (rewrites.merged_replies, [_ASK, _say("assistant", "sample_start"), _REPLY, _ASK]),
         ]
-        turns = [
-            (lambda x: merged(x, "user"), [_ASK, _ASK_AGAIN]),
-            (lambda x: merged(x, "assistant"), [_ASK, _say("assistant", "sample_2"), _REPLY, _ASK]),
-        ]
-        if not self._template.mentions("tool_calls"):
+        if not template.mentions("tool_calls"):
+            # One with no tools may still write any role's name, though its model never saw it.
+            has_tools = template.reads("tools") or template.mentions("tool")
             return [
                 (partial(in_content, only_with_text=False), None),
-                (rewrites.results_from_the_user, result if knows_results else None),
-                *system,
+                (rewrites.results_from_the_user, [_ASK, _REPLY, _RESULT] if has_tools else None),
                 *turns,
             ]
         thought = {"thinking": "sample_thought", "reasoning_content": "sample_thought"}
+        thought_parts = [(rewrites.reasoning_as_a_part, _calling(_ID, **thought))]
         return [
-            *system,
+            (rewrites.results_from_the_user, [*_calling(_ID)[:-1], _RESULT]),
+            (rewrites.no_system_message_before_a_result, [_SYSTEM, *_calling(_ID)]),
             *turns,
             (rewrites.short_ids, _calling("call_of_another_length")),
             (rewrites.arguments_as_objects, _calling(_ID, arguments='{"sample_x')),
@@ -117,17 +112,14 @@ class TemplateFit:
             (rewrites.reply_after_results, [*_calling(_ID), _ASK_AGAIN]),
             (partial(in_content, only_with_text=True), _calling(_ID, content="So")),
             (rewrites.text_of_calls_as_reasoning, _calling(_ID, content="So", **thought)),
-            (rewrites.reasoning_as_a_part, _calling(_ID, **thought)),
+            *(thought_parts if template.mentions("THINK") else []),  # any other would print them
         ]
 
     @cached_property
     def _shape(self) -> Rewrite:
         """What the template wants as the arguments of a call, and as the content beside it."""
         arguments: list[Rewrite] = [list, rewrites.arguments_as_text]
-        contents: list[Rewrite] = [
-            list,
-            *(partial(rewrites.content_of_calls, content=x) for x in ("", None)),
-        ]
+        contents: list[Rewrite] = [list, rewrites.empty_content, rewrites.null_content]
         for first, second in product(arguments, contents):
             if self._shows(second(first(_calling(_ID)))):
                 return lambda messages: second(first(messages))
@@ -135,16 +127,16 @@ class TemplateFit:
 
     def _needs(self, rewrite: Rewrite, sample: Messages) -> bool:
         def shows(messages: Messages) -> bool:
-            has_calls = any("tool_calls" in message for message in messages)
-            return self._shows(self._shape(messages) if has_calls else messages)
+            return self._shows(self._shaped(messages))
 
         if rewrite not in self._needed:
             changed = rewrite(sample)
-            helps = not shows(sample) and (
-                shows(changed) or shows(rewrites.merged_turns(changed, "user"))
-            )
-            self._needed[rewrite] = helps
+            options = [changed, rewrites.merged_questions(changed)]
+            self._needed[rewrite] = not shows(sample) and any(map(shows, options))
         return self._needed[rewrite]
+
+    def _shaped(self, messages: Messages) -> Messages:
+        return self._shape(messages) if _has_calls(messages) else messages
 
     def _with_tools(self, messages: Messages, tools: list[Json]) -> Messages:
         if self._has_field_for_tools:
@@ -156,24 +148,25 @@ class TemplateFit:
         return self._shows([{**_SYSTEM, "tools": "sample_tools"}, _ASK])
 
     def _fit_tools(self, tools: list[Json]) -> list[Json]:
-        for fix, sample in (
-            (_nested, _FUNCTION),
-            (_complete, {"type": "function", "function": {"name": "f"}}),
-        ):
-            if (changed := list(map(fix, tools))) != tools:
-                if fix not in self._needed:
-                    works = [self._shows([_ASK], [x]) for x in (sample, fix(sample))]
-                    self._needed[fix] = works == [False, True]
-                tools = changed if self._needed[fix] else tools
+        for fix, sample in ((_nested, _FUNCTION), (_complete, _nested({"name": "f"}))):
+            changed = list(map(fix, tools))
+            if changed != tools and fix not in self._needed:
+                works = [self._shows([_ASK], [tool]) for tool in (sample, fix(sample))]
+                self._needed[fix] = works == [False, True]
+            tools = changed if self._needed.get(fix) else tools
         return tools
 
     def _shows(self, messages: Messages, tools: Sequence[Json] = (), **variables: object) -> bool:
-        has_calls = any("tool_calls" in message for message in messages)
-        given = {"messages": messages, "tools": list(tools) or (_TOOLS if has_calls else None)}
+        shown = list(tools) or (_TOOLS if _has_calls(messages) else None)
+        given = {"messages": messages, "tools": shown}
         with suppress(ValueError):
             text = self._template.render({**given, **variables}, datetime.now())
             return all(word in text for word in _WORD.findall(str(messages)))
         return False
+
+
+def _has_calls(messages: Messages) -> bool:
+    return any("tool_calls" in message for message in messages)
 
 
 def _nested(tool: Json) -> Json:

@@ -51,7 +51,7 @@ class DeepSeek(Hermes):
             return super().rule_after(lark, opener)
         calls = (f"{quote(name + _FENCE)} {lark.json(x)}" for name, x in lark.parameters.items())
         call = lark.rule(f"{lark.literal(_HEAD)} {lark.either(calls)} {lark.literal(_TAIL)}")
-        return lark.calls(call, "\n") + " " + lark.literal(_CLOSER)
+        return lark.calls(call, "\n") + f" ({lark.literal(_CLOSER)})?"
 
     def write_calls(self, calls: Sequence[ToolCall]) -> str:
         written = (f"{_HEAD}{x.name}{_FENCE}{to_json(x.arguments)}{_TAIL}" for x in calls)

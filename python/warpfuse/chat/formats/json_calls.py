@@ -68,17 +68,19 @@ def read_arguments(reply: ReplyParser, name: str) -> Parse[None]:
     yield from read_items(reply, reply.write_arguments, "}")
 
 
-def rule(lark: Lark, key: str = "arguments") -> str:
+def rule(lark: Lark, key: str = "arguments", more: str = "") -> str:
+    """`more` may follow the arguments."""
+
     def call(name: str) -> str:
         start = quote(f'{{"name": {to_json(name)}, "{key}": ')
-        return f'{start} {lark.json(lark.parameters[name])} "}}"'
+        return f'{start} {lark.json(lark.parameters[name])} {more} "}}"'
 
     return lark.either(map(call, lark.parameters))
 
 
-def list_rule(lark: Lark) -> str:
+def list_rule(lark: Lark, more: str = "") -> str:
     """Without its opening bracket."""
-    return f'{lark.calls(rule(lark), ", ")} "]"'
+    return f'{lark.calls(rule(lark, more=more), ", ")} "]"'
 
 
 def bare_start(lark: Lark) -> str:
