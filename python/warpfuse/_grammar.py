@@ -41,6 +41,7 @@ class Grammar(NamedTuple):
     option: str  # the caller's, which its errors name
     source: str
     trial: str  # what a worker tries in its place, on a vocabulary of bytes
+    seconds: float = _MAX_SECONDS
 
 
 def grammar_of(option: str, source: str) -> Grammar:
@@ -57,10 +58,10 @@ def grammar_of(option: str, source: str) -> Grammar:
 
 def check_cost(grammar: Grammar) -> None:
     try:
-        _WORKERS.call(_MAX_SECONDS, partial(_try, grammar.trial))
+        _WORKERS.call(grammar.seconds, partial(_try, grammar.trial))
     except OverBudgetError:
         raise ValueError(
-            f"compiling it passes the limit of {_MAX_SECONDS} seconds, or of memory; simplify it"
+            f"compiling it passes the limit of {grammar.seconds} seconds, or of memory; simplify it"
         ) from None
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from scripted_chat import save_scripted_chat
+from scripted_chat import FAMILIES, save_scripted_chat
 from warpfuse import InferenceEngine, SamplingParams, ToolCall
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -46,7 +46,7 @@ def test_a_reply_is_that_of_transformers(smollm2_folder, device):
         )
 
         # Its template has no tools, and its tokenizer none of the markers.
-        called = engine.chat(QUESTION, tools=TOOLS, tool_choice=TOOLS[0])
+        called = engine.chat(QUESTION, tools=TOOLS, tool_choice="required")
         assert [call.arguments["unit"] in ("c", "f") for call in called.tool_calls] == [True]
 
 
@@ -134,6 +134,18 @@ def test_a_strict_tool_binds_once_its_call_opens(scripted):
     assert engine.chat(QUESTION, tools=TOOLS).tool_calls[0].arguments == {"unit": "k"}
     reply = engine.chat(QUESTION, tools=[WEATHER | {"strict": True}])
     assert (reply.text, reply.tool_calls[0].arguments) == ("So.", {"unit": "c"})
+
+
+def test_a_long_bare_string_stays_cheap_to_mask_in_a_real_vocabulary(quick_chat_folder):
+    text = {"type": "string", "minLength": 1000, "maxLength": 2000}
+    tools = [{"name": "f", "parameters": {"properties": {"s": text}, "required": ["s"]}}]
+    template = FAMILIES["qwen_xml"]._replace(thought="").template
+    with InferenceEngine(quick_chat_folder, device="cpu", chat_template=template) as engine:
+        stream = engine.chat_stream(QUESTION, tools=tools, tool_choice="required", max_tokens=50)
+        written = [
+            x.text for event in stream.events() for x in event.deltas if x.kind == "arguments"
+        ]
+    assert len("".join(written)) > 50
 
 
 def test_a_list_of_conversations_gives_a_list(quick_chat_folder):

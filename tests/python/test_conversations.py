@@ -115,6 +115,14 @@ FITS = {
         [ASK, calling("a", content="So", reasoning="Hm")],
         '[user:Q][assistant:Hm\n\nSo({"x": "a"})]',
     ),
+    "text after the results of its calls": (
+        "{% for m in messages %}{{ m.reasoning_content }}"
+        + CALLS
+        + "{{ m.content if not m.tool_calls }}{% endfor %}|"
+        "{% for m in messages if m.tool_calls %}{{ m.content }}{% endfor %}",
+        [ASK, calling("a", content="So"), result("a")],
+        'QSo({"x": "a"})A|',
+    ),
     "reasoning as a part": (
         template().replace(
             "{{ m.content }}",

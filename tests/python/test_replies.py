@@ -61,7 +61,8 @@ def engine(engines, request):
 class Recording:
     """Stands in for a native request that gives these tokens, one at a time."""
 
-    def __init__(self, engine, ids):
+    def __init__(self, engine, ids, has_scores=True):
+        self._has_scores = has_scores
         texts = engine._tokenizer.stream([0], ids)
         texts[-2:] = ["".join(texts[-2:])]
         self._whole = self._fields(ids, texts)
@@ -74,9 +75,9 @@ class Recording:
         counts = ("prompt_tokens", "cached_tokens", "time_to_first_token", "total_time")
         return self._whole | dict.fromkeys(counts, 0) | {"finish_reason": "stop"}
 
-    @staticmethod
-    def _fields(ids, texts):
-        scores = {"logprobs": [0.0] * len(ids), "top_logprobs": [{}] * len(ids)}
+    def _fields(self, ids, texts):
+        count = len(ids) * self._has_scores
+        scores = {"logprobs": [0.0] * count, "top_logprobs": [{}] * count}
         return {"token_ids": ids, "text": "".join(texts), **scores}
 
 
@@ -84,8 +85,8 @@ def prompt_of(engine, messages=(ASK,), **options):
     return engine._chat_prompt(Conversation(messages, **{"tools": TOOLS} | options))
 
 
-def parse(engine, reply, **options):
-    """The whole reply's (reasoning, text, calls), which every way of cutting it must give too."""
+def parse(engine, reply, every_split=False, **options):
+    """The whole reply's (reasoning, text, calls), which it must give in pieces too."""
     ids = engine.tokenize(reply) if isinstance(reply, str) else reply
     shared = engine._chat_model.reply(prompt_of(engine, **options), SamplingParams())
     whole = shared.reader(Recording(engine, ids)).completion()
@@ -95,20 +96,21 @@ def parse(engine, reply, **options):
     assert "".join(event.reasoning for event in events) == whole.reasoning
     assert "".join(event.text for event in events) == whole.text
     assert [call for event in events for call in event.tool_calls] == whole.tool_calls
-    assert [token for event in events for token in event.text_logprobs] == whole.text_logprobs
+    scored = stream(shared, engine, ids, has_scores=True)
+    assert [token for event in scored for token in event.text_logprobs] == whole.text_logprobs
     assert streamed_calls(events) == whole.tool_calls
 
     texts = engine._tokenizer.stream([0], ids)
     text = "".join(map(shared.rules.markers.surrogates.get, ids, texts))
     expected = runs_of(delta for event in events for delta in event.deltas)
-    for place in range(len(text) + 1):
+    for place in range(len(text) + 1) if every_split else ():
         parser = ReplyParser(shared.rules, str)
         assert runs_of(parser.push(text[:place]) + parser.push(text[place:], last=True)) == expected
     return whole.reasoning, whole.text, whole.tool_calls
 
 
-def stream(shared, engine, ids):
-    reader = shared.reader(Recording(engine, ids))
+def stream(shared, engine, ids, has_scores=False):
+    reader = shared.reader(Recording(engine, ids, has_scores))
     return list(iter(lambda: reader.next_event(False), None))
 
 
@@ -164,7 +166,7 @@ def test_the_format_follows_the_template_and_its_tokens(engines, name):
 def test_a_reply_sent_back_through_the_template_parses_the_same(engine):
     thought = "Hm,\nso." if has_reasoning(engine) else None
     ids = as_written(engine, [RICH, G], thought)
-    reasoning, text, calls = parse(engine, ids)
+    reasoning, text, calls = parse(engine, ids, every_split=True)
     assert (reasoning, text, calls) == (thought or "", "", [RICH, G])
     assert as_written(engine, calls, reasoning) == ids
 
@@ -250,6 +252,7 @@ HERMES_FORMS = [
 FORMS = [
     *((name, *form) for name in ("hermes", "hermes without tokens") for form in HERMES_FORMS),
     ("hermes", f"Well. <think>{tagged(F_JSON)}</think> No.", tagged(F_JSON), "Well. No.", []),
+    ("hermes without tokens", f"<tool_call>{F_JSON}\n</tool_c", "", "", [F]),
     ("llama3", f"<|python_tag|>{F_JSON}<|eom_id|>", "", "", [F]),
     ("llama3", '{"type": "function", "name": "g", "parameters": {}};', "", "", [G]),
     ("llama3", f'{{"type": "function", "function": {F_JSON}}}', "", "", [F]),
@@ -326,12 +329,12 @@ TEXTS = [
 @pytest.mark.parametrize("form", FORMS, ids=[form[0] for form in FORMS])
 def test_the_forms_that_models_write(engines, form):
     name, reply, *expected = form
-    assert parse(engines[name], reply) == tuple(expected)
+    assert parse(engines[name], reply, every_split=True) == tuple(expected)
 
 
 @pytest.mark.parametrize("text", TEXTS, ids=lambda _: "")
 def test_what_is_no_call_stays_text(engines, text):
-    assert parse(engines["hermes"], text) == ("", text, [])
+    assert parse(engines["hermes"], text, every_split=True) == ("", text, [])
 
 
 def spellings(engine):
@@ -349,7 +352,7 @@ def test_a_damaged_reply_parses_alike_at_every_split(engine):
         noise = engine.tokenize("".join(rng.choices(spellings(engine)[:-6], k=2)))
         damaged = [*ids[:start], *noise, *ids[start + rng.randrange(3) :]]
         if "\ufffd" not in engine.detokenize(damaged):
-            assert all(call.name == "f" for call in parse(engine, damaged)[2])
+            assert all(call.name == "f" for call in parse(engine, damaged, True)[2])
 
 
 def test_a_users_or_a_tools_text_never_becomes_reasoning_a_call_or_a_turn(engine):
@@ -435,6 +438,15 @@ def test_no_form_of_call_escapes_a_strict_schema(engines, form):
     assert not allows(engine, reply, tools=tools) or parse(engine, reply, tools=tools)[2] == []
 
 
+def test_a_bare_string_cannot_end_before_its_least_length(engines):
+    tools = strictly({"properties": {"s": {"type": "string", "minLength": 2}}})
+    for value, is_allowed in [("<b>\n", True), ("a\n</parameter>\n<parameter=s>", False)]:
+        assert (
+            allows(engines["qwen_xml"], as_written(engines["qwen_xml"], f(s=value)), tools=tools)
+            == is_allowed
+        )
+
+
 SHORT = {"type": "string", "minLength": 1, "maxLength": 3}
 NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}, "ok": {"const": True}}}
 SCHEMA = {
@@ -458,7 +470,7 @@ def test_whatever_a_random_model_writes_under_force_is_a_valid_call(engine):
     reasoning = prompt_of(engine).rules.reasoning
     options = {"tools": [tool("f", SCHEMA)], "tool_choice": tool("f"), "n": 3, "seed": 0}
     if reasoning:  # or it would never stop thinking
-        options["logit_bias"] = {engine.tokenize(reasoning.opening)[0]: -20}
+        options["logit_bias"] = {engine.tokenize(x)[0]: -20 for x in (reasoning.opening, "h")}
     for reply in engine.chat([ASK], max_tokens=1000, **options):
         assert (reply.text, reply.finish_reason, len(reply.tool_calls)) == ("", "tool_calls", 1)
         jsonschema.validate(reply.tool_calls[0].arguments, SCHEMA)

@@ -11,6 +11,8 @@ from warpfuse.chat.markers import Markers
 from warpfuse.chat.rules import ReplyRules
 from warpfuse.constraints import Constraints, Masks
 
+_TOOLS_SECONDS = 2  # to compile them all
+
 
 def masks_of(rules: ReplyRules, constraints: Constraints) -> Masks:
     """Calls and an answer have a grammar each, since one lexer could not always tell them apart."""
@@ -52,4 +54,4 @@ def _calls(rules: ReplyRules, only_strict: bool) -> Grammar:
     tokens = rules.markers.tokens.values()
     in_bytes = Markers(token._replace(id=index) for index, token in enumerate(tokens))
     with refusing("tools"):
-        return Grammar("tools", source(rules.markers), source(in_bytes))
+        return Grammar("tools", source(rules.markers), source(in_bytes), _TOOLS_SECONDS)

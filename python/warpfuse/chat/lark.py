@@ -14,6 +14,7 @@ from warpfuse.chat.markers import Markers
 from warpfuse.chat.schemas import Schema
 
 ANY_TEXT = "/(?s:.*)/"
+_MAX_CHARACTERS = 2_000_000
 
 
 class Lark:
@@ -25,6 +26,7 @@ class Lark:
         self.one_call = one_call
         self._names: dict[Hashable, str] = {}
         self._bodies: dict[str, str] = {}
+        self._size = 0
 
     def source(self, *start: str) -> str:
         rules = {"start": " ".join(start), **self._bodies}
@@ -36,6 +38,9 @@ class Lark:
         return self._names.setdefault(key, f"rule{len(self._names)}"), is_new
 
     def define(self, name: str, body: str) -> str:
+        self._size += 0 if name in self._bodies else len(body)
+        if self._size > _MAX_CHARACTERS:
+            raise ValueError(f"their grammar passes the limit of {_MAX_CHARACTERS} characters")
         self._bodies[name] = body
         return name
 
@@ -44,6 +49,12 @@ class Lark:
 
     def terminal(self, body: str) -> str:
         return self.define(self.declare(body)[0].upper(), body)
+
+    def shortest(self, terminal: str) -> str:
+        """Ends at its first match."""
+        name = self.declare(("lazy", terminal))[0]
+        self.define(f"{name}[lazy]", terminal)
+        return name
 
     def either(self, options: Iterable[str]) -> str:
         return self.rule(" | ".join(options))
@@ -57,7 +68,8 @@ class Lark:
     def json(self, schema: Any) -> str:
         if not isinstance(schema, dict):
             schema = {"allOf": [schema]}
-        layout = {**JSON_LAYOUT, **schema.get("x-guidance", {})}
+        own = schema.get("x-guidance", {})
+        layout = {**JSON_LAYOUT, **own} if isinstance(own, dict) else own
         return self.rule("%json " + json.dumps({**schema, "x-guidance": layout}, allow_nan=False))
 
     def calls(self, call: str, separator: str = "") -> str:
@@ -68,7 +80,7 @@ class Lark:
         """`start`, then `text` up to the first `end`, and that."""
         if self.markers.is_token(end):
             return f"{self.literal(start)} {self.terminal(text)}? {self.literal(end)}"
-        return self.terminal(f"{quote(start)} ({without(text, end)}) {quote(end)}")
+        return self.shortest(f"{quote(start)} ({text}) {quote(end)}")
 
     def any_text(self, *but: str) -> str:
         """Text that may hold the tokens of markers, but for some."""
@@ -80,8 +92,12 @@ def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def text_of_length(schema: Schema) -> str:
-    return f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
+def text_of_length(schema: Schema, start: str = ".") -> str:
+    """A part of a terminal. The characters that the schema requires must match `start`."""
+    least, most = schema.get("minLength", 0), schema.get("maxLength")
+    if not isinstance(least, int) or not isinstance(most, int | None) or least > (most or least):
+        raise ValueError("minLength and maxLength must be integers, and in that order")
+    return f"/(?s:{start}{{{least}}}.{{0,{'' if most is None else most - least}}})/"
 
 
 def without(text: str, *literals: str) -> str:

@@ -9,6 +9,7 @@ from warpfuse._arguments import as_text
 from warpfuse.chat.conversation import Conversation, Json
 from warpfuse.chat.files import TemplateFiles
 from warpfuse.chat.formats.choice import choose_format, choose_reasoning
+from warpfuse.chat.formats.hermes import Hermes
 from warpfuse.chat.guard import Guard, Ranges
 from warpfuse.chat.markers import Markers, Token
 from warpfuse.chat.rewrites import RESULT_TAGS
@@ -40,6 +41,8 @@ class Prompter:
         takes_tools = template.reads("tools") or template.mentions("tool_calls")
         format = self._format = choose_format(template.own_text, added, takes_tools)
         reasoning = self._reasoning = choose_reasoning(format, template.own_text, added)
+        # Such a model seldom stops after a call, so it would be forced into one after another.
+        self._is_new_to_calls = not takes_tools and type(format) is Hermes
         self._fit = TemplateFit(template, format)
 
         def tokens(*texts: str) -> list[Token]:
@@ -79,7 +82,7 @@ class Prompter:
             start=self._start(conversation, text, plain),
             tools=conversation.callable_tools,
             must_call=conversation.must_call,
-            one_call=conversation.one_call,
+            one_call=conversation.one_call or (conversation.must_call and self._is_new_to_calls),
         )
         return ChatPrompt(tokenize(text, plain), rules, self._stop_tokens)
 

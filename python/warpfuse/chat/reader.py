@@ -82,7 +82,8 @@ class _Decoder:
     def __init__(self, reply: Reply, call_id: Callable[[int], str]) -> None:
         self.parser = ReplyParser(reply.rules, call_id)
         self._reply = reply
-        self._context = list(reply.prompt[-_CONTEXT_TOKENS:])
+        self._context = deque(reply.prompt[-_CONTEXT_TOKENS:], _CONTEXT_TOKENS)
+        self._has_stop_strings = bool(reply.params["stop"])
         self._held: deque[_Token] = deque()
         self._released = ""  # the engine's text, from the first held token on
         self._starts: list[int] = []  # of the tokens in the parser's text
@@ -91,8 +92,15 @@ class _Decoder:
 
     def push(self, fields: Fields, last: bool) -> Fields:
         calls_before = len(self.parser.calls)
-        self._hold(fields)
-        deltas = self.parser.push("".join(self._release(last)), last=last)
+        ids = fields["token_ids"]
+        is_plain = not (last or self._has_stop_strings or fields["logprobs"])
+        if is_plain and self.parser.markers.surrogates.keys().isdisjoint(ids):
+            text = fields["text"]  # as for most events, it matters not which token wrote what
+        else:
+            self._hold(fields)
+            text = "".join(self._release(last))
+        self._context += ids
+        deltas = self.parser.push(text, last=last)
         return fields | {
             "deltas": deltas,
             "text": _text_of(deltas, "text", "broken_call"),
@@ -112,8 +120,7 @@ class _Decoder:
 
     def _hold(self, fields: Fields) -> None:
         ids = fields["token_ids"]
-        texts = self._reply.tokenizer.stream(self._context, ids)
-        self._context = (self._context + ids)[-_CONTEXT_TOKENS:]
+        texts = self._reply.tokenizer.stream(list(self._context), ids)
         scores = fields["logprobs"] or repeat(None), fields["top_logprobs"] or repeat({})
         self._held += map(_Token, ids, texts, *scores)
         self._released += fields["text"]
@@ -157,11 +164,8 @@ class _Decoder:
                 share += part.translate(span.spellings)
             is_marker = token.id in self.parser.markers.surrogates
             is_whole = share and len(share) >= len(token.text) and not is_marker
-            if data := self._bytes_of(token.id) if is_whole else share.encode():
+            if data := self._reply.token_bytes()[token.id] if is_whole else share.encode():
                 yield TextLogprob(data, token.logprob or 0.0, token.top_logprobs)
-
-    def _bytes_of(self, token: int) -> bytes:
-        return self._reply.token_bytes()[token]
 
 
 def _text_of(deltas: list[Delta], *kinds: str) -> str:

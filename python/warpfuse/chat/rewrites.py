@@ -91,14 +91,15 @@ def calls_in_content(messages: Messages, format: Format, only_with_text: bool) -
     return [restated(message) for message in messages]
 
 
-def text_of_calls_as_reasoning(messages: Messages) -> Messages:
-    def restated(message: Json) -> Json:
-        if not (_calls(message) and message.get("content") and message.get("reasoning_content")):
-            return message
-        reasoning = _join(message["reasoning_content"], message["content"])
-        return {**message, "content": "", "reasoning_content": reasoning, "thinking": reasoning}
+def text_joins_reasoning(messages: Messages) -> Messages:
+    """Beside calls, where gpt-oss takes only one of the two."""
+    return [_text_as_reasoning(x) if x.get("reasoning_content") else x for x in messages]
 
-    return [restated(message) for message in messages]
+
+def text_becomes_reasoning(messages: Messages) -> Messages:
+    """Beside the calls of this turn. Gemma 4 would put it after their results, and end the turn."""
+    start = max((i for i, x in enumerate(messages) if x["role"] == "user"), default=0)
+    return [*messages[:start], *map(_text_as_reasoning, messages[start:])]
 
 
 def reasoning_as_a_part(messages: Messages) -> Messages:
@@ -214,6 +215,13 @@ def _merged(messages: Messages, role: str) -> Messages:
         else run[0]
         for run in runs
     ]
+
+
+def _text_as_reasoning(message: Json) -> Json:
+    if not (_calls(message) and message.get("content")):
+        return message
+    reasoning = _join(message.get("reasoning_content"), message["content"])
+    return {**message, **dict.fromkeys(REASONING_FIELDS, reasoning), "content": ""}
 
 
 def _with_system(messages: Messages) -> Messages:

@@ -71,6 +71,16 @@ class Scanner:
             self.position = start
         return literal
 
+    def close(self, *literals: str) -> Parse[str]:
+        """As `accept`, but also takes the start of one if the text ends there."""
+        literal = yield from self.accept(*literals)
+        rest = (
+            self.text[self.position :].lstrip(" \t\r\n") if self.has_ended and not literal else ""
+        )
+        if rest and any(self.markers.mark(each).startswith(rest) for each in literals):
+            self.position = len(self.text)
+        return literal
+
     def expect(self, *literals: str) -> Parse[str]:
         if literal := (yield from self.accept(*literals)):
             return literal

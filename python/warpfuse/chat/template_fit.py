@@ -21,6 +21,7 @@ from warpfuse.chat.template import ChatTemplate
 Rewrite = Callable[[Messages], Messages]
 
 _WORD = re.compile(r"sample_\w+")  # what a sample's prompt must show
+_EARLY = "sample_early"  # and before any result
 
 
 def _say(role: str, text: str) -> Json:
@@ -111,7 +112,8 @@ class TemplateFit:
             (rewrites.one_call_a_turn, _calling(_ID, _OTHER_ID)),
             (rewrites.reply_after_results, [*_calling(_ID), _ASK_AGAIN]),
             (partial(in_content, only_with_text=True), _calling(_ID, content="So")),
-            (rewrites.text_of_calls_as_reasoning, _calling(_ID, content="So", **thought)),
+            (rewrites.text_joins_reasoning, _calling(_ID, content="So", **thought)),
+            (rewrites.text_becomes_reasoning, [*_calling(_ID, content=_EARLY)[:-1], _RESULT]),
             *(thought_parts if template.mentions("THINK") else []),  # any other would print them
         ]
 
@@ -161,7 +163,8 @@ class TemplateFit:
         given = {"messages": messages, "tools": shown}
         with suppress(ValueError):
             text = self._template.render({**given, **variables}, datetime.now())
-            return all(word in text for word in _WORD.findall(str(messages)))
+            is_late = _EARLY in text.partition(_RESULT["content"])[2]
+            return not is_late and all(word in text for word in _WORD.findall(str(messages)))
         return False
 
 

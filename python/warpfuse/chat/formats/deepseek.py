@@ -42,8 +42,8 @@ class DeepSeek(Hermes):
             yield from json_calls.read_arguments(reply, name)
             reply.end_call()
             yield from reply.accept("```")
-            yield from reply.accept(_END)
-            if (yield from reply.accept(_BEGIN, _CLOSER)) != _BEGIN:
+            yield from reply.close(_END)
+            if (yield from reply.close(_BEGIN, _CLOSER)) != _BEGIN:
                 return
 
     def rule_after(self, lark: Lark, opener: str) -> str:

@@ -25,4 +25,4 @@ class Hermes(Format):
 
     def rule_after(self, lark: Lark, opener: str) -> str:
         call = lark.rule(rf'"\n"? {json_calls.rule(lark)} "\n"? {lark.literal(CLOSER)}')
-        return lark.calls(call, "\n" + OPENER)
+        return lark.calls(call, "\n" + OPENER) + r' "\n"?'

@@ -41,7 +41,7 @@ def read(reply: ReplyParser, *closers: str, in_list: bool = False) -> Parse[None
             break
     if in_list:
         yield from reply.accept("]")
-    yield from reply.accept(*closers)
+    yield from reply.close(*closers)
 
 
 def read_bare(reply: ReplyParser) -> Parse[None]:

@@ -33,7 +33,7 @@ class Llama3(Format):
         yield from reply.expect(">")
         yield from json_calls.read_arguments(reply, name)
         reply.end_call()
-        yield from reply.accept("</function>")
+        yield from reply.close("</function>")
 
     def rule_after(self, lark: Lark, opener: str) -> str:
         if opener == _TAG:

@@ -19,7 +19,7 @@ from warpfuse.chat import schemas
 from warpfuse.chat.formats import json_calls
 from warpfuse.chat.formats.base import Format
 from warpfuse.chat.formats.hermes import CLOSER, OPENER
-from warpfuse.chat.lark import Lark, quote, text_of_length, without
+from warpfuse.chat.lark import Lark, quote, text_of_length
 from warpfuse.chat.parser import ReplyParser
 from warpfuse.chat.scanner import MalformedError, Parse, Scanner
 from warpfuse.chat.schemas import Schema
@@ -46,17 +46,15 @@ class QwenXml(Format):
         yield from reply.expect(">")
         reply.start_call(name)
         root = reply.rules.tools[name].parameters if name in reply.rules.tools else {}
-        unseen = _properties(root)
+        unseen, others = _properties(root), root.get("additionalProperties")
         separator = ""
         while (tag := (yield from reply.expect(*_AFTER_VALUE))) == _PARAMETER:
             key = (yield from reply.span(_KEY)).strip()
             yield from reply.take(">")
             reply.write_arguments(f"{separator}{to_json(key)}: ")
-            others = root.get("additionalProperties")
-            schema = unseen.pop(key, others)
-            if _is_json(
-                schema, root, reply.rules.binds(name), (yield from reply.sees('"', "{", "["))
-            ):
+            schema = unseen.pop(key, others if isinstance(others, dict) else None)
+            opening = yield from reply.sees('"', "{", "[")
+            if opening and _is_json(schema, root, opening, reply.rules.binds(name)):
                 yield from read_value(reply, reply.write_arguments)
                 yield from reply.accept(_PARAMETER_END)
             else:
@@ -64,13 +62,13 @@ class QwenXml(Format):
             separator = ", "
         reply.end_call()
         if tag != CLOSER:
-            yield from reply.accept(CLOSER)
+            yield from reply.close(CLOSER)
 
     def rule_after(self, lark: Lark, opener: str) -> str:
         calls = (f"{quote(f'{name}>')} {_rule(lark, x)}" for name, x in lark.parameters.items())
         call = lark.rule(lark.either(calls) + " " + lark.literal(f"\n{_FUNCTION_END}\n{CLOSER}"))
         start = lark.literal(f"\n{_FUNCTION}") if opener == OPENER else ""
-        return start + " " + lark.calls(call, f"\n{OPENER}\n{_FUNCTION}")
+        return start + " " + lark.calls(call, f"\n{OPENER}\n{_FUNCTION}") + r' "\n"?'
 
 
 def _properties(root: Schema) -> dict[str, Any]:
@@ -81,10 +79,10 @@ def _properties(root: Schema) -> dict[str, Any]:
     return found
 
 
-def _is_json(schema: Any, root: Schema, is_bound: bool, opening: str) -> bool:
+def _is_json(schema: Any, root: Schema, opening: str, is_bound: bool) -> bool:
     """A grammar has a value in JSON unless it is a string that can be bare."""
-    if not opening or (is_bound and schema is not None):
-        return bool(opening) and _bare_text(schema, root) is None
+    if is_bound and schema is not None:
+        return _bare_text(schema, root) is None
     types = schemas.types_of(schema, root)
     return opening != '"' and bool(types) and str not in types
 
@@ -108,7 +106,8 @@ def _read_bare(reply: ReplyParser, types: set[type], unseen: Schema) -> Parse[No
 
 def _read_text(reply: ReplyParser, write: Write, unseen: Schema) -> Parse[None]:
     """A value may spell the tags itself, so one ends it only if the call goes on from there."""
-    while tag := (yield from reply.until(write, *_VALUE_ENDS)):
+    is_exact = reply.rules.constrains_calls  # then the grammar's end is the only one
+    while tag := (yield from reply.until(write, *_VALUE_ENDS[: 1 if is_exact else None])):
         start = reply.position
         yield from reply.take(tag)
         if tag.endswith(_PARAMETER_END):
@@ -162,7 +161,7 @@ def _rule(lark: Lark, root: Schema) -> str:
 def _value(lark: Lark, schema: Any, root: Schema) -> str:
     end = quote(f"\n{_PARAMETER_END}")
     if text := _bare_text(schema, root):
-        return lark.terminal(rf'"\n" ({text}) {end}')
+        return lark.shortest(rf'"\n" ({text}) {end}')
     return rf'"\n" {lark.json(schemas.standalone(schema, root))} {end}'
 
 
@@ -174,8 +173,8 @@ def _bare_text(schema: Any, root: Schema) -> str | None:
         if values and all(isinstance(x, str) and "<" not in x for x in values):
             options += map(quote, values)
         elif schemas.is_plain(each, "string", "minLength", "maxLength"):
-            tags = (_PARAMETER_END, _PARAMETER, _FUNCTION_END)
-            options.append(f"({without(text_of_length(each), *tags)})")
+            # Or the end tag could pass for some of the characters that are required.
+            options.append(text_of_length(each, start=r"[^\n]"))
         elif schemas.is_plain(each, "null"):
             options.append('"null"')
         else:
