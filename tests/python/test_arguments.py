@@ -54,7 +54,7 @@ def test_a_bad_prompt_is_named(engine, prompt, error, message):
     ("options", "error", "message"),
     [
         ({"temprature": 1}, TypeError, "'temprature'; did you mean temperature"),
-        ({"beams": 4}, TypeError, "'beams'; use max_tokens, temperature"),
+        ({"beams": 4}, TypeError, "'beams'; use max_tokens, min_tokens"),
         ({"max_tokens": 2.0}, TypeError, "max_tokens must be an integer, not float"),
         ({"max_tokens": 2**31}, ValueError, "max_tokens is too large"),
         ({"max_tokens": -1}, ValueError, "max_tokens must be 0 or more"),
@@ -157,5 +157,5 @@ def test_the_lists_of_sampling_options_agree():
 def test_the_engines_keywords_are_its_table_of_options():
     native = _native.EngineOptions()
     defaults = {option.name: native[option.name] for option in native.options}
-    hub_defaults = {"revision": None, "local_files_only": False}
-    assert InferenceEngine.__init__.__kwdefaults__ == defaults | hub_defaults
+    pythons_own = {"revision": None, "local_files_only": False, "chat_template": None}
+    assert InferenceEngine.__init__.__kwdefaults__ == defaults | pythons_own

@@ -45,9 +45,11 @@ def test_a_reply_is_that_of_transformers(smollm2_folder, device):
             second.token_ids == engine.chat(QUESTION, max_tokens=5, temperature=1, seed=4).token_ids
         )
 
-        # Its template has no tools, and its tokenizer none of the markers.
-        called = engine.chat(QUESTION, tools=TOOLS, tool_choice="required")
-        assert [call.arguments["unit"] in ("c", "f") for call in called.tool_calls] == [True]
+
+def test_a_model_that_has_no_tools_is_forced_into_one_hermes_call(quick_chat_folder):
+    with InferenceEngine(quick_chat_folder, device="cpu") as engine:
+        reply = engine.chat(QUESTION, tools=TOOLS, tool_choice="required")
+    assert [call.arguments["unit"] in ("c", "f") for call in reply.tool_calls] == [True]
 
 
 def test_a_reply_with_no_limit_runs_to_the_end_of_the_context(tmp_path):

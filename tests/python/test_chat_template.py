@@ -45,7 +45,7 @@ TEMPLATES = {
     "slices and namespaces": """{%- set ns = namespace(last=-1) %}
 {%- for m in messages[::-1] %}
   {%- if m.role == 'tool' %}{% continue %}{% endif %}
-  {%- if m.role == 'system' %}{% break %}{% endif %}
+  {%- if m.role == 'system' %}{{ m.content }}{% break %}{% endif %}
   {%- set ns.last = loop.index0 %}{{ m.content.split('</think>')[-1].lstrip('\\n') }}|
 {%- endfor %}{{ ns.last }}
 {{ messages[1:] | selectattr('role', 'equalto', 'user') | list | length }}""",

@@ -1,4 +1,4 @@
-"""What a conversation may hold, and how all of it reaches a template that cannot take it as it is."""
+"""What a conversation may hold, and how it reaches a template that cannot take it as it is."""
 
 import pytest
 from openai.types.chat import ChatCompletionMessage
@@ -53,7 +53,8 @@ def render(folder):
 LATE_SYSTEM = [say("system", "S"), say("developer", "D"), ASK, say("system", "L")]
 ALTERNATE = "m.role == (loop.previtem or {}).role"
 TWO_CALLS = [ASK, calling("a", "b"), result("b"), result("a")]
-BAD_ID = "([m] + (m.tool_calls or [])) | map(attribute='{}') | select | map('length') | select('ne', 9) | list"
+BAD_ID = "([m] + (m.tool_calls or [])) | map(attribute='{}') | select | map('length')"
+BAD_ID += " | select('ne', 9) | list"
 FITS = {
     "as it is": (template(), LATE_SYSTEM, "[system:S][system:D][user:Q][system:L]"),
     "one system message": (
@@ -82,6 +83,11 @@ FITS = {
         [ASK, calling("toolu_a", "12345678b"), result("12345678b"), result("toolu_a")],
         "[user:Q][assistant:(c00000001a)(12345678bb)][tool:B12345678b][tool:Ac00000001]",
     ),
+    "ids of nine characters, which it does not show": (
+        template(BAD_ID.format("id"), calls=""),
+        [ASK, calling("toolu_a")],
+        "[user:Q][assistant:]",
+    ),
     "one call a turn": (
         template("(m.tool_calls or []) | length > 1"),
         TWO_CALLS,
@@ -101,7 +107,8 @@ FITS = {
         "{% for m in messages %}{% for c in m.tool_calls if m.content is none %}"
         "{{ '(' + c.function.arguments + ')' }}{% else %}[{{ m.content }}]{% endfor %}{% endfor %}",
         [ASK, calling("a", content=""), result("a"), calling("b", content="So")],
-        '[Q]({"x": "a"})[A][So\n\n<tool_call>\n{"name": "clock", "arguments": {"x": "b"}}\n</tool_call>]',
+        '[Q]({"x": "a"})[A][So\n\n'
+        '<tool_call>\n{"name": "clock", "arguments": {"x": "b"}}\n</tool_call>]',
     ),
     "arguments that were cut short": (
         template(

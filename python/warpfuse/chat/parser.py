@@ -145,7 +145,7 @@ class ReplyParser(Scanner):
             self._pending = span.end
             self._follows_markup = False
             self.spans[kind].append(span)
-            if shown := text.translate(span.spellings):
+            if shown := text if text.isascii() else text.translate(span.spellings):
                 self._deltas.append(Delta(kind, shown))
 
 

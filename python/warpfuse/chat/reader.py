@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 from warpfuse import _native
 from warpfuse.chat.parser import ReplyParser, call_ids
 from warpfuse.chat.rules import ReplyRules
-from warpfuse.results import Completion, Delta, Event, TextLogprob
+from warpfuse.results import Completion, Event, TextLogprob
 
 Fields = dict[str, Any]  # of a native event or completion
 
 # A token's text depends on those before it only through an unfinished character or a first space.
 _CONTEXT_TOKENS = 8
+_FIELD_OF = {"reasoning": "reasoning", "text": "text", "broken_call": "text"}  # by a delta's kind
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,13 @@ class ChatReader:
 
     def next_event(self, merge: bool) -> Event | None:
         if (fields := self._request.next(merge)) is not None:
-            return Event(**self._decoder.push(fields, last=False))
+            self._decoder.parse(fields, last=False)
+            return Event(**fields)
         if self._decoder.parser.has_ended:
             return None
-        nothing = {"text": "", "token_ids": [], "logprobs": [], "top_logprobs": []}
-        event = Event(**self._decoder.push(nothing, last=True))
-        return event if event.deltas or event.text_logprobs else None
+        fields = {"text": "", "token_ids": [], "logprobs": [], "top_logprobs": []}
+        self._decoder.parse(fields, last=True)
+        return Event(**fields) if fields["deltas"] or fields["text_logprobs"] else None
 
     def completion(self) -> Completion:
         return self._completion
@@ -59,11 +61,12 @@ class ChatReader:
     @cached_property
     def _completion(self) -> Completion:
         decoder = _Decoder(self._reply, self._call_id)
-        fields = decoder.push(self._request.completion(), last=True)
+        fields = self._request.completion()
+        decoder.parse(fields, last=True)
         del fields["deltas"]
         if fields["finish_reason"] == "stop":
             fields["stop_string"] = decoder.stop_string()
-            fields["finish_reason"] = "tool_calls" if fields["tool_calls"] else "stop"
+            fields["finish_reason"] = "tool_calls" if decoder.parser.calls else "stop"
         return Completion(**fields, reasoning_tokens=decoder.reasoning_tokens())
 
 
@@ -90,7 +93,8 @@ class _Decoder:
         self._scored: deque[tuple[_Token, int, int]] = deque()  # with their starts and ends
         self._spans_passed = 0
 
-    def push(self, fields: Fields, last: bool) -> Fields:
+    def parse(self, fields: Fields, last: bool) -> None:
+        """Changes the fields to those of a chat."""
         calls_before = len(self.parser.calls)
         ids = fields["token_ids"]
         is_plain = not (last or self._has_stop_strings or fields["logprobs"])
@@ -100,14 +104,13 @@ class _Decoder:
             self._hold(fields)
             text = "".join(self._release(last))
         self._context += ids
-        deltas = self.parser.push(text, last=last)
-        return fields | {
-            "deltas": deltas,
-            "text": _text_of(deltas, "text", "broken_call"),
-            "reasoning": _text_of(deltas, "reasoning"),
-            "tool_calls": self.parser.calls[calls_before:],
-            "text_logprobs": list(self._text_logprobs(last)) if self._scored else [],
-        }
+        deltas = fields["deltas"] = self.parser.push(text, last=last)
+        fields["text"] = fields["reasoning"] = ""
+        for kind, piece, _ in deltas:
+            if kind in _FIELD_OF:
+                fields[_FIELD_OF[kind]] += piece
+        fields["tool_calls"] = self.parser.calls[calls_before:]
+        fields["text_logprobs"] = list(self._text_logprobs(last)) if self._scored else []
 
     def reasoning_tokens(self) -> int:
         spans = self.parser.spans["reasoning"]
@@ -166,7 +169,3 @@ class _Decoder:
             is_whole = share and len(share) >= len(token.text) and not is_marker
             if data := self._reply.token_bytes()[token.id] if is_whole else share.encode():
                 yield TextLogprob(data, token.logprob or 0.0, token.top_logprobs)
-
-
-def _text_of(deltas: list[Delta], *kinds: str) -> str:
-    return "".join([delta.text for delta in deltas if delta.kind in kinds])

@@ -1,14 +1,14 @@
 """Fits a conversation to a template, so that all of it reaches the prompt.
 
 Templates differ in what they take, and say so nowhere. So each rewrite has a small sample, and is
-used only if the template fails on that sample but shows it whole once it is rewritten. Whatever a
+used only if the template does better on that sample once it is rewritten. Whatever a
 template can take therefore renders as it does in transformers.
 """
 
 import re
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from datetime import datetime
+from enum import IntEnum
 from functools import cached_property, partial
 from itertools import product
 
@@ -22,6 +22,12 @@ Rewrite = Callable[[Messages], Messages]
 
 _WORD = re.compile(r"sample_\w+")  # what a sample's prompt must show
 _EARLY = "sample_early"  # and before any result
+
+
+class _Outcome(IntEnum):
+    REFUSED = 0
+    TAKEN = 1  # but a part is missing or out of place
+    SHOWN = 2
 
 
 def _say(role: str, text: str) -> Json:
@@ -80,7 +86,7 @@ class TemplateFit:
         if not self._template.reads("reasoning_effort"):
             return []
         levels = self._format.efforts or EFFORTS
-        return [x for x in levels if self._shows([_ASK], reasoning_effort=x, enable_thinking=True)]
+        return [x for x in levels if self._try([_ASK], reasoning_effort=x, enable_thinking=True)]
 
     @cached_property
     def _rewrites(self) -> list[tuple[Rewrite, Messages | None]]:
@@ -122,19 +128,17 @@ class TemplateFit:
         """What the template wants as the arguments of a call, and as the content beside it."""
         arguments: list[Rewrite] = [list, rewrites.arguments_as_text]
         contents: list[Rewrite] = [list, rewrites.empty_content, rewrites.null_content]
-        for first, second in product(arguments, contents):
-            if self._shows(second(first(_calling(_ID)))):
-                return lambda messages: second(first(messages))
-        return list
+        first, second = max(
+            product(arguments, contents), key=lambda x: self._try(x[1](x[0](_calling(_ID))))
+        )
+        return lambda messages: second(first(messages))
 
     def _needs(self, rewrite: Rewrite, sample: Messages) -> bool:
-        def shows(messages: Messages) -> bool:
-            return self._shows(self._shaped(messages))
-
         if rewrite not in self._needed:
-            changed = rewrite(sample)
-            options = [changed, rewrites.merged_questions(changed)]
-            self._needed[rewrite] = not shows(sample) and any(map(shows, options))
+            before = self._try(self._shaped(sample))
+            options = (rewrite(sample), rewrites.merged_questions(rewrite(sample)))
+            improves = (self._try(self._shaped(each)) > before for each in options)
+            self._needed[rewrite] = before < _Outcome.SHOWN and any(improves)
         return self._needed[rewrite]
 
     def _shaped(self, messages: Messages) -> Messages:
@@ -147,25 +151,26 @@ class TemplateFit:
 
     @cached_property
     def _has_field_for_tools(self) -> bool:
-        return self._shows([{**_SYSTEM, "tools": "sample_tools"}, _ASK])
+        return self._try([{**_SYSTEM, "tools": "sample_tools"}, _ASK]) == _Outcome.SHOWN
 
     def _fit_tools(self, tools: list[Json]) -> list[Json]:
         for fix, sample in ((_nested, _FUNCTION), (_complete, _nested({"name": "f"}))):
             changed = list(map(fix, tools))
             if changed != tools and fix not in self._needed:
-                works = [self._shows([_ASK], [tool]) for tool in (sample, fix(sample))]
-                self._needed[fix] = works == [False, True]
+                self._needed[fix] = self._try([_ASK], [fix(sample)]) > self._try([_ASK], [sample])
             tools = changed if self._needed.get(fix) else tools
         return tools
 
-    def _shows(self, messages: Messages, tools: Sequence[Json] = (), **variables: object) -> bool:
+    def _try(self, messages: Messages, tools: Sequence[Json] = (), **variables: object) -> _Outcome:
         shown = list(tools) or (_TOOLS if _has_calls(messages) else None)
-        given = {"messages": messages, "tools": shown}
-        with suppress(ValueError):
-            text = self._template.render({**given, **variables}, datetime.now())
-            is_late = _EARLY in text.partition(_RESULT["content"])[2]
-            return not is_late and all(word in text for word in _WORD.findall(str(messages)))
-        return False
+        given = {"messages": messages, "tools": shown, **variables}
+        try:
+            text = self._template.render(given, datetime.now())
+        except ValueError:
+            return _Outcome.REFUSED
+        is_late = _EARLY in text.partition(_RESULT["content"])[2]
+        is_whole = all(word in text for word in _WORD.findall(str(messages)))
+        return _Outcome.SHOWN if is_whole and not is_late else _Outcome.TAKEN
 
 
 def _has_calls(messages: Messages) -> bool:
