@@ -78,9 +78,8 @@ class ChatCalls(Requests):
             template_kwargs: Variables of the model's template, such as `enable_thinking`.
         """
         keywords, sampling = _parted(options)
-        is_list = isinstance(messages, list | tuple) and isinstance(
-            next(iter(messages), 0), list | tuple
-        )
+        first = messages[0] if isinstance(messages, list | tuple) and messages else None
+        is_list = isinstance(first, list | tuple)
         conversations: Sequence[object] = messages if is_list else [messages]
         entries = merge_params(params, sampling, len(conversations))
         prompts = []

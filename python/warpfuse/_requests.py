@@ -73,14 +73,14 @@ class Requests:
             requests = self._engine.stream_all(prompts, natives, read_at_end)
             return [(request, TextReader(request), self._engine) for request in requests]
 
-        pairs = list(zip(prompts, cycle(entries)))
-        replies = [self._chat_model.reply(prompt, entry) for prompt, entry in pairs]
+        replies = list(map(self._chat_model.reply, prompts, cycle(entries)))
         ids = [prompt.token_ids for prompt in prompts]
-        requests = self._engine.stream_all(ids, [x.params for x in replies], read_at_end)
-        owners = (
-            x for x, (_, entry) in zip(replies, pairs, strict=True) for _ in range(entry.n or 1)
-        )
-        return [(r, x.reader(r), self._engine) for r, x in zip(requests, owners, strict=True)]
+        started = iter(self._engine.stream_all(ids, [x.params for x in replies], read_at_end))
+        return [
+            (request, reply.reader(request), self._engine)
+            for reply, entry in zip(replies, cycle(entries))
+            for request in islice(started, entry.n or 1)
+        ]
 
     def _close(self) -> None:
         self._engine.close()

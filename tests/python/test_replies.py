@@ -293,6 +293,7 @@ FORMS = [
     ("gemma4", "<|tool_call>call:api:f{s: 'a, b', \"x\": 1}<tool_call|>", "", "", f(s="a, b", x=1)),
     ("gemma4", "<|channel>thought\n<channel|>A<|channel>thought\nB<channel|>", "B", "A", []),
     ("harmony", f"{ANALYSIS}{FINAL}Hello \n<|return|>", "Hm.", "Hello \n", []),
+    ("harmony", f"{ANALYSIS}<|channel|>final Hello<|return|>", "Hm.", "Hello", []),
     ("harmony", "No header", "", "No header", []),
     ("harmony", f"{ANALYSIS}<|channel|>fin", "Hm.", "", []),
     (

@@ -74,14 +74,16 @@ class Harmony(Format):
     def _read_message(self, reply: ReplyParser) -> Parse[None]:
         start, mark = reply.position, reply.markers.mark
         pieces: list[str] = []
-        has_body = (yield from reply.until(pieces.append, _MESSAGE, *_ENDS)) == _MESSAGE
+        ending = yield from reply.until(pieces.append, _MESSAGE, *_ENDS)
         header = "".join(pieces)
-        if not has_body:
-            if mark(_CHANNEL) in header or mark(_START) in header:  # it was cut short
-                reply.drop_markup()
-            else:  # the model wrote no header at all
-                reply.position = start
-                yield from _read_body(reply, is_reasoning=False)
+        if ending != _MESSAGE:
+            # The header was cut short, or is missing, or runs straight into the answer.
+            markers = "|".join(re.escape(mark(each)) for each in (_START, _CHANNEL))
+            found = re.match(f"(?s).*({markers})[a-z]* ?", header)
+            if not found or ending == _RETURN:
+                reply.position = start + (found.end() if found else 0)
+            reply.drop_markup(trim=False)
+            yield from _read_body(reply, is_reasoning=False)
             return
 
         yield from reply.take(_MESSAGE)
