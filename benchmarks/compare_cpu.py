@@ -7,6 +7,7 @@ median of those within a round.
 """
 
 import argparse
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -41,10 +42,13 @@ def time_once(worker: Worker) -> Timing:
     return Timing(tokens, PROMPT_TOKENS / first, STEPS / (last - first), worker.peak_host_bytes())
 
 
-def contenders(model: Path, folder: Path, threads: int) -> dict[str, Callable[[], runners.Runner]]:
+def contenders(
+    model: Path, folder: Path, threads: int, matches: list[str]
+) -> dict[str, Callable[[], runners.Runner]]:
     """In the order of their turns, each of ours next to its peer."""
     makers: dict[str, Callable[[], runners.Runner]] = {}
-    for name, (options, peer) in MATCHES.items():
+    for name in matches:
+        options, peer = MATCHES[name]
         ours = partial(runners.Warpfuse, model, options | {"device": "cpu", "threads": threads})
         if peer.startswith("llama.cpp"):
             llama = partial(runners.LlamaCpp, folder / f"{peer.split()[1]}.gguf", threads)
@@ -69,7 +73,7 @@ def race(makers: dict[str, Callable[[], runners.Runner]], rounds: int) -> dict[s
     return {name: runs[1:] for name, runs in timings.items()}  # the first warms up
 
 
-def report(timings: dict[str, list[Timing]]) -> None:
+def report(timings: dict[str, list[Timing]], matches: list[str]) -> None:
     truth = timings["transformers FP32"][0].tokens
     print(f"{'':24}{'prompt tokens/s':>16}{'decode tokens/s':>17}{'peak MB':>9}  same tokens")
     for name, runs in timings.items():
@@ -95,29 +99,55 @@ def report(timings: dict[str, list[Timing]]) -> None:
             if name.startswith(peer)
         )
 
-    for ours, (_, peer) in MATCHES.items():
+    for ours in matches:
+        _, peer = MATCHES[ours]
         prompt, decode = lead(ours, peer, "prompt_rate"), lead(ours, peer, "decode_rate")
         print(f"{ours} against {peer}: prompt {prompt:.2f}x, decode {decode:.2f}x")
 
 
+def convert(model: Path, folder: Path, matches: list[str]) -> None:
+    peers = [MATCHES[name][1].split() for name in matches]
+    types = [kind for engine, kind in peers if engine == "llama.cpp"]
+    with new_process() as converter:
+        if types and (
+            refusal := converter.submit(copies.write_ggufs, model, folder, types).result()
+        ):
+            sys.exit(refusal)
+        if len(types) < len(peers):
+            converter.submit(copies.write_ctranslate2, model, folder / "ctranslate2").result()
+
+
+def find_model(arguments: argparse.Namespace, folder: Path) -> Path:
+    if arguments.shape:
+        saver = Path(__file__).with_name("save_random_model.py")
+        if subprocess.run([sys.executable, saver, arguments.shape, folder / "model"]).returncode:
+            sys.exit(f"could not save the shape {arguments.shape}")
+        return folder / "model"
+    model = Path(arguments.model)
+    return model if model.exists() else warpfuse.download(arguments.model)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a hub id or a folder, of the GPT-2 or Llama family")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("model", nargs="?", help="a hub id or a folder, of GPT-2, Llama or Qwen3.5")
+    source.add_argument("--shape", help="random weights of such a shape of `warpfuse bench`")
+    parser.add_argument("--only", nargs="+", choices=MATCHES, help="of our settings")
     parser.add_argument("--threads", type=int, default=_native.usable_cores())
     parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
 
-    model = Path(arguments.model)
-    if not model.exists():
-        model = warpfuse.download(arguments.model)
-    print(f"{arguments.model}, {arguments.threads} threads, {arguments.rounds} rounds")
-    with tempfile.TemporaryDirectory() as folder:
-        with new_process() as converter:
-            types = ["F16", "Q8_0", "Q4_0"]
-            if refusal := converter.submit(copies.write_ggufs, model, Path(folder), types).result():
-                sys.exit(refusal)
-            converter.submit(copies.write_ctranslate2, model, Path(folder, "ctranslate2")).result()
-        report(race(contenders(model, Path(folder), arguments.threads), arguments.rounds))
+    name = arguments.model or arguments.shape
+    print(f"{name}, {arguments.threads} threads, {arguments.rounds} rounds", flush=True)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        model = find_model(arguments, folder)
+        matches = arguments.only or list(MATCHES)
+        if not arguments.only and copies.family_of(model).startswith("qwen3_5"):
+            matches.remove("prefill int8")  # CTranslate2 has no gated delta rule
+        convert(model, folder, matches)
+        makers = contenders(model, folder, arguments.threads, matches)
+        report(race(makers, arguments.rounds), matches)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,16 @@
 
 import ctypes
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+# llama.cpp's name for each `model_type` that is converted.
+_ARCHITECTURES = {"gpt2": "gpt2", "llama": "llama", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
+
+
+def family_of(model: Path) -> str:
+    return str(json.loads((model / "config.json").read_bytes())["model_type"])
 
 
 def has_gpu_code() -> bool:
@@ -17,9 +24,8 @@ def write_ggufs(model: Path, folder: Path, types: Iterable[str]) -> str | None:
     """Writes TYPE.gguf for each of `types`, such as F16 and Q4_0, or says why it cannot."""
     import llama_cpp
 
-    family = json.loads((model / "config.json").read_bytes())["model_type"]
-    if family not in ("gpt2", "llama"):
-        return f"only gpt2 and llama models are converted, and this is a {family}"
+    if (family := family_of(model)) not in _ARCHITECTURES:
+        return f"only {', '.join(_ARCHITECTURES)} models are converted, and this is a {family}"
     llama_cpp._logger.set_verbose(False)
     source = folder / "F16.gguf"
     _write_gguf(model, source)
@@ -45,28 +51,74 @@ def _write_gguf(model: Path, target: Path) -> None:
 
     network = AutoModelForCausalLM.from_pretrained(model)
     config = network.config
-    writer = gguf.GGUFWriter(target, config.model_type)
+    architecture = _ARCHITECTURES[config.model_type]
+    writer = gguf.GGUFWriter(target, architecture)
     _describe(config, writer)
 
-    architecture = gguf.MODEL_ARCH[config.model_type.upper()]
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers
+    )
+    for name, values in (_qwen35_tensors if architecture == "qwen35" else _tensors)(network):
+        narrow = values.ndim == 2 and not name.endswith(("wpe.weight", "conv1d.weight"))
+        known_as = names.get_name(name, try_suffixes=(".weight", ".bias")) or name
+        writer.add_tensor(known_as, (values.half() if narrow else values).contiguous().numpy())
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _tensors(network: Any) -> Iterator[tuple[str, Any]]:
     for name, parameter in network.named_parameters():
         values = parameter.detach().float()
         if name.startswith("transformer.h.") and values.ndim == 2:
             values = values.T  # GPT-2 stores its layers transposed
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbours, where transformers pairs the halves of a head.
-            halves = values.reshape(-1, 2, config.head_dim // 2, values.shape[1])
+            halves = values.reshape(-1, 2, network.config.head_dim // 2, values.shape[1])
             values = halves.transpose(1, 2).reshape(values.shape)
-        if values.ndim == 2 and not name.endswith("wpe.weight"):
-            values = values.half()
-        known_as = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        writer.add_tensor(known_as, values.contiguous().numpy())
+        yield name, values
 
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+
+def _qwen35_tensors(network: Any) -> Iterator[tuple[str, Any]]:
+    for name, parameter in network.named_parameters():
+        if ".linear_attn." not in name:
+            values = parameter.detach().float()
+            if name.endswith("post_attention_layernorm.weight"):  # which gguf maps to Llama's name
+                name = f"blk.{name.split('.')[2]}.post_attention_norm.weight"
+            yield name, values + 1 if name.endswith("norm.weight") else values
+    for index, layer in enumerate(network.model.layers):
+        if hasattr(layer, "linear_attn"):
+            for name, values in _delta_tensors(layer.linear_attn, network.config).items():
+                yield f"blk.{index}.{name}", values
+
+
+def _delta_tensors(module: Any, config: Any) -> dict[str, Any]:
+    """With the projections merged as llama.cpp's own converter merges them."""
+    import torch
+
+    key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
+    keys_end = 2 * key_heads * config.linear_key_head_dim
+    stored = {name: values.detach().float() for name, values in module.named_parameters()}
+
+    def dealt(values: Any, first: int = 0) -> Any:
+        """In llama.cpp, consecutive value heads read consecutive key heads."""
+        heads = values[first:].unflatten(0, (key_heads, value_heads // key_heads, -1))
+        return torch.cat([values[:first], heads.transpose(0, 1).flatten(0, 2)])
+
+    def projection(name: str, first: int = 0) -> Any:
+        return dealt(stored[f"in_proj_{name}.weight"], first)
+
+    return {
+        "attn_qkv_gate.weight": torch.cat([projection("qkv", keys_end), projection("z")]),
+        "ssm_beta_alpha.weight": torch.cat([projection("b"), projection("a")]),
+        "ssm_conv1d.weight": dealt(stored["conv1d.weight"].squeeze(1), keys_end),
+        "ssm_a": -dealt(stored["A_log"]).exp(),
+        "ssm_dt.bias": dealt(stored["dt_bias"]),
+        "ssm_norm.weight": stored["norm.weight"],
+        "ssm_out.weight": dealt(stored["out_proj.weight"].T).T,
+    }
 
 
 def _describe(config: Any, writer: Any) -> None:
@@ -79,9 +131,21 @@ def _describe(config: Any, writer: Any) -> None:
     if config.model_type == "gpt2":
         writer.add_feed_forward_length(config.n_inner or 4 * config.hidden_size)
         writer.add_layer_norm_eps(config.layer_norm_epsilon)
-    else:
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_rope_dimension_count(config.head_dim)
-        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+        return
+    rope = config.rope_parameters
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_dimension_count(int(config.head_dim * rope.get("partial_rotary_factor", 1)))
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if config.model_type == "llama":
+        return
+    writer.add_rope_dimension_sections([*rope.get("mrope_section", [11, 11, 10]), 0])
+    writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+    writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    writer.add_ssm_state_size(config.linear_key_head_dim)
+    writer.add_ssm_group_count(config.linear_num_key_heads)
+    writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+    writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)

@@ -4,14 +4,13 @@ warpfuse_test(backend UNLISTED
     quantized_prompts_test.cpp sampler_test.cpp stages_test.cpp states_test.cpp steps_test.cpp
   USES cpu cuda test_support)
 
-# On the CPU, quantised weights do nothing new in a long context, in BF16 or beside a state, and nor
-# do many heads. The tests of states have a long context of their own.
+# On the CPU, a long context does nothing new with quantised weights, wide matrices or these models'
+# features, and a state nothing new with quantised weights.
 set(cpu_tests "*/cpu_*")
 string(JOIN : skipped
-  "Quantized/*LongContext*" "*/cpu_bf16_*int?*" "*/cpu_bf16_*fp8*" "*/cpu_bf16_*ed_*"
-  "State*/*int?*" "State*/*fp8*_*" "State*/*ordered*" "*manyheads"
-  "*LongContext*qwen35" "*LongContext*delta*" "*LongContext*gemma4*" "*LongPrompt*qwen35"
-  "Fp8CacheModels.*/cpu_fp32_*" "Fp8CacheModels.*/cpu_bf16_*")
+  "Quantized/*LongContext*" "*LongContext*_hidden*" "*LongContext*_mlp*" "*LongContext*_delta*"
+  "*LongContext*_gemma4*" "State*_int?*" "State*_stored*" "State*_mixed*"
+  "Fp8CacheModels.*/cpu_fp32_*")
 # The reference is many times slower under a sanitizer, so there only the oddest shapes run.
 if(WARPFUSE_SANITIZE)
   string(JOIN : cpu_tests

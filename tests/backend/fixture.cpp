@@ -96,7 +96,10 @@ std::vector<Target> with_models(const std::vector<Target>& targets,
                                 const std::vector<std::string>& models) {
   std::vector<Target> all;
   for (const Target& target : targets) {
-    for (const std::string& model : models) all.emplace_back(target).model = model;
+    for (const std::string& model : models) {
+      if (target.device != "cpu" || !is_only_for_gpus(model))
+        all.emplace_back(target).model = model;
+    }
   }
   return all;
 }
@@ -123,7 +126,7 @@ std::vector<Target> targets_with_models() { return with_models(targets(), model_
 std::vector<Target> quantized_targets() {
   std::vector<Target> all = targets();
   std::erase_if(all, [](const Target& target) {
-    return target.device != "cpu" && target.dtype == DType::kF32;
+    return target.dtype == (target.device == "cpu" ? DType::kBF16 : DType::kF32);
   });
   return all;
 }

@@ -28,7 +28,8 @@ std::ostream& operator<<(std::ostream& stream, const Target& target);
 std::vector<Target> targets();
 std::vector<Target> targets_with_models();
 
-// The same where weights are quantised, which a GPU does not run in FP32.
+// The same where weights are quantised, which a GPU does not run in FP32. The CPU runs the same
+// code in BF16 as in FP16.
 std::vector<Target> quantized_targets();
 std::vector<Target> targets_with_quantized_models();
 std::vector<Target> targets_with_quantized_prompts();

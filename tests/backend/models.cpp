@@ -1,6 +1,7 @@
 #include "backend/models.h"
 
 #include <map>
+#include <set>
 
 namespace warpfuse::test {
 namespace {
@@ -241,6 +242,15 @@ std::vector<std::string> model_names() { return names_in(recipes()); }
 std::vector<std::string> quantized_model_names() { return names_in(quantized_models()); }
 std::vector<std::string> quantized_prompt_model_names() {
   return names_in(quantized_prompt_models());
+}
+
+bool is_only_for_gpus(const std::string& model) {
+  static const std::set<std::string> names = {
+      "qwen35",           "qwen35manyheads", "int4g128_qwen35", "fp8g64_qwen35",
+      "ordered_qwen35",   "fp8_qwen35",      "gemma4",          "gemma4manyheads",
+      "int8g128_gemma4",  "fp8g128_gemma4",  "int8_gemma4",     "int4g64_gemma4e2b",
+      "ordered_gemma4e2b"};
+  return names.contains(model);
 }
 
 Recipe recipe_of(const std::string& model) { return model_named(model).recipe; }
