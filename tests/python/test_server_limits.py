@@ -50,7 +50,7 @@ def server(folder):
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid JSON"),
         ({"temperature": "hot"}, "temperature must be a number"),
         ({"temperature": -1}, "temperature must be 0 or more"),
-        ({"max_tokens": 10**30}, "too large"),
+        ({"top_k": 10**30}, "too large"),
         ({"n": 0}, "n must be 1 or more"),
         ({"n": True}, "n must be an integer"),
         ({"n": 10**9}, "at most 3"),
