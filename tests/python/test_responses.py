@@ -38,7 +38,10 @@ def respond(client, stream, given, **options):
         text = item.arguments if item.type == "function_call" else item.content[0].text
         assert "".join(x.delta for x in own) == text
         assert {x.output_index for x in (event, *own)} == {index}
-    assert [x.item for x in done if x.item.status == "completed"] == events[-1].response.output
+    broken = ("function_call", "incomplete")
+    assert [x.item for x in done if (x.item.type, x.item.status) != broken] == events[
+        -1
+    ].response.output
     return events[-1].response
 
 
@@ -96,6 +99,7 @@ def test_a_call_that_is_cut_short_is_no_call(client, stream):
     reply = respond(client, stream, "Go", tools=TOOLS, max_output_tokens=size - 5)
     assert (reply.status, reply.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     assert {item.type for item in reply.output} == {"reasoning", "message"}
+    assert reply.output[-1].status == "incomplete"
     assert "weather" in reply.output_text
 
 

@@ -211,7 +211,7 @@ def test_response_formats_hold(client):
 )
 def test_a_required_tool_is_called_with_valid_arguments(client, choice):
     tools = [openai.pydantic_function_tool(Weather)]
-    [reply] = chat(client, tools=tools, tool_choice=choice).choices
+    [reply] = chat(client, tools=tools, tool_choice=choice, parallel_tool_calls=False).choices
     [call] = reply.message.tool_calls
     assert (reply.finish_reason, reply.message.content) == ("tool_calls", None)
     Weather.model_validate_json(call.function.arguments)
@@ -234,7 +234,8 @@ def test_a_required_tool_may_refer_to_its_own_parts(client):
         "additionalProperties": False,
     }
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
-    [call] = chat(client, tools=tools, tool_choice="required").choices[0].message.tool_calls
+    reply = chat(client, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    [call] = reply.choices[0].message.tool_calls
     assert json.loads(call.function.arguments) == {"a": 7, "b": 7, "kids": []}
 
 

@@ -64,9 +64,10 @@ def run(
 
 
 def _with_piped_text(question: str) -> str:
-    is_piped = question == "-" or not (sys.stdin is None or sys.stdin.isatty())
-    piped = read_input(STANDARD_INPUT).removesuffix("\n") if is_piped else ""
-    if not (text := "\n\n".join(filter(None, [question != "-" and question, piped]))).strip():
+    texts = [] if question == "-" else [question]
+    if question == "-" or not (sys.stdin is None or sys.stdin.isatty()):
+        texts.append(read_input(STANDARD_INPUT).removesuffix("\n"))
+    if not (text := "\n\n".join(filter(None, texts))).strip():
         raise ValueError("the question is empty; give one, or leave it out to talk")
     return text
 

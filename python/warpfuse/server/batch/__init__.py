@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from warpfuse.engine import InferenceEngine
-from warpfuse.errors import DeviceError
+from warpfuse.errors import Error, ModelError
 from warpfuse.server.batch.requests import Request
 from warpfuse.server.batch.results import Results
 from warpfuse.server.errors import (
@@ -27,7 +27,7 @@ async def run_batch(
     settings: ServerSettings,
     report: Callable[[int], object],
 ) -> None:
-    """Gives `report` the number of requests that are done. A device's failure ends the run."""
+    """Gives `report` the number of requests that are done. A failing engine ends the run."""
     count = itertools.count(1)
 
     async def work(shared: Iterator[Request]) -> None:
@@ -35,9 +35,9 @@ async def run_batch(
             outcome: Json | ApiError
             try:
                 outcome = await _reply(request, engine, settings)
-            except DeviceError:
-                raise
             except Exception as error:
+                if isinstance(error, Error) and not isinstance(error, ModelError):
+                    raise
                 outcome = as_api_error(error)
             results.add(request, outcome)
             report(next(count))

@@ -18,7 +18,9 @@ class Block:
     pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
     name: str = ""
     call_id: str = ""
-    is_broken: bool = False  # a call that was cut short or malformed, and follows as text
+    is_whole: bool = (
+        True  # a call that is not, because it is cut short or malformed, follows as text
+    )
     id: str = field(default_factory=lambda: new_id(""))
 
     @property
@@ -29,7 +31,14 @@ class Block:
 def blocks_of(completion: Completion) -> list[Block]:
     texts = Block("reasoning", [completion.reasoning]), Block("text", [completion.text])
     calls = [Block("call", [arguments_text(x)], x.name, x.id) for x in completion.tool_calls]
-    return [block for block in texts if block.text] + calls
+    blocks = [block for block in texts if block.text] + calls
+    _mark_cut(blocks, completion)
+    return blocks
+
+
+def _mark_cut(blocks: list[Block], completion: Completion) -> None:
+    if completion.finish_reason == "length" and blocks and blocks[-1].kind != "call":
+        blocks[-1].is_whole = False
 
 
 class BlocksCall(Call):
@@ -62,7 +71,7 @@ class BlocksCall(Call):
                 events += self._start(Block("call", name=delta.text, call_id=delta.call_id))
                 continue
             if delta.kind == "broken_call":
-                self.blocks[-1].is_broken = True
+                self.blocks[-1].is_whole = False
                 events += self._start(Block("text"))
             elif delta.kind != "arguments" and not self._is_in(delta.kind):
                 events += self._start(Block(delta.kind))
@@ -71,6 +80,7 @@ class BlocksCall(Call):
         return events
 
     def show_end(self, index: int, completion: Completion) -> bytes:
+        _mark_cut(self.blocks, completion)
         return self._end()
 
     def _is_in(self, kind: str) -> bool:

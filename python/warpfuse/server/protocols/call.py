@@ -41,7 +41,7 @@ class Call(ABC):
         if request.temperature is None:
             self.options["temperature"] = engine.info.default_temperature or 1.0
         self.is_constrained = bool(self.options.keys() & {"json_schema", "regex"})
-        self.prompts: Sequence[ChatPrompt | list[int]] = []
+        self.prompts: list[list[int]] | list[ChatPrompt] = []
 
     def take_prompts(self, prompts: list[list[int]]) -> None:
         longest = max(map(len, prompts))

@@ -56,7 +56,7 @@ class ResponsesCall(BlocksCall):
         return self._event("response.in_progress", response=self._response("in_progress"))
 
     def start_block(self, block: Block) -> bytes:
-        item = _item(block, "in_progress")
+        item = _item(block) | {"status": "in_progress"}
         events = self._event("response.output_item.added", output_index=self.index, item=item)
         if block.kind != "call":
             events += self._in_block("response.content_part.added", block, part=_part(block))
@@ -80,12 +80,13 @@ class ResponsesCall(BlocksCall):
             events = self._in_block("response.output_text.done", block, text=text, logprobs=[])
         if block.kind != "call":
             events += self._in_block("response.content_part.done", block, part=_part(block))
-        item = _item(block, "incomplete" if block.is_broken else "completed")
+        item = _item(block)
         return events + self._event("response.output_item.done", output_index=self.index, item=item)
 
     def closing(self, completions: Sequence[Completion]) -> bytes:
         [completion] = completions
-        response = self._ended([block for block in self.blocks if not block.is_broken], completion)
+        kept = [block for block in self.blocks if block.is_whole or block.kind != "call"]
+        response = self._ended(kept, completion)
         return self._event(f"response.{response['status']}", response=response)
 
     def failing(self, error: ApiError) -> bytes:
@@ -97,8 +98,7 @@ class ResponsesCall(BlocksCall):
         return first + self._event("response.failed", response=response)
 
     def _response(self, status: str, blocks: Sequence[Block] = ()) -> Json:
-        output = [_item(block, "completed") for block in blocks]
-        return {**self._heading, "status": status, "output": output}
+        return {**self._heading, "status": status, "output": list(map(_item, blocks))}
 
     def _ended(self, blocks: Sequence[Block], completion: Completion) -> Json:
         usage = {"usage": _usage(completion)}
@@ -120,8 +120,8 @@ def _id_of(block: Block) -> str:
     return _ID_PREFIXES[block.kind] + block.id
 
 
-def _item(block: Block, status: str) -> Json:
-    item = {"id": _id_of(block), "status": status}
+def _item(block: Block) -> Json:
+    item = {"id": _id_of(block), "status": "completed" if block.is_whole else "incomplete"}
     if block.kind == "call":
         call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
         return {"type": "function_call", **item, **call}

@@ -113,7 +113,7 @@ class Reasoning(Model):
 
 class Format(Tagged):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    definition: Json | None = Field(None, alias="schema")
+    definition: Json | None = Field(default=None, alias="schema")
     name: str | None = None
     description: str | None = None
     strict: bool | None = None

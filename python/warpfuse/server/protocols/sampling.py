@@ -52,10 +52,10 @@ class ResponseFormat(Model):
 class StructuredOutputs(Model):
     """vLLM's."""
 
-    definition: _Schema | None = Field(None, alias="json")
+    definition: _Schema | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Items[str] = Field([])
+    choice: Items[str] = Field(default=[])
 
     unsupported: ClassVar = dict.fromkeys(("grammar", "structural_tag", "whitespace_pattern"))
 
