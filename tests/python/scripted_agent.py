@@ -6,10 +6,10 @@ template picks one by writing a prompt of that length.
 
 import json
 
-import numpy as np
 import pydantic
-from safetensors.numpy import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from scripted_chat import save_reciter
 
 THOUGHT = "Let me think."
 PLACE = {"city": "Köln"}
@@ -44,7 +44,6 @@ REPLIES = {
     "weather": f"I will look.\n{call('weather', PLACE)}",
     "": ANSWER,
 }
-WIDTH = 384
 
 _TEMPLATE = """\
 {#- It calls in <tool_call>, and reasons in <think>. -#}
@@ -71,27 +70,5 @@ def save_scripted_agent(folder):
         starts.append({"key": key, "start": len(script) + 1})
         script += [*tokenizer.encode(reply).ids, end]
     (folder / "chat_template.jinja").write_text(_TEMPLATE.replace("STARTS", json.dumps(starts)))
-    save_reciter(folder, script, tokenizer.get_vocab_size(), end)
+    save_reciter(folder, tokenizer.get_vocab_size(), end, script, width=384)
     return folder
-
-
-def save_reciter(folder, script, vocab_size, end):
-    """After a prompt of n tokens, it writes `script[n - 1:]`."""
-    weights = {"wte.weight": (vocab_size, WIDTH), "lm_head.weight": (vocab_size, WIDTH)}
-    layers = {"attn.c_attn": (WIDTH, 3 * WIDTH), "attn.c_proj": (WIDTH, WIDTH)}
-    layers |= {
-        "mlp.c_fc": (WIDTH, 32),
-        "mlp.c_proj": (32, WIDTH),
-        "ln_1": (WIDTH,),
-        "ln_2": (WIDTH,),
-    }
-    for name, shape in layers.items():
-        weights |= {f"h.0.{name}.weight": shape, f"h.0.{name}.bias": shape[-1:]}
-    weights = {name: np.zeros(shape, "f4") for name, shape in weights.items()}
-    weights |= {"ln_f.weight": np.ones(WIDTH, "f4"), "ln_f.bias": np.zeros(WIDTH, "f4")}
-    weights["wpe.weight"] = np.eye(WIDTH, dtype="f4")
-    weights["lm_head.weight"][script, range(len(script))] = 3
-    save_file(weights, folder / "model.safetensors")
-    config = {"model_type": "gpt2", "vocab_size": vocab_size, "eos_token_id": end}
-    config |= {"n_embd": WIDTH, "n_positions": WIDTH, "n_head": 6, "n_layer": 1, "n_inner": 32}
-    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
