@@ -47,7 +47,8 @@ void read_rows(const NamedTensor& tensor, int first, int count, const py::buffer
 
 void embed(const SourceModel& model, const std::vector<int32_t>& tokens, const py::buffer& to) {
   const int width = model.plan().dimensions.hidden_size;
-  model.embed(tokens, floats_of(to, std::ssize(tokens) * width).data());
+  model.embed(model.plan().embed(), tokens, floats_of(to, std::ssize(tokens) * width).data(),
+              width);
 }
 
 std::string_view half_type(const SourceModel& model, int threads) {
@@ -59,13 +60,19 @@ void bind_source_model(py::module_& module) {
   py::class_<NamedTensor>(module, "NamedTensor")
       .def_readonly("name", &NamedTensor::name)
       .def_readonly("shape", &NamedTensor::shape)
+      .def_readonly("offset", &NamedTensor::offset)
       .def("read_rows", read_rows);
   py::class_<LinearSpec>(module, "LinearSpec")
       .def_readonly("matrices", &LinearSpec::matrices)
+      .def_readonly("kept", &LinearSpec::kept)
       .def_readonly("producers", &LinearSpec::producers);
   py::class_<SublayerSpec>(module, "SublayerSpec")
       .def_readonly("first", &SublayerSpec::first)
-      .def_readonly("last", &SublayerSpec::last);
+      .def_readonly("last", &SublayerSpec::last)
+      .def_readonly("cache_of", &SublayerSpec::cache_of)
+      .def_property_readonly("has_post_norm", [](const SublayerSpec& spec) {
+        return static_cast<bool>(spec.last_stage().post_norm.norm);
+      });
 
   using Model = const SourceModel&;
   py::class_<SourceModel>(module, "SourceModel")
@@ -88,10 +95,12 @@ auto load_sublayer(const SourceModel& model, int index, const py::buffer& first_
 }
 
 void run_sublayer(Sublayer& sublayer, const py::buffer& residual,
+                  const std::vector<int32_t>& tokens,
+                  const std::optional<py::buffer>& cache_residual,
                   const std::optional<py::buffer>& first_inputs,
                   const std::optional<py::buffer>& last_inputs) {
-  const calibration::SublayerRows rows{floats_of(residual), floats_of(first_inputs),
-                                       floats_of(last_inputs)};
+  const calibration::SublayerRows rows{floats_of(residual), tokens, floats_of(cache_residual),
+                                       floats_of(first_inputs), floats_of(last_inputs)};
   WithoutGil released;
   sublayer.run(rows, [&] { released.check_signals(); });
 }
@@ -101,9 +110,10 @@ void run_sublayer(Sublayer& sublayer, const py::buffer& residual,
 void bind_calibration(py::module_& module) {
   bind_source_model(module);
   py::class_<Sublayer>(module, "Sublayer")
-      .def(py::init(&load_sublayer))
-      .def("run", run_sublayer, py::arg("residual"), py::kw_only(),
-           py::arg("first_inputs") = py::none(), py::arg("last_inputs") = py::none());
+      .def(py::init(&load_sublayer), py::keep_alive<1, 2>())
+      .def("run", run_sublayer, py::arg("residual"), py::arg("tokens"), py::arg("cache_residual"),
+           py::kw_only(), py::arg("first_inputs") = py::none(),
+           py::arg("last_inputs") = py::none());
   module.def("model_folder", &model_folder);
 }
 

@@ -1,7 +1,7 @@
 #include "calibration/source_model.h"
 
 #include <algorithm>
-#include <array>
+#include <iterator>
 #include <stdexcept>
 
 #include "core/error.h"
@@ -9,15 +9,24 @@
 namespace warpfuse::calibration {
 namespace {
 
-// What the plan reads, but for its layers' matrices. Some views are empty, and some repeat.
+// A Linear that reads the residual stream as it is has a gain that no file holds.
+std::vector<TensorView> views_of(const Norm& norm) {
+  if (norm.kind == NormKind::kGain) return {};
+  return {norm.gain, norm.bias};
+}
+
+// Some views are empty, and some repeat.
 std::vector<TensorView> other_views(const Plan& plan) {
   std::vector<TensorView> views = {plan.embed().tokens, plan.embed().positions,
                                    plan.head().parts.front().weight.floats()};
   for (const Stage& stage : plan.stages) {
     const auto* linear = std::get_if<Linear>(&stage);
     if (linear == nullptr) continue;
-    const auto add = [&](const Norm& norm) { views.insert(views.end(), {norm.gain, norm.bias}); };
+    const auto add = [&](const Norm& norm) {
+      std::ranges::copy(views_of(norm), std::back_inserter(views));
+    };
     add(linear->prologue);
+    add(linear->post_norm.norm);
     for (const Projection& part : linear->parts) views.push_back(part.bias);
     add(linear->cache_write.query_norm);
     add(linear->cache_write.key_norm);
@@ -37,31 +46,47 @@ SourceModel::SourceModel(const std::filesystem::path& model)
     : checkpoint_(open_checkpoint(model)),
       tensors_(std::static_pointer_cast<const StoredTensors>(checkpoint_.spec.storage)),
       plan_(make_plan(checkpoint_.spec)) {
-  auto first = plan_.stages.cbegin() + 1;
-  for (auto stage = first; stage != plan_.stages.cend(); ++stage) {
+  const std::span<const Stage> stages = plan_.layers();
+  std::span<const Stage> layer_input;
+  for (auto stage = stages.begin(), first = stage; stage != stages.end(); ++stage) {
     const auto* linear = std::get_if<Linear>(&*stage);
     if (linear == nullptr) continue;
     if (std::ranges::any_of(linear->parts, [](auto& part) { return !part.weight.floats(); })) {
       fail<ModelError>(model.string(), " is quantised already; give the model it was made from");
     }
     if (linear->epilogue != Epilogue::kAddResidual) continue;
-    const auto& opening = std::get<Linear>(*first);
-    sublayers_.push_back({
-        .stages = {first, stage + 1},
-        .first = describe(opening, std::array{opening.prologue.gain, opening.prologue.bias}),
-        .last = describe(*linear, gated_views(opening)),
-    });
+    if (std::holds_alternative<Embed>(*first)) {
+      layer_input = {first, stage + 1};
+    } else {
+      add_sublayer({first, stage + 1}, layer_input);
+    }
     first = stage + 1;
   }
+}
+
+void SourceModel::add_sublayer(std::span<const Stage> stages, std::span<const Stage> layer_input) {
+  SublayerSpec spec{stages};
+  const Linear& opening = spec.first_stage();
+  spec.first = describe(opening, views_of(opening.prologue));
+  spec.last = describe(spec.last_stage(), gated_views(opening));
+  if (opening.aux) spec.layer_input = layer_input;
+  if (opening.epilogue == Epilogue::kAppendToCache && !opening.writes_cache()) {
+    const auto writer = std::ranges::find_if(sublayers_, [&](const SublayerSpec& other) {
+      const Linear& stage = other.first_stage();
+      return stage.writes_cache() && stage.cache_write.cache == opening.cache_write.cache;
+    });
+    spec.cache_of = writer - sublayers_.begin();
+  }
+  sublayers_.push_back(std::move(spec));
 }
 
 std::vector<NamedTensor> SourceModel::other_tensors() const {
   return tensors_holding(other_views(plan_));
 }
 
-void SourceModel::embed(std::span<const int32_t> tokens, float* residual) const {
+void SourceModel::embed(const Embed& stage, std::span<const int32_t> tokens, float* rows,
+                        size_t stride) const {
   const Dimensions& size = plan_.dimensions;
-  const Embed& embed = plan_.embed();
   if (std::ssize(tokens) > size.max_positions) {
     fail<std::invalid_argument>("a sequence is longer than the model's context");
   }
@@ -71,14 +96,20 @@ void SourceModel::embed(std::span<const int32_t> tokens, float* residual) const 
       fail<ModelError>("the tokenizer gave the id ", token, ", but the model has ", size.vocab_size,
                        " tokens; use the tokenizer.json that came with these weights");
     }
-    for (int column = 0; column < size.hidden_size; ++column) {
-      *residual++ = embed.tokens.at(token, column) +
-                    (embed.positions ? embed.positions.at(position, column) : 0);
+    for (int column = 0; column < stage.tokens.columns; ++column) {
+      rows[position * stride + column] =
+          stage.scale * stage.tokens.at(token, column) +
+          (stage.positions ? stage.positions.at(position, column) : 0);
     }
   }
 }
 
 NamedTensor SourceModel::tensor_holding(const TensorView& part) const {
+  if (const auto* derived = tensors_->derivation_of(part)) {
+    NamedTensor stored = tensor_holding(derived->stored);
+    stored.offset = derived->offset;
+    return stored;
+  }
   const auto& [name, entry] = tensors_->entry_at(part.data);
   const int64_t columns = entry.shape.back();
   const int64_t rows = entry.shape.size() == 1 ? 1 : entry.shape.front();
@@ -101,10 +132,10 @@ std::vector<NamedTensor> SourceModel::tensors_holding(std::span<const TensorView
 }
 
 LinearSpec SourceModel::describe(const Linear& stage, std::span<const TensorView> producers) const {
-  std::vector<TensorView> weights;
-  weights.reserve(stage.parts.size());
-  for (const Projection& part : stage.parts) weights.push_back(part.weight.floats());
-  return {tensors_holding(weights), tensors_holding(producers)};
+  std::vector<TensorView> weights, kept;
+  for (const Projection& part : stage.parts)
+    (part.quantizable ? weights : kept).push_back(part.weight.floats());
+  return {tensors_holding(weights), tensors_holding(kept), tensors_holding(producers)};
 }
 
 }  // namespace warpfuse::calibration

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -19,20 +20,28 @@ struct NamedTensor {
   std::vector<int64_t> shape;  // of a Linear's weights, [outputs, inputs] however they are stored
   TensorView view;
   const StoredTensors* files;  // to be checked once the view has been read
+  float offset = 0;            // that the model adds to it, as in a gain of 1 + w
 };
 
 struct LinearSpec {
   std::vector<NamedTensor> matrices;  // stacked; one that fuses several parts is listed once
+  std::vector<NamedTensor> kept;      // stacked below those, and to stay in 16 bits
   // Scaling index i of all these tensors scales input i of the matrices, and nothing else. They are
   // a norm's vectors, or the matrix and bias that a gate multiplies. Other inputs have none.
   // In a matrix that holds the gate too, the indices start after the gate's rows.
   std::vector<NamedTensor> producers;
 };
 
-// Attention or an MLP: the stages from one reading of the residual stream to the next addition.
+// The stages from one reading of the residual stream to the next addition: attention, a
+// recurrence, an MLP or the gate of a per-layer input.
 struct SublayerSpec {
   std::span<const Stage> stages;
   LinearSpec first, last;
+  std::optional<int> cache_of;         // an earlier sublayer, whose keys and values this one reads
+  std::span<const Stage> layer_input;  // an Embed and a Linear, which make what this one gates
+
+  const Linear& first_stage() const { return std::get<Linear>(stages.front()); }
+  const Linear& last_stage() const { return std::get<Linear>(stages.back()); }
 };
 
 class SourceModel {
@@ -44,13 +53,14 @@ class SourceModel {
   const Plan& plan() const { return plan_; }
   const std::vector<SublayerSpec>& sublayers() const { return sublayers_; }
 
-  // All that the model reads besides the sublayers' matrices: embeddings, norms, biases and head.
+  // The embedding, the head, and the Linears' norms and biases.
   std::vector<NamedTensor> other_tensors() const;
 
-  // Starts the residual stream of one sequence, as [tokens, hidden_size].
-  void embed(std::span<const int32_t> tokens, float* residual) const;
+  // What an Embed of the plan gives for one sequence, in rows that lie `stride` apart.
+  void embed(const Embed& stage, std::span<const int32_t> tokens, float* rows, size_t stride) const;
 
  private:
+  void add_sublayer(std::span<const Stage> stages, std::span<const Stage> layer_input);
   NamedTensor tensor_holding(const TensorView& part) const;
   std::vector<NamedTensor> tensors_holding(std::span<const TensorView> parts) const;
   LinearSpec describe(const Linear& stage, std::span<const TensorView> producers) const;

@@ -3,39 +3,55 @@
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 #include "core/error.h"
 
 namespace warpfuse::calibration {
 namespace {
 
-void replace_weights(Stage& stage, std::span<const float> weights) {
-  auto& linear = std::get<Linear>(stage);
-  const int inputs = linear.inputs();
-  if (weights.size() != static_cast<size_t>(linear.outputs()) * inputs) {
-    fail<std::invalid_argument>("the weights are not [", linear.outputs(), ", ", inputs, ']');
+// A part that repeats the one before it, as values do that are made from the keys, is given once.
+void replace_weights(Linear& stage, std::span<const float> weights) {
+  const int inputs = stage.inputs();
+  const TensorView stacked =
+      TensorView::of_floats(weights.data(), std::ssize(weights) / inputs, inputs);
+  const std::byte* previous = nullptr;
+  int end = 0;
+  for (Projection& part : stage.parts) {
+    const int rows = part.weight.rows();
+    if (std::exchange(previous, part.weight.floats().data) != part.weight.floats().data)
+      end += rows;
+    if (end <= stacked.rows) part.weight = stacked.slice_rows(end - rows, rows);
   }
-  const TensorView stacked = TensorView::of_floats(weights.data(), linear.outputs(), inputs);
-  int first = 0;
-  for (Projection& part : linear.parts) {
-    part.weight = stacked.slice_rows(first, part.weight.rows());
-    first += part.weight.rows();
+  if (weights.size() != static_cast<size_t>(end) * inputs) {
+    fail<std::invalid_argument>("the weights are not [", end, ", ", inputs, ']');
   }
 }
 
-Plan plan_of(const SourceModel& model, int index, const SublayerOptions& options) {
-  const std::span<const Stage> stages = model.sublayers().at(index).stages;
+// What the sublayer needs of other layers is computed ahead of it, with their stored matrices.
+Plan plan_of(const SourceModel& model, const SublayerSpec& spec, const SublayerOptions& options) {
   Plan plan{.ropes = model.plan().ropes,
             .values = model.plan().values,
-            .stages = {stages.begin(), stages.end()},
-            .outputs = {std::get<Linear>(stages.back()).output}};
+            .stages = {spec.stages.begin(), spec.stages.end()},
+            .outputs = {spec.last_stage().output}};
+  replace_weights(std::get<Linear>(plan.stages.front()), options.first_weights);
+  replace_weights(std::get<Linear>(plan.stages.back()), options.last_weights);
+  if (spec.cache_of)
+    plan.stages.insert(plan.stages.begin(), model.sublayers()[*spec.cache_of].stages.front());
+  if (!spec.layer_input.empty()) plan.stages.insert(plan.stages.begin(), spec.layer_input.back());
   for (Stage& stage : plan.stages) {
+    if (auto* linear = std::get_if<Linear>(&stage)) linear->cache_write.cache = 0;
     if (auto* attention = std::get_if<Attention>(&stage)) attention->cache = 0;
+    if (auto* recurrence = std::get_if<Recurrence>(&stage)) recurrence->first_block = 0;
   }
-  for_each_linear(plan.stages, [](Linear& stage) { stage.cache_write.cache = 0; });
-  replace_weights(plan.stages.front(), options.first_weights);
-  replace_weights(plan.stages.back(), options.last_weights);
   return plan;
+}
+
+BackendConfig config_for(const Plan& plan, int length) {
+  BackendConfig config{.max_context = length};
+  config.state_pages = cpu::state_pages(plan, config);
+  config.pages = ceil_div(length, kPageTokens) + config.state_pages;
+  return config;
 }
 
 void copy_rows(cpu::Rows from, cpu::Rows to, int count, size_t width) {
@@ -45,24 +61,26 @@ void copy_rows(cpu::Rows from, cpu::Rows to, int count, size_t width) {
 }  // namespace
 
 Sublayer::Resident::Resident(const Plan& source, int length, Arena arena, ThreadPool* pool)
-    : config{.max_context = length, .pages = ceil_div(length, kPageTokens)},
+    : config(config_for(source, length)),
       plan(cpu::make_resident(source, config, arena, pool)),
       pages(source, config, arena),
       activations(source, length, length, arena),
       bytes(arena.used()) {}
 
 Sublayer::Sublayer(const SourceModel& model, int index, const SublayerOptions& options)
-    : Sublayer(plan_of(model, index, options), options) {}
+    : Sublayer(model, model.sublayers().at(index),
+               plan_of(model, model.sublayers().at(index), options), options) {}
 
-Sublayer::Sublayer(const Plan& plan, const SublayerOptions& options)
-    : pool_(options.threads),
+Sublayer::Sublayer(const SourceModel& model, const SublayerSpec& spec, const Plan& plan,
+                   const SublayerOptions& options)
+    : model_(model),
+      spec_(spec),
+      pool_(options.threads),
       memory_(Resident(plan, options.length, Arena(), nullptr).bytes),
       resident_(plan, options.length, Arena(memory_.data(), memory_.size()), &pool_),
       pages_(resident_.config.pages),
-      input_(std::get<Linear>(plan.stages.front()).input),
-      output_(plan.outputs.front()),
-      first_width_(plan.values[input_].width),
-      last_width_(std::get<Linear>(plan.stages.back()).inputs()) {
+      first_width_(spec.first_stage().inputs()),
+      last_width_(spec.last_stage().inputs()) {
   std::iota(pages_.begin(), pages_.end(), 0);
   for (int position = 0; position < options.length; ++position) {
     sequence_.push_back({.position = position, .tables = &pages_});
@@ -71,12 +89,13 @@ Sublayer::Sublayer(const Plan& plan, const SublayerOptions& options)
 
 void Sublayer::run(const SublayerRows& rows, const std::function<void()>& poll) {
   const auto length = static_cast<int>(sequence_.size());
-  const size_t sequences = rows.residual.size() / first_width_ / length;
-  const auto fits = [&](std::span<float> values, size_t width) {
-    return values.empty() || values.size() == sequences * length * width;
+  const size_t count = rows.tokens.size();
+  const auto fits = [&](std::span<float> values, size_t width, bool needed = false) {
+    return (values.empty() && !needed) || values.size() == count * width;
   };
-  if (!fits(rows.residual, first_width_) || !fits(rows.first_inputs, first_width_) ||
-      !fits(rows.last_inputs, last_width_)) {
+  if (count % length != 0 || !fits(rows.residual, first_width_, /*needed=*/true) ||
+      !fits(rows.cache_residual, first_width_, /*needed=*/spec_.cache_of.has_value()) ||
+      !fits(rows.first_inputs, first_width_) || !fits(rows.last_inputs, last_width_)) {
     fail<std::invalid_argument>("the rows are not whole sequences of the sublayer's widths");
   }
 
@@ -86,18 +105,36 @@ void Sublayer::run(const SublayerRows& rows, const std::function<void()>& poll) 
                          cpu::chosen_kernels(), pool_);
   executor.observe([&](const cpu::PackedLinear& stage, cpu::Rows inputs, int count) {
     poll();
-    const bool is_first = stage.input == input_;
+    const bool is_first = stage.output == spec_.first_stage().output;
+    if (!is_first && stage.output != spec_.last_stage().output) return;
     if ((is_first ? rows.first_inputs : rows.last_inputs).empty()) return;
     cpu::Rows& next = is_first ? first_inputs : last_inputs;
     copy_rows(inputs, next, count, next.stride);
     next = next.from(count);
   });
 
-  for (size_t sequence = 0; sequence < sequences; ++sequence) {
-    const cpu::Rows residual{&rows.residual[sequence * length * first_width_], first_width_};
-    copy_rows(residual, resident_.activations.values[input_], length, first_width_);
-    executor.run(resident_.plan.stages, sequence_);
-    copy_rows(resident_.activations.values[output_], residual, length, first_width_);
+  const StatePages state = std::span(pages_).last(resident_.config.state_pages);
+  for (size_t first = 0; first < count; first += length) {
+    load_inputs(rows, first);
+    const Segment segment{.tokens = rows.tokens.subspan(first, length), .state = {state}};
+    executor.run(resident_.plan.stages, sequence_, {&segment, 1});
+    copy_rows(value(spec_.last_stage().output),
+              {&rows.residual[first * first_width_], first_width_}, length, first_width_);
+  }
+}
+
+void Sublayer::load_inputs(const SublayerRows& rows, size_t first_row) {
+  const auto length = static_cast<int>(sequence_.size());
+  const auto load = [&](std::span<float> residual, const SublayerSpec& reader) {
+    copy_rows({&residual[first_row * first_width_], first_width_},
+              value(reader.first_stage().input), length, first_width_);
+  };
+  load(rows.residual, spec_);
+  if (spec_.cache_of) load(rows.cache_residual, model_.sublayers()[*spec_.cache_of]);
+  if (spec_.layer_input.empty()) return;
+  for (const Embed* stage : {&model_.plan().embed(), &std::get<Embed>(spec_.layer_input.front())}) {
+    const cpu::Rows to = value(stage->output);
+    model_.embed(*stage, rows.tokens.subspan(first_row, length), to[0], to.stride);
   }
 }
 

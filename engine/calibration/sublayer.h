@@ -21,12 +21,15 @@ struct SublayerOptions {
 // Dense rows of whole sequences, one after another.
 struct SublayerRows {
   std::span<float> residual;  // gains the sublayer's output
+  std::span<const int32_t> tokens;
+  std::span<float> cache_residual;  // that SublayerSpec::cache_of was given, if there is one
   // Unless they are empty, these receive what the two matrices multiply.
   std::span<float> first_inputs, last_inputs;
 };
 
 class Sublayer {
  public:
+  // `model` must outlive this.
   Sublayer(const SourceModel& model, int index, const SublayerOptions& options);
 
   // `poll` is called often, and may throw to abandon the run.
@@ -44,14 +47,19 @@ class Sublayer {
     size_t bytes;
   };
 
-  Sublayer(const Plan& plan, const SublayerOptions& options);
+  Sublayer(const SourceModel& model, const SublayerSpec& spec, const Plan& plan,
+           const SublayerOptions& options);
 
+  void load_inputs(const SublayerRows& rows, size_t first_row);
+  cpu::Rows value(ValueId id) const { return resident_.activations.values[id]; }
+
+  const SourceModel& model_;
+  const SublayerSpec& spec_;
   ThreadPool pool_;
   HostMemory memory_;
   Resident resident_;
-  std::vector<int32_t> pages_;
+  std::vector<int32_t> pages_;  // of the cache, and then of any state
   std::vector<cpu::Row> sequence_;
-  ValueId input_, output_;           // the residual, before and after
   size_t first_width_, last_width_;  // of the two matrices' inputs
 };
 

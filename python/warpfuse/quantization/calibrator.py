@@ -1,7 +1,8 @@
 """Takes the calibration rows through the model, quantising one sublayer at a time.
 
-A sublayer is attention or an MLP. Its first matrix reads the residual stream through a norm, and
-its last one adds to the stream. Two streams are kept: the original model's and the quantised one's.
+A sublayer is attention, a recurrence, an MLP or the gate of a per-layer input. Its first matrix
+reads the residual stream, and its last one adds to it. Two streams are kept: the original model's
+and the quantised one's. A sublayer that shares a cache reads the original's keys and values in both.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ import numpy as np
 from warpfuse import _native
 from warpfuse.quantization import gptq
 from warpfuse.quantization.statistics import InputStatistics, damped_energies, row_weights
-from warpfuse.quantization.tensors import Floats, HalfType, read_stacked
+from warpfuse.quantization.tensors import Floats, HalfType, read_stacked, rounded
 
 _BATCH_ROWS = 4096  # enough for BLAS to run at full speed
 _CORRECTION = 0.6  # the share that a last matrix undoes of the drift that it can predict
@@ -24,7 +25,7 @@ class QuantizedSublayer:
     """By their names in the source."""
 
     matrices: dict[str, gptq.Int4Matrix]
-    vectors: dict[str, Floats]  # the gains and biases that changed
+    floats: dict[str, Floats]  # the gains, biases and unquantised matrices that changed
 
 
 class Calibrator:
@@ -46,28 +47,39 @@ class Calibrator:
             model.embed(tokens, stream)
         self._original = streams.reshape(-1, model.hidden_size)
         self._quantized = self._original.copy()
+        self._tokens = [token for sequence in sequences for token in sequence]
+        self._sublayers = model.sublayers
+        self._cache_streams: dict[int, Floats] = {}  # ahead of each sublayer whose cache is shared
 
     def quantize(self, index: int) -> QuantizedSublayer:
         """Sublayers must come in their order."""
-        spec = self._model.sublayers[index]
-        first = read_stacked(spec.first.matrices, self._half)
+        spec = self._sublayers[index]
+        if any(each.cache_of == index for each in self._sublayers):
+            self._cache_streams[index] = self._original.copy()
+        first = read_stacked(spec.first.matrices + spec.first.kept, self._half)
         last = read_stacked(spec.last.matrices, self._half)
         hessian, last_energies = self._advance_original(index, first, last)
-        first_balance = _balance(spec.first, first, hessian.diagonal())
+        rows = sum(matrix.shape[0] for matrix in spec.first.matrices)
+        first, kept = first[:rows], first[rows:]
+        first_balance = self._storable(spec.first, _balance(spec.first, first, hessian.diagonal()))
         last_balance = _balance(spec.last, last, last_energies)
 
         # The rows that produce the last matrix's inputs take the other side of its balance.
         divisors = _row_divisors(spec, last_balance)
         first_codes = self._solve(first / divisors, hessian, first_balance)
-        first = first_codes.weights() * divisors / first_balance
+        kept = rounded(kept * first_balance, self._half)
+        first = np.concatenate([first_codes.weights() * divisors, kept]) / first_balance
 
         last, hessian = self._correct_drift(index, first, last)
         last_codes = self._solve(last, hessian, last_balance)
-        self._load(index, first, last_codes.weights() / last_balance).run(self._quantized)
+        sublayer = self._load(index, first, last_codes.weights() / last_balance)
+        self._run(index, sublayer, slice(None), self._quantized)
 
         return QuantizedSublayer(
             matrices=_split(spec.first, first_codes) | _split(spec.last, last_codes),
-            vectors=self._divide(spec.first, first_balance) | self._divide(spec.last, last_balance),
+            floats={name: kept[place] for name, place in _places(spec.first.kept)}
+            | self._divide(spec.first, first_balance)
+            | self._divide(spec.last, last_balance),
         )
 
     def _advance_original(self, index: int, first: Floats, last: Floats) -> tuple[Floats, Floats]:
@@ -78,24 +90,30 @@ class Calibrator:
         for batch in self._batches():
             stream = self._original[batch]
             normed, inner = np.empty_like(stream), _rows_for(last, len(stream))
-            sublayer.run(stream, first_inputs=normed, last_inputs=inner)
+            self._run(index, sublayer, batch, stream, first_inputs=normed, last_inputs=inner)
             statistics.add(normed)
-            inner *= row_weights(stream)
+            inner *= row_weights(inner @ last.T if self._sublayers[index].has_post_norm else stream)
             energies += np.einsum("ri,ri->i", inner, inner)
         return statistics.hessian(), damped_energies(energies)
 
     def _correct_drift(self, index: int, first: Floats, last: Floats) -> tuple[Floats, Floats]:
-        """Gives a last matrix that steers the quantised stream back, and its Hessian."""
+        """Gives a last matrix that steers the quantised stream back, and its Hessian.
+
+        Behind a post-norm the stream is not linear in the matrix, which then stays as it is.
+        """
+        has_post_norm = self._sublayers[index].has_post_norm
         sublayer = self._load(index, first, last)
-        statistics = InputStatistics(last.shape[1], len(last))
+        statistics = InputStatistics(last.shape[1], 0 if has_post_norm else len(last))
         for batch in self._batches():
             goal, stream = self._original[batch], self._quantized[batch].copy()
             inner = _rows_for(last, len(stream))
-            sublayer.run(stream, last_inputs=inner)
-            weights = row_weights(goal)
+            self._run(index, sublayer, batch, stream, last_inputs=inner)
+            weights = row_weights(inner @ last.T if has_post_norm else goal)
             inner *= weights
-            statistics.add(inner, (goal - stream) * weights)
-        return last + _CORRECTION * statistics.regression(), statistics.hessian()
+            statistics.add(inner, None if has_post_norm else (goal - stream) * weights)
+        if not has_post_norm:
+            last = last + _CORRECTION * statistics.regression()
+        return last, statistics.hessian()
 
     def _solve(self, weights: Floats, hessian: Floats, balance: Floats) -> gptq.Int4Matrix:
         """Changes `hessian`, which is too large to copy for nothing."""
@@ -104,9 +122,28 @@ class Calibrator:
         group_size = self._group_size_for(len(hessian))
         return gptq.solve(weights * balance, hessian, group_size, self._half, self._threads)
 
+    def _storable(self, linear: _native.LinearSpec, balance: Floats) -> Floats:
+        """The nearest balance that a gain of 1 + w can undo, since w is coarse where it nears -1."""
+        for tensor in linear.producers:
+            if tensor.offset:
+                gain = self._values(tensor)
+                held = rounded(gain / balance - tensor.offset, self._half) + tensor.offset
+                balance = np.divide(gain, held, out=np.ones_like(gain), where=gain * held > 0)
+        return balance
+
     def _divide(self, linear: _native.LinearSpec, balance: Floats) -> dict[str, Floats]:
         vectors = (tensor for tensor in linear.producers if len(tensor.shape) == 1)
-        return {each.name: read_stacked([each], self._half)[0] / balance for each in vectors}
+        return {each.name: self._values(each) / balance - each.offset for each in vectors}
+
+    def _values(self, vector: _native.NamedTensor) -> Floats:
+        return read_stacked([vector], self._half).ravel() + vector.offset
+
+    def _run(
+        self, index: int, sublayer: _native.Sublayer, batch: slice, stream: Floats, **inputs: Floats
+    ) -> None:
+        source = self._sublayers[index].cache_of
+        cache_stream = None if source is None else self._cache_streams[source][batch]
+        sublayer.run(stream, self._tokens[batch], cache_stream, **inputs)
 
     def _load(self, index: int, first: Floats, last: Floats) -> _native.Sublayer:
         return _native.Sublayer(self._model, index, first, last, self._length, self._threads)
@@ -144,8 +181,12 @@ def _rows_for(matrix: Floats, count: int) -> Floats:
 
 
 def _split(linear: _native.LinearSpec, stacked: gptq.Int4Matrix) -> dict[str, gptq.Int4Matrix]:
-    parts, end = {}, 0
-    for matrix in linear.matrices:
+    return {name: stacked.slice_rows(place) for name, place in _places(linear.matrices)}
+
+
+def _places(matrices: list[_native.NamedTensor]) -> Iterator[tuple[str, slice]]:
+    """The rows of each in their stack."""
+    end = 0
+    for matrix in matrices:
         start, end = end, end + matrix.shape[0]
-        parts[matrix.name] = stacked.slice_rows(slice(start, end))
-    return parts
+        yield matrix.name, slice(start, end)

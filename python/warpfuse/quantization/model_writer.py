@@ -19,6 +19,8 @@ _FORMAT = "pack-quantized"
 # GPT-2's layers are Conv1D modules, which compressed-tensors passes over, so transformers would
 # give them random weights. It refuses a status that it does not know, and quotes it.
 _CONV1D_STATUS = "compressed Conv1D layers: use warpfuse"
+_PREFIX = re.compile(r"^((model|language_model|transformer)\.)+")
+_ENDS = re.compile(r"(embed_tokens|wte|wpe|lm_head)$")
 _COPIED = (
     *OPTIONAL,
     "tokenizer.model",
@@ -26,6 +28,7 @@ _COPIED = (
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
+    "*processor_config.json",
     "LICENSE*",
 )
 
@@ -37,11 +40,18 @@ class ModelWriter:
         self._config = read_object(source / CONFIG)
         self._shards = ShardWriter(folder)
         self._modules: dict[int, list[str]] = defaultdict(list)  # by group size
+        self._ignored = {"lm_head"}
         for file in {file for name in _COPIED for file in source.glob(name) if file.is_file()}:
             _copy(file, folder / file.relative_to(source))
 
     def add_floats(self, name: str, values: NDArray[Any]) -> None:
-        self._shards.add(name, values.astype(self._half, copy=False))
+        self.add_tensor(name, values.astype(self._half, copy=False))
+
+    def add_tensor(self, name: str, values: NDArray[Any]) -> None:
+        module, _, part = name.rpartition(".")
+        if part == "weight" and values.ndim == 2 and not _ENDS.search(module):
+            self._ignored.add(_unquantized(module))
+        self._shards.add(name, values)
 
     def add_matrix(self, name: str, matrix: Int4Matrix) -> None:
         module = name.removesuffix(".weight")
@@ -55,8 +65,9 @@ class ModelWriter:
         self._shards.finish()
         config = self._config | {"quantization_config": self._quantization_config()}
         config.pop("transformers_weights", None)  # the source's file
-        config["dtype"] = self._half.name
-        config["torch_dtype"] = self._half.name  # its name before transformers 4.56
+        for level in (config, config.get("text_config") or {}):
+            level["dtype"] = self._half.name
+            level["torch_dtype"] = self._half.name  # its name before transformers 4.56
         (self._folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
 
     def _quantization_config(self) -> dict[str, Any]:
@@ -71,7 +82,7 @@ class ModelWriter:
             "format": _FORMAT,
             "quantization_status": _CONV1D_STATUS if is_gpt2 else "compressed",
             "config_groups": {f"group_{index}": scheme for index, scheme in enumerate(schemes)},
-            "ignore": ["lm_head"],
+            "ignore": sorted(self._ignored),
         }
 
 
@@ -85,8 +96,13 @@ def _copy(source: Path, target: Path) -> None:
 
 def _target(module: str) -> str:
     """Matches the module with or without the prefix, which transformers adds or drops on load."""
-    bare = re.sub(r"^(model|transformer)\.", "", module)
-    return rf"re:(.*\.)?{re.escape(bare)}$"
+    return rf"re:(.*\.)?{re.escape(_PREFIX.sub('', module))}$"
+
+
+def _unquantized(module: str) -> str:
+    """Outside the layers, matches the whole part, within which transformers may rename modules."""
+    part = _PREFIX.sub("", module).partition(".")[0]
+    return _target(module) if part == "layers" else rf"re:(.*\.)?{re.escape(part)}(\..*)?$"
 
 
 def _scheme(group_size: int, targets: list[str]) -> dict[str, Any]:

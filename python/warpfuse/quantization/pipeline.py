@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 
 from warpfuse import _native
-from warpfuse._model_files import CONFIG, shards, weights_name
 from warpfuse.progress import progress_bar
 from warpfuse.quantization.calibrator import Calibrator
 from warpfuse.quantization.destination import Destination
 from warpfuse.quantization.model_writer import ModelWriter
 from warpfuse.quantization.settings import GROUP_SIZES, Settings
+from warpfuse.quantization.source_files import SourceFiles
 from warpfuse.quantization.tensors import BF16, FP16, HalfType, read_narrowed
 from warpfuse.quantization.text import cut_text, sample_text
 
@@ -22,11 +22,13 @@ def write_quantized(
 ) -> None:
     model = _native.SourceModel(source)
     folder = _native.model_folder(source)
-    destination.protect([folder, *_source_files(source), *filter(None, [settings.calibration])])
+    files = SourceFiles(source)
+    destination.protect([folder, *files.paths(), *filter(None, [settings.calibration])])
     half = BF16 if model.half_type(settings.threads) == "bf16" else FP16
     wanted = settings.group_size or (128 if model.hidden_size >= _WIDE_MODEL else 64)
 
-    with destination.draft(_output_bytes(model, wanted)) as draft:
+    carried = files.tensors_besides(_names_in(model))
+    with destination.draft(_output_bytes(model, wanted) + sum(each.size for each in carried)) as draft:
         writer = ModelWriter(folder, draft, half)
         if text is None:
             sequences = sample_text(source, model, settings)
@@ -35,17 +37,15 @@ def write_quantized(
         group_size_for = partial(_group_size, wanted)
         calibrator = Calibrator(model, sequences, group_size_for, half, settings.threads)
         _write_tensors(model, calibrator, writer, half, settings.progress)
+        for tensor in carried:
+            writer.add_tensor(tensor.name, tensor.read())
         writer.finish()
 
 
-def _source_files(source: Path) -> list[Path]:
-    """Those in its folder, and the weights, which may lie further down."""
-    folder = _native.model_folder(source)
-    names = {path.name for path in folder.iterdir() if path.is_file()}
-    if source == folder:
-        weights = weights_name(folder / CONFIG, names)
-        names.update([weights], shards(folder / weights) if weights.endswith(".json") else [])
-    return [folder / name for name in names]
+def _names_in(model: _native.SourceModel) -> set[str]:
+    linears = [linear for each in model.sublayers for linear in (each.first, each.last)]
+    matrices = [matrix for linear in linears for matrix in linear.matrices + linear.kept]
+    return {tensor.name for tensor in matrices + model.other_tensors()}
 
 
 def _write_tensors(
@@ -62,9 +62,9 @@ def _write_tensors(
             sublayer = calibrator.quantize(index)
             for name, matrix in sublayer.matrices.items():
                 writer.add_matrix(name, matrix)
-            for name, vector in sublayer.vectors.items():
-                writer.add_floats(name, vector)
-                del unchanged[name]
+            for name, values in sublayer.floats.items():
+                writer.add_floats(name, values)
+                unchanged.pop(name, None)
             show(index + 1)
     for name, tensor in unchanged.items():
         writer.add_floats(name, read_narrowed(tensor, half))

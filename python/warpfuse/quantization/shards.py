@@ -25,7 +25,7 @@ class ShardWriter:
         waiting = sum(array.nbytes for array in self._waiting.values())
         if waiting and waiting + values.nbytes > SHARD_BYTES:
             self._write_shard()
-        self._waiting[name] = np.ascontiguousarray(values)  # which save_file takes on trust
+        self._waiting[name] = np.asarray(values, order="C")  # which save_file takes on trust
         self._bytes += values.nbytes
 
     def finish(self) -> None:
