@@ -70,9 +70,7 @@ void bind_source_model(py::module_& module) {
       .def_readonly("first", &SublayerSpec::first)
       .def_readonly("last", &SublayerSpec::last)
       .def_readonly("cache_of", &SublayerSpec::cache_of)
-      .def_property_readonly("has_post_norm", [](const SublayerSpec& spec) {
-        return static_cast<bool>(spec.last_stage().post_norm.norm);
-      });
+      .def_property_readonly("branch_gains", &SublayerSpec::branch_gains);
 
   using Model = const SourceModel&;
   py::class_<SourceModel>(module, "SourceModel")

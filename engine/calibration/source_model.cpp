@@ -42,6 +42,13 @@ std::vector<TensorView> gated_views(const Linear& stage) {
 
 }  // namespace
 
+std::vector<float> SublayerSpec::branch_gains() const {
+  const auto& [norm, scale] = last_stage().post_norm;
+  std::vector<float> gains(norm.gain.columns);
+  for (int column = 0; float& gain : gains) gain = scale * norm.gain.at(0, column++);
+  return gains;
+}
+
 SourceModel::SourceModel(const std::filesystem::path& model)
     : checkpoint_(open_checkpoint(model)),
       tensors_(std::static_pointer_cast<const StoredTensors>(checkpoint_.spec.storage)),

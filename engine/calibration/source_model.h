@@ -40,6 +40,9 @@ struct SublayerSpec {
   std::optional<int> cache_of;         // an earlier sublayer, whose keys and values this one reads
   std::span<const Stage> layer_input;  // an Embed and a Linear, which make what this one gates
 
+  // What multiplies each of the last matrix's outputs after a post-norm. Empty without one.
+  std::vector<float> branch_gains() const;
+
   const Linear& first_stage() const { return std::get<Linear>(stages.front()); }
   const Linear& last_stage() const { return std::get<Linear>(stages.back()); }
 };

@@ -2,11 +2,13 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tokenizers
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -22,7 +24,7 @@ from tiny_models import (
 from warpfuse import Error, InferenceEngine, ModelError, _native, quantize
 from warpfuse.quantization import gptq, shards
 from warpfuse.quantization.settings import Settings
-from warpfuse.quantization.tensors import BF16, FP16, rounded
+from warpfuse.quantization.tensors import BF16, FP16, read_stacked, rounded
 from warpfuse.quantization.text import cut_text
 
 QUICK = {"calibration_tokens": 1024, "device": "cpu", "threads": 1}
@@ -30,6 +32,18 @@ TOKENS = random_tokens(200, 256)
 LINES = [" ".join(random.Random(seed).choices(["a", "café", "的"], k=9)) for seed in range(60)]
 TEXT = "\n".join(LINES)
 
+SHARED_CACHE = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "num_kv_shared_layers": 1,
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GRANITE_FACTORS = {
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2,
+}
 MODELS = {
     "llama": ("llama", "bf16", {"mlp_bias": True, "attention_bias": True}),
     "mistral": ("mistral", "fp16", {"sliding_window": 24}),
@@ -37,6 +51,11 @@ MODELS = {
     "qwen3, with a smaller group": ("qwen3", "bf16", {"head_dim": 32, "intermediate_size": 160}),
     "phi3": ("phi3", "bf16", {"num_hidden_layers": 1, "sliding_window": 24}),
     "smollm3": ("smollm3", "bf16", {"no_rope_layer_interval": 2}),
+    "qwen3.5, wrapped": ("qwen3_5_text", "bf16", {"wrapper": "qwen3_5"}),
+    "gemma3, wrapped": ("gemma3_text", "bf16", {"wrapper": "gemma3", "intermediate_size": 160}),
+    "gemma4, wrapped": ("gemma4_text", "bf16", {"wrapper": "gemma4"} | SHARED_CACHE),
+    "gemma4_unified": ("gemma4_unified_text", "fp32", KEYS_AS_VALUES),
+    "granite": ("granite", "bf16", {"num_hidden_layers": 1} | GRANITE_FACTORS),
     "gpt2": ("gpt2", "fp32", {}),
     "a short last group": ("llama", "bf16", {"intermediate_size": 100}),
 }
@@ -106,7 +125,7 @@ def test_calibration_beats_quantising_at_load(quantized, name):
     assert_beats_quantising_at_load(*quantized(name))
 
 
-@pytest.mark.parametrize("name", list(MODELS)[:6])
+@pytest.mark.parametrize("name", list(MODELS)[:-2])
 def test_transformers_loads_the_result_and_agrees(quantized, name):
     _, result = quantized(name)
     assert largest_error(logits(result), reference_logits(load_reference(result), TOKENS)) < 1e-4
@@ -150,6 +169,62 @@ def test_transformers_finds_each_group_size_where_names_lack_their_prefix(tmp_pa
     save_file({name.removeprefix("model."): each for name, each in load_file(file).items()}, file)
     result = quantize(source, tmp_path / "out", **QUICK)
     assert largest_error(logits(result), reference_logits(load_reference(result), TOKENS)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["qwen3.5, wrapped", "gemma4, wrapped"])
+def test_sublayers_with_the_stored_matrices_make_up_the_model(quantized, name):
+    """Calibration would still give a usable result if it ran some other model."""
+    source, _ = quantized(name)
+    model = _native.SourceModel(source)
+    stream = np.empty((len(TOKENS), model.hidden_size), np.float32)
+    model.embed(TOKENS, stream)
+    streams = {None: None}
+    for index, spec in enumerate(model.sublayers):
+        streams[index] = stream.copy()
+        weights = (read_stacked(each.matrices + each.kept, BF16) for each in (spec.first, spec.last))
+        sublayer = _native.Sublayer(model, index, *weights, len(TOKENS), 1)
+        sublayer.run(stream, TOKENS, streams[spec.cache_of])
+
+    reference, seen = load_reference(source), []
+    reference.get_decoder().norm.register_forward_pre_hook(lambda _, given: seen.extend(given))
+    reference_logits(reference, TOKENS)
+    assert largest_error(stream, seen[0][0].numpy()) < 1e-3
+
+
+def test_what_is_not_quantised_is_kept(quantized):
+    source, result = quantized("qwen3.5, wrapped")
+    before, after = (load_file(folder / "model.safetensors") for folder in (source, result))
+    copied = [name for name in before if re.search(r"visual\.|conv1d|A_log|dt_bias", name)]
+    assert len(copied) > 10
+    assert all(before[name].equal(after[name]) for name in copied)
+    gates = {after[name].dtype for name in before if re.search(r"in_proj_[ab]\.", name)}
+    assert gates == {torch.bfloat16}
+
+
+def test_a_source_without_its_vision_shard_gives_the_same_text_model(quantized, tmp_path):
+    whole, expected = quantized("qwen3.5, wrapped")
+    tensors = load_file(whole / "model.safetensors")
+    files = {name: f"{'vision' if 'visual' in name else 'text'}.safetensors" for name in tensors}
+    text = {name: tensor for name, tensor in tensors.items() if "visual" not in name}
+    save_file(text, tmp_path / "text.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (tmp_path / "config.json").write_text((whole / "config.json").read_text())
+    with pytest.warns(RuntimeWarning, match="vision.safetensors is absent"):
+        result = quantize(tmp_path, tmp_path / "out", **QUICK)
+    assert np.array_equal(logits(result), logits(expected))
+
+
+def test_a_gain_near_zero_undoes_its_balance(tmp_path):
+    """Stored as 1 + w in BF16, such a gain has only a bit or two."""
+    model = random_model("gemma3_text", "bf16", num_hidden_layers=1, layer_types=None)
+    layer = model.model.layers[0]
+    layer.pre_feedforward_layernorm.weight.data[:64] = -1 + 3 / 256
+    layer.pre_feedforward_layernorm.weight.data[0] = -1
+    for matrix in (layer.mlp.gate_proj, layer.mlp.up_proj):
+        matrix.weight.data[:, :64] *= 80
+    model.save_pretrained(tmp_path)
+    result = quantize(tmp_path, tmp_path / "out", **QUICK)
+    assert divergence(logits(tmp_path), logits(result)) < 0.02
 
 
 def test_the_tensors_have_the_formats_types_and_shapes(quantized):

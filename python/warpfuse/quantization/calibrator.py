@@ -17,6 +17,7 @@ from warpfuse.quantization.tensors import Floats, HalfType, read_stacked, rounde
 
 _BATCH_ROWS = 4096  # enough for BLAS to run at full speed
 _CORRECTION = 0.6  # the share that a last matrix undoes of the drift that it can predict
+_GAIN_DAMPING = 0.1
 _LARGEST_BALANCE = 16.0
 
 
@@ -92,28 +93,27 @@ class Calibrator:
             normed, inner = np.empty_like(stream), _rows_for(last, len(stream))
             self._run(index, sublayer, batch, stream, first_inputs=normed, last_inputs=inner)
             statistics.add(normed)
-            inner *= row_weights(inner @ last.T if self._sublayers[index].has_post_norm else stream)
+            inner *= row_weights(inner @ last.T if self._sublayers[index].branch_gains else stream)
             energies += np.einsum("ri,ri->i", inner, inner)
         return statistics.hessian(), damped_energies(energies)
 
     def _correct_drift(self, index: int, first: Floats, last: Floats) -> tuple[Floats, Floats]:
-        """Gives a last matrix that steers the quantised stream back, and its Hessian.
-
-        Behind a post-norm the stream is not linear in the matrix, which then stays as it is.
-        """
-        has_post_norm = self._sublayers[index].has_post_norm
+        """Gives a last matrix that steers the quantised stream back, and its Hessian."""
+        gains = np.array(self._sublayers[index].branch_gains, np.float32)
         sublayer = self._load(index, first, last)
-        statistics = InputStatistics(last.shape[1], 0 if has_post_norm else len(last))
+        statistics = InputStatistics(last.shape[1], len(last))
         for batch in self._batches():
             goal, stream = self._original[batch], self._quantized[batch].copy()
             inner = _rows_for(last, len(stream))
             self._run(index, sublayer, batch, stream, last_inputs=inner)
-            weights = row_weights(inner @ last.T if has_post_norm else goal)
+            if gains.size:  # a post-norm divides by the size of the matrix's own outputs
+                weights, drift = row_weights(inner @ last.T), (goal - stream) * _inverse(gains)
+            else:
+                weights = row_weights(goal)
+                drift = (goal - stream) * weights
             inner *= weights
-            statistics.add(inner, None if has_post_norm else (goal - stream) * weights)
-        if not has_post_norm:
-            last = last + _CORRECTION * statistics.regression()
-        return last, statistics.hessian()
+            statistics.add(inner, drift)
+        return last + _CORRECTION * statistics.regression(), statistics.hessian()
 
     def _solve(self, weights: Floats, hessian: Floats, balance: Floats) -> gptq.Int4Matrix:
         """Changes `hessian`, which is too large to copy for nothing."""
@@ -166,6 +166,13 @@ def _balance(linear: _native.LinearSpec, weights: Floats, energies: Floats) -> F
     factors = energies**0.125 / sizes**0.25
     balance: Floats = (factors / np.median(factors)).clip(1 / _LARGEST_BALANCE, _LARGEST_BALANCE)
     return balance
+
+
+def _inverse(gains: Floats) -> Floats:
+    """Damped, since an output with a small gain would have to grow until it upset the norm."""
+    squares = np.square(gains)
+    inverse: Floats = gains / (squares + _GAIN_DAMPING * squares.mean() + 1e-20)
+    return inverse
 
 
 def _row_divisors(spec: _native.SublayerSpec, last_balance: Floats) -> Floats:
