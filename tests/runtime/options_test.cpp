@@ -349,6 +349,38 @@ TEST_F(Sizes, TheContextAndTheBatchFollowThePoolDown) {
               ElementsAre(AllOf(HasSubstr("max_context shrank"), HasSubstr("max_batch shrank"))));
 }
 
+// Takes a GPU's steps, and lays its memory out as the CPU does.
+class SmallCard : public Device {
+ public:
+  std::string name() const override { return "cuda:0"; }
+  std::string description() const override { return ""; }
+  size_t free_bytes() const override { return 24'000'000'000; }
+  bool asynchronous() const override { return true; }
+  double measure_bandwidth() const override { return 1; }
+  int state_pages(const Plan& plan, const BackendConfig& config) const override {
+    return cpu_->state_pages(plan, config);
+  }
+  MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const override {
+    return cpu_->memory_for(plan, config);
+  }
+  std::unique_ptr<Backend> load(const Plan& /*plan*/,
+                                const BackendConfig& /*config*/) const override {
+    return nullptr;
+  }
+
+ private:
+  std::unique_ptr<Device> cpu_ = choose_device({.device = "cpu", .threads = 1});
+};
+
+TEST_F(Sizes, LargeModelsInInt4HaveLongContextsIn24GB) {
+  for (const auto& [shape, context] : {std::pair{"qwen3.5-27b", 65536}, {"gemma-4-31b", 32768}}) {
+    const EngineInfo fitted = deploy(random_checkpoint(shape), nullptr,
+                                     std::make_unique<SmallCard>(), {.precision = "int4"})
+                                  .info;
+    EXPECT_GE(fitted.max_context, context) << shape;
+  }
+}
+
 TEST_F(Sizes, ThePoolOnTheCpuKeepsWithinALimitOnTheAddressSpace) {
   const ModelSpec spec = test::random_model({});
   const test::MemoryCap cap(200);

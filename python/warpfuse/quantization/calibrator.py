@@ -2,7 +2,7 @@
 
 A sublayer is attention, a recurrence, an MLP or the gate of a per-layer input. Its first matrix
 reads the residual stream, and its last one adds to it. Two streams are kept: the original model's
-and the quantised one's. A sublayer that shares a cache reads the original's keys and values in both.
+and the quantised one's. A sublayer with a shared cache reads the original's cache in both.
 """
 
 from collections.abc import Callable, Iterator
@@ -123,7 +123,7 @@ class Calibrator:
         return gptq.solve(weights * balance, hessian, group_size, self._half, self._threads)
 
     def _storable(self, linear: _native.LinearSpec, balance: Floats) -> Floats:
-        """The nearest balance that a gain of 1 + w can undo, since w is coarse where it nears -1."""
+        """The nearest balance that a gain of 1 + w can undo, since w is coarse near -1."""
         for tensor in linear.producers:
             if tensor.offset:
                 gain = self._values(tensor)

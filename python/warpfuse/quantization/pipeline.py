@@ -28,7 +28,8 @@ def write_quantized(
     wanted = settings.group_size or (128 if model.hidden_size >= _WIDE_MODEL else 64)
 
     carried = files.tensors_besides(_names_in(model))
-    with destination.draft(_output_bytes(model, wanted) + sum(each.size for each in carried)) as draft:
+    size = _output_bytes(model, wanted) + sum(tensor.size for tensor in carried)
+    with destination.draft(size) as draft:
         writer = ModelWriter(folder, draft, half)
         if text is None:
             sequences = sample_text(source, model, settings)
