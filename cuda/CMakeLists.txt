@@ -1,14 +1,14 @@
-if(NOT WARPFUSE_HAS_CUDA)
+if (NOT WARPFUSE_HAS_CUDA)
   warpfuse_layer(cuda SOURCES runtime/environment.cpp runtime/no_cuda.cpp USES model)
   warpfuse_layer(gpu_ops SOURCES ops/no_gpu.cpp USES cuda ops)
   return()
 endif()
 
-# The kernels take long enough each that they should compile side by side.
+#The kernels take long enough each that they should compile side by side.
 set(CMAKE_UNITY_BUILD OFF)
 
-# A product is fused with a sum only where the source says fmaf, so every instantiation of a device
-# function rounds alike.
+#A product is fused with a sum only where the source says fmaf, so every instantiation of a device
+#function rounds alike.
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-Xcompiler=-Werror=switch>")
 
 warpfuse_layer(cuda
@@ -19,10 +19,11 @@ warpfuse_layer(cuda
     decode/decode.cpp decode/few_rows.cu decode/one_row.cu decode/sm80_batch.cu
     decode/sm90_attention.cu decode/sm90_linear.cu decode/sm90_split_k.cu
     gemm/fp32_gemm.cu gemm/sm80_gemm.cu gemm/sm90_gemm.cu gemm/sm90_quantize.cu
+    recurrence/recurrent.cu recurrence/sm80_chunked.cu
     runtime/backend.cpp runtime/cuda_device.cpp runtime/decoder.cpp runtime/environment.cpp
     runtime/kv_pool.cpp runtime/lowering.cpp runtime/pack.cu runtime/prefill.cpp runtime/probe.cu
     runtime/resident_model.cpp runtime/row_kernels.cu runtime/scratch.cpp runtime/slots.cpp
-    runtime/uploader.cpp
+    runtime/uploader.cpp runtime/weights.cpp
     sampling/sampler.cu
   USES model
   LINKS CUDA::cudart_static)
@@ -34,8 +35,8 @@ warpfuse_layer(gpu_ops
     ops/few_rows.cu ops/gpu.cpp ops/linear.cpp ops/matmul.cu ops/rows.cu ops/time_stages.cpp
   USES cuda ops)
 
-# Fails if a decode kernel spills registers on sm_90a. It is no part of a build, since another
-# compiler's spills should only cost speed.
+#Fails if a decode kernel spills registers on sm_90a.It is no part of a build, since another
+#compiler's spills should only cost speed.
 file(GLOB decode_kernels CONFIGURE_DEPENDS decode/*.cu)
 add_custom_target(check_spills)
 foreach(kernel ${decode_kernels})

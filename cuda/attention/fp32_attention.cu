@@ -19,7 +19,7 @@ __device__ void attend(const Heads& heads, const QueryBlock& work, int row) {
   const float* query = heads.template query<float>(work, row);
   float maximum = -INFINITY;
   float sum = 0;
-  HeadVector output(heads.size());
+  HeadVector<Heads::kMostChunks> output(heads.size());
   for (int start = work.first_key(row); start < work.end_key(row); start += 32) {
     // A lane scores one key
     const int tokens = min(32, work.end_key(row) - start);

@@ -21,8 +21,8 @@ __device__ void find_gradients(const Heads& heads, int sequence, int head, int t
     __syncwarp();
   }
 
-  HeadVector first_gradient(size);
-  HeadVector value_gradient(size);
+  HeadVector<StridedHeads::kMostChunks> first_gradient(size);
+  HeadVector<StridedHeads::kMostChunks> value_gradient(size);
   const Streamed streamed = heads.streamed_past(head, token, token);
   for (int other = streamed.first_head; other < streamed.first_head + streamed.heads; ++other) {
     for (int start = streamed.first; start < streamed.end; start += 32) {
@@ -38,7 +38,7 @@ __device__ void find_gradients(const Heads& heads, int sequence, int head, int t
       const auto statistic = [&](const HeadArray& array) {
         return *(Heads::kQueries ? own(array) : of_other(array, lanes_token));
       };
-      const auto add = [&](HeadVector& to, float weight, int array) {
+      const auto add = [&](auto& to, float weight, int array) {
         to.add(1, weight, tokens,
                [&](int i) { return as_vector(of_other(heads.streamed_array(array), i)); });
       };

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/common/element.cuh"
-#include "model/plan.h"
+#include "cuda/common/layout.h"
 
 namespace warpfuse::cuda {
 
@@ -20,6 +20,7 @@ __device__ float dot(const float* first, Vector vector, int size) {
 }
 
 // A weighted sum of tokens, spread over a warp.
+template <int kMostChunks>
 class HeadVector {
  public:
   __device__ explicit HeadVector(int size) : size_(size) {}
@@ -42,7 +43,7 @@ class HeadVector {
   }
 
  private:
-  static constexpr int kLaneElements = kMaxHeadSize / 32;
+  static constexpr int kLaneElements = kMostChunks * kBlockColumns / 32;
 
   template <class Visitor>
   __device__ __forceinline__ void for_each(Visitor visit) const {

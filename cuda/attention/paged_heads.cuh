@@ -8,28 +8,36 @@
 namespace warpfuse::cuda {
 
 struct PagedHeads {
+  static constexpr int kMostChunks = kMaxHeadChunks;
+
   AttentionOp op;
   Pass pass;
+  int value_chunks = op.layout.head_chunks;  // of a query block
 
   WARPFUSE_HOST_DEVICE int size() const { return op.head_size; }
   WARPFUSE_HOST_DEVICE float scale_log2() const { return op.scale_log2; }
 
+  WARPFUSE_HOST_DEVICE int head_blocks() const { return op.layout.head_chunks / value_chunks; }
+
   // How many CTAs could have work. The pass's tiles already have the kernel's number of rows.
-  WARPFUSE_HOST_DEVICE int work_tiles(int /*rows*/) const { return pass.tile_count * op.heads; }
+  WARPFUSE_HOST_DEVICE int work_tiles(int /*rows*/) const {
+    return pass.tile_count * op.heads * head_blocks();
+  }
 
   // Later tiles see more keys, so they go first, and the CTAs take them back and forth.
   template <int kRows, class Visitor>
   __device__ __forceinline__ void for_each_query_block(Visitor visit) const {
-    const unsigned heads = op.heads;
+    const unsigned heads = op.heads, blocks = head_blocks();
 #pragma unroll 1
     for (unsigned wave = 0;; ++wave) {
       const unsigned index =
           wave * gridDim.x + (wave % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
       if (index >= work_tiles(kRows)) return;
-      const QueryTile tile = pass.tiles[pass.tile_count - 1 - index / heads];
+      const QueryTile tile = pass.tiles[pass.tile_count - 1 - index / (heads * blocks)];
       const Row& first = pass.rows[tile.first_row];
       visit(QueryBlock{first.slot, static_cast<int>(index % heads), tile.first_row, tile.rows,
-                       first.position, op.window, first.position + tile.rows});
+                       first.position, op.window, first.position + tile.rows,
+                       static_cast<int>(index / heads % blocks * value_chunks)});
     }
   }
 
@@ -42,7 +50,7 @@ struct PagedHeads {
   template <class T>
   __device__ __forceinline__ T* result(const QueryBlock& work, size_t row) const {
     return static_cast<T*>(op.output) + (work.first_row + row) * op.output_pitch +
-           work.head * size();
+           work.head * size() + work.first_chunk * kBlockColumns;
   }
 
   __device__ __forceinline__ void store_log_sum_exp(const QueryBlock& /*work*/, int /*row*/,
@@ -54,7 +62,8 @@ struct PagedHeads {
                                            KeyOrValue part) const {
     const int page = op.tables.page(work.sequence, position / kPageTokens);
     return static_cast<const T*>(op.cache) +
-           op.layout.head_start(page, work.head / op.group_heads, part);
+           op.layout.head_start(page, work.head / op.group_heads, part) +
+           (part == KeyOrValue::kValue ? work.first_chunk * kChunkElements : 0);
   }
 
   __device__ __forceinline__ static int index(int position, int element) {

@@ -18,7 +18,8 @@ struct QueryBlock {
   int rows;
   int position;  // the last key that the first query may see
   int window;
-  int keys;  // that exist
+  int keys;             // that exist
+  int first_chunk = 0;  // of the values and the outputs, where a wide head takes several blocks
 
   __device__ __forceinline__ int first_key(int row) const {
     return first_visible(position + row, window);
@@ -27,6 +28,14 @@ struct QueryBlock {
     return max(min(position + row + 1, keys), 0);
   }
   __device__ __forceinline__ int end_key() const { return end_key(rows - 1); }
+};
+
+// One that is compiled for some size of heads.
+template <class Heads>
+struct AttentionKernel {
+  void (*function)(Heads);
+  size_t shared_bytes;
+  int value_chunks;  // of a QueryBlock
 };
 
 // Of a query's outputs, given the sum of its weights. One that sees no key gives zeros.

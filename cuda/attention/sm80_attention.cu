@@ -10,20 +10,25 @@ namespace warpfuse::cuda {
 namespace {
 
 constexpr int kThreads = kQueryTileRows / kBlockRows * 32;
-constexpr int kKvTokens = 64;
-constexpr int kKvBlocks = kKvTokens / kBlockRows;
-constexpr int kKvChunkBytes = kKvBlocks * kBlockBytes;  // a head chunk of a KV tile
-static_assert(kPageTokens % kKvTokens == 0);
 
-// Keys and values are double-buffered.
-constexpr int shared_bytes(int head_size) {
-  return 2 * 2 * ceil_div(head_size, kBlockColumns) * kKvChunkBytes;
-}
+// A wide head leaves registers and shared memory for fewer tokens, and for only a part of its
+// outputs. Each part finds the scores again.
+template <int kHeadChunks>
+struct Shape {
+  static constexpr int kKvTokens = kHeadChunks <= 2 ? 64 : 32;
+  static constexpr int kValueChunks = kHeadChunks <= 4 ? kHeadChunks : 2;
+  static constexpr int kChunkBytes = kKvTokens * kBlockRowBytes;                   // of a KV tile
+  static constexpr int kBufferBytes = (kHeadChunks + kValueChunks) * kChunkBytes;  // there are two
+  static_assert(kPageTokens % kKvTokens == 0);
+};
 
 template <class T, int kHeadChunks, class Heads>
 __device__ __forceinline__ void attend(const Heads& heads, const QueryBlock& work,
                                        uint32_t shared) {
-  using Tile = WarpAttention<T, kHeadChunks, 2>;
+  constexpr int kKvTokens = Shape<kHeadChunks>::kKvTokens;
+  constexpr int kKvBlocks = kKvTokens / kBlockRows;
+  constexpr int kValueChunks = Shape<kHeadChunks>::kValueChunks;
+  using Tile = WarpAttention<T, kHeadChunks, kValueChunks>;
 
   // Load the queries into registers
   const int warp_row = warp_index() * kBlockRows;
@@ -35,15 +40,15 @@ __device__ __forceinline__ void attend(const Heads& heads, const QueryBlock& wor
   });
 
   const auto buffer = [&](int start, int chunk) {
-    return shared + (start / kKvTokens % 2 * 2 * kHeadChunks + chunk) * kKvChunkBytes;
+    return shared + start / kKvTokens % 2 * Shape<kHeadChunks>::kBufferBytes +
+           chunk * Shape<kHeadChunks>::kChunkBytes;
   };
   const auto request = [&](int start) {
     if (start >= work.end_key()) return;
-#pragma unroll
-    for (const KeyOrValue part : {KeyOrValue::kKey, KeyOrValue::kValue}) {
-      heads.template request<T, kHeadChunks, kKvTokens, kThreads>(
-          buffer(start, static_cast<int>(part) * kHeadChunks), work, start, part);
-    }
+    heads.template request<T, kHeadChunks, kKvTokens, kThreads>(buffer(start, 0), work, start,
+                                                                KeyOrValue::kKey);
+    heads.template request<T, kValueChunks, kKvTokens, kThreads>(buffer(start, kHeadChunks), work,
+                                                                 start, KeyOrValue::kValue);
     ptx::cp_async_commit();
   };
 
@@ -76,8 +81,8 @@ __device__ __forceinline__ void attend(const Heads& heads, const QueryBlock& wor
 
     // O += P V
 #pragma unroll
-    for (int i = 0; i < kHeadChunks * kKvBlocks; ++i) {
-      const int chunk = i % kHeadChunks, block = i / kHeadChunks;
+    for (int i = 0; i < kValueChunks * kKvBlocks; ++i) {
+      const int chunk = i % kValueChunks, block = i / kValueChunks;
       tile.accumulate(scores[block], chunk,
                       buffer(start, kHeadChunks + chunk) + block * kBlockBytes);
     }
@@ -92,7 +97,8 @@ __device__ __forceinline__ void attend(const Heads& heads, const QueryBlock& wor
     const float factor = output_factor(maximum_and_sum.y);
     T* to = heads.template result<T>(work, own_row(half));
     tile.for_each_output(half, [&](int element, float first, float second) {
-      if (element < heads.size()) store_pair(to + element, first * factor, second * factor);
+      if (work.first_chunk * kBlockColumns + element < heads.size())
+        store_pair(to + element, first * factor, second * factor);
     });
   }
 }
@@ -107,20 +113,23 @@ __global__ void __launch_bounds__(kThreads) sm80_attention(const __grid_constant
 }
 
 template <class Heads>
-auto prepared_kernel(DType dtype, int head_size) {
-  void (*kernel)(Heads) = nullptr;
+AttentionKernel<Heads> prepared_kernel(DType dtype, int head_size) {
+  AttentionKernel<Heads> kernel{};
   with_16_bit_type(dtype, [&]<class T>() {
-    kernel = head_size <= kBlockColumns ? sm80_attention<T, 1, Heads> : sm80_attention<T, 2, Heads>;
+    with_head_chunks<Heads::kMostChunks>(head_size, [&]<int kChunks>() {
+      kernel = {sm80_attention<T, kChunks, Heads>, 2 * Shape<kChunks>::kBufferBytes,
+                Shape<kChunks>::kValueChunks};
+    });
   });
-  allow_shared_memory(reinterpret_cast<const void*>(kernel), shared_bytes(head_size));
+  allow_shared_memory(reinterpret_cast<const void*>(kernel.function), kernel.shared_bytes);
   return kernel;
 }
 
 template <class Heads>
-void launch(const LaunchContext& context, DType dtype, const Heads& heads) {
-  const auto kernel = prepared_kernel<Heads>(dtype, heads.size());
-  const int ctas = heads.work_tiles(kQueryTileRows);
-  kernel<<<ctas, kThreads, shared_bytes(heads.size()), context.stream>>>(heads);
+void launch(const LaunchContext& context, const AttentionKernel<Heads>& kernel,
+            const Heads& heads) {
+  kernel.function<<<heads.work_tiles(kQueryTileRows), kThreads, kernel.shared_bytes,
+                    context.stream>>>(heads);
 }
 
 }  // namespace
@@ -130,11 +139,12 @@ void prepare_sm80_attention(const PassContext& context, const AttentionOp& op) {
 }
 
 void launch_sm80_attention(const PassContext& context, const AttentionOp& op, const Pass& pass) {
-  launch(context, context.dtype, PagedHeads{op, pass});
+  const auto kernel = prepared_kernel<PagedHeads>(context.dtype, op.head_size);
+  launch(context, kernel, {op, pass, kernel.value_chunks});
 }
 
 void launch_sm80_attention(const LaunchContext& context, const StridedAttention& call) {
-  launch(context, call.dtype, StridedHeads{call});
+  launch(context, prepared_kernel<StridedHeads>(call.dtype, call.head_size), {call});
 }
 
 }  // namespace warpfuse::cuda

@@ -1,6 +1,6 @@
-// Flash attention with TMA and wgmma, warp-specialised and persistent. Keys come a page at a time,
-// and a page that a row cannot see leaves it unchanged, so its result does not depend on how its
-// prompt was cut.
+// Flash attention with TMA and wgmma, warp-specialised and persistent. Keys come in KV tiles that
+// start at fixed positions, and a tile that a row cannot see leaves it unchanged, so its result
+// does not depend on how its prompt was cut.
 #include <algorithm>
 
 #include "cuda/attention/sm90_loads.cuh"
@@ -58,34 +58,47 @@ class OnlineSoftmax {
 static_assert(kSm90QueryRows == kConsumerGroups * ptx::kWarpgroupRows &&
               kSm90QueryRows == kPageTokens);
 
+// A wide head leaves registers and shared memory for fewer tokens, and for only a part of its
+// outputs. Each part finds the scores again.
 template <int kHeadChunks>
 struct AttentionShared {
-  using Buffers = Pipeline<2, kHeadChunks * kChunkBytes>;
-  Buffers queries, keys, values;
+  static constexpr int kKvTokens = kHeadChunks <= 2 ? kPageTokens : 2 * kPageTokens / kHeadChunks;
+  static constexpr int kValueChunks = kHeadChunks < 4 ? kHeadChunks : 4;
+  static constexpr int kKvChunkBytes = kKvTokens * kBlockRowBytes;
+
+  Pipeline<(kHeadChunks <= 2 ? 2 : 1), kHeadChunks * kChunkBytes> queries;
+  Pipeline<2, kHeadChunks * kKvChunkBytes> keys;
+  Pipeline<2, kValueChunks * kKvChunkBytes> values;
 };
 
 // `Heads` is PagedCopies or StridedCopies.
 template <class T, int kHeadChunks, class Heads>
 class Sm90Attention {
+  using Shared = AttentionShared<kHeadChunks>;
+  static constexpr int kKvTokens = Shared::kKvTokens;
+  static constexpr int kKvChunkBytes = Shared::kKvChunkBytes;
+
  public:
-  __device__ __forceinline__ Sm90Attention(const Heads& heads,
-                                           const AttentionShared<kHeadChunks>& shared)
+  __device__ __forceinline__ Sm90Attention(const Heads& heads, const Shared& shared)
       : heads_(heads), queries_(shared.queries), keys_(shared.keys), values_(shared.values) {}
 
   __device__ __forceinline__ void produce() {
     if (!is_producer()) return;
-    const auto send = [](Cursor& cursor, auto load_chunk) {
-      cursor.claim(kHeadChunks * kChunkBytes);
-      for (int chunk = 0; chunk < kHeadChunks; ++chunk)
-        load_chunk(ChunkTarget{chunk, cursor.data() + chunk * kChunkBytes, cursor.full()});
+    const auto send = [](auto& cursor, int chunks, int bytes, auto load_chunk) {
+      cursor.claim(chunks * bytes);
+      for (int chunk = 0; chunk < chunks; ++chunk)
+        load_chunk(ChunkTarget{chunk, cursor.data() + chunk * bytes, bytes, cursor.full()});
       cursor.advance();
     };
     heads_.template for_each_query_block<kSm90QueryRows>([&](const QueryBlock& work) {
-      send(queries_, [&](ChunkTarget to) { heads_.copy_queries(to, work); });
-      for (int page = first_page(work); page <= last_page(work); ++page) {
-        const auto tokens = heads_.find_page(work, page * kPageTokens);
-        send(keys_, [&](ChunkTarget to) { heads_.copy_page(to, tokens, KeyOrValue::kKey); });
-        send(values_, [&](ChunkTarget to) { heads_.copy_page(to, tokens, KeyOrValue::kValue); });
+      send(queries_, kHeadChunks, kChunkBytes,
+           [&](ChunkTarget to) { heads_.copy_queries(to, work); });
+      for (int tile = first_tile(work); tile <= last_tile(work); ++tile) {
+        const auto tokens = heads_.find_tokens(work, tile * kKvTokens);
+        send(keys_, kHeadChunks, kKvChunkBytes,
+             [&](ChunkTarget to) { heads_.copy_tokens(to, tokens, KeyOrValue::kKey); });
+        send(values_, Shared::kValueChunks, kKvChunkBytes,
+             [&](ChunkTarget to) { heads_.copy_tokens(to, tokens, KeyOrValue::kValue); });
       }
     });
   }
@@ -99,10 +112,10 @@ class Sm90Attention {
       Scores scores;
       Weights weights;
       Outputs outputs = {};
-      const auto run_softmax = [&](int page) {
+      const auto run_softmax = [&](int tile) {
         ptx::fence_operands(scores);
         keys_.release(), keys_.advance();
-        mask(scores, work, page);
+        mask(scores, work, tile);
         softmax.update(scores);
         ptx::fence_operands(scores);
       };
@@ -112,24 +125,24 @@ class Sm90Attention {
         values_.release(), values_.advance();
       };
 
-      // Prologue: the first page's scores
+      // Prologue: the first tile's scores
       take_turn([&] { start_scores(scores, queries); });
       ptx::wgmma_wait<0>();
-      run_softmax(first_page(work));
+      run_softmax(first_tile(work));
       to_fragments<T>(scores, weights);
 
-      // Mainloop: a page's softmax runs while the tensor cores add up the values of the page before
+      // Mainloop: a tile's softmax runs while the tensor cores add up the values of the tile before
 #pragma unroll 1
-      for (int page = first_page(work) + 1; page <= last_page(work); ++page) {
+      for (int tile = first_tile(work) + 1; tile <= last_tile(work); ++tile) {
         take_turn([&] { start_scores(scores, queries), start_values(outputs, weights); });
         ptx::wgmma_wait<1>();
-        run_softmax(page);
+        run_softmax(tile);
         finish_values();
         softmax.rescale(outputs);
         to_fragments<T>(scores, weights);
       }
 
-      // Epilogue: the last page's values. The producer can already fetch the next queries
+      // Epilogue: the last tile's values. The producer can already fetch the next queries
       queries_.release(), queries_.advance();
       start_values(outputs, weights);
       finish_values();
@@ -138,16 +151,15 @@ class Sm90Attention {
   }
 
  private:
-  using Cursor = typename AttentionShared<kHeadChunks>::Buffers::Cursor;
-  using Scores = float[kPageTokens / 2];
-  using Weights = ptx::Fragment[kPageTokens / 16];
-  using Outputs = float[kHeadChunks * kBlockColumns / 2];
+  using Scores = float[kKvTokens / 2];
+  using Weights = ptx::Fragment[kKvTokens / 16];
+  using Outputs = float[Shared::kValueChunks * kBlockColumns / 2];
 
-  __device__ __forceinline__ static int first_page(const QueryBlock& work) {
-    return work.first_key(0) / kPageTokens;
+  __device__ __forceinline__ static int first_tile(const QueryBlock& work) {
+    return work.first_key(0) / kKvTokens;
   }
-  __device__ __forceinline__ static int last_page(const QueryBlock& work) {
-    return max(work.end_key() - 1, 0) / kPageTokens;
+  __device__ __forceinline__ static int last_tile(const QueryBlock& work) {
+    return max(work.end_key() - 1, 0) / kKvTokens;
   }
 
   // Ping-pong: the warpgroups issue their wgmmas in turn, so that each has its softmax during the
@@ -169,26 +181,26 @@ class Sm90Attention {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kHeadChunks * kBlockSteps; ++step) {
-      const int offset = step / kBlockSteps * kChunkBytes + step % kBlockSteps * kStepBytes;
-      ptx::wgmma<T>(scores, queries + offset, keys + offset, step > 0);
+      const int chunk = step / kBlockSteps, offset = step % kBlockSteps * kStepBytes;
+      ptx::wgmma<T>(scores, queries + (chunk * kChunkBytes + offset),
+                    keys + (chunk * kKvChunkBytes + offset), step > 0);
     }
     ptx::wgmma_commit();
   }
 
   __device__ __forceinline__ void start_values(Outputs& outputs, const Weights& weights) const {
-    const auto values = ptx::MatrixDescriptor::at(values_.acquire(), kChunkBytes);
+    const auto values = ptx::MatrixDescriptor::at(values_.acquire(), kKvChunkBytes);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kPageTokens / 16; ++step) {
+    for (int step = 0; step < kKvTokens / 16; ++step) {
       ptx::wgmma<T, true>(outputs, weights[step], values + step * kBlockBytes, true);
     }
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ static void mask(Scores& scores, const QueryBlock& work, int page) {
-    const int start = page * kPageTokens;
-    if (start + kPageTokens <= work.end_key(0) && start >= work.first_key(kSm90QueryRows - 1))
-      return;
+  __device__ __forceinline__ static void mask(Scores& scores, const QueryBlock& work, int tile) {
+    const int start = tile * kKvTokens;
+    if (start + kKvTokens <= work.end_key(0) && start >= work.first_key(kSm90QueryRows - 1)) return;
     // One unsigned comparison tests both ends of the window
     const int own_start = start + lane_index() % 4 * 2;
     int first[2];
@@ -199,7 +211,7 @@ class Sm90Attention {
       count[half] = work.end_key(own_row(half)) - own_start - first[half];
     }
 #pragma unroll
-    for (int i = 0; i < kPageTokens / 2; ++i) {
+    for (int i = 0; i < kKvTokens / 2; ++i) {
       const unsigned index = i / 4 * 8 + i % 2 - first[i / 2 % 2];
       scores[i] = index < count[i / 2 % 2] ? scores[i] : -INFINITY;
     }
@@ -213,14 +225,16 @@ class Sm90Attention {
       if (own_row(half) >= work.rows) continue;
       if (lane_index() % 4 == 0) heads_.store_log_sum_exp(work, own_row(half), maximum_and_sum);
       const float factor = maximum_and_sum.y == 0 ? 0 : ptx::fast_inverse(maximum_and_sum.y);
-      store_row(heads_.template result<T>(work, own_row(half)), heads_.size(), outputs, half,
-                factor);
+      store_row(heads_.template result<T>(work, own_row(half)),
+                heads_.size() - work.first_chunk * kBlockColumns, outputs, half, factor);
     }
   }
 
   const Heads& heads_;
   const int group_ = ptx::warpgroup_index();
-  Cursor queries_, keys_, values_;
+  typename decltype(Shared::queries)::Cursor queries_;
+  typename decltype(Shared::keys)::Cursor keys_;
+  typename decltype(Shared::values)::Cursor values_;
 };
 
 template <class T, int kHeadChunks, class Heads>
@@ -237,25 +251,24 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
 #endif
 }
 
-size_t shared_bytes(int head_size) {
-  return head_size <= kBlockColumns ? sizeof(AttentionShared<1>) : sizeof(AttentionShared<2>);
-}
-
 template <class Heads>
-auto prepared_kernel(DType dtype, int head_size) {
-  void (*kernel)(Heads) = nullptr;
+AttentionKernel<Heads> prepared_kernel(DType dtype, int head_size) {
+  AttentionKernel<Heads> kernel{};
   with_16_bit_type(dtype, [&]<class T>() {
-    kernel = head_size <= kBlockColumns ? sm90_attention<T, 1, Heads> : sm90_attention<T, 2, Heads>;
+    with_head_chunks<Heads::kMostChunks>(head_size, [&]<int kChunks>() {
+      using Shared = AttentionShared<kChunks>;
+      kernel = {sm90_attention<T, kChunks, Heads>, sizeof(Shared), Shared::kValueChunks};
+    });
   });
-  allow_shared_memory(reinterpret_cast<const void*>(kernel), shared_bytes(head_size));
+  allow_shared_memory(reinterpret_cast<const void*>(kernel.function), kernel.shared_bytes);
   return kernel;
 }
 
 template <class Heads>
-void launch(const LaunchContext& context, DType dtype, const Heads& heads) {
+void launch(const LaunchContext& context, const AttentionKernel<Heads>& kernel,
+            const Heads& heads) {
   const int ctas = std::min(heads.work_tiles(kSm90QueryRows), context.multiprocessors);
-  launch_dependent(context, prepared_kernel<Heads>(dtype, heads.size()),
-                   {ctas, kPipelineThreads, shared_bytes(heads.size())}, heads);
+  launch_dependent(context, kernel.function, {ctas, kPipelineThreads, kernel.shared_bytes}, heads);
 }
 
 CUtensorMap map_queries(const AttentionOp& op, uint64_t rows) {
@@ -283,12 +296,14 @@ void prepare_sm90_attention(const PassContext& context, const AttentionOp& op) {
 }
 
 void launch_sm90_attention(const PassContext& context, const AttentionOp& op, const Pass& pass) {
-  launch(context, context.dtype,
-         PagedCopies{{op, pass}, map_queries(op, pass.row_count), context.zeros});
+  const auto kernel = prepared_kernel<PagedCopies>(context.dtype, op.head_size);
+  launch(
+      context, kernel,
+      PagedCopies{{op, pass, kernel.value_chunks}, map_queries(op, pass.row_count), context.zeros});
 }
 
 void launch_sm90_attention(const LaunchContext& context, const StridedAttention& call) {
-  launch(context, call.dtype,
+  launch(context, prepared_kernel<StridedCopies>(call.dtype, call.head_size),
          StridedCopies{{call},
                        map_heads(call, call.queries, call.heads, call.query_tokens),
                        map_heads(call, call.keys, call.kv_heads, call.key_tokens),

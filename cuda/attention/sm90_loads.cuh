@@ -1,5 +1,5 @@
 // How TMA brings attention its operands, from either kind of heads. One load brings a head chunk:
-// 64 elements of kPageTokens queries, keys or values.
+// 64 elements of up to kPageTokens queries, keys or values.
 #pragma once
 
 #include "cuda/attention/paged_heads.cuh"
@@ -13,6 +13,7 @@ inline constexpr int kChunkBytes = 2 * kChunkElements;
 struct ChunkTarget {
   int chunk;  // of the head
   uint32_t address;
+  int bytes;
   uint32_t barrier;
 };
 
@@ -20,9 +21,10 @@ struct PagedCopies : PagedHeads {
   CUtensorMap query_map;
   const void* zeros;  // a head chunk of them
 
-  struct Page {
+  struct Tokens {
     const uint16_t* keys;
-    int bytes;  // of a chunk, that hold tokens
+    int values;  // from there
+    int bytes;   // of a chunk, up to the last token that exists
   };
 
   __device__ __forceinline__ void copy_queries(ChunkTarget to, const QueryBlock& work) const {
@@ -30,24 +32,27 @@ struct PagedCopies : PagedHeads {
                   to.barrier);
   }
 
-  __device__ __forceinline__ Page find_page(const QueryBlock& work, int position) const {
-    return {base<uint16_t>(work, position, KeyOrValue::kKey),
-            min(work.keys - position, kPageTokens) * kBlockRowBytes};
+  __device__ __forceinline__ Tokens find_tokens(const QueryBlock& work, int position) const {
+    return {
+        base<uint16_t>(work, position, KeyOrValue::kKey) + position % kPageTokens * kBlockColumns,
+        (op.layout.head_chunks + work.first_chunk) * kChunkElements,
+        min(work.keys - position, kPageTokens) * kBlockRowBytes};
   }
 
-  // The rest of the page becomes zeros: it may hold NaN, which a weight of zero would not cancel.
-  __device__ __forceinline__ void copy_page(ChunkTarget to, Page page, KeyOrValue part) const {
-    const size_t start = op.layout.head_start(0, 0, part) + to.chunk * kChunkElements;
-    ptx::tma_load_1d(to.address, page.keys + start, page.bytes, to.barrier);
-    if (page.bytes < kChunkBytes)
-      ptx::tma_load_1d(to.address + page.bytes, zeros, kChunkBytes - page.bytes, to.barrier);
+  // The rest of the tile becomes zeros: it may hold NaN, which a weight of zero would not cancel.
+  __device__ __forceinline__ void copy_tokens(ChunkTarget to, Tokens tokens,
+                                              KeyOrValue part) const {
+    const int start = (part == KeyOrValue::kValue ? tokens.values : 0) + to.chunk * kChunkElements;
+    const int bytes = min(tokens.bytes, to.bytes);
+    ptx::tma_load_1d(to.address, tokens.keys + start, bytes, to.barrier);
+    if (bytes < to.bytes) ptx::tma_load_1d(to.address + bytes, zeros, to.bytes - bytes, to.barrier);
   }
 };
 
 struct StridedCopies : StridedHeads {
   CUtensorMap query_map, key_map, value_map;
 
-  struct Page {
+  struct Tokens {
     int position, head, sequence;
   };
 
@@ -55,16 +60,18 @@ struct StridedCopies : StridedHeads {
     copy(to, query_map, {work.first_row, work.head, work.sequence});
   }
 
-  __device__ __forceinline__ Page find_page(const QueryBlock& work, int position) const {
+  __device__ __forceinline__ Tokens find_tokens(const QueryBlock& work, int position) const {
     return {position, work.head / group(), work.sequence};
   }
 
-  __device__ __forceinline__ void copy_page(ChunkTarget to, Page page, KeyOrValue part) const {
-    copy(to, part == KeyOrValue::kKey ? key_map : value_map, page);
+  __device__ __forceinline__ void copy_tokens(ChunkTarget to, Tokens tokens,
+                                              KeyOrValue part) const {
+    copy(to, part == KeyOrValue::kKey ? key_map : value_map, tokens);
   }
 
-  __device__ __forceinline__ static void copy(ChunkTarget to, const CUtensorMap& map, Page page) {
-    const int4 at{to.chunk * kBlockColumns, page.position, page.head, page.sequence};
+  __device__ __forceinline__ static void copy(ChunkTarget to, const CUtensorMap& map,
+                                              Tokens tokens) {
+    const int4 at{to.chunk * kBlockColumns, tokens.position, tokens.head, tokens.sequence};
     ptx::tma_load(to.address, map, at, to.barrier);
   }
 };

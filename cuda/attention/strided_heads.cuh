@@ -59,6 +59,8 @@ struct HeadTiles {
 };
 
 struct StridedHeads : StridedAttention {
+  static constexpr int kMostChunks = 2;
+
   WARPFUSE_HOST_DEVICE int size() const { return head_size; }
   WARPFUSE_HOST_DEVICE float scale_log2() const { return scale * kLog2E; }
   WARPFUSE_HOST_DEVICE int group() const { return heads / kv_heads; }

@@ -1,5 +1,4 @@
 // One warp's online-softmax attention for 16 queries, over blocks of 16 tokens in shared memory.
-// Prefill's queries are 16 rows of a head; decode's are the heads that share a KV head.
 #pragma once
 
 #include <cfloat>
@@ -28,10 +27,11 @@ __device__ __forceinline__ void copy_tokens(uint32_t to, const T* chunk, int pos
   }
 }
 
-// Lane 4g + t works on query g, and on query g + 8 if kHalves is 2.
-template <class T, int kHeadChunks, int kHalves>
+// Lane 4g + t works on queries g and g + 8, its two halves. The outputs are kValueChunks wide.
+template <class T, int kHeadChunks, int kValueChunks>
 class WarpAttention {
  public:
+  static constexpr int kHalves = 2;
   using Scores = float[2][4];  // of one block, as two accumulators
 
   // A lane holds this many pairs of a query, and zeros for those past the head's end.
@@ -123,16 +123,17 @@ class WarpAttention {
   template <class Visitor>
   __device__ __forceinline__ void for_each_output(int half, Visitor visit) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
+    for (int i = 0; i < kOutputTiles; ++i) {
       visit(query_element(i), output_[i][2 * half], output_[i][2 * half + 1]);
     }
   }
 
  private:
   static constexpr int kSteps = kHeadChunks * kBlockColumns / 16;
+  static constexpr int kOutputTiles = kValueChunks * kBlockColumns / 8;
 
   ptx::Fragment query_[kSteps] = {};
-  float output_[2 * kSteps][4] = {};
+  float output_[kOutputTiles][4] = {};
   float maximum_[kHalves];
   float sum_[kHalves] = {};  // this lane's share
 };

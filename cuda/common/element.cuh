@@ -55,6 +55,11 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
 }
 
 template <class T>
+__device__ __forceinline__ float2 unpack_pair(float2 pair) {
+  return pair;
+}
+
+template <class T>
 __device__ __forceinline__ float2 unpack_pair(uint32_t pair) {
   if constexpr (std::is_same_v<T, __half>) {
     return __half22float2(reinterpret_cast<const __half2&>(pair));
@@ -94,6 +99,24 @@ __device__ __forceinline__ Quad<T> make_quad(float4 values) {
 template <class T>
 __device__ __forceinline__ void store_quad(T* to, float4 values) {
   *reinterpret_cast<Quad<T>*>(to) = make_quad<T>(values);
+}
+
+__device__ __forceinline__ float4 operator+(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+__device__ __forceinline__ float4 operator*(float4 a, float4 b) {
+  return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
+
+__device__ __forceinline__ float4 operator*(float a, float4 b) { return float4{a, a, a, a} * b; }
+
+__device__ __forceinline__ float4 multiply_add(float a, float4 b, float4 c) {
+  return {fmaf(a, b.x, c.x), fmaf(a, b.y, c.y), fmaf(a, b.z, c.z), fmaf(a, b.w, c.w)};
+}
+
+__device__ __forceinline__ float dot(float4 a, float4 b) {
+  return fmaf(a.x, b.x, a.y * b.y) + fmaf(a.z, b.z, a.w * b.w);
 }
 
 }  // namespace warpfuse::cuda

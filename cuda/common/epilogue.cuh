@@ -37,7 +37,10 @@ class HeadPair {
     const CacheLayout& layout = target.layout;
     const int key_head = head - target.first_key;
     const bool rotates = key_head < layout.kv_heads;
-    if (target.rope != nullptr && rotates) rope_ = target.rope + pair;
+    if (rotates) {
+      rope_ = target.rope.keys + (key_head < 0 ? target.rope.queries : 0) + pair;
+      rotating_ = target.rope.pairs - pair;
+    }
     if (key_head < 0 || head >= target.heads) return;
     factor_ = rotates ? target.key_factor : target.value_factor;
     const size_t start = rotates
@@ -57,10 +60,11 @@ class HeadPair {
     return first_page_ + (is_cached() ? offset : 0);
   }
 
-  // The cache's scale rides on the rotation.
-  __device__ __forceinline__ float2 cos_sin(const CacheTarget& target, unsigned position) const {
-    const size_t angle = widening_multiply(position, target.head_size / 2);
-    const auto [cos, sin] = ptx::load_constant_if(rope_ != nullptr, rope_ + angle, {1, 0});
+  // The cache's scale rides on the rotation. It may be asked for a `later` pair of the head.
+  __device__ __forceinline__ float2 cos_sin(const CacheTarget& target, unsigned position,
+                                            int later = 0) const {
+    const size_t angle = widening_multiply(position, target.rope.pairs);
+    const auto [cos, sin] = ptx::load_constant_if(later < rotating_, rope_ + angle + later, {1, 0});
     return {cos * factor_, sin * factor_};
   }
 
@@ -73,6 +77,7 @@ class HeadPair {
 
  private:
   unsigned element_ = 0;
+  int rotating_ = 0;  // pairs, from this one on
   float factor_ = 1;
   const float2* rope_ = nullptr;
   std::byte* first_page_ = nullptr;
@@ -140,7 +145,9 @@ class PairEpilogue {
     if (kind_ == Epilogue::kAppendToCache) return head_pair_.for_row(op_.target, row, output);
     const float neutral = kind_ == Epilogue::kActivate ? 1 : 0;
     if (!reads_aux(kind_)) return {output, nullptr, {neutral, neutral}};
-    return {output, const_cast<float2*>(op_.aux + place), handoff.peek(op_.aux + place)};
+    float2 aux[1];
+    handoff.peek(aux, Source{op_.aux + place, true});
+    return {output, const_cast<float2*>(op_.aux + place), aux[0]};
   }
 
   __device__ __forceinline__ const HeadPair<T>& head_pair() const { return head_pair_; }
@@ -159,13 +166,18 @@ class PairEpilogue {
   __device__ __forceinline__ void finish_when_ready(PairTarget target, Sums sums,
                                                     Handoff& handoff) const {
     const auto activated = [&](float x) { return activate<T>(activation_, x); };
-    float2& aux = target.operand;
-    if (reads_aux(kind_)) handoff.confirm(aux, static_cast<const float2*>(target.other));
+    float2 operand[1] = {target.operand};
+    if (reads_aux(kind_)) handoff.confirm(operand, Source{target.other, true});
+    const float2& aux = operand[0];
     switch (kind_) {
       case Epilogue::kStore:
       case Epilogue::kAddResidual: {
         const float2 y = biased(sums());
         return handoff.send(target.output, float2{aux.x + y.x, aux.y + y.y});
+      }
+      case Epilogue::kStoreOperand: {
+        const float2 y = biased(sums());
+        return handoff.send(target.output, make_pair<T>(y.x, y.y));
       }
       case Epilogue::kAppendToCache:
         return rotate_and_append<T>(target, biased(sums()), op_.target.layout.fp8, handoff);

@@ -10,6 +10,9 @@ namespace warpfuse::cuda {
 struct Source {
   const void* address;
   bool wanted;
+
+  // So that it can stand for the sources of one value.
+  __device__ __forceinline__ Source operator()(int /*index*/) const { return *this; }
 };
 
 // An earlier launch wrote the inputs, so plain loads and stores will do.
@@ -31,9 +34,17 @@ struct KernelBoundary {
     }
   }
 
-  // Starts reading an older op's result without waiting. Use it only after confirm().
-  __device__ __forceinline__ float2 peek(const float2* from) const { return __ldcg(from); }
-  __device__ __forceinline__ void confirm(float2& /*value*/, const float2* /*from*/) const {}
+  // The same in two halves, for an older op's results: peek() starts reading without waiting.
+  template <class Value, int kCount, class SourceOf>
+  __device__ __forceinline__ void peek(Value (&values)[kCount], SourceOf source) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      values[i] = source(i).wanted ? __ldcg(static_cast<const Value*>(source(i).address)) : Value{};
+  }
+
+  template <class Value, int kCount, class SourceOf>
+  __device__ __forceinline__ void confirm(Value (& /*values*/)[kCount], SourceOf /*source*/) const {
+  }
 
   // A 16-bit value is sent by a whole warp, to consecutive addresses.
   template <class Value>

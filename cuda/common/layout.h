@@ -5,6 +5,7 @@
 // that is copied to shared memory as plain bytes suits both ldmatrix and wgmma.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 
 #include "core/math.h"
@@ -39,20 +40,41 @@ WARPFUSE_HOST_DEVICE constexpr size_t index_in_matrix(int output, int input, int
 
 // Sends the rows of a checkpoint's tensor to outputs, so that what an epilogue combines is a pair.
 struct RowOrder {
-  int first = 0;             // the output of row 0
-  int stride = 1;            // 2 interleaves gate and up
-  int rotary_head_size = 0;  // if set, pairs elements i and i + half of each head
+  int first = 0;        // the output of row 0
+  int stride = 1;       // 2 interleaves gate and up
+  int head_size = 0;    // if set, the rows are heads,
+  int rotary_span = 0;  // in each of which elements i and i + span / 2 become a pair
+  int gated_heads = 0;  // if set, every other one is a gate. Those go last, and as they are
 
   WARPFUSE_HOST_DEVICE constexpr int output_of(int row) const {
-    if (rotary_head_size == 0) return first + row * stride;
-    const int half = rotary_head_size / 2;
-    const int element = row % rotary_head_size;
-    return first + row - element + element % half * 2 + element / half;
+    if (head_size == 0) return first + row * stride;
+    const int element = row % head_size, half = rotary_span / 2;
+    int head = row / head_size;
+    const bool is_gate = gated_heads > 0 && head % 2 == 1;
+    if (gated_heads > 0) head = head / 2 + (is_gate ? gated_heads : 0);
+    const bool rotates = !is_gate && element < rotary_span;
+    return first + head * head_size + (rotates ? element % half * 2 + element / half : element);
   }
 };
 
 // A head chunk is a page's tokens by 64 elements of one head's keys or values.
 inline constexpr int kChunkElements = kPageTokens * kBlockColumns;
+
+inline constexpr int kMaxHeadChunks = 8;
+
+// Of a head in the cache. The kernels are compiled for powers of two.
+constexpr int chunks_of(int head_size) {
+  return static_cast<int>(std::bit_ceil<unsigned>(ceil_div(head_size, kBlockColumns)));
+}
+
+// Calls `visit.operator()<kChunks>()` for a head of at most kMost chunks.
+template <int kMost = kMaxHeadChunks, class Visitor>
+void with_head_chunks(int head_size, Visitor visit) {
+  if constexpr (kMost > 1) {
+    if (chunks_of(head_size) < kMost) return with_head_chunks<kMost / 2>(head_size, visit);
+  }
+  visit.template operator()<kMost>();
+}
 
 enum class KeyOrValue : int { kKey, kValue };
 
@@ -60,7 +82,7 @@ enum class KeyOrValue : int { kKey, kValue };
 // chunks. Keys, like queries, keep RoPE's pairs together, which leaves their products unchanged.
 struct CacheLayout {
   int kv_heads = 0;
-  int head_chunks = 0;      // per head: 1 or 2
+  int head_chunks = 0;      // per head
   unsigned page_pitch = 0;  // in elements: other layers lie between this one's parts
   bool fp8 = false;         // each element is a byte, at the same index
 

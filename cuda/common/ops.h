@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "cuda/common/packed_matrix.h"
+#include "cuda/recurrence/state.h"
 #include "model/plan.h"
 
 namespace warpfuse::cuda {
@@ -14,7 +15,10 @@ namespace warpfuse::cuda {
 // A norm holds its row in registers.
 inline constexpr int kMaxHiddenSize = 8192;
 
-// Vectors are FP32, padded with zeros to whole blocks.
+static_assert(kMaxHeadSize <= kMaxHeadChunks * kBlockColumns);
+
+// Vectors are FP32, padded with zeros to whole blocks. With a `share` of 0 and an `epsilon` of 1,
+// only the gain is left.
 struct NormWeights {
   const float* gain;
   const float* bias;  // may be null
@@ -36,11 +40,17 @@ struct PageTables {
 #endif
 };
 
+struct RopeTables {
+  const float2* keys;  // [position][pair] of (cos, sin)
+  int pairs;           // that rotate; may be 0
+  int queries;         // where their table starts, from the keys'
+};
+
 // A CacheWrite. Heads count from the op's first, so `first_key` may be negative.
 struct CacheTarget {
   void* cache;
   PageTables tables;
-  const float2* rope;  // [position][pair] of (cos, sin); may be null
+  RopeTables rope;
   CacheLayout layout;
   int head_size;
   int first_key;
@@ -52,10 +62,23 @@ struct CacheTarget {
 // are padded with zeros to whole blocks, and a pitch counts a padded row's elements. `void` stands
 // for BackendConfig::dtype.
 
+// A buffer's columns from `first` on.
+struct InputColumns {
+  const void* data;
+  int pitch;
+  int first;
+
+  template <class T>
+  WARPFUSE_HOST_DEVICE const T* row(unsigned index) const {
+    return static_cast<const T*>(data) + size_t{index} * static_cast<unsigned>(pitch) + first;
+  }
+};
+
 struct EmbedOp {
   PackedMatrix tokens;
-  const float* column_factors;    // undo the column scales of quantised tokens
-  const float* positions;         // [position][pitch]; may be null
+  const float* column_factors;  // undo the column scales of quantised tokens
+  const float* positions;       // [position][pitch]; may be null
+  float scale;
   const int32_t* sampled_tokens;  // [slot]
   float* output;
 
@@ -79,6 +102,7 @@ WARPFUSE_HOST_DEVICE constexpr int bytes_per_pair(Epilogue epilogue, int element
       return sizeof(float2);
     case Epilogue::kActivateGated:
       return element_bytes;
+    case Epilogue::kStoreOperand:
     case Epilogue::kActivate:
     case Epilogue::kActivateTimes:
     case Epilogue::kAppendToCache:
@@ -94,6 +118,7 @@ struct LinearOp {
   CacheTarget target;   // of Epilogue::kAppendToCache
   Epilogue epilogue;
   Activation activation;
+  bool is_normed;     // the AddNormOp before it runs its norm
   const void* input;  // FP32 before a norm
   void* normed;       // the input after it, where the norm runs as a step of its own
   const float2* aux;
@@ -109,10 +134,31 @@ struct LinearOp {
   }
 };
 
-// A norm over a head needs outputs from several tiles, so it cannot be a Linear's epilogue.
+// A PostNorm, which needs a whole row. It may go on to run the norm of the Linear that follows.
+struct AddNormOp {
+  NormWeights post_norm;
+  NormWeights next_norm;  // without a gain there is none
+  float scale;
+  int pitch;
+  const float *branch, *residual;
+  float* output;
+  void* normed;
+
+  WARPFUSE_HOST_DEVICE bool has_next_norm() const { return next_norm.gain != nullptr; }
+};
+
+// As NormWeights, for an RMSNorm over a head. The gain may be null.
+struct HeadNorm {
+  const float* gain;
+  float epsilon, share;
+};
+
+// A norm over a head needs outputs from several tiles, so it cannot be a Linear's epilogue. Output
+// gates lie between the queries and the keys, and leave as their sigmoids.
 struct NormHeadsOp {
-  NormWeights query_norm, key_norm;
+  HeadNorm norms[3];  // of the queries, the keys and the values
   CacheTarget target;
+  int first_gate;  // as CacheTarget::first_key, which it equals without gates
   int pitch;
   const float* input;
   void* output;
@@ -148,14 +194,46 @@ struct AttentionOp {
   int heads, head_size;
   float scale_log2;   // the scores' scale times log2(e)
   float value_scale;  // of a cache in FP8
-  int query_pitch, key_pitch, value_pitch, output_pitch;
+  int first_gate;     // a column of the queries' buffer, or 0 without output gates
+  int window_splits;  // if set, each row has this many splits, and Row::first_split has no say
+  int query_pitch, output_pitch;
   const void* queries;
-  const void *keys, *values;  // of this pass, as the ops that cached them also stored them
-  SplitPair* splits;          // [Row::first_split + split][pair], in decode
+  InputColumns keys,
+      values;         // in decode: of this pass, as the ops that cached them also stored them
+  SplitPair* splits;  // in decode: [Row::first_split + split][pair]
   void* output;
 };
 
-enum class OpKind : uint8_t { kEmbed, kGather, kLinear, kNormHeads, kAttention };
+struct alignas(8) DecayWeights {
+  float rate;  // exp(a_log)
+  float dt_bias;
+};
+
+struct RecurrenceOp {
+  StateTables tables;
+  int first_block;
+  DeltaShape shape;
+  Divisor group;
+  float query_scale;
+  HeadNorm norm;
+  const float4* convolution;  // [channel]
+  const DecayWeights* decay;  // [value head]
+  InputColumns channels, z, b, a;
+  void* output;
+  int output_pitch;
+
+  WARPFUSE_HOST_DEVICE int key_channels() const { return shape.key_heads * shape.key_size; }
+};
+
+enum class OpKind : uint8_t {
+  kEmbed,
+  kGather,
+  kLinear,
+  kAddNorm,
+  kNormHeads,
+  kAttention,
+  kRecurrence
+};
 
 struct alignas(16) Op {
   OpKind kind;
@@ -164,8 +242,10 @@ struct alignas(16) Op {
     EmbedOp embed;
     GatherOp gather;
     LinearOp linear;
+    AddNormOp add_norm;
     NormHeadsOp norm_heads;
     AttentionOp attention;
+    RecurrenceOp recurrence;
   };
 };
 
@@ -180,6 +260,10 @@ WARPFUSE_HOST_DEVICE void visit_op(AnyOp& op, Visitor visit) {
       return visit(op.attention);
     case OpKind::kNormHeads:
       return visit(op.norm_heads);
+    case OpKind::kAddNorm:
+      return visit(op.add_norm);
+    case OpKind::kRecurrence:
+      return visit(op.recurrence);
     case OpKind::kGather:
       return visit(op.gather);
     case OpKind::kEmbed:
@@ -196,6 +280,10 @@ struct Row {
   int32_t first_fresh;  // the lowest position of this sequence that this pass writes
   int32_t residual;     // its row in the residual stream: its own index, except in a lone head
   int32_t first_split;  // in decode: where its split 0 would lie among those of all rows
+
+  // Positions, for a recurrent state. Only those of a sequence's first row in the pass count.
+  int32_t absorbed;     // as RecurrentState::position
+  int32_t first_guess;  // or the end of its segment
 };
 
 // A kernel stops waiting this long after its start.

@@ -74,6 +74,7 @@ struct PassContext : LaunchContext {
   float2* partial_sums;     // of wide decode's split-K,
   float4* carried_sums;     // and the mailboxes of its stream-K
   void* dequantized_cache;  // in each page of a cache in FP8: room for one layer in 16 bits
+  void* chunk_scratch;      // of the chunked delta rule
   bool sm90_attention = false;
 
   int query_tile_rows() const { return sm90_attention ? kSm90QueryRows : kQueryTileRows; }

@@ -21,8 +21,7 @@ __device__ __forceinline__ float4 look_up(const EmbedOp& op, int token, int colu
   __builtin_assume(column % 4 == 0);
   const auto weight = [&](int i) { return table.dequantize(token, column + i); };
   const float4 factors = *reinterpret_cast<const float4*>(op.column_factors + column);
-  return {weight(0) * factors.x, weight(1) * factors.y, weight(2) * factors.z,
-          weight(3) * factors.w};
+  return float4{weight(0), weight(1), weight(2), weight(3)} * factors;
 }
 
 template <class T, class Handoff>
@@ -36,7 +35,7 @@ __device__ __forceinline__ void embed_quad(const EmbedOp& op, const Row& row, in
   }
   const float4 word = look_up<T>(op, token, column);
   handoff.send(op.output + widening_multiply(row.residual, op.pitch()) + column,
-               float4{at.x + word.x, at.y + word.y, at.z + word.z, at.w + word.w});
+               at + op.scale * word);
 }
 
 // One word of a GatherOp's output. A whole warp calls it.
@@ -53,42 +52,55 @@ __device__ __forceinline__ void gather_word(const GatherOp& op, int row, int wor
                (words[0] >> halves.x % 2 * 16 & 0xffffU) | words[1] >> halves.y % 2 * 16 << 16);
 }
 
-// Q/K norm, RoPE and the append for one head of row `index`, by one warp.
-template <class T, class Handoff>
+// The norm, RoPE and the append for one head of row `index`, by one warp. A lane takes a pair of
+// each head chunk.
+template <class T, int kMostChunks, class Handoff>
 __device__ __forceinline__ void norm_head(const NormHeadsOp& op, int index, const Row& row,
                                           int head, Handoff& handoff) {
-  constexpr int kLanePairs = kMaxHeadSize / 2 / 32;
-  const int size = op.target.head_size;
-  const bool is_value = head >= op.target.first_key + op.target.layout.kv_heads;
-  const NormWeights& norm = head < op.target.first_key ? op.query_norm : op.key_norm;
-  const size_t start = widening_multiply(index, op.pitch) + head * size;
-  const auto element = [](int i) { return 2 * (i * 32 + lane_index()); };
+  const CacheLayout& layout = op.target.layout;
+  const int key_head = head - op.target.first_key;
+  const HeadNorm& norm = op.norms[key_head < 0 ? 0 : key_head < layout.kv_heads ? 1 : 2];
+  const size_t start =
+      widening_multiply(index, op.pitch) + head * op.target.head_size + 2 * lane_index();
+  const int own_elements = op.target.head_size - 2 * lane_index();
+  const auto exists = [&](int chunk) { return chunk * kBlockColumns < own_elements; };
+  T* const output = static_cast<T*>(op.output) + start;
 
   // Load what does not depend on the op before, and then wait for that
-  float2 gain[kLanePairs];
-  PairTarget target[kLanePairs];
+  const HeadPair<T> first_pair(op.target, head, lane_index());
+  const int page = op.target.tables.page(row.slot, row.position / kPageTokens);
+  float2 gain[kMostChunks], cos_sin[kMostChunks], x[kMostChunks];
 #pragma unroll
-  for (int i = 0; i < kLanePairs; ++i) {
-    const int at = min(element(i), size - 2);
-    gain[i] = is_value ? float2{1, 1} : __ldg(reinterpret_cast<const float2*>(norm.gain + at));
-    target[i] = HeadPair<T>(op.target, head, at / 2)
-                    .for_row(op.target, row, static_cast<T*>(op.output) + start + at);
+  for (int i = 0; i < kMostChunks; ++i) {
+    const auto* gains = reinterpret_cast<const float2*>(norm.gain) + lane_index() + 32 * i;
+    gain[i] = ptx::load_constant_if(norm.gain != nullptr && exists(i), gains, {1, 1});
+    cos_sin[i] = first_pair.cos_sin(op.target, row.position, 32 * i);
   }
-  float2 x[kLanePairs];
   handoff.receive(x,
-                  [&](int i) { return Source{op.input + start + element(i), element(i) < size}; });
+                  [&](int i) { return Source{op.input + start + i * kBlockColumns, exists(i)}; });
 
-  // RMSNorm, which a value head passes unchanged
+  if (head >= op.first_gate && key_head < 0) {
+#pragma unroll
+    for (int i = 0; i < kMostChunks; ++i) {
+      if (!exists(i)) break;
+      handoff.send(output + i * kBlockColumns,
+                   make_pair<T>(gate_by_sigmoid<T>(1, x[i].x), gate_by_sigmoid<T>(1, x[i].y)));
+    }
+    return;
+  }
+
   float squares = 0;
 #pragma unroll
   for (const float2& v : x) squares += fmaf(v.x, v.x, v.y * v.y);
-  const float mean_square = __fdividef(sum_lanes(squares), static_cast<float>(size));
-  const float scale = is_value ? 1 : rsqrtf(mean_square + norm.epsilon);
+  const float scale = rsqrtf(sum_lanes(squares) * norm.share + norm.epsilon);
+  auto* const cached = static_cast<std::byte*>(first_pair.place(layout, page, row.position));
 #pragma unroll
-  for (int i = 0; i < kLanePairs; ++i) {
-    if (element(i) >= size) break;
-    rotate_and_append<T>(target[i], {x[i].x * scale * gain[i].x, x[i].y * scale * gain[i].y},
-                         op.target.layout.fp8, handoff);
+  for (int i = 0; i < kMostChunks; ++i) {
+    if (!exists(i)) break;
+    const int offset = cached == nullptr ? 0 : i * kChunkElements * layout.element_bytes(sizeof(T));
+    rotate_and_append<T>({output + i * kBlockColumns, cached + offset, cos_sin[i]},
+                         {x[i].x * scale * gain[i].x, x[i].y * scale * gain[i].y}, layout.fp8,
+                         handoff);
   }
 }
 

@@ -18,22 +18,35 @@ RingShape fit_ring(size_t used, int buffer_bytes, size_t available) {
   return {offset, std::min(kMaxRingBuffers, fitting), buffer_bytes};
 }
 
+unsigned for_heads(const CacheLayout& layout) {
+  return layout.head_chunks > 2 ? kHeadsTo512 : layout.head_chunks > 1 ? kHeadsTo128 : 0U;
+}
+
+unsigned features_of(const EmbedOp& /*op*/) { return 0; }
+unsigned features_of(const GatherOp& /*op*/) { return kInputOrder; }
+unsigned features_of(const LinearOp& /*op*/) { return 0; }
+unsigned features_of(const AddNormOp& /*op*/) { return kPostNorm; }
+unsigned features_of(const NormHeadsOp& op) { return for_heads(op.target.layout); }
+unsigned features_of(const RecurrenceOp& /*op*/) { return kRecurrence; }
+unsigned features_of(const AttentionOp& op) {
+  return for_heads(op.layout) | (op.layout.fp8 ? kFp8Cache : 0U) |
+         (op.first_gate > 0 ? kOutputGate : 0U);
+}
+
+size_t first_set_with(unsigned needed) {
+  const auto suffices = [&](unsigned features) { return (needed & ~features) == 0; };
+  return std::ranges::find_if(kFeatureSets, suffices) - kFeatureSets;
+}
+
 }  // namespace
 
 size_t feature_set_for(std::span<const Op> ops) {
   unsigned needed = 0;
-  for (const Op& op : ops) {
-    visit_op(op, Overloaded{[&](const AttentionOp& attention) {
-                              needed |=
-                                  attention.layout.head_chunks == 1 ? kHeadsTo64 : kHeadsTo128;
-                              needed |= attention.layout.fp8 ? kFp8Cache : k16BitCache;
-                            },
-                            [&](const GatherOp&) { needed |= kInputOrder; }, [](const EmbedOp&) {},
-                            [](const LinearOp&) {}, [](const NormHeadsOp&) {}});
-  }
-  const auto suffices = [&](unsigned features) { return (needed & ~features) == 0; };
-  return std::ranges::find_if(kFeatureSets, suffices) - kFeatureSets;
+  for (const Op& op : ops) visit_op(op, [&](const auto& each) { needed |= features_of(each); });
+  return first_set_with(needed);
 }
+
+size_t feature_set_for(const AttentionOp& op) { return first_set_with(features_of(op)); }
 
 DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
   int buffer_bytes = kPlainBufferBytes;
@@ -53,10 +66,11 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
   }
   const size_t features = feature_set_for(config.ops);
   const size_t input_end = kOneRowInputOffset + size_t{kIterationInputBytes} * most_iterations;
+  const size_t least = mailbox_shared_bytes(config.fp8_cache);
   const auto form = [&](const void* kernel, RegisterSplit registers, size_t used) {
     allow_shared_memory(kernel, config.shared_bytes);
     return Launch{kernel, registers.threads(),
-                  fit_ring(std::max(kMailboxSharedBytes, used), buffer_bytes, config.shared_bytes)};
+                  fit_ring(std::max(least, used), buffer_bytes, config.shared_bytes)};
   };
   with_barriers_ = form(sm80_batch_kernel(config.dtype, features), {}, sizeof(DecodeShared));
   with_mailboxes_.push_back(form(one_row_kernel(config.dtype, features),

@@ -60,6 +60,7 @@ struct DecodeArguments {
 struct DecodeConfig {
   DType dtype;
   std::span<const Op> ops;
+  bool fp8_cache;
   int ctas;
   size_t shared_bytes;                   // that a CTA may use
   std::span<const Mailboxes> mailboxes;  // for 1, 2, 4 and so on up to kMailboxRows rows

@@ -9,22 +9,26 @@
 namespace warpfuse::cuda {
 
 enum Feature : unsigned {
-  kHeadsTo64 = 1U << 0,
-  kHeadsTo128 = 1U << 1,
-  k16BitCache = 1U << 2,
-  kFp8Cache = 1U << 3,
-  kInputOrder = 1U << 4,  // GPTQ's act-order, which needs a GatherOp
+  kHeadsTo128 = 1U << 0,  // every set has heads up to 64
+  kHeadsTo512 = 1U << 1,
+  kFp8Cache = 1U << 2,
+  kInputOrder = 1U << 3,  // GPTQ's act-order, which needs a GatherOp
+  kOutputGate = 1U << 4,
+  kRecurrence = 1U << 5,
+  kPostNorm = 1U << 6,
+  kAllFeatures = (1U << 7) - 1,
 };
 
 // Each entry costs every user build time, for each type of operand and each form of the kernel.
-inline constexpr unsigned kFeatureSets[] = {
-    kHeadsTo64 | k16BitCache,
-    kHeadsTo128 | k16BitCache,
-    kHeadsTo64 | kHeadsTo128 | k16BitCache | kFp8Cache | kInputOrder,
-};
+inline constexpr unsigned kFeatureSets[] = {0, kHeadsTo128, kAllFeatures};
+
+WARPFUSE_HOST_DEVICE constexpr int most_head_chunks(unsigned features) {
+  return (features & kHeadsTo512) != 0 ? kMaxHeadChunks : (features & kHeadsTo128) != 0 ? 2 : 1;
+}
 
 // An index into kFeatureSets.
 size_t feature_set_for(std::span<const Op> ops);
+size_t feature_set_for(const AttentionOp& op);
 
 // Calls `visit.operator()<kFeatures>()` for the set at an index.
 template <size_t kIndex = 0, class Visitor>
@@ -46,7 +50,7 @@ struct RegisterSplit {
 inline constexpr RegisterSplit kFewRowsRegisters{216, 72};
 
 WARPFUSE_HOST_DEVICE constexpr RegisterSplit one_row_registers(unsigned features) {
-  return (features & kFp8Cache) == 0 ? RegisterSplit{} : RegisterSplit{200, 104};
+  return features == kAllFeatures ? RegisterSplit{200, 104} : RegisterSplit{};
 }
 
 // The kernel's forms.

@@ -12,7 +12,7 @@ namespace warpfuse::cuda {
 static_assert(kMailboxRows == kMmaRows && kMmaRows == kWorkerWarps);
 
 struct FewRowsWorker : WorkerBase {
-  static constexpr int kMostRows = kMailboxRows;
+  static constexpr int kMostFresh = kMailboxRows;  // rows of one sequence
 
   __device__ explicit FewRowsWorker(const DecodeArguments& arguments)
       : WorkerBase(arguments.ring, decode_shared().rows, arguments.row_count),
@@ -197,7 +197,7 @@ class FewRowsLinear {
 
 template <class T, unsigned kFeatures>
 __device__ __forceinline__ void run_op(FewRowsWorker& worker, const LinearOp& op) {
-  if (op.has_norm()) normalise_rows<T>(worker, op);
+  if (op.has_norm() && !op.is_normed) normalise_rows<T>(worker, op);
   FewRowsLinear<T>(worker, op).run();
 }
 

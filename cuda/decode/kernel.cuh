@@ -5,6 +5,7 @@
 #include "cuda/common/row_ops.cuh"
 #include "cuda/decode/attention.cuh"
 #include "cuda/decode/loader.cuh"
+#include "cuda/decode/recurrence.cuh"
 
 namespace warpfuse::cuda {
 
@@ -41,7 +42,8 @@ __device__ __forceinline__ void run_warps(const DecodeArguments& arguments, Work
   dismiss_watchdog();
 }
 
-// Each kind of op has a run_op(). Attention's is in attention.cuh, and each form has a Linear's.
+// Each kind of op has a run_op(). Attention and the recurrence have files of their own, and each
+// form has its own for a Linear and for the norms around one.
 
 template <class T, unsigned kFeatures, class Worker>
 __device__ __forceinline__ void run_op(Worker& worker, const EmbedOp& op) {
@@ -66,7 +68,8 @@ __device__ __forceinline__ void run_op(Worker& worker, const NormHeadsOp& op) {
   for (unsigned item = warp_index() * worker.cta.ctas + worker.cta.rank;
        item < worker.row_count * heads; item += kWorkerWarps * worker.cta.ctas) {
     const int row = item / heads;
-    norm_head<T>(op, row, decode_shared().rows[row], item % heads, worker.handoff);
+    norm_head<T, most_head_chunks(kFeatures)>(op, row, decode_shared().rows[row], item % heads,
+                                              worker.handoff);
   }
 }
 

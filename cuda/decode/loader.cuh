@@ -74,6 +74,7 @@ __device__ __forceinline__ void load_tile_groups(RingProducer& ring, const Packe
 }
 
 // For each item, a head chunk of each page and then the next chunk, the keys before the values.
+// The loader never waits for a result, so it leaves the tokens of this pass to the workers.
 __device__ __forceinline__ void load_cache(RingProducer& ring, const AttentionOp& op,
                                            const Row* rows, int row_count, CtaRank cta) {
   const int element_bytes = op.layout.element_bytes(2);
@@ -87,7 +88,7 @@ __device__ __forceinline__ void load_cache(RingProducer& ring, const AttentionOp
 #pragma unroll 1
       for (int index = item.first_page; index <= item.last_page; ++index) {
         const int page = __shfl_sync(kAllLanes, lanes_page, index - item.first_page);
-        const int tokens = min(max(first_fresh_block(row) - index * kPageTokens, 0), kPageTokens);
+        const int tokens = min(max(row.first_fresh - index * kPageTokens, 0), kPageTokens);
         const size_t head = op.layout.head_start(page, item.kv_head, KeyOrValue::kKey);
         const size_t start = (head + chunk * kChunkElements) * element_bytes;
         ring.push({static_cast<const std::byte*>(op.cache) + start,
@@ -109,18 +110,20 @@ __device__ __forceinline__ void run_loader(const DecodeArguments& arguments) {
   RingProducer ring(arguments.ring, kHandoffDepth + (deeper ? 1 : 0));
   for_each_op(arguments.ops, arguments.op_count, [&](const Op& op, CtaRank cta) {
     ring.start_op();
-    visit_op(op, Overloaded{
-                     [&](const LinearOp& linear) {
-                       if constexpr (kForm == Form::kOneRow) load_tiles(ring, linear.matrix, cta);
-                       if constexpr (kForm == Form::kFewRows)
-                         load_slices(ring, linear.matrix, cta, arguments.input_iterations);
-                       if constexpr (kForm == Form::kBatch)
-                         load_tile_groups(ring, linear.matrix, cta);
-                     },
-                     [&](const AttentionOp& attention) {
-                       load_cache(ring, attention, decode_shared().rows, arguments.row_count, cta);
-                     },
-                     [](const EmbedOp&) {}, [](const GatherOp&) {}, [](const NormHeadsOp&) {}});
+    visit_op(op, Overloaded{[&](const LinearOp& linear) {
+                              if constexpr (kForm == Form::kOneRow)
+                                load_tiles(ring, linear.matrix, cta);
+                              if constexpr (kForm == Form::kFewRows)
+                                load_slices(ring, linear.matrix, cta, arguments.input_iterations);
+                              if constexpr (kForm == Form::kBatch)
+                                load_tile_groups(ring, linear.matrix, cta);
+                            },
+                            [&](const AttentionOp& attention) {
+                              load_cache(ring, attention, decode_shared().rows, arguments.row_count,
+                                         cta);
+                            },
+                            [](const EmbedOp&) {}, [](const GatherOp&) {}, [](const AddNormOp&) {},
+                            [](const NormHeadsOp&) {}, [](const RecurrenceOp&) {}});
   });
   ring.wait_until_in_flight(0);
 }

@@ -18,35 +18,21 @@ class Mailbox {
 
   template <class Value, int kCount, class SourceOf>
   __device__ __forceinline__ static void receive(Value (&values)[kCount], SourceOf source) {
-    ptx::WordsOf<Value> words[kCount];
 #pragma unroll
-    for (auto& unwanted : words) unwanted = filled_with<Value>(0);
-    spin_until_all([&] {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        ptx::load_relaxed(words[i], source(i).address, source(i).wanted);
-      }
-      uint32_t all = 0;
-#pragma unroll
-      for (const auto& value : words) all = max(all, highest(value));
-      return all != kEmptyMailbox;
-    });
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = as<Value>(words[i]);
+    for (Value& unwanted : values) unwanted = as<Value>(filled_with<Value>(0));
+    spin_until_all([&] { return load(values, source), have_arrived(values); });
   }
 
-  __device__ __forceinline__ static float2 peek(const float2* from) {
-    ptx::WordsOf<float2> words = filled_with<float2>(0);
-    ptx::load_relaxed(words, from, true);
-    return as<float2>(words);
+  template <class Value, int kCount, class SourceOf>
+  __device__ __forceinline__ static void peek(Value (&values)[kCount], SourceOf source) {
+#pragma unroll
+    for (Value& unwanted : values) unwanted = as<Value>(filled_with<Value>(0));
+    load(values, source);
   }
 
-  __device__ __forceinline__ static void confirm(float2& value, const float2* from) {
-    spin_until_all([&] {
-      if (highest(as<ptx::WordsOf<float2>>(value)) != kEmptyMailbox) return true;
-      value = peek(from);
-      return false;
-    });
+  template <class Value, int kCount, class SourceOf>
+  __device__ __forceinline__ static void confirm(Value (&values)[kCount], SourceOf source) {
+    spin_until_all([&] { return have_arrived(values) || (load(values, source), false); });
   }
 
   template <class Value>
@@ -82,13 +68,25 @@ class Mailbox {
     return words;
   }
 
-  // kEmptyMailbox if any word is.
-  template <int kCount>
-  __device__ __forceinline__ static uint32_t highest(const ptx::Words<kCount>& words) {
-    uint32_t result = 0;
+  template <class Value, int kCount, class SourceOf>
+  __device__ __forceinline__ static void load(Value (&values)[kCount], SourceOf source) {
 #pragma unroll
-    for (const uint32_t word : words.word) result = max(result, word);
-    return result;
+    for (int i = 0; i < kCount; ++i) {
+      auto words = as<ptx::WordsOf<Value>>(values[i]);
+      ptx::load_relaxed(words, source(i).address, source(i).wanted);
+      values[i] = as<Value>(words);
+    }
+  }
+
+  template <class Value, int kCount>
+  __device__ __forceinline__ static bool have_arrived(const Value (&values)[kCount]) {
+    uint32_t highest = 0;
+#pragma unroll
+    for (const Value& value : values) {
+#pragma unroll
+      for (const uint32_t word : as<ptx::WordsOf<Value>>(value).word) highest = max(highest, word);
+    }
+    return highest != kEmptyMailbox;
   }
 };
 

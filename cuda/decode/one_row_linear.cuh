@@ -5,6 +5,7 @@
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/norm.cuh"
 #include "cuda/decode/block_product.cuh"
+#include "cuda/decode/features.h"
 #include "cuda/decode/loader.cuh"
 #include "cuda/decode/mailbox.cuh"
 
@@ -14,7 +15,7 @@ namespace warpfuse::cuda {
 inline constexpr int kFirstSumsPhase = 1;
 
 struct OneRowWorker : WorkerBase {
-  static constexpr int kMostRows = 1;
+  static constexpr int kMostFresh = 1;  // rows of one sequence
 
   __device__ explicit OneRowWorker(const DecodeArguments& arguments)
       : WorkerBase(arguments.ring, decode_shared().rows, 1), ctas(arguments.ctas) {}
@@ -31,10 +32,10 @@ class OneRowInput {
  public:
   // Waits for the op before.
   __device__ __forceinline__ static void receive(OneRowWorker& worker, const LinearOp& op) {
-    if (op.has_norm()) {
-      normalise(worker, op);
-    } else {
+    if (!op.has_norm()) {
       copy(worker, op);
+    } else if (!op.is_normed) {
+      normalise(worker, op);
     }
     __syncwarp();
   }
@@ -46,17 +47,17 @@ class OneRowInput {
     return {ptx::ldmatrix(address), ptx::ldmatrix(address + kBlockRowBytes / 2)};
   }
 
- private:
-  static_assert(kNormThreads == kWorkerThreads);
-
   __device__ __forceinline__ static std::byte* input() {
     return reinterpret_cast<std::byte*>(&decode_shared()) + kOneRowInputOffset;
   }
 
+ private:
+  static_assert(kNormThreads == kWorkerThreads);
+
   __device__ __forceinline__ static void normalise(OneRowWorker& worker, const LinearOp& op) {
     with_norm_width(op.matrix.padded_inputs(), [&]<int kQuads>() {
-      RowNorm<kQuads>(op).template apply<WorkerBarrier>(0, reinterpret_cast<T*>(input()),
-                                                        decode_shared().norm_sums, worker.handoff);
+      RowNorm<kQuads>(op).template apply<WorkerBarrier>(
+          0, reinterpret_cast<T*>(input()), decode_shared().norm_sums[0], worker.handoff);
     });
   }
 
@@ -172,6 +173,19 @@ class OneRowLinear {
 template <class T, unsigned kFeatures>
 __device__ __forceinline__ void run_op(OneRowWorker& worker, const LinearOp& op) {
   if (worker.cta.rank < op.matrix.tiles) OneRowLinear<T>(worker, op).run();
+}
+
+// If it makes the next Linear's input, every CTA runs it. One of them sends the residual on.
+template <class T, unsigned kFeatures>
+__device__ __forceinline__ void run_op(OneRowWorker& worker, const AddNormOp& op) {
+  if constexpr ((kFeatures & kPostNorm) != 0) {
+    const bool sends = worker.cta.rank == 0;
+    if (!sends && !op.has_next_norm()) return;
+    add_and_norm<WorkerBarrier>(
+        op, 0, sends, decode_shared().norm_sums, worker.handoff, [](int column, float4 values) {
+          store_quad(reinterpret_cast<T*>(OneRowInput<T>::input()) + column, values);
+        });
+  }
 }
 
 // The epilogue warp's part: for each group of tiles, a pair to a lane.

@@ -62,13 +62,18 @@ static_assert(kHandoffDepth <= kFewestRingBuffers);
 // The loader warp's end.
 class RingProducer {
  public:
-  __device__ explicit RingProducer(const RingShape& shape, int handoff_depth = kHandoffDepth)
-      : buffers_(shape.buffers), handoff_depth_(handoff_depth), next_(shape), oldest_(shape) {}
+  __device__ RingProducer(const RingShape& shape, int handoff_depth,
+                          int streaming_depth = kStreamingDepth)
+      : buffers_(shape.buffers),
+        handoff_depth_(handoff_depth),
+        streaming_depth_(streaming_depth),
+        next_(shape),
+        oldest_(shape) {}
 
   __device__ __forceinline__ void start_op() { pushed_ = 0; }
 
   __device__ __forceinline__ void push(const ptx::StridedCopy& copy) {
-    const int depth = pushed_++ < buffers_ ? handoff_depth_ : min(kStreamingDepth, buffers_);
+    const int depth = pushed_++ < buffers_ ? handoff_depth_ : min(streaming_depth_, buffers_);
     wait_until_in_flight(depth - 1);
     spin_until([&] { return next_.is_empty(); });
     if (__any_sync(kAllLanes, past_deadline())) return;
@@ -89,7 +94,7 @@ class RingProducer {
 
  private:
   const int buffers_;
-  const int handoff_depth_;
+  const int handoff_depth_, streaming_depth_;
   RingCursor next_;
   RingCursor oldest_;  // of those in flight
   int in_flight_ = 0;

@@ -134,6 +134,9 @@ inline constexpr int kMergedSplits = 7;
 // Query heads that read a KV head together.
 inline constexpr int kItemHeads = 8;
 
+// The most splits that a window touches.
+constexpr int splits_in_window(int window) { return ceil_div(window - 1, kSplitTokens) + 1; }
+
 // The splits that a row attends to, both ends included.
 struct SplitRange {
   int first;
@@ -185,12 +188,6 @@ WARPFUSE_HOST_DEVICE void for_each_attention_item(const AttentionOp& op, const R
     }
     index -= splits.count() * per_split;
   }
-}
-
-// Blocks of the cache from this position on are fresh: they are written during the launch. The
-// loader, which never waits for a result, leaves them to the workers.
-WARPFUSE_HOST_DEVICE constexpr int first_fresh_block(const Row& row) {
-  return row.first_fresh / kBlockRows * kBlockRows;
 }
 
 }  // namespace warpfuse::cuda

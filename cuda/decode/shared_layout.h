@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/decode/schedule.h"
+#include "cuda/recurrence/delta_shared.h"
 
 namespace warpfuse::cuda {
 
@@ -14,13 +15,20 @@ inline constexpr int kMmaRows = 8;
 // Row tiles whose sums the warps add up at once.
 inline constexpr int kReducedRowTiles = 2;
 
-// A pass's rows of one sequence touch at most this many blocks of the cache.
-inline constexpr int kMaxFreshBlocks = kDecodeRows / kBlockRows + 1;
+// Attention has room for this many head chunks of the keys and values that a pass makes.
+inline constexpr int kFreshChunks = 128;
+
+// So a pass of the persistent kernel takes at most this many rows of one sequence.
+constexpr int most_fresh_tokens(const CacheLayout& layout) {
+  return kFreshChunks / (2 * layout.head_chunks);
+}
+
+static_assert(most_fresh_tokens({.head_chunks = kMaxHeadChunks}) >= kMmaRows);
 
 struct DecodeShared {
   Op ops[2];  // this one and the next
   Row rows[kDecodeRows];
-  float2 norm_sums[kWorkerWarps];
+  float2 norm_sums[2][kWorkerWarps];
 
   // mbarriers
   uint64_t full[kMaxRingBuffers];
@@ -38,23 +46,20 @@ struct DecodeShared {
     std::byte inputs[kWorkerWarps][kDecodeRows * kBlockRowBytes];
     RowTileSums sums[kReducedRowTiles];
   };
-  struct Attention {
-    float outputs[kWorkerWarps][kItemHeads][kMaxHeadSize + 8];  // padded across banks
-    float2 sums[kItemHeads][kWorkerWarps];
-  };
-  template <int kBytes>
-  using FreshBlocks = std::byte[kMaxFreshBlocks][2 * kMaxHeadSize / kBlockColumns][kBytes];
-  struct Fp8Blocks {
-    FreshBlocks<kBlockElements> fresh;
-    std::byte dequantized[kWorkerWarps][kBlockBytes];
+  struct alignas(kBlockRowBytes) Attention {
+    std::byte queries[kMaxHeadChunks][kItemHeads][kBlockRowBytes];
+    std::byte fresh[kFreshChunks][kBlockRowBytes];  // [token][chunk][key, value]
+    uint32_t zeros[kBlockRowBytes / 4];
+    uint4 weights[kWorkerWarps][32];
+    float2 sums[kItemHeads][kWorkerWarps + 2];  // the maximum and the sum, padded across banks
+    std::byte dequantized[kWorkerWarps][kBlockBytes];  // last, since only a cache in FP8 needs it
   };
   struct Work {
     // The epilogue warp may still be reading these when the workers start on the next op.
     float2 one_row_sums[2][kWorkerWarps][kGroupTiles * kTilePairs];
     union {
       Attention attention;
-      FreshBlocks<kBlockBytes> fresh_blocks;
-      Fp8Blocks fp8_blocks;
+      DeltaShared delta;
     };
   };
   union {
@@ -75,8 +80,10 @@ WARPFUSE_HOST_DEVICE constexpr int input_row_bytes(int iterations) {
 }
 
 // The kernels with mailboxes need no more than this, and their inputs.
-inline constexpr size_t kMailboxSharedBytes =
-    offsetof(DecodeShared, work) + sizeof(DecodeShared::Work);
+constexpr size_t mailbox_shared_bytes(bool fp8_cache) {
+  return offsetof(DecodeShared, work.attention.dequantized) +
+         (fp8_cache ? sizeof(DecodeShared::Attention::dequantized) : 0);
+}
 
 inline constexpr size_t kLeastSharedBytes = 99 * 1024;
 static_assert(sizeof(DecodeShared) + 3 * kPlainBufferBytes <= kLeastSharedBytes,

@@ -12,6 +12,8 @@ namespace warpfuse::cuda {
 inline constexpr int kRowTiles = kDecodeRows / kMmaRows;
 
 struct BatchWorker : WorkerBase {
+  static constexpr int kMostFresh = kDecodeRows;  // rows of one sequence
+
   using WorkerBase::WorkerBase;
 
   GridBarrier handoff;
@@ -223,7 +225,7 @@ class TileGroupProduct {
 
 template <class T, unsigned kFeatures>
 __device__ __forceinline__ void run_op(BatchWorker& worker, const LinearOp& op) {
-  if (op.has_norm()) normalise_rows<T>(worker, op);
+  if (op.has_norm() && !op.is_normed) normalise_rows<T>(worker, op);
   worker.handoff.wait();
   for (int first = worker.cta.rank; first < op.matrix.tiles;
        first += kGroupTiles * worker.cta.ctas) {

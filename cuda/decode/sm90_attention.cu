@@ -15,23 +15,26 @@ struct Shared : DecodeShared {
 };
 
 constexpr int kRingOffset = round_up<int>(sizeof(Shared), kBlockRowBytes);
-constexpr int kRingBuffers = 11;
+constexpr int kRingBuffers = 10;
+constexpr int kLoadsInFlight =
+    8;  // so that a short item or a page's lookup does not leave memory idle
 constexpr size_t kSharedBytes = kRingOffset + kRingBuffers * kPlainBufferBytes;
 static_assert(kRingBuffers <= kMaxRingBuffers && kSharedBytes <= 227 << 10);
 
 struct WideWorker : WorkerBase {
+  static constexpr int kMostFresh = 1;
+
   using WorkerBase::WorkerBase;
 
   KernelBoundary handoff;
 };
 
-template <class T, class Cached, int kHeadChunks>
+template <class T, unsigned kFeatures>
 __global__ void __launch_bounds__(kThreads, 1)
     attend(const __grid_constant__ AttentionOp op, const Pass pass) {
   if constexpr (kCompiledForSm90) {
-    // The workers wait for the kernel that wrote the cache, so only a row's last block is fresh.
-    // The
-    // loader starts at once, unless earlier blocks hold rows of this pass too
+    // Only a row's own token is left to the workers. The loader starts at once, unless it has to
+    // read earlier rows of this pass
     Row* rows = static_cast<Shared&>(decode_shared()).wide_rows;
     bool follows_own_row = false;
     static_assert(kWideRows <= kThreads);
@@ -50,10 +53,10 @@ __global__ void __launch_bounds__(kThreads, 1)
       WideWorker worker(shape, rows, pass.row_count);
       worker.cta = cta;
       wait_for_prior_grid();
-      attend_to_splits<T, Cached, kHeadChunks>(worker, op);
+      attend_to_splits<T, kFeatures>(worker, op);
     } else {
       if (loads_fresh_tokens) wait_for_prior_grid();
-      RingProducer ring(shape);
+      RingProducer ring(shape, kHandoffDepth, kLoadsInFlight);
       load_cache(ring, op, rows, pass.row_count, cta);
       ring.wait_until_in_flight(0);
     }
@@ -72,16 +75,15 @@ __global__ void __launch_bounds__(kMergeThreads)
     const Row row = pass.rows[index];
     wait_for_prior_grid();
     KernelBoundary handoff;
-    merge_splits<T>(op, index, row, item % pairs, handoff);
+    merge_splits<T, kAllFeatures>(op, index, row, item % pairs, handoff);
   }
 }
 
-auto attention_kernel(DType dtype, const CacheLayout& layout) {
+auto attention_kernel(DType dtype, const AttentionOp& op) {
   void (*kernel)(AttentionOp, Pass) = nullptr;
   with_16_bit_type(dtype, [&]<class T>() {
-    const bool narrow = layout.head_chunks == 1;
-    kernel = layout.fp8 ? (narrow ? attend<T, uint8_t, 1> : attend<T, uint8_t, 2>)
-                        : (narrow ? attend<T, T, 1> : attend<T, T, 2>);
+    with_feature_set(feature_set_for(op),
+                     [&]<unsigned kFeatures>() { kernel = attend<T, kFeatures>; });
   });
   return kernel;
 }
@@ -97,13 +99,13 @@ int count_ctas(int multiprocessors) {
 }  // namespace
 
 void prepare_wide_attention(const PassContext& context, const AttentionOp& op) {
-  allow_shared_memory(reinterpret_cast<const void*>(attention_kernel(context.dtype, op.layout)),
+  allow_shared_memory(reinterpret_cast<const void*>(attention_kernel(context.dtype, op)),
                       kSharedBytes);
   with_16_bit_type(context.dtype, [&]<class T>() { load_kernel(merge_all_splits<T>); });
 }
 
 void launch_wide_attention(const PassContext& context, const AttentionOp& op, const Pass& pass) {
-  launch_dependent(context, attention_kernel(context.dtype, op.layout),
+  launch_dependent(context, attention_kernel(context.dtype, op),
                    {count_ctas(context.multiprocessors), kThreads, kSharedBytes}, op, pass);
   with_16_bit_type(context.dtype, [&]<class T>() {
     launch_dependent(context, merge_all_splits<T>,

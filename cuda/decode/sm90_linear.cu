@@ -84,12 +84,13 @@ class WideLinear {
     for_each_item([&](WorkItem item) WARPFUSE_INLINE {
       Sums total = {};
       if (!starts_split(item.first_chain)) take_over(total);
-      with_block_type<T>(matrix().layout, [&]<class Block>() WARPFUSE_INLINE {
-        for_each_chain(item, [&](int chain) WARPFUSE_INLINE { add_chain<Block>(chain, total); });
-      });
+      with_block_type<T>(matrix().layout,
+                         [&]<class Block>() WARPFUSE_INLINE { add_chains<Block>(item, total); });
       if (!starts_split(item.end_chain)) return pass_on(total);
       if (arguments_.op.epilogue == Epilogue::kStore)
         return finish<Epilogue::kStore, Activation{}>(item, total);
+      if (arguments_.op.epilogue == Epilogue::kStoreOperand)
+        return finish<Epilogue::kStoreOperand, Activation{}>(item, total);
       with_activation(arguments_.op.activation, [&]<Activation kKind>() WARPFUSE_INLINE {
         finish<Epilogue::kActivateGated, kKind>(item, total);
       });
@@ -216,36 +217,41 @@ class WideLinear {
   }
 
   template <class Block>
-  __device__ __forceinline__ void add_chain(int chain, Sums& total) {
+  __device__ __forceinline__ void add_chains(WorkItem item, Sums& total) {
     constexpr int kBlocks = Tile::blocks_per_buffer(bits_of(Block::kType));
-    Sums sums = {};
-    Sums products[Tile::kProductsInFlight];
+    item.end_chain = min(item.end_chain, matrix().blocks);
+    WeightFragments stored = {};
+    if (item.first_chain < item.end_chain) load_blocks<Block>(stored, next_.acquire());
+    for_each_chain(item, [&](int chain) WARPFUSE_INLINE {
+      Sums sums = {};
+      Sums products[Tile::kProductsInFlight];
 #pragma unroll
-    for (Sums& product : products) ptx::clear(product);
+      for (Sums& product : products) ptx::clear(product);
 #pragma unroll 1
-    for (int left = chain_blocks(matrix(), chain); left > 0; left -= kBlocks) {
-      add_buffer<Block>(next_.acquire(), left, products, sums);
-      next_.release();
-      next_.advance();
-    }
+      for (int left = chain_blocks(matrix(), chain); left > 0; left -= kBlocks)
+        add_buffer<Block>(stored, left, left > kBlocks || chain + 1 < item.end_chain, products,
+                          sums);
 #pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) total[i] += sums[i] * Block::kSumsFactor;
+      for (int i = 0; i < kRows / 2; ++i) total[i] += sums[i] * Block::kSumsFactor;
+    });
   }
 
   // Each quantisation group of a block gives a product. A chain's last buffer may reach past its
   // end, and the products of those blocks are dropped.
   template <class Block>
-  __device__ __forceinline__ void add_buffer(uint32_t buffer, int blocks_left,
+  __device__ __forceinline__ void add_buffer(WeightFragments& stored, int blocks_left,
+                                             bool has_next,
                                              Sums (&products)[Tile::kProductsInFlight],
-                                             Sums& sums) const {
+                                             Sums& sums) {
     constexpr int kBlocks = Tile::blocks_per_buffer(bits_of(Block::kType));
     constexpr int kLag = Tile::kProductsInFlight - 1;
     constexpr int kGroupSteps = kBlockSteps / Block::kGroups;
-    const auto inputs = ptx::MatrixDescriptor::at(buffer + Tile::kInputsOffset);
+    constexpr int kProducts = kBlocks * Block::kGroups;
+    const auto buffer = next_;
+    next_.advance();
+    const auto inputs = ptx::MatrixDescriptor::at(buffer.data() + Tile::kInputsOffset);
 
-    WeightFragments stored;
-    load_blocks<Block>(stored, buffer);
-    float2 scales[kBlocks * Block::kGroups];
+    float2 scales[kProducts];
     const auto add_product = [&](int index) WARPFUSE_INLINE {
       Sums& product = products[index % Tile::kProductsInFlight];
       ptx::fence_operands(product);
@@ -275,14 +281,21 @@ class WideLinear {
         ptx::wgmma_commit();
         if constexpr (takes_turns(Block::kType))
           ptx::arrive_at_barrier(2 - warpgroup_, kConsumerThreads);
+        if (index == kProducts - 1) break;
         ptx::wgmma_wait<kLag>();
         if (index >= kLag) add_product(index - kLag);
       }
     }
-    if constexpr (kLag > 0) {
-      ptx::wgmma_wait<0>();
-      add_product(kBlocks * Block::kGroups - 1);
-    }
+
+    // Fetch the next buffer's weights while the last products finish. Those in 16 bits must wait,
+    // since the tensor cores still read their registers
+    constexpr bool kFetchesEarly = Block::kType != QuantType::kNone;
+    if (kFetchesEarly && has_next) load_blocks<Block>(stored, next_.acquire());
+    ptx::wgmma_wait<0>();
+    buffer.release();
+    if (!kFetchesEarly && has_next) load_blocks<Block>(stored, next_.acquire());
+#pragma unroll
+    for (int index = max(kProducts - 1 - kLag, 0); index < kProducts; ++index) add_product(index);
   }
 
   template <class Block>

@@ -39,20 +39,16 @@ __global__ void __launch_bounds__(kThreads)
     float2 parts[kWorkerWarps];
 #pragma unroll
     for (int split = 0; split < kWorkerWarps; ++split)
-      parts[split] = split < partials.splits ? __ldcg(partials.row(split, row) + pair) : float2{};
+      parts[split] = ptx::load_if<float2>(split < partials.splits, partials.row(split, row) + pair);
     KernelBoundary handoff;
     const PairTarget target = epilogue.prepare(row, place, handoff);
     epilogue.finish(target, add_in_order<kWorkerWarps>([&](int i) { return parts[i]; }), handoff);
   }
 }
 
-__device__ __forceinline__ float4 operator+(float4 a, float4 b) {
-  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
-}
-
 // For Epilogue::kAddResidual, with the norm of the Linear that reads the result. A CTA takes a row.
 template <class T, int kQuads>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     reduce_split_k_and_norm(const __grid_constant__ LinearOp op, const PartialSums partials,
                             const __grid_constant__ LinearOp reader) {
   if constexpr (kCompiledForSm90) {
@@ -60,23 +56,32 @@ __global__ void __launch_bounds__(kThreads)
     __shared__ float2 warp_sums[kNormWarps];
     const RowNorm<kQuads> norm(reader);
     const size_t start = widening_multiply(blockIdx.x, partials.pairs);
-    const auto load = [&](const float2* row, int i) {
-      const bool exists = row != nullptr && norm.exists(i);
-      return exists ? __ldcg(reinterpret_cast<const float4*>(row + norm.column(i) / 2)) : float4{};
+    // Without a branch, so that the loads overlap
+    const auto load = [&](float4(&to)[kQuads], const float2* row, bool wanted) {
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i)
+        to[i] = ptx::load_if<float4>(wanted && norm.exists(i), row + norm.column(i) / 2);
     };
+    float4 x[kQuads] = {}, bias[kQuads], residual[kQuads];
+    load(bias, op.bias, op.bias != nullptr);
     wait_for_prior_grid();
 
-    float4 x[kQuads], residual[kQuads];
+    constexpr int kAtOnce = 16 / kQuads < kWorkerWarps ? 16 / kQuads : kWorkerWarps;
+    load(residual, op.aux + start, true);
+#pragma unroll 1
+    for (int first = 0; first < partials.splits; first += kAtOnce) {
+      float4 parts[kAtOnce][kQuads];
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) residual[i] = load(op.aux + start, i), x[i] = {};
-#pragma unroll(16 / kQuads)
-    for (int split = 0; split < partials.splits; ++split) {
+      for (int split = 0; split < kAtOnce; ++split)
+        load(parts[split], partials.row(first + split, blockIdx.x),
+             first + split < partials.splits);
 #pragma unroll
-      for (int i = 0; i < kQuads; ++i) x[i] = x[i] + load(partials.row(split, blockIdx.x), i);
+      for (int i = 0; i < kAtOnce * kQuads; ++i)
+        x[i % kQuads] = x[i % kQuads] + parts[i / kQuads][i % kQuads];
     }
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      x[i] = residual[i] + (x[i] + load(op.bias, i));
+      x[i] = residual[i] + (x[i] + bias[i]);
       if (norm.exists(i))
         store_quad(static_cast<float*>(op.output) + 2 * start + norm.column(i), x[i]);
     }

@@ -20,7 +20,7 @@ void prepare_wide_linear(const PassContext& context);
 void prepare_split_k_reductions(const PassContext& context, const LinearOp& op);
 void prepare_wide_attention(const PassContext& context, const AttentionOp& op);
 
-// Takes only Epilogue::kStore and kActivateGated. Each of the k_splits() has rows of its own in the
+// Takes only the epilogues that store or gate. Each of the k_splits() has rows of its own in the
 // output. Its copies may read up to a K iteration past the end of the matrix and of the input.
 void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pass& pass);
 
@@ -36,7 +36,8 @@ void launch_wide_attention(const PassContext& context, const AttentionOp& op, co
 // Whether launch_wide_linear() finishes an op by itself.
 inline bool needs_no_reduction(const LinearOp& op) {
   return k_splits(op.matrix) == 1 &&
-         (op.epilogue == Epilogue::kStore || op.epilogue == Epilogue::kActivateGated);
+         (op.epilogue == Epilogue::kStore || op.epilogue == Epilogue::kStoreOperand ||
+          op.epilogue == Epilogue::kActivateGated);
 }
 
 }  // namespace warpfuse::cuda

@@ -23,16 +23,11 @@ struct SplitNorm {
   }
 };
 
-struct Sm90GemmOptions {
-  SplitNorm norm;
-  bool stores_16_bits;  // for Epilogue::kStore, in place of FP32
-};
-
 // With wgmma, where the build has sm_90a and the GPU runs that.
 bool has_sm90_kernels(cudaStream_t stream);
 void prepare_sm90_gemm(const PassContext& context);
 void launch_sm90_gemm(const PassContext& context, const PrefillOp& op, const Pass& pass,
-                      const Sm90GemmOptions& options = {});
+                      const SplitNorm& norm = {});
 
 // Norms a Linear's inputs if it has a norm, and makes QuantizedRows of them. Only for that GEMM.
 void launch_sm90_quantize(const PassContext& context, const PrefillOp& op, const Pass& pass);

@@ -38,15 +38,17 @@ class GemmEpilogue {
       } else if constexpr (kKind == kAppendToCache) {
         append_heads(sums);
       } else if constexpr (kKind == kStore) {
-        arguments_.options.stores_16_bits ? store_rounded(sums) : finish_rows<kKind>(sums, {});
+        finish_rows<kKind>(sums, {});
+      } else if constexpr (kKind == kStoreOperand) {
+        store_rounded(sums);
       } else if constexpr (kKind == kActivateTimes) {
         // Too rare to be compiled for each activation.
         finish_rows<kKind>(sums, op_.activation);
       } else {
         static_assert(kKind == kActivate || kKind == kActivateGated);
         with_activation(op_.activation, [&]<Activation kActivation>() WARPFUSE_INLINE {
-          if constexpr (kKind == kActivateGated && kActivation == Activation::kSilu) {
-            finish_swiglu(sums);
+          if constexpr (kKind == kActivateGated) {
+            finish_gated<kActivation>(sums);
           } else {
             finish_rows<kKind>(sums, kActivation);
           }
@@ -156,7 +158,7 @@ class GemmEpilogue {
   // time.
   __device__ __forceinline__ void store_rounded(const Sums& sums) const {
     constexpr int kRoundRows = kRows < 2 * kStagedRows ? kRows : 2 * kStagedRows;
-    const PairEpilogue<T> epilogue = epilogue_of(held_pair(), Epilogue::kStore);
+    const PairEpilogue<T> epilogue = epilogue_of(held_pair(), Epilogue::kStoreOperand);
     const int quad = lane_index() % 8;
 #pragma unroll
     for (int start = 0; start < kRows; start += kRoundRows) {
@@ -194,13 +196,13 @@ class GemmEpilogue {
           ptx::store_if(row < end_row_, output + own_place(row), x);
         },
         [&](int first_row, const float2(&x)[kWarpRows]) {
-          if (arguments_.options.norm.next_gain != nullptr) start_norm(first_row, x);
+          if (arguments_.norm.next_gain != nullptr) start_norm(first_row, x);
         });
   }
 
   // The first half of a SplitNorm.
   __device__ __forceinline__ void start_norm(int first_row, const float2 (&x)[kWarpRows]) const {
-    const SplitNorm& norm = arguments_.options.norm;
+    const SplitNorm& norm = arguments_.norm;
     const float2 gain = __ldg(reinterpret_cast<const float2*>(norm.next_gain) + own_place(0));
     float squares[kWarpRows];
 #pragma unroll
@@ -249,11 +251,12 @@ class GemmEpilogue {
 
   // Most of a model's outputs end here. Their results are a quarter the size of their sums, so
   // those are what is staged.
-  __device__ __forceinline__ void finish_swiglu(const Sums& sums) const {
+  template <Activation kActivation>
+  __device__ __forceinline__ void finish_gated(const Sums& sums) const {
     const PairEpilogue<T> epilogue = epilogue_of(held_pair(), Epilogue::kActivateGated);
     const auto result = [&](int i) {
       const auto [gate, up] = epilogue.biased({sums[i], sums[i + 2]});
-      return activate<T>(Activation::kSilu, gate) * up;
+      return activate<T>(kActivation, gate) * up;
     };
 
     // Activate in the accumulators' own layout, and transpose with stmatrix

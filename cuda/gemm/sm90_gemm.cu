@@ -161,7 +161,7 @@ void prepare_sm90_gemm(const PassContext& context) {
 }
 
 void launch_sm90_gemm(const PassContext& context, const PrefillOp& op, const Pass& pass,
-                      const Sm90GemmOptions& options) {
+                      const SplitNorm& norm) {
   // Choose the tile whose waves take the least time
   const LinearOp& linear = op.linear;
   const int clusters = std::max(context.multiprocessors / kClusterCtas, 1);
@@ -175,8 +175,7 @@ void launch_sm90_gemm(const PassContext& context, const PrefillOp& op, const Pas
       .op = linear,
       .quantized = op.quantized,
       .quantized_rows = context.quantized_rows,
-      .options = options,
-
+      .norm = norm,
       .pass = pass,
   };
   if (const TileLayout layout = linear.matrix.layout; op.quantized) {

@@ -20,7 +20,7 @@ struct GemmArguments {
   LinearOp op;
   QuantizedProduct quantized;
   QuantizedRows quantized_rows;
-  Sm90GemmOptions options;
+  SplitNorm norm;
 
   Pass pass;
 };
@@ -85,7 +85,7 @@ template <int kRows>
 class RowScales {
  public:
   __device__ __forceinline__ static bool needed(const GemmArguments& arguments) {
-    return arguments.quantized || arguments.options.norm.finishes;
+    return arguments.quantized || arguments.norm.finishes;
   }
 
   // One thread calls it, ahead of a barrier.
@@ -102,7 +102,7 @@ class RowScales {
     if (arguments.quantized) {
       add_parts(arguments.quantized_rows.scales + row, 1, 0, scales);
     } else {
-      add_parts(arguments.options.norm.squares + row, arguments.op.matrix.blocks,
+      add_parts(arguments.norm.squares + row, arguments.op.matrix.blocks,
                 SplitNorm::pitch(arguments.pass), scales);
 
       const auto scale_of = [&](float squares) {

@@ -67,12 +67,12 @@ void run_gemm(const OpsContext& context, const ops::LinearCall& call, const Devi
     PrefillOp op{{.kind = OpKind::kLinear}};
     op.linear = {.matrix = matrix.packed,
                  .bias = static_cast<const float2*>(bias.data()),
-                 .epilogue = Epilogue::kStore,
+                 .epilogue = context.sm90 ? Epilogue::kStoreOperand : Epilogue::kStore,
                  .input = x.data(),
                  .output = y.data()};
     x.copy_in();
     if (context.sm90) {
-      launch_sm90_gemm(prefill, op, {.row_count = count}, {.stores_16_bits = true});
+      launch_sm90_gemm(prefill, op, {.row_count = count});
     } else {
       launch_sm80_gemm(prefill, op.linear, {.row_count = count});
     }

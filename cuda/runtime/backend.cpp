@@ -38,12 +38,18 @@ struct Step {
 };
 
 Row make_row(const Segment& segment, int offset, int residual = 0) {
+  const int position = segment.position + offset;
+  const int first_guess =
+      segment.position + static_cast<int>(segment.tokens.size()) - segment.guesses;
   return {
       .token = segment.tokens[offset],
-      .position = segment.position + offset,
+      .position = position,
       .slot = segment.slot,
       .first_fresh = segment.position,
       .residual = residual,
+      // A later row may start a pass of its own
+      .absorbed = offset == 0 ? segment.state.position : std::min(position, first_guess),
+      .first_guess = first_guess,
   };
 }
 
@@ -69,10 +75,11 @@ class CudaBackend final : public Backend {
   CudaBackend(const Plan& plan, const BackendConfig& config, int index, const CudaOptions& options)
       : index_(index),
         options_(options),
+        logit_cap_(std::get<Sample>(plan.stages.back()).cap),
         model_(ResidentModel::load(plan, config, options.multiprocessors, stream_.get())),
-        slots_(model_.scratch, config.slots, group_caches(plan, config.max_context).count(),
-               stream_.get()),
-        steps_{Step(config, slots_.table_entries()), Step(config, slots_.table_entries())},
+        slots_(model_.scratch, config.slots, stream_.get()),
+        steps_{Step(config, model_.scratch.table_entries),
+               Step(config, model_.scratch.table_entries)},
         context_(model_.scratch.pass_context(options.multiprocessors, stream_.get())) {
     prepare_prefill(context_, prefill_ops());
     if (context_.quantized_rows.codes != nullptr && !context_.sm90) {
@@ -218,6 +225,10 @@ class CudaBackend final : public Backend {
 
   void sample(const Batch& batch) {
     const TraceRange range("sample");
+    if (logit_cap_ > 0 && !draws_.empty()) {
+      const size_t rows = draws_.back().logits_row + 1;
+      launch_cap_logits(context_, model_.scratch.logits(), rows * sample_.pitch, logit_cap_);
+    }
     launch_sampler(sample_, draws_, options_.multiprocessors, stream_.get());
     for (const Draw& draw : draws_) {
       float* logits = batch.outputs[draw.result].logits;
@@ -233,6 +244,7 @@ class CudaBackend final : public Backend {
   std::optional<DeviceScope> closing_scope_;  // first, so that it outlasts the other members
   int index_;
   CudaOptions options_;
+  float logit_cap_;
   Stream stream_ = make_stream();
   ResidentModel model_;
   Slots slots_;

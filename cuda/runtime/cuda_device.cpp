@@ -99,6 +99,10 @@ class CudaDevice final : public Device {
                                   gpu_.multiProcessorCount);
   }
 
+  int state_pages(const Plan& plan, const BackendConfig& config) const override {
+    return PageLayout::state_pages(plan, config);
+  }
+
   MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const override {
     return ResidentModel::measure(plan, config);
   }

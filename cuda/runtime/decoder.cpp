@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "cuda/common/trace.h"
+#include "cuda/decode/shared_layout.h"
 #include "cuda/decode/wide.h"
+#include "cuda/recurrence/recurrence.h"
 
 namespace warpfuse::cuda {
 namespace {
@@ -11,14 +13,18 @@ namespace {
 // Those of a row and of all before it.
 int splits_through(const Row& row) { return row.first_split + row.position / kSplitTokens + 1; }
 
-int widest_window(std::span<const Op> ops) {
-  int widest = 0;
+int most_fresh_rows(const PassContext& context, std::span<const Op> ops) {
+  int most = kWideRows;
   for (const Op& op : ops) {
-    if (op.kind != OpKind::kAttention) continue;
-    if (op.attention.window == 0) return 0;
-    widest = std::max(widest, op.attention.window);
+    if (op.kind == OpKind::kAttention && !context.sm90)
+      most = std::min(most, most_fresh_tokens(op.attention.layout));
   }
-  return widest;
+  return most;
+}
+
+bool has_fp8_cache(std::span<const Op> ops) {
+  return std::ranges::any_of(
+      ops, [](const Op& op) { return op.kind == OpKind::kAttention && op.attention.layout.fp8; });
 }
 
 // Whether `reader` is a Linear that norms the residual that `writer` leaves.
@@ -30,8 +36,8 @@ bool norms_result(const Op& reader, const LinearOp& writer) {
 void run_wide_linear(const PassContext& context, std::span<const PrefillOp> ops, size_t index,
                      const Pass& pass) {
   const LinearOp& op = ops[index].linear;
-  const bool is_normed = index > 0 && ops[index - 1].kind == OpKind::kLinear &&
-                         norms_result(ops[index], ops[index - 1].linear);
+  const bool is_normed = op.is_normed || (index > 0 && ops[index - 1].kind == OpKind::kLinear &&
+                                          norms_result(ops[index], ops[index - 1].linear));
   if (op.has_norm() && !is_normed) launch_norm(context, op, pass);
   if (needs_no_reduction(op)) return launch_wide_linear(context, op, pass);
 
@@ -48,12 +54,15 @@ void run_wide_linear(const PassContext& context, std::span<const PrefillOp> ops,
 void run_wide(const PassContext& context, std::span<const PrefillOp> ops, const Pass& pass) {
   for (size_t index = 0; index < ops.size(); ++index) {
     const TraceRange range(ops[index].name);
-    visit_op(ops[index],
-             Overloaded{[&](const EmbedOp& op) { launch_embed(context, op, pass); },
-                        [&](const GatherOp& op) { launch_gather(context, op, pass); },
-                        [&](const LinearOp&) { run_wide_linear(context, ops, index, pass); },
-                        [&](const NormHeadsOp& op) { launch_norm_heads(context, op, pass); },
-                        [&](const AttentionOp& op) { launch_wide_attention(context, op, pass); }});
+    visit_op(
+        ops[index],
+        Overloaded{[&](const EmbedOp& op) { launch_embed(context, op, pass); },
+                   [&](const GatherOp& op) { launch_gather(context, op, pass); },
+                   [&](const LinearOp&) { run_wide_linear(context, ops, index, pass); },
+                   [&](const AddNormOp& op) { launch_add_norm(context, op, pass); },
+                   [&](const RecurrenceOp& op) { launch_recurrent_delta_rule(context, op, pass); },
+                   [&](const NormHeadsOp& op) { launch_norm_heads(context, op, pass); },
+                   [&](const AttentionOp& op) { launch_wide_attention(context, op, pass); }});
   }
   check(cudaGetLastError(), "launching the decode kernels");
 }
@@ -66,9 +75,10 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
       context_(context),
       launch_per_stage_(options.launch_per_stage),
       head_index_(static_cast<int>(scratch.program.ops.size()) - 1),
-      widest_window_(widest_window(scratch.program.ops)),
+      most_fresh_(most_fresh_rows(context, scratch.program.ops)),
       kernel_({.dtype = context.dtype,
                .ops = scratch.program.ops,
+               .fp8_cache = has_fp8_cache(scratch.program.ops),
                .ctas = options.multiprocessors,
                .shared_bytes = options.shared_bytes,
                .mailboxes = scratch.mailboxes}),
@@ -78,6 +88,7 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
   for (const Op& op : scratch.program.ops) {
     if (op.kind == OpKind::kLinear) prepare_split_k_reductions(context, op.linear);
     if (op.kind == OpKind::kAttention) prepare_wide_attention(context, op.attention);
+    if (op.kind == OpKind::kRecurrence) prepare_recurrent_delta_rule(context);
   }
 }
 
@@ -89,9 +100,10 @@ bool Decoder::add(std::span<Row>& rows, Row row) const {
   const bool continues = !rows.empty() && rows.back().slot == row.slot;
   row.first_fresh = continues ? rows.back().first_fresh : row.position;
   row.residual = static_cast<int>(rows.size());
-  row.first_split =
-      (rows.empty() ? 0 : splits_through(rows.back())) - SplitRange::of(row, widest_window_).first;
-  if (std::ssize(rows) == most_rows() || splits_through(row) > scratch_.splits) return false;
+  row.first_split = rows.empty() ? 0 : splits_through(rows.back());
+  if (std::ssize(rows) == most_rows() || splits_through(row) > scratch_.splits ||
+      row.position - row.first_fresh == most_fresh_)
+    return false;
   rows = {rows.data(), rows.size() + 1};
   rows.back() = row;
   return true;

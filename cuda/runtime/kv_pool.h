@@ -19,10 +19,14 @@ struct PageLayout {
 
   CacheGroups groups;
   std::vector<Layer> layers;  // by cache
+  int state_blocks = 0;       // from the start of a page that holds part of a recurrent state
   size_t cache_bytes = 0;     // after which a cache in FP8 has room to dequantise one layer
   size_t bytes = 0;
 
   static PageLayout of(const Plan& plan, const BackendConfig& config);
+
+  // As Device::state_pages().
+  static int state_pages(const Plan& plan, const BackendConfig& config);
 };
 
 // One range of addresses, of which the first pages have memory. They start as zeros.

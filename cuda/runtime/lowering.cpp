@@ -2,34 +2,22 @@
 
 #include <algorithm>
 #include <numbers>
+#include <utility>
 
 #include "cuda/decode/schedule.h"
+#include "cuda/runtime/weights.h"
 #include "model/rope_table.h"
 
 namespace warpfuse::cuda {
 namespace {
 
-constexpr size_t kMatrixAlignment = 1024;
+// Each row keeps room for all splits of a window up to this size.
+constexpr int kLargestOwnWindow = 4096;
 
-// Enough to write all of the next op's padded input.
-int padded_outputs(const Linear& stage) {
-  return round_up(stage.outputs(), stage.gated() ? 2 * kBlockColumns : kBlockColumns);
-}
-
-// For each part. A gate lies beside its up, and an element of a query or key beside RoPE's partner.
-std::vector<RowOrder> row_orders(const Linear& stage) {
-  if (stage.gated()) return {{.first = 0, .stride = 2}, {.first = 1, .stride = 2}};
-  if (stage.epilogue != Epilogue::kAppendToCache) return {{}};
-  const CacheWrite& write = stage.cache_write;
-  const int size = write.shape.head_size;
-  std::vector<RowOrder> orders;
-  int first = 0;
-  for (const Projection& part : stage.parts) {
-    const bool rotates = write.first_head + first / size < write.shape.first_value();
-    orders.push_back({.first = first, .rotary_head_size = rotates ? size : 0});
-    first += part.weight.rows();
-  }
-  return orders;
+void check_norm_width(int width) {
+  if (width <= kMaxHiddenSize) return;
+  fail<ModelError>("hidden_size is ", width, ", and the GPU kernels go up to ", kMaxHiddenSize,
+                   ". Use the device \"cpu\"");
 }
 
 class Lowering {
@@ -38,13 +26,13 @@ class Lowering {
       : plan_(plan),
         config_(config),
         target_(target),
-        result_{.dataflow = {.values = plan.values, .outputs = plan.outputs}} {}
+        weights_(target.weights, target.uploader, config.dtype),
+        result_{.dataflow = {.values = plan.values, .outputs = plan.outputs}},
+        newest_(target.page.layers.size()) {}
 
   LoweredPlan run() && {
     for (const Rope& rope : plan_.ropes) ropes_.push_back(place_rope(rope));
-    result_.table_pitch = ceil_div(config_.max_context, kPageTokens);
-    result_.page_tables =
-        target_.scratch.allocate<int32_t>(target_.page.groups.count() * table_entries());
+    place_tables();
     result_.dequantized_cache = in_first_page(target_.page.cache_bytes);
     const size_t drop_rows_from = plan_.drop_rows_from();
     for (size_t index = 0; index < plan_.stages.size(); ++index) {
@@ -55,64 +43,92 @@ class Lowering {
   }
 
  private:
+  // Where the ops that fill a cache also leave the rows' keys and values.
+  struct NewestTokens {
+    Columns keys, values;
+  };
+
   void add(const Embed& stage) {
-    embedding_ = place_matrix(round_up(plan_.dimensions.vocab_size, kBlockColumns),
-                              plan_.dimensions.hidden_size, stage.encoding.format);
-    if (target_.uploader != nullptr) {
-      target_.uploader->pack(stage.tokens, stage.encoding, {}, embedding_);
-    }
-    append(OpKind::kEmbed, "embed", 0, access_of(stage)).embed = {
-        embedding_, place_column_factors(stage.encoding), place_positions(stage.positions)};
+    append(OpKind::kEmbed, "embed", 0, access_of(stage)).embed =
+        weights_.embedding(stage, config_.max_context);
   }
 
-  // A GatherOp may come before the product, and a NormHeadsOp after it.
+  // A GatherOp may come before the product. What needs a whole head or row is an op after it.
   void add(const Linear& stage) {
-    if (stage.prologue && stage.inputs() > kMaxHiddenSize) {
-      fail<ModelError>("hidden_size is ", stage.inputs(), ", and the GPU kernels go up to ",
-                       kMaxHiddenSize, ". Use the device \"cpu\"");
-    }
     const bool appends = stage.epilogue == Epilogue::kAppendToCache;
     const CacheWrite& write = stage.cache_write;
     if (appends && write.first_head == 0) next_cta_ = 0;
+    if (appends) note_newest_tokens(stage);
 
     Access access = access_of(stage);
     if (!stage.encoding.input_order.empty()) {
-      const ValueId gathered = add_value(plan_.values[stage.input]);
-      append(OpKind::kGather, "gather", 0, {{stage.input}, gathered}).gather = place_gather(stage);
-      access.inputs.front() = gathered;
+      const Value input = plan_.values[stage.input];
+      access.inputs.front() = add_value(input);
+      append(OpKind::kGather, "gather", 0, {{stage.input}, access.inputs.front()}).gather =
+          weights_.gather(stage, input.type);
     }
+    const bool norms_heads = appends && (write.query_norm || write.shape.gated);
+    if (!norms_heads && !stage.post_norm.norm) return add_product(stage, stage.epilogue, access);
 
+    const ValueId sums = add_value({stage.outputs(), ValueType::kFloat32});
+    add_product(stage, Epilogue::kStore, {{access.inputs.front()}, sums});
+    access.inputs.front() = sums;
+    norms_heads ? add_head_norms(stage, access) : add_post_norm(stage, access);
+  }
+
+  void add_product(const Linear& stage, Epilogue epilogue, const Access& access) {
+    if (stage.prologue) check_norm_width(stage.inputs());
     const std::vector<RowOrder> orders = row_orders(stage);
     LinearOp op{
-        .matrix = place_weights(stage, stage.encoding, orders),
-        .bias = place_bias(stage, orders),
-        .norm = place_prologue(stage),
-        .target = appends ? cache_target(stage) : CacheTarget{},
-        .epilogue = stage.epilogue,
+        .matrix = stage.tied ? result_.ops.front().embed.tokens
+                             : weights_.matrix(stage, stage.encoding, orders),
+        .bias = weights_.bias(stage, orders),
+        // A GatherOp runs ahead of the norm, so the norm takes its order
+        .norm = weights_.norm(stage.prologue, stage.encoding.input_order),
+        .target = epilogue == Epilogue::kAppendToCache ? cache_target(stage) : CacheTarget{},
+        .epilogue = epilogue,
         .activation = stage.activation,
     };
-    const bool norms_heads = appends && write.query_norm;
-    if (norms_heads) {
-      op.epilogue = Epilogue::kStore;
-      access.output = add_value({stage.outputs(), ValueType::kFloat32});
-    }
+
+    // The head also runs by itself, and so keeps its norm
+    op.is_normed = !result_.ops.empty() && result_.ops.back().kind == OpKind::kAddNorm &&
+                   result_.dataflow.steps.back().output == access.inputs.front() &&
+                   std::ranges::count(plan_.outputs, stage.output) == 0;
+    if (op.is_normed) result_.ops.back().add_norm.next_norm = op.norm;
+
     PrefillOp& product = append(OpKind::kLinear, stage.name, op.matrix.tiles, access);
     product.linear = op;
     product.quantized = place_quantized(stage, op.matrix, orders);
+  }
 
-    if (!norms_heads) return;
-    const RowOrder order{.rotary_head_size = write.shape.head_size};
-    append(OpKind::kNormHeads, "head_norms", 0, {{*access.output}, stage.output}).norm_heads = {
-        place_head_norm(write.query_norm, order), place_head_norm(write.key_norm, order), op.target,
-        pitch_of(stage.output)};
+  void add_head_norms(const Linear& stage, const Access& access) {
+    const CacheWrite& write = stage.cache_write;
+    const RowOrder order = rotary_order(write);
+    append(OpKind::kNormHeads, "head_norms", 0, access).norm_heads = {
+        .norms = {weights_.head_norm(write.query_norm, order),
+                  weights_.head_norm(write.key_norm, order), weights_.head_norm(write.value_norm)},
+        .target = cache_target(stage),
+        .first_gate = write.shape.heads - write.first_head,
+        .pitch = pitch_of(stage.output)};
+  }
+
+  void add_post_norm(const Linear& stage, const Access& access) {
+    check_norm_width(stage.outputs());
+    append(OpKind::kAddNorm, "post_norm", 0, access).add_norm = {
+        .post_norm = weights_.norm(stage.post_norm.norm),
+        .scale = stage.post_norm.scale,
+        .pitch = pitch_of(stage.output)};
   }
 
   void add(const Attention& stage) {
     constexpr int kUsualSplits = 3;  // a guess, which only steers where the next op starts
     const HeadShape shape = stage.shape;
     const PageLayout::Layer& layer = target_.page.layers[stage.cache];
+    const auto [keys, values] = newest_[stage.cache];
     const int group_items = ceil_div(shape.group(), kItemHeads);
-    append(OpKind::kAttention, "attention", kUsualSplits * shape.kv_heads, access_of(stage))
+    const bool has_own_splits = stage.window > 0 && stage.window <= kLargestOwnWindow;
+    append(OpKind::kAttention, "attention", kUsualSplits * shape.kv_heads,
+           {{stage.queries, keys.value, values.value}, stage.output})
         .attention = {
         .cache = in_first_page(layer.offset),
         .tables = tables_of(stage.cache),
@@ -125,15 +141,31 @@ class Lowering {
         .head_size = shape.head_size,
         .scale_log2 = stage.scale * stage.cache_scales.key * std::numbers::log2e_v<float>,
         .value_scale = stage.cache_scales.value,
+        .first_gate = shape.gated ? shape.heads * shape.head_size : 0,
+        .window_splits = has_own_splits ? splits_in_window(stage.window) : 0,
         .query_pitch = pitch_of(stage.queries),
         .output_pitch = pitch_of(stage.output),
+        .keys = unbound(keys),
+        .values = unbound(values),
     };
+  }
+
+  void add(const Recurrence& stage) {
+    RecurrenceOp op = weights_.recurrence(stage.rule);
+    op.tables = result_.state_tables;
+    op.first_block = stage.first_block;
+    op.channels = unbound(stage.channels), op.z = unbound(stage.z);
+    op.b = unbound(stage.b), op.a = unbound(stage.a);
+    op.output_pitch = pitch_of(stage.output);
+    append(OpKind::kRecurrence, "recurrence", op.shape.value_heads, access_of(stage)).recurrence =
+        op;
   }
 
   void add(const Sample& /*stage*/) {}
 
   // Each op starts with the CTA after the last one's final work item, which evens out the streams.
-  // Each layer starts afresh, so that a CTA repeats its duties and has their code in its cache.
+  // Each attention layer starts afresh, so that a CTA repeats its duties and has their code in its
+  // cache.
   PrefillOp& append(OpKind kind, const char* name, int work_items, Access access) {
     result_.dataflow.steps.push_back(std::move(access));
     PrefillOp& op =
@@ -149,16 +181,72 @@ class Lowering {
 
   int pitch_of(ValueId value) const { return round_up(plan_.values[value].width, kBlockColumns); }
 
-  void* in_first_page(size_t offset) const {
+  InputColumns unbound(Columns columns) const {
+    return {nullptr, pitch_of(columns.value), columns.first};
+  }
+
+  RowOrder rotary_order(const CacheWrite& write) const {
+    const int size = write.shape.head_size;
+    return {.head_size = size,
+            .rotary_span = write.rope ? plan_.ropes[*write.rope].span_in(size) : size};
+  }
+
+  // For each part. A gate lies beside its up, and an element of a query or key beside RoPE's
+  // partner.
+  std::vector<RowOrder> row_orders(const Linear& stage) const {
+    if (stage.gated()) return {{.first = 0, .stride = 2}, {.first = 1, .stride = 2}};
+    const CacheWrite& write = stage.cache_write;
+    std::vector<RowOrder> orders;
+    int first = 0;
+    for (const Projection& part : stage.parts) {
+      RowOrder order;
+      if (stage.epilogue == Epilogue::kAppendToCache) {
+        const int head = write.first_head + first / write.shape.head_size;
+        if (head < write.shape.first_value()) order = rotary_order(write);
+        if (head == 0 && write.shape.gated) order.gated_heads = write.shape.heads;
+      }
+      order.first = std::exchange(first, first + part.weight.rows());
+      orders.push_back(order);
+    }
+    return orders;
+  }
+
+  void note_newest_tokens(const Linear& stage) {
+    const CacheWrite& write = stage.cache_write;
+    const auto note = [&](int head, Columns& columns) {
+      const int first = (head - write.first_head) * write.shape.head_size;
+      if (first >= 0 && first < stage.outputs()) columns = {stage.output, first};
+    };
+    note(write.shape.first_key(), newest_[write.cache].keys);
+    note(write.shape.first_value(), newest_[write.cache].values);
+  }
+
+  std::byte* in_first_page(size_t offset) const {
     return target_.pool == nullptr ? nullptr : target_.pool + offset;
   }
 
   size_t table_entries() const { return static_cast<size_t>(config_.slots) * result_.table_pitch; }
 
+  const int32_t* tables_from(size_t entry) const {
+    return target_.uploader == nullptr ? nullptr : result_.page_tables + entry;
+  }
+
   PageTables tables_of(int cache) const {
-    const size_t start = target_.page.groups.group_of[cache] * table_entries();
-    return {target_.uploader == nullptr ? nullptr : result_.page_tables + start,
+    return {tables_from(target_.page.groups.group_of[cache] * table_entries()),
             result_.table_pitch};
+  }
+
+  void place_tables() {
+    result_.table_pitch = ceil_div(config_.max_context, kPageTokens);
+    StateTables& states =
+        result_.state_tables = {.pool = in_first_page(0),
+                                .page_bytes = static_cast<unsigned>(target_.page.bytes),
+                                .pages = config_.state_pages,
+                                .page_blocks = target_.page.state_blocks};
+    const size_t of_caches = target_.page.groups.count() * table_entries();
+    result_.table_entries = of_caches + static_cast<size_t>(config_.slots) * states.pitch();
+    result_.page_tables = target_.scratch.allocate<int32_t>(result_.table_entries);
+    states.entries = tables_from(of_caches);
   }
 
   CacheTarget cache_target(const Linear& stage) const {
@@ -166,7 +254,7 @@ class Lowering {
     const PageLayout::Layer& layer = target_.page.layers[write.cache];
     return {.cache = in_first_page(layer.offset),
             .tables = tables_of(write.cache),
-            .rope = write.rope ? ropes_[*write.rope] : nullptr,
+            .rope = write.rope ? ropes_[*write.rope] : RopeTables{},
             .layout = layer.layout,
             .head_size = write.shape.head_size,
             .first_key = write.shape.first_key() - write.first_head,
@@ -175,27 +263,8 @@ class Lowering {
             .value_factor = 1 / write.scales.value};
   }
 
-  PackedMatrix place_matrix(int outputs, int inputs, WeightFormat format) {
-    PackedMatrix matrix{nullptr, outputs / kBlockRows, ceil_div(inputs, kBlockColumns),
-                        TileLayout::of(format, size_of(config_.dtype))};
-    matrix.data =
-        target_.weights.allocate<std::byte>(matrix.tiles * matrix.tile_bytes(), kMatrixAlignment);
-    return matrix;
-  }
-
-  PackedMatrix place_weights(const Linear& stage, const Encoding& encoding,
-                             const std::vector<RowOrder>& orders) {
-    if (stage.tied) return embedding_;
-    const PackedMatrix matrix =
-        place_matrix(padded_outputs(stage), stage.inputs(), encoding.format);
-    for (size_t part = 0; part < orders.size() && target_.uploader != nullptr; ++part) {
-      target_.uploader->pack(stage.parts[part].weight, encoding, orders[part], matrix);
-    }
-    return matrix;
-  }
-
   QuantizedProduct place_quantized(const Linear& stage, const PackedMatrix& first_copy,
-                                   const std::vector<RowOrder>& orders) {
+                                   std::span<const RowOrder> orders) {
     if (stage.prefill_quantizer.type == QuantType::kNone) return {};
     if (stage.inputs() > kMaxQuantizedInputs) {
       fail<ModelError>("a matrix has ", stage.inputs(), " inputs, and the GPU quantises up to ",
@@ -203,112 +272,31 @@ class Lowering {
     }
     if (!stage.prefill_copy)
       return {stage.prefill_quantizer, first_copy, stage.encoding.format.per_channel};
-    return {stage.prefill_quantizer, place_weights(stage, *stage.prefill_copy, orders), true};
+    return {stage.prefill_quantizer, weights_.matrix(stage, *stage.prefill_copy, orders), true};
   }
 
-  // `fill` gets zeros.
-  template <class Value, class Fill>
-  const Value* place(Arena& arena, size_t count, Fill fill) {
-    auto* placed = arena.allocate<Value>(count);
-    if (target_.uploader != nullptr) {
-      std::vector<Value> values(count);
-      fill(std::span(values));
-      target_.uploader->copy(placed, std::as_bytes(std::span(values)));
-    }
-    return placed;
-  }
-
-  // The padding stays where it is.
-  GatherOp place_gather(const Linear& stage) {
-    const std::vector<int32_t>& order = stage.encoding.input_order;
-    const int width =
-        plan_.values[stage.input].type == ValueType::kFloat32 ? 2 : 1;  // of an element, in halves
-    const int halves = round_up(stage.inputs(), kBlockColumns) * width;
-    const int* sources = place<int>(target_.weights, halves, [&](std::span<int> to) {
-      for (int half = 0; half < halves; ++half) {
-        to[half] =
-            half / width < stage.inputs() ? order[half / width] * width + half % width : half;
-      }
-    });
-    return {reinterpret_cast<const int2*>(sources), halves / 2};
-  }
-
-  static void scatter(const TensorView& vector, RowOrder order, std::span<float> to) {
-    for (int i = 0; vector && i < vector.columns; ++i) to[order.output_of(i)] = vector.at(0, i);
-  }
-
-  const float2* place_bias(const Linear& stage, const std::vector<RowOrder>& orders) {
-    const auto has_bias = [](const Projection& part) { return static_cast<bool>(part.bias); };
-    if (std::ranges::none_of(stage.parts, has_bias)) return nullptr;
-    return reinterpret_cast<const float2*>(
-        place<float>(target_.weights, padded_outputs(stage), [&](std::span<float> bias) {
-          for (size_t part = 0; part < orders.size(); ++part) {
-            scatter(stage.parts[part].bias, orders[part], bias);
-          }
-        }));
-  }
-
-  // `fill(vector, to)` orders the gain and the bias.
-  template <class Fill>
-  NormWeights place_norm(const Norm& norm, Fill fill) {
-    const auto place_vector = [&](const TensorView& vector) -> const float* {
-      if (!vector) return nullptr;
-      return place<float>(target_.weights, round_up<size_t>(vector.columns, kBlockColumns),
-                          [&](std::span<float> to) { fill(vector, to); });
-    };
-    return {place_vector(norm.gain),
-            place_vector(norm.bias),
-            norm.epsilon,
-            static_cast<int>(norm.gain.columns),
-            1 / static_cast<float>(std::max<int64_t>(norm.gain.columns, 1)),
-            subtracts_mean(norm.kind)};
-  }
-
-  // A GatherOp runs ahead of the norm, so the norm takes its order.
-  NormWeights place_prologue(const Linear& stage) {
-    const std::vector<int32_t>& order = stage.encoding.input_order;
-    return place_norm(stage.prologue, [&](const TensorView& vector, std::span<float> to) {
-      for (int i = 0; i < vector.columns; ++i) to[i] = vector.at(0, order.empty() ? i : order[i]);
-    });
-  }
-
-  NormWeights place_head_norm(const Norm& norm, RowOrder order) {
-    return place_norm(
-        norm, [&](const TensorView& vector, std::span<float> to) { scatter(vector, order, to); });
-  }
-
-  const float* place_column_factors(const Encoding& encoding) {
-    if (!encoding.format.quantized()) return nullptr;
-    return place<float>(target_.weights, embedding_.padded_inputs(), [&](std::span<float> to) {
-      for (int i = 0; i < plan_.dimensions.hidden_size; ++i) {
-        to[i] = encoding.column_scales.empty() ? 1 : 1 / encoding.column_scales[i];
-      }
-    });
-  }
-
-  const float* place_positions(const TensorView& table) {
-    if (!table) return nullptr;
-    const size_t pitch = embedding_.padded_inputs();
-    return place<float>(target_.weights, config_.max_context * pitch, [&](std::span<float> to) {
-      for (int position = 0; position < config_.max_context; ++position) {
-        scatter(table.slice_rows(position, 1), {}, to.subspan(position * pitch));
-      }
-    });
-  }
-
-  const float2* place_rope(const Rope& rope) {
-    const size_t count = 2 * rope.inverse_frequencies.size() * config_.max_context;
-    return reinterpret_cast<const float2*>(place<float>(
-        target_.scratch, count, [&](std::span<float> table) { fill_rope_table(rope, table); }));
+  // Where queries are scaled by their position, the factor rides on a second table.
+  RopeTables place_rope(const Rope& rope) const {
+    const size_t entries = static_cast<size_t>(rope.pairs()) * config_.max_context;
+    const size_t for_queries = rope.query_beta == 0 ? 0 : entries;
+    const float* tables =
+        WeightPlacer(target_.scratch, target_.uploader, config_.dtype)
+            .place<float>(2 * (entries + for_queries), [&](std::span<float> to) {
+              fill_rope_table(rope, to.first(2 * entries));
+              for (size_t i = 0; i < 2 * for_queries; ++i)
+                to[2 * entries + i] =
+                    to[i] * query_factor(rope, static_cast<int>(i / 2 / rope.pairs()));
+            });
+    return {reinterpret_cast<const float2*>(tables), rope.pairs(), static_cast<int>(for_queries)};
   }
 
   const Plan& plan_;
   const BackendConfig& config_;
   const LoweringTarget& target_;
+  WeightPlacer weights_;
   LoweredPlan result_;
-  std::vector<const float2*> ropes_;
-
-  PackedMatrix embedding_{};
+  std::vector<RopeTables> ropes_;
+  std::vector<NewestTokens> newest_;  // by cache
   int next_cta_ = 0;
 };
 

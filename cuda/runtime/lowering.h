@@ -26,8 +26,10 @@ struct LoweredPlan {
   std::vector<PrefillOp> ops;
   Dataflow dataflow;          // has a step for each op, and values of its own after the plan's
   size_t drop_rows_from = 0;  // the first op of that stage of the plan's
-  int32_t* page_tables;       // [cache group][slot][table_pitch]
+  int32_t* page_tables;       // [cache group][slot][table_pitch], and then those of the states
+  size_t table_entries;       // in all
   int table_pitch;
+  StateTables state_tables;
   void* dequantized_cache;  // as in PassContext
 };
 

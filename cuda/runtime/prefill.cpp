@@ -6,6 +6,7 @@
 #include "cuda/common/handles.h"
 #include "cuda/common/trace.h"
 #include "cuda/gemm/gemm.h"
+#include "cuda/recurrence/recurrence.h"
 
 namespace warpfuse::cuda {
 namespace {
@@ -33,16 +34,17 @@ void run_linear(const PassContext& context, std::span<const PrefillOp> ops, size
 
   if (op.quantized) {
     launch_sm90_quantize(context, op, pass);
-  } else if (op.linear.has_norm() && !norm.finishes) {
+  } else if (op.linear.has_norm() && !op.linear.is_normed && !norm.finishes) {
     launch_norm(context, op.linear, pass);
   }
-  if (context.sm90) return launch_sm90_gemm(context, op, pass, {norm});
+  if (context.sm90) return launch_sm90_gemm(context, op, pass, norm);
   (context.dtype == DType::kF32 ? launch_fp32_gemm : launch_sm80_gemm)(context, op.linear, pass);
 }
 
 // The buffer may hold another value's bytes there.
-void clear_padding(const PassContext& context, const AttentionOp& op, const Pass& pass) {
-  const size_t used = size_of(context.dtype) * op.heads * op.head_size;
+template <class AnyOp>
+void clear_padding(const PassContext& context, const AnyOp& op, int width, const Pass& pass) {
+  const size_t used = size_of(context.dtype) * width;
   const size_t pitch = size_of(context.dtype) * op.output_pitch;
   if (used == pitch) return;
   check(cudaMemset2DAsync(static_cast<std::byte*>(op.output) + used, pitch, 0, pitch - used,
@@ -50,8 +52,7 @@ void clear_padding(const PassContext& context, const AttentionOp& op, const Pass
         "launching the prefill kernels");
 }
 
-void run_attention(const PassContext& context, AttentionOp op, const Pass& pass) {
-  clear_padding(context, op, pass);
+void launch_attention(const PassContext& context, AttentionOp op, const Pass& pass) {
   if (context.dtype == DType::kF32) return launch_fp32_attention(context, op, pass);
   if (op.layout.fp8) {
     launch_dequantize_cache(context, op, pass);
@@ -60,6 +61,18 @@ void run_attention(const PassContext& context, AttentionOp op, const Pass& pass)
   }
   if (context.sm90_attention) return launch_sm90_attention(context, op, pass);
   launch_sm80_attention(context, op, pass);
+}
+
+void run_attention(const PassContext& context, const AttentionOp& op, const Pass& pass) {
+  clear_padding(context, op, op.heads * op.head_size, pass);
+  launch_attention(context, op, pass);
+  if (op.first_gate > 0) launch_output_gates(context, op, pass);
+}
+
+void run_recurrence(const PassContext& context, const RecurrenceOp& op, const Pass& pass) {
+  if (context.dtype == DType::kF32) return launch_recurrent_delta_rule(context, op, pass);
+  clear_padding(context, op, op.shape.outputs(), pass);
+  launch_chunked_delta_rule(context, op, pass);
 }
 
 }  // namespace
@@ -77,6 +90,7 @@ void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops) {
   const auto prepare = context.sm90_attention ? prepare_sm90_attention : prepare_sm80_attention;
   for (const Op& op : ops) {
     if (op.kind == OpKind::kAttention) prepare(context, op.attention);
+    if (op.kind == OpKind::kRecurrence) prepare_chunked_delta_rule(context);
   }
 }
 
@@ -87,6 +101,8 @@ void run_prefill(const PassContext& context, std::span<const PrefillOp> ops, con
              Overloaded{[&](const EmbedOp& op) { launch_embed(context, op, pass); },
                         [&](const GatherOp& op) { launch_gather(context, op, pass); },
                         [&](const LinearOp&) { run_linear(context, ops, index, pass); },
+                        [&](const AddNormOp& op) { launch_add_norm(context, op, pass); },
+                        [&](const RecurrenceOp& op) { run_recurrence(context, op, pass); },
                         [&](const NormHeadsOp& op) { launch_norm_heads(context, op, pass); },
                         [&](const AttentionOp& op) { run_attention(context, op, pass); }});
   }

@@ -36,12 +36,51 @@ __global__ void normalise(const __grid_constant__ LinearOp op, const Row* rows) 
 }
 
 template <class T>
+__global__ void __launch_bounds__(kThreads) add_norm(const __grid_constant__ AddNormOp op) {
+  __shared__ float2 warp_sums[2][kNormWarps];
+  T* normed = static_cast<T*>(op.normed) + widening_multiply(blockIdx.x, op.pitch);
+  KernelBoundary handoff;
+  grid_dependency_sync();
+  add_and_norm<ptx::NamedBarrier<0, kThreads>>(
+      op, blockIdx.x, /*sends=*/true, warp_sums, handoff,
+      [&](int column, float4 values) { store_quad(normed + column, values); });
+}
+
+template <class T, int kChunks>
 __global__ void norm_heads(const __grid_constant__ NormHeadsOp op, const Pass pass) {
   const unsigned item = (blockIdx.x * kThreads + threadIdx.x) / 32;
   const int row = item / op.target.heads;
   KernelBoundary handoff;
   grid_dependency_sync();
-  if (row < pass.row_count) norm_head<T>(op, row, pass.rows[row], item % op.target.heads, handoff);
+  if (row < pass.row_count)
+    norm_head<T, kChunks>(op, row, pass.rows[row], item % op.target.heads, handoff);
+}
+
+template <class T>
+__global__ void apply_output_gates(const __grid_constant__ AttentionOp op) {
+  const T* gates = static_cast<const T*>(op.queries) +
+                   widening_multiply(blockIdx.x, op.query_pitch) + op.first_gate;
+  T* results = static_cast<T*>(op.output) + widening_multiply(blockIdx.x, op.output_pitch);
+  const auto load = [](const T* from) {
+    return unpack_pair<T>(__ldcg(reinterpret_cast<const Pair<T>*>(from)));
+  };
+  grid_dependency_sync();
+#pragma unroll 4
+  for (int column = 2 * threadIdx.x; column < op.heads * op.head_size; column += 2 * kThreads) {
+    const float2 gate = load(gates + column), result = load(results + column);
+    store_pair(results + column, result.x * gate.x, result.y * gate.y);
+  }
+}
+
+__global__ void cap_logits(float4* logits, size_t quads, float cap) {
+  const size_t index = widening_multiply(blockIdx.x, kThreads) + threadIdx.x;
+  const auto capped = [&](float logit) {
+    return isfinite(logit) ? cap * tanhf(logit / cap) : logit;
+  };
+  grid_dependency_sync();
+  if (index >= quads) return;
+  const auto [x, y, z, w] = logits[index];
+  logits[index] = {capped(x), capped(y), capped(z), capped(w)};
 }
 
 struct KeptRows {
@@ -78,11 +117,31 @@ void launch_norm(const PassContext& context, const LinearOp& op, const Pass& pas
   });
 }
 
+void launch_add_norm(const PassContext& context, const AddNormOp& op, const Pass& pass) {
+  with_type(context.dtype, [&]<class T>() {
+    launch_dependent(context, add_norm<T>, {pass.row_count, kThreads}, op);
+  });
+}
+
 void launch_norm_heads(const PassContext& context, const NormHeadsOp& op, const Pass& pass) {
   const int ctas = ceil_div(pass.row_count * op.target.heads, kThreads / 32);
   with_type(context.dtype, [&]<class T>() {
-    launch_dependent(context, norm_heads<T>, {ctas, kThreads}, op, pass);
+    with_head_chunks(op.target.head_size, [&]<int kChunks>() {
+      launch_dependent(context, norm_heads<T, kChunks>, {ctas, kThreads}, op, pass);
+    });
   });
+}
+
+void launch_output_gates(const PassContext& context, const AttentionOp& op, const Pass& pass) {
+  with_type(context.dtype, [&]<class T>() {
+    launch_dependent(context, apply_output_gates<T>, {pass.row_count, kThreads}, op);
+  });
+}
+
+void launch_cap_logits(const LaunchContext& context, float* logits, size_t count, float cap) {
+  const auto ctas = static_cast<int>(ceil_div<size_t>(count / 4, kThreads));
+  launch_dependent(context, cap_logits, {ctas, kThreads}, reinterpret_cast<float4*>(logits),
+                   count / 4, cap);
 }
 
 void launch_keep_rows(const PassContext& context, RowBuffer buffer, std::span<const Row> rows) {

@@ -10,7 +10,14 @@ namespace warpfuse::cuda {
 void launch_embed(const PassContext& context, const EmbedOp& op, const Pass& pass);
 void launch_gather(const PassContext& context, const GatherOp& op, const Pass& pass);
 void launch_norm(const PassContext& context, const LinearOp& op, const Pass& pass);
+void launch_add_norm(const PassContext& context, const AddNormOp& op, const Pass& pass);
 void launch_norm_heads(const PassContext& context, const NormHeadsOp& op, const Pass& pass);
+
+// Multiplies the results of prefill's attention by their output gates.
+void launch_output_gates(const PassContext& context, const AttentionOp& op, const Pass& pass);
+
+// As Sample::cap says. `count` is a multiple of 4.
+void launch_cap_logits(const LaunchContext& context, float* logits, size_t count, float cap);
 
 struct RowBuffer {
   void* data;

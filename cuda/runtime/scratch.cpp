@@ -4,6 +4,7 @@
 
 #include "cuda/decode/wide.h"
 #include "cuda/gemm/gemm.h"
+#include "cuda/recurrence/recurrence.h"
 #include "model/token_mask.h"
 
 namespace warpfuse::cuda {
@@ -14,7 +15,10 @@ constexpr size_t kCacheLine = 128;
 // Room for attention's splits, beyond one row's whole context. A pass with more gives up little by
 // ending early, since reading its cache takes far longer than reading the weights.
 constexpr int kSplits = 4096;
-constexpr int kMailboxSplits = 64;  // each layer has its own
+
+// With mailboxes each layer has its own: at least so many, and a whole context's within this size.
+constexpr int kMailboxSplits = 64;
+constexpr size_t kMailboxSplitBytes = size_t{512} << 20;
 
 // Where each value lies, and what an op keeps to itself: attention's splits, or a normed input.
 struct Addresses {
@@ -23,39 +27,9 @@ struct Addresses {
   const int32_t* sampled_tokens;
 };
 
-// Follows the keys and values that the ops store beside those in the cache.
-class NewestTokens {
- public:
-  explicit NewestTokens(DType dtype) : element_bytes_(size_of(dtype)) {}
-
-  void note(const CacheTarget& target, const void* heads, int pitch) {
-    const auto find = [&](int head, Place& place) {
-      if (head < 0 || head >= target.heads || heads == nullptr) return;
-      place = {static_cast<const std::byte*>(heads) + element_bytes_ * head * target.head_size,
-               pitch};
-    };
-    find(target.first_key, keys_);
-    find(target.first_key + target.layout.kv_heads, values_);
-  }
-
-  void give_to(AttentionOp& op) const {
-    op.keys = keys_.first, op.key_pitch = keys_.pitch;
-    op.values = values_.first, op.value_pitch = values_.pitch;
-  }
-
- private:
-  struct Place {
-    const void* first = nullptr;
-    int pitch = 0;
-  };
-
-  size_t element_bytes_;
-  Place keys_, values_;
-};
-
-std::vector<Op> bind(const LoweredPlan& plan, DType dtype, const Addresses& addresses) {
+std::vector<Op> bind(const LoweredPlan& plan, const Addresses& addresses) {
   std::vector<Op> ops(plan.ops.begin(), plan.ops.end());
-  NewestTokens newest(dtype);
+
   for (size_t index = 0; index < ops.size(); ++index) {
     const Access& access = plan.dataflow.steps[index];
     const auto input = [&](size_t which) {
@@ -75,19 +49,27 @@ std::vector<Op> bind(const LoweredPlan& plan, DType dtype, const Addresses& addr
                                       op.normed = addresses.own[index];
                                       op.aux = static_cast<const float2*>(input(1));
                                       op.output = output;
-                                      if (op.epilogue == Epilogue::kAppendToCache)
-                                        newest.note(op.target, output, 2 * op.pairs());
+                                    },
+                                    [&](AddNormOp& op) {
+                                      op.branch = static_cast<const float*>(input(0));
+                                      op.residual = static_cast<const float*>(input(1));
+                                      op.output = static_cast<float*>(output);
+                                      op.normed = addresses.own[index + 1];
                                     },
                                     [&](NormHeadsOp& op) {
                                       op.input = static_cast<const float*>(input(0));
                                       op.output = output;
-                                      newest.note(op.target, output, op.pitch);
                                     },
                                     [&](AttentionOp& op) {
-                                      op.queries = input(0);
+                                      op.queries = input(0), op.keys.data = input(1),
+                                      op.values.data = input(2);
                                       op.splits = static_cast<SplitPair*>(addresses.own[index]);
                                       op.output = output;
-                                      newest.give_to(op);
+                                    },
+                                    [&](RecurrenceOp& op) {
+                                      op.channels.data = input(0), op.z.data = input(1);
+                                      op.b.data = input(2), op.a.data = input(3);
+                                      op.output = output;
                                     }});
   }
   return ops;
@@ -129,10 +111,11 @@ class ScratchBuilder {
     __builtin_unreachable();
   }
 
-  // Of one split.
-  size_t split_bytes(const Op& op) const {
+  // For passes of so many rows, which have so many splits together unless a window bounds them.
+  size_t split_bytes(const Op& op, int rows, int splits) const {
     if (op.kind != OpKind::kAttention || config_.dtype == DType::kF32) return 0;
-    return sizeof(SplitPair) * op.attention.output_pitch / 2;
+    if (op.attention.window_splits > 0) splits = rows * op.attention.window_splits;
+    return sizeof(SplitPair) * op.attention.output_pitch / 2 * splits;
   }
 
   static size_t norm_width(const Op& op) {
@@ -146,9 +129,16 @@ class ScratchBuilder {
     const int rows = scratch_.logit_rows = std::min(config_.max_rows, kWideRows);
     const int row_splits = ceil_div(config_.max_context, kSplitTokens);
     scratch_.splits = std::clamp(kSplits, row_splits, rows * row_splits);
-    scratch_.mailbox_splits = std::clamp(kMailboxSplits, row_splits, kMailboxRows * row_splits);
+    size_t in_all_layers = 0;
+    for (const Op& op : plan_.ops) in_all_layers += split_bytes(op, 0, 1);
+    const auto affordable =
+        static_cast<int>(kMailboxSplitBytes / std::max<size_t>(in_all_layers, 1));
+    scratch_.mailbox_splits =
+        std::clamp(kMailboxSplits, std::min(row_splits, affordable), kMailboxRows * row_splits);
     scratch_.page_tables = plan_.page_tables;
+    scratch_.table_entries = plan_.table_entries;
     scratch_.table_pitch = plan_.table_pitch;
+    scratch_.state_tables = plan_.state_tables;
     scratch_.arrivals = arena_.allocate<uint64_t>(1, kCacheLine);
     const size_t partial_pairs = largest([](const Op& op) {
       if (op.kind != OpKind::kLinear || needs_no_reduction(op.linear)) return 0;
@@ -163,6 +153,10 @@ class ScratchBuilder {
     scratch_.pass.dtype = config_.dtype;
     scratch_.pass.zeros = place_bytes(kPlainBufferBytes);
     scratch_.pass.dequantized_cache = plan_.dequantized_cache;
+    scratch_.pass.chunk_scratch = place_bytes(
+        rows * largest([](const Op& op) {
+          return op.kind == OpKind::kRecurrence ? chunk_scratch_bytes(op.recurrence.shape) : 0;
+        }));
     scratch_.pass.squares = arena_.allocate<float>(
         largest(norm_width) / kBlockColumns * SplitNorm::pitch({.row_count = rows}), kCacheLine);
     const size_t code_bytes = largest([](const PrefillOp& op) {
@@ -200,15 +194,16 @@ class ScratchBuilder {
                                    (buffer.is_output ? scratch_.logit_rows : config_.max_rows)));
     }
     Addresses addresses{.sampled_tokens = scratch_.sampled_tokens};
-    for (const int buffer : buffers.buffer_of) addresses.values.push_back(memory[buffer]);
-    void* splits =
-        place_bytes(scratch_.splits * largest([&](const Op& op) { return split_bytes(op); }));
+    for (const int buffer : buffers.buffer_of)
+      addresses.values.push_back(buffer < 0 ? nullptr : memory[buffer]);
+    void* splits = place_bytes(largest(
+        [&](const Op& op) { return split_bytes(op, scratch_.logit_rows, scratch_.splits); }));
     void* normed =
         place_bytes(config_.max_rows * largest([&](const Op& op) { return normed_bytes(op); }));
     for (const Op& op : plan_.ops)
       addresses.own.push_back(op.kind == OpKind::kAttention ? splits : normed);
 
-    scratch_.program = {bind(plan_, config_.dtype, addresses), place_ops()};
+    scratch_.program = {bind(plan_, addresses), place_ops()};
     scratch_.prefill_ops = plan_.ops;
     auto bound = scratch_.program.ops.begin();
     for (Op& op : scratch_.prefill_ops) op = *bound++;
@@ -238,7 +233,7 @@ class ScratchBuilder {
     std::byte* const memory = place_bytes(0);
     const size_t start = arena_.used();
     std::ranges::transform(plan_.ops, addresses.own.begin(), [&](const Op& op) {
-      return place_bytes(scratch_.mailbox_splits * split_bytes(op));
+      return place_bytes(split_bytes(op, kMailboxRows, scratch_.mailbox_splits));
     });
     for (int rows = 1; Mailboxes& mailboxes : scratch_.mailboxes) {
       for (MailboxSet& set : mailboxes.sets) {
@@ -246,7 +241,7 @@ class ScratchBuilder {
         const size_t set_start = arena_.used();
         place_set(rows, addresses);
         mailboxes.set_bytes = arena_.used() - set_start;
-        scratch_.mailbox_programs.push_back({bind(plan_, config_.dtype, addresses), set.ops});
+        scratch_.mailbox_programs.push_back({bind(plan_, addresses), set.ops});
       }
       rows *= 2;
     }

@@ -34,7 +34,9 @@ struct Scratch {
   RowDrop row_drop;
   PassContext pass;      // but for where it runs
   int32_t* page_tables;  // as in LoweredPlan
+  size_t table_entries;
   int table_pitch;
+  StateTables state_tables;
   int32_t* sampled_tokens;  // [slot]
   int logit_rows;
   int splits;          // of attention: the most that the rows of a pass of decode may have together
@@ -50,7 +52,7 @@ struct Scratch {
   uint32_t* uses;   // [slot][vocab_pitch]
   uint32_t* masks;  // the same, a bit each
 
-  const float* logits() const { return static_cast<float*>(program.ops.back().linear.output); }
+  float* logits() const { return static_cast<float*>(program.ops.back().linear.output); }
 
   PassContext pass_context(int multiprocessors, cudaStream_t stream) const {
     PassContext context = pass;

@@ -7,11 +7,12 @@
 
 namespace warpfuse::cuda {
 
-Slots::Slots(const Scratch& scratch, int slots, int cache_groups, cudaStream_t stream)
+Slots::Slots(const Scratch& scratch, int slots, cudaStream_t stream)
     : scratch_(scratch),
       stream_(stream),
       sampling_(slots),
-      page_tables_(static_cast<size_t>(slots) * cache_groups * scratch.table_pitch),
+      page_tables_(scratch.table_entries),
+      state_table_(scratch.state_tables.pitch()),
       row_(allocate_pinned(scratch.vocab_pitch * sizeof(float))),
       masks_(allocate_pinned(static_cast<size_t>(slots) * scratch.vocab_pitch / CHAR_BIT)) {}
 
@@ -51,19 +52,36 @@ void Slots::mask(int slot, std::span<const uint32_t> allowed) {
   send(scratch_.masks + slot * words, row.data(), words, stream_);
 }
 
+void Slots::update_table(size_t start, std::span<const int32_t> entries, Arena& staging) {
+  if (std::equal(entries.begin(), entries.end(), &page_tables_[start])) return;
+  std::ranges::copy(entries, &page_tables_[start]);
+  auto* staged = staging.allocate<int32_t>(entries.size(), alignof(int32_t));
+  std::ranges::copy(entries, staged);
+  send(scratch_.page_tables + start, staged, entries.size(), stream_);
+}
+
 void Slots::update_pages(const Segment& segment, Arena& staging) {
   const size_t pitch = scratch_.table_pitch;
   for (size_t group = 0; group < segment.tables.size(); ++group) {
     const PageTable& table = segment.tables[group];
-    const auto pages = std::span(table).first(std::min(table.size(), pitch));
-    const size_t start = (group * sampling_.size() + segment.slot) * pitch;
-    if (std::equal(pages.begin(), pages.end(), &page_tables_[start])) continue;
-
-    std::ranges::copy(pages, &page_tables_[start]);
-    auto* staged = staging.allocate<int32_t>(pages.size(), alignof(int32_t));
-    std::ranges::copy(pages, staged);
-    send(scratch_.page_tables + start, staged, pages.size(), stream_);
+    update_table((group * sampling_.size() + segment.slot) * pitch,
+                 std::span(table).first(std::min(table.size(), pitch)), staging);
   }
+  if (!segment.state.pages.empty()) update_state_table(segment, staging);
+}
+
+void Slots::update_state_table(const Segment& segment, Arena& staging) {
+  const RecurrentState& state = segment.state;
+  const auto start_of = [&](size_t copy) { return &state_table_[copy * state.pages.size()]; };
+  std::ranges::fill(state_table_, 0);
+  std::ranges::copy(state.pages, start_of(kOwnState));
+  std::ranges::copy(state.source.empty() ? state.pages : state.source, start_of(kSourceState));
+  for (size_t index = 0; index < state.snapshots.size(); ++index) {
+    std::ranges::copy(state.snapshots[index].pages, start_of(kFirstSnapshot + index));
+    start_of(kStateCopies)[index] = state.snapshots[index].position;
+  }
+  const size_t from_end = (sampling_.size() - segment.slot) * state_table_.size();
+  update_table(page_tables_.size() - from_end, state_table_, staging);
 }
 
 Draw Slots::draw_for(const Output& output, const Row& row, int logits_row, int result) const {

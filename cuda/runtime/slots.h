@@ -11,14 +11,12 @@ namespace warpfuse::cuda {
 
 class Slots {
  public:
-  Slots(const Scratch& scratch, int slots, int cache_groups, cudaStream_t stream);
+  Slots(const Scratch& scratch, int slots, cudaStream_t stream);
 
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
             std::span<const int32_t> prompt, std::span<const int32_t> generated);
 
   void mask(int slot, std::span<const uint32_t> allowed);
-
-  size_t table_entries() const { return page_tables_.size(); }
 
   // Sends a segment's pages if they are new. `staging` is pinned and lasts as long as the step.
   void update_pages(const Segment& segment, Arena& staging);
@@ -32,6 +30,9 @@ class Slots {
     bool masked = false;
   };
 
+  void update_table(size_t start, std::span<const int32_t> entries, Arena& staging);
+  void update_state_table(const Segment& segment, Arena& staging);
+
   // Sends one slot's row of a table over the vocabulary, which `fill` makes from zeros.
   template <class Entry, class Fill>
   void send_row(Entry* table, int slot, Fill fill);
@@ -40,6 +41,7 @@ class Slots {
   cudaStream_t stream_;
   std::vector<Sampling> sampling_;
   std::vector<int32_t> page_tables_;  // as the GPU will have them
+  std::vector<int32_t> state_table_;  // of one slot, while it is made
   PinnedMemory row_;
   Event row_sent_ = make_event();
   PinnedMemory masks_;  // a slot has one draw in flight at most, and so needs one mask

@@ -64,9 +64,9 @@ class Timer {
         allocate_device(size_t{4} * rig_.pass().row_count * ops_of(0)[index].linear.pairs());
     report(name + "_plain", [&](int layer) {
       PrefillOp op = ops_of(layer)[index];
-      op.linear.epilogue = Epilogue::kStore;
+      op.linear.epilogue = Epilogue::kStoreOperand;
       op.linear.output = outputs.get();
-      launch_sm90_gemm(rig_.context(), op, rig_.pass(), {.stores_16_bits = true});
+      launch_sm90_gemm(rig_.context(), op, rig_.pass());
     });
   }
 

@@ -46,8 +46,12 @@ TEST(Layout, RowOrderPairsWhatAnEpilogueCombines) {
     return result;
   };
   EXPECT_THAT(outputs({.first = 1, .stride = 2}, 3), testing::ElementsAre(1, 3, 5));
-  EXPECT_THAT(outputs({.first = 12, .rotary_head_size = 6}, 8),
+  EXPECT_THAT(outputs({.first = 12, .head_size = 6, .rotary_span = 6}, 8),
               testing::ElementsAre(12, 14, 16, 13, 15, 17, 18, 20));
+  EXPECT_THAT(outputs({.head_size = 6, .rotary_span = 4}, 6),
+              testing::ElementsAre(0, 2, 1, 3, 4, 5));
+  EXPECT_THAT(outputs({.head_size = 4, .rotary_span = 4, .gated_heads = 2}, 16),
+              testing::ElementsAre(0, 2, 1, 3, 8, 9, 10, 11, 4, 6, 5, 7, 12, 13, 14, 15));
 }
 
 TEST(Layout, CacheGivesEachElementItsOwnPlace) {

@@ -192,10 +192,10 @@ TEST_P(CudaQuantizedProduct, APlainGemmRoundsTheSameSums) {
   const std::vector<float> sums = run_down(inputs);
   const PrefillRig rig(plan_, DType::kF16, kRows);
   cuda::PrefillOp op = rig.ops()[kDown];
-  op.linear.epilogue = Epilogue::kStore;
+  op.linear.epilogue = Epilogue::kStoreOperand;
   rig.write(op.linear.input, halves_of(inputs));
   launch_sm90_quantize(rig.context(), op, rig.pass());
-  launch_sm90_gemm(rig.context(), op, rig.pass(), {.stores_16_bits = true});
+  launch_sm90_gemm(rig.context(), op, rig.pass());
   const std::vector<uint16_t> rounded = rig.read<uint16_t>(op.linear.output, sums.size());
   EXPECT_TRUE(std::ranges::equal(rounded, halves_of(sums), {}, f16_to_float, f16_to_float));
 }

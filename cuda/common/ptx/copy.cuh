@@ -41,6 +41,11 @@ __device__ __forceinline__ void cp_async_wait(int pending) {
   cp_async_wait<kMost>();
 }
 
+// A line of 128 bytes.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // For data that is read once, so that it does not push activations out of L2.
 __device__ __forceinline__ uint64_t evict_first_policy() {
   uint64_t policy;

@@ -79,6 +79,16 @@ __device__ __forceinline__ uint64_t nanoseconds() {
 
 // These do without a branch, which would keep the compiler from overlapping their neighbours.
 
+// Zeros unless `wanted`. It reads past L1.
+template <class Value>
+__device__ __forceinline__ Value load_if(bool wanted, const void* from) {
+  WordsOf<Value> words{};
+  load_relaxed(words, from, wanted);
+  Value value;
+  memcpy(&value, &words, sizeof value);
+  return value;
+}
+
 __device__ __forceinline__ float2 load_constant_if(bool wanted, const float2* from,
                                                    float2 otherwise) {
   asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.v2.f32 {%0, %1}, [%3]; }"

@@ -30,6 +30,22 @@ __device__ __forceinline__ Fragment ldmatrix(uint32_t row_address) {
   return f;
 }
 
+// The same, and each matrix is transposed.
+__device__ __forceinline__ Fragment ldmatrix_trans(uint32_t row_address) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(f.reg[0]), "=r"(f.reg[1]), "=r"(f.reg[2]), "=r"(f.reg[3])
+               : "r"(row_address)
+               : "memory");
+  return f;
+}
+
+// Transposes one 8 by 8 matrix across the warp.
+__device__ __forceinline__ uint32_t movmatrix_trans(uint32_t pair) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Each lane gives the address of what is one column of one 8 by 8 matrix here. From sm_90 on.
 __device__ __forceinline__ void stmatrix_trans(uint32_t address, const Fragment& f) {
   asm volatile(
@@ -58,12 +74,7 @@ __device__ __forceinline__ Fragment load_b_fragment(uint32_t block, int step) {
 
 // The same for the transpose of those elements.
 __device__ __forceinline__ Fragment load_b_fragment_transposed(uint32_t block, int step) {
-  Fragment f;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(f.reg[0]), "=r"(f.reg[1]), "=r"(f.reg[2]), "=r"(f.reg[3])
-               : "r"(fragment_row(block, step))
-               : "memory");
-  return f;
+  return ldmatrix_trans(fragment_row(block, step));
 }
 
 // sums += a bᵀ, where b is 8 rows of 16 elements in two halves.

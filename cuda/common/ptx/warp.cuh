@@ -9,7 +9,16 @@ namespace warpfuse::cuda {
 
 inline constexpr unsigned kAllLanes = 0xffffffffU;
 
-__device__ __forceinline__ int warp_index() { return threadIdx.x / 32; }
-__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+// Volatile, or the compiler would hoist every offset that follows from it out of the persistent
+// kernel's loop over ops, and keep them all in registers.
+__device__ __forceinline__ unsigned thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
+
+__device__ __forceinline__ int warp_index() { return thread_index() / 32; }
+__device__ __forceinline__ int lane_index() { return thread_index() % 32; }
 
 }  // namespace warpfuse::cuda

@@ -104,6 +104,7 @@ __device__ __forceinline__ void wgmma_wait() {
                  : WARPFUSE_SUMS_N##N(AS) : "r"(uint32_t{adds}), __VA_ARGS__);              \
   }
 #define WARPFUSE_WGMMA_FROM_SHARED(KIND)                                                    \
+  WARPFUSE_WGMMA_OF(KIND, "+f", 32, "%16", "%17, %18, adds, 1, 1, 0, 0", WARPFUSE_SHARED)   \
   WARPFUSE_WGMMA_OF(KIND, "+f", 64, "%32", "%33, %34, adds, 1, 1, 0, 0", WARPFUSE_SHARED)   \
   WARPFUSE_WGMMA_OF(KIND, "+f", 128, "%64", "%65, %66, adds, 1, 1, 0, 0", WARPFUSE_SHARED)  \
   WARPFUSE_WGMMA_OF(KIND, "+f", 256, "%128", "%129, %130, adds, 1, 1, 0, 0", WARPFUSE_SHARED)
@@ -122,7 +123,7 @@ __device__ __forceinline__ void wgmma_wait() {
 #define WARPFUSE_REGISTERS \
   "r"(a.reg[0]), "r"(a.reg[1]), "r"(a.reg[2]), "r"(a.reg[3]), "l"(b.bits)
 
-// sums = a bᵀ over 16 elements, plus the old sums if `adds`. N is 64, 128 or 256.
+// sums = a bᵀ over 16 elements, plus the old sums if `adds`. N is 32, 64, 128 or 256.
 template <class T, int kCount>
 __device__ __forceinline__ void wgmma(float (&sums)[kCount], MatrixDescriptor a, MatrixDescriptor b,
                                       bool adds) {
