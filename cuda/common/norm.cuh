@@ -134,9 +134,9 @@ class RowNorm {
     return (thread / 16 % 2 * kNormWarps + thread / 32) * kBlockColumns + thread % 16 * 4;
   }
 
+  // Not as a constant, which the compiler would move down to its use.
   __device__ __forceinline__ float4 load(const float* vector, int i) const {
-    if (vector == nullptr || !exists(i)) return {0, 0, 0, 0};
-    return __ldg(reinterpret_cast<const float4*>(vector + column(0)) + i * kNormThreads);
+    return ptx::load_if<float4>(vector != nullptr && exists(i), vector + column(i));
   }
 
   const int first_column_ = first_column(thread_index());

@@ -11,6 +11,8 @@
 namespace warpfuse::cuda {
 namespace {
 
+constexpr int kUsualInputBytes = 64 << 10;
+
 // The ring takes the shared memory that is left after `used` bytes.
 RingShape fit_ring(size_t used, int buffer_bytes, size_t available) {
   const int offset = round_up(static_cast<int>(used), kBlockRowBytes);
@@ -51,12 +53,14 @@ size_t feature_set_for(const AttentionOp& op) { return first_set_with(features_o
 DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
   int buffer_bytes = kPlainBufferBytes;
   int most_iterations = 0;
+  int most_reused = 0;  // by a CTA with several groups of tiles
   for (const Op& op : config.ops) {
     if (op.kind != OpKind::kLinear) continue;
     const PackedMatrix& matrix = op.linear.matrix;
     buffer_bytes = std::max(buffer_bytes, buffer_bytes_for(matrix.layout));
-    most_iterations =
-        std::max(most_iterations, round_up(k_iterations(matrix), k_unroll(matrix.layout.type)));
+    const int iterations = round_up(k_iterations(matrix), k_unroll(matrix.layout.type));
+    most_iterations = std::max(most_iterations, iterations);
+    if (matrix.tiles > kGroupTiles * ctas_) most_reused = std::max(most_reused, iterations);
   }
   const RingShape ring = fit_ring(sizeof(DecodeShared), buffer_bytes, config.shared_bytes);
   if (config.shared_bytes < kLeastSharedBytes) {
@@ -77,12 +81,14 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
                                  one_row_registers(kFeatureSets[features]), input_end));
   with_mailboxes_.back().mailboxes = config.mailboxes.front();
 
-  // The inputs of a few rows may take half of the ring's memory
+  // The inputs of a few rows may take half of the ring's memory if they are used again, and
+  // otherwise less, since the ring is what hides the handoffs
   const int input_room = static_cast<int>(config.shared_bytes - kFewRowsInputOffset) -
                          std::max(ring.buffers / 2, kFewestRingBuffers) * buffer_bytes;
   for (int rows = 2; const Mailboxes& mailboxes : config.mailboxes.subspan(1)) {
-    const int iterations =
-        std::min(most_iterations, (input_room / rows - input_row_bytes(0)) / kIterationInputBytes);
+    const int wanted = std::max(most_reused, kUsualInputBytes / rows / kIterationInputBytes);
+    const int iterations = std::min(
+        {most_iterations, wanted, (input_room / rows - input_row_bytes(0)) / kIterationInputBytes});
     Launch& few = with_mailboxes_.emplace_back(
         form(few_rows_kernel(config.dtype, features), kFewRowsRegisters,
              kFewRowsInputOffset + static_cast<size_t>(rows) * input_row_bytes(iterations)));

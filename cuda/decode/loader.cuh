@@ -73,30 +73,26 @@ __device__ __forceinline__ void load_tile_groups(RingProducer& ring, const Packe
   }
 }
 
-// For each item, a head chunk of each page and then the next chunk, the keys before the values.
+// A head chunk of each page and then the next chunk, the keys before the values.
 // The loader never waits for a result, so it leaves the tokens of this pass to the workers.
 __device__ __forceinline__ void load_cache(RingProducer& ring, const AttentionOp& op,
-                                           const Row* rows, int row_count, CtaRank cta) {
+                                           const Row& row, const AttentionItem& item) {
   const int element_bytes = op.layout.element_bytes(2);
-  const auto load_item = [&](const AttentionItem& item) {
-    const Row& row = rows[item.row];
-    // Each lane looks up one page, so that the lookups overlap.
-    const int lanes_index = min(item.first_page + lane_index(), item.last_page);
-    const int lanes_page = op.tables.page(row.slot, lanes_index);
+  // Each lane looks up one page, so that the lookups overlap.
+  const int lanes_index = min(item.first_page + lane_index(), item.last_page);
+  const int lanes_page = op.tables.page(row.slot, lanes_index);
 #pragma unroll 1
-    for (int chunk = 0; chunk < 2 * op.layout.head_chunks; ++chunk) {
+  for (int chunk = 0; chunk < 2 * op.layout.head_chunks; ++chunk) {
 #pragma unroll 1
-      for (int index = item.first_page; index <= item.last_page; ++index) {
-        const int page = __shfl_sync(kAllLanes, lanes_page, index - item.first_page);
-        const int tokens = min(max(row.first_fresh - index * kPageTokens, 0), kPageTokens);
-        const size_t head = op.layout.head_start(page, item.kv_head, KeyOrValue::kKey);
-        const size_t start = (head + chunk * kChunkElements) * element_bytes;
-        ring.push({static_cast<const std::byte*>(op.cache) + start,
-                   tokens * kBlockColumns * element_bytes});
-      }
+    for (int index = item.first_page; index <= item.last_page; ++index) {
+      const int page = __shfl_sync(kAllLanes, lanes_page, index - item.first_page);
+      const int tokens = min(max(row.first_fresh - index * kPageTokens, 0), kPageTokens);
+      const size_t head = op.layout.head_start(page, item.kv_head, KeyOrValue::kKey);
+      const size_t start = (head + chunk * kChunkElements) * element_bytes;
+      ring.push({static_cast<const std::byte*>(op.cache) + start,
+                 tokens * kBlockColumns * element_bytes});
     }
-  };
-  for_each_attention_item(op, rows, row_count, cta, load_item);
+  }
 }
 
 // Each form of the kernel takes a matrix in an order of its own.
@@ -119,8 +115,12 @@ __device__ __forceinline__ void run_loader(const DecodeArguments& arguments) {
                                 load_tile_groups(ring, linear.matrix, cta);
                             },
                             [&](const AttentionOp& attention) {
-                              load_cache(ring, attention, decode_shared().rows, arguments.row_count,
-                                         cta);
+                              const Row* rows = decode_shared().rows;
+                              for_each_attention_item(attention, rows, arguments.row_count, cta,
+                                                      [&](const AttentionItem& item) {
+                                                        load_cache(ring, attention, rows[item.row],
+                                                                   item);
+                                                      });
                             },
                             [](const EmbedOp&) {}, [](const GatherOp&) {}, [](const AddNormOp&) {},
                             [](const NormHeadsOp&) {}, [](const RecurrenceOp&) {}});

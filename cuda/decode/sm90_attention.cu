@@ -16,8 +16,7 @@ struct Shared : DecodeShared {
 
 constexpr int kRingOffset = round_up<int>(sizeof(Shared), kBlockRowBytes);
 constexpr int kRingBuffers = 10;
-constexpr int kLoadsInFlight =
-    8;  // so that a short item or a page's lookup does not leave memory idle
+
 constexpr size_t kSharedBytes = kRingOffset + kRingBuffers * kPlainBufferBytes;
 static_assert(kRingBuffers <= kMaxRingBuffers && kSharedBytes <= 227 << 10);
 
@@ -28,6 +27,21 @@ struct WideWorker : WorkerBase {
 
   KernelBoundary handoff;
 };
+
+// The loader is about an item ahead of the workers, who would otherwise wait for L2 before each.
+template <class T>
+__device__ __forceinline__ void prefetch_inputs(const AttentionOp& op, const AttentionItem& item) {
+  const auto prefetch = [&](const T* row, int first_head, int heads) {
+    constexpr int kSector = 32 / sizeof(T);
+#pragma unroll 1
+    for (int at = lane_index() * kSector; at < heads * op.head_size; at += 32 * kSector)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(row + first_head * op.head_size + at));
+  };
+  prefetch(static_cast<const T*>(op.queries) + item.row * op.query_pitch, item.first_head,
+           item.heads);
+  prefetch(op.keys.row<T>(item.row), item.kv_head, 1);
+  prefetch(op.values.row<T>(item.row), item.kv_head, 1);
+}
 
 template <class T, unsigned kFeatures>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -56,8 +70,13 @@ __global__ void __launch_bounds__(kThreads, 1)
       attend_to_splits<T, kFeatures>(worker, op);
     } else {
       if (loads_fresh_tokens) wait_for_prior_grid();
-      RingProducer ring(shape, kHandoffDepth, kLoadsInFlight);
-      load_cache(ring, op, rows, pass.row_count, cta);
+      RingProducer ring(shape, kRingBuffers, kRingBuffers);
+      int items = 0;
+      for_each_attention_item(op, rows, pass.row_count, cta, [&](const AttentionItem& item) {
+        if (items == 1) wait_for_prior_grid();
+        if (items++ > 0) prefetch_inputs<T>(op, item);
+        load_cache(ring, op, rows[item.row], item);
+      });
       ring.wait_until_in_flight(0);
     }
   }

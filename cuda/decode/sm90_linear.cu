@@ -83,7 +83,7 @@ class WideLinear {
     wait_for_prior_grid();
     for_each_item([&](WorkItem item) WARPFUSE_INLINE {
       Sums total = {};
-      if (!starts_split(item.first_chain)) take_over(total);
+
       with_block_type<T>(matrix().layout,
                          [&]<class Block>() WARPFUSE_INLINE { add_chains<Block>(item, total); });
       if (!starts_split(item.end_chain)) return pass_on(total);
@@ -112,7 +112,8 @@ class WideLinear {
 
   // Stream-K: the chains of all tiles form one list, of which each CTA takes an equal run. Where a
   // run ends within a split, the next CTA carries on from this one's total. Each takes its items
-  // from the last to the first, so that total is there long before it is needed.
+  // from the last to the first, and needs that total only once it has multiplied a chain. So a run
+  // may be one chain shorter than a split, and still no CTA waits.
   template <class Visitor>
   __device__ __forceinline__ void for_each_item(Visitor visit) const {
     const unsigned across = ceil_div(matrix().tiles, kWideTiles);
@@ -219,9 +220,9 @@ class WideLinear {
   template <class Block>
   __device__ __forceinline__ void add_chains(WorkItem item, Sums& total) {
     constexpr int kBlocks = Tile::blocks_per_buffer(bits_of(Block::kType));
-    item.end_chain = min(item.end_chain, matrix().blocks);
+    const int end_filled = min(item.end_chain, matrix().blocks);  // later chains have no block
     WeightFragments stored = {};
-    if (item.first_chain < item.end_chain) load_blocks<Block>(stored, next_.acquire());
+    if (item.first_chain < end_filled) load_blocks<Block>(stored, next_.acquire());
     for_each_chain(item, [&](int chain) WARPFUSE_INLINE {
       Sums sums = {};
       Sums products[Tile::kProductsInFlight];
@@ -229,8 +230,8 @@ class WideLinear {
       for (Sums& product : products) ptx::clear(product);
 #pragma unroll 1
       for (int left = chain_blocks(matrix(), chain); left > 0; left -= kBlocks)
-        add_buffer<Block>(stored, left, left > kBlocks || chain + 1 < item.end_chain, products,
-                          sums);
+        add_buffer<Block>(stored, left, left > kBlocks || chain + 1 < end_filled, products, sums);
+      if (chain == item.first_chain && !starts_split(chain)) take_over(total);
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) total[i] += sums[i] * Block::kSumsFactor;
     });
@@ -405,7 +406,7 @@ void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pa
   const PackedMatrix& matrix = op.matrix;
   const int chains = count_chains(matrix, ceil_div(pass.row_count, best.rows));
   const int cta_chains = std::max(
-      ceil_div(chains, std::min(context.multiprocessors, kMostWideCtas)), split_chains(matrix));
+      ceil_div(chains, std::min(context.multiprocessors, kMostWideCtas)), split_chains(matrix) - 1);
   const int blocks = best.blocks_per_buffer(matrix.layout.bits());
   LinearArguments arguments{.codes = map_weights(matrix, matrix.layout.block_bytes, blocks),
                             .inputs = map_inputs(op, pass.row_count, best.rows, blocks),

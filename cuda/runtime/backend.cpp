@@ -110,7 +110,7 @@ class CudaBackend final : public Backend {
 
   int grow(int pages) override {
     const DeviceScope scope(index_);
-    return model_.pool->grow(pages);
+    return model_.grow(pages, slots_.count());
   }
 
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,

@@ -5,7 +5,7 @@
 
 #include "core/arena.h"
 #include "cuda/common/pass.h"
-#include "cuda/runtime/kv_pool.h"
+#include "cuda/runtime/page_layout.h"
 #include "cuda/runtime/uploader.h"
 #include "model/backend.h"
 

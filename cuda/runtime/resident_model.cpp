@@ -1,11 +1,13 @@
 #include "cuda/runtime/resident_model.h"
 
+#include <algorithm>
+
 #include "cuda/runtime/lowering.h"
 
 namespace warpfuse::cuda {
 namespace {
 
-// Of the block. The pool is left out.
+// Of the block alone.
 MemoryUse measure_block(const Plan& plan, const BackendConfig& config, const PageLayout& page) {
   Arena weights;
   Arena scratch;
@@ -15,13 +17,24 @@ MemoryUse measure_block(const Plan& plan, const BackendConfig& config, const Pag
   return {.weight_bytes = round_up(weights.used(), kAlignment), .scratch_bytes = scratch.used()};
 }
 
+size_t token_table_bytes(const Plan& plan) {
+  return kTokenTables * sizeof(float) * round_up(plan.dimensions.vocab_size, kBlockColumns);
+}
+
 }  // namespace
+
+int ResidentModel::grow(int pages, int slots) const {
+  const int with_memory = pool->grow(pages);
+  const int with_tables = token_tables->grow(with_memory);
+  return with_tables == slots ? with_memory : std::min(with_memory, with_tables);
+}
 
 MemoryUse ResidentModel::measure(const Plan& plan, const BackendConfig& config) {
   const PageLayout page = PageLayout::of(plan, config);
   MemoryUse use = measure_block(plan, config, page);
   use.kv_cache_bytes = page.cache_bytes * config.pages;
-  use.scratch_bytes += (page.bytes - page.cache_bytes) * config.pages;
+  use.scratch_bytes +=
+      (page.bytes - page.cache_bytes) * config.pages + token_table_bytes(plan) * config.slots;
   return use;
 }
 
@@ -29,8 +42,11 @@ ResidentModel ResidentModel::load(const Plan& plan, const BackendConfig& config,
                                   cudaStream_t stream) {
   const PageLayout page = PageLayout::of(plan, config);
   const MemoryUse use = measure_block(plan, config, page);
-  ResidentModel model{allocate_device(use.total()),
-                      std::make_unique<KvPool>(page.bytes, config, stream)};
+  const bool committed = config.committed_pages > 0;
+  ResidentModel model{
+      allocate_device(use.total()),
+      std::make_unique<GrowingMemory>(page.bytes, config.pages, committed, stream),
+      std::make_unique<GrowingMemory>(token_table_bytes(plan), config.slots, committed, stream)};
   auto* block = static_cast<std::byte*>(model.memory.get());
   check(cudaMemsetAsync(block, 0, use.total(), stream), "clearing GPU memory");
   Arena weights(block, use.weight_bytes);
@@ -40,6 +56,9 @@ ResidentModel ResidentModel::load(const Plan& plan, const BackendConfig& config,
   const LoweredPlan lowered =
       lower(plan, config, {weights, scratch, page, model.pool->data(), &uploader, ctas});
   model.scratch = Scratch::place(lowered, config, scratch);
+  model.scratch.biases = reinterpret_cast<float*>(model.token_tables->data());
+  model.scratch.uses =
+      reinterpret_cast<uint32_t*>(model.scratch.biases + model.scratch.vocab_pitch);
   const auto upload = [&](const Program& program) {
     uploader.copy(program.on_device, std::as_bytes(std::span(program.ops)));
   };

@@ -175,8 +175,7 @@ class ScratchBuilder {
     const size_t per_token = static_cast<size_t>(config_.slots) * scratch_.vocab_pitch;
     scratch_.sampled_tokens = arena_.allocate<int32_t>(config_.slots);
     scratch_.draws = arena_.allocate<DrawScratch>(kLaunchDraws, kCacheLine);
-    scratch_.biases = arena_.allocate<float>(per_token);
-    scratch_.uses = arena_.allocate<uint32_t>(per_token);
+
     scratch_.masks = arena_.allocate<uint32_t>(per_token / kMaskWordBits);
   }
 

@@ -48,9 +48,9 @@ struct Scratch {
   uint64_t* arrivals;
   DrawScratch* draws;
   int vocab_pitch;
-  float* biases;    // [slot][vocab_pitch]
-  uint32_t* uses;   // [slot][vocab_pitch]
-  uint32_t* masks;  // the same, a bit each
+  float* biases;  // these three as in SampleArguments
+  uint32_t* uses;
+  uint32_t* masks;
 
   float* logits() const { return static_cast<float*>(program.ops.back().linear.output); }
 

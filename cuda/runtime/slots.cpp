@@ -23,7 +23,7 @@ void Slots::send_row(Entry* table, int slot, Fill fill) {
   check(cudaEventSynchronize(row_sent_.get()), "preparing a request's sampler");
   std::ranges::fill(row, Entry{});
   fill(row);
-  send(table + slot * row.size(), row.data(), row.size(), stream_);
+  send(table + row.size() * kTokenTables * slot, row.data(), row.size(), stream_);
   check(cudaEventRecord(row_sent_.get(), stream_), "preparing a request's sampler");
 }
 

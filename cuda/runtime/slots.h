@@ -13,6 +13,8 @@ class Slots {
  public:
   Slots(const Scratch& scratch, int slots, cudaStream_t stream);
 
+  int count() const { return static_cast<int>(sampling_.size()); }
+
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
             std::span<const int32_t> prompt, std::span<const int32_t> generated);
 

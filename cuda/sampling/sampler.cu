@@ -54,8 +54,8 @@ class Sampler {
         *static_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from + first);
       };
       load(logits, logits_);
-      if (draw_.biased) load(biases, arguments_.biases + slot_offset());
-      if (settings_.penalises()) load(uses, arguments_.uses + slot_offset());
+      if (draw_.biased) load(biases, arguments_.biases + kTokenTables * slot_offset());
+      if (settings_.penalises()) load(uses, arguments_.uses + kTokenTables * slot_offset());
       if (draw_.masked) {
         const uint32_t allowed = arguments_.masks[(slot_offset() + first) / kMaskWordBits];
 #pragma unroll
@@ -157,7 +157,7 @@ class Sampler {
       token = Ranked{random() ? scratch_.winner : scratch_.best_score}.token();
       if (token < 0) token = 0;  // only after a wait gave up, but the next step embeds it
       arguments_.sampled_tokens[draw_.slot] = token;
-      if (settings_.penalises()) ++arguments_.uses[slot_offset() + token];
+      if (settings_.penalises()) ++arguments_.uses[kTokenTables * slot_offset() + token];
     }
     result.token = token;
     result.finite = scratch_.non_finite == 0;

@@ -42,11 +42,14 @@ struct Draw {
   bool masked;
 };
 
+// A slot's biases and uses lie together, so that slots can get their memory in turn.
+inline constexpr int kTokenTables = 2;
+
 struct SampleArguments {
   const float* logits;    // [row of a pass][pitch]
-  const float* biases;    // [slot][pitch]
-  uint32_t* uses;         // [slot][pitch]
-  const uint32_t* masks;  // the same, a bit each
+  const float* biases;    // [slot][kTokenTables × pitch]
+  uint32_t* uses;         // the same
+  const uint32_t* masks;  // [slot][pitch], a bit each
   int32_t* sampled_tokens;
   DrawScratch* scratch;  // [kLaunchDraws]
   RowResult* results;    // in mapped host memory

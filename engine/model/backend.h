@@ -46,7 +46,8 @@ class Backend {
 
   // Tries to give memory to the first `pages` pages, and returns how many have it now. That may be
   // more, up to the limit, or fewer if the device has no memory left, which is no error. Steps may
-  // be in flight. Memory is never given back.
+  // be in flight. Memory is never given back. As many slots have memory as pages do, and only those
+  // may be opened.
   virtual int grow(int pages) = 0;
 
   // Starts a sequence in a slot, forgetting the one before it. The penalties count `generated` as

@@ -27,6 +27,11 @@ bool PagePool::make_room(int count) {
   return count <= size() - held();
 }
 
+bool PagePool::make_room_for_slot(int slot) {
+  if (size() <= slot && slot < limit_) grow(slot + 1);
+  return size() > slot;
+}
+
 int32_t PagePool::take() {
   if (blank_.empty()) evict();
   const int32_t page = blank_.back();

@@ -28,6 +28,9 @@ class PagePool {
   // Whether take() can now be called `count` times.
   bool make_room(int count);
 
+  // Whether a slot has memory, as Backend::grow() says.
+  bool make_room_for_slot(int slot);
+
   // Holds a free page, whose contents are forgotten.
   int32_t take();
 

@@ -57,7 +57,7 @@ std::span<const Scheduler::Admission> Scheduler::admit() {
       continue;
     }
     free = std::find_if(free, slots_.end(), [](auto& slot) { return slot.holder.empty(); });
-    if (free == slots_.end()) break;
+    if (free == slots_.end() || !pool_.make_room_for_slot(free->slot)) break;
 
     prepare(*free, request);
     // Pages are running out, so a request that may outgrow its room would only be preempted too.

@@ -40,6 +40,7 @@ class FakeBackend : public Backend {
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
             std::span<const int32_t> prompt, std::span<const int32_t> generated) override {
     for (const Step& step : steps_) EXPECT_EQ(std::ranges::count(step.rows, slot, &Rows::slot), 0);
+    EXPECT_LT(slot, std::ssize(cache_));
     biases_.at(slot).clear();
     sampled_[slot] = kUndefined;
     draws_[slot] = settings.penalises() ? std::optional(generated.size()) : std::nullopt;

@@ -56,6 +56,7 @@ void Driver::open(int slot, const SamplerSettings& settings, const std::vector<T
   // In this order, the next state starts on pages that held keys and values, and the reverse.
   free_pages_.insert(free_pages_.end(), old.state_pages.begin(), old.state_pages.end());
   free_pages_.insert(free_pages_.end(), old.pages.begin() + old.borrowed, old.pages.end());
+  backend_->grow(slot + 1);
   counting([&] { backend_->open(slot, settings, biases, prompt, generated); });
 }
 
