@@ -53,6 +53,10 @@ struct Shape {
   }
 };
 
+// Whether a CTA has the registers to multiply a chain before it takes over another's total. Its run
+// may then be one chain shorter than a split, and still it does not wait.
+WARPFUSE_HOST_DEVICE constexpr bool takes_over_late(int rows) { return rows < kWideCtaRows; }
+
 WARPFUSE_HOST_DEVICE int count_chains(const PackedMatrix& matrix, int row_tiles) {
   return row_tiles * ceil_div(matrix.tiles, kWideTiles) * kWorkerWarps;
 }
@@ -83,6 +87,7 @@ class WideLinear {
     wait_for_prior_grid();
     for_each_item([&](WorkItem item) WARPFUSE_INLINE {
       Sums total = {};
+      if (!takes_over_late(kRows) && !starts_split(item.first_chain)) take_over(total);
 
       with_block_type<T>(matrix().layout,
                          [&]<class Block>() WARPFUSE_INLINE { add_chains<Block>(item, total); });
@@ -112,8 +117,7 @@ class WideLinear {
 
   // Stream-K: the chains of all tiles form one list, of which each CTA takes an equal run. Where a
   // run ends within a split, the next CTA carries on from this one's total. Each takes its items
-  // from the last to the first, and needs that total only once it has multiplied a chain. So a run
-  // may be one chain shorter than a split, and still no CTA waits.
+  // from the last to the first, so that total is there long before it is needed.
   template <class Visitor>
   __device__ __forceinline__ void for_each_item(Visitor visit) const {
     const unsigned across = ceil_div(matrix().tiles, kWideTiles);
@@ -231,7 +235,8 @@ class WideLinear {
 #pragma unroll 1
       for (int left = chain_blocks(matrix(), chain); left > 0; left -= kBlocks)
         add_buffer<Block>(stored, left, left > kBlocks || chain + 1 < end_filled, products, sums);
-      if (chain == item.first_chain && !starts_split(chain)) take_over(total);
+      if (takes_over_late(kRows) && chain == item.first_chain && !starts_split(chain))
+        take_over(total);
 #pragma unroll
       for (int i = 0; i < kRows / 2; ++i) total[i] += sums[i] * Block::kSumsFactor;
     });
@@ -405,8 +410,9 @@ void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pa
 
   const PackedMatrix& matrix = op.matrix;
   const int chains = count_chains(matrix, ceil_div(pass.row_count, best.rows));
-  const int cta_chains = std::max(
-      ceil_div(chains, std::min(context.multiprocessors, kMostWideCtas)), split_chains(matrix) - 1);
+  const int cta_chains =
+      std::max(ceil_div(chains, std::min(context.multiprocessors, kMostWideCtas)),
+               split_chains(matrix) - (takes_over_late(best.rows) ? 1 : 0));
   const int blocks = best.blocks_per_buffer(matrix.layout.bits());
   LinearArguments arguments{.codes = map_weights(matrix, matrix.layout.block_bytes, blocks),
                             .inputs = map_inputs(op, pass.row_count, best.rows, blocks),

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/math.h"
 
 namespace warpfuse::cuda {
 namespace {
