@@ -34,14 +34,15 @@ __global__ void __launch_bounds__(kThreads)
     if (row >= partials.row_count) return;
     const PairEpilogue<T> epilogue(op, pair);
     const Row place = rows[row];
+    KernelBoundary handoff;
+    if (reads_aux(op.epilogue)) wait_for_prior_grid();
+    const PairTarget target = epilogue.prepare(row, place, handoff);
     wait_for_prior_grid();
 
     float2 parts[kWorkerWarps];
 #pragma unroll
     for (int split = 0; split < kWorkerWarps; ++split)
       parts[split] = ptx::load_if<float2>(split < partials.splits, partials.row(split, row) + pair);
-    KernelBoundary handoff;
-    const PairTarget target = epilogue.prepare(row, place, handoff);
     epilogue.finish(target, add_in_order<kWorkerWarps>([&](int i) { return parts[i]; }), handoff);
   }
 }
