@@ -66,6 +66,12 @@ def test_each_choice_has_its_own_calls(client, stream, parallel, cities):
     assert len(ids) == 2 * len(cities)
 
 
+def test_streamed_choices_first_appear_in_their_order(client):
+    messages = [{"role": "user", "content": "Hi"}]
+    chunks = client.chat.completions.create(model=MODEL, messages=messages, n=16, stream=True)
+    assert [x.choices[0].index for x in chunks if x.choices[0].delta.role] == list(range(16))
+
+
 def test_a_format_leaves_the_tools_callable_and_allowed_tools_narrows_them(client):
     [choice] = ask(client, False, "twice", tools=TOOLS, response_format=Report).choices
     assert [call.function.name for call in choice.message.tool_calls] == ["weather"] * 2

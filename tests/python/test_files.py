@@ -258,9 +258,9 @@ def test_a_closed_stream_is_named_by_both_commands(cli, clean, closing, name):
     for words in ([cli, *generate], [*WARPFUSE, *generate], chat_command(clean)):
         result = run("sh", "-c", f'"$@" --max-tokens=2 {closing}', "sh", *words, input=b"a")
         assert (result.returncode, result.stdout) == (1, b"")
-        assert re.fullmatch(
-            f"(llama .*\n)?warpfuse: standard {name} is closed; .*\n", result.stderr.decode()
-        )
+        notes = "(warpfuse: generate continues .*\n)?(llama .*\n)?"
+        error = f"warpfuse: standard {name} is closed; .*\n"
+        assert re.fullmatch(notes + error, result.stderr.decode())
 
 
 def test_too_many_open_files_are_named_as_the_cause(clean):

@@ -37,6 +37,15 @@ class ChatCall(ChoicesCall):
             "finish_reason": completion.finish_reason,
         }
 
+    def opening(self) -> bytes:
+        """OpenAI's client needs several choices to first appear in their order."""
+        if self.n == 1:
+            return b""
+        starts = ({"index": index, "delta": self._opening(index)} for index in range(self.n))
+        return b"".join(
+            self._chunk([x | {"logprobs": None, "finish_reason": None}]) for x in starts
+        )
+
     def chunk_choice(self, index: int, event: Event) -> Json | None:
         delta = self._opening(index)
         if event.reasoning:
