@@ -221,6 +221,9 @@ def test_a_source_without_its_vision_shard_gives_the_same_text_model(quantized, 
     with pytest.warns(RuntimeWarning, match="vision.safetensors is absent"):
         result = quantize(tmp_path, tmp_path / "out", **options_for("gemma3, wrapped"))
     assert np.array_equal(logits(result), logits(expected))
+    (tmp_path / "vision.safetensors").write_bytes(b"damaged")
+    with pytest.raises(ModelError, match=r"cannot read .*vision\.safetensors"):
+        quantize(tmp_path, tmp_path / "other", **QUICK)
 
 
 def test_a_gain_near_zero_undoes_its_balance(tmp_path):

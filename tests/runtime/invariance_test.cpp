@@ -33,6 +33,7 @@ std::vector<Job> mixed_jobs(int count, int most_tokens) {
     if (index % 4 == 1) params.top_k = 20, params.top_p = 0.9F;
     if (index % 5 < 4) params.logit_bias = {{0, 9}, {1, 9}};
     if (index % 9 == 4) params.repetition_penalty = 1.2F, params.frequency_penalty = 0.1F;
+    if (index % 8 == 2) params.min_tokens = *params.max_tokens / 2, params.stop_token_ids = {1};
     jobs.push_back({prompt, params});
   }
   return jobs;

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from warpfuse import _native
 from warpfuse._model_files import CONFIG, read_object, weights_name
+from warpfuse.errors import ModelError
 
 _FLOAT_BYTES = {"F16": 2, "BF16": 2, "F32": 4}  # any other type is a mask or a list of positions
 # Buffers that transformers computes again, and a head that only repeats the embedding.
@@ -26,7 +27,7 @@ class StoredTensor:
     size: int  # in bytes
 
     def read(self) -> NDArray[Any]:
-        with safe_open(self.file, "numpy") as tensors:
+        with _open(self.file) as tensors:
             values: NDArray[Any] = tensors.get_tensor(self.name)
         return values
 
@@ -59,10 +60,17 @@ class SourceFiles:
                     stacklevel=4,
                 )
                 continue
-            with safe_open(file, "numpy") as tensors:
+            with _open(file) as tensors:
                 for name in tensors.keys():  # noqa: SIM118 (it is no dict)
                     part = tensors.get_slice(name)
                     width = _FLOAT_BYTES.get(part.get_dtype())
                     if width and name not in names and not _REDUNDANT.search(name):
                         found[name] = StoredTensor(file, name, width * math.prod(part.get_shape()))
         return list(found.values())
+
+
+def _open(file: Path) -> Any:
+    try:
+        return safe_open(file, "numpy")
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"cannot read {file} ({error}); download the model again") from None
