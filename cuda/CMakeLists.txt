@@ -1,14 +1,11 @@
-if (NOT WARPFUSE_HAS_CUDA)
+if(NOT WARPFUSE_HAS_CUDA)
   warpfuse_layer(cuda SOURCES runtime/environment.cpp runtime/no_cuda.cpp USES model)
   warpfuse_layer(gpu_ops SOURCES ops/no_gpu.cpp USES cuda ops)
   return()
 endif()
 
-#The kernels take long enough each that they should compile side by side.
-set(CMAKE_UNITY_BUILD OFF)
-
-#A product is fused with a sum only where the source says fmaf, so every instantiation of a device
-#function rounds alike.
+# A product is fused with a sum only where the source says fmaf, so every instantiation of a device
+# function rounds alike.
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-Xcompiler=-Werror=switch>")
 
 warpfuse_layer(cuda
@@ -35,17 +32,42 @@ warpfuse_layer(gpu_ops
     ops/few_rows.cu ops/gpu.cpp ops/linear.cpp ops/matmul.cu ops/rows.cu ops/time_stages.cpp
   USES cuda ops)
 
-#Fails if a decode kernel spills registers on sm_90a.It is no part of a build, since another
-#compiler's spills should only cost speed.
-file(GLOB decode_kernels CONFIGURE_DEPENDS decode/*.cu)
+foreach(layer warpfuse_cuda warpfuse_gpu_ops)
+  get_target_property(kernels ${layer} SOURCES)
+  list(FILTER kernels INCLUDE REGEX "\\.cu$")
+  list(APPEND all_kernels ${kernels})
+  # Optimised, the kernels take long enough each that they should compile side by side. Otherwise
+  # half of the time goes to parsing the same headers, so they compile as one file.
+  set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  if(CMAKE_UNITY_BUILD AND CMAKE_CUDA_FLAGS MATCHES "--Ofast-compile")
+    set_source_files_properties(${kernels} PROPERTIES HEADER_FILE_ONLY ON)
+    list(TRANSFORM kernels REPLACE ".+" "#include \"cuda/\\0\"\n")
+    string(JOIN "" includes ${kernels})
+    file(CONFIGURE OUTPUT ${layer}.cu CONTENT "${includes}")
+    target_sources(${layer} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${layer}.cu)
+  endif()
+endforeach()
+
+# check_spills fails if a decode kernel, optimised, spills registers on sm_90a. It is no part of a
+# build, since another compiler's spills should only cost speed. check_sm90 also compiles each other
+# file of kernels for sm_90a.
 add_custom_target(check_spills)
-foreach(kernel ${decode_kernels})
-  cmake_path(GET kernel STEM name)
-  add_custom_target(check_spills_${name}
+add_custom_target(check_sm90)
+add_dependencies(check_sm90 check_spills)
+foreach(kernel ${all_kernels})
+  if(kernel MATCHES "^decode/")
+    set(check check_spills)
+    set(flags -Xptxas=--warn-on-spills,--warning-as-error)
+  else()
+    set(check check_sm90)
+    separate_arguments(flags UNIX_COMMAND "${CMAKE_CUDA_FLAGS}")
+  endif()
+  string(MAKE_C_IDENTIFIER check_${kernel} name)
+  add_custom_target(${name}
     COMMAND ${CMAKE_CUDA_COMPILER} -ccbin ${CMAKE_CUDA_HOST_COMPILER} -std=c++20 -O3 -DNDEBUG -fmad=false
-      -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills,--warning-as-error
+      -gencode=arch=compute_90a,code=sm_90a ${flags}
       -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/engine -I${PROJECT_SOURCE_DIR}/include
-      -cubin ${kernel} -o ${name}.cubin
+      -cubin ${CMAKE_CURRENT_SOURCE_DIR}/${kernel} -o ${name}.cubin
     VERBATIM)
-  add_dependencies(check_spills check_spills_${name})
+  add_dependencies(${check} ${name})
 endforeach()

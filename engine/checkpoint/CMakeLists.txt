@@ -43,4 +43,4 @@ warpfuse_layer(checkpoint
   USES model)
 
 # A fused multiply-add would skip a rounding that transformers makes.
-set_source_files_properties(rope.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+target_compile_options(warpfuse_checkpoint PRIVATE -ffp-contract=off)

@@ -21,5 +21,4 @@ warpfuse_layer(runtime
     task.cpp
   USES text checkpoint cpu cuda
   LINKS Threads::Threads)
-set_source_files_properties(engine.cpp PROPERTIES
-  COMPILE_DEFINITIONS WARPFUSE_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(warpfuse_runtime PRIVATE WARPFUSE_VERSION="${PROJECT_VERSION}")

@@ -22,6 +22,8 @@ COMMAND = [sys.executable, "-m", "warpfuse", "serve"]
 MAIN = "import sys, warpfuse.cli\nsys.exit(warpfuse.cli.main())"
 LONG = {"prompt": "a", "max_tokens": 100_000, "ignore_eos": True}
 STREAMED_AND_WHOLE = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
+# httpx would otherwise load the certificates for every request, which takes 50 ms.
+HTTP_OPTIONS = {"timeout": 120, "verify": httpx.create_ssl_context()}
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Server:
         return kind(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=120)
 
     def post(self, route, **options):
-        return httpx.post(urljoin(f"{self.url}/v1/", route), timeout=120, **options)
+        return httpx.post(urljoin(f"{self.url}/v1/", route), **HTTP_OPTIONS, **options)
 
     def dead_end(self):
         """Fields with which a request starts, and then has no token that it may write."""
@@ -45,7 +47,7 @@ class Server:
         return {"regex": "a", "logit_bias": {str(token): -1e30}}
 
     def metrics(self):
-        reply = httpx.get(f"{self.url}/metrics", timeout=120)
+        reply = httpx.get(f"{self.url}/metrics", **HTTP_OPTIONS)
         families = text_string_to_metric_families(reply.text)
         return {
             "/".join([sample.name.removeprefix("warpfuse_"), *sample.labels.values()]): sample.value
