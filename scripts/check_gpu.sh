@@ -5,19 +5,29 @@
 #
 # Without steps it runs them all. It builds and installs what it needs, unless --build names a CMake
 # build made with -DWARPFUSE_PYTHON=ON -DWARPFUSE_TESTS=ON and 80-virtual among its architectures.
-# $PYTHON must then have the packages of the "test" extra.
+# $PYTHON must then have the packages of the "test" extra. On a GPU with much memory, JOBS=8 runs that
+# many tests at once.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+jobs=${JOBS:-1}
 
 # run_gtest PROGRAM FILTER [LAUNCHER ...]
 run_gtest() {
   "${@:3}" "$build/tests/$1" --gtest_brief=1 --gtest_filter="$2"
 }
 
+# run_shards PROGRAM FILTER
+run_shards() {
+  seq 0 $((jobs - 1)) | xargs -P "$jobs" -I @ env GTEST_TOTAL_SHARDS="$jobs" GTEST_SHARD_INDEX=@ \
+    "$build/tests/$1" --gtest_brief=1 --gtest_filter="$2"
+}
+
 check_tests() {
-  run_gtest test_cuda '*'
-  run_gtest test_backend '*cuda*'
-  run_gtest test_runtime '*cuda*'
+  run_gtest test_cuda '*Memory*'
+  run_shards test_cuda '-*Memory*'
+  run_shards test_backend '*cuda*'
+  run_shards test_runtime '*cuda*'
 }
 
 # The driver compiles the sm_80 PTX, so a newer GPU runs the code that is meant for older ones.
@@ -48,6 +58,9 @@ check_sanitizers() (
     run_gtest test_backend 'Stages.Prompt/cuda_bf16_head80' "${sanitizer[@]}" --tool $tool
   done
   run_gtest test_backend '*Stages.*/cuda_fp16*_oddwidths:*Cuts.GeneratedRow*/cuda_fp16*_oddwidths:*/cuda_*_head80' "${sanitizer[@]}" --tool memcheck
+  for tool in memcheck racecheck; do
+    run_gtest test_backend 'States.ASequenceGoesOn*/cuda_fp16_deltaodd:Stages.FirstGenerated*/cuda_bf16_gemma4' "${sanitizer[@]}" --tool $tool
+  done
   run_gtest test_backend '*Fp8Cache.Matches*cuda_bf16*' "${sanitizer[@]}" --tool memcheck
   # Without its cache, each of PyTorch's tensors is an allocation with bounds of its own.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" --kernel-name kns=warpfuse \
@@ -62,6 +75,9 @@ check_benchmark() {
     for precision in int8 fp8 int4; do
       warpfuse bench --shape $shape --device cuda --precision $precision
     done
+  done
+  for shape in qwen3.5-9b gemma-4-e4b; do
+    warpfuse bench --shape $shape --device cuda --precision int4
   done
   warpfuse bench --shape llama-3.1-8b --device cuda --prompt 2048
   warpfuse bench --shape llama-3.1-8b --device cuda --prompt 2048 --prefix-cache

@@ -6,11 +6,11 @@
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kDequantizeThreads = 256;
 
 // The CTAs of a sequence's last tile share its head chunks.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kDequantizeThreads)
     dequantize_cache(const __grid_constant__ AttentionOp op, const __grid_constant__ Pass pass,
                      T* dequantized) {
   const QueryTile tile = pass.tiles[blockIdx.y];
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads)
       return pack_pair<T>(first * scale, second * scale);
     };
 #pragma unroll
-    for (int done = 0; done < kChunkElements / 8; done += kThreads) {
+    for (int done = 0; done < kChunkElements / 8; done += kDequantizeThreads) {
       const uint4 pairs = dequantize_e4m3x8<T>(__ldg(from + done + threadIdx.x));
       to[done + threadIdx.x] = {scaled(pairs.x), scaled(pairs.y), scaled(pairs.z), scaled(pairs.w)};
     }
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads)
 void launch_dequantize_cache(const PassContext& context, const AttentionOp& op, const Pass& pass) {
   const dim3 grid(2 * context.multiprocessors, pass.tile_count);
   with_16_bit_type(context.dtype, [&]<class T>() {
-    dequantize_cache<T><<<grid, kThreads, 0, context.stream>>>(
+    dequantize_cache<T><<<grid, kDequantizeThreads, 0, context.stream>>>(
         op, pass, static_cast<T*>(context.dequantized_cache));
   });
 }

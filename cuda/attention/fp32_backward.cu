@@ -6,7 +6,7 @@
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kBackwardWarps = 8;
 
 template <class Heads>
 __device__ void find_gradients(const Heads& heads, int sequence, int head, int token) {
@@ -52,9 +52,9 @@ __device__ void find_gradients(const Heads& heads, int sequence, int head, int t
 }
 
 template <class Heads>
-__global__ void __launch_bounds__(32 * kWarps)
+__global__ void __launch_bounds__(32 * kBackwardWarps)
     fp32_attention_backward(const __grid_constant__ Heads heads) {
-  heads.tiles(kWarps).for_each([&](int sequence, int head, int first) {
+  heads.tiles(kBackwardWarps).for_each([&](int sequence, int head, int first) {
     const int token = first + warp_index();
     if (token < heads.own_tokens()) find_gradients(heads, sequence, head, token);
   });
@@ -65,8 +65,8 @@ __global__ void __launch_bounds__(32 * kWarps)
 void launch_fp32_attention_backward(const LaunchContext& context, const StridedAttention& call,
                                     const StridedGradients& gradients) {
   for_each_side(call, gradients, [&](const auto& heads) {
-    fp32_attention_backward<<<heads.tiles(kWarps).work_tiles(), 32 * kWarps, 0, context.stream>>>(
-        heads);
+    fp32_attention_backward<<<heads.tiles(kBackwardWarps).work_tiles(), 32 * kBackwardWarps, 0,
+                              context.stream>>>(heads);
   });
 }
 

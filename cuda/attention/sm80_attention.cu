@@ -9,12 +9,12 @@
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kThreads = kQueryTileRows / kBlockRows * 32;
+constexpr int kSm80AttentionThreads = kQueryTileRows / kBlockRows * 32;
 
 // A wide head leaves registers and shared memory for fewer tokens, and for only a part of its
 // outputs. Each part finds the scores again.
 template <int kHeadChunks>
-struct Shape {
+struct AttentionShape {
   static constexpr int kKvTokens = kHeadChunks <= 2 ? 64 : 32;
   static constexpr int kValueChunks = kHeadChunks <= 4 ? kHeadChunks : 2;
   static constexpr int kChunkBytes = kKvTokens * kBlockRowBytes;                   // of a KV tile
@@ -25,9 +25,9 @@ struct Shape {
 template <class T, int kHeadChunks, class Heads>
 __device__ __forceinline__ void attend(const Heads& heads, const QueryBlock& work,
                                        uint32_t shared) {
-  constexpr int kKvTokens = Shape<kHeadChunks>::kKvTokens;
+  constexpr int kKvTokens = AttentionShape<kHeadChunks>::kKvTokens;
   constexpr int kKvBlocks = kKvTokens / kBlockRows;
-  constexpr int kValueChunks = Shape<kHeadChunks>::kValueChunks;
+  constexpr int kValueChunks = AttentionShape<kHeadChunks>::kValueChunks;
   using Tile = WarpAttention<T, kHeadChunks, kValueChunks>;
 
   // Load the queries into registers
@@ -40,15 +40,15 @@ __device__ __forceinline__ void attend(const Heads& heads, const QueryBlock& wor
   });
 
   const auto buffer = [&](int start, int chunk) {
-    return shared + start / kKvTokens % 2 * Shape<kHeadChunks>::kBufferBytes +
-           chunk * Shape<kHeadChunks>::kChunkBytes;
+    return shared + start / kKvTokens % 2 * AttentionShape<kHeadChunks>::kBufferBytes +
+           chunk * AttentionShape<kHeadChunks>::kChunkBytes;
   };
   const auto request = [&](int start) {
     if (start >= work.end_key()) return;
-    heads.template request<T, kHeadChunks, kKvTokens, kThreads>(buffer(start, 0), work, start,
-                                                                KeyOrValue::kKey);
-    heads.template request<T, kValueChunks, kKvTokens, kThreads>(buffer(start, kHeadChunks), work,
-                                                                 start, KeyOrValue::kValue);
+    heads.template request<T, kHeadChunks, kKvTokens, kSm80AttentionThreads>(
+        buffer(start, 0), work, start, KeyOrValue::kKey);
+    heads.template request<T, kValueChunks, kKvTokens, kSm80AttentionThreads>(
+        buffer(start, kHeadChunks), work, start, KeyOrValue::kValue);
     ptx::cp_async_commit();
   };
 
@@ -104,7 +104,8 @@ __device__ __forceinline__ void attend(const Heads& heads, const QueryBlock& wor
 }
 
 template <class T, int kHeadChunks, class Heads>
-__global__ void __launch_bounds__(kThreads) sm80_attention(const __grid_constant__ Heads heads) {
+__global__ void __launch_bounds__(kSm80AttentionThreads)
+    sm80_attention(const __grid_constant__ Heads heads) {
   extern __shared__ __align__(128) std::byte shared[];
   heads.template for_each_query_block<kQueryTileRows>([&](const QueryBlock& work) {
     attend<T, kHeadChunks>(heads, work, ptx::shared_address(shared));
@@ -113,12 +114,12 @@ __global__ void __launch_bounds__(kThreads) sm80_attention(const __grid_constant
 }
 
 template <class Heads>
-AttentionKernel<Heads> prepared_kernel(DType dtype, int head_size) {
+AttentionKernel<Heads> prepared_sm80_kernel(DType dtype, int head_size) {
   AttentionKernel<Heads> kernel{};
   with_16_bit_type(dtype, [&]<class T>() {
     with_head_chunks<Heads::kMostChunks>(head_size, [&]<int kChunks>() {
-      kernel = {sm80_attention<T, kChunks, Heads>, 2 * Shape<kChunks>::kBufferBytes,
-                Shape<kChunks>::kValueChunks};
+      kernel = {sm80_attention<T, kChunks, Heads>, 2 * AttentionShape<kChunks>::kBufferBytes,
+                AttentionShape<kChunks>::kValueChunks};
     });
   });
   allow_shared_memory(reinterpret_cast<const void*>(kernel.function), kernel.shared_bytes);
@@ -126,25 +127,25 @@ AttentionKernel<Heads> prepared_kernel(DType dtype, int head_size) {
 }
 
 template <class Heads>
-void launch(const LaunchContext& context, const AttentionKernel<Heads>& kernel,
-            const Heads& heads) {
-  kernel.function<<<heads.work_tiles(kQueryTileRows), kThreads, kernel.shared_bytes,
+void launch_sm80(const LaunchContext& context, const AttentionKernel<Heads>& kernel,
+                 const Heads& heads) {
+  kernel.function<<<heads.work_tiles(kQueryTileRows), kSm80AttentionThreads, kernel.shared_bytes,
                     context.stream>>>(heads);
 }
 
 }  // namespace
 
 void prepare_sm80_attention(const PassContext& context, const AttentionOp& op) {
-  prepared_kernel<PagedHeads>(context.dtype, op.head_size);
+  prepared_sm80_kernel<PagedHeads>(context.dtype, op.head_size);
 }
 
 void launch_sm80_attention(const PassContext& context, const AttentionOp& op, const Pass& pass) {
-  const auto kernel = prepared_kernel<PagedHeads>(context.dtype, op.head_size);
-  launch(context, kernel, {op, pass, kernel.value_chunks});
+  const auto kernel = prepared_sm80_kernel<PagedHeads>(context.dtype, op.head_size);
+  launch_sm80(context, kernel, {op, pass, kernel.value_chunks});
 }
 
 void launch_sm80_attention(const LaunchContext& context, const StridedAttention& call) {
-  launch(context, prepared_kernel<StridedHeads>(call.dtype, call.head_size), {call});
+  launch_sm80(context, prepared_sm80_kernel<StridedHeads>(call.dtype, call.head_size), {call});
 }
 
 }  // namespace warpfuse::cuda

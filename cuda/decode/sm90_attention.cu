@@ -7,7 +7,7 @@
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kThreads = kWorkerThreads + 32;  // and the loader
+constexpr int kWideAttentionThreads = kWorkerThreads + 32;  // and the loader
 constexpr int kMergeThreads = 256;
 
 struct Shared : DecodeShared {
@@ -44,14 +44,14 @@ __device__ __forceinline__ void prefetch_inputs(const AttentionOp& op, const Att
 }
 
 template <class T, unsigned kFeatures>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kWideAttentionThreads, 1)
     attend(const __grid_constant__ AttentionOp op, const Pass pass) {
   if constexpr (kCompiledForSm90) {
     // Only a row's own token is left to the workers. The loader starts at once, unless it has to
     // read earlier rows of this pass
     Row* rows = static_cast<Shared&>(decode_shared()).wide_rows;
     bool follows_own_row = false;
-    static_assert(kWideRows <= kThreads);
+    static_assert(kWideRows <= kWideAttentionThreads);
     if (threadIdx.x < pass.row_count) {
       Row& row = rows[threadIdx.x] = pass.rows[threadIdx.x];
       follows_own_row = row.first_fresh < row.position;
@@ -125,7 +125,8 @@ void prepare_wide_attention(const PassContext& context, const AttentionOp& op) {
 
 void launch_wide_attention(const PassContext& context, const AttentionOp& op, const Pass& pass) {
   launch_dependent(context, attention_kernel(context.dtype, op),
-                   {count_ctas(context.multiprocessors), kThreads, kSharedBytes}, op, pass);
+                   {count_ctas(context.multiprocessors), kWideAttentionThreads, kSharedBytes}, op,
+                   pass);
   with_16_bit_type(context.dtype, [&]<class T>() {
     launch_dependent(context, merge_all_splits<T>,
                      {ceil_div(pass.row_count * op.output_pitch / 2, kMergeThreads), kMergeThreads},

@@ -9,7 +9,7 @@
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kThreads = kNormThreads;
+constexpr int kSplitKThreads = kNormThreads;
 
 struct PartialSums {
   const float2* data;  // [split][row][pair]
@@ -24,12 +24,12 @@ struct PartialSums {
 
 // A thread takes one pair of one row.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kSplitKThreads)
     reduce_split_k(const __grid_constant__ LinearOp op, const PartialSums partials,
                    const Row* rows) {
   if constexpr (kCompiledForSm90) {
     launch_next_grid();
-    const unsigned index = blockIdx.x * kThreads + threadIdx.x;
+    const unsigned index = blockIdx.x * kSplitKThreads + threadIdx.x;
     const int row = index / partials.pairs, pair = index % partials.pairs;
     if (row >= partials.row_count) return;
     const PairEpilogue<T> epilogue(op, pair);
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // For Epilogue::kAddResidual, with the norm of the Linear that reads the result. A CTA takes a row.
 template <class T, int kQuads>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kSplitKThreads, 1)
     reduce_split_k_and_norm(const __grid_constant__ LinearOp op, const PartialSums partials,
                             const __grid_constant__ LinearOp reader) {
   if constexpr (kCompiledForSm90) {
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         store_quad(static_cast<float*>(op.output) + 2 * start + norm.column(i), x[i]);
     }
     T* normed = static_cast<T*>(reader.normed) + 2 * start;
-    norm.template normalise<ptx::NamedBarrier<0, kThreads>>(
+    norm.template normalise<ptx::NamedBarrier<0, kSplitKThreads>>(
         x, warp_sums, [&](int i, float4 values) { store_quad(normed + norm.column(i), values); });
   }
 }
@@ -109,7 +109,7 @@ void prepare_split_k_reductions(const PassContext& context, const LinearOp& op) 
 void launch_split_k_reduction(const PassContext& context, const LinearOp& op, const Pass& pass) {
   with_16_bit_type(context.dtype, [&]<class T>() {
     launch_dependent(context, reduce_split_k<T>,
-                     {ceil_div(pass.row_count * op.pairs(), kThreads), kThreads}, op,
+                     {ceil_div(pass.row_count * op.pairs(), kSplitKThreads), kSplitKThreads}, op,
                      partial_sums_of(context, op, pass), pass.rows);
   });
 }
@@ -118,8 +118,9 @@ void launch_split_k_reduction(const PassContext& context, const LinearOp& op,
                               const LinearOp& reader, const Pass& pass) {
   with_16_bit_type(context.dtype, [&]<class T>() {
     with_norm_width(reader.matrix.padded_inputs(), [&]<int kQuads>() {
-      launch_dependent(context, reduce_split_k_and_norm<T, kQuads>, {pass.row_count, kThreads}, op,
-                       partial_sums_of(context, op, pass), reader);
+      launch_dependent(context, reduce_split_k_and_norm<T, kQuads>,
+                       {pass.row_count, kSplitKThreads}, op, partial_sums_of(context, op, pass),
+                       reader);
     });
   });
 }

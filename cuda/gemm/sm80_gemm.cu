@@ -11,11 +11,11 @@
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kThreads = 128;  // two by two warps
+constexpr int kSm80GemmThreads = 128;  // two by two warps
 
 // A CTA computes kSize rows by kSize outputs.
 template <int kSize_, int kBuffers_>
-struct Shape {
+struct GemmShape {
   static constexpr int kSize = kSize_;
   static constexpr int kBuffers = kBuffers_;
   static constexpr int kWarpBlocks = kSize / 2 / kBlockRows;  // along each side
@@ -25,8 +25,8 @@ struct Shape {
   static constexpr int kSumsPitch = kPairs + 8;  // padded across banks
   static_assert(kSize * kSumsPitch * sizeof(float2) <= kSharedBytes);
 };
-using Large = Shape<128, 3>;
-using Small = Shape<64, 6>;
+using Large = GemmShape<128, 3>;
+using Small = GemmShape<64, 6>;
 
 template <class T, class S, QuantType kType>
 class Gemm {
@@ -155,7 +155,7 @@ class Gemm {
   }
 
   __device__ __forceinline__ void finish() const {
-    constexpr int kRowStep = kThreads / S::kPairs;
+    constexpr int kRowStep = kSm80GemmThreads / S::kPairs;
     constexpr int kRowsAtOnce = 8;  // whose loads overlap
     const int pair = threadIdx.x % S::kPairs;
     if (blockIdx.y * S::kPairs + pair >= op_.pairs()) return;
@@ -193,7 +193,7 @@ class Gemm {
 };
 
 template <class T, class S, QuantType kType>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kSm80GemmThreads, 2)
     gemm(const __grid_constant__ LinearOp op, const __grid_constant__ Pass pass) {
   extern __shared__ __align__(128) std::byte shared[];
   if (!kCompiledForSm90) Gemm<T, S, kType>(op, pass, shared).run();
@@ -221,7 +221,7 @@ void prepare(DType dtype, QuantType type) {
 template <class S>
 void launch(const PassContext& context, const LinearOp& op, const Pass& pass) {
   const auto kernel = kernel_for<S>(context.dtype, op.matrix.layout.type);
-  kernel<<<grid_for<S>(op, pass), kThreads, S::kSharedBytes, context.stream>>>(op, pass);
+  kernel<<<grid_for<S>(op, pass), kSm80GemmThreads, S::kSharedBytes, context.stream>>>(op, pass);
 }
 
 }  // namespace

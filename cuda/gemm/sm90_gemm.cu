@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
 #endif
 }
 
-struct Variant {
+struct GemmVariant {
   void (*kernel)(GemmArguments);
   size_t shared_bytes;
   int rows;
@@ -106,13 +106,13 @@ struct Variant {
 };
 
 template <int kRows>
-Variant variant(DType dtype, int block_cycles) {
-  Variant result{nullptr, sizeof(GemmShared<kRows>), kRows, block_cycles};
+GemmVariant variant(DType dtype, int block_cycles) {
+  GemmVariant result{nullptr, sizeof(GemmShared<kRows>), kRows, block_cycles};
   with_16_bit_type(dtype, [&]<class T>() { result.kernel = sm90_gemm<T, kRows>; });
   return result;
 }
 
-std::array<Variant, 3> variants(DType dtype) {
+std::array<GemmVariant, 3> gemm_variants(DType dtype) {
   return {variant<kLargestGemmRows>(dtype, 1024), variant<128>(dtype, 580),
           variant<64>(dtype, 400)};
 }
@@ -155,7 +155,7 @@ bool has_sm90_kernels(cudaStream_t stream) {
 }
 
 void prepare_sm90_gemm(const PassContext& context) {
-  for (const Variant& each : variants(context.dtype)) {
+  for (const GemmVariant& each : gemm_variants(context.dtype)) {
     allow_shared_memory(reinterpret_cast<const void*>(each.kernel), each.shared_bytes);
   }
 }
@@ -165,9 +165,10 @@ void launch_sm90_gemm(const PassContext& context, const PrefillOp& op, const Pas
   // Choose the tile whose waves take the least time
   const LinearOp& linear = op.linear;
   const int clusters = std::max(context.multiprocessors / kClusterCtas, 1);
-  const Variant best = std::ranges::min(variants(context.dtype), {}, [&](const Variant& each) {
-    return int64_t{ceil_div(each.cluster_tiles(linear, pass), clusters)} * each.block_cycles;
-  });
+  const GemmVariant best =
+      std::ranges::min(gemm_variants(context.dtype), {}, [&](const GemmVariant& each) {
+        return int64_t{ceil_div(each.cluster_tiles(linear, pass), clusters)} * each.block_cycles;
+      });
 
   // Describe the operands to TMA
   GemmArguments arguments{

@@ -6,8 +6,8 @@
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kWarps = kThreads / 32;
+constexpr int kCopyThreads = 256;
+constexpr int kWarps = kCopyThreads / 32;
 
 struct AnyHeads {
   HeadArray array;
@@ -41,13 +41,13 @@ __global__ void copy_any(const AnyHeads from, const AnyHeads to, const int3 shap
 __global__ void read_rows(const DeviceMatrix matrix, const int64_t* rows, float* to) {
   const int row = rows != nullptr ? rows[blockIdx.x] : blockIdx.x;
   to += static_cast<size_t>(blockIdx.x) * matrix.inputs;
-  for (int i = threadIdx.x; i < matrix.inputs; i += kThreads) to[i] = weight_at(matrix, row, i);
+  for (int i = threadIdx.x; i < matrix.inputs; i += kCopyThreads) to[i] = weight_at(matrix, row, i);
 }
 
 __global__ void read_codes(const DeviceMatrix matrix, const CodedRows to) {
   const size_t row = blockIdx.x;
   const WeightFormat format = matrix.format;
-  for (int i = threadIdx.x; i < matrix.inputs; i += kThreads) {
+  for (int i = threadIdx.x; i < matrix.inputs; i += kCopyThreads) {
     const auto [word, shift] = matrix.packed.code_of(row, i);
     to.codes[row * matrix.inputs + i] = *word >> shift & ((1U << bits_of(format.type)) - 1);
     if (i % format.group_size != 0) continue;
@@ -62,17 +62,17 @@ void launch_copy(const OpsContext& context, const ops::Heads& from, const ops::H
                  float factor) {
   const int vectors = to.count() * to.tokens();
   if (vectors == 0) return;
-  copy_any<<<ceil_div(vectors, kWarps), kThreads, 0, context.stream>>>(
+  copy_any<<<ceil_div(vectors, kWarps), kCopyThreads, 0, context.stream>>>(
       AnyHeads(from), AnyHeads(to), {to.shape[0], to.shape[1], to.shape[2]}, factor);
 }
 
 void launch_read_rows(const OpsContext& context, const DeviceMatrix& matrix, const int64_t* rows,
                       int count, float* to) {
-  if (count > 0) read_rows<<<count, kThreads, 0, context.stream>>>(matrix, rows, to);
+  if (count > 0) read_rows<<<count, kCopyThreads, 0, context.stream>>>(matrix, rows, to);
 }
 
 void launch_read_codes(const OpsContext& context, const DeviceMatrix& matrix, CodedRows to) {
-  read_codes<<<matrix.outputs, kThreads, 0, context.stream>>>(matrix, to);
+  read_codes<<<matrix.outputs, kCopyThreads, 0, context.stream>>>(matrix, to);
 }
 
 }  // namespace warpfuse::cuda

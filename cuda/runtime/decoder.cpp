@@ -56,12 +56,9 @@ void run_wide(const PassContext& context, std::span<const PrefillOp> ops, const 
     const TraceRange range(ops[index].name);
     visit_op(
         ops[index],
-        Overloaded{[&](const EmbedOp& op) { launch_embed(context, op, pass); },
-                   [&](const GatherOp& op) { launch_gather(context, op, pass); },
+        Overloaded{RowOpLauncher{context, pass},
                    [&](const LinearOp&) { run_wide_linear(context, ops, index, pass); },
-                   [&](const AddNormOp& op) { launch_add_norm(context, op, pass); },
                    [&](const RecurrenceOp& op) { launch_recurrent_delta_rule(context, op, pass); },
-                   [&](const NormHeadsOp& op) { launch_norm_heads(context, op, pass); },
                    [&](const AttentionOp& op) { launch_wide_attention(context, op, pass); }});
   }
   check(cudaGetLastError(), "launching the decode kernels");

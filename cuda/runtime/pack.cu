@@ -10,7 +10,7 @@
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kPackThreads = 256;
 constexpr int kQuantizedRows = 64;  // by one CTA, a thread each
 
 template <class From>
@@ -37,7 +37,7 @@ __device__ __forceinline__ int first_of_quad(int quad) { return quad / 4 * 16 + 
 template <class From, class To>
 __global__ void convert(const TensorView rows, const PackTarget target) {
   const int output = target.output_of(blockIdx.x);
-  for (int input = threadIdx.x; input < rows.columns; input += kThreads) {
+  for (int input = threadIdx.x; input < rows.columns; input += kPackThreads) {
     static_cast<To*>(target.matrix.data)[index_in_matrix(output, input, target.matrix.blocks)] =
         static_cast<To>(element<From>(rows, blockIdx.x, input));
   }
@@ -48,11 +48,11 @@ template <class CodeOf, class ScaleOf>
 __device__ __forceinline__ void put_row(const PackTarget& target, int columns, CodeOf code_of,
                                         ScaleOf scale_of) {
   const int output = target.output_of(blockIdx.x);
-  for (int quad = threadIdx.x; first_of_quad(quad) < columns; quad += kThreads) {
+  for (int quad = threadIdx.x; first_of_quad(quad) < columns; quad += kPackThreads) {
     put_codes(target.matrix, output, first_of_quad(quad),
               [&](int input) -> uint8_t { return input < columns ? code_of(input) : 0; });
   }
-  for (int group = threadIdx.x; group < target.format.groups(columns); group += kThreads) {
+  for (int group = threadIdx.x; group < target.format.groups(columns); group += kPackThreads) {
     *target.matrix.scale_of(output, group * target.format.group_size) = scale_of(group);
   }
 }
@@ -73,7 +73,7 @@ __global__ void quantize_channel(const TensorView rows, const ColumnWeights weig
     return element<From>(rows, blockIdx.x, input) * weights.scales[input];
   };
   float largest = 0;
-  for (int column = threadIdx.x; column < rows.columns; column += kThreads) {
+  for (int column = threadIdx.x; column < rows.columns; column += kPackThreads) {
     largest = ptx::larger_magnitude(largest, value(column));
   }
   const RowQuantizer quantizer{target.format.type};
@@ -119,7 +119,7 @@ void pack_floats(const TensorView& rows, DType dtype, const PackTarget& target,
                  cudaStream_t stream) {
   with_type(rows.dtype, [&]<class From>() {
     with_type(dtype, [&]<class To>() {
-      convert<From, To><<<rows.rows, kThreads, 0, stream>>>(rows, target);
+      convert<From, To><<<rows.rows, kPackThreads, 0, stream>>>(rows, target);
     });
   });
   check(cudaGetLastError(), "packing the weights");
@@ -127,7 +127,7 @@ void pack_floats(const TensorView& rows, DType dtype, const PackTarget& target,
 
 void pack_codes(CodedRows rows, int count, int columns, const PackTarget& target,
                 cudaStream_t stream) {
-  arrange<<<count, kThreads, 0, stream>>>(rows, columns, target);
+  arrange<<<count, kPackThreads, 0, stream>>>(rows, columns, target);
   check(cudaGetLastError(), "packing the weights");
 }
 
@@ -136,7 +136,7 @@ void quantize_and_pack(const TensorView& rows, ColumnWeights weights, const Pack
   const dim3 grid(ceil_div<int>(rows.rows, kQuantizedRows), target.format.groups(rows.columns));
   with_type(rows.dtype, [&]<class From>() {
     if (target.format.per_channel) {
-      quantize_channel<From><<<rows.rows, kThreads, 0, stream>>>(rows, weights, target);
+      quantize_channel<From><<<rows.rows, kPackThreads, 0, stream>>>(rows, weights, target);
     } else {
       quantize<From><<<grid, kQuantizedRows, 0, stream>>>(rows, weights, target);
     }

@@ -98,12 +98,9 @@ void run_prefill(const PassContext& context, std::span<const PrefillOp> ops, con
   for (size_t index = 0; index < ops.size(); ++index) {
     const TraceRange range(ops[index].name);
     visit_op(ops[index],
-             Overloaded{[&](const EmbedOp& op) { launch_embed(context, op, pass); },
-                        [&](const GatherOp& op) { launch_gather(context, op, pass); },
+             Overloaded{RowOpLauncher{context, pass},
                         [&](const LinearOp&) { run_linear(context, ops, index, pass); },
-                        [&](const AddNormOp& op) { launch_add_norm(context, op, pass); },
                         [&](const RecurrenceOp& op) { run_recurrence(context, op, pass); },
-                        [&](const NormHeadsOp& op) { launch_norm_heads(context, op, pass); },
                         [&](const AttentionOp& op) { run_attention(context, op, pass); }});
   }
   check(cudaGetLastError(), "launching the prefill kernels");

@@ -10,11 +10,12 @@
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kProbeThreads = 512;
 
 // Zeros would draw less power than weights do, and could flatter the figure.
 __global__ void fill_with_noise(ulonglong2* words, size_t count) {
-  for (size_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) {
+  for (size_t i = blockIdx.x * kProbeThreads + threadIdx.x; i < count;
+       i += gridDim.x * kProbeThreads) {
     words[i] = {mix_bits(2 * i), mix_bits(2 * i + 1)};
   }
 }
@@ -22,7 +23,8 @@ __global__ void fill_with_noise(ulonglong2* words, size_t count) {
 __global__ void read_all(ulonglong2* words, size_t count) {
   uint64_t digest = 0;
 #pragma unroll 8
-  for (size_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) {
+  for (size_t i = blockIdx.x * kProbeThreads + threadIdx.x; i < count;
+       i += gridDim.x * kProbeThreads) {
     const ulonglong2 word = __ldcs(words + i);
     digest ^= word.x ^ word.y;
   }
@@ -45,11 +47,11 @@ double measure_read_bandwidth(size_t bytes, int multiprocessors) {
   const size_t count = bytes / sizeof *words;
   const int ctas = 4 * multiprocessors;
 
-  fill_with_noise<<<ctas, kThreads, 0, stream.get()>>>(words, count);
+  fill_with_noise<<<ctas, kProbeThreads, 0, stream.get()>>>(words, count);
   std::array<float, 9> milliseconds{};
   for (float& time : milliseconds) {
     time = time_launches(stream.get(),
-                         [&] { read_all<<<ctas, kThreads, 0, stream.get()>>>(words, count); });
+                         [&] { read_all<<<ctas, kProbeThreads, 0, stream.get()>>>(words, count); });
   }
   std::sort(milliseconds.begin(), milliseconds.end());
   return static_cast<double>(bytes) / (milliseconds[milliseconds.size() / 2] * 1e-3);

@@ -8,19 +8,19 @@
 namespace warpfuse::cuda {
 namespace {
 
-constexpr int kThreads = kNormThreads;
+constexpr int kRowThreads = kNormThreads;
 
 template <class T>
 __global__ void embed(const __grid_constant__ EmbedOp op, const Row* rows) {
   KernelBoundary handoff;
-  for (int column = threadIdx.x * 4; column < op.pitch(); column += kThreads * 4) {
+  for (int column = threadIdx.x * 4; column < op.pitch(); column += kRowThreads * 4) {
     embed_quad<T>(op, rows[blockIdx.x], column, handoff);
   }
 }
 
 __global__ void gather(const __grid_constant__ GatherOp op) {
   KernelBoundary handoff;
-  for (int word = threadIdx.x; word < op.words; word += kThreads) {
+  for (int word = threadIdx.x; word < op.words; word += kRowThreads) {
     gather_word(op, blockIdx.x, word, handoff);
   }
 }
@@ -31,24 +31,24 @@ __global__ void normalise(const __grid_constant__ LinearOp op, const Row* rows) 
   T* normed = static_cast<T*>(op.normed) + widening_multiply(blockIdx.x, op.matrix.padded_inputs());
   KernelBoundary handoff;
   grid_dependency_sync();
-  RowNorm<kQuads>(op).template apply<ptx::NamedBarrier<0, kThreads>>(rows[blockIdx.x].residual,
-                                                                     normed, warp_sums, handoff);
+  RowNorm<kQuads>(op).template apply<ptx::NamedBarrier<0, kRowThreads>>(rows[blockIdx.x].residual,
+                                                                        normed, warp_sums, handoff);
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) add_norm(const __grid_constant__ AddNormOp op) {
+__global__ void __launch_bounds__(kRowThreads) add_norm(const __grid_constant__ AddNormOp op) {
   __shared__ float2 warp_sums[2][kNormWarps];
   T* normed = static_cast<T*>(op.normed) + widening_multiply(blockIdx.x, op.pitch);
   KernelBoundary handoff;
   grid_dependency_sync();
-  add_and_norm<ptx::NamedBarrier<0, kThreads>>(
+  add_and_norm<ptx::NamedBarrier<0, kRowThreads>>(
       op, blockIdx.x, /*sends=*/true, warp_sums, handoff,
       [&](int column, float4 values) { store_quad(normed + column, values); });
 }
 
 template <class T, int kChunks>
 __global__ void norm_heads(const __grid_constant__ NormHeadsOp op, const Pass pass) {
-  const unsigned item = (blockIdx.x * kThreads + threadIdx.x) / 32;
+  const unsigned item = (blockIdx.x * kRowThreads + threadIdx.x) / 32;
   const int row = item / op.target.heads;
   KernelBoundary handoff;
   grid_dependency_sync();
@@ -66,14 +66,14 @@ __global__ void apply_output_gates(const __grid_constant__ AttentionOp op) {
   };
   grid_dependency_sync();
 #pragma unroll 4
-  for (int column = 2 * threadIdx.x; column < op.heads * op.head_size; column += 2 * kThreads) {
+  for (int column = 2 * threadIdx.x; column < op.heads * op.head_size; column += 2 * kRowThreads) {
     const float2 gate = load(gates + column), result = load(results + column);
     store_pair(results + column, result.x * gate.x, result.y * gate.y);
   }
 }
 
 __global__ void cap_logits(float4* logits, size_t quads, float cap) {
-  const size_t index = widening_multiply(blockIdx.x, kThreads) + threadIdx.x;
+  const size_t index = widening_multiply(blockIdx.x, kRowThreads) + threadIdx.x;
   const auto capped = [&](float logit) {
     return isfinite(logit) ? cap * tanhf(logit / cap) : logit;
   };
@@ -90,7 +90,7 @@ struct KeptRows {
 
 // A thread has one column to itself, so the rows can move in place.
 __global__ void keep_rows(const __grid_constant__ KeptRows kept, uint4* data, int pitch) {
-  const int column = blockIdx.x * kThreads + threadIdx.x;
+  const int column = blockIdx.x * kRowThreads + threadIdx.x;
   grid_dependency_sync();
   for (int row = 0; row < kept.count && column < pitch; ++row) {
     data[row * pitch + column] = data[widening_multiply(kept.rows[row], pitch) + column];
@@ -99,48 +99,48 @@ __global__ void keep_rows(const __grid_constant__ KeptRows kept, uint4* data, in
 
 }  // namespace
 
-void launch_embed(const PassContext& context, const EmbedOp& op, const Pass& pass) {
+void RowOpLauncher::operator()(const EmbedOp& op) const {
   with_type(context.dtype, [&]<class T>() {
-    embed<T><<<pass.row_count, kThreads, 0, context.stream>>>(op, pass.rows);
+    embed<T><<<pass.row_count, kRowThreads, 0, context.stream>>>(op, pass.rows);
   });
 }
 
-void launch_gather(const PassContext& context, const GatherOp& op, const Pass& pass) {
-  gather<<<pass.row_count, kThreads, 0, context.stream>>>(op);
+void RowOpLauncher::operator()(const GatherOp& op) const {
+  gather<<<pass.row_count, kRowThreads, 0, context.stream>>>(op);
 }
 
 void launch_norm(const PassContext& context, const LinearOp& op, const Pass& pass) {
   with_type(context.dtype, [&]<class T>() {
     with_norm_width(op.matrix.padded_inputs(), [&]<int kQuads>() {
-      launch_dependent(context, normalise<T, kQuads>, {pass.row_count, kThreads}, op, pass.rows);
+      launch_dependent(context, normalise<T, kQuads>, {pass.row_count, kRowThreads}, op, pass.rows);
     });
   });
 }
 
-void launch_add_norm(const PassContext& context, const AddNormOp& op, const Pass& pass) {
+void RowOpLauncher::operator()(const AddNormOp& op) const {
   with_type(context.dtype, [&]<class T>() {
-    launch_dependent(context, add_norm<T>, {pass.row_count, kThreads}, op);
+    launch_dependent(context, add_norm<T>, {pass.row_count, kRowThreads}, op);
   });
 }
 
-void launch_norm_heads(const PassContext& context, const NormHeadsOp& op, const Pass& pass) {
-  const int ctas = ceil_div(pass.row_count * op.target.heads, kThreads / 32);
+void RowOpLauncher::operator()(const NormHeadsOp& op) const {
+  const int ctas = ceil_div(pass.row_count * op.target.heads, kRowThreads / 32);
   with_type(context.dtype, [&]<class T>() {
     with_head_chunks(op.target.head_size, [&]<int kChunks>() {
-      launch_dependent(context, norm_heads<T, kChunks>, {ctas, kThreads}, op, pass);
+      launch_dependent(context, norm_heads<T, kChunks>, {ctas, kRowThreads}, op, pass);
     });
   });
 }
 
 void launch_output_gates(const PassContext& context, const AttentionOp& op, const Pass& pass) {
   with_type(context.dtype, [&]<class T>() {
-    launch_dependent(context, apply_output_gates<T>, {pass.row_count, kThreads}, op);
+    launch_dependent(context, apply_output_gates<T>, {pass.row_count, kRowThreads}, op);
   });
 }
 
 void launch_cap_logits(const LaunchContext& context, float* logits, size_t count, float cap) {
-  const auto ctas = static_cast<int>(ceil_div<size_t>(count / 4, kThreads));
-  launch_dependent(context, cap_logits, {ctas, kThreads}, reinterpret_cast<float4*>(logits),
+  const auto ctas = static_cast<int>(ceil_div<size_t>(count / 4, kRowThreads));
+  launch_dependent(context, cap_logits, {ctas, kRowThreads}, reinterpret_cast<float4*>(logits),
                    count / 4, cap);
 }
 
@@ -148,7 +148,7 @@ void launch_keep_rows(const PassContext& context, RowBuffer buffer, std::span<co
   KeptRows kept{};
   for (const Row& row : rows) kept.rows[kept.count++] = row.residual;
   const int pitch = static_cast<int>(buffer.row_bytes / sizeof(uint4));
-  launch_dependent(context, keep_rows, {ceil_div(pitch, kThreads), kThreads}, kept,
+  launch_dependent(context, keep_rows, {ceil_div(pitch, kRowThreads), kRowThreads}, kept,
                    static_cast<uint4*>(buffer.data), pitch);
 }
 

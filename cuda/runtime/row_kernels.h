@@ -7,11 +7,18 @@
 
 namespace warpfuse::cuda {
 
-void launch_embed(const PassContext& context, const EmbedOp& op, const Pass& pass);
-void launch_gather(const PassContext& context, const GatherOp& op, const Pass& pass);
+// A visitor of those ops, which prefill and wide decode share.
+struct RowOpLauncher {
+  const PassContext& context;
+  const Pass& pass;
+
+  void operator()(const EmbedOp& op) const;
+  void operator()(const GatherOp& op) const;
+  void operator()(const AddNormOp& op) const;
+  void operator()(const NormHeadsOp& op) const;
+};
+
 void launch_norm(const PassContext& context, const LinearOp& op, const Pass& pass);
-void launch_add_norm(const PassContext& context, const AddNormOp& op, const Pass& pass);
-void launch_norm_heads(const PassContext& context, const NormHeadsOp& op, const Pass& pass);
 
 // Multiplies the results of prefill's attention by their output gates.
 void launch_output_gates(const PassContext& context, const AttentionOp& op, const Pass& pass);
