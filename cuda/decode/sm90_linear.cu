@@ -33,20 +33,18 @@ struct WorkItem {
 
 // A buffer of the pipeline has the codes of a few blocks of one chain, then their scales, and from
 // kInputsOffset on their inputs.
-template <int kRows, int kCtas>
+template <int kRows>
 struct Shape {
   static constexpr int kMostBlocks = kRows <= 32 ? 4 : kWideCtaRows / kRows;
   static constexpr int kInputBytes = kRows * kBlockRowBytes;  // of a block
   static constexpr int kInputsOffset =
       kPlainBufferBytes + kMostBlocks * kWideTiles * 2 * kScaleSetBytes;
   static constexpr int kBufferBytes = kInputsOffset + kMostBlocks * kInputBytes;
-  using Buffers = Pipeline<(224 << 10) / kBufferBytes, kBufferBytes, kCtas>;
+  using Buffers = Pipeline<(224 << 10) / kBufferBytes, kBufferBytes>;
 
   // A thread holds a total, a chain's sums and the products in flight. The wider forms need the
   // producers' registers for that.
-  // The narrowest interleaves the wgmmas of two products, since each waits for the one before.
-  static constexpr int kProductsAtOnce = kRows == 16 ? 2 : 1;
-  static constexpr int kProductsInFlight = kRows == kWideCtaRows ? 1 : 2 * kProductsAtOnce;
+  static constexpr int kProductsInFlight = kRows == kWideCtaRows ? 1 : 2;
   static constexpr bool kPassesRegisters = kRows >= 64;
   static constexpr int kThreads = kPassesRegisters ? kPipelineThreads : kConsumerThreads + 2 * 32;
 
@@ -59,19 +57,17 @@ struct Shape {
 // may then be one chain shorter than a split, and still it does not wait.
 WARPFUSE_HOST_DEVICE constexpr bool takes_over_late(int rows) { return rows < kWideCtaRows; }
 
-WARPFUSE_HOST_DEVICE int count_chains(const PackedMatrix& matrix, int row_tiles, int ctas) {
-  return row_tiles * ceil_div(matrix.tiles, ctas * kWideTiles) * kWorkerWarps;
+WARPFUSE_HOST_DEVICE int count_chains(const PackedMatrix& matrix, int row_tiles) {
+  return row_tiles * ceil_div(matrix.tiles, kWideTiles) * kWorkerWarps;
 }
 
 WARPFUSE_HOST_DEVICE int split_chains(const PackedMatrix& matrix) {
   return kWorkerWarps / k_splits(matrix);
 }
 
-// With 128 rows and weights in 16 bits, L2 cannot deliver both. A cluster of two CTAs then shares
-// each copy of the rows, and goes through the chains as one.
-template <class T, int kRows, int kCtas>
+template <class T, int kRows>
 class WideLinear {
-  using Tile = Shape<kRows, kCtas>;
+  using Tile = Shape<kRows>;
   using Sums = float[kRows / 2];
 
  public:
@@ -93,12 +89,8 @@ class WideLinear {
       Sums total = {};
       if (!takes_over_late(kRows) && !starts_split(item.first_chain)) take_over(total);
 
-      if constexpr (kCtas > 1) {
-        add_chains<PlainBlock<T>>(item, total);
-      } else {
-        with_block_type<T>(matrix().layout,
-                           [&]<class Block>() WARPFUSE_INLINE { add_chains<Block>(item, total); });
-      }
+      with_block_type<T>(matrix().layout,
+                         [&]<class Block>() WARPFUSE_INLINE { add_chains<Block>(item, total); });
       if (!starts_split(item.end_chain)) return pass_on(total);
       if (arguments_.op.epilogue == Epilogue::kStore)
         return finish<Epilogue::kStore, Activation{}>(item, total);
@@ -128,16 +120,15 @@ class WideLinear {
   // from the last to the first, so that total is there long before it is needed.
   template <class Visitor>
   __device__ __forceinline__ void for_each_item(Visitor visit) const {
-    const unsigned across = ceil_div(matrix().tiles, kCtas * kWideTiles);
-    const int begin = blockIdx.x / kCtas * arguments_.cta_chains;
+    const unsigned across = ceil_div(matrix().tiles, kWideTiles);
+    const int begin = blockIdx.x * arguments_.cta_chains;
     int end = min(begin + arguments_.cta_chains,
-                  count_chains(matrix(), ceil_div(arguments_.row_count, kRows), kCtas));
+                  count_chains(matrix(), ceil_div(arguments_.row_count, kRows)));
 #pragma unroll 1
     while (end > begin) {
       const unsigned start = max(begin, (end - 1) & -split_chains(matrix()));
       const int chain = start % kWorkerWarps;
-      visit(WorkItem{.first_tile = static_cast<int>(
-                         (start / kWorkerWarps % across * kCtas + blockIdx.x % kCtas) * kWideTiles),
+      visit(WorkItem{.first_tile = static_cast<int>(start / kWorkerWarps % across * kWideTiles),
                      .first_row = static_cast<int>(start / kWorkerWarps / across * kRows),
                      .first_chain = chain,
                      .end_chain = chain + end - static_cast<int>(start)});
@@ -161,7 +152,7 @@ class WideLinear {
     for (int i = 0; i < kRows / 2; i += 4) {
       ptx::Words<4> words;
       memcpy(&words, total + i, sizeof words);
-      ptx::store_relaxed(carried(blockIdx.x + kCtas, i), words);
+      ptx::store_relaxed(carried(blockIdx.x + 1, i), words);
     }
   }
 
@@ -225,12 +216,8 @@ class WideLinear {
     ptx::prefetch_tensor_map(arguments_.inputs);
     wait_for_prior_grid();
     fill_buffers(Tile::kInputBytes, [&](WorkItem item, int chain, int iteration) {
-      const int share = blockIdx.x % kCtas * (kRows / kCtas);
-      const uint32_t to = next_.data() + Tile::kInputsOffset + share * kBlockRowBytes;
-      const int3 from{chain * kBlockColumns, item.first_row + share, iteration};
-      if constexpr (kCtas > 1)
-        return ptx::tma_load_multicast<kCtas>(to, arguments_.inputs, from, next_.full());
-      ptx::tma_load(to, arguments_.inputs, from, next_.full());
+      ptx::tma_load(next_.data() + Tile::kInputsOffset, arguments_.inputs,
+                    int3{chain * kBlockColumns, item.first_row, iteration}, next_.full());
     });
   }
 
@@ -263,11 +250,9 @@ class WideLinear {
                                              Sums (&products)[Tile::kProductsInFlight],
                                              Sums& sums) {
     constexpr int kBlocks = Tile::blocks_per_buffer(bits_of(Block::kType));
-
+    constexpr int kLag = Tile::kProductsInFlight - 1;
     constexpr int kGroupSteps = kBlockSteps / Block::kGroups;
     constexpr int kProducts = kBlocks * Block::kGroups;
-    constexpr int kAtOnce = kProducts == 1 ? 1 : Tile::kProductsAtOnce;
-    constexpr int kLag = Tile::kProductsInFlight == 1 ? 0 : 1;  // in rounds
     const auto buffer = next_;
     next_.advance();
     const auto inputs = ptx::MatrixDescriptor::at(buffer.data() + Tile::kInputsOffset);
@@ -283,29 +268,28 @@ class WideLinear {
     };
 
 #pragma unroll
-    for (int first = 0; first < kProducts; first += kAtOnce) {
-      // Dequantise, while the tensor cores work on the round before or for the other warpgroup
-      const Block weights[2] = {{stored, first / Block::kGroups},
-                                {stored, (first + kAtOnce - 1) / Block::kGroups}};
-      if constexpr (takes_turns(Block::kType)) ptx::sync_barrier(1 + warpgroup_, kConsumerThreads);
-      ptx::wgmma_fence();
+    for (int block = 0; block < kBlocks; ++block) {
+      // Dequantise, while the tensor cores work on the block before or for the other warpgroup
+      const Block weights(stored, block);
 #pragma unroll
-      for (int i = 0; i < kGroupSteps * kAtOnce; ++i) {
-        const int index = first + i % kAtOnce, group = index % Block::kGroups;
-        const int step = group * kGroupSteps + i / kAtOnce;
-        scales[index] = weights[i % kAtOnce].scales(group);
-        ptx::wgmma<T>(products[index % Tile::kProductsInFlight], weights[i % kAtOnce].step(step),
-                      inputs + (index / Block::kGroups * Tile::kInputBytes + step * kStepBytes),
-                      i >= kAtOnce);
-      }
-      ptx::wgmma_commit();
-      if constexpr (takes_turns(Block::kType))
-        ptx::arrive_at_barrier(2 - warpgroup_, kConsumerThreads);
-      if (first + kAtOnce == kProducts) break;
-      ptx::wgmma_wait<kLag>();
+      for (int group = 0; group < Block::kGroups; ++group) {
+        const int index = block * Block::kGroups + group;
+        scales[index] = weights.scales(group);
+        if constexpr (takes_turns(Block::kType))
+          ptx::sync_barrier(1 + warpgroup_, kConsumerThreads);
+        ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first >= kLag * kAtOnce) add_product(first - kLag * kAtOnce + i);
+        for (int step = group * kGroupSteps; step < (group + 1) * kGroupSteps; ++step) {
+          ptx::wgmma<T>(products[index % Tile::kProductsInFlight], weights.step(step),
+                        inputs + (block * Tile::kInputBytes + step * kStepBytes),
+                        step % kGroupSteps != 0);
+        }
+        ptx::wgmma_commit();
+        if constexpr (takes_turns(Block::kType))
+          ptx::arrive_at_barrier(2 - warpgroup_, kConsumerThreads);
+        if (index == kProducts - 1) break;
+        ptx::wgmma_wait<kLag>();
+        if (index >= kLag) add_product(index - kLag);
       }
     }
 
@@ -317,8 +301,7 @@ class WideLinear {
     buffer.release();
     if (!kFetchesEarly && has_next) load_blocks<Block>(stored, next_.acquire());
 #pragma unroll
-    for (int index = max(kProducts - (1 + kLag) * kAtOnce, 0); index < kProducts; ++index)
-      add_product(index);
+    for (int index = max(kProducts - 1 - kLag, 0); index < kProducts; ++index) add_product(index);
   }
 
   template <class Block>
@@ -358,48 +341,41 @@ class WideLinear {
   typename Tile::Buffers::Cursor next_;
 };
 
-template <class T, int kRows, int kCtas>
-__global__ void __launch_bounds__(Shape<kRows, kCtas>::kThreads, 1)
+template <class T, int kRows>
+__global__ void __launch_bounds__(Shape<kRows>::kThreads, 1)
     sm90_linear(const __grid_constant__ LinearArguments arguments) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(ptx::kSwizzleBytes) std::byte memory[];
-  auto& buffers = *reinterpret_cast<typename Shape<kRows, kCtas>::Buffers*>(memory);
+  auto& buffers = *reinterpret_cast<typename Shape<kRows>::Buffers*>(memory);
   if (threadIdx.x == 0) buffers.set_up(/*producers=*/2);
-  kCtas > 1 ? ptx::cluster_sync() : __syncthreads();
+  __syncthreads();
   launch_next_grid();
 
-  WideLinear<T, kRows, kCtas> linear(arguments, buffers);
-  run_roles<Shape<kRows, kCtas>::kPassesRegisters>([&] { linear.produce(); },
-                                                   [&]() WARPFUSE_INLINE { linear.consume(); });
-  if constexpr (kCtas > 1) ptx::cluster_sync();  // the other CTA may still release a buffer here
+  WideLinear<T, kRows> linear(arguments, buffers);
+  run_roles<Shape<kRows>::kPassesRegisters>([&] { linear.produce(); },
+                                            [&]() WARPFUSE_INLINE { linear.consume(); });
 #endif
 }
 
 struct Variant {
   void (*kernel)(LinearArguments);
   int rows;
-  int ctas;  // of a cluster
   int threads;
   size_t shared_bytes;
   int (*blocks_per_buffer)(int bits);
 };
 
-template <int kRows, int kCtas = 1>
+template <int kRows>
 Variant variant(DType dtype) {
-  using Tile = Shape<kRows, kCtas>;
-  Variant result{nullptr,
-                 kRows,
-                 kCtas,
-                 Tile::kThreads,
-                 sizeof(typename Tile::Buffers),
+  using Tile = Shape<kRows>;
+  Variant result{nullptr, kRows, Tile::kThreads, sizeof(typename Tile::Buffers),
                  Tile::blocks_per_buffer};
-  with_16_bit_type(dtype, [&]<class T>() { result.kernel = sm90_linear<T, kRows, kCtas>; });
+  with_16_bit_type(dtype, [&]<class T>() { result.kernel = sm90_linear<T, kRows>; });
   return result;
 }
 
-std::array<Variant, 4> variants(DType dtype, bool in_clusters) {
-  return {variant<16>(dtype), variant<32>(dtype), variant<64>(dtype),
-          in_clusters ? variant<kWideCtaRows, 2>(dtype) : variant<kWideCtaRows>(dtype)};
+std::array<Variant, 4> variants(DType dtype) {
+  return {variant<16>(dtype), variant<32>(dtype), variant<64>(dtype), variant<kWideCtaRows>(dtype)};
 }
 
 CUtensorMap map_weights(const PackedMatrix& matrix, uint32_t box_bytes, uint32_t blocks) {
@@ -422,27 +398,24 @@ CUtensorMap map_inputs(const LinearOp& op, uint64_t rows, uint32_t box_rows, uin
 }  // namespace
 
 void prepare_wide_linear(const PassContext& context) {
-  for (const bool in_clusters : {false, true}) {
-    for (const Variant& each : variants(context.dtype, in_clusters))
-      allow_shared_memory(reinterpret_cast<const void*>(each.kernel), each.shared_bytes);
-  }
+  for (const Variant& each : variants(context.dtype))
+    allow_shared_memory(reinterpret_cast<const void*>(each.kernel), each.shared_bytes);
 }
 
 void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pass& pass) {
-  const auto all = variants(
-      context.dtype, op.matrix.layout.type == QuantType::kNone && context.multiprocessors > 1);
+  const auto all = variants(context.dtype);
   const Variant& best = *std::ranges::find_if(all, [&](const Variant& each) {
     return each.rows >= std::min(pass.row_count, kWideCtaRows);
   });
 
   const PackedMatrix& matrix = op.matrix;
-  const int chains = count_chains(matrix, ceil_div(pass.row_count, best.rows), best.ctas);
+  const int chains = count_chains(matrix, ceil_div(pass.row_count, best.rows));
   const int cta_chains =
-      std::max(ceil_div(chains, std::min(context.multiprocessors, kMostWideCtas) / best.ctas),
+      std::max(ceil_div(chains, std::min(context.multiprocessors, kMostWideCtas)),
                split_chains(matrix) - (takes_over_late(best.rows) ? 1 : 0));
   const int blocks = best.blocks_per_buffer(matrix.layout.bits());
   LinearArguments arguments{.codes = map_weights(matrix, matrix.layout.block_bytes, blocks),
-                            .inputs = map_inputs(op, pass.row_count, best.rows / best.ctas, blocks),
+                            .inputs = map_inputs(op, pass.row_count, best.rows, blocks),
                             .op = op,
                             .row_count = pass.row_count,
                             .cta_chains = cta_chains,
@@ -451,9 +424,7 @@ void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pa
     arguments.scales = map_weights(matrix, matrix.layout.scale_bytes, blocks);
 
   launch_dependent(context, best.kernel,
-                   {ceil_div(chains, cta_chains) * best.ctas, best.threads, best.shared_bytes,
-                    static_cast<unsigned>(best.ctas)},
-                   arguments);
+                   {ceil_div(chains, cta_chains), best.threads, best.shared_bytes}, arguments);
 }
 
 }  // namespace warpfuse::cuda
