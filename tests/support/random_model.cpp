@@ -181,7 +181,7 @@ class Builder {
       layer.attention_post_norm = post_norm();
       layer.mlp_post_norm = post_norm();
     }
-    if (recipe_.residual_scales) layer.residual_scale = index % 2 == 0 ? 0.625F : 0.75F;
+    if (recipe_.residual_scales) layer.residual_scale = index % 2 == 0 ? 0.875F : 1.125F;
     if (recipe_.input_size > 0) layer.input = input(index);
     if (recipe_.outlier_inputs) {
       make_outliers(layer.attention_norm, {layer.query, layer.key, layer.value});
