@@ -36,7 +36,8 @@ struct StridedGradients {
 // Copies the pages that a pass attends to from a cache in FP8 to the context's dequantised cache.
 void launch_dequantize_cache(const PassContext& context, const AttentionOp& op, const Pass& pass);
 
-// These load the kernel for an op, which a step must not wait for.
+// These load the kernels, which a step must not wait for.
+void prepare_dequantize_cache(const PassContext& context);
 void prepare_sm90_attention(const PassContext& context, const AttentionOp& op);
 void prepare_sm80_attention(const PassContext& context, const AttentionOp& op);
 

@@ -2,6 +2,7 @@
 // once for all of them.
 #include "cuda/attention/attention.h"
 #include "cuda/common/fp8_cache.cuh"
+#include "cuda/common/launch.cuh"
 
 namespace warpfuse::cuda {
 namespace {
@@ -43,6 +44,10 @@ __global__ void __launch_bounds__(kDequantizeThreads)
 }
 
 }  // namespace
+
+void prepare_dequantize_cache(const PassContext& context) {
+  with_16_bit_type(context.dtype, []<class T>() { load_kernel(dequantize_cache<T>); });
+}
 
 void launch_dequantize_cache(const PassContext& context, const AttentionOp& op, const Pass& pass) {
   const dim3 grid(2 * context.multiprocessors, pass.tile_count);

@@ -16,7 +16,6 @@ __device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& argu
   if (threadIdx.x == 0) {
     ptx::mbarrier_init(ptx::shared_address(&shared.finished), kWatchdogWarp);
     ptx::mbarrier_init(ptx::shared_address(&shared.with_helper), kThreadsWithHelper);
-
     shared.last_barrier_passed = false;
   }
   __syncthreads();

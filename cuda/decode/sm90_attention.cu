@@ -28,21 +28,6 @@ struct WideWorker : WorkerBase {
   KernelBoundary handoff;
 };
 
-// The loader is about an item ahead of the workers, who would otherwise wait for L2 before each.
-template <class T>
-__device__ __forceinline__ void prefetch_inputs(const AttentionOp& op, const AttentionItem& item) {
-  const auto prefetch = [&](const T* row, int first_head, int heads) {
-    constexpr int kSector = 32 / sizeof(T);
-#pragma unroll 1
-    for (int at = lane_index() * kSector; at < heads * op.head_size; at += 32 * kSector)
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(row + first_head * op.head_size + at));
-  };
-  prefetch(static_cast<const T*>(op.queries) + item.row * op.query_pitch, item.first_head,
-           item.heads);
-  prefetch(op.keys.row<T>(item.row), item.kv_head, 1);
-  prefetch(op.values.row<T>(item.row), item.kv_head, 1);
-}
-
 template <class T, unsigned kFeatures>
 __global__ void __launch_bounds__(kWideAttentionThreads, 1)
     attend(const __grid_constant__ AttentionOp op, const Pass pass) {
@@ -71,10 +56,7 @@ __global__ void __launch_bounds__(kWideAttentionThreads, 1)
     } else {
       if (loads_fresh_tokens) wait_for_prior_grid();
       RingProducer ring(shape, kRingBuffers, kRingBuffers);
-      int items = 0;
       for_each_attention_item(op, rows, pass.row_count, cta, [&](const AttentionItem& item) {
-        if (items == 1) wait_for_prior_grid();
-        if (items++ > 0) prefetch_inputs<T>(op, item);
         load_cache(ring, op, rows[item.row], item);
       });
       ring.wait_until_in_flight(0);

@@ -30,6 +30,7 @@ void launch_sm90_gemm(const PassContext& context, const PrefillOp& op, const Pas
                       const SplitNorm& norm = {});
 
 // Norms a Linear's inputs if it has a norm, and makes QuantizedRows of them. Only for that GEMM.
+void prepare_sm90_quantize(const PassContext& context);
 void launch_sm90_quantize(const PassContext& context, const PrefillOp& op, const Pass& pass);
 
 // Without tensor cores.

@@ -35,6 +35,11 @@ struct alignas(16) Octet {
 
 inline constexpr int kHeadOctets = kDeltaSize / 8;
 
+// γ and γ_last / γ, of one row.
+struct alignas(8) Decays {
+  float from_start, to_end;
+};
+
 template <class T>
 struct ChunkArguments {
   RecurrenceOp op;
@@ -42,9 +47,9 @@ struct ChunkArguments {
   int tile_chunks;  // in each of the pass's tiles
 
   // By row, with the heads padded. The values' place later has the heads' outputs.
-  T* heads;         // [row][queries, keys, values][kDeltaSize]
-  T* triangles;     // [row j][value head][W, P][row i of the chunk]
-  float2* factors;  // [row][value head]: the decay from the chunk's start, and to its end
+  T* heads;        // [row][queries, keys, values][kDeltaSize]
+  T* triangles;    // [row j][value head][W, P][row i of the chunk]
+  Decays* decays;  // [row][value head]
 
   __device__ __forceinline__ int head_pitch() const {
     return (2 * op.shape.key_heads + op.shape.value_heads) * kDeltaSize;

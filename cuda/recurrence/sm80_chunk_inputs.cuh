@@ -167,7 +167,7 @@ class ChunkInputs {
     [&]<int... kOctets>(std::integer_sequence<int, kOctets...>) {
       (solve_rows.template operator()<8 * kOctets>(), ...);
     }(std::make_integer_sequence<int, kChunkTokens / 8>());
-    arguments_.factors[place] = {from_start, since_j};
+    arguments_.decays[place] = {from_start, since_j};
   }
 
   const ChunkArguments<T>& arguments_;

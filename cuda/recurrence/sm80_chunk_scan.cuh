@@ -25,7 +25,7 @@ class ChunkScan {
       std::byte keys[2][kPanelBytes];
       std::byte values[kPanelBytes];
       std::byte triangles[2][kPanelBytes];
-      float2 factors[kChunkTokens];
+      Decays decays[kChunkTokens];
     } buffers[2];
     std::byte queries[2][kPanelBytes];
   };
@@ -158,8 +158,8 @@ class ChunkScan {
     }
     request_head(to.values, 2, panel_, start);
     const int row = copier() / 2;
-    ptx::cp_async_4(ptx::shared_address(to.factors) + 4 * copier(),
-                    &arguments_.factors[place + row * heads].x + threadIdx.x % 2,
+    ptx::cp_async_4(ptx::shared_address(to.decays) + 4 * copier(),
+                    &arguments_.decays[place + row * heads].from_start + threadIdx.x % 2,
                     start + row < rows_);
     ptx::cp_async_commit();
   }
@@ -206,8 +206,8 @@ class ChunkScan {
   __device__ __forceinline__ void absorb(int start) {
     const auto& chunk = buffer(start);
     // Of the row that element i of a block's accumulators belongs to
-    const auto factors = [&](int block, int i) {
-      return chunk.factors[block * kBlockRows + i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
+    const auto decays = [&](int block, int i) {
+      return chunk.decays[block * kBlockRows + i / 4 * 8 + lane_index() % 4 * 2 + i % 2];
     };
     ptx::Fragment state[kDeltaSteps];
 #pragma unroll
@@ -229,7 +229,7 @@ class ChunkScan {
           ptx::shared_address(chunk.values) + block * kBlockBytes, warp_index());
       operands[block] = fragment_of([&](int i) {
         const float2 pair = unpack_pair<T>(values.reg[i / 4 + i / 2 % 2 * 2]);
-        return fmaf(-factors(block, i).x, recalled[block][i / 4][i % 4],
+        return fmaf(-decays(block, i).from_start, recalled[block][i / 4][i % 4],
                     i % 2 == 0 ? pair.x : pair.y);
       });
     }
@@ -241,17 +241,17 @@ class ChunkScan {
     for (int block = 0; block < kChunkBlocks; ++block) {
       operands[block] = fragment_of_square(updates[block]);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) outputs[block][i / 4][i % 4] *= factors(block, i).x;
+      for (int i = 0; i < 8; ++i) outputs[block][i / 4][i % 4] *= decays(block, i).from_start;
     }
     add_times_triangle(outputs, operands, chunk.triangles[1]);
 
     // S = decayed S + Kᵀ decayed U
-    const float decay = chunk.factors[0].x * chunk.factors[0].y;
+    const float decay = chunk.decays[0].from_start * chunk.decays[0].to_end;
     for_each_element([&](float& element, int, int) { element *= decay; });
 #pragma unroll
     for (int block = 0; block < kChunkBlocks; ++block) {
-      const auto decayed =
-          fragment_of([&](int i) { return updates[block][i / 4][i % 4] * factors(block, i).y; });
+      const auto decayed = fragment_of(
+          [&](int i) { return updates[block][i / 4][i % 4] * decays(block, i).to_end; });
 #pragma unroll
       for (int step = 0; step < kDeltaSteps; ++step) {
         const uint32_t keys =

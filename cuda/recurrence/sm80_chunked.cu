@@ -90,7 +90,7 @@ ChunkArguments<T> arguments_of(const PassContext& context, const RecurrenceOp& o
           .tile_chunks = context.query_tile_rows() / kChunkTokens,
           .heads = first,
           .triangles = triangles,
-          .factors = reinterpret_cast<float2*>(triangles + rows * heads * 2 * kChunkTokens)};
+          .decays = reinterpret_cast<Decays*>(triangles + rows * heads * 2 * kChunkTokens)};
 }
 
 }  // namespace

@@ -82,6 +82,7 @@ class CudaBackend final : public Backend {
                Step(config, model_.scratch.table_entries)},
         context_(model_.scratch.pass_context(options.multiprocessors, stream_.get())) {
     prepare_prefill(context_, prefill_ops());
+    prepare_sampler();
     if (context_.quantized_rows.codes != nullptr && !context_.sm90) {
       fail<std::logic_error>("only the sm_90 kernels take a plan with quantised prompt rows");
     }

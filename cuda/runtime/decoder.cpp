@@ -85,7 +85,6 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
   for (const Op& op : scratch.program.ops) {
     if (op.kind == OpKind::kLinear) prepare_split_k_reductions(context, op.linear);
     if (op.kind == OpKind::kAttention) prepare_wide_attention(context, op.attention);
-    if (op.kind == OpKind::kRecurrence) prepare_recurrent_delta_rule(context);
   }
 }
 

@@ -78,9 +78,13 @@ void run_recurrence(const PassContext& context, const RecurrenceOp& op, const Pa
 }  // namespace
 
 void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops) {
+  prepare_row_kernels(context);
+  prepare_recurrent_delta_rule(context);
   if (context.dtype == DType::kF32) return;
   context.sm90 = has_sm90_kernels(context.stream);
   (context.sm90 ? prepare_sm90_gemm : prepare_sm80_gemm)(context);
+  prepare_sm90_quantize(context);
+  prepare_dequantize_cache(context);
 
   // TMA needs each head aligned to 16 bytes, and all layers share a pass's query tiles.
   context.sm90_attention =

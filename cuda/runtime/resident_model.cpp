@@ -24,6 +24,7 @@ size_t token_table_bytes(const Plan& plan) {
 }  // namespace
 
 int ResidentModel::grow(int pages, int slots) const {
+  token_tables->grow(pages);  // first, since the pool may take more than it was asked for
   const int with_memory = pool->grow(pages);
   const int with_tables = token_tables->grow(with_memory);
   return with_tables == slots ? with_memory : std::min(with_memory, with_tables);

@@ -99,6 +99,19 @@ __global__ void keep_rows(const __grid_constant__ KeptRows kept, uint4* data, in
 
 }  // namespace
 
+void prepare_row_kernels(const PassContext& context) {
+  load_kernel(gather), load_kernel(cap_logits), load_kernel(keep_rows);
+  with_type(context.dtype, [&]<class T>() {
+    load_kernel(embed<T>), load_kernel(add_norm<T>), load_kernel(apply_output_gates<T>);
+    for (int width = kBlockColumns; width <= kMaxHiddenSize; width *= 2) {
+      with_norm_width(width, []<int kQuads>() { load_kernel(normalise<T, kQuads>); });
+      with_head_chunks(width, []<int kChunks>() { load_kernel(norm_heads<T, kChunks>); });
+    }
+  });
+}
+
+// A pass starts with this plain launch. So no later kernel, however early it starts, can overlap
+// the pass before and see an old cache or state.
 void RowOpLauncher::operator()(const EmbedOp& op) const {
   with_type(context.dtype, [&]<class T>() {
     embed<T><<<pass.row_count, kRowThreads, 0, context.stream>>>(op, pass.rows);

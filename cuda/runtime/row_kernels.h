@@ -7,6 +7,9 @@
 
 namespace warpfuse::cuda {
 
+// Loads the kernels, which a step must not wait for.
+void prepare_row_kernels(const PassContext& context);
+
 // A visitor of those ops, which prefill and wide decode share.
 struct RowOpLauncher {
   const PassContext& context;

@@ -12,9 +12,9 @@ namespace {
 
 constexpr size_t kCacheLine = 128;
 
-// Room for attention's splits, beyond one row's whole context. A pass with more gives up little by
-// ending early, since reading its cache takes far longer than reading the weights.
-constexpr int kSplits = 4096;
+// Room for attention's splits, unless one row's whole context takes more. A pass with more gives up
+// little by ending early, since reading its cache takes far longer than reading the weights.
+constexpr size_t kSplitBytes = size_t{128} << 20;
 
 // With mailboxes each layer has its own: at least so many, and a whole context's within this size.
 constexpr int kMailboxSplits = 64;
@@ -128,11 +128,14 @@ class ScratchBuilder {
   void place_decode_scratch() {
     const int rows = scratch_.logit_rows = std::min(config_.max_rows, kWideRows);
     const int row_splits = ceil_div(config_.max_context, kSplitTokens);
-    scratch_.splits = std::clamp(kSplits, row_splits, rows * row_splits);
+    const auto fitting = [](size_t bytes, size_t each) {
+      return static_cast<int>(bytes / std::max<size_t>(each, 1));
+    };
+    const size_t in_one_layer = largest([&](const Op& op) { return split_bytes(op, 0, 1); });
+    scratch_.splits = std::clamp(fitting(kSplitBytes, in_one_layer), row_splits, rows * row_splits);
     size_t in_all_layers = 0;
     for (const Op& op : plan_.ops) in_all_layers += split_bytes(op, 0, 1);
-    const auto affordable =
-        static_cast<int>(kMailboxSplitBytes / std::max<size_t>(in_all_layers, 1));
+    const int affordable = fitting(kMailboxSplitBytes, in_all_layers);
     scratch_.mailbox_splits =
         std::clamp(kMailboxSplits, std::min(row_splits, affordable), kMailboxRows * row_splits);
     scratch_.page_tables = plan_.page_tables;
@@ -175,7 +178,6 @@ class ScratchBuilder {
     const size_t per_token = static_cast<size_t>(config_.slots) * scratch_.vocab_pitch;
     scratch_.sampled_tokens = arena_.allocate<int32_t>(config_.slots);
     scratch_.draws = arena_.allocate<DrawScratch>(kLaunchDraws, kCacheLine);
-
     scratch_.masks = arena_.allocate<uint32_t>(per_token / kMaskWordBits);
   }
 

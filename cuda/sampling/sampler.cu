@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "cuda/common/handles.h"
+#include "cuda/common/launch.cuh"
 #include "cuda/sampling/threshold.cuh"
 #include "model/token_mask.h"
 
@@ -184,6 +184,8 @@ __global__ void __launch_bounds__(kTeamThreads, 2)
 }
 
 }  // namespace
+
+void prepare_sampler() { load_kernel(sample); }
 
 void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, int multiprocessors,
                     cudaStream_t stream) {

@@ -59,6 +59,9 @@ struct SampleArguments {
   Draw draws[kLaunchDraws];
 };
 
+// Loads the kernel, which a step must not wait for.
+void prepare_sampler();
+
 void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, int multiprocessors,
                     cudaStream_t stream);
 

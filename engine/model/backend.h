@@ -84,8 +84,8 @@ class Device {
   virtual bool quantizes_inputs() const { return true; }
 
   // The multiply-adds that prompts may add to a step in which other requests decode. These take an
-  // H100 about 27 ms in 16 bits.
-  virtual double prompt_work_per_step() const { return 8e12; }
+  // H100 about 37 ms in 16 bits.
+  virtual double prompt_work_per_step() const { return 11e12; }
 
   // Times a read of memory much larger than the caches, in bytes per second.
   virtual double measure_bandwidth() const = 0;

@@ -32,7 +32,7 @@ class PlanBuilder {
 
  private:
   void add_layer(const LayerSpec& layer) {
-    // An Embed comes ahead of attention, after which a back end may drop rows and their tokens
+    // An Embed comes ahead of attention, after the last of which a GPU keeps no rows' tokens
     const std::optional<ValueId> input =
         layer.input ? std::optional(add_layer_input(*layer.input)) : std::nullopt;
     cache_of_layer_.push_back(layer.cache_of ? cache_of_layer_[*layer.cache_of] : caches_);

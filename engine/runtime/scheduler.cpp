@@ -157,7 +157,6 @@ Batch Scheduler::start_step() {
   step_ = {
       .spare_rows = max_rows_ - decoding,
       .rows = max_rows_ - decoding,
-
       .drafts = kDecodeRows - static_cast<int>(running_.size()),
       .longest_backlog = std::numeric_limits<int>::max(),
       .paced = decoding > 0,
