@@ -24,10 +24,10 @@ run_shards() {
 }
 
 check_tests() {
-  run_gtest test_cuda '*Memory*'
   run_shards test_cuda '-*Memory*'
   run_shards test_backend '*cuda*'
   run_shards test_runtime '*cuda*'
+  run_gtest test_cuda '*Memory*' # alone, since they watch the GPU's free memory
 }
 
 # The driver compiles the sm_80 PTX, so a newer GPU runs the code that is meant for older ones.

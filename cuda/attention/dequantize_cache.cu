@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kDequantizeThreads)
 }  // namespace
 
 void prepare_dequantize_cache(const PassContext& context) {
-  with_16_bit_type(context.dtype, []<class T>() { load_kernel(dequantize_cache<T>); });
+  with_16_bit_type(context.dtype, [&]<class T>() { load_kernel(dequantize_cache<T>); });
 }
 
 void launch_dequantize_cache(const PassContext& context, const AttentionOp& op, const Pass& pass) {

@@ -141,8 +141,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 void prepare_sm90_quantize(const PassContext& context) {
   for (int width = kNormSweep; width <= kMaxHiddenSize; width *= 2)
-    with_norm_width(width, []<int kQuads>() { load_kernel(quantize_normed<kQuads>); });
-  with_16_bit_type(context.dtype, []<class T>() { load_kernel(quantize_plain<T>); });
+    with_norm_width(width, [&]<int kQuads>() { load_kernel(quantize_normed<kQuads>); });
+  with_16_bit_type(context.dtype, [&]<class T>() { load_kernel(quantize_plain<T>); });
 }
 
 void launch_sm90_quantize(const PassContext& context, const PrefillOp& op, const Pass& pass) {

@@ -104,8 +104,8 @@ void prepare_row_kernels(const PassContext& context) {
   with_type(context.dtype, [&]<class T>() {
     load_kernel(embed<T>), load_kernel(add_norm<T>), load_kernel(apply_output_gates<T>);
     for (int width = kBlockColumns; width <= kMaxHiddenSize; width *= 2) {
-      with_norm_width(width, []<int kQuads>() { load_kernel(normalise<T, kQuads>); });
-      with_head_chunks(width, []<int kChunks>() { load_kernel(norm_heads<T, kChunks>); });
+      with_norm_width(width, [&]<int kQuads>() { load_kernel(normalise<T, kQuads>); });
+      with_head_chunks(width, [&]<int kChunks>() { load_kernel(norm_heads<T, kChunks>); });
     }
   });
 }
