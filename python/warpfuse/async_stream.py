@@ -52,7 +52,7 @@ class AsyncStream:
     @property
     def done(self) -> bool:
         """Whether the request has ended, however much of it is still to be read."""
-        return self._request.wait_for_end(0.0)
+        return self._reader.request.wait_for_end(0.0)
 
     def cancel(self) -> None:
         """Ends the request, if it is still running. Any thread may call this."""
@@ -65,11 +65,11 @@ class AsyncStream:
         self.cancel()
 
     async def _next_event(self, merge: bool) -> Event | None:
-        await self._wait(self._request.wait_for_event)
+        await self._wait(self._reader.request.wait_for_event)
         return self._reader.next_event(merge)
 
     async def _complete(self) -> Completion:
-        await self._wait(self._request.wait_for_end)
+        await self._wait(self._reader.request.wait_for_end)
         return self._reader.completion()
 
     async def _wait(self, is_ready: Callable[[float], bool]) -> None:

@@ -39,9 +39,7 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to report for each token
     prompt_logprobs: bool = False
-    json_schema: Mapping[str, Any] | str | type[Any] | None = (
-        None  # or its JSON, or a pydantic class
-    )
+    json_schema: Mapping[str, Any] | str | type[Any] | None = None  # the class is pydantic's
     regex: str | None = None  # for the whole text
     cache_salt: str | None = None  # requests share cached pages only if their salts are equal
     n: int | None = None  # a list of that many results for each prompt; the ith has seed + i

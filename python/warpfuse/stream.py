@@ -43,7 +43,7 @@ class Stream:
         An event has one token, or with `merge` every token that is ready.
         """
         while True:
-            self._wait(self._request.wait_for_event)
+            self._wait(self._reader.request.wait_for_event)
             with self._reading:
                 event = self._reader.next_event(merge)
             if event is None:
@@ -53,13 +53,13 @@ class Stream:
     @property
     def completion(self) -> Completion:
         """Everything from the first token on. Waits for the request to end."""
-        self._wait(self._request.wait_for_end)
+        self._wait(self._reader.request.wait_for_end)
         return self._reader.completion()
 
     @property
     def done(self) -> bool:
         """Whether the request has ended, however much of it is still to be read."""
-        return self._request.wait_for_end(0.0)
+        return self._reader.request.wait_for_end(0.0)
 
     def cancel(self) -> None:
         """Ends the request, if it is still running. Any thread may call this."""
@@ -88,9 +88,9 @@ def wait_for_all(streams: Sequence[Stream], max_batch: int, progress: bool) -> l
     )
     with bar as show:
         for oldest in streams:
-            while not oldest._request.wait_for_end(_WAIT_SECONDS):
-                if progress:
-                    show(len(completions) + _count_ended(streams[len(completions) :], max_batch))
+            while not oldest._reader.request.wait_for_end(_WAIT_SECONDS):
+                # Even with no bar, since a chat meets its stop strings only when it is looked at.
+                show(len(completions) + _count_ended(streams[len(completions) :], max_batch))
             completions.append(oldest.completion)
             show(len(completions))
     return completions

@@ -130,6 +130,16 @@ def test_mistakes_are_reported_before_the_model_loads(batch, out, tmp_path, caps
     assert "another batch" in capsys.readouterr().err
 
 
+def test_without_pydantic_the_extra_is_named(batch, capsys, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("warpfuse.server.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "pydantic", None)
+    assert batch(request("a")) == 1
+    assert 'batch needs pydantic; install it with `pip install "warpfuse[serve]"`' in (
+        capsys.readouterr().err
+    )
+
+
 def test_a_device_that_fails_ends_the_run_and_blames_no_line(batch, out, monkeypatch):
     def fail(*_):
         raise DeviceError("the device failed")

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import random
 import warnings
+from unittest.mock import Mock
 
 import pydantic
 import pytest
@@ -11,12 +13,14 @@ import transformers
 
 from scripted_chat import FAMILIES, save_scripted_chat
 from warpfuse import InferenceEngine, SamplingParams, ToolCall
+from warpfuse.stream import wait_for_all
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 UNIT = {"properties": {"unit": {"enum": ["c", "f"]}}, "required": ["unit"]}
 WEATHER = {"name": "weather", "parameters": UNIT | {"additionalProperties": False}}
 TOOLS = [{"type": "function", "function": WEATHER}]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"unit": "c"}}\n</tool_call>'
+FINAL = "<|channel|>final<|message|>"
 
 
 @pytest.fixture
@@ -107,6 +111,69 @@ def test_logprobs_of_the_text_join_to_it_with_a_stop_string(quick_chat_folder):
     assert streamed == whole.text_logprobs
     assert b"".join(token.bytes for token in streamed).decode() == whole.text
     assert [token.logprob for token in streamed] == whole.logprobs
+
+
+THOUGHT = "Hm.\nSo"
+
+
+@pytest.mark.parametrize(
+    ("family", "start", "template"),
+    [
+        ("hermes", f"<think>\n{THOUGHT}\n</think>\n\n", None),
+        ("hermes", f"{THOUGHT}</think>\n", "<think>"),
+        ("phi4", f" <think>{THOUGHT}</think>\n\n", None),
+        ("gemma4", f"<|channel>thought\n{THOUGHT}<channel|>", None),
+        ("harmony", FAMILIES["harmony"].thought.replace("THOUGHT", THOUGHT) + FINAL, None),
+    ],
+    ids=["tokens", "opened by the prompt", "plain text", "gemma4", "harmony"],
+)
+def test_stop_strings_count_only_after_the_reasoning(scripted, family, start, template):
+    engine = scripted(start + "Sé.\nSo more", family, template)
+    options = {"stop": ["\n", "So"], "logprobs": 0}
+
+    async def read():
+        stream = engine.achat_stream(QUESTION, **options)
+        return [event async for event in stream.events(merge=True)], await stream.completion
+
+    stream = engine.chat_stream(QUESTION, **options)
+    late = stream.completion
+    for events, whole in [(list(stream.events()), late), asyncio.run(read())]:
+        assert (whole.reasoning, whole.text, whole.stop_string) == (THOUGHT, "Sé.", "\n")
+        assert (whole.token_ids, whole.finish_reason) == (engine.tokenize(start + "Sé.\n"), "stop")
+        assert "".join(event.reasoning for event in events) == whole.reasoning
+        assert "".join(event.text for event in events) == whole.text
+        assert [token for event in events for token in event.token_ids] == whole.token_ids
+        assert [token for event in events for token in event.text_logprobs] == whole.text_logprobs
+    assert engine.chat(QUESTION, stop="Sé").text == ""
+    assert engine.chat(QUESTION, stop="more?").text == "Sé.\nSo more"
+
+
+def test_a_stop_string_may_name_the_end_of_the_reasoning(scripted):
+    reply = scripted("<think>Hm.</think>So.").chat(QUESTION, stop="</think>")
+    assert (reply.reasoning, reply.text, reply.finish_reason) == ("Hm.", "", "stop")
+
+
+def test_without_reasoning_stop_strings_act_as_in_a_plain_completion(scripted):
+    engine, rng = scripted(" <thab éab\nba<|turn|>ab", "phi4"), random.Random(0)
+    stops = [" ", "<t", "hab é", "ab", "b\nb", "é", "abc", "<|turn|>", "baab"]
+    for _ in range(30):
+        options = {"stop": rng.sample(stops, 2), "min_tokens": rng.choice([0, 7, 10])}
+        chat, plain = engine.chat(QUESTION, **options), engine.complete("Q", **options)
+        assert chat.text == plain.text, options
+        assert len(chat.token_ids) == max(len(plain.token_ids), len(" <tha"))  # no <think> by then
+        assert "".join(engine.chat_stream(QUESTION, **options)) == plain.text
+    with pytest.raises(ValueError, match="empty string"):
+        engine.chat(QUESTION, stop="")
+
+
+def test_a_stop_string_frees_its_request_while_a_list_waits_for_another(tmp_path):
+    with InferenceEngine(save_scripted_chat(tmp_path, "hermes"), threads=1) as engine:
+        second = engine.chat_stream(QUESTION, stop="a", logit_bias={engine.tokenize("a")[0]: 100})
+        first = Mock(done=False)
+        first._reader.request.wait_for_end = lambda _: second._request.wait_for_end(0.01)
+        _, reply = wait_for_all([first, second], max_batch=2, progress=False)
+        assert (len(reply.token_ids), reply.finish_reason) == (1, "stop")
+        assert second._request.completion()["finish_reason"] == "cancelled"
 
 
 class Answer(pydantic.BaseModel):

@@ -140,7 +140,7 @@ def as_written(engine, calls, reasoning=None):
 
 
 def has_reasoning(engine):
-    return prompt_of(engine).rules.reasoning is not None
+    return prompt_of(engine).rules.reasoning.is_expected
 
 
 def allows(engine, ids, answer=None, **options):
@@ -257,6 +257,7 @@ FORMS = [
     ("llama3", '{"type": "function", "name": "g", "parameters": {}};', "", "", [G]),
     ("llama3", f'{{"type": "function", "function": {F_JSON}}}', "", "", [F]),
     ("llama3", 'So.\n<function=f>{"x": 1}</function>', "", "So.", [F]),
+    ("llama3", f"{F_JSON}; {G_JSON};", "", "", [F, G]),
     ("llama3", "<|python_tag|>print(1)", "", "print(1)", []),
     ("qwen_xml", f"So.\n\n{xml(('x', 1))}\n</tool_call>", "", "So.", [F]),
     ("qwen_xml", tagged(F_JSON), "", "", [F]),
@@ -310,6 +311,8 @@ FORMS = [
     ("granite", "<think>Hm.</think><response>Yes.</response>", "Hm.", "Yes.", []),
     ("phi4", f"So. functools[{F_JSON}, {G_JSON}]", "", "So.", [F, G]),
     ("phi4", f"[{F_JSON}]", "", "", [F]),
+    ("phi4", f"<think>functools[{F_JSON}]?</think>\nNo.", f"functools[{F_JSON}]?", "No.", []),
+    ("phi4", "Write <think>A</think>.", "", "Write <think>A</think>.", []),
 ]
 TEXTS = [
     " \n",
@@ -324,6 +327,7 @@ TEXTS = [
     '{"name": "f", "description": "F", "parameters": {}}',
     f"{G_JSON} is how you would call it",
     f"Like this: {G_JSON}",
+    f"[{F_JSON}, {G_JSON}] is how you would call both",
 ]
 
 
@@ -470,7 +474,7 @@ SCHEMA = {
 def test_whatever_a_random_model_writes_under_force_is_a_valid_call(engine):
     reasoning = prompt_of(engine).rules.reasoning
     options = {"tools": [tool("f", SCHEMA)], "tool_choice": tool("f"), "n": 3, "seed": 0}
-    if reasoning:  # or it would never stop thinking
+    if reasoning.is_expected:  # or it would never stop thinking
         options["logit_bias"] = {engine.tokenize(x)[0]: -20 for x in (reasoning.opening, "h")}
     for reply in engine.chat([ASK], max_tokens=1000, **options):
         assert (reply.text, reply.finish_reason, len(reply.tool_calls)) == ("", "tool_calls", 1)

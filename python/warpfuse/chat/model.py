@@ -8,6 +8,7 @@ from warpfuse.chat.files import TemplateFiles
 from warpfuse.chat.grammar import masks_of
 from warpfuse.chat.prompt import ChatPrompt, Prompter
 from warpfuse.chat.reader import Reply
+from warpfuse.chat.rules import ReplyRules
 from warpfuse.constraints import Constraints
 from warpfuse.results import EngineInfo
 from warpfuse.sampling import SamplingParams, constraint_of, to_native
@@ -22,6 +23,7 @@ class ChatModel:
         self._info = info
         self._prompters = cache(partial(Prompter, files, tokenizer))
         self._constraints = cache(partial(Constraints, tokenizer, info))
+        self._added_tokens = cache(tokenizer.added_tokens)
         self._token_bytes = cache(partial(tokenizer.token_bytes, info.vocab_size))
 
     def prompter(self, with_tools: bool) -> Prompter:
@@ -39,4 +41,19 @@ class ChatModel:
         if rules.answer or rules.constrains_calls:
             constraints = self._constraints(tuple(rules.markers.surrogates), prompt.stop_tokens)
             native.set_mask(masks_of(rules, constraints))
-        return Reply(native, rules, prompt.token_ids, self._tokenizer, self._token_bytes)
+        stops = native["stop"]
+        if stops and _spare_reasoning(stops, rules):
+            native["stop"] = []
+            native["stop_token_ids"] = [*native["stop_token_ids"], *self._special_tokens(stops)]
+        return Reply(native, stops, rules, prompt.token_ids, self._tokenizer, self._token_bytes)
+
+    def _special_tokens(self, texts: list[str]) -> list[int]:
+        """Those that the texts spell. They give no text, and so must be met as tokens."""
+        special = filter(self._added_tokens().get, texts)
+        return [self._tokenizer.encode(text, add_special_tokens=False)[-1] for text in special]
+
+
+def _spare_reasoning(stops: list[str], rules: ReplyRules) -> bool:
+    """Not if one is meant for the reasoning's end, or is empty, which the engine refuses."""
+    may_reason = rules.start in ("turn", "reasoning")
+    return may_reason and all(stop and rules.reasoning.closing not in stop for stop in stops)

@@ -49,7 +49,7 @@ class Prompter:
             found = [text for text in dict.fromkeys(texts) if text in added]
             return [Token(_id_of(text, tokenizer), text, added[text]) for text in found]
 
-        around = (reasoning.opening, reasoning.closing) if reasoning else ()
+        around = (reasoning.opening, reasoning.closing)
         self._markers = Markers(tokens(*format.markers, *format.wrappers, *around))
         self._stop_tokens = tuple(token.id for token in tokens(*format.stops))
         # Reasoning markers are guarded even where they are not tokens, so that _start can tell
@@ -115,14 +115,12 @@ class Prompter:
         reasoning = self._reasoning
         if conversation.continues and (content := conversation.messages[-1]["content"].strip()):
             message_start = len(data.rstrip()) - len(content.encode())
-            if reasoning and last(reasoning.opening) >= max(
-                last(reasoning.closing), message_start, 0
-            ):
+            if last(reasoning.opening) >= max(last(reasoning.closing), message_start, 0):
                 return "reasoning"
             return "text"
-        if reasoning and ends_with(reasoning.opening):
+        if ends_with(reasoning.opening):
             return "reasoning"
-        if reasoning and ends_with(reasoning.closing):
+        if ends_with(reasoning.closing):
             return "answer"
         return "text" if conversation.continues else "turn"
 

@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from warpfuse import _native
 from warpfuse.chat.parser import ReplyParser, call_ids
 from warpfuse.chat.rules import ReplyRules
+from warpfuse.chat.stops import Fields, StopWatcher
 from warpfuse.results import Completion, Event, TextLogprob
-
-Fields = dict[str, Any]  # of a native event or completion
 
 # A token's text depends on those before it only through an unfinished character or a first space.
 _CONTEXT_TOKENS = 8
@@ -27,26 +26,30 @@ class Reply:
     """What the replies to one prompt share."""
 
     params: _native.SamplingParams
+    stops: Sequence[str]  # which `params` has too, if the engine is to match them
     rules: ReplyRules
     prompt: Sequence[int]
     tokenizer: _native.Tokenizer
     token_bytes: Callable[[], Sequence[bytes]]  # by id; a special token has none
 
     def reader(self, request: _native.Stream) -> ChatReader:
+        if self.stops and not self.params["stop"]:
+            watcher = StopWatcher(request, self.rules, self.stops, self.params["min_tokens"])
+            return ChatReader(watcher, self)
         return ChatReader(request, self)
 
 
 class ChatReader:
     """Its methods may block."""
 
-    def __init__(self, request: _native.Stream, reply: Reply) -> None:
-        self._request = request
+    def __init__(self, request: _native.Stream | StopWatcher, reply: Reply) -> None:
+        self.request = request
         self._reply = reply
         self._call_id = call_ids()
         self._decoder = _Decoder(reply, self._call_id)
 
     def next_event(self, merge: bool) -> Event | None:
-        if (fields := self._request.next(merge)) is not None:
+        if (fields := self.request.next(merge)) is not None:
             self._decoder.parse(fields, last=False)
             return Event(**fields)
         if self._decoder.parser.has_ended:
@@ -61,7 +64,7 @@ class ChatReader:
     @cached_property
     def _completion(self) -> Completion:
         decoder = _Decoder(self._reply, self._call_id)
-        fields = self._request.completion()
+        fields = self.request.completion()
         decoder.parse(fields, last=True)
         del fields["deltas"]
         if fields["finish_reason"] == "stop":
@@ -86,7 +89,6 @@ class _Decoder:
         self.parser = ReplyParser(reply.rules, call_id)
         self._reply = reply
         self._context = deque(reply.prompt[-_CONTEXT_TOKENS:], _CONTEXT_TOKENS)
-        self._has_stop_strings = bool(reply.params["stop"])
         self._held: deque[_Token] = deque()
         self._released = ""  # the engine's text, from the first held token on
         self._starts: list[int] = []  # of the tokens in the parser's text
@@ -97,7 +99,7 @@ class _Decoder:
         """Changes the fields to those of a chat."""
         calls_before = len(self.parser.calls)
         ids = fields["token_ids"]
-        is_plain = not (last or self._has_stop_strings or fields["logprobs"])
+        is_plain = not (last or self._reply.stops or fields["logprobs"])
         if is_plain and self.parser.markers.surrogates.keys().isdisjoint(ids):
             text = fields["text"]  # as for most events, it matters not which token wrote what
         else:
@@ -119,7 +121,7 @@ class _Decoder:
 
     def stop_string(self) -> str | None:
         unsent = "".join(token.text for token in self._held)[len(self._released) :]
-        return min(filter(unsent.startswith, self._reply.params["stop"]), key=len, default=None)
+        return min(filter(unsent.startswith, self._reply.stops), key=len, default=None)
 
     def _hold(self, fields: Fields) -> None:
         ids = fields["token_ids"]

@@ -19,7 +19,7 @@ Start = Literal["turn", "reasoning", "answer", "text"]
 @dataclass(frozen=True, kw_only=True)
 class ReplyRules:
     format: Format
-    reasoning: Reasoning | None
+    reasoning: Reasoning
     markers: Markers
     start: Start
     tools: Mapping[str, Tool]  # those that may be called
@@ -29,7 +29,7 @@ class ReplyRules:
 
     @property
     def has_markup(self) -> bool:
-        return bool(self.tools or self.reasoning)
+        return bool(self.tools) or self.reasoning.is_expected
 
     @property
     def constrains_calls(self) -> bool:

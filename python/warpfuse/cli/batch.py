@@ -7,6 +7,7 @@ from typing import Any
 from warpfuse._text_files import STANDARD_INPUT
 from warpfuse.cli.console import note
 from warpfuse.cli.flags import add_chat_flags, load_engine
+from warpfuse.cli.serve import needing_the_extra
 from warpfuse.errors import Error
 from warpfuse.progress import progress_bar
 from warpfuse.server import ServerSettings
@@ -22,12 +23,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(source: Path, out: Path, **flags: Any) -> None:
-    # Late, since asyncio and pydantic would slow every other command.
-    import asyncio
+    import asyncio  # late, since it would slow every other command
 
-    from warpfuse.server.batch import run_batch
-    from warpfuse.server.batch.requests import read_requests
-    from warpfuse.server.batch.results import Results
+    with needing_the_extra("batch"):
+        from warpfuse.server.batch import run_batch
+        from warpfuse.server.batch.requests import read_requests
+        from warpfuse.server.batch.results import Results
 
     if out == STANDARD_INPUT or (out.exists() and not out.is_file()):
         raise ValueError(f"OUT must be a file, from which a run can resume, and {out} is not")

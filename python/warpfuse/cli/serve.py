@@ -1,6 +1,8 @@
 """`warpfuse serve`."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from warpfuse.cli.flags import add_chat_flags, load_engine
@@ -20,15 +22,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(host: str = "127.0.0.1", port: int = 8000, drain_seconds: int = 60, **flags: Any) -> None:
-    try:
+    with needing_the_extra("the server"):
         from warpfuse.server import listener
-    except ModuleNotFoundError as error:
-        raise Error(
-            f'the server needs {error.name}; install it with `pip install "warpfuse[serve]"`'
-        ) from None
 
     if drain_seconds < 0:
         raise ValueError(f"--drain-seconds must be 0 or more, but is {drain_seconds}")
     settings = ServerSettings.take_flags(flags)
     with listener.bind(host, port) as socket, load_engine(flags) as engine:
         listener.serve(engine, settings, socket, drain_seconds)
+
+
+@contextmanager
+def needing_the_extra(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Error(
+            f'{purpose} needs {error.name}; install it with `pip install "warpfuse[serve]"`'
+        ) from None

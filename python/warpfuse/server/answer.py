@@ -78,7 +78,8 @@ class Answer(Response):
                 ending = await self._stream(call, streams, send)
                 return lambda *_: _write(send, ending, more=False)
             with blaming_the_constraint():
-                completions = [await stream.completion for stream in streams]
+                async with _tasks(stream.completion for stream in streams) as tasks:
+                    completions = await asyncio.gather(*tasks)
         # With log-probabilities it can have many megabytes.
         showing = _threads("reply", call.options["logprobs"] is not None)
         response = await _in_thread(showing, lambda: json_response(call.whole(completions)))

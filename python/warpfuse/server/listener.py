@@ -56,6 +56,8 @@ def serve(
     if settings.api_key is None and not ipaddress.ip_address(host).is_loopback:
         log.warn("anyone who can reach this address may use it; see --api-key")
         settings = replace(settings, allow_host=["*"])
+    if settings.api_key is None and "*" in settings.allow_origin:
+        log.warn("any web page that you open may use this server; name origins, or see --api-key")
     server = _Server(engine, settings, listener, drain_seconds)
     # uvicorn raises the signal again when it has drained, which would otherwise kill the process.
     signal.signal(signal.SIGTERM, server.handle_exit)

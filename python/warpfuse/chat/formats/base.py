@@ -53,7 +53,7 @@ class Format(ABC):
     def read(self, reply: ReplyParser) -> Parse[None]:
         rules, reasoning = reply.rules, reply.rules.reasoning
         has_reasoned = rules.start in ("reasoning", "answer")
-        if reasoning and (rules.start == "reasoning" or (yield from self._opens(reply, reasoning))):
+        if rules.start == "reasoning" or (yield from self._opens(reply, reasoning)):
             yield from self._read_reasoning(reply, reasoning)
             has_reasoned = True
         openers = self.openers if rules.tools else ()
@@ -71,15 +71,16 @@ class Format(ABC):
             yield from reply.take(marker)
             if marker in openers:
                 yield from reply.read_calls(self.read_calls(reply, marker))
-            elif reasoning and marker == reasoning.opening:
+            elif marker == reasoning.opening:
                 yield from self._read_reasoning(reply, reasoning)
                 has_reasoned = True
             else:
                 reply.drop_markup()
 
     def reasoning_rule(self, lark: Lark, rules: ReplyRules) -> str:
-        if not (reasoning := rules.reasoning) or not _may_reason(rules):
+        if not _may_reason(rules):
             return ""
+        reasoning = rules.reasoning
         opening = reasoning.opening if rules.start == "turn" else ""
         if lark.markers.is_token(reasoning.closing):
             thought = lark.any_text(reasoning.closing)
@@ -103,7 +104,7 @@ class Format(ABC):
         if self.takes_bare_calls(rules):
             text += f" & ~({json_calls.bare_start(lark)} {ANY_TEXT})"
             options.append(json_calls.bare_rule(lark))
-        if rules.reasoning and not lark.markers.is_token(rules.reasoning.opening):
+        if not lark.markers.is_token(rules.reasoning.opening):
             text += f" & ~(/{SPACE}/ {quote(rules.reasoning.opening)} {ANY_TEXT})"
         options += [f"{lark.text_until(x, text)} {self.rule_after(lark, x)}" for x in self.openers]
         return lark.either([f"{lark.terminal(text)}?", *options])
@@ -124,8 +125,7 @@ class Format(ABC):
         """In the middle of a text only a token opens reasoning. Once the model has reasoned, it
         must be a special one, since an answer may well mention `<think>`.
         """
-        if not (reasoning := reply.rules.reasoning):
-            return []
+        reasoning = reply.rules.reasoning
         token = reply.markers.tokens.get(reply.markers.mark(reasoning.opening)[0])
         return [reasoning.opening] if token and (token.is_special or not has_reasoned) else []
 
@@ -141,5 +141,4 @@ class Format(ABC):
 
 def _may_reason(rules: ReplyRules) -> bool:
     """Under a constraint."""
-    is_expected = rules.reasoning is not None and rules.reasoning.is_expected
-    return rules.start == "reasoning" or (rules.start == "turn" and is_expected)
+    return rules.start == "reasoning" or (rules.start == "turn" and rules.reasoning.is_expected)

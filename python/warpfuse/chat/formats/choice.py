@@ -38,14 +38,11 @@ def choose_format(template: str, added_tokens: Collection[str], takes_tools: boo
     return Hermes()
 
 
-def choose_reasoning(
-    format: Format, template: str, added_tokens: Collection[str]
-) -> Reasoning | None:
+def choose_reasoning(format: Format, template: str, added_tokens: Collection[str]) -> Reasoning:
+    """Some models, such as Phi-4-mini-reasoning, write `<think>` with no sign of it in either."""
     options = [format.reasoning, THINK, Mistral.reasoning]
     for each in options:
         if each.closing in template or each.opening in template:
             return each
-    for each in options:
-        if each.closing in added_tokens:
-            return each._replace(is_expected=False)
-    return None
+    with_tokens = (each for each in options if each.closing in added_tokens)
+    return next(with_tokens, THINK)._replace(is_expected=False)

@@ -50,15 +50,21 @@ def read_bare(reply: ReplyParser) -> Parse[None]:
     in_list = yield from reply.accept("[")
     if reply.rules.constrains_calls and not (yield from _is_bound(reply, start)):
         raise MalformedError
-    while True:
-        yield from _read_call(reply, (), is_bare=True)
-        if not (yield from _continues(reply)):
-            break
-        reply.end_call()
+    yield from _read_call(reply, (), is_bare=True)
+
+    # The first call streams, but ends only once the rest of the reply is known.
+    second = reply.position
+    while (yield from _continues(reply)):
+        yield from read_whole(reply)
     yield from reply.accept("]" if in_list else ";")
     if not (yield from reply.sees_end()):
         raise MalformedError
+    end, reply.position = reply.position, second
     reply.end_call()
+    while (yield from _continues(reply)):
+        yield from _read_call(reply, (), is_bare=True)
+        reply.end_call()
+    reply.position = end
 
 
 def read_arguments(reply: ReplyParser, name: str) -> Parse[None]:

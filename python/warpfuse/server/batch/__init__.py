@@ -58,4 +58,4 @@ async def _reply(request: Request, engine: InferenceEngine, settings: ServerSett
             return call
         streams = call.start()
     with blaming_the_constraint():
-        return call.whole([await stream.completion for stream in streams])
+        return call.whole(await asyncio.gather(*(stream.completion for stream in streams)))

@@ -18,9 +18,7 @@ class Block:
     pieces: list[str] = field(default_factory=list)  # of its text, or of a call's arguments
     name: str = ""
     call_id: str = ""
-    is_whole: bool = (
-        True  # a call that is not, because it is cut short or malformed, follows as text
-    )
+    is_whole: bool = True  # a call that is cut short or malformed is not, and follows as text
     id: str = field(default_factory=lambda: new_id(""))
 
     @property
