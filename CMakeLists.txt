@@ -15,6 +15,12 @@ foreach(layer core text quant model checkpoint cpu calibration ops runtime cli)
   add_subdirectory(engine/${layer})
 endforeach()
 add_subdirectory(cuda)
+# Under a sanitizer, optimising these would take far longer than their tests do.
+if(WARPFUSE_SANITIZE AND NOT WARPFUSE_FUZZ)
+  foreach(layer text checkpoint calibration cli)
+    target_compile_options(warpfuse_${layer} PRIVATE -O0)
+  endforeach()
+endif()
 include(Package)
 
 if(WARPFUSE_PYTHON)

@@ -95,7 +95,7 @@ build_and_install() {
   rm -rf "$build/dist" "$venv/fingerprint"
   PATH=$build_venv/bin:$PATH python -m build --wheel --no-isolation --outdir "$build/dist" \
     -Cbuild-dir="$build" -Ccmake.define.CMAKE_CUDA_FLAGS="${CUDAFLAGS:-}" \
-    "${@/#/-Ccmake.define.}" "$root"
+    -Ccmake.define.CMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-}" "${@/#/-Ccmake.define.}" "$root"
   wheel=$(echo "$build"/dist/*.whl)
   "$venv/bin/pip" install --quiet --force-reinstall --no-deps "$wheel"
   "$venv/bin/pip" install --quiet ${extras:+--no-compile} "$wheel$extras"

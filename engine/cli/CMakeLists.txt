@@ -9,6 +9,7 @@ warpfuse_layer(cli
     info.cpp
     perplexity.cpp
   USES runtime)
+target_compile_options(warpfuse_cli PRIVATE -O1)  # flags and reports, which compile in half the time
 
 add_executable(warpfuse-cli main.cpp)
 target_link_libraries(warpfuse-cli PRIVATE warpfuse_cli)

@@ -4,6 +4,7 @@ The package is imported inside the fixtures, from wherever Python finds it: an i
 `PYTHONPATH=<build>/python` after a CMake build with `-DWARPFUSE_PYTHON=ON`.
 """
 
+import gc
 import os
 import shutil
 
@@ -14,6 +15,17 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # PyTorch's and BLAS's threads spin while they wait, so pytest-xdist's workers share the cores out.
 if workers := os.getenv("PYTEST_XDIST_WORKER_COUNT"):
     os.environ["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // int(workers), 1))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # The imports make a million objects that last, which the collector need never search.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

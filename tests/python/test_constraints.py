@@ -49,9 +49,11 @@ def engine(smollm2_folder, device):
         yield engine
 
 
-def test_two_hundred_sampled_replies_obey_their_schemas(engine):
+def test_two_hundred_sampled_replies_obey_their_schemas(quick_chat_folder, device):
+    """Random weights know no JSON, so the masks alone keep the replies valid."""
     params = [SamplingParams(json_schema=SCHEMAS[seed % 4], seed=seed) for seed in range(210)]
-    replies = engine.complete([ASK] * len(params), params=params, temperature=1.2, max_tokens=48)
+    with InferenceEngine(quick_chat_folder, device=device, speculate=3) as engine:
+        replies = engine.complete([ASK] * 210, params=params, temperature=1.2, max_tokens=48)
     finished = [
         pair for pair in zip(replies, params, strict=True) if pair[0].finish_reason == "stop"
     ]

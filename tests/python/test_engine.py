@@ -178,9 +178,11 @@ def test_options_reach_the_engine_and_a_folder_needs_no_tokenizer(gpt2_folder, d
             engine.generate(PROMPT)
 
 
-def test_the_largest_batch_with_the_most_logprobs_runs(engine):
-    prompts = [[token] for token in range(engine.info.max_batch + 1)]
-    for completion in engine.complete(prompts, max_tokens=2, logprobs=20, ignore_eos=True):
+def test_the_largest_batch_with_the_most_logprobs_runs(quick_chat_folder, device):
+    with InferenceEngine(quick_chat_folder, device=device, precision="fp32") as engine:
+        prompts = [[token] for token in range(engine.info.max_batch + 1)]
+        completions = engine.complete(prompts, max_tokens=2, logprobs=20, ignore_eos=True)
+    for completion in completions:
         assert [len(best) for best in completion.top_logprobs] == [20, 20]
         assert all(map(math.isfinite, completion.logprobs))
 
