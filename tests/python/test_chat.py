@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from scripted_chat import FAMILIES, save_scripted_chat
-from warpfuse import InferenceEngine, SamplingParams, ToolCall
+from warpfuse import Error, InferenceEngine, SamplingParams, ToolCall
 from warpfuse.stream import wait_for_all
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -174,6 +174,16 @@ def test_a_stop_string_frees_its_request_while_a_list_waits_for_another(tmp_path
         _, reply = wait_for_all([first, second], max_batch=2, progress=False)
         assert (len(reply.token_ids), reply.finish_reason) == (1, "stop")
         assert second._request.completion()["finish_reason"] == "cancelled"
+
+
+def test_a_reply_with_stop_strings_that_close_cuts_short_is_an_error(tmp_path):
+    with InferenceEngine(save_scripted_chat(tmp_path, "hermes"), threads=1) as engine:
+        stream = engine.chat_stream(QUESTION, stop="never", ignore_eos=True)
+        next(stream.events())
+    assert stream.done
+    for read in (list, lambda stream: stream.completion):
+        with pytest.raises(Error, match="closed"):
+            read(stream)
 
 
 class Answer(pydantic.BaseModel):

@@ -435,6 +435,13 @@ def test_text_is_free_beside_strict_tools_and_bound_after_reasoning(engines, nam
         assert not allows(engine, start + "Hello", answer, tools=tools)
 
 
+def test_strict_tools_leave_room_for_reasoning_that_the_template_does_not_show(engines):
+    engine, tools = engines["phi4"], strictly({"properties": {"x": {"const": 1}}})
+    thought = "<think>functools[?</think>\n"
+    assert allows(engine, f"{thought}functools[{F_JSON}]", tools=tools)
+    assert not allows(engine, f"{thought}functools[{F_JSON.replace('1', '2')}]", tools=tools)
+
+
 @pytest.mark.parametrize("form", [x for x in FORMS if x[3]], ids=lambda form: form[0])
 def test_no_form_of_call_escapes_a_strict_schema(engines, form):
     engine, never = engines[form[0]], {"properties": {"z": {"const": 0}}, "required": ["z"]}

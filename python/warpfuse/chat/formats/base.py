@@ -78,7 +78,8 @@ class Format(ABC):
                 reply.drop_markup()
 
     def reasoning_rule(self, lark: Lark, rules: ReplyRules) -> str:
-        if not _may_reason(rules):
+        is_free = not rules.must_call and not rules.answer
+        if not _may_reason(rules) and not (is_free and rules.start == "turn"):
             return ""
         reasoning = rules.reasoning
         opening = reasoning.opening if rules.start == "turn" else ""
@@ -88,7 +89,6 @@ class Format(ABC):
         else:
             rule = lark.text_until(reasoning.closing, start=opening)
         # Free text takes the gap itself, and would leave the lexer no way back to what follows it.
-        is_free = not rules.must_call and not rules.answer
         gap = _GAP if rules.trims_answer and not is_free else ""
         return f"({rule} {gap}){'?' if opening else ''}"
 
@@ -140,5 +140,5 @@ class Format(ABC):
 
 
 def _may_reason(rules: ReplyRules) -> bool:
-    """Under a constraint."""
+    """Before a forced call or a constrained answer."""
     return rules.start == "reasoning" or (rules.start == "turn" and rules.reasoning.is_expected)
