@@ -17,7 +17,7 @@ endforeach()
 add_subdirectory(cuda)
 # Under a sanitizer, optimising these would take far longer than their tests do.
 if(WARPFUSE_SANITIZE AND NOT WARPFUSE_FUZZ)
-  foreach(layer text checkpoint calibration cli)
+  foreach(layer checkpoint calibration cli)
     target_compile_options(warpfuse_${layer} PRIVATE -O0)
   endforeach()
 endif()

@@ -53,6 +53,7 @@ prepare_environments() {
   for folder in "$venv" "$build_venv"; do
     "$folder/bin/pip" --version &>/dev/null || "$python" -m venv --clear "$folder"
   done
+  "$venv/bin/pip" install --quiet 'pip>=26'  # twice as fast as the one that Python 3.11 brings
 }
 
 install_build_requirements() {
