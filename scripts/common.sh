@@ -53,6 +53,7 @@ prepare_environments() {
   for folder in "$venv" "$build_venv"; do
     "$folder/bin/pip" --version &>/dev/null || "$python" -m venv --clear "$folder"
   done
+  "$venv/bin/pip" install --quiet 'pip>=26'  # twice as fast as the one that Python 3.11 brings
 }
 
 install_build_requirements() {
@@ -95,7 +96,7 @@ build_and_install() {
   rm -rf "$build/dist" "$venv/fingerprint"
   PATH=$build_venv/bin:$PATH python -m build --wheel --no-isolation --outdir "$build/dist" \
     -Cbuild-dir="$build" -Ccmake.define.CMAKE_CUDA_FLAGS="${CUDAFLAGS:-}" \
-    "${@/#/-Ccmake.define.}" "$root"
+    -Ccmake.define.CMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-}" "${@/#/-Ccmake.define.}" "$root"
   wheel=$(echo "$build"/dist/*.whl)
   "$venv/bin/pip" install --quiet --force-reinstall --no-deps "$wheel"
   "$venv/bin/pip" install --quiet ${extras:+--no-compile} "$wheel$extras"
