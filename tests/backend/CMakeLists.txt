@@ -1,4 +1,4 @@
-warpfuse_test(backend OPTIMIZED UNLISTED
+warpfuse_test(backend UNLISTED
   SOURCES
     fixture.cpp models.cpp sampling_oracle.cpp fp8_cache_test.cpp load_test.cpp
     quantized_prompts_test.cpp sampler_test.cpp stages_test.cpp states_test.cpp steps_test.cpp

@@ -3,7 +3,7 @@ if(NOT WARPFUSE_HAS_CUDA)
   return()
 endif()
 
-warpfuse_test(cuda OPTIMIZED
+warpfuse_test(cuda
   SOURCES
     launch_test.cpp layout_test.cpp memory_test.cpp packed_matrix_test.cpp
     quantized_product_test.cpp row_count_test.cpp schedule_test.cpp
