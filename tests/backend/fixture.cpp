@@ -185,6 +185,13 @@ void BackendTest::SetUp() {
   device_ = on_gpu ? open_cuda_device(0) : open_cpu_device(0);
 }
 
+void ModelTest::SetUp() {
+  BackendTest::SetUp();
+  if (IsSkipped() || weights_of(GetParam().model).prefill_type == QuantType::kNone) return;
+  if (!device().quantizes_inputs())
+    GTEST_SKIP() << "prompts cannot quantise their inputs on " << device().description();
+}
+
 BackendConfig BackendTest::config() const {
   BackendConfig config = config_for(GetParam().dtype);
   config.fp8_cache = GetParam().fp8_cache;

@@ -76,6 +76,8 @@ class BackendTest : public testing::TestWithParam<Target> {
 // For targets that name a model.
 class ModelTest : public BackendTest {
  protected:
+  void SetUp() override;
+
   static const ModelSpec& model();
   static const Plan& plan();
   Driver load_model() const { return {device(), plan(), config()}; }

@@ -26,12 +26,6 @@ Plan with_exact_inputs(Plan plan, Weights weights) {
 
 class QuantizedPrompts : public ModelTest {
  protected:
-  void SetUp() override {
-    BackendTest::SetUp();
-    if (IsSkipped() || device().quantizes_inputs()) return;
-    GTEST_SKIP() << "prompts cannot quantise their inputs on " << device().description();
-  }
-
   Driver load_plan(const Plan& plan) const { return {device(), plan, config()}; }
 };
 

@@ -72,8 +72,10 @@ TEST_F(CudaMemory, LoadTakesWhatItAnnouncedAndReturnsIt) {
   sizes.clear();
   device->load(make_plan(spec_), large);
   const MemoryUse use = device->memory_for(make_plan(spec_), large);
-  EXPECT_THAT(sizes,
-              testing::IsSupersetOf({use.weight_bytes + use.scratch_bytes, use.kv_cache_bytes}));
+  // The block, the pool and the sampler's tables. The uploader's buffers follow.
+  ASSERT_GE(sizes.size(), 3U);
+  EXPECT_EQ(sizes[1], use.kv_cache_bytes);
+  EXPECT_EQ(sizes[0] + sizes[2], use.weight_bytes + use.scratch_bytes);
   EXPECT_EQ(releases, allocations);
 }
 
