@@ -17,6 +17,14 @@ namespace {
 
 constexpr std::chrono::milliseconds kPollInterval{20};
 
+EngineInfo info_of(const Deployment& deployment) {
+  EngineInfo info = deployment.info;
+  info.default_temperature = default_temperature(deployment.checkpoint.generation);
+  return info;
+}
+
+}  // namespace
+
 // What close() gives up. A call under way shares it, and finds the loop stopped.
 struct LoadedModel {
   explicit LoadedModel(const Deployment& deployment)
@@ -49,14 +57,6 @@ struct LoadedModel {
   const TaskFactory tasks;
   GenerationLoop loop;
 };
-
-EngineInfo info_of(const Deployment& deployment) {
-  EngineInfo info = deployment.info;
-  info.default_temperature = default_temperature(deployment.checkpoint.generation);
-  return info;
-}
-
-}  // namespace
 
 struct Engine::State {
   std::shared_ptr<LoadedModel> model() {
