@@ -113,6 +113,7 @@ def test_a_flag_of_vllms_may_be_a_value_or_text(quick_chat_folder):
 def test_ctrl_c_ends_a_native_command(quick_chat_folder):
     endless = ["generate", quick_chat_folder, "a", "--json", "--ignore-eos", "--max-tokens=30000"]
     with on_a_terminal([sys.executable, "-m", "warpfuse", *endless]) as (process, screen):
+        assert b"warpfuse chat" in screen.readline()
         assert b"llama in" in screen.readline()
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == -signal.SIGINT
