@@ -116,7 +116,8 @@ TEST(Mask, ThatIsSlowHoldsUpOnlyItsOwnRequest) {
 TEST(Mask, ARequestRunsAheadOnlyWithoutOne) {
   FakeModel model;
   Engine engine = model.engine();
-  engine.complete(kPrompt, {.max_tokens = 10, .mask = mask_of(counts_up)});
+  // The rows ahead of a prompt's last may start before the first mask, and this prompt has none.
+  engine.complete(TokenIds{5}, {.max_tokens = 10, .mask = mask_of(counts_up)});
   EXPECT_EQ(model.most_in_flight, 1);
   EXPECT_EQ(engine.complete(kPrompt, {.max_tokens = 10}).token_ids,
             FakeModel::continuation(kPrompt, 10));
