@@ -60,6 +60,7 @@ double bytes_per_step(const Deployment& deployment, const Arguments& arguments, 
         const double state = 1.0 * shape.key_size * shape.outputs() * bits_of(DType::kF32);
         return (2 * state + 1.0 * kConvolutionTaps * shape.channels() * float_bits) * batch;
       },
+      [](const Route&) { return 0.0; },
       [](const Sample&) { return 0.0; }};
   for (const Stage& stage : deployment.plan.stages) bits += std::visit(bits_read, stage);
   return bits / 8;

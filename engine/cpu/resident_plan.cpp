@@ -214,7 +214,7 @@ ResidentPlan make_resident(const Plan& plan, const BackendConfig& config, Arena&
                    [&](const Linear& linear) { stages.emplace_back(loader.linear(linear)); },
                    [&](const Attention& attention) { stages.emplace_back(attention); },
                    [&](const Recurrence& step) { stages.emplace_back(loader.recurrence(step)); },
-                   [](const Sample&) {}},
+                   [](const Route&) {}, [](const Sample&) {}},
         stage);
   }
   return resident;

@@ -102,7 +102,7 @@ class LayerWeigher {
   LayerWeigher(Plan& plan, ThreadPool& pool) : plan_(plan), pool_(pool) { follow(plan.embed()); }
 
   void weigh(Stage& stage) {
-    std::visit(Overloaded{[&](Linear& linear) { weigh(linear); }, [](Sample&) {},
+    std::visit(Overloaded{[&](Linear& linear) { weigh(linear); }, [](Route&) {}, [](Sample&) {},
                           [&](auto& other) { follow(other); }},
                stage);
   }

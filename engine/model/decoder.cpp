@@ -40,8 +40,12 @@ class PlanBuilder {
     const ValueId mixed = layer.linear_attention ? add_recurrence(layer)
                                                  : add_attention(layer, cache_of_layer_.back());
     add_to_residual("out", mixed, layer.output, {layer.attention_post_norm});
-    add_to_residual("down", add_hidden_units(layer), layer.down,
-                    {layer.mlp_post_norm, input ? 1 : layer.residual_scale});
+    const PostNorm mlp_post_norm{layer.mlp_post_norm, input ? 1 : layer.residual_scale};
+    if (layer.mixture) {
+      add_mixture(layer, *layer.mixture, mlp_post_norm);
+    } else {
+      add_to_residual("down", add_hidden_units(layer), layer.down, mlp_post_norm);
+    }
     if (!input) return;
     const ValueId gated = add_linear({.name = "input_gate",
                                       .input = residual_,
@@ -61,7 +65,9 @@ class PlanBuilder {
   }
 
   ValueId add_linear(Linear stage, ValueType type) {
-    stage.output = plan_.add_value(stage.outputs() / (stage.gated() ? 2 : 1), type);
+    const int ranks = stage.experts ? stage.experts->chosen : 1;
+    stage.output =
+        plan_.add_value(stage.gated() ? ranks * stage.outputs() / 2 : stage.outputs(), type);
     return std::get<Linear>(plan_.stages.emplace_back(std::move(stage))).output;
   }
 
@@ -94,8 +100,13 @@ class PlanBuilder {
                                     .value_norm = layer.value_norm}},
                    kOperand);
     const ValueId attended = plan_.add_value(shape.heads * shape.head_size, kOperand);
-    plan_.stages.emplace_back(
-        Attention{heads, cache, shape, layer.attention_scale, layer.window, attended});
+    plan_.stages.emplace_back(Attention{.queries = heads,
+                                        .cache = cache,
+                                        .shape = shape,
+                                        .scale = layer.attention_scale,
+                                        .window = layer.window,
+                                        .output = attended,
+                                        .sinks = layer.sinks});
     return attended;
   }
 
@@ -128,6 +139,53 @@ class PlanBuilder {
                        .epilogue = gated ? Epilogue::kActivateGated : Epilogue::kActivate,
                        .activation = layer.activation},
                       kOperand);
+  }
+
+  ValueId add_route(const Mixture& mixture) {
+    const bool gates_shared = static_cast<bool>(mixture.shared_gate.weight);
+    Linear router{.name = "router",
+                  .input = residual_,
+                  .prologue = mixture.router_norm,
+                  .parts = {mixture.router}};
+    if (gates_shared) router.parts.push_back(mixture.shared_gate);
+    const ValueId logits = add_linear(std::move(router), kFloat32);
+    const ValueId routing = plan_.add_value(2 * mixture.rule.chosen + 1, kFloat32);
+    plan_.stages.emplace_back(Route{mixture.rule, logits, gates_shared, routing});
+    return routing;
+  }
+
+  // Each half of the shared expert fills a wait: for the chosen weights, and for their hidden
+  // units.
+  void add_mixture(const LayerSpec& layer, const Mixture& mixture, const PostNorm& post_norm) {
+    const ChosenExperts chosen{.count = mixture.rule.experts,
+                               .chosen = mixture.rule.chosen,
+                               .routing = add_route(mixture),
+                               .swiglu_limit = mixture.swiglu_limit};
+    Linear up{.name = "experts_up",
+              .input = residual_,
+              .prologue = mixture.norm,
+              .epilogue = Epilogue::kActivateGated,
+              .activation = layer.activation,
+              .experts = chosen};
+    Linear down{.name = "experts_down",
+                .epilogue = Epilogue::kAddResidual,
+                .aux = residual_,
+                .post_norm = post_norm,
+                .experts = chosen};
+    for (const Expert& expert : mixture.experts) {
+      up.parts.insert(up.parts.end(), {expert.gate, expert.up});
+      down.parts.push_back(expert.down);
+    }
+
+    const auto shared = layer.up.weight ? std::optional(add_hidden_units(layer)) : std::nullopt;
+    down.input = add_linear(std::move(up), kOperand);
+    if (shared) {
+      down.experts->shared =
+          add_linear({.name = "down", .input = *shared, .parts = {layer.down}}, kFloat32);
+      down.experts->routed_norm = mixture.routed_norm;
+      down.experts->shared_norm = mixture.shared_norm;
+    }
+    residual_ = add_linear(std::move(down), kFloat32);
   }
 
   ValueId add_layer_input(const LayerInput& input) {

@@ -16,7 +16,7 @@ bool changes_state(const Stage& stage) {
       Overloaded{[](const Embed&) { return false; },
                  [](const Linear& linear) { return linear.writes_cache(); },
                  [](const Attention&) { return false; }, [](const Recurrence&) { return true; },
-                 [](const Sample&) { return false; }},
+                 [](const Route&) { return false; }, [](const Sample&) { return false; }},
       stage);
 }
 
@@ -55,11 +55,16 @@ void separate_gate(Plan& plan, Linear& gate, Linear& up) {
 
 }  // namespace
 
+std::span<const Projection> Linear::parts_of(int matrix) const {
+  const size_t count = parts.size() / matrices();
+  return std::span(parts).subspan(matrix * count, count);
+}
+
 int Linear::inputs() const { return parts.front().weight.columns(); }
 
 int Linear::outputs() const {
   int rows = 0;
-  for (const Projection& part : parts) rows += part.weight.rows();
+  for (const Projection& part : parts_of(0)) rows += part.weight.rows();
   return rows;
 }
 
@@ -76,6 +81,10 @@ Access access_of(const Stage& stage) {
           [](const Linear& linear) {
             Access access{{linear.input}, linear.output};
             if (linear.aux) access.inputs.push_back(*linear.aux);
+            if (const auto& experts = linear.experts) {
+              access.inputs.push_back(experts->routing);
+              if (experts->shared) access.inputs.push_back(*experts->shared);
+            }
             if (linear.epilogue == Epilogue::kAddResidual) access.in_place = linear.aux;
             return access;
           },
@@ -84,6 +93,7 @@ Access access_of(const Stage& stage) {
             return Access{{step.channels.value, step.z.value, step.b.value, step.a.value},
                           step.output};
           },
+          [](const Route& route) { return Access{{route.logits}, route.output}; },
           [](const Sample& sample) { return Access{{sample.logits}}; }},
       stage);
 }

@@ -99,6 +99,21 @@ struct PostNorm {
   float scale = 1;
 };
 
+// Makes a Linear's matrix that of each expert that a row has chosen. The parts are those of the
+// first expert, then those of the next, and so on.
+//
+// A gated Linear gives the hidden units of each rank in turn. One that adds to the residual reads
+// those, and its y is routed_norm(r) + the shared weight × shared_norm(shared). Here r is the sum
+// of weight × (x Wᵀ + b), which is added up in FP32 in the order of the ranks.
+struct ChosenExperts {
+  int count = 0;
+  int chosen = 0;
+  ValueId routing = 0;            // from a Route
+  float swiglu_limit = 0;         // as in Mixture
+  std::optional<ValueId> shared;  // the shared expert's result, in FP32
+  Norm routed_norm, shared_norm;
+};
+
 // output = epilogue(prologue(input) Wᵀ + b), where W stacks the parts.
 struct Linear {
   const char* name = "";  // for profilers
@@ -121,8 +136,12 @@ struct Linear {
   RowQuantizer prefill_quantizer;
   std::optional<Encoding> prefill_copy;
 
+  std::optional<ChosenExperts> experts;  // which share `encoding`, and take no quantised inputs
+
+  int matrices() const { return experts ? experts->count : 1; }
+  std::span<const Projection> parts_of(int matrix) const;
   int inputs() const;
-  int outputs() const;  // of all parts together
+  int outputs() const;  // of one matrix, with all of its parts
   bool gated() const { return epilogue == Epilogue::kActivateGated; }
   bool writes_cache() const;  // one that makes only queries does not
 };
@@ -136,6 +155,9 @@ struct Attention {
   int window = 0;  // as in LayerSpec
   ValueId output = 0;
   CacheScales cache_scales;  // the key's multiplies `scale`, and the value's the output
+  // Optional, [1, heads]: one more logit in each head's softmax, which is not scaled and has no
+  // value.
+  TensorView sinks;
 };
 
 // The lowest position that a row at `position` attends to.
@@ -157,13 +179,22 @@ struct Recurrence {
   ValueId output = 0;
 };
 
+// Chooses each row's experts. Only a back end knows how its output holds their indices, their
+// weights and the shared expert's weight, for which there are 2 × chosen + 1 elements.
+struct Route {
+  RoutingRule rule;
+  ValueId logits = 0;
+  bool gates_shared = false;  // by the sigmoid of one more logit. Otherwise its weight is 1
+  ValueId output = 0;
+};
+
 // Turns logits into a RowResult, as model/sampling.h specifies.
 struct Sample {
   ValueId logits = 0;
   float cap = 0;  // if set, each finite logit first becomes cap × tanh(logit / cap): the raw logit
 };
 
-using Stage = std::variant<Embed, Linear, Attention, Recurrence, Sample>;
+using Stage = std::variant<Embed, Linear, Attention, Recurrence, Route, Sample>;
 
 // Joins lambdas into one visitor, which does not compile unless each kind has one.
 template <class... Lambdas>

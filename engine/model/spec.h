@@ -165,6 +165,40 @@ struct LayerInput {
   Norm output_norm;
 };
 
+inline constexpr int kMaxExperts = 512;
+inline constexpr int kMaxChosenExperts = 16;
+
+// How a row chooses its experts. Those with the highest logits are ranked from 0, and a tie goes to
+// the lower index. Their weights are the softmax of the chosen logits. A NaN among the logits makes
+// the weights NaN, while the choice is still of distinct experts.
+struct RoutingRule {
+  int experts = 0;           // at most kMaxExperts
+  int chosen = 0;            // at most that, and kMaxChosenExperts
+  bool renormalizes = true;  // if not, the softmax is that of all logits
+  TensorView scales;         // optional, [1, experts]: each multiplies its expert's weight
+};
+
+// A gated MLP.
+struct Expert {
+  Projection gate, up, down;
+};
+
+inline constexpr float kClampedSwigluSlope = 1.702F;
+
+// With r = Σ weight × expert(norm(x)) over the chosen, and s the layer's dense MLP if it has one,
+// the branch is routed_norm(r) + sigmoid(shared_gate(router_norm(x))) × shared_norm(s).
+struct Mixture {
+  RoutingRule rule;
+  Norm router_norm, norm;
+  Projection router;       // [experts, hidden_size], and not quantizable
+  Projection shared_gate;  // optional, [1, hidden_size], and not quantizable
+  std::vector<Expert> experts;
+  // If set, replaces the layer's activation. With g = min(gate, limit) and u = up within ±limit, a
+  // hidden unit is (u + 1) × g × sigmoid(kClampedSwigluSlope × g).
+  float swiglu_limit = 0;
+  Norm routed_norm, shared_norm;  // RMS, for both or neither; only with an mlp_post_norm
+};
+
 struct LayerSpec {
   HeadShape heads;
   Norm attention_norm;
@@ -187,6 +221,10 @@ struct LayerSpec {
   Norm attention_post_norm, mlp_post_norm;  // RMS of a branch, before it joins the residual
   std::optional<LayerInput> input;
   float residual_scale = 1;  // at the layer's end; only with post-norms
+
+  TensorView sinks;  // optional, as in Attention
+  // Beside the dense MLP, which is then the shared expert, or in its place if `up` is empty.
+  std::optional<Mixture> mixture;
 };
 
 struct ModelSpec {

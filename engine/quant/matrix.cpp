@@ -38,6 +38,35 @@ void widen_all(const TensorView& tensor, float* to) {
   }
 }
 
+// Calls `visit(source, done)` for each run of consecutive rows, after `done` rows of earlier runs.
+template <class Visitor>
+void for_each_run(const Matrix& source, std::span<const int32_t> rows, Visitor visit) {
+  for (size_t first = 0, end = 0; first < rows.size(); first = end) {
+    while (++end < rows.size() && rows[end] == rows[end - 1] + 1) {
+    }
+    visit(source.slice_rows(rows[first], static_cast<int>(end - first)), first);
+  }
+}
+
+class GatheredCodes final : public StoredCodes {
+ public:
+  GatheredCodes(Header header, Matrix source, std::vector<int32_t> rows)
+      : StoredCodes(std::move(header)), source_(std::move(source)), rows_(std::move(rows)) {}
+
+  void read(int first_row, int count, CodedRows to) const override {
+    const int columns = header().columns;
+    const int groups = header().format.groups(columns);
+    for_each_run(source_, std::span(rows_).subspan(first_row, count),
+                 [&](const Matrix& run, size_t done) {
+                   run.read_codes({to.codes + done * columns, to.scales + done * groups});
+                 });
+  }
+
+ private:
+  Matrix source_;
+  std::vector<int32_t> rows_;
+};
+
 }  // namespace
 
 Matrix::Matrix(const TensorView& floats) : floats_(floats), rows_(static_cast<int>(floats.rows)) {}
@@ -45,17 +74,39 @@ Matrix::Matrix(const TensorView& floats) : floats_(floats), rows_(static_cast<in
 Matrix::Matrix(std::shared_ptr<const StoredCodes> codes)
     : codes_(std::move(codes)), rows_(codes_->header().rows) {}
 
+Matrix::Matrix(ComputedRows computed)
+    : computed_(std::make_shared<const ComputedRows>(std::move(computed))),
+      rows_(computed_->rows) {}
+
 int Matrix::columns() const {
+  if (computed_) return computed_->columns;
   return codes_ ? codes_->header().columns : static_cast<int>(floats_.columns);
 }
 
 Matrix Matrix::slice_rows(int first, int count) const {
-  if (!codes_) return floats_.slice_rows(first, count);
+  if (!codes_ && !computed_) return floats_.slice_rows(first, count);
   Matrix slice = *this;
   slice.first_row_ += first;
   slice.rows_ = count;
   return slice;
 }
+
+Matrix Matrix::gather_rows(std::vector<int32_t> rows) const {
+  const auto size = static_cast<int>(rows.size());
+  if (codes_) {
+    StoredCodes::Header header = codes_->header();
+    header.rows = size;
+    return Matrix(std::make_shared<GatheredCodes>(std::move(header), *this, std::move(rows)));
+  }
+  auto read = [source = *this, rows = std::move(rows)](int first_row, int count, float* to) {
+    for_each_run(
+        source, std::span(rows).subspan(first_row, count),
+        [&](const Matrix& run, size_t done) { run.read_floats(to + done * run.columns()); });
+  };
+  return Matrix(ComputedRows{size, columns(), dtype(), std::move(read)});
+}
+
+DType Matrix::dtype() const { return computed_ ? computed_->dtype : floats_.dtype; }
 
 WeightFormat Matrix::format() const { return codes_ ? codes_->header().format : WeightFormat{}; }
 
@@ -71,6 +122,7 @@ RowQuantizer Matrix::declared_inputs() const {
 void Matrix::read_codes(CodedRows to) const { codes_->read(first_row_, rows_, to); }
 
 void Matrix::read_floats(float* to) const {
+  if (computed_) return computed_->read(first_row_, rows_, to);
   if (!codes_) return widen_all(floats_, to);
   const auto& [all_rows, columns, format, order, inputs] = codes_->header();
   const size_t groups = format.groups(columns);

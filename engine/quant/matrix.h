@@ -1,6 +1,7 @@
 // A matrix as a checkpoint stores it: floating-point numbers, or codes in a published layout.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <utility>
@@ -40,32 +41,46 @@ class StoredCodes {
   Header header_;
 };
 
+// Makes a matrix's rows as they are read, so that the whole is never in memory. Any number of
+// threads may read at once.
+struct ComputedRows {
+  int rows = 0;
+  int columns = 0;
+  DType dtype = DType::kF32;  // that what they are made from is stored in
+  std::function<void(int first_row, int count, float* to)> read;
+};
+
 // A view of [outputs, inputs].
 class Matrix {
  public:
   Matrix() = default;
   Matrix(const TensorView& floats);  // NOLINT(google-explicit-constructor): it is one
   explicit Matrix(std::shared_ptr<const StoredCodes> codes);
+  explicit Matrix(ComputedRows computed);
 
-  explicit operator bool() const { return floats_ || codes_; }
+  explicit operator bool() const { return floats_ || codes_ || computed_; }
   int rows() const { return rows_; }
   int columns() const;
   Matrix slice_rows(int first, int count) const;
+  // Row i of the result is row rows[i] of this one, with the same codes if it has any.
+  Matrix gather_rows(std::vector<int32_t> rows) const;
 
-  const TensorView& floats() const { return floats_; }  // empty if it holds codes
+  const TensorView& floats() const { return floats_; }  // empty for codes and computed rows
+  DType dtype() const;                                  // only if format() is not quantised
   WeightFormat format() const;
   std::span<const int32_t> input_order() const;
   RowQuantizer declared_inputs() const;
 
   // Only if format() is quantised.
   void read_codes(CodedRows to) const;
-  // Gives [row][input] of either kind of matrix, with the inputs in their own order.
+  // Gives [row][input] of any kind of matrix, with the inputs in their own order.
   void read_floats(float* to) const;
 
  private:
   TensorView floats_;
   std::shared_ptr<const StoredCodes> codes_;
-  int first_row_ = 0;  // within `codes_`
+  std::shared_ptr<const ComputedRows> computed_;
+  int first_row_ = 0;  // within either of those
   int rows_ = 0;
 };
 

@@ -48,6 +48,9 @@ std::vector<std::string> describe(const Plan& plan) {
             [](const Recurrence& each) {
               return concat("recurrence from block ", each.first_block);
             },
+            [](const Route& each) {
+              return concat("route ", each.rule.chosen, " of ", each.rule.experts);
+            },
             [](const Sample&) { return concat("sample"); }},
         stage));
   }
