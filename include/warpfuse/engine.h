@@ -41,6 +41,8 @@ struct EngineOptions {
   std::optional<int> group_size;  // quantised weights per scale: 32, 64 or 128
   bool prefix_cache = true;       // reuse the pages of earlier prompts
   int speculate = 0;              // the most tokens to draft in a step, by lookup in the context
+  // The folder of a PEFT LoRA adapter, which is merged into the weights as they load.
+  std::optional<std::string> adapter;
 };
 
 // Called before each draw with the tokens generated so far. It sets bit `id % 32` of
@@ -194,7 +196,8 @@ struct Deployment;
 // Every method may be called from many threads, whose requests then share a batch.
 class Engine {
  public:
-  // `model` is a folder, or a .safetensors file with its config beside it.
+  // `model` is a folder, a .safetensors file with its config beside it, a GGUF file, or the folder
+  // of an adapter that names its base's folder.
   explicit Engine(const std::filesystem::path& model, const EngineOptions& options = {});
   explicit Engine(const RandomShape& shape, const EngineOptions& options = {});
   // For warpfuse's own tools, which choose the device and the weights themselves.
