@@ -45,10 +45,10 @@ PackedMatrix WeightPlacer::empty_matrix(int outputs, int inputs, WeightFormat fo
 
 EmbedOp WeightPlacer::embedding(const Embed& stage, int positions) {
   const Encoding& encoding = stage.encoding;
-  const auto width = static_cast<int>(stage.tokens.columns);
-  EmbedOp op{.tokens = empty_matrix(round_up(static_cast<int>(stage.tokens.rows), kBlockColumns),
-                                    width, encoding.format),
-             .scale = stage.scale};
+  const int width = stage.tokens.columns();
+  EmbedOp op{
+      .tokens = empty_matrix(round_up(stage.tokens.rows(), kBlockColumns), width, encoding.format),
+      .scale = stage.scale};
   if (uploader_ != nullptr) uploader_->pack(stage.tokens, encoding, {}, op.tokens);
 
   const size_t pitch = op.pitch();

@@ -17,7 +17,7 @@ std::vector<TensorView> views_of(const Norm& norm) {
 
 // Some views are empty, and some repeat.
 std::vector<TensorView> other_views(const Plan& plan) {
-  std::vector<TensorView> views = {plan.embed().tokens, plan.embed().positions,
+  std::vector<TensorView> views = {plan.embed().tokens.floats(), plan.embed().positions,
                                    plan.head().parts.front().weight.floats()};
   for (const Stage& stage : plan.stages) {
     const auto* linear = std::get_if<Linear>(&stage);
@@ -103,10 +103,11 @@ void SourceModel::embed(const Embed& stage, std::span<const int32_t> tokens, flo
       fail<ModelError>("the tokenizer gave the id ", token, ", but the model has ", size.vocab_size,
                        " tokens; use the tokenizer.json that came with these weights");
     }
-    for (int column = 0; column < stage.tokens.columns; ++column) {
-      rows[position * stride + column] =
-          stage.scale * stage.tokens.at(token, column) +
-          (stage.positions ? stage.positions.at(position, column) : 0);
+    float* row = &rows[position * stride];
+    stage.tokens.slice_rows(token, 1).read_floats(row);
+    for (int column = 0; column < stage.tokens.columns(); ++column) {
+      row[column] =
+          stage.scale * row[column] + (stage.positions ? stage.positions.at(position, column) : 0);
     }
   }
 }

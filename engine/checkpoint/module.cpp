@@ -9,9 +9,9 @@
 namespace warpfuse {
 namespace {
 
-// Both are dense and have one shape.
+// Those that are not empty are dense and have one shape.
 bool same_contents(const TensorView& left, const TensorView& right) {
-  return left.dtype == right.dtype &&
+  return left && right && left.dtype == right.dtype &&
          std::memcmp(left.data, right.data, left.rows * left.columns * size_of(left.dtype)) == 0;
 }
 
@@ -21,7 +21,11 @@ Module Module::operator[](std::string_view child) const {
   return {source_, (name_.empty() ? name_ : name_ + '.') + std::string(child)};
 }
 
-TensorView Module::embedding(int rows, int width) const {
+Matrix Module::embedding(int rows, int width) const {
+  return source_->embedding(name_, rows, width);
+}
+
+TensorView Module::position_embedding(int rows, int width) const {
   return source_->matrix(name_ + ".weight", rows, width);
 }
 
@@ -123,8 +127,8 @@ void read_embedding_and_head(ModelSpec& spec, const Module& embedding, const Mod
   spec.token_embedding = table.embedding(rows, width);
   spec.head = tied && !head.exists() ? Projection{spec.token_embedding} : head.linear(width, rows);
   // As in transformers, a stored head that differs from the embedding outranks the config.
-  if (tied && embedding.exists() && head.exists() && spec.head.weight.floats() &&
-      same_contents(spec.token_embedding, spec.head.weight.floats())) {
+  if (tied && embedding.exists() && head.exists() &&
+      same_contents(spec.token_embedding.floats(), spec.head.weight.floats())) {
     spec.head.weight = spec.token_embedding;
   }
 }

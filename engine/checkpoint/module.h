@@ -27,7 +27,8 @@ class Module {
 
   bool exists() const { return source_->has_module(name_); }
 
-  TensorView embedding(int rows, int width) const;
+  Matrix embedding(int rows, int width) const;
+  TensorView position_embedding(int rows, int width) const;
   Projection linear(int inputs, int outputs, bool has_bias = false) const;
   // Children that share their inputs. Unless `fused` is empty, that one child stacks them all.
   std::vector<Projection> linears(const std::vector<Part>& parts, std::string_view fused,

@@ -43,6 +43,11 @@ class TensorSource {
     return {};
   }
 
+  // The weight of a token embedding, which may be quantised.
+  virtual Matrix embedding(const std::string& module, int rows, int columns) {
+    return matrix(module + ".weight", rows, columns);
+  }
+
   TensorView derive(const TensorView& stored, int64_t size, float offset, float factor);
   // How `view` was made, or null if it is not from `derive`.
   const Derived* derivation_of(const TensorView& view) const;

@@ -52,7 +52,7 @@ double bytes_per_step(const Deployment& deployment, const Arguments& arguments, 
         return 2 * seen * batch * attention.shape.kv_heads * attention.shape.head_size * cache_bits;
       },
       [&](const Embed& embed) {
-        const auto width = static_cast<int>(embed.tokens.columns);
+        const int width = embed.tokens.columns();
         return bits_per_weight(embed.encoding.format, width, float_bits) * width * batch;
       },
       [&](const Recurrence& recurrence) {

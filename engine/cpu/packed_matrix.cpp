@@ -112,7 +112,8 @@ void visit_codes(const PackedMatrix& matrix, int row, const Visitor& visit) {
 template <class Visitor>
 void for_each_code(const PackedMatrix& matrix, int row, const Visitor& visit) {
   with_quant_type(matrix.format.type, [&]<QuantType kType>() {
-    if constexpr (kType != QuantType::kNone) visit_codes<kType>(matrix, row, visit);
+    if constexpr (kType != QuantType::kNone && traits_of(kType).scales == ScaleKind::kGroup)
+      visit_codes<kType>(matrix, row, visit);
   });
 }
 

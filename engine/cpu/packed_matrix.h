@@ -71,6 +71,7 @@ inline constexpr int kMaxWordColumns = 8;
 constexpr bool lies_in_words(QuantType type) {
   switch (traits_of(type).kind) {
     case CodeKind::kInteger:
+    case CodeKind::kE2m1:
       return true;
     case CodeKind::kNone:
     case CodeKind::kE4m3:

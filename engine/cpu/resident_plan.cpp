@@ -74,7 +74,7 @@ class Loader {
     return packed;
   }
 
-  PackedMatrix table(const TensorView& source, const Encoding& encoding = {}) {
+  PackedMatrix table(const Matrix& source, const Encoding& encoding = {}) {
     const Projection only{source};
     return matrix({{&only, 1}}, encoding);
   }

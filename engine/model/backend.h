@@ -83,6 +83,9 @@ class Device {
   // Whether load() takes a plan in which prompt rows quantise their inputs.
   virtual bool quantizes_inputs() const { return true; }
 
+  // Whether load() takes such matrices. The recipe dequantises any others.
+  virtual bool holds(WeightFormat /*format*/, bool /*of_experts*/) const { return true; }
+
   // The multiply-adds that prompts may add to a step in which other requests decode. These take an
   // H100 about 37 ms in 16 bits.
   virtual double prompt_work_per_step() const { return 11e12; }

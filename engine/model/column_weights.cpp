@@ -62,13 +62,14 @@ void weigh_head(Plan& plan) {
 }
 
 // Over an even sample of the rows.
-Vector column_variances(const TensorView& table) {
-  constexpr int64_t kSamples = 2048;
-  Vector sums(table.columns);
-  Vector squares(table.columns);
+Vector column_variances(const Matrix& table) {
+  constexpr int kSamples = 2048;
+  Vector values(table.columns());
+  Vector sums(values.size());
+  Vector squares(values.size());
   float count = 0;
-  for (int64_t row = 0; row < table.rows; row += ceil_div(table.rows, kSamples), ++count) {
-    const Vector values = read_vector(table.slice_rows(row, 1));
+  for (int row = 0; row < table.rows(); row += ceil_div(table.rows(), kSamples), ++count) {
+    table.slice_rows(row, 1).read_floats(values.data());
     for (size_t i = 0; i < values.size(); ++i)
       sums[i] += values[i], squares[i] += values[i] * values[i];
   }

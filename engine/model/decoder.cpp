@@ -18,13 +18,12 @@ class PlanBuilder {
                                        .positions = spec_.position_embedding,
                                        .scale = spec_.embedding_scale});
     for (const LayerSpec& layer : spec_.layers) add_layer(layer);
-    const ValueId logits =
-        add_linear({.name = "head",
-                    .input = residual_,
-                    .prologue = spec_.final_norm,
-                    .parts = {spec_.head},
-                    .tied = spec_.head.weight.floats().data == spec_.token_embedding.data},
-                   kFloat32);
+    const ValueId logits = add_linear({.name = "head",
+                                       .input = residual_,
+                                       .prologue = spec_.final_norm,
+                                       .parts = {spec_.head},
+                                       .tied = spec_.head.weight.same_view(spec_.token_embedding)},
+                                      kFloat32);
     plan_.stages.emplace_back(Sample{logits, spec_.logit_cap});
     plan_.outputs = {logits};
     return std::move(plan_);
@@ -60,7 +59,7 @@ class PlanBuilder {
   }
 
   ValueId add_embed(Embed stage) {
-    stage.output = plan_.add_value(static_cast<int>(stage.tokens.columns), kFloat32);
+    stage.output = plan_.add_value(stage.tokens.columns(), kFloat32);
     return std::get<Embed>(plan_.stages.emplace_back(std::move(stage))).output;
   }
 

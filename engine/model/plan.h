@@ -17,7 +17,7 @@ namespace warpfuse {
 
 // output = scale × tokens[token] + positions[position]
 struct Embed {
-  TensorView tokens;
+  Matrix tokens;
   TensorView positions;  // optional
   Encoding encoding;     // of `tokens`, whose column scales a lookup divides out again
   ValueId output = 0;

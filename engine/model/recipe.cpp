@@ -14,7 +14,8 @@ namespace {
 // From this hidden size on, INT4 takes groups of 128.
 constexpr int kWideModel = 4096;
 
-Encoding stored_encoding(const Matrix& matrix) {
+Encoding stored_encoding(const WeightRecipe& recipe, const Matrix& matrix, bool of_experts) {
+  if (recipe.device != nullptr && !recipe.device->holds(matrix.format(), of_experts)) return {};
   return {matrix.format(), {matrix.input_order().begin(), matrix.input_order().end()}};
 }
 
@@ -48,7 +49,7 @@ class LayerEncoder {
     }
     if (counts.size() > 1) split_linear(plan_, index, counts);
     for_each_linear(std::span(plan_.stages).subspan(index, counts.size()), [&](Linear& linear) {
-      linear.encoding = encoding_of(linear.parts.front());
+      linear.encoding = encoding_of(linear.parts.front(), linear.experts.has_value());
       for (const Projection& part : linear.parts) {
         linear.encoding.format.per_channel &= encoding_of(part).format.per_channel;
       }
@@ -56,9 +57,9 @@ class LayerEncoder {
   }
 
  private:
-  Encoding encoding_of(const Projection& part) const {
+  Encoding encoding_of(const Projection& part, bool of_experts = false) const {
     if (recipe_.type == QuantType::kNone) return {};
-    if (!part.quantizable) return stored_encoding(part.weight);
+    if (!part.quantizable) return stored_encoding(recipe_, part.weight, of_experts);
     const WeightFormat format = part.weight.format();
     if (type_ != QuantType::kNone && type_ == recipe_.prefill_type) {
       if (!takes_inputs_in(type_, format)) return {per_channel(type_)};
@@ -66,7 +67,7 @@ class LayerEncoder {
       const int usual = default_group_size(type_, plan_.dimensions.hidden_size);
       return {.format = {type_, recipe_.group_size.value_or(usual)}};
     }
-    return stored_encoding(part.weight);
+    return stored_encoding(recipe_, part.weight, of_experts);
   }
 
   bool may_quantize_inputs(const Projection& part) const {
@@ -93,22 +94,24 @@ class LayerEncoder {
   const QuantType type_;
 };
 
+// Of an embedding or the head, so that tied ones agree. The head runs alone after a prompt, with no
+// step ahead of it that could gather its inputs.
+Encoding table_encoding(const WeightRecipe& recipe, const Matrix& table) {
+  if (recipe.type == QuantType::kNone) return {};
+  Encoding stored = stored_encoding(recipe, table, /*of_experts=*/false);
+  if (stored.format.quantized() && stored.input_order.empty()) return stored;
+  return {recipe.type ? WeightFormat{QuantType::kInt8, 64} : WeightFormat{}};
+}
+
 void choose_encodings(const WeightRecipe& recipe, Plan& plan) {
   const LayerEncoder encoder(recipe, plan);
   for (size_t index = plan.head_stage(); index-- > 0;) {
     if (std::holds_alternative<Linear>(plan.stages[index])) encoder.encode(index);
   }
-  if (recipe.type == QuantType::kNone) return;
-
-  // The head runs alone after a prompt, with no step ahead of it that could gather its inputs.
-  Linear& head = plan.head();
-  const Matrix& head_weights = head.parts.front().weight;
-  if (head_weights.input_order().empty()) head.encoding = stored_encoding(head_weights);
-  if (!recipe.type) return;
-  constexpr WeightFormat kHeadFormat{QuantType::kInt8, 64};
-  if (!head.encoding.format.quantized()) head.encoding = {kHeadFormat};
+  plan.head().encoding = table_encoding(recipe, plan.head().parts.front().weight);
   for (Stage& stage : plan.stages) {
-    if (auto* embed = std::get_if<Embed>(&stage)) embed->encoding = {kHeadFormat};
+    if (auto* embed = std::get_if<Embed>(&stage))
+      embed->encoding = table_encoding(recipe, embed->tokens);
   }
 }
 
@@ -188,7 +191,9 @@ QuantType prefill_type(const Plan& plan) {
 
 double bits_per_weight(WeightFormat format, int columns, int float_bits) {
   if (!format.quantized()) return float_bits;
-  return bits_of(format.type) + 8.0 * sizeof(GroupScale) * format.groups(columns) / columns;
+  const QuantTraits traits = traits_of(format.type);
+  const int bytes = format.groups(columns) * traits.group_scale_bytes() + format.subscales(columns);
+  return traits.bits + 8.0 * bytes / columns;
 }
 
 double bits_per_layer_weight(const Plan& plan, int float_bits) {

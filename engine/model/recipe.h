@@ -3,20 +3,24 @@
 
 #include <optional>
 
+#include "model/backend.h"
 #include "model/plan.h"
 
 namespace warpfuse {
 
 struct WeightRecipe {
   // Of the layers. Matrices that are stored in this type stay as they are, and so do all layers if
-  // most are. Parts that are not quantizable stay too. The embeddings and an unquantised head
-  // become INT8. kNone dequantises every matrix, and unset keeps every one as it is stored.
+  // most are. Parts that are not quantizable stay too. Embeddings and a head that are not
+  // quantised become INT8. kNone dequantises every matrix, and unset keeps every one as it is
+  // stored.
   std::optional<QuantType> type;
   std::optional<int> group_size;  // of layers that are quantised here: 32, 64 or 128
   // What prompt rows quantise their inputs to in the layers: kFp8, kInt8 or kNone. Unset, whatever
   // the checkpoint declares. If the layers have this type too, all of their matrices that cannot
   // take such inputs are quantised per channel. Otherwise those get a second copy.
   std::optional<QuantType> prefill_type = QuantType::kNone;
+  // If set, stored codes are kept only in the formats that it holds.
+  const Device* device = nullptr;
 };
 
 // Sets the encodings of a plan that make_plan() gave, and splits each Linear whose parts cannot

@@ -157,7 +157,7 @@ struct LinearAttention {
 //   e = embedding_scale × embedding[token] + norm(projection(the first layer's input))
 //   x += output_norm(output(act(gate(x)) × e))
 struct LayerInput {
-  TensorView embedding;  // [vocab_size, width]
+  Matrix embedding;  // [vocab_size, width]
   float embedding_scale = 1;
   Projection projection;
   Norm norm;
@@ -230,7 +230,7 @@ struct LayerSpec {
 struct ModelSpec {
   Dimensions dimensions;
   DType stored_dtype = DType::kF32;  // of the layers' matrices, or else of the embedding
-  TensorView token_embedding;        // [vocab_size, hidden_size]
+  Matrix token_embedding;            // [vocab_size, hidden_size]
   TensorView position_embedding;     // optional, [max_positions, hidden_size]
   std::vector<Rope> ropes;
   std::vector<LayerSpec> layers;

@@ -1,6 +1,9 @@
 #include "quant/matrix.h"
 
+#include <algorithm>
 #include <cstring>
+
+#include "quant/coded_rows.h"
 
 namespace warpfuse {
 namespace {
@@ -54,11 +57,9 @@ class GatheredCodes final : public StoredCodes {
       : StoredCodes(std::move(header)), source_(std::move(source)), rows_(std::move(rows)) {}
 
   void read(int first_row, int count, CodedRows to) const override {
-    const int columns = header().columns;
-    const int groups = header().format.groups(columns);
     for_each_run(source_, std::span(rows_).subspan(first_row, count),
                  [&](const Matrix& run, size_t done) {
-                   run.read_codes({to.codes + done * columns, to.scales + done * groups});
+                   run.read_codes(to.from(done, header().format, header().columns));
                  });
   }
 
@@ -91,6 +92,21 @@ Matrix Matrix::slice_rows(int first, int count) const {
   return slice;
 }
 
+Matrix Matrix::slice_columns(int first, int count) const {
+  if (floats_) return floats_.slice_columns(first, count);
+  if (const auto slice = codes_ ? codes_->slice_columns(first, count) : nullptr) {
+    return Matrix(slice).slice_rows(first_row_, rows_);
+  }
+  auto read = [source = *this, first, count](int first_row, int rows, float* to) {
+    std::vector<float> whole(source.columns());
+    for (int row = first_row; row < first_row + rows; ++row) {
+      source.slice_rows(row, 1).read_floats(whole.data());
+      to = std::copy_n(whole.begin() + first, count, to);
+    }
+  };
+  return Matrix(ComputedRows{rows_, count, dtype(), std::move(read)});
+}
+
 Matrix Matrix::gather_rows(std::vector<int32_t> rows) const {
   const auto size = static_cast<int>(rows.size());
   if (codes_) {
@@ -104,6 +120,11 @@ Matrix Matrix::gather_rows(std::vector<int32_t> rows) const {
         [&](const Matrix& run, size_t done) { run.read_floats(to + done * run.columns()); });
   };
   return Matrix(ComputedRows{size, columns(), dtype(), std::move(read)});
+}
+
+bool Matrix::same_view(const Matrix& other) const {
+  return floats_.data == other.floats_.data && codes_ == other.codes_ &&
+         computed_ == other.computed_ && first_row_ == other.first_row_ && rows_ == other.rows_;
 }
 
 DType Matrix::dtype() const { return computed_ ? computed_->dtype : floats_.dtype; }
@@ -125,16 +146,13 @@ void Matrix::read_floats(float* to) const {
   if (computed_) return computed_->read(first_row_, rows_, to);
   if (!codes_) return widen_all(floats_, to);
   const auto& [all_rows, columns, format, order, inputs] = codes_->header();
-  const size_t groups = format.groups(columns);
-  std::vector<uint8_t> codes(static_cast<size_t>(rows_) * columns);
-  std::vector<GroupScale> scales(rows_ * groups);
-  read_codes({codes.data(), scales.data()});
-  for (size_t row = 0; row < static_cast<size_t>(rows_); ++row) {
-    for (int column = 0; column < columns; ++column) {
-      to[row * columns + (order.empty() ? column : order[column])] =
-          weight_of(format.type, codes[row * columns + column],
-                    scales[row * groups + column / format.group_size]);
-    }
+  CodedBuffer coded(format, rows_, columns);
+  read_codes(coded.rows());
+  std::vector<float> sorted(order.size());
+  for (int row = 0; row < rows_; ++row, to += columns) {
+    dequantize(format, coded.rows().from(row, format, columns), columns,
+               order.empty() ? to : sorted.data());
+    for (size_t column = 0; column < order.size(); ++column) to[order[column]] = sorted[column];
   }
 }
 

@@ -34,6 +34,11 @@ class StoredCodes {
   // Quickest for many rows at once. Throws ModelError for a code or a scale that is not finite.
   virtual void read(int first_row, int count, CodedRows to) const = 0;
 
+  // Some columns of every row, or null if this layout cannot give those as codes.
+  virtual std::shared_ptr<const StoredCodes> slice_columns(int /*first*/, int /*count*/) const {
+    return nullptr;
+  }
+
  protected:
   void mark_per_channel() { header_.format.per_channel = true; }
 
@@ -62,8 +67,12 @@ class Matrix {
   int rows() const { return rows_; }
   int columns() const;
   Matrix slice_rows(int first, int count) const;
+  Matrix slice_columns(int first, int count) const;  // with the same codes, if the layout allows
   // Row i of the result is row rows[i] of this one, with the same codes if it has any.
   Matrix gather_rows(std::vector<int32_t> rows) const;
+
+  // Whether both are views of the same rows of one tensor. No weights are compared.
+  bool same_view(const Matrix& other) const;
 
   const TensorView& floats() const { return floats_; }  // empty for codes and computed rows
   DType dtype() const;                                  // only if format() is not quantised

@@ -115,6 +115,7 @@ class GroupQuantizer {
       case CodeKind::kInteger:  // with few levels, clipping the range pays
         return traits_.bits < 8 ? fit_with_clipping(above, below)
                                 : align_outliers((above + below) / top_code(), below);
+      case CodeKind::kE2m1:
       case CodeKind::kNone:
         break;
     }

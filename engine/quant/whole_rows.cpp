@@ -40,16 +40,8 @@ float largest_magnitude(std::span<const float> row) {
 
 GroupScale quantize_weights(QuantType type, std::span<const float> row, float largest,
                             uint8_t* to) {
-  switch (type) {
-    case QuantType::kInt8:
-    case QuantType::kFp8:
-      return quantize_to_8_bits({type}, row, largest, to);
-    case QuantType::kInt4:
-      return quantize_to_int4(row, largest, to);
-    case QuantType::kNone:
-      break;
-  }
-  __builtin_unreachable();
+  return type == QuantType::kInt4 ? quantize_to_int4(row, largest, to)
+                                  : quantize_to_8_bits({type}, row, largest, to);
 }
 
 void round_inputs(RowQuantizer quantizer, std::span<float> row) {

@@ -11,6 +11,7 @@ namespace warpfuse {
 float largest_magnitude(std::span<const float> row);
 
 // Gives the codes of one output's weights, and returns their scale, which reaches to `largest`.
+// The type is one of kQuantTypes.
 GroupScale quantize_weights(QuantType type, std::span<const float> row, float largest, uint8_t* to);
 
 // Replaces each input of a prompt row by its level times the row's scale.

@@ -138,7 +138,8 @@ WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored,
   if (options.precision == "auto") {
     // Weights in the prompts' type spare a second copy.
     return {.type = stored.quantized() ? std::nullopt : quant_type_named(options.prefill),
-            .prefill_type = prefill};
+            .prefill_type = prefill,
+            .device = &device};
   }
   const QuantType type = quant_type_named(options.precision).value_or(QuantType::kNone);
   if (type == stored.type && options.group_size && options.group_size != stored.group_size) {
@@ -146,7 +147,7 @@ WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored,
                            "already ", name_of(type), " in groups of ", stored.group_size,
                            "; leave it unset, or load the unquantised model");
   }
-  return {type, options.group_size, prefill};
+  return {type, options.group_size, prefill, &device};
 }
 
 DType choose_dtype(const EngineOptions& options, const ModelSpec& spec, bool quantized,

@@ -60,8 +60,8 @@ ModelSpec model_with_exact_cache(int head_size, int window) {
   for (int column = 0; column < size.hidden_size; ++column) {
     set_element(norm.gain, 0, column, 1);
     for (int token = 0; token < size.vocab_size; ++token) {
-      const float sign = std::copysign(1.0F, spec.token_embedding.at(token, column));
-      set_element(spec.token_embedding, token, column, sign);
+      const float sign = std::copysign(1.0F, spec.token_embedding.floats().at(token, column));
+      set_element(spec.token_embedding.floats(), token, column, sign);
     }
   }
   scale_value(spec, 0, 0x1p9F);

@@ -89,7 +89,7 @@ TEST_P(Load, GrowingUnderAStepInFlightKeepsWhatWasWritten) {
 // Another sequence takes the released pages, and fills them with NaN.
 TEST_P(Load, PagesOutOfTheWindowAreNeverRead) {
   const ModelSpec spec = random_model({.windows = {40, kPageTokens + 1}});
-  set_element(spec.token_embedding, 0, 3, NAN);
+  set_element(spec.token_embedding.floats(), 0, 3, NAN);
   const auto run = [&](bool spoil) {
     Driver driver = load(spec);
     for (const int slot : {0, 1}) driver.open(slot);

@@ -212,7 +212,7 @@ class StatePool : public ModelTest {
 
 TEST_P(StatePool, ReusedPagesMayHoldNan) {
   const ModelSpec spec = random_model(recipe_of(GetParam().model));
-  set_element(spec.token_embedding, 0, 3, NAN);
+  set_element(spec.token_embedding.floats(), 0, 3, NAN);
   Driver driver = load(spec);
   const Answers fresh = converse(driver);
   for (const int slot : {0, 1, 2}) driver.open(slot);
@@ -228,7 +228,7 @@ TEST_P(StatePool, ReusedPagesMayHoldNan) {
 
 TEST_P(StatePool, NanStaysInItsSequence) {
   const ModelSpec spec = random_model(recipe_of(GetParam().model));
-  set_element(spec.token_embedding, 0, 3, NAN);
+  set_element(spec.token_embedding.floats(), 0, 3, NAN);
   Driver driver = load(spec);
   const auto run = [&](int32_t neighbours) {
     for (const int slot : {0, 1, 2}) driver.open(slot);

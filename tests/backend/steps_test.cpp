@@ -17,7 +17,7 @@ constexpr int32_t kSpoiltToken = 0;
 // Untied, so that only the sequences that hold kSpoiltToken are harmed.
 ModelSpec spoilt_model(const Recipe& recipe = {.windows = {0, 40}}) {
   ModelSpec spec = random_model(recipe);
-  set_element(spec.token_embedding, kSpoiltToken, 3, kNan);
+  set_element(spec.token_embedding.floats(), kSpoiltToken, 3, kNan);
   return spec;
 }
 

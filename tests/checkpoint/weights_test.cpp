@@ -267,7 +267,7 @@ TEST_F(Folder, TheStoredTypeIsThatOfTheMatrices) {
 
 // Every tensor once, so without a tied head.
 std::vector<TensorView> tensors_of(const ModelSpec& spec) {
-  std::vector<TensorView> views = {spec.token_embedding, spec.position_embedding,
+  std::vector<TensorView> views = {spec.token_embedding.floats(), spec.position_embedding,
                                    spec.final_norm.gain, spec.final_norm.bias};
   if (!make_plan(spec).head().tied) views.push_back(spec.head.weight.floats());
   const auto add_gains = [&](const auto&... norms) {
@@ -288,7 +288,7 @@ std::vector<TensorView> tensors_of(const ModelSpec& spec) {
       add_weights(linear->channels, linear->z, linear->b, linear->a);
     }
     if (const auto& input = layer.input) {
-      views.push_back(input->embedding);
+      views.push_back(input->embedding.floats());
       add_weights(input->projection, input->gate, input->output);
       add_gains(input->output_norm);
       if (&layer == &spec.layers.front()) add_gains(input->norm);

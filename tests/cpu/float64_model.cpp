@@ -11,11 +11,10 @@ namespace {
 using Vector = std::vector<double>;
 using Heads = std::vector<Vector>;
 
-Vector row_of(const TensorView& tensor, int64_t row) {
-  Vector values(tensor.columns);
-  for (int64_t column = 0; column < tensor.columns; ++column)
-    values[column] = tensor.at(row, column);
-  return values;
+Vector row_of(const Matrix& matrix, int row) {
+  std::vector<float> values(matrix.columns());
+  matrix.slice_rows(row, 1).read_floats(values.data());
+  return {values.begin(), values.end()};
 }
 
 double dot(const Vector& x, const Vector& y) {

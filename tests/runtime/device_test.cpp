@@ -109,7 +109,7 @@ TEST_P(OnDevice, GenerationAgreesWithLogitsAndScoresOnBothPaths) {
 
 TEST_P(OnDevice, PagesThatHeldNanServeTheNextRequest) {
   const ModelSpec spec = small_model();
-  test::set_element(spec.token_embedding, 7, 0, NAN);
+  test::set_element(spec.token_embedding.floats(), 7, 0, NAN);
   Engine engine = load({.kv_cache_tokens = kPageTokens}, spec);
   const SamplingParams params{.max_tokens = 8, .logit_bias = {{7, -INFINITY}}, .logprobs = 0};
   const Completion before = engine.complete(TokenIds{1, 2}, params);

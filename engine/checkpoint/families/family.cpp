@@ -83,7 +83,7 @@ DType stored_dtype(const ModelSpec& spec) {
       common = floats.dtype;
     }
   }
-  return common.value_or(spec.token_embedding.dtype);
+  return common.value_or(spec.token_embedding.dtype());
 }
 
 }  // namespace

@@ -54,7 +54,7 @@ void add_layer_inputs(ModelSpec& spec, const GemmaReader& reader) {
   }
   const Module& body = reader.body;
   const int all = size * reader.layers;
-  const TensorView table = body["embed_tokens_per_layer"].embedding(read_size(rows), all);
+  const Matrix table = body["embed_tokens_per_layer"].embedding(read_size(rows), all);
   Projection projection = body["per_layer_model_projection"].linear(reader.width, all);
   projection.quantizable = false;
   Norm norm = reader.read_norm(body["per_layer_projection_norm"], size);

@@ -44,7 +44,7 @@ ModelSpec read_gpt2(const ModelConfig& config, const Module& root) {
   const Module body = root["h"].exists() ? root : root["transformer"];
   read_embedding_and_head(spec, body["wte"], root["lm_head"],
                           config["tie_word_embeddings"].value_or(true));
-  spec.position_embedding = body["wpe"].embedding(spec.dimensions.max_positions, width);
+  spec.position_embedding = body["wpe"].position_embedding(spec.dimensions.max_positions, width);
   for (int index = 0; index < layers; ++index) {
     const Module layer = body["h"][index];
     const Projection fused = layer["attn.c_attn"].conv1d(width, 3 * width);

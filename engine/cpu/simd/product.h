@@ -21,8 +21,7 @@ inline void with_method(const Product& product, const Visitor& visit) {
       });
     } else if constexpr (kKind == CodeKind::kE4m3) {
       visit.template operator()<FloatMethod<Fp8Weights>>();
-    } else {
-      static_assert(kKind == CodeKind::kInteger);
+    } else if constexpr (traits_of(kType).scales == ScaleKind::kGroup) {
       if (product.quantizer.type == QuantType::kInt8) {
         if constexpr (!std::is_void_v<Quads>) {
           if (matrix.columns <= kMaxQuadColumns)

@@ -1,0 +1,30 @@
+// Quantised rows in memory of their own, and the weights that they stand for.
+#pragma once
+
+#include <vector>
+
+#include "quant/format.h"
+
+namespace warpfuse {
+
+// Starts out as zeros.
+class CodedBuffer {
+ public:
+  CodedBuffer(WeightFormat format, size_t rows, int columns)
+      : codes_(rows * columns),
+        scales_(rows * format.groups(columns)),
+        subscales_(rows * format.subscales(columns)) {}
+
+  CodedRows rows() { return {codes_.data(), scales_.data(), subscales_.data()}; }
+  bool operator==(const CodedBuffer&) const = default;
+
+ private:
+  std::vector<uint8_t> codes_;
+  std::vector<GroupScale> scales_;
+  std::vector<uint8_t> subscales_;
+};
+
+// Gives the weights of one row, in any quantised format.
+void dequantize(WeightFormat format, CodedRows row, int columns, float* to);
+
+}  // namespace warpfuse
