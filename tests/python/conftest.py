@@ -11,6 +11,7 @@ import shutil
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+pytest.register_assert_rewrite("replies")
 
 # PyTorch's and BLAS's threads spin while they wait, so pytest-xdist's workers share the cores out.
 if workers := os.getenv("PYTEST_XDIST_WORKER_COUNT"):
@@ -92,6 +93,19 @@ def quick_chat_folder(tmp_path_factory, smollm2_folder):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(smollm2_folder / name, folder / name)
     return folder
+
+
+@pytest.fixture(scope="session")
+def format_engines(tmp_path_factory):
+    """A tiny chat model for each format of reply, to which all tokens are equally likely."""
+    from scripted_chat import FAMILIES, save_scripted_chat
+    from warpfuse import InferenceEngine
+
+    folders = {x: save_scripted_chat(tmp_path_factory.mktemp("family"), x) for x in FAMILIES}
+    loaded = {name: InferenceEngine(x, device="cpu", threads=1) for name, x in folders.items()}
+    yield loaded
+    for engine in loaded.values():
+        engine.close()
 
 
 @pytest.fixture(scope="session")
