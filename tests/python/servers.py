@@ -55,14 +55,18 @@ class Server:
             for sample in family.samples
         }
 
-    def wait_for(self, **wanted):
+    def wait_until(self, holds):
         deadline = time.monotonic() + 60
-        while not wanted.items() <= (metrics := self.metrics()).items():
+        while not holds(metrics := self.metrics()):
             assert time.monotonic() < deadline, metrics
             time.sleep(0.01)
         return metrics
 
+    def wait_for(self, **wanted):
+        return self.wait_until(lambda metrics: wanted.items() <= metrics.items())
+
     def wait_until_idle(self):
+        """A request whose client has left may be counted only later."""
         return self.wait_for(requests_running=0, requests_waiting=0, kv_cache_tokens_used=0)
 
 

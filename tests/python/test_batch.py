@@ -148,7 +148,10 @@ def test_a_device_that_fails_ends_the_run_and_blames_no_line(batch, out, monkeyp
     assert (batch(request("a"), request("b")), records(out)) == (1, [])
 
 
-def test_an_interrupted_run_has_a_bar_and_keeps_what_it_finished(quick_chat_folder, tmp_path, out):
+def test_an_interrupted_run_has_a_bar_and_keeps_what_it_finished(
+    quick_chat_folder, tmp_path, out, monkeypatch
+):
+    monkeypatch.setenv("TQDM_MININTERVAL", "0")  # or results that come quickly are not drawn
     lines = [
         request(str(size), "/v1/completions", prompt="a", max_tokens=size, ignore_eos=True)
         for size in (30_000, *range(1, 200, 20))

@@ -166,20 +166,27 @@ def test_without_reasoning_stop_strings_act_as_in_a_plain_completion(scripted):
         engine.chat(QUESTION, stop="")
 
 
-def test_a_stop_string_frees_its_request_while_a_list_waits_for_another(tmp_path):
-    with InferenceEngine(save_scripted_chat(tmp_path, "hermes"), threads=1) as engine:
-        second = engine.chat_stream(QUESTION, stop="a", logit_bias={engine.tokenize("a")[0]: 100})
-        first = Mock(done=False)
-        first._reader.request.wait_for_end = lambda _: second._request.wait_for_end(0.01)
-        _, reply = wait_for_all([first, second], max_batch=2, progress=False)
-        assert (len(reply.token_ids), reply.finish_reason) == (1, "stop")
-        assert second._request.completion()["finish_reason"] == "cancelled"
+@pytest.fixture
+def endless(quick_chat_folder):
+    """It may reason, and would take minutes to fill its context."""
+    template = FAMILIES["hermes"].template
+    with InferenceEngine(quick_chat_folder, chat_template=template, threads=1) as engine:
+        yield engine
 
 
-def test_a_reply_with_stop_strings_that_close_cuts_short_is_an_error(tmp_path):
-    with InferenceEngine(save_scripted_chat(tmp_path, "hermes"), threads=1) as engine:
-        stream = engine.chat_stream(QUESTION, stop="never", ignore_eos=True)
-        next(stream.events())
+def test_a_stop_string_frees_its_request_while_a_list_waits_for_another(endless):
+    second = endless.chat_stream(QUESTION, stop="a", logit_bias={endless.tokenize("a")[0]: 100})
+    first = Mock(done=False)
+    first._reader.request.wait_for_end = lambda _: second._request.wait_for_end(0.01)
+    _, reply = wait_for_all([first, second], max_batch=2, progress=False)
+    assert (len(reply.token_ids), reply.finish_reason) == (1, "stop")
+    assert second._request.completion()["finish_reason"] == "cancelled"
+
+
+def test_a_reply_with_stop_strings_that_close_cuts_short_is_an_error(endless):
+    stream = endless.chat_stream(QUESTION, stop="never", logit_bias={endless.tokenize("a")[0]: 100})
+    next(stream.events())
+    endless.close()
     assert stream.done
     for read in (list, lambda stream: stream.completion):
         with pytest.raises(Error, match="closed"):

@@ -228,10 +228,22 @@ def test_a_long_prompt_is_refused_in_words_that_agents_know_but_can_be_counted(a
 )
 def test_a_request_that_waits_is_pinged(quick_chat_folder, monkeypatch, path, body, event):
     monkeypatch.setattr(answer, "_PING_SECONDS", 0)
-    with InferenceEngine(quick_chat_folder, device="cpu") as engine:
-        app = create_app(engine, ServerSettings(**SETTINGS))
-        reply = call_app(app, "POST", f"/v1/{path}", json=body | {"max_tokens": 1})
-    assert reply.text.count(f"event: {event}\n") > 1
+    ping, sent = f"event: {event}\n", []
+
+    async def app_that_makes_room_after_two_pings(scope, receive, send):
+        async def watch(message):
+            sent.append(message.get("body", b"").decode())
+            if "".join(sent).count(ping) > 1:
+                ahead.cancel()
+            await send(message)
+
+        await create_app(engine, ServerSettings(**SETTINGS))(scope, receive, watch)
+
+    with InferenceEngine(quick_chat_folder, device="cpu", max_batch=1) as engine:
+        ahead = engine.stream([1], max_tokens=30_000, ignore_eos=True)
+        body = body | {"max_tokens": 1}
+        reply = call_app(app_that_makes_room_after_two_pings, "POST", f"/v1/{path}", json=body)
+    assert reply.text.count(ping) > 1
 
 
 def test_tokenize_and_detokenize_take_vllms_and_llama_cpps_names(engine, app):

@@ -267,7 +267,10 @@ def test_a_stream_keeps_its_engine_alive(gpt2_folder, device):
 
 
 def test_closing_fails_unfinished_requests_and_refuses_new_ones(gpt2_folder, device):
-    with ThreadPoolExecutor(1) as pool, InferenceEngine(gpt2_folder, device=device) as engine:
+    with (
+        ThreadPoolExecutor(1) as pool,
+        InferenceEngine(gpt2_folder, device=device, max_batch=1) as engine,
+    ):
         finished = engine.stream(PROMPT, max_tokens=1)
         assert finished.completion.finish_reason == "length"
         stream = engine.stream(PROMPT, **ENDLESS)

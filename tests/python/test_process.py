@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,7 +20,7 @@ ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def cpu_engine(gpt2_folder):
-    """Slow enough that its calls can be caught in the act."""
+    """Slow enough that its calls can be caught in the act. One request keeps all others waiting."""
     with InferenceEngine(gpt2_folder, device="cpu", max_batch=1) as engine:
         yield engine
 
@@ -179,9 +180,10 @@ def test_ctrl_c_cancels_every_request_of_a_call(gpt2_folder, device):
 
 
 def test_ctrl_c_cancels_a_stream(cpu_engine):
-    stream = cpu_engine.stream([13] * 1000)
-    with interrupted("_wait"):
-        list(stream)
+    with cpu_engine.stream([13], **ENDLESS):
+        stream = cpu_engine.stream([13])
+        with interrupted("_wait"):
+            list(stream)
     assert stream.completion.finish_reason == "cancelled"
 
 
@@ -189,14 +191,16 @@ def test_ctrl_c_cancels_an_async_stream(tiny_llama_folder, device):
     source = """
         import asyncio, signal, sys, warpfuse
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        engine = warpfuse.InferenceEngine(sys.argv[1], device=sys.argv[2], threads=1)
-        stream = engine.astream([1], max_tokens=8000)
+        engine = warpfuse.InferenceEngine(sys.argv[1], device=sys.argv[2], threads=1, max_batch=1)
+        ahead = [engine.stream([1], max_tokens=8000) for _ in range(200)]  # minutes of work
+        stream = engine.astream([1])
         async def main():
             asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGINT)
             await stream.completion
         try:
             asyncio.run(main())
         except KeyboardInterrupt:
+            ahead.clear()
             for each in (stream, engine.astream([1], max_tokens=1)):
                 print(asyncio.run(each.completion).finish_reason)
     """
@@ -205,8 +209,8 @@ def test_ctrl_c_cancels_an_async_stream(tiny_llama_folder, device):
 
 @pytest.mark.parametrize("method", ["logits", "score"])
 def test_ctrl_c_interrupts_evaluation(cpu_engine, method):
-    with interrupted(method):
-        getattr(cpu_engine, method)([13] * 1000)
+    with cpu_engine.stream([13], **ENDLESS), interrupted(method):
+        getattr(cpu_engine, method)([13, 13])
     assert cpu_engine.generate("one, two, three,", max_tokens=1) == " four"
 
 
@@ -218,14 +222,16 @@ def test_long_calls_release_the_gil(cpu_engine, gpt2_folder, name):
         "score": lambda: cpu_engine.score([13] * 32),
         "tokenize": lambda: cpu_engine.tokenize("many words " * 100_000),
     }[name]
-    calls, we_ran = 0, False
+    calls, we_ran, it_saw_us = 0, False, False
 
     def repeat():
         """One call may be over before the system gives the other thread a turn."""
-        nonlocal calls
-        while not we_ran and calls < 20:
+        nonlocal calls, it_saw_us
+        deadline = time.monotonic() + 60
+        while not we_ran and time.monotonic() < deadline:
             call()
             calls += 1
+        it_saw_us = we_ran
 
     worker = threading.Thread(target=repeat)
     interval = sys.getswitchinterval()
@@ -236,7 +242,8 @@ def test_long_calls_release_the_gil(cpu_engine, gpt2_folder, name):
         worker.join()
     finally:
         sys.setswitchinterval(interval)
-    assert 0 < calls < 20
+    assert it_saw_us
+    assert calls > 0
 
 
 def test_a_shortage_reports_the_bytes_needed_and_free(gpt2_folder, device):

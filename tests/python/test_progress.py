@@ -66,7 +66,7 @@ def test_the_bar_counts_prompts_that_end_out_of_order_and_ctrl_c_erases_it(
         screen,
     ):
         shown = b""
-        while b"/1000" not in shown:
+        while shown.count(b" 3/1000") < 2:  # tqdm erases a bar only once its first draw is over
             shown += screen.read1()
         process.send_signal(signal.SIGINT)
         assert process.wait(timeout=60) == 130
@@ -83,7 +83,8 @@ def test_the_bar_is_erased_at_the_end(engine, no_delay):
     assert ERASED.search(shown)
 
 
-def test_a_quick_call_shows_nothing(engine):
+def test_a_quick_call_shows_nothing(engine, monkeypatch):
+    monkeypatch.setattr("tqdm.std.time", lambda: 0.0)
     with watched() as shown:
         engine.generate([[1], [2]], max_tokens=1)
     assert shown == b""

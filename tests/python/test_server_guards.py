@@ -273,8 +273,7 @@ def test_clients_that_stall_are_dropped_and_those_that_wait_are_not(folder, prel
         assert half_body.recv(12) == b"HTTP/1.1 408"
 
         deaf = open_socket(server, stack, request_bytes(LONG | {"stream": True}))
-        server.wait_for(requests_running=2)
-        server.wait_for(requests_running=1)
+        server.wait_for(requests_running=1, **{"requests_total/cancelled": 1})
         assert b"[DONE]" not in read_to_end(deaf)
 
         idle.request("GET", "/health")
@@ -310,7 +309,7 @@ def test_an_unknown_field_is_logged_once_with_no_escape_code(folder):
 
 
 def test_the_log_has_the_sizes_and_a_line_for_each_request_but_no_text(folder):
-    flags = ("--device", "cpu", "--max-context", 4096, "--kv-cache-tokens", 8192)
+    flags = ("--device", "cpu", "--max-context", 65536, "--kv-cache-tokens", 131072)
     with serving(folder, *flags) as server, ExitStack() as stack:
         server.post("completions", json=BRIEF | {"prompt": "a secret", "n": 2})
         server.post("messages", json={"messages": HELLO, "max_tokens": 1, "stream": True})
@@ -318,11 +317,11 @@ def test_the_log_has_the_sizes_and_a_line_for_each_request_but_no_text(folder):
         server.post("completions", json=BRIEF | server.dead_end() | {"stream": True})
         httpx.get(f"{server.url}/v1/models/secret")
         httpx.get(f"{server.url}/secret")
-        leaving = begin(server, stack, **LONG)
-        server.wait_for(requests_running=1)
+        leaving = begin(server, stack, **LONG, stream=True)
+        assert leaving.getresponse().status == 200  # so it has started
         leaving.close()
         server.wait_for(**{"requests_total/cancelled": 1})
-    assert "context has 4096 tokens, and the KV cache up to 8192" in server.opening
+    assert "context has 65536 tokens, and the KV cache up to 131072" in server.opening
     tokens = (
         r"prompt_tokens={} cached_tokens=0 generated_tokens={} finish={}( first_token=[\d.]+s){}"
     )

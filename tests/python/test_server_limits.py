@@ -157,6 +157,7 @@ def test_a_client_that_leaves_stops_its_work_wherever_it_is(server, route, field
         server.wait_for(requests_waiting=1)
         queued.close()
         server.wait_for(requests_waiting=0, requests_running=1)
+    server.wait_for(**{"requests_total/cancelled": before + 2})
     assert server.wait_until_idle()["requests_total/cancelled"] == before + 2
 
 
@@ -219,15 +220,22 @@ def test_64_streams_of_which_a_fifth_leave_each_get_their_solo_reply(folder, dev
         async with server.client(openai.AsyncOpenAI) as client:
             return await asyncio.gather(*(read(client, x, i % 5 == 0) for i, x in enumerate(jobs)))
 
+    def ended(metrics):
+        return sum(metrics.get(f"requests_total/{reason}", 0) for reason in ("cancelled", "length"))
+
     with serving(folder, "--device", device, "--kv-cache-tokens", 6144) as server:
         texts = asyncio.run(read_all(server))
+        server.wait_until(lambda metrics: ended(metrics) >= 64)
         metrics = server.wait_until_idle()
     assert metrics["requests_total/cancelled"] + metrics["requests_total/length"] == 64
     assert not [name for name in metrics if name.startswith("errors")]
     with InferenceEngine(folder, device=device, prefix_cache=False) as engine:
         for index, (job, text) in enumerate(zip(jobs, texts, strict=True)):
-            enough = min(job["max_tokens"], len(text) + 400)
-            alone = engine.chat(**job | {"max_tokens": enough}).text
+            alone = ""
+            for piece in engine.chat_stream(**job):
+                alone += piece
+                if index % 5 == 0 and len(alone) >= len(text):
+                    break
             assert text == (alone if index % 5 else alone[: len(text)])
 
 
