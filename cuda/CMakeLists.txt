@@ -13,8 +13,10 @@ warpfuse_layer(cuda
     attention/dequantize_cache.cu attention/fp32_attention.cu attention/sm80_attention.cu
     attention/sm90_attention.cu
     common/handles.cpp common/tensor_map.cpp common/trace.cpp
-    decode/decode.cpp decode/few_rows.cu decode/one_row.cu decode/sm80_batch.cu
+    decode/batch_experts.cu decode/decode.cpp decode/few_rows.cu decode/one_row.cu
+    decode/one_row_experts.cu decode/sm80_batch.cu
     decode/sm90_attention.cu decode/sm90_linear.cu decode/sm90_split_k.cu
+    experts/fp32_experts.cu experts/grouped_gemm.cu experts/routing.cu
     gemm/fp32_gemm.cu gemm/sm80_gemm.cu gemm/sm90_gemm.cu gemm/sm90_quantize.cu
     recurrence/recurrent.cu recurrence/sm80_chunked.cu
     runtime/backend.cpp runtime/cuda_device.cpp runtime/decoder.cpp runtime/environment.cpp

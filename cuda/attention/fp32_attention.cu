@@ -36,8 +36,10 @@ __device__ void attend(const Heads& heads, const QueryBlock& work, int row) {
     output.add(decay, weight, tokens,
                [&](int token) { return vector(start + token, KeyOrValue::kValue); });
   }
-  if (lane_index() == 0) heads.store_log_sum_exp(work, row, {maximum * heads.scale_log2(), sum});
-  output.store(heads.template result<float>(work, row), output_factor(sum));
+  const float2 maximum_and_sum = {maximum * heads.scale_log2(), sum};
+  if (lane_index() == 0) heads.store_log_sum_exp(work, row, maximum_and_sum);
+  output.store(heads.template result<float>(work, row),
+               output_factor(heads.denominator(work, maximum_and_sum)));
 }
 
 // The CTAs along y share a block's rows.

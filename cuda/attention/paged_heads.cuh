@@ -56,6 +56,14 @@ struct PagedHeads {
   __device__ __forceinline__ void store_log_sum_exp(const QueryBlock& /*work*/, int /*row*/,
                                                     float2 /*maximum_and_sum*/) const {}
 
+  // Of a row's softmax.
+  __device__ __forceinline__ float denominator(const QueryBlock& work,
+                                               float2 maximum_and_sum) const {
+    const auto [maximum, sum] = maximum_and_sum;
+    return op.sinks == nullptr ? sum
+                               : sum + exp2f(__ldg(op.sinks + work.head * size() / 2) - maximum);
+  }
+
   // An element of a key or value is at `base(...)[index(position, element)]`.
   template <class T>
   __device__ __forceinline__ const T* base(const QueryBlock& work, int position,

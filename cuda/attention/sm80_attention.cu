@@ -94,7 +94,7 @@ __device__ __forceinline__ void attend(const Heads& heads, const QueryBlock& wor
     const float2 maximum_and_sum = tile.maximum_and_sum(half);
     if (own_row(half) >= work.rows) continue;
     if (lane_index() % 4 == 0) heads.store_log_sum_exp(work, own_row(half), maximum_and_sum);
-    const float factor = output_factor(maximum_and_sum.y);
+    const float factor = output_factor(heads.denominator(work, maximum_and_sum));
     T* to = heads.template result<T>(work, own_row(half));
     tile.for_each_output(half, [&](int element, float first, float second) {
       if (work.first_chunk * kBlockColumns + element < heads.size())

@@ -224,7 +224,8 @@ class Sm90Attention {
       const float2 maximum_and_sum = softmax.maximum_and_sum(half);
       if (own_row(half) >= work.rows) continue;
       if (lane_index() % 4 == 0) heads_.store_log_sum_exp(work, own_row(half), maximum_and_sum);
-      const float factor = maximum_and_sum.y == 0 ? 0 : ptx::fast_inverse(maximum_and_sum.y);
+      const float sum = heads_.denominator(work, maximum_and_sum);
+      const float factor = sum == 0 ? 0 : ptx::fast_inverse(sum);
       store_row(heads_.template result<T>(work, own_row(half)),
                 heads_.size() - work.first_chunk * kBlockColumns, outputs, half, factor);
     }

@@ -103,6 +103,11 @@ struct StridedHeads : StridedAttention {
         (maximum_and_sum.x + log2f(maximum_and_sum.y)) * (1 / kLog2E);
   }
 
+  __device__ __forceinline__ float denominator(const QueryBlock& /*work*/,
+                                               float2 maximum_and_sum) const {
+    return maximum_and_sum.y;
+  }
+
   __device__ __forceinline__ const HeadArray& array(KeyOrValue part) const {
     return part == KeyOrValue::kKey ? keys : values;
   }

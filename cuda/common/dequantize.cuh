@@ -19,7 +19,8 @@ class Dequantizer {
   static constexpr QuantTraits kTraits = traits_of(kType);
   static constexpr int kBits = kTraits.bits;
   static constexpr bool kInteger = kTraits.kind == CodeKind::kInteger;
-  static_assert(kInteger ? kBits == 4 || kBits == 8 : kTraits.kind == CodeKind::kE4m3);
+  static constexpr bool kE2m1 = kTraits.kind == CodeKind::kE2m1;
+  static_assert(has_kernels(kType, /*of_experts=*/true) && (kBits == 4 || kBits == 8));
   static constexpr int kZeroShift = std::countr_zero(static_cast<unsigned>(kTraits.zero_steps));
 
   static constexpr bool kHalf = std::is_same_v<T, __half>;
@@ -30,7 +31,8 @@ class Dequantizer {
   static constexpr int kStepWords = kBits / 4;
 
   // The operand holds levels divided by this power of two.
-  static constexpr float kDivisor = kInteger ? 1 << (kMantissaBits - 1) : (kHalf ? 256 : 1);
+  static constexpr float kDivisor =
+      kInteger ? 1 << (kMantissaBits - 1) : (kHalf && !kE2m1 ? 256 : 1);
 
   __device__ __forceinline__ explicit Dequantizer(uint2 groups)
       : scales_{GroupScale{groups.x}.scale(), GroupScale{groups.y}.scale()},
@@ -66,6 +68,15 @@ class Dequantizer {
     } else if constexpr (kInteger) {
       const uint32_t bytes = ptx::permute(words[output], right ? 0x4342 : 0x4140);
       return ptx::fma_pairs<T>(bytes, power(kBias), minus_zeros_[output]);
+    } else if constexpr (kE2m1) {
+      // The sign moves to the top, and the rest to the low bits of the exponent and the top of the
+      // mantissa. In BF16 those two copies of a nibble do not overlap, so one product makes both.
+      const uint32_t nibbles = words[0] >> 8 * right & 0x000f000fU << 4 * output;
+      const uint32_t sign = nibbles << (12 - 4 * output);
+      const uint32_t rest = nibbles << (kMantissaBits - 1 - 4 * output);
+      const uint32_t tiny =
+          kHalf ? (sign & 0x80008000U) | (rest & 0x0e000e00U) : (sign + rest) & 0x81c081c0U;
+      return ptx::multiply_pairs<T>(tiny, power(kBias - 1));
     } else {
       // Sign-extended, then moved to the low bits of the exponent and the top of the mantissa.
       constexpr int kShift = kMantissaBits - 3;
@@ -79,6 +90,12 @@ class Dequantizer {
   uint32_t minus_zeros_[2];
 };
 
+// The GroupScale words of a lane's pair of outputs in one half of a block, from that pair's word of
+// MXFP4's scales. The smallest scale, 2⁻¹²⁷, reads as zero.
+__device__ __forceinline__ uint2 widen_e8m0(uint32_t word, int half) {
+  return {(word >> 16 * half & 0xffU) << 23, (word >> 16 * half & 0xff00U) << 15};
+}
+
 // One MMA step of a block whose codes and scales are in shared memory, as weights rounded to T.
 template <class T, QuantType kType>
 __device__ __forceinline__ ptx::Fragment dequantize_step(const TileLayout& layout, uint32_t codes,
@@ -90,7 +107,9 @@ __device__ __forceinline__ ptx::Fragment dequantize_step(const TileLayout& layou
     words[i] = ptx::load_shared(codes + ((step * Unpack::kStepWords + i) * 32 + lane_index()) * 4);
   }
   const Unpack unpack(
-      ptx::load_shared_pair(scales + layout.set_offset(step * 16) + lane_index() / 4 * 8));
+      kType == QuantType::kMxfp4
+          ? widen_e8m0(ptx::load_shared(scales + lane_index() / 4 * 4), step / 2)
+          : ptx::load_shared_pair(scales + layout.set_offset(step * 16) + lane_index() / 4 * 8));
   ptx::Fragment weights = unpack.levels(words);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

@@ -161,7 +161,7 @@ __device__ __forceinline__ void add_and_norm(const AddNormOp& op, int row, bool 
 
   const size_t start = static_cast<size_t>(row) * op.pitch + post.column(0);
   const auto old = [&](int i) {
-    return Source{op.residual + start + i * kNormSweep, post.exists(i)};
+    return Source{op.residual + start + i * kNormSweep, op.residual != nullptr && post.exists(i)};
   };
 
   // The old residual has long been there, so it arrives while the branch is awaited

@@ -140,7 +140,7 @@ struct AddNormOp {
   NormWeights next_norm;  // without a gain there is none
   float scale;
   int pitch;
-  const float *branch, *residual;
+  const float *branch, *residual;  // the second may be null, for zeros
   float* output;
   void* normed;
 
@@ -197,6 +197,7 @@ struct AttentionOp {
   int first_gate;     // a column of the queries' buffer, or 0 without output gates
   int window_splits;  // if set, each row has this many splits, and Row::first_split has no say
   int query_pitch, output_pitch;
+  const float* sinks;  // [pair of the output]: its head's, times log2(e); may be null
   const void* queries;
   InputColumns keys,
       values;         // in decode: of this pass, as the ops that cached them also stored them
@@ -225,6 +226,53 @@ struct RecurrenceOp {
   WARPFUSE_HOST_DEVICE int key_channels() const { return shape.key_heads * shape.key_size; }
 };
 
+// A row's routing is a Choice for each rank, and then one with the shared expert's weight.
+struct alignas(8) Choice {
+  int expert;
+  float weight;
+};
+
+inline constexpr int kRowChoices = 32;  // with the padding: one for each lane of a warp
+static_assert(kMaxChosenExperts < kRowChoices);
+
+struct RouteOp {
+  int experts, chosen;
+  bool renormalizes, gates_shared;
+  const float* scales;  // [expert]; may be null
+  int pitch;            // of the logits
+  const float* logits;
+  Choice* output;  // [row][kRowChoices]
+};
+
+// The experts' matrices may have groups of up to this size, and repeat the scale of a larger one.
+inline constexpr int kLargestExpertGroup = 2 * kBlockColumns;
+
+// A Linear with ChosenExperts. A gated one has a norm, and writes each rank's hidden units as a
+// padded row. The other reads those, and adds up the ranks.
+struct ExpertsOp {
+  PackedMatrix matrix;  // of the first expert. The others follow it
+  const float2* bias;   // [expert][pair]; may be null
+  NormWeights norm;
+  Divisor tiles;  // of one expert
+  Divisor chosen;
+  int experts;
+  int chain_shift, chain_blocks;  // as decode/schedule.h says
+  bool gated;
+  bool adds_residual;
+  Activation activation;
+  float swiglu_limit;
+  const void* input;
+  void* normed;
+  const Choice* routing;
+  const float2 *residual, *shared;  // either may be null
+  void* output;
+
+  WARPFUSE_HOST_DEVICE int pairs() const { return matrix.tiles * kTilePairs; }  // of one expert
+  WARPFUSE_HOST_DEVICE const std::byte* tile(int expert, int index) const {
+    return matrix.tile(expert * matrix.tiles + index);
+  }
+};
+
 enum class OpKind : uint8_t {
   kEmbed,
   kGather,
@@ -232,7 +280,9 @@ enum class OpKind : uint8_t {
   kAddNorm,
   kNormHeads,
   kAttention,
-  kRecurrence
+  kRecurrence,
+  kRoute,
+  kExperts,
 };
 
 struct alignas(16) Op {
@@ -246,6 +296,8 @@ struct alignas(16) Op {
     NormHeadsOp norm_heads;
     AttentionOp attention;
     RecurrenceOp recurrence;
+    RouteOp route;
+    ExpertsOp experts;
   };
 };
 
@@ -264,6 +316,10 @@ WARPFUSE_HOST_DEVICE void visit_op(AnyOp& op, Visitor visit) {
       return visit(op.add_norm);
     case OpKind::kRecurrence:
       return visit(op.recurrence);
+    case OpKind::kExperts:
+      return visit(op.experts);
+    case OpKind::kRoute:
+      return visit(op.route);
     case OpKind::kGather:
       return visit(op.gather);
     case OpKind::kEmbed:

@@ -1,6 +1,7 @@
 // A matrix in device memory, and where its codes and scales lie if it is quantised.
 // A quantised tile is a run of groups, each with its scales for the tile's 16 outputs and then its
 // blocks of codes. Groups of half a block lie in twos: both sets of scales, and then the block.
+// MXFP4's scales are bytes, of which each pair of outputs has a word: [half of the block][output].
 // A block's codes lie as the MMA's A operand wants them: word w of lane l is word 32w + l.
 #pragma once
 
@@ -15,6 +16,49 @@ namespace warpfuse::cuda {
 
 inline constexpr int kScaleSetBytes = kBlockRows * sizeof(GroupScale);
 
+// Whether the kernels multiply matrices of a type.
+WARPFUSE_HOST_DEVICE constexpr bool has_kernels(QuantType type, bool of_experts) {
+  switch (type) {
+    case QuantType::kNone:
+    case QuantType::kInt8:
+    case QuantType::kFp8:
+    case QuantType::kInt4:
+      return true;
+    case QuantType::kMxfp4:
+      return of_experts;
+    case QuantType::kQ2K:
+    case QuantType::kQ4K:
+    case QuantType::kQ5K:
+    case QuantType::kQ6K:
+      return false;
+  }
+  __builtin_unreachable();
+}
+
+// As with_quant_type(), for those types.
+WARPFUSE_DISPATCH
+template <bool kOfExperts = false, class Visitor>
+WARPFUSE_HOST_DEVICE void with_packed_type(QuantType type, Visitor visit) {
+  switch (type) {
+    case QuantType::kNone:
+      return visit.template operator()<QuantType::kNone>();
+    case QuantType::kInt8:
+      return visit.template operator()<QuantType::kInt8>();
+    case QuantType::kFp8:
+      return visit.template operator()<QuantType::kFp8>();
+    case QuantType::kInt4:
+      return visit.template operator()<QuantType::kInt4>();
+    case QuantType::kMxfp4:
+      if constexpr (kOfExperts) return visit.template operator()<QuantType::kMxfp4>();
+    case QuantType::kQ2K:
+    case QuantType::kQ4K:
+    case QuantType::kQ5K:
+    case QuantType::kQ6K:
+      break;
+  }
+  __builtin_unreachable();
+}
+
 // Offsets count bytes from the start of a tile, or of any group.
 struct TileLayout {
   QuantType type;
@@ -27,8 +71,9 @@ struct TileLayout {
     if (!format.quantized())
       return {QuantType::kNone, 0, 0, static_cast<int>(kBlockElements * float_bytes)};
     const unsigned blocks = ceil_div(format.group_size, kBlockColumns);
+    const int set_bytes = kBlockRows * traits_of(format.type).group_scale_bytes();
     return {format.type, static_cast<uint8_t>(std::countr_zero(blocks)),
-            static_cast<uint16_t>(ceil_div(kBlockColumns, format.group_size) * kScaleSetBytes),
+            static_cast<uint16_t>(ceil_div(kBlockColumns, format.group_size) * set_bytes),
             kBlockElements * bits_of(format.type) / 8};
   }
 
@@ -74,6 +119,13 @@ struct PackedMatrix {
     return reinterpret_cast<GroupScale*>(set) + output % kBlockRows;
   }
 
+  // In place of that, in MXFP4.
+  WARPFUSE_HOST_DEVICE uint8_t* e8m0_of(unsigned output, unsigned input) const {
+    std::byte* words = tile(output / kBlockRows) + layout.scales_offset(input / kBlockColumns);
+    const int half = input % kBlockColumns / kSmallestGroup;
+    return reinterpret_cast<uint8_t*>(words) + output % kBlockRows / 2 * 4 + 2 * half + output % 2;
+  }
+
   // In a step of 16 inputs, lane 4p + t has inputs 2t, 2t + 1, 2t + 8 and 2t + 9 of pair p. In
   // 8 bits each output has a word of them. In 4 bits they share one, with the even inputs in its
   // low half and the first output in the low nibbles.
@@ -93,8 +145,10 @@ struct PackedMatrix {
     const auto [word, shift] = code_of(output, input);
     const GroupScale group = *scale_of(output, input);
     const uint32_t code = *word >> shift & ((1U << layout.bits()) - 1);
-    return with_quant_type(layout.type,
-                           [&]<QuantType kType>() { return weight_of(kType, code, group); });
+    float weight = 0;
+    with_packed_type(layout.type,
+                     [&]<QuantType kType>() { weight = weight_of(kType, code, group); });
+    return weight;
   }
 };
 

@@ -55,6 +55,13 @@ struct QuantizedProduct {
   int planes() const { return inputs.keeps_outliers ? 2 : 1; }
 };
 
+// The choices of a pass by expert, in no fixed order. A choice is row × chosen + rank.
+struct ExpertLists {
+  int* counts;   // [kMaxExperts]; zeros between layers
+  int* choices;  // [expert][capacity]
+  int capacity;
+};
+
 struct PrefillOp : Op {
   QuantizedProduct quantized;  // empty, except for some Linears
   const char* name;            // for profilers
@@ -75,6 +82,9 @@ struct PassContext : LaunchContext {
   float4* carried_sums;     // and the mailboxes of its stream-K
   void* dequantized_cache;  // in each page of a cache in FP8: room for one layer in 16 bits
   void* chunk_scratch;      // of the chunked delta rule
+  ExpertLists expert_lists;
+  float2* expert_results;  // [choice][pair], before they are added up
+  size_t shared_bytes;     // that a CTA may use
   bool sm90_attention = false;
 
   int query_tile_rows() const { return sm90_attention ? kSm90QueryRows : kQueryTileRows; }

@@ -49,7 +49,9 @@ __device__ __forceinline__ void merge_splits(const AttentionOp& op, int index, c
   uint32_t gate[1];
   if (gated) handoff.peek(gate, gates);
 
+  // A sink is a split of one key, whose value is zero
   SplitPair total = {0, 0, kNoScore, 0};
+  if ((kFeatures & kSinks) != 0 && op.sinks != nullptr) total = {0, 0, __ldg(op.sinks + pair), 1};
 #pragma unroll 1
   for (int start = splits.first; start <= splits.last; start += kMergedSplits) {
     SplitPair* from = split_pairs(op, index, row, start) + pair;

@@ -151,7 +151,9 @@ class QuantizedBlock {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       to.scales[index * kGroups + group] =
-          ptx::load_shared_pair(blocks + offsets.scales + group * kScaleSetBytes);
+          kType == QuantType::kMxfp4
+              ? widen_e8m0(ptx::load_shared(blocks + offsets.scales), group)
+              : ptx::load_shared_pair(blocks + offsets.scales + group * kScaleSetBytes);
     }
 #pragma unroll
     for (int i = 0; i < Unpack::kStepWords; ++i) {
@@ -211,11 +213,13 @@ __device__ __forceinline__ void load_k_step(WeightFragments& to, Ring& ring, Blo
 }
 
 // Calls `visit.operator()<Block>()` with the block type for a layout.
-template <class T, class Visitor>
+template <class T, bool kOfExperts = false, class Visitor>
 __device__ __forceinline__ void with_block_type(const TileLayout& layout, Visitor visit) {
-  with_quant_type(layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
+  with_packed_type<kOfExperts>(layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
     if constexpr (kType == QuantType::kNone) {
       visit.template operator()<PlainBlock<T>>();
+    } else if constexpr (kType == QuantType::kMxfp4) {
+      visit.template operator()<QuantizedBlock<T, kType, 2>>();
     } else {
       if constexpr (traits_of(kType).smallest_group < kBlockColumns) {
         if (layout.has_half_groups())

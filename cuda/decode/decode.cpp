@@ -13,48 +13,50 @@ namespace {
 
 constexpr int kUsualInputBytes = 64 << 10;
 
-// The ring takes the shared memory that is left after `used` bytes.
-RingShape fit_ring(size_t used, int buffer_bytes, size_t available) {
+unsigned for_heads(const CacheLayout& layout) {
+  return layout.head_chunks > 2 ? kHeadsTo512 : layout.head_chunks > 1 ? kHeadsTo128 : 0U;
+}
+
+}  // namespace
+
+RingShape RingShape::fit(size_t used, int buffer_bytes, size_t available) {
   const int offset = round_up(static_cast<int>(used), kBlockRowBytes);
   const int fitting = (static_cast<int>(available) - offset) / buffer_bytes;
   return {offset, std::min(kMaxRingBuffers, fitting), buffer_bytes};
 }
 
-unsigned for_heads(const CacheLayout& layout) {
-  return layout.head_chunks > 2 ? kHeadsTo512 : layout.head_chunks > 1 ? kHeadsTo128 : 0U;
-}
-
-unsigned features_of(const EmbedOp& /*op*/) { return 0; }
-unsigned features_of(const GatherOp& /*op*/) { return kInputOrder; }
-unsigned features_of(const LinearOp& /*op*/) { return 0; }
-unsigned features_of(const AddNormOp& /*op*/) { return kPostNorm; }
-unsigned features_of(const NormHeadsOp& op) { return for_heads(op.target.layout); }
-unsigned features_of(const RecurrenceOp& /*op*/) { return kRecurrence; }
 unsigned features_of(const AttentionOp& op) {
   return for_heads(op.layout) | (op.layout.fp8 ? kFp8Cache : 0U) |
-         (op.first_gate > 0 ? kOutputGate : 0U);
+         (op.first_gate > 0 ? kOutputGate : 0U) | (op.sinks != nullptr ? kSinks : 0U);
 }
 
-size_t first_set_with(unsigned needed) {
-  const auto suffices = [&](unsigned features) { return (needed & ~features) == 0; };
-  return std::ranges::find_if(kFeatureSets, suffices) - kFeatureSets;
-}
-
-}  // namespace
-
-size_t feature_set_for(std::span<const Op> ops) {
+unsigned features_of(std::span<const Op> ops) {
   unsigned needed = 0;
-  for (const Op& op : ops) visit_op(op, [&](const auto& each) { needed |= features_of(each); });
-  return first_set_with(needed);
+  for (const Op& op : ops) {
+    visit_op(op,
+             Overloaded{[&](const AttentionOp& each) { needed |= features_of(each); },
+                        [&](const NormHeadsOp& each) { needed |= for_heads(each.target.layout); },
+                        [&](const GatherOp&) { needed |= kInputOrder; },
+                        [&](const AddNormOp&) { needed |= kPostNorm; },
+                        [&](const RecurrenceOp&) { needed |= kRecurrence; },
+                        [&](const ExpertsOp&) { needed |= kExperts; }, [](const RouteOp&) {},
+                        [](const EmbedOp&) {}, [](const LinearOp&) {}});
+  }
+  return needed;
 }
-
-size_t feature_set_for(const AttentionOp& op) { return first_set_with(features_of(op)); }
 
 DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
   int buffer_bytes = kPlainBufferBytes;
   int most_iterations = 0;
   int most_reused = 0;  // by a CTA with several groups of tiles
   for (const Op& op : config.ops) {
+    if (op.kind == OpKind::kExperts) {
+      const ExpertsOp& experts = op.experts;
+      buffer_bytes = std::max(buffer_bytes, buffer_bytes_for(experts.matrix.layout));
+      const int blocks = experts.matrix.blocks * (experts.gated ? 1 : experts.chosen.value);
+      most_iterations =
+          std::max(most_iterations, ceil_div(blocks + kMostPieceBlocks, kWorkerWarps));
+    }
     if (op.kind != OpKind::kLinear) continue;
     const PackedMatrix& matrix = op.linear.matrix;
     buffer_bytes = std::max(buffer_bytes, buffer_bytes_for(matrix.layout));
@@ -62,24 +64,31 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
     most_iterations = std::max(most_iterations, iterations);
     if (matrix.tiles > kGroupTiles * ctas_) most_reused = std::max(most_reused, iterations);
   }
-  const RingShape ring = fit_ring(sizeof(DecodeShared), buffer_bytes, config.shared_bytes);
+  const RingShape ring = RingShape::fit(sizeof(DecodeShared), buffer_bytes, config.shared_bytes);
   if (config.shared_bytes < kLeastSharedBytes) {
     fail<DeviceError>("the GPU gives a kernel ", config.shared_bytes,
                       " bytes of shared memory, and decode needs ", kLeastSharedBytes,
                       ". Use the device \"cpu\"");
   }
-  const size_t features = feature_set_for(config.ops);
+  const unsigned features = features_of(config.ops);
+  const bool has_experts = (features & kExperts) != 0;
   const size_t input_end = kOneRowInputOffset + size_t{kIterationInputBytes} * most_iterations;
   const size_t least = mailbox_shared_bytes(config.fp8_cache);
-  const auto form = [&](const void* kernel, RegisterSplit registers, size_t used) {
-    allow_shared_memory(kernel, config.shared_bytes);
-    return Launch{kernel, registers.threads(),
-                  fit_ring(std::max(least, used), buffer_bytes, config.shared_bytes)};
+  const auto launch_of = [&](KernelForm form, size_t used) {
+    allow_shared_memory(form.kernel, config.shared_bytes);
+    return Launch{form.kernel, form.threads,
+                  RingShape::fit(std::max(least, used), buffer_bytes, config.shared_bytes)};
   };
-  with_barriers_ = form(sm80_batch_kernel(config.dtype, features), {}, sizeof(DecodeShared));
-  with_mailboxes_.push_back(form(one_row_kernel(config.dtype, features),
-                                 one_row_registers(kFeatureSets[features]), input_end));
+  with_barriers_ =
+      launch_of(sm80_batch_kernel(config.dtype, features & ~kExperts), sizeof(DecodeShared));
+  with_mailboxes_.push_back(launch_of(
+      (has_experts ? one_row_experts_kernel : one_row_kernel)(config.dtype, features), input_end));
   with_mailboxes_.back().mailboxes = config.mailboxes.front();
+  const bool one_row_fits = with_mailboxes_.back().ring.buffers >= kFewestRingBuffers;
+  if (has_experts) {
+    if (!one_row_fits) with_mailboxes_.clear();
+    return;
+  }
 
   // The inputs of a few rows may take half of the ring's memory if they are used again, and
   // otherwise less, since the ring is what hides the handoffs
@@ -90,13 +99,13 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
     const int iterations = std::min(
         {most_iterations, wanted, (input_room / rows - input_row_bytes(0)) / kIterationInputBytes});
     Launch& few = with_mailboxes_.emplace_back(
-        form(few_rows_kernel(config.dtype, features), kFewRowsRegisters,
-             kFewRowsInputOffset + static_cast<size_t>(rows) * input_row_bytes(iterations)));
+        launch_of(few_rows_kernel(config.dtype, features),
+                  kFewRowsInputOffset + static_cast<size_t>(rows) * input_row_bytes(iterations)));
     few.input_iterations = iterations;
     few.mailboxes = mailboxes;
     rows *= 2;
   }
-  if (with_mailboxes_[0].ring.buffers < kFewestRingBuffers) with_mailboxes_[0] = with_mailboxes_[1];
+  if (!one_row_fits) with_mailboxes_[0] = with_mailboxes_[1];
 }
 
 void DecodeKernel::launch_with_mailboxes(DecodeArguments& arguments, cudaStream_t stream) const {
@@ -114,8 +123,7 @@ void DecodeKernel::launch(const Launch& form, DecodeArguments& arguments,
   arguments.input_iterations = form.input_iterations;
   arguments.mailboxes = form.mailboxes;
   void* parameters[] = {&arguments};
-  check(cudaLaunchCooperativeKernel(form.kernel, ctas_, form.threads, parameters,
-                                    form.ring.offset + form.ring.buffers * form.ring.buffer_bytes,
+  check(cudaLaunchCooperativeKernel(form.kernel, ctas_, form.threads, parameters, form.ring.end(),
                                     stream),
         "launching the decode kernel");
 }

@@ -23,6 +23,11 @@ struct RingShape {
   int offset;  // in shared memory
   int buffers;
   int buffer_bytes;
+
+  // It takes the shared memory that is left after `used` bytes.
+  static RingShape fit(size_t used, int buffer_bytes, size_t available);
+
+  size_t end() const { return offset + buffers * buffer_bytes; }
 };
 
 // No arithmetic gives this word: it is a NaN in every type, but not the NaN that a GPU produces.
@@ -70,9 +75,13 @@ class DecodeKernel {
  public:
   explicit DecodeKernel(const DecodeConfig& config);
 
+  // Of a pass. With experts it is 1, or 0 if their inputs do not fit in shared memory.
+  int most_mailbox_rows() const { return (1 << with_mailboxes_.size()) / 2; }
+
   // For all ops, or all but the head.
   void launch_with_mailboxes(DecodeArguments& arguments, cudaStream_t stream) const;
 
+  // For no RouteOp or ExpertsOp.
   void launch_with_barriers(DecodeArguments& arguments, cudaStream_t stream) const;
 
  private:

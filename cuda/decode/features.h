@@ -16,25 +16,33 @@ enum Feature : unsigned {
   kOutputGate = 1U << 4,
   kRecurrence = 1U << 5,
   kPostNorm = 1U << 6,
-  kAllFeatures = (1U << 7) - 1,
+  kSinks = 1U << 7,
+  kDenseFeatures = (1U << 8) - 1,
+  kExperts = 1U << 8,
 };
 
 // Each entry costs every user build time, for each type of operand and each form of the kernel.
-inline constexpr unsigned kFeatureSets[] = {0, kHeadsTo128, kAllFeatures};
+inline constexpr unsigned kFeatureSets[] = {0, kHeadsTo128, kDenseFeatures};
+
+// Only the form for one row runs experts.
+inline constexpr unsigned kExpertFeatureSets[] = {kExperts | kHeadsTo128 | kSinks,
+                                                  kExperts | kDenseFeatures};
 
 WARPFUSE_HOST_DEVICE constexpr int most_head_chunks(unsigned features) {
   return (features & kHeadsTo512) != 0 ? kMaxHeadChunks : (features & kHeadsTo128) != 0 ? 2 : 1;
 }
 
-// An index into kFeatureSets.
-size_t feature_set_for(std::span<const Op> ops);
-size_t feature_set_for(const AttentionOp& op);
+// What they need.
+unsigned features_of(std::span<const Op> ops);
+unsigned features_of(const AttentionOp& op);
 
-// Calls `visit.operator()<kFeatures>()` for the set at an index.
-template <size_t kIndex = 0, class Visitor>
-void with_feature_set(size_t index, Visitor visit) {
-  if (index == kIndex) return visit.template operator()<kFeatureSets[kIndex]>();
-  if constexpr (kIndex + 1 < std::size(kFeatureSets)) with_feature_set<kIndex + 1>(index, visit);
+// Calls `visit.operator()<kFeatures>()` with the first of `kSets` that has all that is needed.
+template <const auto& kSets = kFeatureSets, size_t kIndex = 0, class Visitor>
+void with_feature_set(unsigned needed, Visitor visit) {
+  if constexpr (kIndex + 1 < std::size(kSets)) {
+    if ((needed & ~kSets[kIndex]) != 0) return with_feature_set<kSets, kIndex + 1>(needed, visit);
+  }
+  visit.template operator()<kSets[kIndex]>();
 }
 
 // On sm_90 the other warps can pass registers to the workers, if an idle one makes them a
@@ -50,12 +58,17 @@ struct RegisterSplit {
 inline constexpr RegisterSplit kFewRowsRegisters{216, 72};
 
 WARPFUSE_HOST_DEVICE constexpr RegisterSplit one_row_registers(unsigned features) {
-  return features == kAllFeatures ? RegisterSplit{200, 104} : RegisterSplit{};
+  return (features & kDenseFeatures) == kDenseFeatures ? RegisterSplit{200, 104} : RegisterSplit{};
 }
 
-// The kernel's forms.
-const void* one_row_kernel(DType dtype, size_t feature_set);
-const void* few_rows_kernel(DType dtype, size_t feature_set);
-const void* sm80_batch_kernel(DType dtype, size_t feature_set);
+struct KernelForm {
+  const void* kernel;
+  int threads;
+};
+
+KernelForm one_row_kernel(DType dtype, unsigned needed);
+KernelForm one_row_experts_kernel(DType dtype, unsigned needed);
+KernelForm few_rows_kernel(DType dtype, unsigned needed);
+KernelForm sm80_batch_kernel(DType dtype, unsigned needed);
 
 }  // namespace warpfuse::cuda

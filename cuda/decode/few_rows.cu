@@ -15,19 +15,19 @@ __global__ void __launch_bounds__(kFewRowsRegisters.threads(), 1)
     run_ops<T, kFeatures>(worker, mailboxes.sets[claim_mailboxes(mailboxes)].ops,
                           arguments.op_count);
   };
-  run_warps<Form::kFewRows, kFewRowsRegisters>(
-      arguments, work, [&] { empty_mailboxes<32>(mailboxes, 1 - claim_mailboxes(mailboxes)); });
+  run_warps<kFewRowsRegisters>(
+      arguments, work, [&]() WARPFUSE_INLINE { run_loader<Form::kFewRows>(arguments); },
+      [&] { empty_mailboxes<32>(mailboxes, 1 - claim_mailboxes(mailboxes)); });
 }
 
 }  // namespace
 
-const void* few_rows_kernel(DType dtype, size_t feature_set) {
+KernelForm few_rows_kernel(DType dtype, unsigned needed) {
   void (*kernel)(DecodeArguments) = nullptr;
   with_16_bit_type(dtype, [&]<class T>() {
-    with_feature_set(feature_set,
-                     [&]<unsigned kFeatures>() { kernel = decode_few_rows<T, kFeatures>; });
+    with_feature_set(needed, [&]<unsigned kFeatures>() { kernel = decode_few_rows<T, kFeatures>; });
   });
-  return reinterpret_cast<const void*>(kernel);
+  return {reinterpret_cast<const void*>(kernel), kFewRowsRegisters.threads()};
 }
 
 }  // namespace warpfuse::cuda

@@ -22,8 +22,9 @@ __device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& argu
 }
 
 // Warp specialisation.
-template <Form kForm, RegisterSplit kRegisters, class Work, class Help>
-__device__ __forceinline__ void run_warps(const DecodeArguments& arguments, Work work, Help help) {
+template <RegisterSplit kRegisters, class Work, class Load, class Help>
+__device__ __forceinline__ void run_warps(const DecodeArguments& arguments, Work work, Load load,
+                                          Help help) {
   set_up_shared_memory(arguments);
   // The shuffle shows the compiler that a branch on the role keeps warps whole.
   const int role = __shfl_sync(kAllLanes, warp_index(), 0);
@@ -36,7 +37,7 @@ __device__ __forceinline__ void run_warps(const DecodeArguments& arguments, Work
       if (role > kWatchdogWarp) return;
     }
     if (role == kWatchdogWarp) return run_watchdog(arguments.spin_limit);
-    role == kLoaderWarp ? run_loader<kForm>(arguments) : help();
+    role == kLoaderWarp ? load() : help();
   }
   dismiss_watchdog();
 }
@@ -70,6 +71,18 @@ __device__ __forceinline__ void run_op(Worker& worker, const NormHeadsOp& op) {
     norm_head<T, most_head_chunks(kFeatures)>(op, row, decode_shared().rows[row], item % heads,
                                               worker.handoff);
   }
+}
+
+// The epilogue warp routes one row. More rows leave the kernel for both of these ops.
+template <class T, unsigned kFeatures, class Worker>
+__device__ __forceinline__ void run_op(Worker& /*worker*/, const RouteOp& /*op*/) {
+  if constexpr ((kFeatures & kExperts) == 0) __builtin_unreachable();
+}
+
+template <class T, unsigned kFeatures, class Worker>
+  requires((kFeatures & kExperts) == 0)
+__device__ __forceinline__ void run_op(Worker& /*worker*/, const ExpertsOp& /*op*/) {
+  __builtin_unreachable();
 }
 
 template <class T, unsigned kFeatures, class Worker>

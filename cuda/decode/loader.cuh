@@ -98,32 +98,39 @@ __device__ __forceinline__ void load_cache(RingProducer& ring, const AttentionOp
 // Each form of the kernel takes a matrix in an order of its own.
 enum class Form { kOneRow, kFewRows, kBatch };
 
-template <Form kForm>
-__device__ __forceinline__ void run_loader(const DecodeArguments& arguments) {
+struct NoExperts {
+  __device__ __forceinline__ void load(RingProducer&, const ExpertsOp&, CtaRank) const {
+    __builtin_unreachable();
+  }
+};
+
+template <Form kForm, class Experts = NoExperts>
+__device__ __forceinline__ void run_loader(const DecodeArguments& arguments, Experts experts = {}) {
   // Two rows have more handoffs than one, yet little to pass in them, and gain from a third copy
   const bool deeper =
       kForm == Form::kFewRows && arguments.row_count == 2 && arguments.ring.buffers > kHandoffDepth;
   RingProducer ring(arguments.ring, kHandoffDepth + (deeper ? 1 : 0));
   for_each_op(arguments.ops, arguments.op_count, [&](const Op& op, CtaRank cta) {
     ring.start_op();
-    visit_op(op, Overloaded{[&](const LinearOp& linear) {
-                              if constexpr (kForm == Form::kOneRow)
-                                load_tiles(ring, linear.matrix, cta);
-                              if constexpr (kForm == Form::kFewRows)
-                                load_slices(ring, linear.matrix, cta, arguments.input_iterations);
-                              if constexpr (kForm == Form::kBatch)
-                                load_tile_groups(ring, linear.matrix, cta);
-                            },
-                            [&](const AttentionOp& attention) {
-                              const Row* rows = decode_shared().rows;
-                              for_each_attention_item(attention, rows, arguments.row_count, cta,
-                                                      [&](const AttentionItem& item) {
-                                                        load_cache(ring, attention, rows[item.row],
-                                                                   item);
-                                                      });
-                            },
-                            [](const EmbedOp&) {}, [](const GatherOp&) {}, [](const AddNormOp&) {},
-                            [](const NormHeadsOp&) {}, [](const RecurrenceOp&) {}});
+    visit_op(
+        op,
+        Overloaded{[&](const LinearOp& linear) {
+                     if constexpr (kForm == Form::kOneRow) load_tiles(ring, linear.matrix, cta);
+                     if constexpr (kForm == Form::kFewRows)
+                       load_slices(ring, linear.matrix, cta, arguments.input_iterations);
+                     if constexpr (kForm == Form::kBatch)
+                       load_tile_groups(ring, linear.matrix, cta);
+                   },
+                   [&](const AttentionOp& attention) {
+                     const Row* rows = decode_shared().rows;
+                     for_each_attention_item(attention, rows, arguments.row_count, cta,
+                                             [&](const AttentionItem& item) {
+                                               load_cache(ring, attention, rows[item.row], item);
+                                             });
+                   },
+                   [&](const ExpertsOp& each) { experts.load(ring, each, cta); },
+                   [](const RouteOp&) {}, [](const EmbedOp&) {}, [](const GatherOp&) {},
+                   [](const AddNormOp&) {}, [](const NormHeadsOp&) {}, [](const RecurrenceOp&) {}});
   });
   ring.wait_until_in_flight(0);
 }

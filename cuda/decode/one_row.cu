@@ -1,5 +1,4 @@
 // Decode for one row: a CTA per multiprocessor, with an epilogue warp as its helper.
-#include "cuda/decode/kernel.cuh"
 #include "cuda/decode/one_row_linear.cuh"
 
 namespace warpfuse::cuda {
@@ -9,26 +8,28 @@ template <class T, unsigned kFeatures>
 __global__ void __launch_bounds__(one_row_registers(kFeatures).threads(), 1)
     decode_one_row(const __grid_constant__ DecodeArguments arguments) {
   const Mailboxes& mailboxes = arguments.mailboxes;
-  const auto work = [&]() WARPFUSE_INLINE {
-    const int set = claim_mailboxes(mailboxes);
-    empty_mailboxes<kWorkerThreads>(mailboxes, 1 - set);
-    OneRowWorker worker(arguments);
-    run_ops<T, kFeatures>(worker, mailboxes.sets[set].ops, arguments.op_count);
-  };
-  run_warps<Form::kOneRow, one_row_registers(kFeatures)>(arguments, work, [&] {
-    run_epilogue_warp<T>(mailboxes.sets[claim_mailboxes(mailboxes)].ops, arguments.op_count);
+  const auto work = [&]() WARPFUSE_INLINE { run_one_row_ops<T, kFeatures>(arguments); };
+  const auto load = [&]() WARPFUSE_INLINE { run_loader<Form::kOneRow>(arguments); };
+  run_warps<one_row_registers(kFeatures)>(arguments, work, load, [&] {
+    int phase = kFirstSumsPhase;
+    for_each_op(mailboxes.sets[claim_mailboxes(mailboxes)].ops, arguments.op_count,
+                [&](const Op& op, CtaRank cta) {
+                  if (op.kind == OpKind::kLinear) finish_linear<T>(op.linear, cta, phase);
+                });
   });
 }
 
 }  // namespace
 
-const void* one_row_kernel(DType dtype, size_t feature_set) {
-  void (*kernel)(DecodeArguments) = nullptr;
+KernelForm one_row_kernel(DType dtype, unsigned needed) {
+  KernelForm form{};
   with_16_bit_type(dtype, [&]<class T>() {
-    with_feature_set(feature_set,
-                     [&]<unsigned kFeatures>() { kernel = decode_one_row<T, kFeatures>; });
+    with_feature_set(needed, [&]<unsigned kFeatures>() {
+      form = {reinterpret_cast<const void*>(decode_one_row<T, kFeatures>),
+              one_row_registers(kFeatures).threads()};
+    });
   });
-  return reinterpret_cast<const void*>(kernel);
+  return form;
 }
 
 }  // namespace warpfuse::cuda

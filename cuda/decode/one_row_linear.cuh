@@ -6,7 +6,7 @@
 #include "cuda/common/norm.cuh"
 #include "cuda/decode/block_product.cuh"
 #include "cuda/decode/features.h"
-#include "cuda/decode/loader.cuh"
+#include "cuda/decode/kernel.cuh"
 #include "cuda/decode/mailbox.cuh"
 
 namespace warpfuse::cuda {
@@ -33,17 +33,24 @@ class OneRowInput {
   // Waits for the op before.
   __device__ __forceinline__ static void receive(OneRowWorker& worker, const LinearOp& op) {
     if (!op.has_norm()) {
-      copy(worker, op);
+      copy(worker, op, 1);
     } else if (!op.is_normed) {
       normalise(worker, op);
     }
     __syncwarp();
   }
 
+  // Any warp may read any block, and an op that adds up the ranks has a row for each.
+  __device__ __forceinline__ static void receive(OneRowWorker& worker, const ExpertsOp& op) {
+    op.gated ? normalise(worker, op) : copy(worker, op, op.chosen.value);
+    WorkerBarrier::sync();
+  }
+
   // All 8 rows of the B operand are the one row.
-  __device__ __forceinline__ static RowFragments fragments(int iteration) {
+  __device__ __forceinline__ static RowFragments fragments(int iteration,
+                                                           int block = warp_index()) {
     const uint32_t address = ptx::shared_address(input()) + iteration * kIterationInputBytes +
-                             warp_index() * kBlockRowBytes + lane_index() / 8 * 16;
+                             block * kBlockRowBytes + lane_index() / 8 * 16;
     return {ptx::ldmatrix(address), ptx::ldmatrix(address + kBlockRowBytes / 2)};
   }
 
@@ -54,18 +61,21 @@ class OneRowInput {
  private:
   static_assert(kNormThreads == kWorkerThreads);
 
-  __device__ __forceinline__ static void normalise(OneRowWorker& worker, const LinearOp& op) {
+  template <class AnyOp>
+  __device__ __forceinline__ static void normalise(OneRowWorker& worker, const AnyOp& op) {
     with_norm_width(op.matrix.padded_inputs(), [&]<int kQuads>() {
-      RowNorm<kQuads>(op).template apply<WorkerBarrier>(
-          0, reinterpret_cast<T*>(input()), decode_shared().norm_sums[0], worker.handoff);
+      RowNorm<kQuads>(op.norm, op.input, op.matrix.padded_inputs())
+          .template apply<WorkerBarrier>(0, reinterpret_cast<T*>(input()),
+                                         decode_shared().norm_sums[0], worker.handoff);
     });
   }
 
-  __device__ __forceinline__ static void copy(OneRowWorker& worker, const LinearOp& op) {
+  template <class AnyOp>
+  __device__ __forceinline__ static void copy(OneRowWorker& worker, const AnyOp& op, int rows) {
     constexpr int kLoadBytes = kWorkerThreads * 16;  // with one load by each thread
     constexpr int kFewLoads = 2;                     // spares small models idle instructions
     constexpr int kManyLoads = 7;                    // polls 14,336 inputs at once
-    const int bytes = op.matrix.blocks * kBlockRowBytes;
+    const int bytes = rows * op.matrix.blocks * kBlockRowBytes;
     const auto copy_from = [&]<int kLoads>(int start) {
       const int offset = start + lane_index() / 8 * kIterationInputBytes +
                          warp_index() * kBlockRowBytes + lane_index() % 8 * 16;
@@ -211,12 +221,13 @@ __device__ __forceinline__ void finish_linear(const LinearOp& op, CtaRank cta, i
   }
 }
 
-template <class T>
-__device__ __forceinline__ void run_epilogue_warp(const Op* ops, int op_count) {
-  int phase = kFirstSumsPhase;
-  for_each_op(ops, op_count, [&](const Op& op, CtaRank cta) {
-    if (op.kind == OpKind::kLinear) finish_linear<T>(op.linear, cta, phase);
-  });
+template <class T, unsigned kFeatures>
+__device__ __forceinline__ void run_one_row_ops(const DecodeArguments& arguments) {
+  const Mailboxes& mailboxes = arguments.mailboxes;
+  const int set = claim_mailboxes(mailboxes);
+  empty_mailboxes<kWorkerThreads>(mailboxes, 1 - set);
+  OneRowWorker worker(arguments);
+  run_ops<T, kFeatures>(worker, mailboxes.sets[set].ops, arguments.op_count);
 }
 
 }  // namespace warpfuse::cuda

@@ -72,7 +72,8 @@ class RingProducer {
 
   __device__ __forceinline__ void start_op() { pushed_ = 0; }
 
-  __device__ __forceinline__ void push(const ptx::StridedCopy& copy) {
+  template <class Copy = ptx::StridedCopy>
+  __device__ __forceinline__ void push(const Copy& copy) {
     const int depth = pushed_++ < buffers_ ? handoff_depth_ : min(streaming_depth_, buffers_);
     wait_until_in_flight(depth - 1);
     spin_until([&] { return next_.is_empty(); });

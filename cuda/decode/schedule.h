@@ -5,6 +5,9 @@
 // other rows nor the size of the grid have a say, which makes a row's result repeatable.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+
 #include "cuda/common/ops.h"
 
 namespace warpfuse::cuda {
@@ -123,6 +126,52 @@ WARPFUSE_HOST_DEVICE int tiles_in_group(int first, const PackedMatrix& matrix, C
   for (int i = 0; i < kGroupTiles; ++i) count += first + i * cta.ctas < matrix.tiles ? 1 : 0;
   return count;
 }
+
+// Experts. Their matrices are short in K, so a chain is a run of consecutive blocks, which one warp
+// adds up in order. The chains are added in order too, and then the ranks. A warp takes a chain in
+// pieces, of which a buffer of the ring holds one for each worker.
+WARPFUSE_HOST_DEVICE constexpr int piece_blocks(QuantType type) {
+  return iterations_per_buffer(type);
+}
+
+inline constexpr int kMostPieceBlocks = piece_blocks(QuantType::kInt4);
+static_assert(kLargestExpertGroup <= piece_blocks(QuantType::kInt8) * kBlockColumns,
+              "a piece starts on a quantisation group");
+
+// For one row, the workers share a tile of the output: its chains, of every rank that it adds up.
+// So an expert's tile has 1 << chain_shift chains, of which the last ones may be short or empty.
+inline void choose_chains(ExpertsOp& op) {
+  const unsigned workers = op.gated ? kWorkerWarps : std::max(kWorkerWarps / op.chosen.value, 1);
+  op.chain_shift = std::countr_zero(std::bit_floor(workers));
+  op.chain_blocks = round_up(ceil_div(op.matrix.blocks, 1 << op.chain_shift), kMostPieceBlocks);
+}
+
+// Of one row's output.
+WARPFUSE_HOST_DEVICE int output_tiles(const ExpertsOp& op) {
+  return op.matrix.tiles * (op.gated ? op.chosen.value : 1);
+}
+
+// How often the workers each take a chain of such a tile: once, or twice for more than 8 ranks.
+WARPFUSE_HOST_DEVICE int tile_rounds(const ExpertsOp& op) {
+  return op.gated || op.chosen.value <= kWorkerWarps ? 1 : 2;
+}
+static_assert(kMaxChosenExperts <= 2 * kWorkerWarps);
+
+struct ExpertChain {
+  int rank;
+  int tile;  // of the expert
+  int first_block;
+  int blocks;  // 0 or less if it has none
+
+  // Chain `index` of a tile of one row's output.
+  WARPFUSE_HOST_DEVICE static ExpertChain of(const ExpertsOp& op, int output_tile, int index) {
+    const int rank = op.gated ? op.tiles.divide(output_tile) : index >> op.chain_shift;
+    const int first = (index & ((1 << op.chain_shift) - 1)) * op.chain_blocks;
+    const int left = rank < op.chosen.value ? op.matrix.blocks - first : 0;
+    return {rank, op.gated ? output_tile - rank * op.matrix.tiles : output_tile, first,
+            left < op.chain_blocks ? left : op.chain_blocks};
+  }
+};
 
 // Attention is split-KV, with a sequence cut at fixed positions.
 inline constexpr int kSplitPages = 2;

@@ -35,10 +35,12 @@ struct DecodeShared {
   uint64_t empty[kMaxRingBuffers];
   uint64_t with_helper;
   uint64_t finished;
+  uint64_t routed, route_read;  // for `chosen_experts`
 
   int past_deadline;
   int mailbox_set;
   bool last_barrier_passed;
+  uint16_t chosen_experts[kMaxChosenExperts];  // by rank, on their way to the loader
 
   // Of a group of tiles: [chain][row][pair], padded across banks.
   using RowTileSums = float2[kWorkerWarps][kMmaRows][kGroupTiles * kTilePairs + 2];

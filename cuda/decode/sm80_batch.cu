@@ -16,20 +16,20 @@ __global__ void __launch_bounds__(RegisterSplit{}.threads(), 1)
       run_ops<T, kFeatures>(worker, arguments.ops, arguments.op_count);
       worker.handoff.finish();
     };
-    run_warps<Form::kBatch, RegisterSplit{}>(arguments, work,
-                                             [&] { run_barrier_warp(arguments.arrivals); });
+    run_warps<RegisterSplit{}>(
+        arguments, work, [&]() WARPFUSE_INLINE { run_loader<Form::kBatch>(arguments); },
+        [&] { run_barrier_warp(arguments.arrivals); });
   }
 }
 
 }  // namespace
 
-const void* sm80_batch_kernel(DType dtype, size_t feature_set) {
+KernelForm sm80_batch_kernel(DType dtype, unsigned needed) {
   void (*kernel)(DecodeArguments) = nullptr;
   with_16_bit_type(dtype, [&]<class T>() {
-    with_feature_set(feature_set,
-                     [&]<unsigned kFeatures>() { kernel = decode_batch<T, kFeatures>; });
+    with_feature_set(needed, [&]<unsigned kFeatures>() { kernel = decode_batch<T, kFeatures>; });
   });
-  return reinterpret_cast<const void*>(kernel);
+  return {reinterpret_cast<const void*>(kernel), RegisterSplit{}.threads()};
 }
 
 }  // namespace warpfuse::cuda

@@ -76,14 +76,15 @@ __global__ void __launch_bounds__(kMergeThreads)
     const Row row = pass.rows[index];
     wait_for_prior_grid();
     KernelBoundary handoff;
-    merge_splits<T, kAllFeatures>(op, index, row, item % pairs, handoff);
+    merge_splits<T, kDenseFeatures>(op, index, row, item % pairs, handoff);
   }
 }
 
 auto attention_kernel(DType dtype, const AttentionOp& op) {
   void (*kernel)(AttentionOp, Pass) = nullptr;
   with_16_bit_type(dtype, [&]<class T>() {
-    with_feature_set(feature_set_for(op),
+    with_feature_set(features_of(op) & ~kSinks,  // which are for the merge
+
                      [&]<unsigned kFeatures>() { kernel = attend<T, kFeatures>; });
   });
   return kernel;

@@ -30,7 +30,7 @@ class A16Mainloop : TileLoads<kRows> {
 
   __device__ __forceinline__ void consume(Sums& sums) {
     ptx::clear(sums);
-    with_quant_type(matrix().layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
+    with_packed_type(matrix().layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
       if constexpr (kType == QuantType::kNone) {
         multiply_plain(sums);
       } else {
@@ -126,7 +126,7 @@ class W8A8Mainloop : TileLoads<kRows> {
 
   // Leaves out the rows' scales.
   __device__ __forceinline__ void consume(Sums& sums) {
-    with_quant_type(matrix().layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
+    with_packed_type(matrix().layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
       if constexpr (kType == QuantType::kFp8) {
         multiply_fp8(sums);
       } else if constexpr (kType == QuantType::kInt8) {

@@ -81,6 +81,7 @@ class CudaBackend final : public Backend {
         steps_{Step(config, model_.scratch.table_entries),
                Step(config, model_.scratch.table_entries)},
         context_(model_.scratch.pass_context(options.multiprocessors, stream_.get())) {
+    context_.shared_bytes = options.shared_bytes;
     prepare_prefill(context_, prefill_ops());
     prepare_sampler();
     if (context_.quantized_rows.codes != nullptr && !context_.sm90) {

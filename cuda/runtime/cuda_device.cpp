@@ -93,6 +93,10 @@ class CudaDevice final : public Device {
     return has_sm90_kernels(make_stream().get());
   }
 
+  bool holds(WeightFormat format, bool of_experts) const override {
+    return has_kernels(format.type, of_experts);
+  }
+
   double measure_bandwidth() const override {
     const DeviceScope scope(index_);
     return measure_read_bandwidth(std::min(size_t{4} << 30, free_bytes()),

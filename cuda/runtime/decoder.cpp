@@ -27,6 +27,11 @@ bool has_fp8_cache(std::span<const Op> ops) {
       ops, [](const Op& op) { return op.kind == OpKind::kAttention && op.attention.layout.fp8; });
 }
 
+// For several rows these have kernels of their own on every GPU.
+bool is_of_experts(const Op& op) {
+  return op.kind == OpKind::kRoute || op.kind == OpKind::kExperts;
+}
+
 // Whether `reader` is a Linear that norms the residual that `writer` leaves.
 bool norms_result(const Op& reader, const LinearOp& writer) {
   return writer.epilogue == Epilogue::kAddResidual && reader.kind == OpKind::kLinear &&
@@ -54,12 +59,13 @@ void run_wide_linear(const PassContext& context, std::span<const PrefillOp> ops,
 void run_wide(const PassContext& context, std::span<const PrefillOp> ops, const Pass& pass) {
   for (size_t index = 0; index < ops.size(); ++index) {
     const TraceRange range(ops[index].name);
-    visit_op(
-        ops[index],
-        Overloaded{RowOpLauncher{context, pass},
-                   [&](const LinearOp&) { run_wide_linear(context, ops, index, pass); },
-                   [&](const RecurrenceOp& op) { launch_recurrent_delta_rule(context, op, pass); },
-                   [&](const AttentionOp& op) { launch_wide_attention(context, op, pass); }});
+    visit_op(ops[index],
+             Overloaded{
+                 RowOpLauncher{context, pass},
+                 [&](const LinearOp&) { run_wide_linear(context, ops, index, pass); },
+                 [&](const ExpertsOp& op) { run_experts(context, op, pass, launch_batch_experts); },
+                 [&](const RecurrenceOp& op) { launch_recurrent_delta_rule(context, op, pass); },
+                 [&](const AttentionOp& op) { launch_wide_attention(context, op, pass); }});
   }
   check(cudaGetLastError(), "launching the decode kernels");
 }
@@ -72,6 +78,7 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
       context_(context),
       launch_per_stage_(options.launch_per_stage),
       head_index_(static_cast<int>(scratch.program.ops.size()) - 1),
+      has_experts_(std::ranges::any_of(scratch.program.ops, is_of_experts)),
       most_fresh_(most_fresh_rows(context, scratch.program.ops)),
       kernel_({.dtype = context.dtype,
                .ops = scratch.program.ops,
@@ -80,6 +87,7 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
                .shared_bytes = options.shared_bytes,
                .mailboxes = scratch.mailboxes}),
       arguments_{.arrivals = scratch.arrivals, .spin_limit = spin_limit} {
+  if (has_experts_) prepare_batch_experts(context);
   if (!context.sm90) return;
   prepare_wide_linear(context);
   for (const Op& op : scratch.program.ops) {
@@ -107,7 +115,7 @@ bool Decoder::add(std::span<Row>& rows, Row row) const {
 
 void Decoder::run_model(std::span<const Row> rows, bool with_head) {
   const int op_count = head_index_ + (with_head ? 1 : 0);
-  if (launch_per_stage_ || rows.size() > kMailboxRows ||
+  if (launch_per_stage_ || std::ssize(rows) > kernel_.most_mailbox_rows() ||
       splits_through(rows.back()) > scratch_.mailbox_splits) {
     return run_ops(rows, 0, op_count);
   }
@@ -126,16 +134,23 @@ void Decoder::set_rows(std::span<const Row> rows) {
 }
 
 void Decoder::run_ops(std::span<const Row> rows, int first_op, int end_op) {
-  if (context_.sm90) {
+  const auto ops = std::span(scratch_.prefill_ops).first(end_op);
+  const Pass pass{scratch_.lists.decode_rows, static_cast<int>(rows.size())};
+  if (context_.sm90 || has_experts_)
     send(scratch_.lists.decode_rows, rows.data(), rows.size(), context_.stream);
-    return run_wide(context_, std::span(scratch_.prefill_ops).subspan(first_op, end_op - first_op),
-                    {scratch_.lists.decode_rows, static_cast<int>(rows.size())});
-  }
+  if (context_.sm90) return run_wide(context_, ops.subspan(first_op), pass);
+
   set_rows(rows);
-  arguments_.op_count = launch_per_stage_ ? 1 : end_op - first_op;
-  for (int op = first_op; op < end_op; op += arguments_.op_count) {
-    const TraceRange range(arguments_.op_count == 1 ? scratch_.prefill_ops[op].name : "model");
-    arguments_.ops = scratch_.program.on_device + op;
+  for (auto next = ops.begin() + first_op; next != ops.end();) {
+    const auto first = next++;
+    if (is_of_experts(*first)) {
+      run_wide(context_, {first, next}, pass);
+      continue;
+    }
+    if (!launch_per_stage_) next = std::find_if(next, ops.end(), is_of_experts);
+    arguments_.ops = scratch_.program.on_device + (first - ops.begin());
+    arguments_.op_count = static_cast<int>(next - first);
+    const TraceRange range(arguments_.op_count == 1 ? first->name : "model");
     kernel_.launch_with_barriers(arguments_, context_.stream);
   }
 }

@@ -55,6 +55,7 @@ class Lowering {
 
   // A GatherOp may come before the product. What needs a whole head or row is an op after it.
   void add(const Linear& stage) {
+    if (stage.experts) return add_experts(stage, *stage.experts);
     const bool appends = stage.epilogue == Epilogue::kAppendToCache;
     const CacheWrite& write = stage.cache_write;
     if (appends && write.first_head == 0) next_cta_ = 0;
@@ -73,7 +74,7 @@ class Lowering {
     const ValueId sums = add_value({stage.outputs(), ValueType::kFloat32});
     add_product(stage, Epilogue::kStore, {{access.inputs.front()}, sums});
     access.inputs.front() = sums;
-    norms_heads ? add_head_norms(stage, access) : add_post_norm(stage, access);
+    norms_heads ? add_head_norms(stage, access) : add_post_norm(stage.post_norm, access);
   }
 
   void add_product(const Linear& stage, Epilogue epilogue, const Access& access) {
@@ -112,12 +113,44 @@ class Lowering {
         .pitch = pitch_of(stage.output)};
   }
 
-  void add_post_norm(const Linear& stage, const Access& access) {
-    check_norm_width(stage.outputs());
+  // Its inputs are the branch, and any residual.
+  void add_post_norm(const PostNorm& post_norm, const Access& access) {
+    const ValueId branch = access.inputs.front();
+    check_norm_width(result_.dataflow.values[branch].width);
     append(OpKind::kAddNorm, "post_norm", 0, access).add_norm = {
-        .post_norm = weights_.norm(stage.post_norm.norm),
-        .scale = stage.post_norm.scale,
-        .pitch = pitch_of(stage.output)};
+        .post_norm = weights_.norm(post_norm.norm),
+        .scale = post_norm.scale,
+        .pitch = pitch_of(branch)};
+  }
+
+  void add(const Route& stage) {
+    result_.dataflow.values[stage.output].width = kRowChoices * sizeof(Choice) / sizeof(float);
+    RouteOp op = weights_.route(stage);
+    op.pitch = pitch_of(stage.logits);
+    append(OpKind::kRoute, "route", 0, access_of(stage)).route = op;
+  }
+
+  // The op that adds up the ranks also adds what needs no norm. Each norm is an op after it.
+  void add_experts(const Linear& stage, const ChosenExperts& experts) {
+    if (stage.prologue) check_norm_width(stage.inputs());
+    ExpertsOp op = weights_.experts(stage, row_orders(stage));
+    if (op.gated) result_.dataflow.values[stage.output].width = experts.chosen * op.pairs();
+    op.adds_residual = stage.aux && !stage.post_norm.norm;
+
+    const auto add_branch = [&] { return add_value({stage.outputs(), ValueType::kFloat32}); };
+    ValueId branch = stage.post_norm.norm ? add_branch() : stage.output;
+    Access access{{stage.input, experts.routing}, branch};
+    if (op.adds_residual) access.inputs.push_back(*stage.aux), access.in_place = stage.aux;
+    if (experts.shared && !experts.shared_norm) access.inputs.push_back(*experts.shared);
+    append(OpKind::kExperts, stage.name, output_tiles(op), access).experts = op;
+
+    if (experts.shared_norm) {
+      const ValueId shared = add_branch(), both = add_branch();
+      add_post_norm({experts.shared_norm}, {{experts.shared.value()}, shared});
+      add_post_norm({experts.routed_norm}, {{std::exchange(branch, both), shared}, both});
+    }
+    if (stage.post_norm.norm)
+      add_post_norm(stage.post_norm, {{branch, stage.aux.value()}, stage.output, stage.aux});
   }
 
   void add(const Attention& stage) {
@@ -145,6 +178,7 @@ class Lowering {
         .window_splits = has_own_splits ? splits_in_window(stage.window) : 0,
         .query_pitch = pitch_of(stage.queries),
         .output_pitch = pitch_of(stage.output),
+        .sinks = weights_.sinks(stage),
         .keys = unbound(keys),
         .values = unbound(values),
     };
@@ -179,7 +213,9 @@ class Lowering {
     return static_cast<ValueId>(result_.dataflow.values.size()) - 1;
   }
 
-  int pitch_of(ValueId value) const { return round_up(plan_.values[value].width, kBlockColumns); }
+  int pitch_of(ValueId value) const {
+    return round_up(result_.dataflow.values[value].width, kBlockColumns);
+  }
 
   InputColumns unbound(Columns columns) const {
     return {nullptr, pitch_of(columns.value), columns.first};
@@ -198,7 +234,7 @@ class Lowering {
     const CacheWrite& write = stage.cache_write;
     std::vector<RowOrder> orders;
     int first = 0;
-    for (const Projection& part : stage.parts) {
+    for (const Projection& part : stage.parts_of(0)) {
       RowOrder order;
       if (stage.epilogue == Epilogue::kAppendToCache) {
         const int head = write.first_head + first / write.shape.head_size;

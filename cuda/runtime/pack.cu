@@ -52,8 +52,16 @@ __device__ __forceinline__ void put_row(const PackTarget& target, int columns, C
     put_codes(target.matrix, output, first_of_quad(quad),
               [&](int input) -> uint8_t { return input < columns ? code_of(input) : 0; });
   }
-  for (int group = threadIdx.x; group < target.format.groups(columns); group += kPackThreads) {
-    *target.matrix.scale_of(output, group * target.format.group_size) = scale_of(group);
+  // The matrix may hold smaller groups than the rows have
+  const PackedMatrix& matrix = target.matrix;
+  const int size = min(target.format.group_size, kBlockColumns << matrix.layout.group_shift);
+  for (int input = threadIdx.x * size; input < columns; input += kPackThreads * size) {
+    const GroupScale scale = scale_of(input / target.format.group_size);
+    if (matrix.layout.type == QuantType::kMxfp4) {
+      *matrix.e8m0_of(output, input) = scale.e8m0();
+    } else {
+      *matrix.scale_of(output, input) = scale;
+    }
   }
 }
 

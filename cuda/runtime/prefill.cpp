@@ -80,6 +80,7 @@ void run_recurrence(const PassContext& context, const RecurrenceOp& op, const Pa
 void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops) {
   prepare_row_kernels(context);
   prepare_recurrent_delta_rule(context);
+  prepare_routing();
   if (context.dtype == DType::kF32) return;
   context.sm90 = has_sm90_kernels(context.stream);
   (context.sm90 ? prepare_sm90_gemm : prepare_sm80_gemm)(context);
@@ -95,6 +96,7 @@ void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops) {
   for (const Op& op : ops) {
     if (op.kind == OpKind::kAttention) prepare(context, op.attention);
     if (op.kind == OpKind::kRecurrence) prepare_chunked_delta_rule(context);
+    if (op.kind == OpKind::kExperts) prepare_grouped_gemm(context, op.experts);
   }
 }
 
@@ -105,6 +107,11 @@ void run_prefill(const PassContext& context, std::span<const PrefillOp> ops, con
              Overloaded{RowOpLauncher{context, pass},
                         [&](const LinearOp&) { run_linear(context, ops, index, pass); },
                         [&](const RecurrenceOp& op) { run_recurrence(context, op, pass); },
+                        [&](const ExpertsOp& op) {
+                          run_experts(context, op, pass,
+                                      context.dtype == DType::kF32 ? launch_fp32_experts
+                                                                   : launch_grouped_gemm);
+                        },
                         [&](const AttentionOp& op) { run_attention(context, op, pass); }});
   }
   check(cudaGetLastError(), "launching the prefill kernels");

@@ -36,41 +36,54 @@ std::vector<Op> bind(const LoweredPlan& plan, const Addresses& addresses) {
       return which < access.inputs.size() ? addresses.values[access.inputs[which]] : nullptr;
     };
     void* const output = access.output ? addresses.values[*access.output] : nullptr;
-    visit_op(ops[index], Overloaded{[&](EmbedOp& op) {
-                                      op.sampled_tokens = addresses.sampled_tokens;
-                                      op.output = static_cast<float*>(output);
-                                    },
-                                    [&](GatherOp& op) {
-                                      op.input = static_cast<const uint32_t*>(input(0));
-                                      op.output = static_cast<uint32_t*>(output);
-                                    },
-                                    [&](LinearOp& op) {
-                                      op.input = input(0);
-                                      op.normed = addresses.own[index];
-                                      op.aux = static_cast<const float2*>(input(1));
-                                      op.output = output;
-                                    },
-                                    [&](AddNormOp& op) {
-                                      op.branch = static_cast<const float*>(input(0));
-                                      op.residual = static_cast<const float*>(input(1));
-                                      op.output = static_cast<float*>(output);
-                                      op.normed = addresses.own[index + 1];
-                                    },
-                                    [&](NormHeadsOp& op) {
-                                      op.input = static_cast<const float*>(input(0));
-                                      op.output = output;
-                                    },
-                                    [&](AttentionOp& op) {
-                                      op.queries = input(0), op.keys.data = input(1),
-                                      op.values.data = input(2);
-                                      op.splits = static_cast<SplitPair*>(addresses.own[index]);
-                                      op.output = output;
-                                    },
-                                    [&](RecurrenceOp& op) {
-                                      op.channels.data = input(0), op.z.data = input(1);
-                                      op.b.data = input(2), op.a.data = input(3);
-                                      op.output = output;
-                                    }});
+    visit_op(ops[index],
+             Overloaded{[&](EmbedOp& op) {
+                          op.sampled_tokens = addresses.sampled_tokens;
+                          op.output = static_cast<float*>(output);
+                        },
+                        [&](GatherOp& op) {
+                          op.input = static_cast<const uint32_t*>(input(0));
+                          op.output = static_cast<uint32_t*>(output);
+                        },
+                        [&](LinearOp& op) {
+                          op.input = input(0);
+                          op.normed = addresses.own[index];
+                          op.aux = static_cast<const float2*>(input(1));
+                          op.output = output;
+                        },
+                        [&](AddNormOp& op) {
+                          op.branch = static_cast<const float*>(input(0));
+                          op.residual = static_cast<const float*>(input(1));
+                          op.output = static_cast<float*>(output);
+                          op.normed = addresses.own[index + 1];
+                        },
+                        [&](NormHeadsOp& op) {
+                          op.input = static_cast<const float*>(input(0));
+                          op.output = output;
+                        },
+                        [&](AttentionOp& op) {
+                          op.queries = input(0), op.keys.data = input(1), op.values.data = input(2);
+                          op.splits = static_cast<SplitPair*>(addresses.own[index]);
+                          op.output = output;
+                        },
+                        [&](RouteOp& op) {
+                          op.logits = static_cast<const float*>(input(0));
+                          op.output = static_cast<Choice*>(output);
+                        },
+                        [&](ExpertsOp& op) {
+                          op.input = input(0);
+                          op.normed = addresses.own[index];
+                          op.routing = static_cast<const Choice*>(input(1));
+                          op.residual =
+                              static_cast<const float2*>(op.adds_residual ? input(2) : nullptr);
+                          op.shared = static_cast<const float2*>(input(op.adds_residual ? 3 : 2));
+                          op.output = output;
+                        },
+                        [&](RecurrenceOp& op) {
+                          op.channels.data = input(0), op.z.data = input(1);
+                          op.b.data = input(2), op.a.data = input(3);
+                          op.output = output;
+                        }});
   }
   return ops;
 }
@@ -83,6 +96,7 @@ class ScratchBuilder {
   Scratch build() && {
     place_decode_scratch();
     place_prefill_scratch();
+    place_experts_scratch();
     place_sampler_scratch();
     const Addresses shared = place_buffers();
     if (config_.dtype != DType::kF32) place_mailboxes(shared);
@@ -119,6 +133,7 @@ class ScratchBuilder {
   }
 
   static size_t norm_width(const Op& op) {
+    if (op.kind == OpKind::kExperts && op.experts.gated) return op.experts.matrix.padded_inputs();
     return op.kind == OpKind::kLinear && op.linear.norm.size > 0 ? op.linear.matrix.padded_inputs()
                                                                  : 0;
   }
@@ -171,6 +186,22 @@ class ScratchBuilder {
           .scales = arena_.allocate<float>(round_up(rows, kLargestGemmRows), kCacheLine),
           .outlier_tiles = arena_.allocate<uint64_t>(rows)};
     }
+  }
+
+  void place_experts_scratch() {
+    const int rows = config_.max_rows;
+    const size_t experts =
+        largest([](const Op& op) { return op.kind == OpKind::kRoute ? op.route.experts : 0; });
+    if (experts == 0) return;
+    scratch_.pass.expert_lists = {.counts = arena_.allocate<int>(kMaxExperts, kCacheLine),
+                                  .choices = arena_.allocate<int>(experts * rows),
+                                  .capacity = rows};
+    const size_t pairs = largest([](const Op& op) {
+      return op.kind == OpKind::kExperts && !op.experts.gated
+                 ? op.experts.chosen.value * op.experts.pairs()
+                 : 0;
+    });
+    scratch_.pass.expert_results = arena_.allocate<float2>(rows * pairs, kCacheLine);
   }
 
   void place_sampler_scratch() {

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
+
+#include "cuda/decode/schedule.h"
 
 namespace warpfuse::cuda {
 namespace {
@@ -36,10 +39,11 @@ NormWeights arithmetic_of(const Norm& norm) {
 
 }  // namespace
 
-PackedMatrix WeightPlacer::empty_matrix(int outputs, int inputs, WeightFormat format) {
+PackedMatrix WeightPlacer::empty_matrix(int outputs, int inputs, WeightFormat format, int copies) {
   PackedMatrix matrix{nullptr, outputs / kBlockRows, ceil_div(inputs, kBlockColumns),
                       TileLayout::of(format, size_of(dtype_))};
-  matrix.data = arena_.allocate<std::byte>(matrix.tiles * matrix.tile_bytes(), kMatrixAlignment);
+  matrix.data =
+      arena_.allocate<std::byte>(matrix.tile_bytes() * matrix.tiles * copies, kMatrixAlignment);
   return matrix;
 }
 
@@ -69,20 +73,65 @@ EmbedOp WeightPlacer::embedding(const Embed& stage, int positions) {
 
 PackedMatrix WeightPlacer::matrix(const Linear& stage, const Encoding& encoding,
                                   std::span<const RowOrder> orders) {
-  const PackedMatrix matrix = empty_matrix(padded_outputs(stage), stage.inputs(), encoding.format);
-  for (size_t part = 0; part < orders.size() && uploader_ != nullptr; ++part)
-    uploader_->pack(stage.parts[part].weight, encoding, orders[part], matrix);
-  return matrix;
+  WeightFormat held = encoding.format;
+  if (stage.experts) held.group_size = std::min(held.group_size, kLargestExpertGroup);
+  const PackedMatrix first =
+      empty_matrix(padded_outputs(stage), stage.inputs(), held, stage.matrices());
+  for (int index = 0; index < stage.matrices() && uploader_ != nullptr; ++index) {
+    PackedMatrix matrix = first;
+    matrix.data = first.tile(index * first.tiles);
+    for (size_t part = 0; part < orders.size(); ++part)
+      uploader_->pack(stage.parts_of(index)[part].weight, encoding, orders[part], matrix);
+  }
+  return first;
 }
 
 const float2* WeightPlacer::bias(const Linear& stage, std::span<const RowOrder> orders) {
   const auto has_bias = [](const Projection& part) { return static_cast<bool>(part.bias); };
   if (std::ranges::none_of(stage.parts, has_bias)) return nullptr;
-  return reinterpret_cast<const float2*>(
-      place<float>(padded_outputs(stage), [&](std::span<float> bias) {
-        for (size_t part = 0; part < orders.size(); ++part)
-          scatter(stage.parts[part].bias, orders[part], bias);
-      }));
+  const size_t outputs = padded_outputs(stage);
+  const auto fill = [&](std::span<float> to) {
+    for (int index = 0; index < stage.matrices(); ++index) {
+      for (size_t part = 0; part < orders.size(); ++part)
+        scatter(stage.parts_of(index)[part].bias, orders[part], to.subspan(index * outputs));
+    }
+  };
+  return reinterpret_cast<const float2*>(place<float>(stage.matrices() * outputs, fill));
+}
+
+ExpertsOp WeightPlacer::experts(const Linear& stage, std::span<const RowOrder> orders) {
+  const PackedMatrix first = matrix(stage, stage.encoding, orders);
+  const ChosenExperts& experts = stage.experts.value();
+  ExpertsOp op{.matrix = first,
+               .bias = bias(stage, orders),
+               .norm = norm(stage.prologue),
+               .tiles = Divisor::of(first.tiles),
+               .chosen = Divisor::of(experts.chosen),
+               .experts = experts.count,
+               .gated = stage.gated(),
+               .activation = stage.activation,
+               .swiglu_limit = experts.swiglu_limit};
+  choose_chains(op);
+  return op;
+}
+
+RouteOp WeightPlacer::route(const Route& stage) {
+  const RoutingRule& rule = stage.rule;
+  const auto fill = [&](std::span<float> to) { scatter(rule.scales, {}, to); };
+  return {.experts = rule.experts,
+          .chosen = rule.chosen,
+          .renormalizes = rule.renormalizes,
+          .gates_shared = stage.gates_shared,
+          .scales = rule.scales ? place<float>(rule.experts, fill) : nullptr};
+}
+
+const float* WeightPlacer::sinks(const Attention& stage) {
+  if (!stage.sinks) return nullptr;
+  const int pairs = stage.shape.head_size / 2;
+  return place<float>(round_up(stage.shape.heads * pairs, kBlockColumns), [&](std::span<float> to) {
+    for (int pair = 0; pair < stage.shape.heads * pairs; ++pair)
+      to[pair] = stage.sinks.at(0, pair / pairs) * std::numbers::log2e_v<float>;
+  });
 }
 
 NormWeights WeightPlacer::norm(const Norm& norm, std::span<const int32_t> order) {

@@ -30,10 +30,16 @@ class WeightPlacer {
 
   EmbedOp embedding(const Embed& stage, int positions);
 
-  // `orders` has one for each part.
+  // `orders` has one for each part. The result is the first of any experts.
   PackedMatrix matrix(const Linear& stage, const Encoding& encoding,
                       std::span<const RowOrder> orders);
   const float2* bias(const Linear& stage, std::span<const RowOrder> orders);
+
+  // All but its buffers.
+  ExpertsOp experts(const Linear& stage, std::span<const RowOrder> orders);
+  RouteOp route(const Route& stage);
+
+  const float* sinks(const Attention& stage);
 
   // With its columns in `order`, unless that is empty.
   NormWeights norm(const Norm& norm, std::span<const int32_t> order = {});
@@ -45,7 +51,7 @@ class WeightPlacer {
   RecurrenceOp recurrence(const DeltaRule& rule);
 
  private:
-  PackedMatrix empty_matrix(int outputs, int inputs, WeightFormat format);
+  PackedMatrix empty_matrix(int outputs, int inputs, WeightFormat format, int copies = 1);
 
   Arena& arena_;
   Uploader* uploader_;

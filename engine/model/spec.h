@@ -196,7 +196,7 @@ struct Mixture {
   // If set, replaces the layer's activation. With g = min(gate, limit) and u = up within ±limit, a
   // hidden unit is (u + 1) × g × sigmoid(kClampedSwigluSlope × g).
   float swiglu_limit = 0;
-  Norm routed_norm, shared_norm;  // RMS, for both or neither; only with an mlp_post_norm
+  Norm routed_norm, shared_norm;  // RMS, for both or neither; need an mlp_post_norm and no gate
 };
 
 struct LayerSpec {

@@ -66,30 +66,58 @@ struct StridedCopy {
   }
 };
 
+// A lane's own run of `bytes`, a multiple of 16 that may be 0. `to` counts from the destination.
+struct LaneCopy {
+  const void* from;
+  int to;
+  int bytes;
+};
+
 // A whole warp makes the copy, and completes a phase of an mbarrier that expects
-// kBulkCopyArrivals. On sm_90 each is one TMA instruction.
+// kBulkCopyArrivals. On sm_90 each run is one TMA instruction.
 #if __CUDA_ARCH__ >= 900
 inline constexpr int kBulkCopyArrivals = 1;
+
+__device__ __forceinline__ void expect_bytes(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void copy_run(uint32_t to, const void* from, int bytes, uint32_t barrier,
+                                         uint64_t policy) {
+  asm volatile(
+#if __CUDA_ARCH__ >= 1000  // on sm_120 the older form becomes a call into the driver
+      "cp.async.bulk.shared::cta"
+#else
+      "cp.async.bulk.shared::cluster"
+#endif
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
 
 __device__ __forceinline__ void bulk_copy(uint32_t to, const StridedCopy& copy, uint32_t barrier,
                                           uint64_t policy) {
   if (lane_index() != 0) return;
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
-               "r"(copy.count * copy.bytes)
-               : "memory");
+  expect_bytes(barrier, copy.count * copy.bytes);
   if (copy.bytes == 0) return;
 #pragma unroll 1
-  for (int i = 0; i < copy.count; ++i) {
-    asm volatile(
-#if __CUDA_ARCH__ >= 1000  // on sm_120 the older form becomes a call into the driver
-        "cp.async.bulk.shared::cta"
-#else
-        "cp.async.bulk.shared::cluster"
-#endif
-        ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
-        "[%0], [%1], %2, [%3], %4;" ::"r"(to + i * copy.to_stride),
-        "l"(copy.source(i)), "r"(copy.bytes), "r"(barrier), "l"(policy)
-        : "memory");
+  for (int i = 0; i < copy.count; ++i)
+    copy_run(to + i * copy.to_stride, copy.source(i), copy.bytes, barrier, policy);
+}
+
+template <int kCount>
+__device__ __forceinline__ void bulk_copy(uint32_t to, const LaneCopy (&copies)[kCount],
+                                          uint32_t barrier, uint64_t policy) {
+  int bytes = 0;
+#pragma unroll
+  for (const LaneCopy& copy : copies) bytes += copy.bytes;
+  bytes = __reduce_add_sync(kAllLanes, bytes);
+  if (lane_index() == 0) expect_bytes(barrier, bytes);
+  __syncwarp();
+#pragma unroll
+  for (const LaneCopy& copy : copies) {
+    if (copy.bytes > 0) copy_run(to + copy.to, copy.from, copy.bytes, barrier, policy);
   }
 }
 #else
@@ -97,15 +125,40 @@ inline constexpr int kBulkCopyArrivals = 32;
 
 // Given a cache policy, ptxas 13.0 can turn cp.async into an illegal instruction for sm_90 and
 // later.
+__device__ __forceinline__ void copy_run(uint32_t to, const std::byte* from, int bytes) {
+  for (int offset = lane_index() * 16; offset < bytes; offset += 32 * 16)
+    cp_async_16(to + offset, from + offset);
+}
+
+__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 __device__ __forceinline__ void bulk_copy(uint32_t to, const StridedCopy& copy, uint32_t barrier,
                                           uint64_t /*policy*/) {
 #pragma unroll 1
-  for (int i = 0; i < copy.count; ++i, to += copy.to_stride) {
-    for (int offset = lane_index() * 16; offset < copy.bytes; offset += 32 * 16) {
-      cp_async_16(to + offset, copy.source(i) + offset);
+  for (int i = 0; i < copy.count; ++i, to += copy.to_stride)
+    copy_run(to, copy.source(i), copy.bytes);
+  arrive_after_copies(barrier);
+}
+
+template <int kCount>
+__device__ __forceinline__ void bulk_copy(uint32_t to, const LaneCopy (&copies)[kCount],
+                                          uint32_t barrier, uint64_t /*policy*/) {
+#pragma unroll
+  for (const LaneCopy& copy : copies) {
+#pragma unroll 1
+    for (unsigned lanes = __ballot_sync(kAllLanes, copy.bytes > 0); lanes != 0;
+         lanes &= lanes - 1) {
+      const auto of_lane = [&](auto value) {
+        return __shfl_sync(kAllLanes, value, __ffs(lanes) - 1);
+      };
+      const uintptr_t from = of_lane(reinterpret_cast<uintptr_t>(copy.from));
+      copy_run(to + of_lane(copy.to), reinterpret_cast<const std::byte*>(from),
+               of_lane(copy.bytes));
     }
   }
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+  arrive_after_copies(barrier);
 }
 #endif
 

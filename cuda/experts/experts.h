@@ -1,0 +1,27 @@
+// A mixture of experts for any number of rows, with a launch for each step and no wait for the
+// host. Routing lists the rows of each expert, a product goes through those lists, and a sum ends
+// the layer.
+#pragma once
+
+#include "cuda/common/pass.h"
+
+namespace warpfuse::cuda {
+
+// These load the kernels, which a step must not wait for.
+void prepare_routing();
+void prepare_grouped_gemm(const PassContext& context, const ExpertsOp& op);
+void prepare_batch_experts(const PassContext& context);
+
+// Also fills PassContext::expert_lists.
+void launch_route(const PassContext& context, const RouteOp& op, const Pass& pass);
+
+// The products: for prompts, for generated rows, and without tensor cores. A gated op reads its
+// normed input and writes its output. The other leaves PassContext::expert_results.
+void launch_grouped_gemm(const PassContext& context, const ExpertsOp& op, const Pass& pass);
+void launch_batch_experts(const PassContext& context, const ExpertsOp& op, const Pass& pass);
+void launch_fp32_experts(const PassContext& context, const ExpertsOp& op, const Pass& pass);
+
+// Adds those up, and empties the lists.
+void launch_sum_of_experts(const PassContext& context, const ExpertsOp& op, const Pass& pass);
+
+}  // namespace warpfuse::cuda

@@ -1,0 +1,109 @@
+// How a product divides the experts' lists among its CTAs. Only experts that have rows give work,
+// and each warp finds its item from the lists' lengths alone, so that no kernel has to sort them.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/common/pass.h"
+#include "cuda/common/ptx/wgmma.cuh"
+
+namespace warpfuse::cuda {
+
+// A CTA takes a tile of an expert for each of its warps that multiply.
+inline constexpr int kItemTiles = 8;
+
+// Some tiles of one expert, which may reach past its last, by some of its choices.
+struct ExpertItem {
+  int expert;
+  int first_tile;
+  int rows;
+  const int* choices;  // [row]
+};
+
+// What the kernels are given.
+struct ExpertProduct {
+  ExpertsOp op;
+  ExpertLists lists;
+  float2* results;
+
+  ExpertProduct(const PassContext& context, const ExpertsOp& op)
+      : op(op), lists(context.expert_lists), results(context.expert_results) {}
+
+  // The row of the operand that a choice multiplies.
+  template <class T>
+  __device__ __forceinline__ const T* input(int choice) const {
+    const size_t row = op.gated ? op.chosen.divide(choice) : choice;
+    return static_cast<const T*>(op.gated ? op.normed : op.input) + row * op.matrix.padded_inputs();
+  }
+};
+
+// Items of up to kRows rows. Those of one expert follow each other, so they run at the same time
+// and share its weights in L2. A whole warp makes and uses it.
+template <int kRows>
+class ExpertItems {
+ public:
+  // The most that any routing gives.
+  static int most(const ExpertsOp& op, const Pass& pass) {
+    const int choices = pass.row_count * op.chosen.value;
+    const int used = std::min(op.experts, choices);
+    return (used + (choices - used) / kRows) * ceil_div(op.matrix.tiles, kItemTiles);
+  }
+
+  __device__ __forceinline__ explicit ExpertItems(const ExpertProduct& product)
+      : lists_(product.lists), across_(ceil_div(product.op.matrix.tiles, kItemTiles)) {
+    const auto* own = reinterpret_cast<const int4*>(lists_.counts + lane_index() * kLaneExperts);
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; i += 4) {
+      const auto [x, y, z, w] = __ldcg(own + i / 4);
+      counts_[i] = x, counts_[i + 1] = y, counts_[i + 2] = z, counts_[i + 3] = w;
+    }
+#pragma unroll
+    for (const int count : counts_) end_ += row_tiles(count);
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int before = __shfl_up_sync(kAllLanes, end_, distance);
+      if (lane_index() >= distance) end_ += before;
+    }
+  }
+
+  __device__ __forceinline__ int count() const {
+    return __shfl_sync(kAllLanes, end_, 31) * across_;
+  }
+
+  __device__ __forceinline__ ExpertItem operator[](unsigned index) {
+    // Or a caller's loop would keep all that follows from the counts in registers
+    ptx::fence_operands(counts_);
+
+    // Each lane goes back through its experts as if the row tile were one of theirs
+    const int row_tile = index / across_;
+    int start = end_, expert = 0, first = 0, count = 0;
+#pragma unroll
+    for (int i = kLaneExperts - 1; i >= 0; --i) {
+      const bool reaches = row_tile < start;
+      start -= row_tiles(counts_[i]);
+      if (reaches) expert = i, first = (row_tile - start) * kRows, count = counts_[i];
+    }
+
+    const int owner = __ffs(__ballot_sync(kAllLanes, row_tile < end_)) - 1;
+    const auto of_owner = [&](int value) { return __shfl_sync(kAllLanes, value, owner); };
+    expert = owner * kLaneExperts + of_owner(expert), first = of_owner(first);
+    return {.expert = expert,
+            .first_tile = static_cast<int>(index % across_ * kItemTiles),
+            .rows = min(of_owner(count) - first, kRows),
+            .choices = lists_.choices + expert * lists_.capacity + first};
+  }
+
+ private:
+  static constexpr int kLaneExperts = kMaxExperts / 32;
+
+  __device__ __forceinline__ static int row_tiles(unsigned count) {
+    return (count + kRows - 1) / kRows;
+  }
+
+  const ExpertLists& lists_;
+  const unsigned across_;
+  int counts_[kLaneExperts];
+  int end_ = 0;  // the row tiles of this lane's experts and of all before them
+};
+
+}  // namespace warpfuse::cuda
