@@ -6,16 +6,24 @@ warpfuse_layer(checkpoint
     families/gemma.cpp
     families/gemma3.cpp
     families/gemma4.cpp
+    families/gemma4_moe.cpp
     families/gpt2.cpp
+    families/gpt_oss.cpp
     families/granite.cpp
+    families/granitemoe.cpp
     families/llama.cpp
     families/ministral3.cpp
     families/mistral.cpp
     families/mistral3.cpp
+    families/mixtral.cpp
+    families/mixture.cpp
     families/phi3.cpp
     families/qwen2.cpp
     families/qwen3.cpp
     families/qwen3_5.cpp
+    families/qwen3_5_moe.cpp
+    families/qwen3_moe.cpp
+    families/qwen3_next.cpp
     families/smollm3.cpp
     find_weights.cpp
     generation_config.cpp
@@ -28,6 +36,7 @@ warpfuse_layer(checkpoint
     quantized/gptq_style.cpp
     quantized/grouped_codes.cpp
     quantized/input_order.cpp
+    quantized/mxfp4.cpp
     quantized/quantized_tensors.cpp
     quantized/row_major.cpp
     quantized/scales.cpp

@@ -21,6 +21,13 @@ Module Module::operator[](std::string_view child) const {
   return {source_, (name_.empty() ? name_ : name_ + '.') + std::string(child)};
 }
 
+Module Module::first_of(std::initializer_list<std::string_view> children) const {
+  for (const std::string_view child : children) {
+    if ((*this)[child].exists()) return (*this)[child];
+  }
+  return (*this)[*children.begin()];
+}
+
 Matrix Module::embedding(int rows, int width) const {
   return source_->embedding(name_, rows, width);
 }
@@ -105,8 +112,19 @@ TensorView Module::vector(std::string_view name, int size) const {
   return source_->bias((*this)[name].name_, size);
 }
 
-float Module::scalar(std::string_view name) const {
-  return source_->gain((*this)[name].name_, 1).at(0, 0);
+TensorView Module::gain(std::string_view name, int size) const {
+  return source_->gain((*this)[name].name_, size);
+}
+
+float Module::scalar(std::string_view name) const { return gain(name, 1).at(0, 0); }
+
+TensorView Module::matrix(std::string_view name, int rows, int columns) const {
+  return source_->matrix((*this)[name].name_, rows, columns);
+}
+
+std::vector<Matrix> Module::matrices(MatrixStack stack) const {
+  stack.name = (*this)[stack.name].name_;
+  return source_->matrices(stack);
 }
 
 TensorView Module::scaled(const TensorView& vector, float factor) const {

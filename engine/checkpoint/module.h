@@ -1,6 +1,7 @@
 // The tree of PyTorch modules that a checkpoint's tensor names spell out.
 #pragma once
 
+#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -26,6 +27,8 @@ class Module {
   Module operator[](int index) const { return (*this)[std::to_string(index)]; }
 
   bool exists() const { return source_->has_module(name_); }
+  // Of a child that libraries name differently. Where none exists, the first.
+  Module first_of(std::initializer_list<std::string_view> children) const;
 
   Matrix embedding(int rows, int width) const;
   TensorView position_embedding(int rows, int width) const;
@@ -46,7 +49,10 @@ class Module {
 
   // Parameters of this module itself.
   TensorView vector(std::string_view name, int size) const;
+  TensorView gain(std::string_view name, int size) const;
   float scalar(std::string_view name) const;
+  TensorView matrix(std::string_view name, int rows, int columns) const;
+  std::vector<Matrix> matrices(MatrixStack stack) const;
 
   // A copy that lives as long as the other tensors.
   TensorView scaled(const TensorView& vector, float factor) const;

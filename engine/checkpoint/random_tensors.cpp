@@ -1,11 +1,13 @@
 #include "checkpoint/random_tensors.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <numbers>
 #include <span>
 #include <stdexcept>
 
+#include "checkpoint/quantized/words.h"
 #include "core/error.h"
 #include "core/math.h"
 
@@ -38,10 +40,44 @@ void fill(std::span<std::byte> pool, float mean, Element (*convert)(float)) {
   }
 }
 
+// All codes are equally likely, and the one scale gives them about kDeviation.
+class RandomMxfp4 final : public StoredCodes {
+ public:
+  RandomMxfp4(int rows, int columns, uint64_t seed)
+      : StoredCodes({rows, columns, {QuantType::kMxfp4, kSmallestGroup}}), seed_(seed) {}
+
+  void read(int first_row, int count, CodedRows to) const override {
+    const int64_t columns = header().columns;
+    std::vector<uint64_t> row_bits(ceil_div<int64_t>(columns, 16));
+    uint64_t counter = (seed_ << 32) + first_row * row_bits.size();
+    for (int row = 0; row < count; ++row) {
+      for (uint64_t& bits : row_bits) bits = mix_bits(counter++);
+      unpack_rows(reinterpret_cast<const uint8_t*>(row_bits.data()), /*bits=*/4, /*rows=*/1,
+                  header().columns, to.codes + row * columns);
+    }
+    std::fill_n(to.scales, int64_t{count} * header().format.groups(header().columns),
+                GroupScale::of(0x1p-7F, 0));
+  }
+
+ private:
+  uint64_t seed_;
+};
+
 }  // namespace
 
-RandomTensors::RandomTensors(DType dtype)
-    : weights_(dtype, kWeightPoolSize, 0), gains_(dtype, kGainPoolSize, 1) {}
+RandomTensors::RandomTensors(DType dtype, bool mxfp4_stacks)
+    : weights_(dtype, kWeightPoolSize, 0),
+      gains_(dtype, kGainPoolSize, 1),
+      mxfp4_stacks_(mxfp4_stacks) {}
+
+std::vector<Matrix> RandomTensors::matrices(const MatrixStack& stack) {
+  if (!mxfp4_stacks_) return TensorSource::matrices(stack);
+  std::vector<Matrix> each(stack.count);
+  for (Matrix& one : each) {
+    one = Matrix(std::make_shared<RandomMxfp4>(stack.outputs, stack.inputs, next_seed_++));
+  }
+  return each;
+}
 
 RandomTensors::Pool::Pool(DType dtype, int64_t size, float mean)
     : dtype_(dtype), bytes_(size * size_of(dtype)) {
@@ -53,12 +89,16 @@ RandomTensors::Pool::Pool(DType dtype, int64_t size, float mean)
 }
 
 TensorView RandomTensors::Pool::take(int64_t rows, int64_t columns) {
-  const int64_t offset = next_offset_;
-  next_offset_ += kTensorSpacing;
-  if ((offset + (rows - 1) * kRowStride + columns) * size_of(dtype_) > bytes_.size()) {
+  const int64_t last_offset =
+      std::ssize(bytes_) / size_of(dtype_) - ((rows - 1) * kRowStride + columns);
+  if (last_offset < 0) {
     fail<std::invalid_argument>("a random tensor of ", rows, " by ", columns,
                                 " does not fit its pool");
   }
+  // Each round through the pool starts one element later, so no two tensors start together.
+  if (next_offset_ > last_offset) next_offset_ = ++rounds_;
+  const int64_t offset = std::min(next_offset_, last_offset);
+  next_offset_ += kTensorSpacing;
   return {.dtype = dtype_,
           .data = &bytes_[offset * size_of(dtype_)],
           .rows = rows,

@@ -13,7 +13,7 @@ namespace warpfuse {
 // Every tensor is a view, at an offset of its own, of a pool of normal values. Its rows overlap.
 class RandomTensors final : public TensorSource {
  public:
-  explicit RandomTensors(DType dtype);
+  explicit RandomTensors(DType dtype, bool mxfp4_stacks = false);
 
   bool has_module(const std::string& /*name*/) const override { return false; }
   TensorView matrix(const std::string& /*name*/, int64_t rows, int64_t columns) override {
@@ -25,6 +25,7 @@ class RandomTensors final : public TensorSource {
   TensorView gain(const std::string& /*name*/, int64_t size) override {
     return gains_.take(1, size);
   }
+  std::vector<Matrix> matrices(const MatrixStack& stack) override;
 
  private:
   class Pool {
@@ -36,10 +37,13 @@ class RandomTensors final : public TensorSource {
     DType dtype_;
     std::vector<std::byte> bytes_;
     int64_t next_offset_ = 0;  // in elements
+    int64_t rounds_ = 0;
   };
 
   Pool weights_;
   Pool gains_;
+  bool mxfp4_stacks_;
+  uint64_t next_seed_ = 0;  // of a matrix in MXFP4
 };
 
 }  // namespace warpfuse

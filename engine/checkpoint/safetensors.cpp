@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <functional>
+#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -144,7 +146,7 @@ TensorView SafetensorsFile::view(const std::string& name, const std::vector<int6
   }
   return {.dtype = *dtype,
           .data = data(name, type, shape),
-          .rows = shape.size() > 1 ? shape.front() : 1,
+          .rows = std::reduce(shape.begin(), shape.end() - 1, int64_t{1}, std::multiplies()),
           .columns = shape.back(),
           .row_stride = shape.back()};
 }

@@ -15,8 +15,8 @@
 
 namespace warpfuse {
 
-// In one header, or in one index of shards.
-inline constexpr int kMaxTensors = 100'000;
+// In one header, or in one index of shards. Qwen3-Next has 300,000 in GPTQ.
+inline constexpr int kMaxTensors = 500'000;
 inline constexpr int kMaxDimensions = 16;  // of one tensor
 
 // Throws a ModelError that names `source`.
@@ -43,7 +43,7 @@ class SafetensorsFile {
   // Such as `model.safetensors: the tensor "lm_head.weight"`.
   std::string describe(const std::string& name) const;
 
-  // `shape` is what the config calls for, and has one or two sizes.
+  // `shape` is what the config calls for, and all but its last size make up the rows.
   TensorView view(const std::string& name, const std::vector<int64_t>& shape) const;
   // The same checks for a tensor of any one type, which is a float's, "I32" or of one byte.
   const std::byte* data(const std::string& name, std::string_view type,

@@ -15,6 +15,7 @@ struct Shape {
   std::string_view name;
   DType dtype;
   std::string_view config;
+  bool mxfp4_experts = false;
 };
 
 constexpr auto kShapes = std::to_array<Shape>({
@@ -104,6 +105,36 @@ constexpr auto kShapes = std::to_array<Shape>({
       "num_hidden_layers": 60, "num_attention_heads": 32, "num_key_value_heads": 16,
       "num_global_key_value_heads": 4, "attention_k_eq_v": true, "hidden_size_per_layer_input": 0,
       "max_position_embeddings": 262144, "sliding_window": 1024, "final_logit_softcapping": 30.0})"},
+    {"granite-3.1-1b-a400m", DType::kBF16, R"({
+      "model_type": "granitemoe", "vocab_size": 49155, "hidden_size": 1024,
+      "intermediate_size": 512, "num_hidden_layers": 24, "num_attention_heads": 16,
+      "num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 8,
+      "max_position_embeddings": 131072, "rope_theta": 1500000, "tie_word_embeddings": true,
+      "embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.015625,
+      "logits_scaling": 6.0})"},
+    {"qwen3-30b-a3b", DType::kBF16, R"({
+      "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48,
+      "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128,
+      "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true,
+      "max_position_embeddings": 40960, "rope_theta": 1000000})"},
+    {"qwen3.5-35b-a3b", DType::kBF16, R"({
+      "model_type": "qwen3_5_moe_text", "hidden_size": 2048, "num_hidden_layers": 40,
+      "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+      "max_position_embeddings": 262144,
+      "rope_parameters": {"rope_theta": 10000000, "mrope_section": [11, 11, 10]}})"},
+    {"gemma-4-26b-a4b", DType::kBF16, R"({
+      "model_type": "gemma4_text", "hidden_size": 2816, "intermediate_size": 2112,
+      "num_hidden_layers": 30, "num_attention_heads": 16, "num_key_value_heads": 8,
+      "num_global_key_value_heads": 2, "attention_k_eq_v": true, "hidden_size_per_layer_input": 0,
+      "enable_moe_block": true, "num_experts": 128, "top_k_experts": 8,
+      "moe_intermediate_size": 704, "max_position_embeddings": 262144, "sliding_window": 1024,
+      "final_logit_softcapping": 30.0})"},
+    {"gpt-oss-20b", DType::kBF16,
+     R"({"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32})",
+     /*mxfp4_experts=*/true},
+    {"gpt-oss-120b", DType::kBF16,
+     R"({"model_type": "gpt_oss", "num_hidden_layers": 36, "num_local_experts": 128})",
+     /*mxfp4_experts=*/true},
 });
 
 const Shape& find_shape(std::string_view name) {
@@ -112,6 +143,16 @@ const Shape& find_shape(std::string_view name) {
   }
   fail<std::invalid_argument>("shape \"", name, "\" is not known; choose one of ",
                               join(shape_names(), ", "));
+}
+
+// Random attention averages its values, which soon makes a sequence's rows alike, and then they all
+// choose the same experts. An embedding that outweighs the branches keeps them apart. A tied head
+// would then repeat each token, unless the final gains have random signs.
+void spread_routing(ModelSpec& spec, TensorSource& tensors) {
+  const int width = spec.dimensions.hidden_size;
+  spec.embedding_scale *= 1024;
+  spec.final_norm.gain =
+      tensors.derive(tensors.bias("", width), width, /*offset=*/0, /*factor=*/50);
 }
 
 }  // namespace
@@ -126,11 +167,14 @@ std::vector<std::string_view> shape_names() {
 std::string_view shape_config(std::string_view shape) { return find_shape(shape).config; }
 
 Checkpoint random_checkpoint(std::string_view shape) {
-  const auto& [name, dtype, config_text] = find_shape(shape);
+  const auto& [name, dtype, config_text, mxfp4_experts] = find_shape(shape);
   const Json config = Json::parse(config_text, std::string(name));
   const Family& family = find_family(config);
-  return {.family = std::string(family.model_type),
-          .spec = read_spec(family, config, std::make_shared<RandomTensors>(dtype))};
+  const auto tensors = std::make_shared<RandomTensors>(dtype, mxfp4_experts);
+  Checkpoint checkpoint{.family = std::string(family.model_type),
+                        .spec = read_spec(family, config, tensors)};
+  if (checkpoint.spec.layers.front().mixture) spread_routing(checkpoint.spec, *tensors);
+  return checkpoint;
 }
 
 }  // namespace warpfuse

@@ -76,6 +76,18 @@ TensorView StoredTensors::optional_floats(const std::string& name) const {
   return {*type, entry->bytes.data(), 1, size, size};
 }
 
+std::vector<Matrix> StoredTensors::matrices(const MatrixStack& stack) {
+  const int64_t rows = stack.transposed ? stack.inputs : stack.outputs;
+  const int64_t columns = stack.transposed ? stack.outputs : stack.inputs;
+  const TensorView all = view(stack.name, {stack.count, rows, columns});
+  std::vector<Matrix> each;
+  for (int index = 0; index < stack.count; ++index) {
+    const TensorView one = all.slice_rows(index * rows, rows);
+    each.emplace_back(stack.transposed ? one.transposed() : one);
+  }
+  return each;
+}
+
 const std::pair<const std::string, SafetensorsFile::Entry>& StoredTensors::entry_at(
     const std::byte* data) const {
   for (const auto& [path, file] : files_) {

@@ -4,6 +4,12 @@
 
 namespace warpfuse {
 
+std::vector<Matrix> TensorSource::matrices(const MatrixStack& stack) {
+  std::vector<Matrix> each(stack.count);
+  for (Matrix& one : each) one = matrix(stack.name, stack.outputs, stack.inputs);
+  return each;
+}
+
 TensorView TensorSource::derive(const TensorView& stored, int64_t size, float offset,
                                 float factor) {
   std::vector<float> values(size, offset);

@@ -11,6 +11,15 @@
 
 namespace warpfuse {
 
+// A matrix for each expert, stored as one tensor of [count, outputs, inputs].
+struct MatrixStack {
+  std::string name;  // of that tensor
+  int count = 0;
+  int outputs = 0;
+  int inputs = 0;
+  bool transposed = false;  // to [count, inputs, outputs], unless it is in MXFP4
+};
+
 // Views live as long as the source. A missing or misshapen tensor is a ModelError.
 class TensorSource {
  public:
@@ -47,6 +56,9 @@ class TensorSource {
   virtual Matrix embedding(const std::string& module, int rows, int columns) {
     return matrix(module + ".weight", rows, columns);
   }
+
+  // Quantised or not. A source with a module for each expert is asked for no stack.
+  virtual std::vector<Matrix> matrices(const MatrixStack& stack);
 
   TensorView derive(const TensorView& stored, int64_t size, float offset, float factor);
   // How `view` was made, or null if it is not from `derive`.

@@ -53,6 +53,35 @@ void add_machine(Facts& facts, const EngineOptions& options) {
   facts.add("shapes", shape_names(), join(shape_names(), " "));
 }
 
+// The elements of the matrices, with one that serves twice counted once. Of the experts, a token
+// uses only those that it chooses.
+void add_parameters(Facts& facts, const Plan& plan) {
+  int64_t total = 0;
+  int64_t idle = 0;
+  ChosenExperts experts;
+  for (const Stage& stage : plan.stages) {
+    if (const auto* embed = std::get_if<Embed>(&stage)) {
+      total += int64_t{embed->tokens.rows()} * embed->tokens.columns() +
+               embed->positions.rows * embed->positions.columns;
+    }
+  }
+  for_each_linear(plan.stages, [&](const Linear& stage) {
+    const Matrix* previous = nullptr;
+    for (const Projection& part : stage.parts) {
+      const bool repeats = stage.tied || (previous != nullptr && previous->same_view(part.weight));
+      total += repeats ? 0 : int64_t{part.weight.rows()} * stage.inputs();
+      previous = &part.weight;
+    }
+    if (!stage.experts) return;
+    experts = *stage.experts;
+    idle += int64_t{experts.count - experts.chosen} * stage.outputs() * stage.inputs();
+  });
+  facts.add("experts", experts.count);
+  facts.add("chosen_experts", experts.chosen);
+  facts.add("parameters", total);
+  facts.add("active_parameters", total - idle);
+}
+
 void add_model(Facts& facts, const Deployment& deployment) {
   const EngineInfo& info = deployment.info;
   const ModelSpec& spec = deployment.checkpoint.spec;
@@ -66,6 +95,7 @@ void add_model(Facts& facts, const Deployment& deployment) {
             [](const LayerSpec& layer) { return layer.linear_attention.has_value(); });
   add_count("shared_cache_layers",
             [](const LayerSpec& layer) { return layer.cache_of.has_value(); });
+  add_parameters(facts, make_plan(spec));
   facts.add("hidden_size", spec.dimensions.hidden_size);
   const std::vector<HeadShape> caches = deployment.plan.caches();
   const HeadShape first = caches.empty() ? HeadShape{} : caches.front();

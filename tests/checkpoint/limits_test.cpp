@@ -65,11 +65,11 @@ TEST_F(Limits, BareFloatWordsDoNotMultiplyTheText) {
 
 TEST_F(Limits, TooManyTensorsAreRefusedInAHeaderAndInAnIndex) {
   write_header(numbered_members(kMaxTensors + 1, R"({"shape":[0],"data_offsets":[0,0]})"));
-  EXPECT_THAT(capped_error(16), HasSubstr("has 100001 entries, but at most 100000 tensors"));
+  EXPECT_THAT(capped_error(16), HasSubstr("has 500001 entries, but at most 500000 tensors"));
   remove("model.safetensors");
   write("model.safetensors.index.json",
         R"({"weight_map":{)" + numbered_members(kMaxTensors + 1, "0") + "}}");
-  EXPECT_THAT(capped_error(), HasSubstr("index.json has 100001 entries"));
+  EXPECT_THAT(capped_error(), HasSubstr("index.json has 500001 entries"));
 }
 
 TEST_F(Limits, ATensorHasFewDimensions) {

@@ -1,16 +1,20 @@
 """Writes quantised checkpoints in the published layouts, with nothing but torch and safetensors."""
 
+import itertools
 import math
+import re
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
 
-from tiny_models import edit_json
+from tiny_models import edit_json, experts_of, stack_of
 
 WHOLE = -1
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+E2M1_LEVELS = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 
 @dataclass
@@ -46,7 +50,7 @@ def quantize(weight, bits=4, group=64, block_rows=1, symmetric=False, fp8=False,
         high = torch.maximum(high, -low)
         low = -high
     top = 2**bits - 1
-    scales = ((high - low) / (2 * 448 if fp8 else top)).to(weight.dtype)
+    scales = ((high - low) / (2 * 448 if fp8 else top)).clamp(min=2**-24).to(weight.dtype)
     steps = scales.float().flatten()[index]
     if fp8:
         codes = (values / steps).clamp(-448, 448).to(torch.float8_e4m3fn)
@@ -55,6 +59,18 @@ def quantize(weight, bits=4, group=64, block_rows=1, symmetric=False, fp8=False,
     offsets = zeros.flatten()[index]
     codes = ((values / steps).round().long() + offsets).clamp(0, top)
     return Quantized(bits, codes, scales, zeros, groups, (codes - offsets) * steps)
+
+
+def quantize_mxfp4(weight):
+    """Rounds to the nearest level. The scales are bytes of E8M0."""
+    blocks = weight.float().unflatten(1, (-1, 32))
+    exponents = (blocks.abs().amax(-1, keepdim=True).log2().floor() - 2).clamp(min=-100)
+    levels = torch.tensor(E2M1_LEVELS)
+    nearest = torch.bucketize(blocks.abs() / 2**exponents, (levels[1:] + levels[:-1]) / 2)
+    codes = (nearest + 8 * (blocks < 0)).to(torch.uint8).flatten(1)
+    values = (levels[nearest] * blocks.sign() * 2**exponents).flatten(1)
+    scales = (exponents[..., 0] + 127).to(torch.uint8)
+    return Quantized(4, codes, scales, None, torch.arange(weight.shape[1]) // 32, values)
 
 
 def pack(codes, bits, order=None):
@@ -126,8 +142,53 @@ def fp8_of_mistral(matrix):
     }
 
 
-def save_quantized(model, folder, config, layout, settings_of):
-    """Quantises each linear layer for whose name `settings_of` gives arguments of `quantize`.
+def mxfp4(matrix):
+    blocks = matrix.codes[:, ::2] | matrix.codes[:, 1::2] << 4
+    return {"weight_blocks": blocks.unflatten(1, (-1, 16)), "weight_scales": matrix.scales}
+
+
+def stacked_experts(experts, store):
+    """The tensors of two stacks, whose names stand in place of "weight"."""
+    tensors = {}
+    for name in ("gate_up_proj", "down_proj"):
+        each = [store(weight) for weight in stack_of(experts, name)]
+        for key in each[0]:
+            tensors[name + key.removeprefix("weight")] = torch.stack([one[key] for one in each])
+        if experts.has_bias:
+            tensors[f"{name}_bias"] = getattr(experts, f"{name}_bias").data
+    return tensors
+
+
+def separate_experts(experts, store):
+    """The tensors of a module for each matrix of each expert."""
+    units = stack_of(experts, "down_proj").shape[-1]
+    halves = slice(units), slice(units, None)
+    gate, up = halves if experts.is_concatenated else (slice(0, None, 2), slice(1, None, 2))
+    parts = {
+        "gate_proj": ("gate_up_proj", gate),
+        "up_proj": ("gate_up_proj", up),
+        "down_proj": ("down_proj", slice(None)),
+    }
+    tensors = {}
+    for index, (part, (name, rows)) in itertools.product(range(experts.num_experts), parts.items()):
+        stored = store(stack_of(experts, name)[index, rows])
+        if experts.has_bias:
+            stored["bias"] = getattr(experts, f"{name}_bias").data[index, rows].clone()
+        tensors |= {f"{index}.{part}.{key}": value for key, value in stored.items()}
+    return tensors
+
+
+def replace_module(tensors, name, stored):
+    for key in [key for key in tensors if key.startswith(f"{name}.")]:
+        del tensors[key]
+    tensors |= {f"{name}.{key}": value for key, value in stored.items()}
+
+
+def save_quantized(
+    model, folder, config, layout, settings_of, experts_as=separate_experts, renames=None
+):
+    """Quantises each linear layer, and each layer's experts, for whose name `settings_of` gives
+    arguments of `quantize`.
 
     Returns the model in FP32, with the weights that the codes stand for.
     """
@@ -136,12 +197,23 @@ def save_quantized(model, folder, config, layout, settings_of):
         del tensors["lm_head.weight"]
     model.config.save_pretrained(folder)
     edit_json(folder / "config.json", quantization_config=config)
+    stored_type = model.dtype
+
+    def store(weight, name):
+        quantizer = quantize_mxfp4 if layout is mxfp4 else quantize
+        matrix = quantizer(weight.to(stored_type), **settings_of(name))
+        weight.copy_(matrix.weight)
+        return layout(matrix)
 
     for name, module in model.float().named_modules():
         if isinstance(module, torch.nn.Linear | Conv1D) and settings_of(name) is not None:
-            turn = torch.t if isinstance(module, Conv1D) else torch.clone
-            matrix = quantize(turn(tensors.pop(f"{name}.weight")), **settings_of(name))
-            module.weight = torch.nn.Parameter(turn(matrix.weight))
-            tensors |= {f"{name}.{key}": value for key, value in layout(matrix).items()}
+            del tensors[f"{name}.weight"]
+            module.weight = torch.nn.Parameter(module.weight.clone())  # which unties a head
+            weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+            tensors |= {f"{name}.{key}": value for key, value in store(weight, name).items()}
+    for name, experts in experts_of(model).items():
+        replace_module(tensors, name, experts_as(experts, partial(store, name=name)))
+    for old, new in (renames or {}).items():
+        tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
     save_file({k: v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors")
     return model

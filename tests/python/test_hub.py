@@ -263,11 +263,8 @@ FP4 = b'{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (with_config(SINGLE, model_type="qwen3_5_moe"), "qwen3_5_moe"),
-        (
-            with_config(SINGLE, model_type="gemma4", text_config={"enable_moe_block": True}),
-            "experts",
-        ),
+        (with_config(SINGLE, model_type="qwen2_moe"), "qwen2_moe"),
+        (with_config(SINGLE, model_type="qwen3_moe", num_experts=1024), "at most 512"),
         (with_config(SINGLE, quantization_config={"bits": 4}), "quantization_config"),
         (with_config(SINGLE, quantization_config={"quant_method": "gptq", "bits": 3}), "bits"),
         ({**SINGLE, "quantize_config.json": b'{"bits": 3}'}, '"bits" is 3'),

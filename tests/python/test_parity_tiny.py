@@ -1,13 +1,16 @@
 """Every family and option against transformers, on tiny random models."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pytest
 
 from tiny_models import (
+    GEMMA4_EXPERTS,
     TORCH_DTYPES,
     edit_json,
+    experts_of,
     largest_error,
     load_reference,
     random_model,
@@ -15,6 +18,7 @@ from tiny_models import (
     reference_choices,
     reference_logits,
     rms_error,
+    widen_routing_margins,
 )
 from warpfuse import InferenceEngine
 
@@ -35,6 +39,7 @@ class Case:
     # Edits that turn the saved config.json into one that transformers 4 wrote.
     old_keys: dict = field(default_factory=dict)
     dropped_keys: tuple = ()
+    original_format: bool = True  # if not, experts keep the stacks and names of transformers 5
 
 
 def heads(queries, kv, size):
@@ -75,6 +80,15 @@ MINISTRAL3_ROPE = {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim":
 QWEN3_5_ROPE = {"rope_theta": 1e7, "mrope_section": [2, 2, 1], "mrope_interleaved": True}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 512}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 0.01,
+    "tie_word_embeddings": True,
+}
+GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 64.0, "truncate": False, TRAINED: 2048}
 PHI3_CODE = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
 
 CASES = {
@@ -227,19 +241,7 @@ CASES = {
         | {"global_head_dim": 64, "hidden_size": 48, "intermediate_size": 32}
         | {"attention_bias": True},
     ),
-    "granite": Case(
-        "granite",
-        {
-            "embedding_multiplier": 3.0,
-            "residual_multiplier": 0.22,
-            "attention_multiplier": 0.1,
-            "logits_scaling": 1.5,
-            "rms_norm_eps": 0.01,
-            "mlp_bias": True,
-            "tie_word_embeddings": True,
-        },
-        stored="bf16",
-    ),
+    "granite": Case("granite", GRANITE | {"mlp_bias": True}, stored="bf16"),
     "mistral3-around-mistral": Case("mistral", {"wrapper": "mistral3", "sliding_window": None}),
     "mistral3-around-ministral3": Case(
         "ministral3",
@@ -252,6 +254,54 @@ CASES = {
         "phi3",
         old_keys={"rope_scaling": {"type": "longrope", **factors(16)}, TRAINED: 64},
         dropped_keys=NEW_KEYS,
+    ),
+    "granitemoe": Case("granitemoe", GRANITE | {"attention_bias": True}, stored="bf16"),
+    "mixtral-window-defaults": Case(
+        "mixtral",
+        {"num_local_experts": 8, "sliding_window": 33, "rms_norm_eps": 1e-5},
+        shard_size="200KB",
+        dropped_keys=(*NEW_KEYS, "num_local_experts", "num_experts_per_tok", "rms_norm_eps"),
+    ),
+    "mixtral-stacks-one-chosen": Case("mixtral", {"num_experts_per_tok": 1}, original_format=False),
+    "qwen3-moe-as-published": Case(
+        "qwen3_moe",
+        heads(4, 1, 128) | {"num_experts": 24, "num_experts_per_tok": 8, "norm_topk_prob": True},
+        stored="bf16",
+        old_keys={"num_experts": 24},
+        dropped_keys=("num_local_experts",),
+    ),
+    "qwen3-moe-stacks-odd-sizes-dense-layers-window": Case(
+        "qwen3_moe",
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+        | {"hidden_size": 72, "moe_intermediate_size": 37, "attention_bias": True}
+        | {"use_sliding_window": True, "sliding_window": 40},
+        dropped_keys=("norm_topk_prob",),
+        original_format=False,
+    ),
+    "qwen3.5-moe-wrapped-stacks": Case(
+        "qwen3_5_moe_text", {"wrapper": "qwen3_5_moe"}, stored="bf16", original_format=False
+    ),
+    "qwen3-next-dense-layer": Case(
+        "qwen3_next",
+        delta_heads(2, 6, 16, 24) | {"mlp_only_layers": [1]},
+        stored="bf16",
+        dropped_keys=("norm_topk_prob", "rope_parameters", "partial_rotary_factor"),
+    ),
+    "gemma4-experts": Case(
+        "gemma4_text",
+        GEMMA4_EXPERTS | KEYS_AS_VALUES | {"wrapper": "gemma4", "global_head_dim": 64},
+        stored="bf16",
+    ),
+    "gpt-oss-defaults": Case(
+        "gpt_oss",
+        dropped_keys=(*NEW_KEYS, "attention_bias", "swiglu_limit", "rms_norm_eps"),
+    ),
+    "gpt-oss-low-limit-v4": Case(
+        "gpt_oss",
+        heads(8, 1, 64) | {"swiglu_limit": 1.5, "intermediate_size": 45},
+        stored="bf16",
+        old_keys={"rope_theta": 150000, "rope_scaling": GPT_OSS_ROPE},
+        dropped_keys=("rope_parameters",),
     ),
     "rope-default": long_rope("llama", 32, tokens=4200, rope_type="default", rope_theta=1e5),
     "rope-linear": long_rope("llama", 32, rope_type="linear", rope_theta=1e4, factor=3.0),
@@ -291,14 +341,23 @@ CASES = {
 class SavedModel:
     """A case on disk. transformers reads the same files back, edits included."""
 
-    def __init__(self, case, folder):
-        model = random_model(case.model_type, case.stored, **case.settings)
-        model.save_pretrained(folder, max_shard_size=case.shard_size)
+    def __init__(self, case, folder, adjust=lambda model: model):
+        model = adjust(random_model(case.model_type, case.stored, **case.settings))
+        model.save_pretrained(
+            folder, max_shard_size=case.shard_size, save_original_format=case.original_format
+        )
         edit_json(folder / "config.json", drop=case.dropped_keys, **case.old_keys)
+        self.case = case
         self.folder = folder
         self.tokens = random_tokens(case.tokens, model.config.get_text_config().vocab_size)
         self.reference = load_reference(folder)
         self.logits = reference_logits(self.reference, self.tokens)
+
+    @cached_property
+    def without_near_ties(self):
+        if not experts_of(self.reference):
+            return self
+        return SavedModel(self.case, self.folder / "wide", widen_routing_margins)
 
     def engine(self, device, precision):
         context = len(self.tokens) + GREEDY_TOKENS
@@ -328,6 +387,7 @@ def test_fp32_logits_and_greedy_tokens_match(saved, device):
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_16_bit_logits_are_as_near_fp32_as_those_of_transformers(saved, device, precision):
+    saved = saved.without_near_ties
     theirs = reference_logits(load_reference(saved.folder, TORCH_DTYPES[precision]), saved.tokens)
     with saved.engine(device, precision) as engine:
         for path in PATHS:

@@ -10,6 +10,7 @@ import pytest
 import published_layouts as layouts
 from published_layouts import WHOLE
 from tiny_models import (
+    GEMMA4_EXPERTS,
     TORCH_DTYPES,
     edit_json,
     largest_error,
@@ -17,6 +18,7 @@ from tiny_models import (
     random_tokens,
     reference_logits,
     rms_error,
+    widen_routing_margins,
 )
 from warpfuse import InferenceEngine
 
@@ -38,14 +40,18 @@ class Case:
     model_type: str = "llama"
     sizes: dict = field(default_factory=dict)
     stored: str = "fp16"
+    experts_as: Callable = layouts.separate_experts
+    renames: dict = field(default_factory=dict)  # patterns, from the names of transformers 5
 
     def settings_of(self, name):
         special = (settings for end, settings in self.exceptions.items() if name.endswith(end))
         return next(special, self.settings)
 
     def save(self, folder):
-        model = random_model(self.model_type, self.stored, **self.sizes)
-        return layouts.save_quantized(model, folder, self.config, self.layout, self.settings_of)
+        model = widen_routing_margins(random_model(self.model_type, self.stored, **self.sizes))
+        return layouts.save_quantized(
+            model, folder, self.config, self.layout, self.settings_of, self.experts_as, self.renames
+        )
 
 
 def gptq(bits=4, group_size=64, **keys):
@@ -76,6 +82,13 @@ LONG_ROWS = {"intermediate_size": 1088}  # which repeat a scale that serves a wh
 ODD_GPT2 = {"n_embd": 108, "n_head": 3, "n_inner": 203}  # splits c_attn inside words
 ODD_PHI3 = {"head_dim": 18, "intermediate_size": 204}  # likewise, and inside blocks
 KEPT = ["lm_head", *(f"model.language_model.layers.0.linear_attn.in_proj_{x}" for x in "ab")]
+ONLY_EXPERTS = {"experts": {}, "": None}
+MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+GRANITE_NAMES = {
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+    "router": "router.layer",
+}
 
 CASES = {
     "gptq-v1": Case(gptq(), layouts.gptq_v1, ("int4", 64)),
@@ -252,6 +265,72 @@ CASES = {
         model_type="ministral3",
         sizes={"wrapper": "mistral3", "head_dim": 32},
         stored="bf16",
+    ),
+    "awq-mixtral": Case(
+        awq(64), layouts.awq, ("int4", 64), model_type="mixtral", renames=MIXTRAL_NAMES
+    ),
+    "gptq-qwen3-next-with-the-shared-gate": Case(
+        gptq(group_size=32), layouts.gptq_v1, ("int4", 32), {"group": 32}, model_type="qwen3_next"
+    ),
+    "fp8-by-block-qwen3.5-moe": Case(
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        layouts.fp8_by_block,
+        ("fp8", 128),
+        {"fp8": True, "group": 128, "block_rows": 128},
+        exceptions=dict.fromkeys([*KEPT, "shared_expert_gate"]),
+        model_type="qwen3_5_moe_text",
+        sizes={"wrapper": "qwen3_5_moe"},
+        stored="bf16",
+    ),
+    "fp8-by-block-stacks-qwen3-moe": Case(
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        layouts.fp8_by_block,
+        ("fp8", 128),
+        {"fp8": True, "group": 128, "block_rows": 128},
+        model_type="qwen3_moe",
+        sizes={"moe_intermediate_size": 192},
+        stored="bf16",
+        experts_as=layouts.stacked_experts,
+    ),
+    "float-quantized-stacks-granitemoe": Case(
+        compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
+        layouts.float_quantized,
+        ("fp8", 512),
+        {"fp8": True, "group": WHOLE},
+        model_type="granitemoe",
+        sizes={"attention_multiplier": 0.2},
+        stored="bf16",
+        experts_as=layouts.stacked_experts,
+        renames=GRANITE_NAMES,
+    ),
+    "w4a16-asymmetric-stacks-gemma4-with-the-router": Case(
+        packed(4, 32, symmetric=False),
+        layouts.pack_quantized,
+        ("int4", 32),
+        {"group": 32},
+        model_type="gemma4_text",
+        sizes=GEMMA4_EXPERTS,
+        stored="bf16",
+        experts_as=layouts.stacked_experts,
+    ),
+    "w8a16-only-experts-gpt-oss": Case(
+        packed(8, 64),
+        layouts.pack_quantized,
+        ("int8", 64),
+        exceptions=ONLY_EXPERTS | {"experts": {"bits": 8, "symmetric": True}},
+        model_type="gpt_oss",
+        stored="bf16",
+        renames={"experts": "experts.experts"},  # as llm-compressor has them
+    ),
+    "mxfp4-gpt-oss": Case(
+        {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+        layouts.mxfp4,
+        ("mxfp4", 32),
+        exceptions=ONLY_EXPERTS,
+        model_type="gpt_oss",
+        sizes={"intermediate_size": 96},
+        stored="bf16",
+        experts_as=layouts.stacked_experts,
     ),
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import numpy as np
 import torch
@@ -41,7 +42,25 @@ GEMMA4_SIZES = GEMMA3_SIZES | {
     "final_logit_softcapping": 5.0,
     "pad_token_id": 0,  # which its wrappers need
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 64}
+SHARED_EXPERT = QWEN3_5_SIZES | EXPERTS | {"shared_expert_intermediate_size": 96}
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "hidden_size_per_layer_input": 0,
+}
 SIZES = {
+    "granitemoe": LLAMA_SIZES | LOCAL_EXPERTS,
+    "mixtral": LLAMA_SIZES | LOCAL_EXPERTS,
+    "gpt_oss": LLAMA_SIZES
+    | LOCAL_EXPERTS
+    | {"head_dim": 32, "sliding_window": 33, "max_position_embeddings": 131072},
+    "qwen3_moe": LLAMA_SIZES | EXPERTS,
+    "qwen3_5_moe_text": LLAMA_SIZES | SHARED_EXPERT,
+    "qwen3_next": LLAMA_SIZES | SHARED_EXPERT,
     "gpt2": GPT2_SIZES,
     "qwen3_5_text": LLAMA_SIZES | QWEN3_5_SIZES,
     "gemma3_text": LLAMA_SIZES | GEMMA3_SIZES,
@@ -54,6 +73,7 @@ ENCODER = {"hidden_size": 16, "intermediate_size": 16}
 ONE_LAYER = ENCODER | {"num_hidden_layers": 1, "num_attention_heads": 1}
 VISION_SIZES = {
     "qwen3_5": ENCODER | {"depth": 1, "num_heads": 1, "out_hidden_size": 128},
+    "qwen3_5_moe": ENCODER | {"depth": 1, "num_heads": 1, "out_hidden_size": 128},
     "gemma3": ONE_LAYER,
     "gemma4": ONE_LAYER | {"num_key_value_heads": 1, "position_embedding_size": 16},
     "gemma4_unified": {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 16},
@@ -73,6 +93,8 @@ def randomise(model):
             parameter.data.normal_(0, 0.3)
         elif name.endswith("A_log"):
             parameter.data.normal_(-3, 2)  # some heads forget at once, and some hardly ever
+        elif name.endswith("sinks"):
+            parameter.data.normal_(2, 2)
         elif parameter.ndim < 2:
             parameter.data.normal_(int(parameter.any()), 0.3)  # a gain of 1 + w starts at zero
         else:
@@ -83,6 +105,49 @@ def randomise(model):
             module.layer_scalar.uniform_(0.6, 1.4)
             module.self_attn.q_norm.weight.data /= math.sqrt(module.self_attn.head_dim)
     return model.eval()
+
+
+def experts_of(model):
+    """The modules that hold a layer's experts as two stacks, by name."""
+    return {name: module for name, module in model.named_modules() if name.endswith(".experts")}
+
+
+def stack_of(experts, name):
+    """A view of [experts, outputs, inputs]."""
+    stack = getattr(experts, name).data
+    return stack.mT if experts.is_transposed else stack
+
+
+def widen_routing_margins(model):
+    """Leaves no near tie, at which rounding could choose another expert than the oracle does.
+
+    Each expert gets an element of the residual stream that only the embedding writes, and that its
+    router's row alone reads. It is positive for the experts that a token is to choose, and negative
+    for the rest. No rounding changes a sign. Each layer deals the elements out in its own way.
+    """
+    if not (all_experts := experts_of(model)):
+        return model
+    config = model.config.get_text_config()
+    count = next(iter(all_experts.values())).num_experts
+    chosen = getattr(config, "top_k_experts", None) or config.num_experts_per_tok
+    embedding = model.get_input_embeddings().weight.data
+    shape = len(embedding), count
+    signs = torch.where(torch.rand(shape).argsort() < chosen, 1, -1)
+    embedding[:, :count] = signs * (0.5 + torch.rand(shape)) * embedding.float().std()
+
+    for experts in all_experts.values():
+        stack_of(experts, "down_proj")[:, :count] = 0
+    for name, parameter in model.named_parameters():
+        values = parameter.data
+        if re.search(r"\.(o|out|down)_proj\.(weight|bias)$", name):
+            values[:count] = 0
+        elif name.endswith(("down_proj_bias", "router.bias")):
+            values[..., :count] = 0
+        elif name.endswith(("mlp.gate.weight", "router.weight", "router.proj.weight")):
+            values.zero_()[torch.randperm(count), torch.arange(count)] = 8
+        elif name.endswith(("post_attention_layernorm.weight", "router.scale")):
+            values[:count].clamp_(min=0.5)
+    return model
 
 
 def model_class(config):

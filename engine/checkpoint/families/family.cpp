@@ -20,17 +20,24 @@ constexpr std::array kFamilies = {
     Family{"gemma4_unified", read_gemma4_unified, check_gemma4, /*multimodal=*/true},
     Family{"gemma4_unified_text", read_gemma4_unified, check_gemma4},
     Family{"gpt2", read_gpt2},
+    Family{"gpt_oss", read_gpt_oss, check_gpt_oss},
     Family{"granite", read_granite},
+    Family{"granitemoe", read_granitemoe, check_llama_mixture},
     Family{"llama", read_llama},
     Family{"ministral3", read_ministral3},
     Family{"mistral", read_mistral},
     Family{"mistral3", read_mistral3, check_mistral3, /*multimodal=*/true},
+    Family{"mixtral", read_mixtral, check_llama_mixture},
     Family{
         .model_type = "phi3", .read = read_phi3, .adopted_code = "modeling_phi3.Phi3ForCausalLM"},
     Family{"qwen2", read_qwen2},
     Family{"qwen3", read_qwen3},
     Family{"qwen3_5", read_qwen3_5, check_qwen3_5, /*multimodal=*/true},
+    Family{"qwen3_5_moe", read_qwen3_5_moe, check_qwen3_5_moe, /*multimodal=*/true},
+    Family{"qwen3_5_moe_text", read_qwen3_5_moe, check_qwen3_5_moe},
     Family{"qwen3_5_text", read_qwen3_5, check_qwen3_5},
+    Family{"qwen3_moe", read_qwen3_moe, check_llama_mixture},
+    Family{"qwen3_next", read_qwen3_next, check_qwen3_5_moe},
     Family{"smollm3", read_smollm3},
 };
 
@@ -76,11 +83,16 @@ DType stored_dtype(const ModelSpec& spec) {
     if (const auto& linear = layer.linear_attention) {
       matrices.insert(matrices.end(), {&linear->channels, &linear->z});
     }
+    if (layer.mixture) {
+      for (const auto& [gate, up, down] : layer.mixture->experts) {
+        matrices.insert(matrices.end(), {&gate, &up, &down});
+      }
+    }
     for (const Projection* projection : matrices) {
-      const TensorView& floats = projection->weight.floats();
-      if (!floats) continue;
-      if (common && floats.dtype != *common) return DType::kF32;
-      common = floats.dtype;
+      const Matrix& matrix = projection->weight;
+      if (!matrix || matrix.format().quantized()) continue;
+      if (common && matrix.dtype() != *common) return DType::kF32;
+      common = matrix.dtype();
     }
   }
   return common.value_or(spec.token_embedding.dtype());
@@ -111,7 +123,7 @@ const Family& find_family(const Json& config) {
       return family;
     }
   }
-  model_type.reject("which is not supported; use a dense model of one of these types: ",
+  model_type.reject("which is not supported; use a model of one of these types: ",
                     join(kFamilies, ", ", &Family::model_type));
 }
 

@@ -15,23 +15,32 @@ ModelSpec read_gemma3(const ModelConfig& config, const Module& root);
 ModelSpec read_gemma4(const ModelConfig& config, const Module& root);
 ModelSpec read_gemma4_unified(const ModelConfig& config, const Module& root);
 ModelSpec read_gpt2(const ModelConfig& config, const Module& root);
+ModelSpec read_gpt_oss(const ModelConfig& config, const Module& root);
 ModelSpec read_granite(const ModelConfig& config, const Module& root);
+ModelSpec read_granitemoe(const ModelConfig& config, const Module& root);
 ModelSpec read_llama(const ModelConfig& config, const Module& root);
 ModelSpec read_ministral3(const ModelConfig& config, const Module& root);
 ModelSpec read_mistral(const ModelConfig& config, const Module& root);
 ModelSpec read_mistral3(const ModelConfig& config, const Module& root);
+ModelSpec read_mixtral(const ModelConfig& config, const Module& root);
 ModelSpec read_phi3(const ModelConfig& config, const Module& root);
 ModelSpec read_qwen2(const ModelConfig& config, const Module& root);
 ModelSpec read_qwen3(const ModelConfig& config, const Module& root);
 ModelSpec read_qwen3_5(const ModelConfig& config, const Module& root);
+ModelSpec read_qwen3_5_moe(const ModelConfig& config, const Module& root);
+ModelSpec read_qwen3_moe(const ModelConfig& config, const Module& root);
+ModelSpec read_qwen3_next(const ModelConfig& config, const Module& root);
 ModelSpec read_smollm3(const ModelConfig& config, const Module& root);
 
 // Each refuses the settings that its families lack.
 void check_gemma3(const ModelConfig& config);
 void check_gemma4(const ModelConfig& config);
+void check_gpt_oss(const ModelConfig& config);
 void check_llama(const ModelConfig& config);
+void check_llama_mixture(const ModelConfig& config);
 void check_mistral3(const ModelConfig& config);
 void check_qwen3_5(const ModelConfig& config);
+void check_qwen3_5_moe(const ModelConfig& config);
 
 // Refuses a layer that has neither full attention nor `other_type`.
 void check_layer_types(const ModelConfig& config, std::string_view other_type);

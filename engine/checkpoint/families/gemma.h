@@ -19,4 +19,6 @@ class GemmaReader : public LlamaReader {
   void set_layer_type(ModelSpec& spec, bool full) const;
 };
 
+Mixture read_gemma4_mixture(const GemmaReader& reader, const Module& layer);
+
 }  // namespace warpfuse

@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "checkpoint/families/gemma.h"
+#include "checkpoint/families/mixture.h"
 
 namespace warpfuse {
 namespace {
@@ -81,9 +82,7 @@ void add_layer_inputs(ModelSpec& spec, const GemmaReader& reader) {
 
 void check_gemma4(const ModelConfig& config) {
   check_layer_types(config, "sliding_attention");
-  if (const Json experts = config["enable_moe_block"]; experts.value_or(false)) {
-    experts.reject("but mixtures of experts are not supported; use a dense model");
-  }
+  if (config["enable_moe_block"].value_or(false)) check_expert_counts(config);
   const Json both_ways = config["use_bidirectional_attention"];
   if (both_ways.value_or<std::string>("vision") != "vision") {
     both_ways.reject("which is not supported; use a causal language model");
@@ -126,7 +125,11 @@ ModelSpec read_gemma4(const ModelConfig& config, const Module& root) {
       last_cache[full[index]] = index;
     }
     layer.attention_scale = 1;
-    layer.residual_scale = reader.body["layers"][index].scalar("layer_scalar");
+    const Module module = reader.body["layers"][index];
+    layer.residual_scale = module.scalar("layer_scalar");
+    if (config["enable_moe_block"].value_or(false)) {
+      layer.mixture = read_gemma4_mixture(reader, module);
+    }
     reader.set_layer_type(spec, full[index]);
   }
   add_layer_inputs(spec, reader);

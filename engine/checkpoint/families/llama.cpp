@@ -25,13 +25,13 @@ LlamaReader::LlamaReader(const ModelConfig& file, const Module& root, const Llam
     : config(file.with_defaults(variant.defaults).with_defaults(kLlamaDefaults)),
       body(find_body(root)),
       width(read_size(config["hidden_size"])),
+      mlp_size(read_size(config["intermediate_size"])),
       heads(read_heads(config["num_attention_heads"], config["num_key_value_heads"],
                        config["head_dim"], width)),
       layers(read_size(config["num_hidden_layers"])),
       epsilon(static_cast<float>(read_positive(config["rms_norm_eps"]))),
       root_(root),
       variant_(variant),
-      mlp_size_(read_size(config["intermediate_size"])),
       activation_(read_activation(config[variant.activation_key], Activation::kSilu)) {}
 
 ModelSpec LlamaReader::read_ends() const {
@@ -46,7 +46,6 @@ ModelSpec LlamaReader::read_ends() const {
 
 LayerSpec LlamaReader::read_layer(int index, int widening) const {
   const Module module = body["layers"][index];
-  const int mlp_size = mlp_size_ * widening;
   LayerSpec layer{.attention_norm = read_norm(module["input_layernorm"], width),
                   .activation = activation_};
   const Norm after_attention = read_norm(module["post_attention_layernorm"], width);
@@ -57,13 +56,20 @@ LayerSpec LlamaReader::read_layer(int index, int widening) const {
   } else {
     layer.mlp_norm = after_attention;
   }
-  const std::vector<Projection> gate_up =
-      module["mlp"].linears({{"gate_proj", mlp_size}, {"up_proj", mlp_size}},
-                            variant_.fused_gate_up, width, variant_.mlp_bias);
+  if (variant_.add_mixture != nullptr) {
+    variant_.add_mixture(layer, *this, index);
+  } else {
+    add_mlp(layer, module["mlp"], mlp_size * widening);
+  }
+  return layer;
+}
+
+void LlamaReader::add_mlp(LayerSpec& layer, const Module& mlp, int size) const {
+  const std::vector<Projection> gate_up = mlp.linears(
+      {{"gate_proj", size}, {"up_proj", size}}, variant_.fused_gate_up, width, variant_.mlp_bias);
   layer.gate = gate_up[0];
   layer.up = gate_up[1];
-  layer.down = module["mlp.down_proj"].linear(mlp_size, width, variant_.mlp_bias);
-  return layer;
+  layer.down = mlp["down_proj"].linear(size, width, variant_.mlp_bias);
 }
 
 void LlamaReader::add_attention(LayerSpec& layer, int index, HeadShape shape,

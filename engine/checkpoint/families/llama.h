@@ -9,6 +9,8 @@
 
 namespace warpfuse {
 
+class LlamaReader;
+
 struct LlamaVariant {
   std::string_view defaults = "{}";  // those that differ from Llama's, as ModelConfig takes them
   bool query_key_value_bias = false;
@@ -20,6 +22,8 @@ struct LlamaVariant {
   std::string_view fused_query_key_value, fused_gate_up;  // modules that stack these parts
   std::string_view activation_key = "hidden_act";
   RopeVariant rope;
+  // Optional: gives a layer that has its norms what it has in place of Llama's MLP.
+  void (*add_mixture)(LayerSpec& layer, const LlamaReader& reader, int index) = nullptr;
 };
 
 // For a family whose layers are all alike.
@@ -38,6 +42,7 @@ class LlamaReader {
   ModelSpec read_ends() const;
   // A layer's norms and its MLP, which is `widening` times as wide as the config says.
   LayerSpec read_layer(int index, int widening = 1) const;
+  void add_mlp(LayerSpec& layer, const Module& mlp, int size) const;
   void add_attention(LayerSpec& layer, int index, HeadShape shape,
                      KeysAndValues stored = KeysAndValues::kBoth) const;
   Norm read_norm(const Module& norm, int size) const;
@@ -45,6 +50,7 @@ class LlamaReader {
   const ModelConfig config;  // with the defaults
   const Module body;         // holds the embedding and the layers
   const int width;
+  const int mlp_size;
   const HeadShape heads;
   const int layers;
   const float epsilon;
@@ -52,11 +58,13 @@ class LlamaReader {
  private:
   Module root_;
   LlamaVariant variant_;
-  int mlp_size_;
   Activation activation_;
 };
 
 // Gives a model its one RoPE, and the context that goes with it.
 void set_rope(ModelSpec& spec, RopeReading reading);
+
+// Applies the factors of Granite's config.
+void scale_as_granite(ModelSpec& spec, const ModelConfig& config, const Module& root);
 
 }  // namespace warpfuse

@@ -1,8 +1,8 @@
 // Qwen3.5 to 3.8: three layers in four have the gated delta rule in place of attention. The others
 // gate attention's result, and rotate a quarter of each head. Gains are 1 + w.
-#include <utility>
+#include "checkpoint/families/qwen3_5.h"
 
-#include "checkpoint/families/llama.h"
+#include <utility>
 
 namespace warpfuse {
 namespace {
@@ -36,28 +36,27 @@ DeltaShape read_delta_shape(const ModelConfig& config) {
 }
 
 void add_linear_attention(LayerSpec& layer, const Module& module, DeltaShape shape,
-                          const LlamaReader& reader) {
+                          const LlamaReader& reader, DeltaInputReader read_inputs) {
+  LinearAttention& linear =
+      layer.linear_attention.emplace(read_inputs(module, shape, reader.width));
+  linear.rule = {.shape = shape,
+                 .convolution = module["conv1d"].depthwise(shape.channels(), kConvolutionTaps),
+                 .a_log = module.vector("A_log", shape.value_heads),
+                 .dt_bias = module.vector("dt_bias", shape.value_heads),
+                 .norm = module["norm"].rms_norm(shape.value_size, reader.epsilon)};  // not 1 + w
   // An error in a gate of the state compounds over the whole sequence.
-  const auto state_gate = [&](std::string_view name) {
-    Projection gate = module[name].linear(reader.width, shape.value_heads);
-    gate.quantizable = false;
-    return gate;
-  };
-  layer.linear_attention = {
-      .rule = {.shape = shape,
-               .convolution = module["conv1d"].depthwise(shape.channels(), kConvolutionTaps),
-               .a_log = module.vector("A_log", shape.value_heads),
-               .dt_bias = module.vector("dt_bias", shape.value_heads),
-               .norm = module["norm"].rms_norm(shape.value_size, reader.epsilon)},  // not 1 + w
-      .channels = module["in_proj_qkv"].linear(reader.width, shape.channels()),
-      .z = module["in_proj_z"].linear(reader.width, shape.outputs()),
-      .b = state_gate("in_proj_b"),
-      .a = state_gate("in_proj_a"),
-  };
+  linear.b.quantizable = linear.a.quantizable = false;
   layer.output = module["out_proj"].linear(shape.outputs(), reader.width);
 }
 
 }  // namespace
+
+LinearAttention read_separate_delta_inputs(const Module& module, DeltaShape shape, int width) {
+  return {.channels = module["in_proj_qkv"].linear(width, shape.channels()),
+          .z = module["in_proj_z"].linear(width, shape.outputs()),
+          .b = module["in_proj_b"].linear(width, shape.value_heads),
+          .a = module["in_proj_a"].linear(width, shape.value_heads)};
+}
 
 void check_qwen3_5(const ModelConfig& config) {
   refuse_per_layer_config(config);
@@ -75,14 +74,17 @@ void check_qwen3_5(const ModelConfig& config) {
   }
 }
 
-ModelSpec read_qwen3_5(const ModelConfig& config, const Module& root) {
+ModelSpec read_qwen3_5_variant(const ModelConfig& config, const Module& root,
+                               decltype(LlamaVariant::add_mixture) add_mixture,
+                               DeltaInputReader read_delta_inputs) {
   const bool attention_bias = config["attention_bias"].value_or(false);
   const LlamaReader reader(config, root,
                            {.defaults = kQwen35Defaults,
                             .query_key_value_bias = attention_bias,
                             .output_bias = attention_bias,
                             .query_key_norm = true,
-                            .zero_centered_gains = true});
+                            .zero_centered_gains = true,
+                            .add_mixture = add_mixture});
   HeadShape heads = reader.heads;
   heads.gated = true;
   const DeltaShape delta = read_delta_shape(reader.config);
@@ -97,10 +99,15 @@ ModelSpec read_qwen3_5(const ModelConfig& config, const Module& root) {
     if (full[index]) {
       reader.add_attention(layer, index, heads);
     } else {
-      add_linear_attention(layer, reader.body["layers"][index]["linear_attn"], delta, reader);
+      add_linear_attention(layer, reader.body["layers"][index]["linear_attn"], delta, reader,
+                           read_delta_inputs);
     }
   }
   return spec;
+}
+
+ModelSpec read_qwen3_5(const ModelConfig& config, const Module& root) {
+  return read_qwen3_5_variant(config, root, /*add_mixture=*/nullptr, read_separate_delta_inputs);
 }
 
 }  // namespace warpfuse

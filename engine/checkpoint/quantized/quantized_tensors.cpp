@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "checkpoint/quantized/stored_module.h"
 #include "core/join.h"
 #include "core/mapped_file.h"
 
@@ -16,10 +15,9 @@ struct Method {
 };
 
 constexpr std::array kMethods = {
-    Method{"awq", read_awq},
-    Method{"compressed-tensors", read_compressed_tensors},
-    Method{"fp8", read_fp8},
-    Method{"gptq", read_gptq},
+    Method{"awq", read_awq},     Method{"compressed-tensors", read_compressed_tensors},
+    Method{"fp8", read_fp8},     Method{"gptq", read_gptq},
+    Method{"mxfp4", read_mxfp4},
 };
 
 // A config may repeat its settings for every layer.
@@ -87,11 +85,11 @@ std::vector<Scheme> read_schemes(const Json& config, const std::filesystem::path
   return schemes;
 }
 
-bool QuantizedTensors::is_quantized(const std::string& module) const {
+bool QuantizedTensors::is_quantized(const std::string& module, StackIndex stack) const {
   return std::ranges::any_of(schemes_, [&](const Scheme& scheme) {
-    const auto* codes = find(concat(module, '.', scheme.layout->codes));
+    const auto* codes = find(tensor_name(module, scheme.layout->codes, stack));
     return (codes != nullptr && !float_type(codes->dtype)) ||
-           find(concat(module, '.', scheme.layout->scales)) != nullptr;
+           find(tensor_name(module, scheme.layout->scales, stack)) != nullptr;
   });
 }
 
@@ -105,7 +103,26 @@ TensorView QuantizedTensors::matrix(const std::string& name, int64_t rows, int64
 }
 
 Matrix QuantizedTensors::codes(const std::string& module, int outputs, int inputs) const {
-  if (!is_quantized(module)) return {};
+  return is_quantized(module) ? open_codes(module, outputs, inputs, {}) : Matrix();
+}
+
+std::vector<Matrix> QuantizedTensors::matrices(const MatrixStack& stack) {
+  if (!is_quantized(stack.name, {stack.count})) return StoredTensors::matrices(stack);
+  // The shapes of a square matrix would not show which way its codes and their groups lie.
+  if (stack.transposed && find(stack.name + "_blocks") == nullptr) {
+    fail<ModelError>(path().string(), ": the experts in \"", stack.name, "\" are quantised in a ",
+                     "transposed stack, which is not supported; use a model in MXFP4, or one with ",
+                     "a module for each expert");
+  }
+  std::vector<Matrix> each;
+  for (int index = 0; index < stack.count; ++index) {
+    each.push_back(open_codes(stack.name, stack.outputs, stack.inputs, {stack.count, index}));
+  }
+  return each;
+}
+
+Matrix QuantizedTensors::open_codes(const std::string& module, int outputs, int inputs,
+                                    StackIndex stack) const {
   // A config bounds its own sizes, but not products such as the heads times their size.
   if (std::max(outputs, inputs) > kWhole) {
     fail<ModelError>(path().string(), ": config.json makes \"", module, "\" ", outputs, " by ",
@@ -113,7 +130,7 @@ Matrix QuantizedTensors::codes(const std::string& module, int outputs, int input
                      " rows and columns; use the config.json that came with these weights");
   }
   const auto read_as = [&](const Scheme& scheme) {
-    return StoredModule{*this, module, outputs, inputs, scheme};
+    return StoredModule{*this, module, outputs, inputs, scheme, stack};
   };
   const auto fit = [&](const Scheme& scheme) { return read_as(scheme).fit(); };
   // Where none fits, opening the nearest says what is wrong.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/quantized/scheme.h"
+#include "checkpoint/quantized/stored_module.h"
 #include "checkpoint/stored_tensors.h"
 
 namespace warpfuse {
@@ -27,9 +28,11 @@ class QuantizedTensors final : public StoredTensors {
 
   TensorView matrix(const std::string& name, int64_t rows, int64_t columns) override;
   Matrix codes(const std::string& module, int outputs, int inputs) const override;
+  std::vector<Matrix> matrices(const MatrixStack& stack) override;
 
  private:
-  bool is_quantized(const std::string& module) const;
+  bool is_quantized(const std::string& module, StackIndex stack = {}) const;
+  Matrix open_codes(const std::string& module, int outputs, int inputs, StackIndex stack) const;
 
   std::vector<Scheme> schemes_;
 };

@@ -14,8 +14,8 @@ constexpr float kLargestScale = 0x1p127F;
 
 Scales::Scales(const StoredModule& module) {
   const Layout& layout = module.layout();
-  const std::string_view type =
-      module.type_of(layout.scales) == kE8m0 ? kE8m0 : module.float_type_of(layout.scales);
+  std::string_view type = layout.byte_scales ? "U8" : module.float_type_of(layout.scales);
+  if (module.type_of(layout.scales) == kE8m0) type = kE8m0;
   description_ = module.describe(layout.scales);
   type_ = float_type(type);
   data_ = module.per_block(layout.scales, type);
@@ -28,7 +28,7 @@ float Scales::at(int block, int group) const {
   const float scale =
       type_
           ? load_float(*type_, reinterpret_cast<const std::byte*>(data_) + index * size_of(*type_))
-          : std::ldexp(1.0F, data_[index] - 127);
+          : GroupScale::of_e8m0(data_[index]).scale();
   if (std::abs(scale) <= kLargestScale) return scale;
   fail<ModelError>(description_, " holds ", scale, " at element ", index,
                    ", which cannot be a scale", kCureForDamage);

@@ -22,6 +22,7 @@ struct Layout {
   std::string_view code_type;                     // as safetensors spells it
   std::vector<int64_t> (*code_shape)(int rows, int columns, int codes_per_word);
   bool transposed_scales = false;    // [group][row]
+  bool byte_scales = false;          // E8M0, typed as U8
   bool groups_may_be_unset = false;  // all -1, for inputs in their own order
   std::shared_ptr<const StoredCodes> (*open)(const StoredModule& module);
 };
@@ -59,6 +60,7 @@ std::vector<Scheme> read_awq(const Json& config);
 std::vector<Scheme> read_compressed_tensors(const Json& config);
 std::vector<Scheme> read_fp8(const Json& config);
 std::vector<Scheme> read_gptq(const Json& config);
+std::vector<Scheme> read_mxfp4(const Json& config);
 
 // The first of a setting's names that `config` has, or else its first name.
 Json setting(const Json& config, std::initializer_list<std::string_view> names);

@@ -4,15 +4,23 @@
 
 namespace warpfuse {
 
+std::string tensor_name(const std::string& module, std::string_view tensor, StackIndex stack) {
+  constexpr std::string_view kWeight = "weight";
+  if (stack.count == 0) return (module + '.').append(tensor);
+  if (!tensor.starts_with(kWeight)) return (module + '_').append(tensor);
+  return std::string(module).append(tensor.substr(kWeight.size()));
+}
+
 Fit StoredModule::fit() const {
   const auto* codes = find(layout().codes);
   const auto* scales = find(layout().scales);
   return {
       .has_codes = codes != nullptr,
-      .codes_match =
-          codes != nullptr && codes->dtype == layout().code_type && codes->shape == code_shape(),
+      .codes_match = codes != nullptr && codes->dtype == layout().code_type &&
+                     codes->shape == full_shape(code_shape()),
       .has_scales = scales != nullptr,
-      .scales_match = scales != nullptr && scales->shape == per_block_shape(layout().scales),
+      .scales_match =
+          scales != nullptr && scales->shape == full_shape(per_block_shape(layout().scales)),
       .zeros_match = scheme.needs_zeros != type_of(layout().zeros).empty(),
       .has_needed_groups = !scheme.needs_groups || !type_of(layout().groups).empty(),
   };
@@ -34,7 +42,7 @@ std::string_view StoredModule::float_type_of(std::string_view tensor) const {
 // Libraries store one as [], [1] or [1, 1].
 bool StoredModule::is_lone_number(std::string_view tensor) const {
   const auto* entry = find(tensor);
-  return entry != nullptr &&
+  return entry != nullptr && stack.count == 0 &&
          std::ranges::all_of(entry->shape, [](int64_t size) { return size == 1; });
 }
 
@@ -45,7 +53,9 @@ std::string StoredModule::describe(std::string_view tensor) const {
 const uint8_t* StoredModule::data(std::string_view tensor, std::string_view type,
                                   const std::vector<int64_t>& shape) const {
   const std::string full = full_name(tensor);
-  return reinterpret_cast<const uint8_t*>(tensors.file_of(full).data(full, type, shape));
+  const SafetensorsFile& file = tensors.file_of(full);
+  const auto* all = reinterpret_cast<const uint8_t*>(file.data(full, type, full_shape(shape)));
+  return stack.index == 0 ? all : all + file.entry(full).bytes.size() / stack.count * stack.index;
 }
 
 const uint8_t* StoredModule::codes() const {
@@ -54,6 +64,11 @@ const uint8_t* StoredModule::codes() const {
 
 const uint8_t* StoredModule::per_block(std::string_view tensor, std::string_view type) const {
   return data(tensor, type, per_block_shape(tensor));
+}
+
+std::vector<int64_t> StoredModule::full_shape(std::vector<int64_t> shape) const {
+  if (stack.count > 0) shape.insert(shape.begin(), stack.count);
+  return shape;
 }
 
 std::vector<int64_t> StoredModule::code_shape() const {

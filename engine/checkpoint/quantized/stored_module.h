@@ -28,6 +28,15 @@ struct Fit {
   auto operator<=>(const Fit&) const = default;
 };
 
+// One matrix of a stack, each of whose tensors has a first dimension of `count`.
+struct StackIndex {
+  int count = 0;  // 0 for a module of its own
+  int index = 0;
+};
+
+// A stack's name takes the place of "weight", as in "gate_up_proj_scale".
+std::string tensor_name(const std::string& module, std::string_view tensor, StackIndex stack);
+
 // Tensors go by their names within the module, such as "qweight". Every error is a ModelError.
 struct StoredModule {
   const StoredTensors& tensors;
@@ -35,6 +44,7 @@ struct StoredModule {
   int rows;
   int columns;
   const Scheme& scheme;
+  StackIndex stack;
 
   const Layout& layout() const { return *scheme.layout; }
   int blocks() const { return ceil_div(rows, scheme.block_rows); }  // down a column
@@ -61,7 +71,8 @@ struct StoredModule {
   const uint8_t* per_block(std::string_view tensor, std::string_view type) const;
 
  private:
-  std::string full_name(std::string_view tensor) const { return concat(name, '.', tensor); }
+  std::string full_name(std::string_view tensor) const { return tensor_name(name, tensor, stack); }
+  std::vector<int64_t> full_shape(std::vector<int64_t> shape) const;
   std::vector<int64_t> code_shape() const;
   std::vector<int64_t> per_block_shape(std::string_view tensor) const;
 };
