@@ -110,7 +110,9 @@ class Invariance : public OnDevice {
 
 void Invariance::expect_same_bits_however_requests_run(const std::string& cache,
                                                        const ModelSpec& spec, int requests) {
-  const std::vector<Job> jobs = mixed_jobs(requests, 40);
+  std::vector<Job> jobs = mixed_jobs(requests, 40);
+  // Twins that come first and have no mask share a page in any pool, however late other masks are.
+  jobs[0] = jobs[1] = jobs[4];
   const std::vector<Completion> expected =
       alone(load({.kv_cache_dtype = cache, .prefix_cache = false}, spec), jobs);
   for (const int speculate : {0, 6}) {

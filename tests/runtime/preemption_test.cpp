@@ -77,7 +77,7 @@ struct SoakJob {
   TokenIds prompt;
   SamplingParams params;
   Completion alone;
-  std::vector<float> logits;  // if set, the job asks for these instead
+  std::vector<float> logits;  // if set, the job asks for these too
 };
 
 // Prompts end just short of a page's edge, so that their replies need another page.
@@ -104,14 +104,7 @@ std::vector<SoakJob> soak_jobs(Engine&& solo) {
   return jobs;
 }
 
-void run_job(Engine& engine, const SoakJob& job, bool cancels) {
-  if (!job.logits.empty()) {
-    EXPECT_EQ(engine.logits(job.prompt), job.logits);
-    return;
-  }
-  Stream stream = engine.stream(job.prompt, job.params);
-  if (cancels) stream.next(), stream.cancel();
-  const Completion actual = stream.completion();
+void expect_solo_result(const SoakJob& job, const Completion& actual) {
   Completion expected = job.alone;
   if (actual.finish_reason == FinishReason::kCancelled) {
     expected.token_ids.resize(actual.token_ids.size());
@@ -120,6 +113,29 @@ void run_job(Engine& engine, const SoakJob& job, bool cancels) {
   EXPECT_EQ(actual.token_ids, expected.token_ids);
   EXPECT_EQ(actual.logprobs, expected.logprobs);
   EXPECT_EQ(actual.prompt_logprobs, expected.prompt_logprobs);
+}
+
+// Enough requests to crowd the pool, even while no other client gets a turn.
+constexpr int kListSize = 8;
+
+void run_list(Engine& engine, const std::vector<SoakJob>& jobs, std::mt19937& random) {
+  std::vector<const SoakJob*> chosen;
+  std::vector<Prompt> prompts;
+  std::vector<SamplingParams> params;
+  for (int index = 0; index < kListSize; ++index) {
+    const SoakJob* job = chosen.emplace_back(&jobs[random() % jobs.size()]);
+    prompts.emplace_back(job->prompt), params.push_back(job->params);
+  }
+  std::vector<Stream> streams = engine.stream_all(prompts, params);
+  for (Stream& stream : streams) {
+    if (random() % 9 == 0) stream.next(), stream.cancel();
+  }
+  for (size_t index = 0; const SoakJob* job : chosen) {
+    if (!job->logits.empty()) {
+      EXPECT_EQ(engine.logits(job->prompt), job->logits);
+    }
+    expect_solo_result(*job, streams[index++].completion());
+  }
 }
 
 // Depends on every token in sight, and with so few tokens drafts both hit and miss.
@@ -137,17 +153,22 @@ void soak(const std::vector<int>& windows, int requests, bool refuses, int state
   if (refuses) model.most_pages = 5 * static_cast<int>(windows.size()) + 2 * state_pages;
   if (!refuses) options.kv_cache_tokens = 5 * kPageTokens;
   Engine engine = model.engine(options);
+  // A crowded pool may never have room for a snapshot, so a long prompt first runs alone.
+  expect_solo_result(jobs[8], engine.complete(jobs[8].prompt, jobs[8].params));
 
   std::atomic<int> started = 0;
   std::vector<std::jthread> clients;
-  for (int seed = 0; seed < 8; ++seed) {
+  for (int seed = 0; seed < 3; ++seed) {
     clients.emplace_back([&, seed] {
       std::mt19937 random(seed);
-      while (started++ < requests) run_job(engine, jobs[random() % jobs.size()], random() % 9 == 0);
+      while (started.fetch_add(kListSize) < requests) run_list(engine, jobs, random);
     });
   }
   clients.clear();
-  wait_until([&] { return engine.stats().running + engine.stats().waiting == 0; });
+  wait_until([&] {
+    const EngineStats stats = engine.stats();
+    return stats.running + stats.waiting == 0;
+  });
   EXPECT_EQ(engine.stats().kv_cache_tokens_used, 0);
   EXPECT_GT(engine.stats().preemptions, requests / 100);
   engine.close();
