@@ -26,6 +26,16 @@ __device__ __forceinline__ Value max_lanes(Value value) {
   return reduce_lanes<kLanes>(value, [](Value a, Value b) { return max(a, b); });
 }
 
+// The sum over this lane and those before it.
+__device__ __forceinline__ int inclusive_scan(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int before = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += before;
+  }
+  return value;
+}
+
 // Sixteen sums for a fifth of the shuffles. Lanes 2i and 2i + 1 get that of `values[i]`.
 template <int kHalf = 8>
 __device__ __forceinline__ float sum_each_over_lanes(float (&values)[16]) {

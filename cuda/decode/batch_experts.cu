@@ -26,7 +26,7 @@ using BatchItems = ExpertItems<kBatchExpertRows>;
 // row.
 template <class Visitor>
 __device__ __forceinline__ void for_each_expert_item(const ExpertProduct& product, Visitor visit) {
-  BatchItems items(product);
+  const BatchItems items(product);
   const int count = items.count();
 #pragma unroll 1
   for (int index = blockIdx.x; index < count; index += gridDim.x) {

@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(kGroupedThreads, 2)
     grouped_gemm(const __grid_constant__ ExpertProduct product) {
   extern __shared__ __align__(ptx::kSwizzleBytes) std::byte memory[];
   grid_dependency_sync();
-  ExpertItems<kGroupedRows> items(product);
+  const ExpertItems<kGroupedRows> items(product);
   if (blockIdx.x < items.count()) GroupedGemm<T, kType>(product, items[blockIdx.x], memory).run();
 }
 

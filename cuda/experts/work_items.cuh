@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "cuda/common/pass.h"
-#include "cuda/common/ptx/wgmma.cuh"
+#include "cuda/common/reduce.cuh"
 
 namespace warpfuse::cuda {
 
@@ -53,43 +53,34 @@ class ExpertItems {
       : lists_(product.lists), across_(ceil_div(product.op.matrix.tiles, kItemTiles)) {
     const auto* own = reinterpret_cast<const int4*>(lists_.counts + lane_index() * kLaneExperts);
 #pragma unroll
-    for (int i = 0; i < kLaneExperts; i += 4) {
-      const auto [x, y, z, w] = __ldcg(own + i / 4);
-      counts_[i] = x, counts_[i + 1] = y, counts_[i + 2] = z, counts_[i + 3] = w;
+    for (int i = 0; i < kLaneExperts / 4; ++i) {
+      const auto [x, y, z, w] = own[i];
+      end_ += row_tiles(x) + row_tiles(y) + row_tiles(z) + row_tiles(w);
     }
-#pragma unroll
-    for (const int count : counts_) end_ += row_tiles(count);
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, end_, distance);
-      if (lane_index() >= distance) end_ += before;
-    }
+    end_ = inclusive_scan(end_);
   }
 
   __device__ __forceinline__ int count() const {
     return __shfl_sync(kAllLanes, end_, 31) * across_;
   }
 
-  __device__ __forceinline__ ExpertItem operator[](unsigned index) {
-    // Or a caller's loop would keep all that follows from the counts in registers
-    ptx::fence_operands(counts_);
-
-    // Each lane goes back through its experts as if the row tile were one of theirs
+  __device__ __forceinline__ ExpertItem operator[](unsigned index) const {
+    // Find the lane that counted the item's row tile, and then spread its experts over the warp
     const int row_tile = index / across_;
-    int start = end_, expert = 0, first = 0, count = 0;
-#pragma unroll
-    for (int i = kLaneExperts - 1; i >= 0; --i) {
-      const bool reaches = row_tile < start;
-      start -= row_tiles(counts_[i]);
-      if (reaches) expert = i, first = (row_tile - start) * kRows, count = counts_[i];
-    }
+    const auto first_past = [&](int end) {
+      return __ffs(__ballot_sync(kAllLanes, row_tile < end)) - 1;
+    };
+    const int owner = first_past(end_);
+    const int count =
+        lane_index() < kLaneExperts ? lists_.counts[owner * kLaneExperts + lane_index()] : 0;
+    const int before = __shfl_sync(kAllLanes, end_, max(owner - 1, 0));
+    const int end = (owner > 0 ? before : 0) + inclusive_scan(row_tiles(count));
 
-    const int owner = __ffs(__ballot_sync(kAllLanes, row_tile < end_)) - 1;
-    const auto of_owner = [&](int value) { return __shfl_sync(kAllLanes, value, owner); };
-    expert = owner * kLaneExperts + of_owner(expert), first = of_owner(first);
+    const int lane = first_past(end), expert = owner * kLaneExperts + lane;
+    const int first = (row_tile - __shfl_sync(kAllLanes, end - row_tiles(count), lane)) * kRows;
     return {.expert = expert,
             .first_tile = static_cast<int>(index % across_ * kItemTiles),
-            .rows = min(of_owner(count) - first, kRows),
+            .rows = min(__shfl_sync(kAllLanes, count, lane) - first, kRows),
             .choices = lists_.choices + expert * lists_.capacity + first};
   }
 
@@ -102,7 +93,7 @@ class ExpertItems {
 
   const ExpertLists& lists_;
   const unsigned across_;
-  int counts_[kLaneExperts];
+
   int end_ = 0;  // the row tiles of this lane's experts and of all before them
 };
 
