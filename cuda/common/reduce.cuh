@@ -27,10 +27,11 @@ __device__ __forceinline__ Value max_lanes(Value value) {
 }
 
 // The sum over this lane and those before it.
-__device__ __forceinline__ int inclusive_scan(int value) {
+template <class Value>
+__device__ __forceinline__ Value inclusive_scan(Value value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int before = __shfl_up_sync(kAllLanes, value, distance);
+    const Value before = __shfl_up_sync(kAllLanes, value, distance);
     if (lane_index() >= distance) value += before;
   }
   return value;

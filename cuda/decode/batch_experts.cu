@@ -98,21 +98,18 @@ __device__ __forceinline__ void multiply_expert_items(const ExpertProduct& produ
   const ExpertsOp& op = product.op;
   RingConsumer ring(shape);
   for_each_expert_item(product, [&](const ExpertItem& item, int choice) WARPFUSE_INLINE {
-    const int tile = item.first_tile + warp_index();
-    const ChoiceEpilogue<T> epilogue(
-        op, product.results, item.expert,
-        min(tile, op.matrix.tiles - 1) * kTilePairs + lane_index() / 4);
     Accumulator totals[kBatchRowTiles] = {};
     with_block_type<T, /*kOfExperts=*/true>(op.matrix.layout, [&]<class Block>() WARPFUSE_INLINE {
       add_expert_chains<Block>(op, item.rows, ring, totals);
     });
-#pragma unroll
-    for (int i = 0; i < 2 * kBatchRowTiles; ++i) {
-      const int row = i / 2 * kMmaRows + lane_index() % 4 * 2 + i % 2;
-      const int own_choice = __shfl_sync(kAllLanes, choice, row);
-      if (row < item.rows && tile < op.matrix.tiles)
-        epilogue.finish(own_choice, totals[i / 2].pair(i % 2));
-    }
+    const int tile = item.first_tile + warp_index();
+    if (tile >= op.matrix.tiles) return;
+    const int pair = tile * kTilePairs + lane_index() / 4, first_row = lane_index() % 4 * 2;
+    finish_choices<T, 2 * kBatchRowTiles>(op, product.results, item.expert, pair, [&](int i) {
+      const int row = first_row + i / 2 * kMmaRows + i % 2;
+      return ChoiceSums{row < item.rows, __shfl_sync(kAllLanes, choice, row),
+                        totals[i / 2].pair(i % 2)};
+    });
   });
 }
 

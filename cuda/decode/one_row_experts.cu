@@ -146,9 +146,11 @@ class ExpertEpilogueWarp {
     const int rank = op.tiles.divide(pair / kTilePairs);
     const float2 bias =
         bias_of(op, __shfl_sync(kAllLanes, choice_.expert, rank), pair - rank * op.pairs());
-    sync_with_helper(sums_phase_);
-    const float2 sums = add_in_order<kWorkerWarps>([&](int warp) { return chain(0, warp); });
-    handoff_.send(static_cast<T*>(op.output) + pair, hidden_unit<T>(op, sums, bias));
+    with_hidden_unit<T>(op, bias, [&](auto unit) WARPFUSE_INLINE {
+      sync_with_helper(sums_phase_);
+      const float2 sums = add_in_order<kWorkerWarps>([&](int warp) { return chain(0, warp); });
+      handoff_.send(static_cast<T*>(op.output) + pair, unit(sums));
+    });
   }
 
   template <class Chain>

@@ -9,40 +9,49 @@ __device__ __forceinline__ float2 bias_of(const ExpertsOp& op, int expert, int p
   return ptx::load_constant_if(op.bias != nullptr, op.bias + (expert * op.pairs() + pair), {0, 0});
 }
 
-// From the sums of a gate and its up. Unlike fminf, the clamps keep a NaN.
-template <class T>
-__device__ __forceinline__ T hidden_unit(const ExpertsOp& op, float2 sums, float2 bias) {
-  float gate = sums.x + bias.x, up = sums.y + bias.y;
-  const float limit = op.swiglu_limit;
-  if (limit == 0) return static_cast<T>(activate<T>(op.activation, gate) * up);
-  gate = gate > limit ? limit : gate;
-  up = fabsf(up) > limit ? copysignf(limit, up) : up;
-  return static_cast<T>((up + 1) * gate_by_sigmoid<T>(gate, kClampedSwigluSlope * gate));
+// Calls `visit(unit)`, where `unit(sums)` makes a hidden unit from the sums of its gate and its up,
+// with no branch. Unlike fminf, the clamps keep a NaN.
+template <class T, class Visitor>
+__device__ __forceinline__ void with_hidden_unit(const ExpertsOp& op, float2 bias, Visitor visit) {
+  const auto visit_biased = [&](auto unit) WARPFUSE_INLINE {
+    visit([&](float2 sums) { return static_cast<T>(unit(sums.x + bias.x, sums.y + bias.y)); });
+  };
+  if (const float limit = op.swiglu_limit; limit > 0) {
+    return visit_biased([&](float gate, float up) {
+      gate = gate > limit ? limit : gate;
+      up = fabsf(up) > limit ? copysignf(limit, up) : up;
+      return (up + 1) * gate_by_sigmoid<T>(gate, kClampedSwigluSlope * gate);
+    });
+  }
+  with_activation(op.activation, [&]<Activation kKind>() WARPFUSE_INLINE {
+    visit_biased([](float gate, float up) { return activate<T>(kKind, gate) * up; });
+  });
 }
 
-// The end of a product with a launch of its own, for one pair of one expert and any of its choices.
-template <class T>
-class ChoiceEpilogue {
- public:
-  __device__ __forceinline__ ChoiceEpilogue(const ExpertsOp& op, float2* results, int expert,
-                                            int pair)
-      : op_(op), results_(results), pair_(pair), bias_(bias_of(op, expert, pair)) {}
-
-  __device__ __forceinline__ void finish(int choice, float2 sums) const {
-    const size_t place = widening_multiply(choice, op_.pairs()) + pair_;
-    if (op_.gated) {
-      static_cast<T*>(op_.output)[place] = hidden_unit<T>(op_, sums, bias_);
-    } else {
-      results_[place] = sums;
-    }
-  }
-
- private:
-  const ExpertsOp& op_;
-  float2* const results_;
-  const int pair_;
-  const float2 bias_;
+// One pair of outputs of one choice.
+struct ChoiceSums {
+  bool exists;
+  int choice;
+  float2 sums;
 };
+
+// The end of a product with a launch of its own, for one pair of one expert. `sums_of(i)` gives
+// each of kCount ChoiceSums.
+template <class T, int kCount, class SumsOf>
+__device__ __forceinline__ void finish_choices(const ExpertsOp& op, float2* results, int expert,
+                                               int pair, SumsOf sums_of) {
+  const auto store_all = [&](auto* to, auto result_of) WARPFUSE_INLINE {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto [exists, choice, sums] = sums_of(i);
+      ptx::store_if(exists, to + pair + widening_multiply(choice, op.pairs()), result_of(sums));
+    }
+  };
+  if (!op.gated) return store_all(results, [](float2 sums) { return sums; });
+  with_hidden_unit<T>(op, bias_of(op, expert, pair), [&](auto unit) WARPFUSE_INLINE {
+    store_all(static_cast<T*>(op.output), unit);
+  });
+}
 
 // One pair of one row's output: the ranks' weighted biases, then their weighted results, then the
 // shared expert and the residual. A whole warp takes the row, and each lane has its Choice.

@@ -24,9 +24,8 @@ __global__ void __launch_bounds__(32 * kTilePairs)
     sums = {fmaf(weight(0), inputs[input], sums.x), fmaf(weight(1), inputs[input], sums.y)};
   }
   sums = {sum_lanes(sums.x), sum_lanes(sums.y)};
-  const ChoiceEpilogue<float> epilogue(op, product.results, expert,
-                                       blockIdx.y * kTilePairs + warp_index());
-  if (lane_index() == 0) epilogue.finish(choice, sums);
+  finish_choices<float, 1>(op, product.results, expert, blockIdx.y * kTilePairs + warp_index(),
+                           [&](int) { return ChoiceSums{lane_index() == 0, choice, sums}; });
 }
 
 }  // namespace

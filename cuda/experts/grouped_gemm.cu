@@ -80,14 +80,13 @@ class GroupedGemm {
     // Epilogue. Lane 4g + t has pair g, for rows 2t and 2t + 1 of every eight
     const int tile = item_.first_tile + warp_index();
     if (tile >= matrix().tiles) return;
-    const ChoiceEpilogue<T> epilogue(product_.op, product_.results, item_.expert,
-                                     tile * kTilePairs + lane_index() / 4);
-#pragma unroll
-    for (int i = 0; i < kGroupedRows / 4; ++i) {
-      const int row = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-      const float* pair = sums_[i / 8] + i % 8 / 2 * 4 + i % 2;
-      if (row < item_.rows) epilogue.finish(choices_[row], {pair[0], pair[2]});
-    }
+    const int pair = tile * kTilePairs + lane_index() / 4, first_row = lane_index() % 4 * 2;
+    finish_choices<T, kGroupedRows / 4>(
+        product_.op, product_.results, item_.expert, pair, [&](int i) {
+          const int row = first_row + i / 2 * 8 + i % 2;
+          const float* sums = sums_[i / 8] + i % 8 / 2 * 4 + i % 2;
+          return ChoiceSums{row < item_.rows, choices_[row], {sums[0], sums[2]}};
+        });
   }
 
  private:

@@ -50,12 +50,7 @@ __device__ __forceinline__ Crossing find_crossing(const uint64_t* bins, LimitFor
   for (int i = 0; i < kThreadBins; ++i) own += weights[i] = bins[top - i];
 
   // Scan over the warp, and then over the warps
-  uint64_t running = own;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const uint64_t earlier = __shfl_up_sync(kAllLanes, running, distance);
-    if (lane_index() >= distance) running += earlier;
-  }
+  const uint64_t running = inclusive_scan(own);
   if (lane_index() == 31) warp_sums[warp_index()] = running;
   if (threadIdx.x == 0) crossing = {};  // stays only if there is no weight at all
   __syncthreads();
