@@ -15,6 +15,7 @@ static_assert(kItemTiles == kWorkerWarps);
 
 constexpr int kBatchExpertThreads = kWorkerThreads + 32;  // and the loader
 constexpr int kBatchExpertRows = 32;                      // of an item: one for each lane
+constexpr int kBatchRowTiles = kBatchExpertRows / kMmaRows;
 
 // A buffer of the ring has the workers' pieces, and then those columns of each row, padded across
 // banks.
@@ -59,12 +60,13 @@ __device__ __forceinline__ void load_expert_items(const ExpertProduct& product,
   ring.wait_until_in_flight(0);
 }
 
-inline constexpr int kBatchRowTiles = kBatchExpertRows / kMmaRows;
-
 // Rows that the item lacks are stale memory, which reaches no other row's sums.
 template <class Block>
 __device__ __forceinline__ void add_expert_chains(const ExpertsOp& op, int rows, RingConsumer& ring,
                                                   Accumulator (&totals)[kBatchRowTiles]) {
+  // The registers hold the products of four quantisation groups at once
+  constexpr int kBlocks = piece_blocks(Block::kType);
+  constexpr int kAtOnce = kBlocks * Block::kGroups > 4 ? kBlocks / 2 : kBlocks;
   const TileLayout layout = op.matrix.layout;
   const int own_inputs =
       buffer_bytes_for(layout) + lane_index() % kMmaRows * kPieceRowBytes + lane_index() / 8 * 16;
@@ -72,18 +74,21 @@ __device__ __forceinline__ void add_expert_chains(const ExpertsOp& op, int rows,
   for (int first = 0; first < op.matrix.blocks; first += op.chain_blocks) {
     Accumulator sums[kBatchRowTiles] = {};
 #pragma unroll 1
-    for (int left = min(op.chain_blocks, op.matrix.blocks - first); left > 0;
-         left -= ExpertPiece<Block>::kBlocks) {
+    for (int left = min(op.chain_blocks, op.matrix.blocks - first); left > 0; left -= kBlocks) {
       const uint32_t buffer = ring.acquire();
-      const ExpertPiece<Block> piece(layout, buffer);
 #pragma unroll
-      for (int i = 0; i < kBatchRowTiles; ++i) {
-        if (i > 0 && i * kMmaRows >= rows) break;
-        piece.add_to(sums[i], left, [&](int block) {
-          const uint32_t address =
-              buffer + own_inputs + i * kMmaRows * kPieceRowBytes + block * kBlockRowBytes;
-          return RowFragments{ptx::ldmatrix(address), ptx::ldmatrix(address + kBlockRowBytes / 2)};
-        });
+      for (int done = 0; done < kBlocks; done += kAtOnce) {
+        const PieceBlocks<Block, kAtOnce> piece(layout, buffer, done);
+#pragma unroll
+        for (int i = 0; i < kBatchRowTiles; ++i) {
+          if (i > 0 && i * kMmaRows >= rows) break;
+          piece.add_to(sums[i], left, [&](int block) {
+            const uint32_t address =
+                buffer + own_inputs + i * kMmaRows * kPieceRowBytes + block * kBlockRowBytes;
+            return RowFragments{ptx::ldmatrix(address),
+                                ptx::ldmatrix(address + kBlockRowBytes / 2)};
+          });
+        }
       }
       ring.release();
     }

@@ -2,6 +2,8 @@
 // multiply it here, which gives them the same bits.
 #pragma once
 
+#include <utility>
+
 #include "cuda/common/ptx/copy.cuh"
 #include "cuda/decode/block_product.cuh"
 
@@ -18,50 +20,51 @@ __device__ __forceinline__ ptx::LaneCopy copy_of_piece(const TileLayout& layout,
           copies ? layout.bytes(min(blocks, most)) : 0};
 }
 
-// A worker's piece, in registers. A chain's last one may be short. It multiplies stale memory all
-// the same, which costs less than a branch, and drops those products.
-template <class Block>
-class ExpertPiece {
+// Some consecutive blocks of a worker's piece, dequantised in registers.
+template <class Block, int kCount = piece_blocks(Block::kType)>
+class PieceBlocks {
  public:
-  static constexpr int kBlocks = piece_blocks(Block::kType);
+  __device__ __forceinline__ PieceBlocks(const TileLayout& layout, uint32_t buffer, int first = 0)
+      : PieceBlocks(load(layout, buffer, first), first, std::make_integer_sequence<int, kCount>()) {
+  }
 
-  __device__ __forceinline__ ExpertPiece(const TileLayout& layout, uint32_t buffer)
-      : ExpertPiece(load(layout, buffer), std::make_integer_sequence<int, kBlocks>()) {}
-
-  // `inputs(i)` gives the RowFragments for block i of the piece, and `blocks` are left in the
-  // chain.
+  // `inputs(i)` gives the RowFragments for block i of the piece, and the chain has `blocks` from
+  // the piece's first on. Any past those multiply stale memory, which costs less than a branch, and
+  // their products are dropped.
   template <class Inputs>
   __device__ __forceinline__ void add_to(Accumulator& sums, int blocks, Inputs inputs) const {
-    typename Block::Product products[kBlocks];
+    typename Block::Product products[kCount];
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) products[i] = blocks_[i].times(inputs(i));
+    for (int i = 0; i < kCount; ++i) products[i] = blocks_[i].times(inputs(first_ + i));
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      if (i == 0 || i < blocks) products[i].add_to(sums);
+    for (int i = 0; i < kCount; ++i) {
+      if (first_ + i == 0 || first_ + i < blocks) products[i].add_to(sums);
     }
   }
 
  private:
-  __device__ __forceinline__ static WeightFragments load(const TileLayout& layout,
-                                                         uint32_t buffer) {
+  __device__ __forceinline__ static WeightFragments load(const TileLayout& layout, uint32_t buffer,
+                                                         int first) {
     constexpr int kPairScaleBytes = Block::kType == QuantType::kMxfp4 ? 4 : 8;
-    const int start = warp_index() * layout.bytes(kBlocks);
+    const int start = warp_index() * layout.bytes(piece_blocks(Block::kType));
     WeightFragments stored;
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      Block::load(stored, buffer, i,
-                  {.codes = start + layout.block_offset(i) + lane_index() * 16,
-                   .scales = start + layout.scales_offset(i) + lane_index() / 4 * kPairScaleBytes});
+    for (int i = 0; i < kCount; ++i) {
+      Block::load(
+          stored, buffer, i,
+          {.codes = start + layout.block_offset(first + i) + lane_index() * 16,
+           .scales = start + layout.scales_offset(first + i) + lane_index() / 4 * kPairScaleBytes});
     }
     return stored;
   }
 
   template <int... kIndex>
-  __device__ __forceinline__ ExpertPiece(const WeightFragments& stored,
+  __device__ __forceinline__ PieceBlocks(const WeightFragments& stored, int first,
                                          std::integer_sequence<int, kIndex...>)
-      : blocks_{Block(stored, kIndex)...} {}
+      : first_(first), blocks_{Block(stored, kIndex)...} {}
 
-  Block blocks_[kBlocks];
+  int first_;
+  Block blocks_[kCount];
 };
 
 }  // namespace warpfuse::cuda

@@ -39,10 +39,10 @@ __device__ __forceinline__ void run_op(OneRowWorker& worker, const ExpertsOp& op
       const int first_input = chain.first_block + (op.gated ? 0 : chain.rank * op.matrix.blocks);
       Accumulator sums = {{0, 0, 0, 0}};
 #pragma unroll 1
-      for (int done = 0; done < round_blocks(op); done += ExpertPiece<Block>::kBlocks) {
+      for (int done = 0; done < round_blocks(op); done += piece_blocks(Block::kType)) {
         const uint32_t buffer = worker.ring.acquire();
         if (done < chain.blocks) {
-          ExpertPiece<Block>(layout, buffer).add_to(sums, chain.blocks - done, [&](int block) {
+          PieceBlocks<Block>(layout, buffer).add_to(sums, chain.blocks - done, [&](int block) {
             return OneRowInput<T>::fragments(0, first_input + done + block);
           });
         }
