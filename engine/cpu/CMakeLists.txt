@@ -5,6 +5,7 @@ warpfuse_layer(cpu
     cpu_device.cpp
     cutoff.cpp
     executor.cpp
+    experts.cpp
     kernel_choice.cpp
     packed_matrix.cpp
     page_pool.cpp

@@ -21,10 +21,12 @@ Range split_of(Range positions, int split) {
   return {cut(split), cut(split + 1)};
 }
 
-void merge(std::span<const WeightedSum> parts, float value_scale, std::span<float> head) {
-  const float peak = std::ranges::max_element(parts, {}, &WeightedSum::peak)->peak;
+// The sink is one more score, which has no value.
+void merge(std::span<const WeightedSum> parts, float sink, float value_scale,
+           std::span<float> head) {
+  const float peak = std::max(std::ranges::max_element(parts, {}, &WeightedSum::peak)->peak, sink);
   std::array<float, kSplits> weights{};
-  float total = 0;
+  float total = std::exp(sink - peak);
   for (size_t part = 0; part < parts.size(); ++part) {
     weights[part] = parts[part].peak == peak ? 1 : std::exp(parts[part].peak - peak);
     total += weights[part] * parts[part].total;
@@ -137,7 +139,8 @@ void AttentionStep::attend(std::span<const Query> queries, int kv_head,
 void AttentionStep::finish(std::span<const WeightedSum> parts, Rows queries, Rows results, int row,
                            int head) const {
   const std::span<float> result = head_of(results, row, head);
-  merge(parts, stage.cache_scales.value, result);
+  const float sink = stage.sinks ? stage.sinks.at(0, head) : -INFINITY;
+  merge(parts, sink, stage.cache_scales.value, result);
   if (!stage.shape.gated) return;
   kernels.gate_row(head_of(queries, row, stage.shape.gate(head)).data(), result.data(),
                    stage.shape.head_size);

@@ -9,15 +9,6 @@
 namespace warpfuse::cpu {
 namespace {
 
-// A spare cache line keeps the rows of a power-of-two width out of each other's cache sets.
-size_t stride_for(int width) {
-  return round_up(width, kPanelRows) + Arena::kAlignment / sizeof(float);
-}
-
-Rows allocate_rows(Arena& arena, int rows, int width) {
-  return {arena.allocate<float>(rows * stride_for(width)), stride_for(width)};
-}
-
 std::vector<Rows> allocate_values(const Plan& plan, int rows, int output_rows, Arena& arena) {
   const BufferPlan buffers = plan_buffers(
       plan.dataflow(), [](Value value) { return sizeof(float) * stride_for(value.width); });
@@ -70,7 +61,7 @@ void rotate(const PackedRope& packed, int position, float* head, int size) {
 }  // namespace
 
 Activations::Activations(const Plan& plan, int rows, int output_rows, Arena& arena)
-    : values(allocate_values(plan, rows, output_rows, arena)) {
+    : values(allocate_values(plan, rows, output_rows, arena)), experts(plan, rows, arena) {
   const int pass_rows = std::min(rows, kProductRows);
   const auto norms = [](const Linear& stage) { return stage.prologue ? stage.inputs() : 0; };
   const auto gathers = [](const Linear& stage) {
@@ -135,6 +126,7 @@ void Executor::run(const PackedEmbed& stage, std::span<const Row> rows) {
 }
 
 void Executor::run(const PackedLinear& stage, std::span<const Row> rows) {
+  if (stage.experts) return run_experts(stage, *stage.experts, static_cast<int>(rows.size()));
   for (int first = 0, count = 0; first < std::ssize(rows); first += count) {
     count = rows_in_pass(stage, rows.subspan(first));
     const Rows output = value(stage.output).from(first);
@@ -163,6 +155,32 @@ void Executor::run(const PackedRecurrence& stage, std::span<const Segment> segme
                             .a = value(stage.a),
                             .results = value(stage.output)};
   step.run(segments, pool_);
+}
+
+void Executor::run(const Route& stage, std::span<const Row> rows) {
+  pool_.parallel_for(static_cast<int>(rows.size()), [&](int row) {
+    choose_experts(stage, value(stage.logits)[row], value(stage.output)[row]);
+  });
+}
+
+void Executor::run_experts(const PackedLinear& stage, const ChosenExperts& experts, int rows) {
+  for (int first = 0; first < rows; first += kExpertPassRows) {
+    const auto rows_of = [&](std::optional<ValueId> id) {
+      return id ? value(*id).from(first) : Rows{};
+    };
+    const ExpertsStep step{.stage = stage,
+                           .experts = experts,
+                           .kernels = kernels_,
+                           .scratch = activations_.experts,
+                           .routes = rows_of(experts.routing),
+                           .input = rows_of(stage.input),
+                           .shared = rows_of(experts.shared),
+                           .residual = rows_of(stage.aux),
+                           .output = rows_of(stage.output)};
+    const int count = std::min(kExpertPassRows, rows - first);
+    step.run(count, pool_);
+    if (observer_) observer_(stage, stage.prologue ? step.scratch.normed : step.input, count);
+  }
 }
 
 // A loop over the rows runs the prologue, and one over the panels the product and its epilogue.

@@ -9,6 +9,7 @@
 #include "core/arena.h"
 #include "core/thread_pool.h"
 #include "cpu/attention.h"
+#include "cpu/experts.h"
 #include "cpu/page_pool.h"
 #include "cpu/resident_plan.h"
 
@@ -30,6 +31,7 @@ struct Activations {
   Rows branch;    // the results of a Linear that has a post-norm
   std::byte* operands;
   WeightedSum* splits;
+  ExpertScratch experts;
 };
 
 class Executor {
@@ -47,7 +49,8 @@ class Executor {
   // The logits of at most kMaxHeadRows rows.
   Rows run_head(const PackedLinear& head, Range rows);
 
-  // Sees the rows that each Linear has multiplied, after their norm.
+  // Sees the rows that each Linear has multiplied, after their norm. The inputs of the experts'
+  // second Linear are the hidden units of each rank in turn.
   using Observer = std::function<void(const PackedLinear& stage, Rows inputs, int count)>;
   void observe(Observer observer) { observer_ = std::move(observer); }
 
@@ -56,6 +59,8 @@ class Executor {
   void run(const PackedLinear& stage, std::span<const Row> rows);
   void run(const Attention& stage, std::span<const Row> rows);
   void run(const PackedRecurrence& stage, std::span<const Segment> segments);
+  void run(const Route& stage, std::span<const Row> rows);
+  void run_experts(const PackedLinear& stage, const ChosenExperts& experts, int rows);
 
   // These take one pass's rows of the batch.
   void multiply(const PackedLinear& stage, bool quantized, Range rows, Rows output);

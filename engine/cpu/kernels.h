@@ -49,7 +49,8 @@ struct Product {
   // A gate is the first half of each panel. Heads that are to join the cache are only stored.
   Epilogue epilogue = Epilogue::kStore;
   Activation activation = Activation::kSilu;
-  Rows aux, y;  // have room for whole panels, and may be the same
+  float swiglu_limit = 0;  // as in Mixture
+  Rows aux, y;             // have room for whole panels, and may be the same
 };
 
 constexpr size_t operand_bytes(int rows, int columns) {

@@ -1,8 +1,9 @@
-// How a product is cut into tasks.
+// How a product is cut into tasks, and the rows that those work on.
 #pragma once
 
 #include <algorithm>
 
+#include "core/arena.h"
 #include "cpu/kernels.h"
 
 namespace warpfuse::cpu {
@@ -16,9 +17,19 @@ inline constexpr size_t kTaskBytes = size_t{128} << 10;
 // Loops that have fewer tasks than this for each thread end unevenly.
 inline constexpr int kTasksPerThread = 8;
 
-inline int panels_per_task(const PackedMatrix& matrix, int threads) {
+// For a loop over so many `matrices` of this shape.
+inline int panels_per_task(const PackedMatrix& matrix, int threads, int matrices = 1) {
   const auto fitting = static_cast<int>(kTaskBytes * matrix.panels() / matrix.bytes());
-  return std::max(std::min(fitting, matrix.panels() / (threads * kTasksPerThread)), 1);
+  return std::max(std::min(fitting, matrices * matrix.panels() / (threads * kTasksPerThread)), 1);
+}
+
+// A spare cache line keeps the rows of a power-of-two width out of each other's cache sets.
+inline size_t stride_for(int width) {
+  return round_up(width, kPanelRows) + Arena::kAlignment / sizeof(float);
+}
+
+inline Rows allocate_rows(Arena& arena, int rows, int width) {
+  return {arena.allocate<float>(rows * stride_for(width)), stride_for(width)};
 }
 
 }  // namespace warpfuse::cpu

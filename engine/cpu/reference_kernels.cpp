@@ -59,6 +59,11 @@ double activated(Activation activation, double x) {
   __builtin_unreachable();
 }
 
+double clamped_swiglu(double limit, double gate, double up) {
+  gate = std::min(gate, limit);
+  return (std::clamp(up, -limit, limit) + 1) * gate / (1 + std::exp(-kClampedSwigluSlope * gate));
+}
+
 void activate_row(Activation activation, const float* x, float* y, int size) {
   for (int index = 0; index < size; ++index) {
     y[index] = static_cast<float>(activated(activation, x[index]));
@@ -127,6 +132,8 @@ void multiply(const Product& product, Range panels) {
           case Epilogue::kActivate:
             return activated(product.activation, y);
           case Epilogue::kActivateGated:
+            if (product.swiglu_limit > 0)
+              return clamped_swiglu(product.swiglu_limit, y, value_of(outputs + output));
             return activated(product.activation, y) * value_of(outputs + output);
           case Epilogue::kActivateTimes:
             return activated(product.activation, y) * product.aux[row][column];

@@ -12,15 +12,23 @@ namespace {
 // About as many weights are packed between two polls.
 constexpr int kWeightsPerPoll = 1 << 22;
 
-// Where the rows of some parts lie in the panels of one matrix.
+// Where the rows of some parts lie in the panels of one matrix, or of each expert's in turn.
 struct Arrangement {
   std::span<const Projection> parts;
   bool gated = false;  // as in PackedLinear
+  int matrices = 1;
 
+  std::span<const Projection> parts_of(int matrix) const {
+    const size_t count = parts.size() / matrices;
+    return parts.subspan(matrix * count, count);
+  }
+
+  // Both are of one matrix.
+  int panels() const { return ceil_div(rows(), kPanelRows); }
   int rows() const {
     if (gated) return 2 * round_up(parts.front().weight.rows(), kPanelRows / 2);
     int rows = 0;
-    for (const Projection& part : parts) rows += part.weight.rows();
+    for (const Projection& part : parts_of(0)) rows += part.weight.rows();
     return rows;
   }
 
@@ -28,9 +36,9 @@ struct Arrangement {
   template <class Visitor>
   void for_each_slice(int panel, const Visitor& visit) const {
     const int height = gated ? kPanelRows / 2 : kPanelRows;
-    int top = panel * height;  // the row of this part that the panel would start with
+    int top = panel % panels() * height;  // the row of this part that the panel would start with
     int place = 0;
-    for (const Projection& part : parts) {
+    for (const Projection& part : parts_of(panel / panels())) {
       const int begin = std::max(top, 0);
       const int end = std::min(top + height, part.weight.rows());
       if (begin < end) visit(part, Range{begin, end}, place + begin - top);
@@ -54,9 +62,10 @@ class Loader {
                         .rows = source.rows(),
                         .columns = source.parts.front().weight.columns(),
                         .format = encoding.format};
-    packed.data = arena_.allocate<std::byte>(packed.bytes());
+    packed.data = arena_.allocate<std::byte>(source.matrices * packed.bytes());
     if (!copies()) return packed;
 
+    const int panels = source.matrices * packed.panels();
     const auto pack = [&](int panel) {
       std::vector<PanelSlice> slices;
       source.for_each_slice(panel, [&](const Projection& part, Range rows, int place) {
@@ -66,10 +75,9 @@ class Loader {
     };
     const int step =
         round_up(ceil_div(kWeightsPerPoll / kPanelRows, packed.columns), pool_->threads());
-    for (int first = 0; first < packed.panels(); first += step) {
+    for (int first = 0; first < panels; first += step) {
       if (config_.poll) config_.poll();
-      pool_->parallel_for(std::min(step, packed.panels() - first),
-                          [&](int panel) { pack(first + panel); });
+      pool_->parallel_for(std::min(step, panels - first), [&](int panel) { pack(first + panel); });
     }
     return packed;
   }
@@ -87,12 +95,14 @@ class Loader {
   }
 
   PackedLinear linear(const Linear& stage) {
-    const Arrangement weights{stage.parts, stage.gated()};
+    const Arrangement weights{stage.parts, stage.gated(), stage.matrices()};
+    const bool biased =
+        std::ranges::any_of(stage.parts, [](const Projection& part) { return part.bias.data; });
     const std::vector<int32_t>& order = stage.encoding.input_order;
     PackedLinear packed{.input = stage.input,
                         .prologue = norm(stage.prologue),
                         .matrix = stage.tied ? embedding_ : matrix(weights, stage.encoding),
-                        .bias = bias(weights),
+                        .bias = bias(weights, biased ? weights.matrices : 1),
                         .epilogue = stage.epilogue,
                         .activation = stage.activation,
                         .aux = stage.aux,
@@ -100,13 +110,30 @@ class Loader {
                         .post_norm = {norm(stage.post_norm.norm), stage.post_norm.scale},
                         .output = stage.output,
                         .input_order = {copy(order), order.size()},
-                        .prefill_quantizer = stage.prefill_quantizer};
+                        .prefill_quantizer = stage.prefill_quantizer,
+                        .experts = stage.experts};
     packed.prefill_matrix =
         stage.prefill_copy ? matrix(weights, *stage.prefill_copy) : packed.matrix;
     packed.cache_write.query_norm = norm(stage.cache_write.query_norm);
     packed.cache_write.key_norm = norm(stage.cache_write.key_norm);
     packed.cache_write.value_norm = norm(stage.cache_write.value_norm);
+    if (packed.experts) {
+      packed.experts->routed_norm = norm(packed.experts->routed_norm);
+      packed.experts->shared_norm = norm(packed.experts->shared_norm);
+      packed.expert_outputs = stage.parts.front().weight.rows();
+      packed.expert_bias_stride = biased ? weights.panels() * kPanelRows : 0;
+    }
     return packed;
+  }
+
+  Attention attention(Attention stage) {
+    stage.sinks = vector(stage.sinks);
+    return stage;
+  }
+
+  Route route(Route stage) {
+    stage.rule.scales = vector(stage.rule.scales);
+    return stage;
   }
 
   PackedRecurrence recurrence(const Recurrence& stage) {
@@ -161,8 +188,8 @@ class Loader {
     for (int index = range.begin; index < range.end; ++index) *values++ = vector.at(0, index);
   }
 
-  const float* bias(const Arrangement& source) {
-    const int rows = round_up(source.rows(), kPanelRows);
+  const float* bias(const Arrangement& source, int matrices) {
+    const int rows = matrices * source.panels() * kPanelRows;
     auto* values = arena_.allocate<float>(rows);
     for (int first = 0; copies() && first < rows; first += kPanelRows) {
       source.for_each_slice(first / kPanelRows,
@@ -212,9 +239,10 @@ ResidentPlan make_resident(const Plan& plan, const BackendConfig& config, Arena&
     std::visit(
         Overloaded{[&](const Embed& embed) { stages.emplace_back(loader.embed(embed)); },
                    [&](const Linear& linear) { stages.emplace_back(loader.linear(linear)); },
-                   [&](const Attention& attention) { stages.emplace_back(attention); },
+                   [&](const Attention& step) { stages.emplace_back(loader.attention(step)); },
                    [&](const Recurrence& step) { stages.emplace_back(loader.recurrence(step)); },
-                   [](const Route&) {}, [](const Sample&) {}},
+                   [&](const Route& route) { stages.emplace_back(loader.route(route)); },
+                   [](const Sample&) {}},
         stage);
   }
   return resident;

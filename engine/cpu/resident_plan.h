@@ -34,6 +34,11 @@ struct PackedLinear {
   std::span<const int32_t> input_order;  // as in Encoding
   RowQuantizer prefill_quantizer;
   PackedMatrix prefill_matrix;  // what prompt rows multiply: `matrix`, or a second copy
+
+  // With experts, `matrix` and `bias` are the first one's, and the others' follow.
+  std::optional<ChosenExperts> experts;
+  int expert_outputs = 0;         // after the epilogue
+  size_t expert_bias_stride = 0;  // 0 if none has a bias
 };
 
 // As a Recurrence.
@@ -49,7 +54,7 @@ struct PackedRecurrence {
   ValueId output = 0;
 };
 
-using ResidentStage = std::variant<PackedEmbed, PackedLinear, Attention, PackedRecurrence>;
+using ResidentStage = std::variant<PackedEmbed, PackedLinear, Attention, PackedRecurrence, Route>;
 
 struct PackedRope {
   Rope rope;

@@ -116,12 +116,12 @@ class LayerWeigher {
     if (becomes_int4(stage)) {
       if (stage.prologue) {
         weigh_normed_columns(stage, input_sizes);
-      } else {
+      } else if (!stage.experts) {  // each of which has hidden units of its own
         stage.encoding.importance = relative(input_sizes, 1 / kWidestRatio, kWidestRatio);
       }
     }
     if (stage.prologue.kind == NormKind::kGain) input_sizes = roots_of(variances_[stage.input]);
-    follow(stage, input_sizes);
+    stage.experts ? follow(stage, *stage.experts, input_sizes) : follow(stage, input_sizes);
   }
 
   // Only the columns behind a norm can be scaled for free.
@@ -168,6 +168,31 @@ class LayerWeigher {
         }
         return;
     }
+  }
+
+  // The first experts stand for those that a row chooses, with equal weights. No others are read.
+  void follow(const Linear& stage, const ChosenExperts& experts, const Vector& input_sizes) {
+    if (stage.gated()) {
+      for (int rank = 0; rank < experts.chosen; ++rank) {
+        const std::span<const Projection> parts = stage.parts_of(rank);
+        std::ranges::transform(weighted_row_norms(parts[0].weight, input_sizes, pool_),
+                               weighted_row_norms(parts[1].weight, input_sizes, pool_),
+                               std::back_inserter(sizes_[stage.output]), std::multiplies());
+      }
+      return;
+    }
+    Vector added(stage.outputs());
+    const auto add = [&](const Vector& sizes, float weight) {
+      for (size_t i = 0; i < added.size(); ++i) added[i] = std::hypot(added[i], weight * sizes[i]);
+    };
+    auto units = input_sizes.begin();
+    for (int rank = 0; rank < experts.chosen; ++rank, units += stage.inputs()) {
+      add(weighted_row_norms(stage.parts[rank].weight, {units, units + stage.inputs()}, pool_),
+          1 / static_cast<float>(experts.chosen));
+    }
+    added = after_norm(experts.routed_norm, std::move(added));
+    if (experts.shared) add(after_norm(experts.shared_norm, sizes_[*experts.shared]), 1);
+    add_to_residual(stage, std::move(added));
   }
 
   // An output gate is about as often open whatever its weights, so it plays no part.

@@ -66,13 +66,29 @@ bool recurrence_fits(const Norm& norm, const LinearAttention& parts, ThreadPool&
 }
 
 // No activation is larger than its input.
-bool mlp_fits(const LayerSpec& layer, ThreadPool& pool) {
-  Bounds hidden = output_bounds(layer.mlp_norm, layer.up, pool);
-  if (layer.gate.weight) {
-    std::ranges::transform(hidden, output_bounds(layer.mlp_norm, layer.gate, pool), hidden.begin(),
+bool hidden_units_fit(const Norm& norm, const Projection& gate, const Projection& up,
+                      ThreadPool& pool) {
+  Bounds hidden = output_bounds(norm, up, pool);
+  if (gate.weight) {
+    std::ranges::transform(hidden, output_bounds(norm, gate, pool), hidden.begin(),
                            std::multiplies());
   }
-  return output_fits(layer.mlp_norm) && within_limit(hidden);
+  return within_limit(hidden);
+}
+
+bool mixture_fits(const Mixture& mixture, ThreadPool& pool) {
+  if (!output_fits(mixture.router_norm) || !output_fits(mixture.norm)) return false;
+  if (const float clamp = mixture.swiglu_limit; clamp > 0)
+    return (clamp + 1) * clamp <= kOperandLimit;
+  return std::ranges::all_of(mixture.experts, [&](const Expert& expert) {
+    return hidden_units_fit(mixture.norm, expert.gate, expert.up, pool);
+  });
+}
+
+bool mlp_fits(const LayerSpec& layer, ThreadPool& pool) {
+  if (layer.mixture && !mixture_fits(*layer.mixture, pool)) return false;
+  return !layer.up.weight || (output_fits(layer.mlp_norm) &&
+                              hidden_units_fit(layer.mlp_norm, layer.gate, layer.up, pool));
 }
 
 }  // namespace

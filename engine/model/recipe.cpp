@@ -14,8 +14,12 @@ namespace {
 // From this hidden size on, INT4 takes groups of 128.
 constexpr int kWideModel = 4096;
 
-Encoding stored_encoding(const WeightRecipe& recipe, const Matrix& matrix, bool of_experts) {
-  if (recipe.device != nullptr && !recipe.device->holds(matrix.format(), of_experts)) return {};
+bool device_holds(const WeightRecipe& recipe, WeightFormat format, bool of_experts) {
+  return recipe.device == nullptr || recipe.device->holds(format, of_experts);
+}
+
+Encoding stored_encoding(const WeightRecipe& recipe, const Matrix& matrix) {
+  if (!device_holds(recipe, matrix.format(), /*of_experts=*/false)) return {};
   return {matrix.format(), {matrix.input_order().begin(), matrix.input_order().end()}};
 }
 
@@ -30,6 +34,29 @@ int default_group_size(QuantType type, int hidden_size) {
   return hidden_size % 128 == 0 ? 128 : 64;
 }
 
+// Per-channel weights are also weights in groups, all with the same scale.
+bool have_common_format(WeightFormat a, WeightFormat b) { return a.includes(b) || b.includes(a); }
+
+// That holds all of a Linear's experts exactly, with their inputs in their own order.
+std::optional<WeightFormat> common_format(const Linear& linear) {
+  WeightFormat common = linear.parts.front().weight.format();
+  for (const Projection& part : linear.parts) {
+    const WeightFormat format = part.weight.format();
+    if (!have_common_format(common, format) || !part.weight.input_order().empty()) return {};
+    common.per_channel &= format.per_channel;
+  }
+  return common;
+}
+
+bool starts_layer(const Stage& stage) {
+  return std::holds_alternative<Attention>(stage) || std::holds_alternative<Recurrence>(stage);
+}
+
+std::string storage_of(WeightFormat format) {
+  if (!format.quantized()) return "floating point";
+  return concat(name_of(format.type), " in groups of ", format.group_size);
+}
+
 // Chooses the encodings in a plan's layers.
 class LayerEncoder {
  public:
@@ -39,8 +66,19 @@ class LayerEncoder {
         stored_(stored_layer_format(plan).type),
         type_(recipe.type.value_or(stored_)) {}
 
-  // Splits the Linear at `index` into the runs of its parts that can share an encoding.
+  // A router stays in floating point, since its errors would change which experts run.
   void encode(size_t index) const {
+    Linear& linear = std::get<Linear>(plan_.stages[index]);
+    if (linear.experts) {
+      linear.encoding = {format_of_experts(linear, index)};
+    } else if (!std::holds_alternative<Route>(plan_.stages[index + 1])) {
+      encode_dense(index);
+    }
+  }
+
+ private:
+  // Splits the Linear at `index` into the runs of its parts that can share an encoding.
+  void encode_dense(size_t index) const {
     const std::vector<Projection>& parts = std::get<Linear>(plan_.stages[index]).parts;
     std::vector<int> counts;
     for (size_t part = 0; part < parts.size(); ++part) {
@@ -49,25 +87,56 @@ class LayerEncoder {
     }
     if (counts.size() > 1) split_linear(plan_, index, counts);
     for_each_linear(std::span(plan_.stages).subspan(index, counts.size()), [&](Linear& linear) {
-      linear.encoding = encoding_of(linear.parts.front(), linear.experts.has_value());
+      linear.encoding = encoding_of(linear.parts.front());
       for (const Projection& part : linear.parts) {
         linear.encoding.format.per_channel &= encoding_of(part).format.per_channel;
       }
     });
   }
 
- private:
-  Encoding encoding_of(const Projection& part, bool of_experts = false) const {
+  // Experts are nearly all of a model's memory. They are quantised again only into fewer bits,
+  // since any other type would add to their error and save nothing.
+  WeightFormat format_of_experts(const Linear& linear, size_t index) const {
     if (recipe_.type == QuantType::kNone) return {};
-    if (!part.quantizable) return stored_encoding(recipe_, part.weight, of_experts);
+    const std::optional<WeightFormat> stored = common_format(linear);
+    if (!stored && type_ == stored_) refuse_experts(linear, index);
+    if (!stored) return grouped();
+    if (!stored->quantized() || !device_holds(recipe_, *stored, /*of_experts=*/true))
+      return recipe_.type ? grouped() : WeightFormat{};
+    return type_ == stored_ || bits_of(stored->type) <= bits_of(type_) ? *stored : grouped();
+  }
+
+  [[noreturn]] void refuse_experts(const Linear& linear, size_t index) const {
+    const auto layer =
+        std::ranges::count_if(std::span(plan_.stages).first(index), starts_layer) - 1;
+    const WeightFormat first = linear.parts.front().weight.format();
+    const auto other = std::ranges::find_if(linear.parts, [&](const Projection& part) {
+      return !have_common_format(first, part.weight.format());
+    });
+    const QuantType cure = stored_ == QuantType::kInt8 ? QuantType::kFp8 : QuantType::kInt8;
+    fail<ModelError>(
+        "the experts of layer ", layer, " cannot run as they are stored, since ",
+        other == linear.parts.end() ? "their groups are scattered over the inputs (act-order)"
+                                    : concat("some are ", storage_of(first), " and some ",
+                                             storage_of(other->weight.format())),
+        "; precision \"", name_of(cure), "\" quantises them again, and \"bf16\" dequantises them");
+  }
+
+  WeightFormat grouped() const {
+    const int usual = default_group_size(type_, plan_.dimensions.hidden_size);
+    return {type_, recipe_.group_size.value_or(usual)};
+  }
+
+  Encoding encoding_of(const Projection& part) const {
+    if (recipe_.type == QuantType::kNone) return {};
+    if (!part.quantizable) return stored_encoding(recipe_, part.weight);
     const WeightFormat format = part.weight.format();
     if (type_ != QuantType::kNone && type_ == recipe_.prefill_type) {
       if (!takes_inputs_in(type_, format)) return {per_channel(type_)};
     } else if (type_ != stored_ && type_ != format.type) {
-      const int usual = default_group_size(type_, plan_.dimensions.hidden_size);
-      return {.format = {type_, recipe_.group_size.value_or(usual)}};
+      return {grouped()};
     }
-    return stored_encoding(recipe_, part.weight, of_experts);
+    return stored_encoding(recipe_, part.weight);
   }
 
   bool may_quantize_inputs(const Projection& part) const {
@@ -75,8 +144,7 @@ class LayerEncoder {
            recipe_.prefill_type.value_or(part.weight.declared_inputs().type) != QuantType::kNone;
   }
 
-  // Per-channel weights are also weights in groups, all with the same scale. A part that is not
-  // quantizable would keep the inputs of the other exact too.
+  // A part that is not quantizable would keep the inputs of the other exact too.
   bool can_share(const Projection& first, const Projection& second) const {
     if (first.quantizable != second.quantizable &&
         (may_quantize_inputs(first) || may_quantize_inputs(second))) {
@@ -84,8 +152,7 @@ class LayerEncoder {
     }
     const Encoding a = encoding_of(first);
     const Encoding b = encoding_of(second);
-    return (a.format.includes(b.format) || b.format.includes(a.format)) &&
-           a.input_order == b.input_order;
+    return have_common_format(a.format, b.format) && a.input_order == b.input_order;
   }
 
   const WeightRecipe& recipe_;
@@ -98,7 +165,7 @@ class LayerEncoder {
 // step ahead of it that could gather its inputs.
 Encoding table_encoding(const WeightRecipe& recipe, const Matrix& table) {
   if (recipe.type == QuantType::kNone) return {};
-  Encoding stored = stored_encoding(recipe, table, /*of_experts=*/false);
+  Encoding stored = stored_encoding(recipe, table);
   if (stored.format.quantized() && stored.input_order.empty()) return stored;
   return {recipe.type ? WeightFormat{QuantType::kInt8, 64} : WeightFormat{}};
 }
@@ -130,7 +197,7 @@ RowQuantizer declared_inputs(const Linear& stage) {
 }
 
 void choose_prefill_quantizer(std::optional<QuantType> wanted, Linear& stage) {
-  if (!std::ranges::all_of(stage.parts, &Projection::quantizable)) return;
+  if (stage.experts || !std::ranges::all_of(stage.parts, &Projection::quantizable)) return;
   const RowQuantizer declared = declared_inputs(stage);
   const QuantType type = wanted.value_or(declared.type);
   if (type == QuantType::kNone) return;
@@ -200,7 +267,7 @@ double bits_per_layer_weight(const Plan& plan, int float_bits) {
   double bits = 0;
   double weights = 0;
   for_each_linear(plan.layers(), [&](const Linear& stage) {
-    const double count = static_cast<double>(stage.outputs()) * stage.inputs();
+    const double count = static_cast<double>(stage.outputs()) * stage.inputs() * stage.matrices();
     bits += count * bits_per_weight(stage.encoding.format, stage.inputs(), float_bits);
     weights += count;
   });

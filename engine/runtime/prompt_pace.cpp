@@ -16,7 +16,8 @@ constexpr double kGeneratedAttentionCost = 32;
 
 PromptPace::PromptPace(const Plan& plan, double step_work) : step_work_(step_work) {
   for_each_linear(plan.layers(), [&](const Linear& stage) {
-    row_work_ += static_cast<double>(stage.inputs()) * stage.outputs();
+    const int matrices = stage.experts ? stage.experts->chosen : 1;
+    row_work_ += static_cast<double>(stage.inputs()) * stage.outputs() * matrices;
   });
   for (const Stage& stage : plan.layers()) {
     if (const auto* attention = std::get_if<Attention>(&stage)) {

@@ -1,6 +1,6 @@
 warpfuse_test(backend UNLISTED
   SOURCES
-    fixture.cpp models.cpp sampling_oracle.cpp fp8_cache_test.cpp load_test.cpp
+    fixture.cpp models.cpp sampling_oracle.cpp experts_test.cpp fp8_cache_test.cpp load_test.cpp
     quantized_prompts_test.cpp sampler_test.cpp stages_test.cpp states_test.cpp steps_test.cpp
   USES cpu cuda test_support)
 
@@ -18,6 +18,7 @@ if(WARPFUSE_SANITIZE)
     "*/cpu_bf16_oddwidths" "*/cpu_fp32_head80"
     "States.*/cpu_fp16_deltaodd" "*.FirstGeneratedRows/cpu_fp32_largeheads"
     "*/Stages.ManySequences/cpu_fp16_*_oddwidths" "*/Stages.ManySequences/cpu_fp16_mixed_*"
+    "Experts.GeneratedRows/cpu_fp16_*oddmoe" "ExpertChoices.*/cpu_fp16"
     "*/Stages.FirstGeneratedRows/cpu_fp16_*" "QuantizedPrompts.Leave*/cpu_fp16_*_oddwidths")
   string(APPEND skipped ":*ChiSquareOnALarge*")
 endif()

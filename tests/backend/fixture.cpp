@@ -148,7 +148,14 @@ std::vector<Target> fp8_cache_targets() {
 std::vector<Target> fp8_cache_targets_with_models() {
   return with_models(fp8_cache_targets(),
                      {"gpt2", "head80", "oddwidths", "qwen2", "qwen3", "largeheads", "qwen35",
-                      "deltaodd", "gemma4", "gemma4e2b"});
+                      "deltaodd", "gemma4", "gemma4e2b", "sinks"});
+}
+
+std::vector<Target> targets_with_mixtures() {
+  std::vector<Target> all = with_models(targets(), mixture_names());
+  std::ranges::copy(with_models(quantized_targets(), quantized_mixture_names()),
+                    std::back_inserter(all));
+  return all;
 }
 
 std::vector<Target> recurrent_targets() {

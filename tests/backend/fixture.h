@@ -38,6 +38,9 @@ std::vector<Target> targets_with_quantized_prompts();
 std::vector<Target> fp8_cache_targets();
 std::vector<Target> fp8_cache_targets_with_models();
 
+// Every model with experts, in each precision that its weights allow.
+std::vector<Target> targets_with_mixtures();
+
 // Those of all four kinds whose model has a recurrent state.
 std::vector<Target> recurrent_targets();
 

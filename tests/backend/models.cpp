@@ -69,6 +69,7 @@ const std::map<std::string, Recipe>& recipes() {
         .layer_sizes = {{{2, 1, 256}, 72}, {{1, 1, 330}, 72}, {{1, 1, 200}, 72}}}},
       {"postnorms",
        {.sizes = sized(67, 75, 101, {2, 1, 32}), .other_biases = true, .post_norms = true}},
+      {"sinks", {.sizes = sized(67, 64, 72, {6, 2, 64}), .windows = {128, 0}, .sinks = true}},
       {"deltaonly", qwen35_like(sized(67, 64, 72, {1, 1, 32}, 1), {1, 3, 128, 128}, 4)},
 
       {"qwen35", qwen35_like(sized(131, 128, 136, {4, 2, 256}, 3), {2, 6, 128, 128}, 3)},
@@ -179,6 +180,59 @@ const std::map<std::string, QuantizedModel>& quantized_models() {
   return all;
 }
 
+// Experts are given as how many there are, how many are chosen and their width.
+const std::map<std::string, Recipe>& mixtures() {
+  static const std::map<std::string, Recipe> all = {
+      {"mixtral", mixtral_like(sized(67, 128, 0, {2, 1, 64}), {8, 2, 128})},
+      {"qwen3moe", qwen3_moe_like(sized(67, 128, 72, {2, 1, 64}, 3), {16, 4, 64})},
+      {"qwen35moe", qwen35_moe_like(sized(67, 128, 136, {2, 1, 64}), {1, 2, 32, 32}, {12, 3, 64})},
+      {"gemma4moe", gemma4_moe_like(sized(67, 128, 72, {2, 1, 32}), 100, {12, 3, 64})},
+      {"gptoss", gpt_oss_like(sized(67, 192, 0, {8, 1, 64}), 128, {6, 2, 64})},
+      {"oddmoe", gemma4_moe_like(sized(67, 75, 101, {3, 3, 24}), 7, {5, 3, 37})},
+      {"top1moe", qwen3_moe_like(sized(67, 64, 72, {1, 1, 32}), {3, 1, 24})},
+      {"top16moe", mixtral_like(sized(67, 64, 0, {1, 1, 32}, 1), {16, 16, 16})},
+      {"top10of512moe", mixtral_like(sized(67, 160, 0, {1, 1, 32}, 1), {512, 10, 8})},
+      // The widths of Gemma 4 26B and gpt-oss, which 128 does not divide.
+      {"width704moe", mixtral_like(sized(67, 64, 0, {1, 1, 32}, 1), {4, 2, 704})},
+      {"hidden2880moe", gpt_oss_like(sized(19, 2880, 0, {1, 1, 16}, 1), 128, {4, 2, 8})},
+  };
+  return all;
+}
+
+// A name ends in the shape.
+std::map<std::string, QuantizedModel> make_quantized_mixtures() {
+  const auto named = [](const char* name, const std::vector<Coding>& experts = {}) {
+    Recipe recipe = mixtures().at(name);
+    recipe.mixture.codings = experts;
+    return recipe;
+  };
+  const Coding int4{{kInt4, 64}};
+  const Coding int8{{kInt8, 512, true}};
+  return {
+      // Quantised at load.
+      {"int4g32_oddmoe", {named("oddmoe"), {kInt4, 32}}},
+      {"int4g64_qwen35moe", {named("qwen35moe"), {kInt4, 64}}},
+      {"int4g64_top10of512moe", {named("top10of512moe"), {kInt4, 64}}},
+      {"int4g128_width704moe", {named("width704moe"), {kInt4, 128}}},
+      {"int8g64_gemma4moe", {named("gemma4moe"), {kInt8, 64}}},
+      {"int8g128_hidden2880moe", {named("hidden2880moe"), {kInt8, 128}}},
+      {"fp8g128_qwen3moe", {named("qwen3moe"), {kFp8, 128}}},
+
+      // Stored codes, which are kept. Only the experts have any in the first two.
+      {"storedint4g64_gptoss", {named("gptoss", {int4})}},
+      {"mixed_qwen35moe", {named("qwen35moe", {int4, int4, int8})}},
+      {"storedfp8g128_mixtral", {stored(named("mixtral", {{{kFp8, 128}}}), {{{kFp8, 128}}})}},
+      // The shared expert's gate and up differ, and its down has an order of its own.
+      {"mixed_oddmoe",
+       {stored(named("oddmoe", {int8}), {int4, int4, int4, int4, int4, int8, {{kInt4, 32}, 1}})}},
+  };
+}
+
+const std::map<std::string, QuantizedModel>& quantized_mixtures() {
+  static const auto all = make_quantized_mixtures();
+  return all;
+}
+
 // A name starts with the weights of decode, and has the prompts' codes next if they need a copy.
 std::map<std::string, QuantizedModel> make_quantized_prompt_models() {
   const Recipe gpt2 = gpt2_like(sized(203, 136, 264, {2, 2, 64}, 1));
@@ -204,6 +258,7 @@ std::map<std::string, QuantizedModel> make_quantized_prompt_models() {
       {"fp8_qwen35", {qwen35, {kFp8, {}, kFp8}}},
       {"int8_deltaodd", {recipes().at("deltaodd"), {kInt8, {}, kInt8}}},
       {"int8_gemma4", {gemma4, {kInt8, {}, kInt8}}},
+      {"int8_oddmoe", {mixtures().at("oddmoe"), {kInt8, {}, kInt8}}},
 
       {"int4_fp8_qwen3", {qwen3, {kInt4, 64, kFp8}}},
       {"int4_fp8_gemma4e2b", {recipes().at("gemma4e2b"), {kInt4, 64, kFp8}}},
@@ -225,6 +280,8 @@ const std::map<std::string, QuantizedModel>& quantized_prompt_models() {
 
 QuantizedModel model_named(const std::string& name) {
   if (recipes().contains(name)) return {recipes().at(name)};
+  if (mixtures().contains(name)) return {mixtures().at(name)};
+  if (quantized_mixtures().contains(name)) return quantized_mixtures().at(name);
   return (quantized_models().contains(name) ? quantized_models() : quantized_prompt_models())
       .at(name);
 }
@@ -243,6 +300,8 @@ std::vector<std::string> quantized_model_names() { return names_in(quantized_mod
 std::vector<std::string> quantized_prompt_model_names() {
   return names_in(quantized_prompt_models());
 }
+std::vector<std::string> mixture_names() { return names_in(mixtures()); }
+std::vector<std::string> quantized_mixture_names() { return names_in(quantized_mixtures()); }
 
 bool is_only_for_gpus(const std::string& model) {
   static const std::set<std::string> names = {

@@ -14,6 +14,8 @@ inline constexpr int kMaxContext = 1200;
 std::vector<std::string> model_names();
 std::vector<std::string> quantized_model_names();
 std::vector<std::string> quantized_prompt_model_names();
+std::vector<std::string> mixture_names();
+std::vector<std::string> quantized_mixture_names();
 
 // Whether a model is there only for the sizes and formats that a GPU has kernels of their own for.
 bool is_only_for_gpus(const std::string& model);

@@ -6,9 +6,9 @@
 #include <stdexcept>
 
 #include "cpu/cpu_device.h"
-#include "cpu/float64_model.h"
 #include "support/dequantized.h"
 #include "support/driver.h"
+#include "support/float64_model.h"
 #include "support/random_model.h"
 
 namespace warpfuse::test {
@@ -43,7 +43,7 @@ Answers run_prompt(const Device& device, const ModelSpec& spec, DType dtype,
 void expect_float64_logits(const ModelSpec& spec, const WeightRecipe& weights,
                            const ModelSpec& truth) {
   const auto device = open_cpu_device(1, cpu::kReferenceKernels);
-  const auto expected = float64_logits(truth, random_tokens(kTokens, kSize.vocab_size, 1));
+  const auto expected = run_in_float64(truth, random_tokens(kTokens, kSize.vocab_size, 1)).logits;
   for (const Answer& answer : run_prompt(*device, spec, DType::kF32, weights)) {
     ASSERT_THAT(std::vector<double>(answer.logits.begin(), answer.logits.end()),
                 testing::Pointwise(testing::DoubleNear(5e-6), expected[answer.position]))
@@ -114,7 +114,9 @@ TEST(CpuDevice, ReferenceMatchesFloat64OnWeightsQuantisedAtLoad) {
 }
 
 TEST(CpuDevice, ThreadCountChangesNoBit) {
-  const ModelSpec spec = random_model(recurrent_recipe());
+  Recipe recipe = qwen35_moe_like(kSize, recurrent_recipe().delta, {6, 2, 40});
+  recipe.mixture.dense_layers = 1;
+  const ModelSpec spec = random_model(recipe);
   const std::pair<DType, WeightRecipe> loads[] = {
       {DType::kF32, {}}, {DType::kF16, {}}, {DType::kBF16, {}}, {DType::kF16, {QuantType::kInt4}}};
   for (const cpu::Kernels* kernels : {&cpu::chosen_kernels(), &cpu::kReferenceKernels}) {

@@ -1,13 +1,14 @@
 // Which matrices are kept, quantised or dequantised.
 #include "model/recipe.h"
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <algorithm>
 #include <string>
 
 #include "core/error.h"
 #include "support/driver.h"
+#include "support/random_codes.h"
 #include "support/random_model.h"
 
 namespace warpfuse::test {
@@ -267,6 +268,86 @@ TEST(Recipe, TheTablesOfLayerInputsBecomeInt8WithoutTheScalesOfATiedHead) {
   EXPECT_EQ(text_of(table), "int8/64");
   EXPECT_TRUE(table.column_scales.empty());
   EXPECT_FALSE(plan.embed().encoding.column_scales.empty());
+}
+
+// The Linears are Q, K and V, the output, the router, the shared expert's first, the experts'
+// first, the shared expert's second and the experts' second.
+ModelSpec with_experts(const std::vector<Coding>& experts, const std::vector<Coding>& others = {}) {
+  return random_model({.sizes = kSize,
+                       .codings = others,
+                       .mixture = {.experts = 8,
+                                   .chosen = 2,
+                                   .width = 64,
+                                   .shared = true,
+                                   .shared_gate = true,
+                                   .codings = experts}});
+}
+
+TEST(Recipe, ExpertsAreQuantisedInGroupsAndTheirInputsAndTheRouterStayExact) {
+  const ModelSpec spec = with_experts({});
+  EXPECT_EQ(layers_of(plan_for(spec, {kInt4})),
+            "int4/64 int4/64 float int4/64 int4/64 int4/64 int4/64");
+  const Plan plan = plan_for(spec, {kInt8, {}, kInt8});
+  EXPECT_EQ(layers_of(plan), "int8/row int8/row float int8/row int8/64 int8/row int8/64");
+  EXPECT_EQ(inputs_of(plan), "int8+ int8 exact int8+ exact int8 exact");
+  EXPECT_EQ(copies_of(plan_for(spec, {kInt4, {}, kFp8})), "fp8/row fp8/row - fp8/row - fp8/row -");
+  EXPECT_EQ(inputs_of(plan_for(with_experts({w8a8(1)}, {w8a8(1)}), kAsDeclared)),
+            "int8@1 int8@1 exact int8@1 exact int8@1 exact");
+}
+
+TEST(Recipe, ARouterThatIsStoredQuantisedIsDequantisedAndStaysWhole) {
+  ModelSpec spec = with_experts({});
+  spec.layers[0].mixture->router.weight = random_codes({8, kSize.hidden_size, kPlain.format}, 1);
+  EXPECT_EQ(layers_of(plan_for(spec, {})), "float float float float float float float");
+}
+
+TEST(Recipe, StoredExpertsAreQuantisedAgainOnlyIntoFewerBits) {
+  const ModelSpec narrow = with_experts({kPlain});
+  for (const WeightRecipe weights : {WeightRecipe{}, {kInt4}})
+    EXPECT_EQ(layers_of(plan_for(narrow, weights)),
+              "float float float float int4/32 float int4/32");
+  EXPECT_EQ(layers_of(plan_for(narrow, {kInt8})),
+            "int8/64 int8/64 float int8/64 int4/32 int8/64 int4/32");
+  EXPECT_EQ(layers_of(plan_for(narrow, {kNone})), "float float float float float float float");
+  const ModelSpec wide = with_experts({kWide});
+  EXPECT_EQ(layer_format(plan_for(wide, {kFp8})), kWide.format);
+  EXPECT_EQ(layer_format(plan_for(wide, {kInt8, {}, kInt8})), kWide.format);
+  EXPECT_EQ(layer_format(plan_for(wide, {kInt4})), (WeightFormat{kInt4, 64}));
+}
+
+TEST(Recipe, ExpertsInFloatingPointTakeTheTypeOfTheOtherMatricesOnlyIfItIsAskedFor) {
+  const ModelSpec spec = with_experts({}, {kPlain});
+  EXPECT_EQ(layers_of(plan_for(spec, {})), "int4/32 int4/32 float int4/32 float int4/32 float");
+  EXPECT_EQ(layers_of(plan_for(spec, {kInt4})),
+            "int4/32 int4/32 float int4/32 int4/64 int4/32 int4/64");
+}
+
+TEST(Recipe, ExpertsThatCannotShareAnEncodingAreRefusedWithAPrecisionThatLoadsThem) {
+  const std::pair<std::vector<Coding>, std::string> cases[] = {
+      {{kOrdered}, "their groups are scattered over the inputs (act-order)"},
+      {{kPlain, kPlain, kPlain, {}}, "some are int4 in groups of 32 and some floating point"},
+      {{kPlain, kWide, kPlain}, "some are int4 in groups of 32 and some int8 in groups of 256"}};
+  for (const auto& [experts, reason] : cases) {
+    const ModelSpec spec = with_experts(experts);
+    for (const WeightRecipe weights : {WeightRecipe{}, {kInt4}}) {
+      EXPECT_THAT(
+          [&] { plan_for(spec, weights); },
+          testing::ThrowsMessage<ModelError>(testing::HasSubstr(
+              "layer 0 cannot run as they are stored, since " + reason + "; precision \"int8\"")));
+    }
+    EXPECT_EQ(layer_format(plan_for(spec, {kInt8})), (WeightFormat{kInt8, 64}));
+    EXPECT_FALSE(layer_format(plan_for(spec, {kNone})).quantized());
+  }
+  const Coding groups{{kInt8, kLargestGroup}};
+  EXPECT_EQ(layers_of(plan_for(with_experts({w8a8(0), groups, w8a8(0)}), {})),
+            "float float float float int8/512 float int8/row");
+}
+
+TEST(Recipe, EveryExpertCountsAmongTheWeights) {
+  // In units of 96 weights, the experts have 8 × 192, the router 9 and the rest 672.
+  const Plan plan = plan_for(with_experts({kPlain}, {{{kInt8, 32}}}), {});
+  EXPECT_EQ(layer_format(plan), kPlain.format);
+  EXPECT_DOUBLE_EQ(bits_per_layer_weight(plan, 16), (1536 * 5 + 9 * 16 + 672 * 9) / 2217.0);
 }
 
 TEST(Recipe, BitsPerWeightCountScalesOfShortGroupsToo) {

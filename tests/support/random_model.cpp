@@ -1,5 +1,6 @@
 #include "support/random_model.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -25,6 +26,48 @@ void make_outliers(const Norm& norm, std::initializer_list<Projection> readers) 
     }
   }
 }
+
+Coding in_turn(const std::vector<Coding>& codings, size_t& taken) {
+  return codings.empty() ? Coding{} : codings[taken++ % codings.size()];
+}
+
+// The columns of the residual stream that MixtureRecipe describes.
+std::vector<int> class_columns(int hidden_size) {
+  std::vector<int> columns;
+  for (int column = 2; column < hidden_size; column += 5) columns.push_back(column);
+  return columns;
+}
+
+// Another matrix's codes, but with the level 0 throughout some rows.
+class PartlyZero final : public StoredCodes {
+ public:
+  PartlyZero(const Matrix& source, std::vector<int> rows)
+      : StoredCodes({source.rows(),
+                     source.columns(),
+                     source.format(),
+                     {source.input_order().begin(), source.input_order().end()},
+                     source.declared_inputs()}),
+        source_(source),
+        rows_(std::move(rows)) {}
+
+  void read(int first_row, int count, CodedRows to) const override {
+    source_.slice_rows(first_row, count).read_codes(to);
+    const WeightFormat format = header().format;
+    const int columns = header().columns;
+    const int zero = format.per_channel && format.type == QuantType::kInt8 ? kMiddleCode : 0;
+    for (int row = 0; row < count; ++row) {
+      if (!std::ranges::binary_search(rows_, first_row + row)) continue;
+      const auto [codes, scales, subscales] = to.from(row, format, columns);
+      std::fill_n(codes, columns, zero);
+      std::fill_n(scales, format.groups(columns), GroupScale::of(1, zero));
+      std::fill_n(subscales, format.subscales(columns), 0);
+    }
+  }
+
+ private:
+  Matrix source_;
+  std::vector<int> rows_;
+};
 
 class Builder {
  public:
@@ -79,11 +122,88 @@ class Builder {
                       : random(outputs, inputs, deviation);
   }
 
-  Projection projection(int outputs, int inputs, bool biased) {
-    const std::vector<Coding>& codings = recipe_.codings;
-    const Coding coding = codings.empty() ? Coding{} : codings[projections_++ % codings.size()];
+  Projection projection(int outputs, int inputs, bool biased, const Coding& coding) {
     return {matrix(outputs, inputs, coding, recipe_.transposed),
             biased ? random(1, outputs, 0.3) : TensorView{}};
+  }
+
+  Projection projection(int outputs, int inputs, bool biased) {
+    return projection(outputs, inputs, biased, in_turn(recipe_.codings, projections_));
+  }
+
+  // Keeps a branch from adding to the columns that mark the classes of tokens.
+  void spare_classes(Projection& branch) const {
+    if (recipe_.mixture.experts == 0 || !branch.weight) return;
+    const std::vector<int> rows = class_columns(recipe_.sizes.hidden_size);
+    const TensorView weights = branch.weight.floats();
+    if (!weights) branch.weight = Matrix(std::make_shared<PartlyZero>(branch.weight, rows));
+    for (const int row : rows) {
+      for (int column = 0; column < weights.columns; ++column) set_element(weights, row, column, 0);
+      if (branch.bias) set_element(branch.bias, 0, row, 0);
+    }
+  }
+
+  void mark_classes(const TensorView& embedding) const {
+    const std::vector<int> columns = class_columns(recipe_.sizes.hidden_size);
+    const float mark = std::exp2(std::round(std::log2(4 / recipe_.embedding_scale)));
+    for (int token = 0; token < embedding.rows; ++token) {
+      for (const int column : columns) set_element(embedding, token, column, 0);
+      set_element(embedding, token, columns[token % columns.size()], mark);
+    }
+  }
+
+  // The others keep a share of the softmax, so that it matters whether that is renormalised.
+  Projection router() {
+    const MixtureRecipe& mixture = recipe_.mixture;
+    const int hidden_size = recipe_.sizes.hidden_size;
+    const TensorView weights = random(mixture.experts, hidden_size, 0.03 / std::sqrt(hidden_size));
+    for (const int column : class_columns(hidden_size)) {
+      int rank = 0;
+      for (const int expert : random_order(mixture.experts, state_++)) {
+        const float spread = static_cast<float>(mix_bits(state_++) % 32) / 64;
+        set_element(weights, expert, column,
+                    rank++ < mixture.chosen ? 0.25F + spread : -0.25F - spread);
+      }
+    }
+    return {weights, recipe_.other_biases ? random(1, mixture.experts, 0.03) : TensorView{},
+            /*quantizable=*/false};
+  }
+
+  Mixture mixture() {
+    const MixtureRecipe& recipe = recipe_.mixture;
+    const int hidden_size = recipe_.sizes.hidden_size;
+    Mixture result{.rule = {recipe.experts, recipe.chosen, recipe.renormalizes},
+                   .router_norm = rms_norm(hidden_size),
+                   .router = router(),
+                   .swiglu_limit = recipe.swiglu_limit};
+    result.norm = recipe.branch_norms ? rms_norm(hidden_size) : result.router_norm;
+    size_t parts = 0;
+    const auto part = [&](int outputs, int inputs) {
+      return projection(outputs, inputs, recipe_.other_biases, in_turn(recipe.codings, parts));
+    };
+    while (std::ssize(result.experts) < recipe.experts) {
+      result.experts.push_back({part(recipe.width, hidden_size), part(recipe.width, hidden_size),
+                                part(hidden_size, recipe.width)});
+      spare_classes(result.experts.back().down);
+    }
+    if (recipe.shared_gate) {
+      result.shared_gate = {
+          matrix(1, hidden_size, {}, /*transposed=*/false), {}, /*quantizable=*/false};
+    }
+    if (recipe.branch_norms) {
+      result.rule.scales = random(1, recipe.experts, 0.3, 1);
+      result.routed_norm = rms_norm(hidden_size);
+      result.shared_norm = rms_norm(hidden_size);
+    }
+    return result;
+  }
+
+  void add_mlp(int mlp_size, LayerSpec& layer) {
+    const int hidden_size = recipe_.sizes.hidden_size;
+    layer.mlp_norm = norm(recipe_.norm, hidden_size);
+    if (recipe_.gated) layer.gate = projection(mlp_size, hidden_size, recipe_.other_biases);
+    layer.up = projection(mlp_size, hidden_size, recipe_.other_biases);
+    layer.down = projection(hidden_size, mlp_size, recipe_.other_biases);
   }
 
   Sizes sizes_of_layer(int index) const {
@@ -119,6 +239,7 @@ class Builder {
     if (recipe_.head_norms) layer.query_norm = rms_norm(size.head_size);
     if (recipe_.head_norms && !layer.cache_of) layer.key_norm = rms_norm(size.head_size);
     if (recipe_.value_norms && !layer.cache_of) layer.value_norm = rms_norm(size.head_size);
+    if (recipe_.sinks) layer.sinks = random(1, size.heads, 2, 3);
     if (recipe_.ropes > 0) layer.rope = index % ropes();
     // Sharper than usual, so that single keys matter in a long context.
     layer.attention_scale =
@@ -170,12 +291,11 @@ class Builder {
     } else {
       add_attention(index, layer);
     }
-    layer.mlp_norm = norm(recipe_.norm, size.hidden_size);
-    if (recipe_.gated) {
-      layer.gate = projection(size.mlp_size, size.hidden_size, recipe_.other_biases);
-    }
-    layer.up = projection(size.mlp_size, size.hidden_size, recipe_.other_biases);
-    layer.down = projection(size.hidden_size, size.mlp_size, recipe_.other_biases);
+    if (recipe_.mixture.experts > 0 && index >= recipe_.mixture.dense_layers)
+      layer.mixture = mixture();
+    if (!layer.mixture || recipe_.mixture.shared) add_mlp(size.mlp_size, layer);
+    if (layer.mixture && recipe_.mixture.shared_gate) layer.mlp_norm = layer.mixture->norm;
+    for (Projection* branch : {&layer.output, &layer.down}) spare_classes(*branch);
     layer.activation = recipe_.activation;
     if (recipe_.post_norms) {
       layer.attention_post_norm = post_norm();
@@ -200,6 +320,7 @@ class Builder {
                    .logit_cap = recipe_.logit_cap};
     const double deviation = recipe_.tied ? 1 / std::sqrt(size.hidden_size) : 1;
     spec.token_embedding = random(size.vocab_size, size.hidden_size, deviation);
+    if (recipe_.mixture.experts > 0) mark_classes(spec.token_embedding.floats());
     if (recipe_.ropes == 0) {
       spec.position_embedding = random(size.max_positions, size.hidden_size, deviation);
     }
@@ -290,6 +411,46 @@ Recipe gemma4_like(const Sizes& sizes, int window, HeadShape windowed, HeadShape
           .residual_scales = true,
           .embedding_scale = std::sqrt(static_cast<float>(sizes.hidden_size)),
           .logit_cap = 4};
+}
+
+Recipe mixtral_like(const Sizes& sizes, const MixtureRecipe& mixture) {
+  return {.sizes = sizes, .stored = DType::kBF16, .mixture = mixture};
+}
+
+Recipe qwen3_moe_like(const Sizes& sizes, const MixtureRecipe& mixture) {
+  Recipe recipe{.sizes = sizes, .stored = DType::kBF16, .head_norms = true, .mixture = mixture};
+  recipe.mixture.renormalizes = false;
+  recipe.mixture.dense_layers = 1;
+  return recipe;
+}
+
+Recipe qwen35_moe_like(const Sizes& sizes, const DeltaShape& delta, const MixtureRecipe& mixture) {
+  Recipe recipe = qwen35_like(sizes, delta, /*attention_period=*/2);
+  recipe.mixture = mixture;
+  recipe.mixture.shared = recipe.mixture.shared_gate = true;
+  return recipe;
+}
+
+Recipe gemma4_moe_like(const Sizes& sizes, int window, const MixtureRecipe& mixture) {
+  Recipe recipe = gemma4_like(sizes, window, {sizes.heads, sizes.kv_heads, sizes.head_size},
+                              {sizes.heads, 1, 2 * sizes.head_size});
+  recipe.mixture = mixture;
+  recipe.mixture.shared = recipe.mixture.branch_norms = true;
+  return recipe;
+}
+
+// The limit is low, so that it clamps about a tenth of the gates.
+Recipe gpt_oss_like(const Sizes& sizes, int window, const MixtureRecipe& mixture) {
+  Recipe recipe{.sizes = sizes,
+                .stored = DType::kBF16,
+                .qkv_biases = true,
+                .other_biases = true,
+                .transposed = true,
+                .windows = {window, 0},
+                .sinks = true,
+                .mixture = mixture};
+  recipe.mixture.swiglu_limit = 1.25F;
+  return recipe;
 }
 
 ModelSpec random_model(const Recipe& recipe) {

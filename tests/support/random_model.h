@@ -32,6 +32,24 @@ struct Rotary {
   int pairs = 0;  // 0 is all those of the span
 };
 
+// Of the layers' experts. `Sizes::mlp_size` is then that of a dense layer or a shared expert.
+//
+// A row's choice hangs on its token alone, by a margin that no rounding crosses: every fifth column
+// of the residual stream marks a class of tokens, no layer adds to those, and a router weighs them
+// far above the rest. Each class has other experts in each layer.
+struct MixtureRecipe {
+  int experts = 0;
+  int chosen = 0;
+  int width = 0;
+  bool renormalizes = true;
+  int dense_layers = 0;  // the first ones
+  bool shared = false;
+  bool shared_gate = false;
+  bool branch_norms = false;  // of the routed and the shared result, with a scale for each expert
+  float swiglu_limit = 0;
+  std::vector<Coding> codings;  // that gate, up and down take in turn, expert after expert
+};
+
 // As initialised, a small Llama.
 struct Recipe {
   Sizes sizes{.vocab_size = 257,
@@ -76,6 +94,8 @@ struct Recipe {
   // If it has heads, a layer is recurrent unless `attention_period` divides its number from 1.
   DeltaShape delta;
   int attention_period = 4;
+  bool sinks = false;
+  MixtureRecipe mixture;  // if it has experts
 };
 
 Recipe gpt2_like(const Sizes& sizes);
@@ -85,6 +105,13 @@ Recipe qwen3_like(const Sizes& sizes);
 Recipe qwen35_like(const Sizes& sizes, const DeltaShape& delta, int attention_period);
 // Windowed layers alternate with full ones, of which a quarter of each head rotates.
 Recipe gemma4_like(const Sizes& sizes, int window, HeadShape windowed, HeadShape full);
+// These keep the sizes of `mixture`, and set its switches.
+Recipe mixtral_like(const Sizes& sizes, const MixtureRecipe& mixture);
+Recipe qwen3_moe_like(const Sizes& sizes,
+                      const MixtureRecipe& mixture);  // its first layer is dense
+Recipe qwen35_moe_like(const Sizes& sizes, const DeltaShape& delta, const MixtureRecipe& mixture);
+Recipe gemma4_moe_like(const Sizes& sizes, int window, const MixtureRecipe& mixture);
+Recipe gpt_oss_like(const Sizes& sizes, int window, const MixtureRecipe& mixture);
 
 // Every floating-point weight is exact in FP16 and in BF16, so all precisions load the same model.
 // Activations and logits have a standard deviation of about 1. No tensor is aligned.

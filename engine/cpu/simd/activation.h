@@ -28,6 +28,13 @@ inline Floats activate(Activation activation, Floats x) {
   __builtin_unreachable();
 }
 
+// As Mixture::swiglu_limit says. A NaN stays one.
+inline Floats clamped_swiglu(float limit, Floats gate, Floats up) {
+  gate = smaller(splat(limit), gate);
+  up = larger(splat(-limit), smaller(splat(limit), up));
+  return (up + 1) * gated_by_sigmoid(gate, gate * kClampedSwigluSlope);
+}
+
 inline void activate_row(Activation activation, const float* x, float* y, int size) {
   for (int index = 0; index < size; index += kLanes) {
     store_some(activate(activation, load_some(x + index, size - index)), y + index, size - index);

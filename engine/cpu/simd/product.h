@@ -62,6 +62,7 @@ inline void prepare(const Product& product, int row, const float* x) {
 inline void run_epilogue(const Product& product, int panel, Range rows, const Totals& totals) {
   const Epilogue epilogue = product.epilogue;
   const Activation activation = product.activation;
+  const float limit = product.swiglu_limit;
   const int outputs = epilogue == Epilogue::kActivateGated ? kPanelRows / 2 : kPanelRows;
   const Rows results = product.y.from(rows.begin, panel * outputs);
   const float* bias = product.bias + ptrdiff_t{panel} * kPanelRows;
@@ -83,6 +84,7 @@ inline void run_epilogue(const Product& product, int panel, Range rows, const To
         case Epilogue::kActivate:
           return activate(activation, y(output));
         case Epilogue::kActivateGated:
+          if (limit > 0) return clamped_swiglu(limit, y(output), y(outputs + output));
           return activate(activation, y(output)) * y(outputs + output);
         case Epilogue::kActivateTimes:
           return activate(activation, y(output)) * aux(output);

@@ -1,5 +1,6 @@
-#include "cpu/float64_model.h"
+#include "support/float64_model.h"
 
+#include <algorithm>
 #include <cmath>
 #include <complex>
 #include <numbers>
@@ -108,7 +109,7 @@ Vector attention(const ModelSpec& spec, const LayerSpec& layer, const Vector& x,
     }
     const int source = head * size.kv_heads / size.heads;
     Vector sum(size.head_size);
-    double total = 0;
+    double total = layer.sinks ? std::exp(double{layer.sinks.at(0, head)}) : 0;
     for (int seen = 0; seen <= position; ++seen) {
       if (layer.window != 0 && position - seen >= layer.window) continue;
       const double weight = std::exp(layer.attention_scale * dot(query, past.keys[seen][source]));
@@ -184,6 +185,50 @@ Vector mlp(const LayerSpec& layer, const Vector& x) {
   return projected(layer.down, hidden);
 }
 
+Vector expert_output(const LayerSpec& layer, const Expert& expert, const Vector& x) {
+  const double limit = layer.mixture->swiglu_limit;
+  const Vector gates = projected(expert.gate, x);
+  Vector hidden = projected(expert.up, x);
+  for (size_t index = 0; index < hidden.size(); ++index) {
+    double& unit = hidden[index];
+    if (limit == 0) {
+      unit *= activated(layer.activation, gates[index]);
+    } else {
+      const double gate = std::min(gates[index], limit);
+      unit = (std::clamp(unit, -limit, limit) + 1) * gate * sigmoid(1.702 * gate);
+    }
+  }
+  return projected(expert.down, hidden);
+}
+
+Vector mixture_branch(const LayerSpec& layer, const Vector& x, double& margin) {
+  const Mixture& mixture = *layer.mixture;
+  const RoutingRule& rule = mixture.rule;
+  const Vector seen = normed(mixture.router_norm, x);
+  const Vector logits = projected(mixture.router, seen);
+  std::vector<int> order(rule.experts);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](int expert) { return -logits[expert]; });
+  if (rule.chosen < rule.experts)
+    margin = std::min(margin, logits[order[rule.chosen - 1]] - logits[order[rule.chosen]]);
+
+  if (rule.renormalizes) order.resize(rule.chosen);
+  double total = 0;
+  for (const int expert : order) total += std::exp(logits[expert]);
+  order.resize(rule.chosen);
+  Vector sum(x.size());
+  for (const int expert : order) {
+    add(sum, expert_output(layer, mixture.experts[expert], normed(mixture.norm, x)),
+        std::exp(logits[expert]) / total * (rule.scales ? rule.scales.at(0, expert) : 1));
+  }
+  sum = normed(mixture.routed_norm, sum);
+  if (layer.up.weight) {
+    add(sum, normed(mixture.shared_norm, mlp(layer, normed(layer.mlp_norm, x))),
+        mixture.shared_gate.weight ? sigmoid(projected(mixture.shared_gate, seen)[0]) : 1);
+  }
+  return sum;
+}
+
 Vector input_branch(const LayerSpec& layer, int32_t token, const Vector& embedded,
                     const Vector& x) {
   const LayerInput& input = *layer.input;
@@ -197,9 +242,10 @@ Vector input_branch(const LayerSpec& layer, int32_t token, const Vector& embedde
 
 }  // namespace
 
-std::vector<Vector> float64_logits(const ModelSpec& spec, const std::vector<int32_t>& tokens) {
+Float64Result run_in_float64(const ModelSpec& spec, const std::vector<int32_t>& tokens) {
   std::vector<Past> pasts(spec.layers.size());
-  std::vector<Vector> logits;
+  Float64Result result;
+  auto& [logits, margin] = result;
   for (int position = 0; position < std::ssize(tokens); ++position) {
     Vector x = row_of(spec.token_embedding, tokens[position]);
     scale(x, spec.embedding_scale);
@@ -212,7 +258,8 @@ std::vector<Vector> float64_logits(const ModelSpec& spec, const std::vector<int3
       add(x, normed(layer.attention_post_norm,
                     layer.linear_attention ? delta_rule(layer, input, past)
                                            : attention(spec, layer, input, position, past)));
-      add(x, normed(layer.mlp_post_norm, mlp(layer, normed(layer.mlp_norm, x))));
+      add(x, normed(layer.mlp_post_norm, layer.mixture ? mixture_branch(layer, x, margin)
+                                                       : mlp(layer, normed(layer.mlp_norm, x))));
       if (layer.input) add(x, input_branch(layer, tokens[position], embedded, x));
       scale(x, layer.residual_scale);
     }
@@ -220,7 +267,7 @@ std::vector<Vector> float64_logits(const ModelSpec& spec, const std::vector<int3
       if (spec.logit_cap > 0) logit = spec.logit_cap * std::tanh(logit / spec.logit_cap);
     }
   }
-  return logits;
+  return result;
 }
 
 }  // namespace warpfuse::test
