@@ -20,7 +20,7 @@ class Dequantizer {
   static constexpr int kBits = kTraits.bits;
   static constexpr bool kInteger = kTraits.kind == CodeKind::kInteger;
   static constexpr bool kE2m1 = kTraits.kind == CodeKind::kE2m1;
-  static_assert(has_kernels(kType, /*of_experts=*/true) && (kBits == 4 || kBits == 8));
+  static_assert(kBits >= 4 && kBits <= 8 && kBits != 7);
   static constexpr int kZeroShift = std::countr_zero(static_cast<unsigned>(kTraits.zero_steps));
 
   static constexpr bool kHalf = std::is_same_v<T, __half>;
@@ -30,9 +30,7 @@ class Dequantizer {
  public:
   static constexpr int kStepWords = kBits / 4;
 
-  // The operand holds levels divided by this power of two.
-  static constexpr float kDivisor =
-      kInteger ? 1 << (kMantissaBits - 1) : (kHalf && !kE2m1 ? 256 : 1);
+  static constexpr float kDivisor = level_divisor(kType, kHalf);
 
   __device__ __forceinline__ explicit Dequantizer(uint2 groups)
       : scales_{GroupScale{groups.x}.scale(), GroupScale{groups.y}.scale()},
@@ -40,7 +38,7 @@ class Dequantizer {
 
   __device__ __forceinline__ float2 scales() const { return scales_; }
 
-  // `words` are the lane's for one MMA step of 16 inputs.
+  // `words` are the lane's for one MMA step of 16 inputs. Any high bits come second, shifted down.
   __device__ __forceinline__ ptx::Fragment levels(const uint32_t* words) const {
     ptx::Fragment fragment;
 #pragma unroll
@@ -65,6 +63,12 @@ class Dequantizer {
       // The second output's nibbles stay where they are, and the FMA's factor shifts them.
       const uint32_t nibbles = words[0] >> 8 * right & 0x000f000fU << 4 * output;
       return ptx::fma_pairs<T>(nibbles, power(kBias - 4 * output), minus_zeros_[output]);
+    } else if constexpr (kInteger && kBits < 8) {
+      constexpr uint32_t kHighMask = ((1U << kBits) - 16) * 0x01010101U;
+      const uint32_t bytes = (words[0] >> 4 * output & 0x0f0f0f0fU) |
+                             (words[1] >> (kBits - 4) * output << 4 & kHighMask);
+      return ptx::fma_pairs<T>(ptx::permute(bytes, right ? 0x4341 : 0x4240), power(kBias),
+                               minus_zeros_[output]);
     } else if constexpr (kInteger) {
       const uint32_t bytes = ptx::permute(words[output], right ? 0x4342 : 0x4140);
       return ptx::fma_pairs<T>(bytes, power(kBias), minus_zeros_[output]);
@@ -90,6 +94,57 @@ class Dequantizer {
   uint32_t minus_zeros_[2];
 };
 
+// A type with subscales. So many scales would cost too much in FP32, so they are applied to the
+// operand, which then holds the weights rounded to T.
+template <class T, QuantType kType>
+struct Subscaled {
+  static constexpr int kHighBits = bits_of(kType) - 4;  // of a code, and a lane's words of them
+
+  static constexpr bool kAffine = traits_of(kType).scales == ScaleKind::kAffine;
+
+  // Which of those words has the bits of an MMA step.
+  __device__ static constexpr int high_word(int step) { return 2 * step * kHighBits / 8; }
+
+  // `scales` are the words of the lane's pair of outputs, in the step's half of the block.
+  __device__ __forceinline__ static ptx::Fragment weights(uint32_t low_bits, uint32_t high_bits,
+                                                          uint2 scales, int step) {
+    constexpr uint32_t kZero = middle_code(kType);
+    const uint32_t words[] = {low_bits, high_bits >> 2 * step * kHighBits % 8};
+    ptx::Fragment fragment = Dequantizer<T, kType>({kZero, kZero}).levels(words);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto [first, second] = ptx::broadcast_halves(i % 2 == 0 ? scales.x : scales.y);
+      fragment.reg[i] =
+          kAffine ? ptx::fma_pairs<T>(fragment.reg[i], first, second)
+                  : ptx::multiply_pairs<T>(fragment.reg[i], step % 2 == 0 ? first : second);
+    }
+    return fragment;
+  }
+};
+
+// One weight of such a matrix, by any thread.
+template <class T>
+__device__ __forceinline__ float subscaled_weight(const PackedMatrix& matrix, int output,
+                                                  int input) {
+  const auto bits = [](CodePlace place, int count) {
+    return *place.word >> place.shift & ((1U << count) - 1);
+  };
+  uint32_t code = bits(matrix.code_of(output, input), 4);
+  if (const int high_bits = matrix.layout.bits() - 4; high_bits > 0)
+    code |= bits(matrix.high_bits_of(output, input), high_bits) << 4;
+  const float2 scales = unpack_pair<T>(matrix.scale_of(output, input)->word);
+  float weight = 0;
+  with_packed_type<kSubscaled>(matrix.layout.type, [&]<QuantType kType>() {
+    if constexpr (traits_of(kType).subgroup > 0) {
+      const float level =
+          level_of(kType, code, middle_code(kType)) / Dequantizer<T, kType>::kDivisor;
+      weight = Subscaled<T, kType>::kAffine ? fmaf(level, scales.x, scales.y)
+                                            : level * (input / 16 % 2 == 0 ? scales.x : scales.y);
+    }
+  });
+  return weight;
+}
+
 // The GroupScale words of a lane's pair of outputs in one half of a block, from that pair's word of
 // MXFP4's scales. The smallest scale, 2⁻¹²⁷, reads as zero.
 __device__ __forceinline__ uint2 widen_e8m0(uint32_t word, int half) {
@@ -100,23 +155,34 @@ __device__ __forceinline__ uint2 widen_e8m0(uint32_t word, int half) {
 template <class T, QuantType kType>
 __device__ __forceinline__ ptx::Fragment dequantize_step(const TileLayout& layout, uint32_t codes,
                                                          uint32_t scales, int step) {
-  using Unpack = Dequantizer<T, kType>;
-  uint32_t words[Unpack::kStepWords];
+  const auto code_word = [&](int index) {
+    return ptx::load_shared(codes + (index * 32 + lane_index()) * 4);
+  };
+  const auto scale_words = [&] {
+    if constexpr (kType == QuantType::kMxfp4)
+      return widen_e8m0(ptx::load_shared(scales + lane_index() / 4 * 4), step / 2);
+    return ptx::load_shared_pair(scales + layout.set_offset(step * 16) + lane_index() / 4 * 8);
+  };
+  if constexpr (traits_of(kType).subgroup > 0) {
+    using Unpack = Subscaled<T, kType>;
+    const uint32_t high_bits =
+        Unpack::kHighBits > 0 ? code_word(kBlockSteps + Unpack::high_word(step)) : 0;
+    return Unpack::weights(code_word(step), high_bits, scale_words(), step);
+  } else {
+    using Unpack = Dequantizer<T, kType>;
+    uint32_t words[Unpack::kStepWords];
 #pragma unroll
-  for (int i = 0; i < Unpack::kStepWords; ++i) {
-    words[i] = ptx::load_shared(codes + ((step * Unpack::kStepWords + i) * 32 + lane_index()) * 4);
-  }
-  const Unpack unpack(
-      kType == QuantType::kMxfp4
-          ? widen_e8m0(ptx::load_shared(scales + lane_index() / 4 * 4), step / 2)
-          : ptx::load_shared_pair(scales + layout.set_offset(step * 16) + lane_index() / 4 * 8));
-  ptx::Fragment weights = unpack.levels(words);
+    for (int i = 0; i < Unpack::kStepWords; ++i)
+      words[i] = code_word(step * Unpack::kStepWords + i);
+    const Unpack unpack(scale_words());
+    ptx::Fragment weights = unpack.levels(words);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float scale = (i % 2 == 0 ? unpack.scales().x : unpack.scales().y) * Unpack::kDivisor;
-    weights.reg[i] = ptx::multiply_pairs<T>(weights.reg[i], pack_pair<T>(scale, scale));
+    for (int i = 0; i < 4; ++i) {
+      const float scale = (i % 2 == 0 ? unpack.scales().x : unpack.scales().y) * Unpack::kDivisor;
+      weights.reg[i] = ptx::multiply_pairs<T>(weights.reg[i], pack_pair<T>(scale, scale));
+    }
+    return weights;
   }
-  return weights;
 }
 
 // A block of weights that cp.async copies to shared memory by itself: its codes, then their scales.

@@ -2,12 +2,16 @@
 // A quantised tile is a run of groups, each with its scales for the tile's 16 outputs and then its
 // blocks of codes. Groups of half a block lie in twos: both sets of scales, and then the block.
 // MXFP4's scales are bytes, of which each pair of outputs has a word: [half of the block][output].
-// A block's codes lie as the MMA's A operand wants them: word w of lane l is word 32w + l.
+// A type with subscales has groups of half a block, whose words runtime/subscales.h describes.
+//
+// A block's codes lie as the MMA's A operand wants them: word w of lane l is word 32w + l. Codes of
+// 5 or 6 bits lie as those of 4 do, and then come one or two words of their high bits.
 #pragma once
 
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 
 #include "cuda/common/layout.h"
 #include "quant/format.h"
@@ -16,29 +20,40 @@ namespace warpfuse::cuda {
 
 inline constexpr int kScaleSetBytes = kBlockRows * sizeof(GroupScale);
 
-// Whether the kernels multiply matrices of a type.
-WARPFUSE_HOST_DEVICE constexpr bool has_kernels(QuantType type, bool of_experts) {
-  switch (type) {
-    case QuantType::kNone:
-    case QuantType::kInt8:
-    case QuantType::kFp8:
-    case QuantType::kInt4:
-      return true;
-    case QuantType::kMxfp4:
-      return of_experts;
-    case QuantType::kQ2K:
-    case QuantType::kQ4K:
-    case QuantType::kQ5K:
-    case QuantType::kQ6K:
-      return false;
-  }
-  __builtin_unreachable();
+// Every kernel takes floats and kQuantTypes. Those that run a checkpoint's own types name them.
+enum StoredTypes : unsigned {
+  kSubscaled = 1U << 0,    // with up to two subscales in half a block: GGUF's K-quants, and NVFP4
+  kMicroscaled = 1U << 1,  // MXFP4
+  kTypesOfExperts = kSubscaled | kMicroscaled,
+};
+
+WARPFUSE_HOST_DEVICE constexpr bool is_among(QuantType type, unsigned stored_types) {
+  const QuantTraits traits = traits_of(type);
+  if (traits.subgroup == 0)
+    return traits.scales == ScaleKind::kGroup || (stored_types & kMicroscaled) != 0;
+  return (stored_types & kSubscaled) != 0 &&
+         kSmallestGroup / traits.subgroup * traits.subscales() <= 2;
 }
 
-// As with_quant_type(), for those types.
+// By a comparison, where the traits would be a table in global memory.
+WARPFUSE_HOST_DEVICE constexpr bool is_stored_type(QuantType type) {
+  return type > QuantType::kInt4;
+}
+static_assert(static_cast<size_t>(QuantType::kInt4) == std::size(kQuantTypes));
+
+// As with_quant_type(), for a type that is among them.
 WARPFUSE_DISPATCH
-template <bool kOfExperts = false, class Visitor>
+template <unsigned kStored = 0, class Visitor>
 WARPFUSE_HOST_DEVICE void with_packed_type(QuantType type, Visitor visit) {
+  if constexpr (kStored != 0) {
+    if (is_stored_type(type)) {
+      return with_quant_type(type, [&]<QuantType kType>() __attribute__((always_inline)) {
+        if constexpr (is_stored_type(kType) && is_among(kType, kStored))
+          return visit.template operator()<kType>();
+        __builtin_unreachable();
+      });
+    }
+  }
   switch (type) {
     case QuantType::kNone:
       return visit.template operator()<QuantType::kNone>();
@@ -48,16 +63,29 @@ WARPFUSE_HOST_DEVICE void with_packed_type(QuantType type, Visitor visit) {
       return visit.template operator()<QuantType::kFp8>();
     case QuantType::kInt4:
       return visit.template operator()<QuantType::kInt4>();
-    case QuantType::kMxfp4:
-      if constexpr (kOfExperts) return visit.template operator()<QuantType::kMxfp4>();
-    case QuantType::kQ2K:
-    case QuantType::kQ4K:
-    case QuantType::kQ5K:
-    case QuantType::kQ6K:
-      break;
+    default:
+      static_assert(std::size(kQuantTypes) == 3);
+      __builtin_unreachable();
+  }
+}
+
+// An MMA's operand holds a type's levels divided by this power of two, as dequantize.cuh makes
+// them.
+WARPFUSE_HOST_DEVICE constexpr float level_divisor(QuantType type, bool in_fp16) {
+  switch (traits_of(type).kind) {
+    case CodeKind::kInteger:
+      return in_fp16 ? 512 : 64;
+    case CodeKind::kE4m3:
+      return in_fp16 ? 256 : 1;
+    case CodeKind::kNone:
+    case CodeKind::kE2m1:
+      return 1;
   }
   __builtin_unreachable();
 }
+
+// The zero point that the kernels give an integer type with subscales.
+WARPFUSE_HOST_DEVICE constexpr int middle_code(QuantType type) { return 1 << (bits_of(type) - 1); }
 
 // Offsets count bytes from the start of a tile, or of any group.
 struct TileLayout {
@@ -70,6 +98,7 @@ struct TileLayout {
   static TileLayout of(WeightFormat format, size_t float_bytes) {
     if (!format.quantized())
       return {QuantType::kNone, 0, 0, static_cast<int>(kBlockElements * float_bytes)};
+    if (traits_of(format.type).subgroup > 0) format.group_size = kSmallestGroup;
     const unsigned blocks = ceil_div(format.group_size, kBlockColumns);
     const int set_bytes = kBlockRows * traits_of(format.type).group_scale_bytes();
     return {format.type, static_cast<uint8_t>(std::countr_zero(blocks)),
@@ -80,6 +109,13 @@ struct TileLayout {
   // For a type that is known only at run time, bits_of() would read a table in global memory.
   WARPFUSE_HOST_DEVICE int bits() const { return block_bytes / (kBlockElements / 8); }
   WARPFUSE_HOST_DEVICE bool has_half_groups() const { return scale_bytes > kScaleSetBytes; }
+
+  WARPFUSE_HOST_DEVICE bool has_subscales() const {
+    return is_stored_type(type) && has_half_groups();
+  }
+  WARPFUSE_HOST_DEVICE int group_size() const {
+    return scale_bytes == kScaleSetBytes ? kBlockColumns << group_shift : kBlockColumns / 2;
+  }
 
   WARPFUSE_HOST_DEVICE int block_offset(int block) const {
     return block * block_bytes + ((block >> group_shift) + 1) * scale_bytes;
@@ -137,10 +173,19 @@ struct PackedMatrix {
     const int second = output % 2;
     const int odd = input % 2;
     const int right = input / 8 % 2;
-    if (layout.bits() == 4) return {lane + 32 * step, 16 * odd + 8 * right + 4 * second};
+    if (layout.bits() < 8) return {lane + 32 * step, 16 * odd + 8 * right + 4 * second};
     return {lane + 32 * (2 * step + second), 16 * right + 8 * odd};
   }
 
+  // Of a code of 5 or 6 bits: in the same byte of its word as the low bits are of theirs.
+  WARPFUSE_HOST_DEVICE CodePlace high_bits_of(unsigned output, unsigned input) const {
+    const int step = input % kBlockColumns / 16;
+    const int bit = (2 * step + output % 2) * (layout.bits() - 4);
+    const auto [word, shift] = code_of(output, input);
+    return {word + 32 * (kBlockSteps - step + bit / 8), shift / 8 * 8 + bit % 8};
+  }
+
+  // Only for kQuantTypes.
   WARPFUSE_HOST_DEVICE float dequantize(int output, int input) const {
     const auto [word, shift] = code_of(output, input);
     const GroupScale group = *scale_of(output, input);

@@ -1,13 +1,14 @@
 // The ops that treat each row alone, for decode and prefill alike.
 #pragma once
 
+#include "cuda/common/dequantize.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/reduce.cuh"
 
 namespace warpfuse::cuda {
 
 // Four columns of the embedding. It reads the packed layout, so a tied head needs no second copy.
-template <class T>
+template <class T, unsigned kStored>
 __device__ __forceinline__ float4 look_up(const EmbedOp& op, int token, int column) {
   const PackedMatrix& table = op.tokens;
   if (table.layout.type == QuantType::kNone) {
@@ -19,12 +20,17 @@ __device__ __forceinline__ float4 look_up(const EmbedOp& op, int token, int colu
     return {quad.x, quad.y, quad.z, quad.w};
   }
   __builtin_assume(column % 4 == 0);
-  const auto weight = [&](int i) { return table.dequantize(token, column + i); };
+  const auto weight = [&](int i) {
+    if constexpr (kStored != 0) {
+      if (table.layout.has_subscales()) return subscaled_weight<T>(table, token, column + i);
+    }
+    return table.dequantize(token, column + i);
+  };
   const float4 factors = *reinterpret_cast<const float4*>(op.column_factors + column);
   return float4{weight(0), weight(1), weight(2), weight(3)} * factors;
 }
 
-template <class T, class Handoff>
+template <class T, unsigned kStored, class Handoff>
 __device__ __forceinline__ void embed_quad(const EmbedOp& op, const Row& row, int column,
                                            Handoff& handoff) {
   const int token = row.token == kSampledToken ? op.sampled_tokens[row.slot] : row.token;
@@ -33,7 +39,7 @@ __device__ __forceinline__ void embed_quad(const EmbedOp& op, const Row& row, in
     at = *reinterpret_cast<const float4*>(op.positions +
                                           widening_multiply(row.position, op.pitch()) + column);
   }
-  const float4 word = look_up<T>(op, token, column);
+  const float4 word = look_up<T, kStored>(op, token, column);
   handoff.send(op.output + widening_multiply(row.residual, op.pitch()) + column,
                at + op.scale * word);
 }

@@ -104,7 +104,7 @@ __device__ __forceinline__ void multiply_expert_items(const ExpertProduct& produ
   RingConsumer ring(shape);
   for_each_expert_item(product, [&](const ExpertItem& item, int choice) WARPFUSE_INLINE {
     Accumulator totals[kBatchRowTiles] = {};
-    with_block_type<T, /*kOfExperts=*/true>(op.matrix.layout, [&]<class Block>() WARPFUSE_INLINE {
+    with_block_type<T, kTypesOfExperts>(op.matrix.layout, [&]<class Block>() WARPFUSE_INLINE {
       add_expert_chains<Block>(op, item.rows, ring, totals);
     });
     const int tile = item.first_tile + warp_index();

@@ -87,6 +87,7 @@ class PlainBlock {
  public:
   static constexpr QuantType kType = QuantType::kNone;
   static constexpr int kGroups = 1;
+  static constexpr int kScaleSets = 0;
   static constexpr float kSumsFactor = 1;
 
   struct Product {
@@ -121,8 +122,44 @@ class PlainBlock {
   __device__ __forceinline__ const ptx::Fragment& step(int index) const { return steps_[index]; }
   __device__ __forceinline__ float2 scales(int /*group*/) const { return {1, 1}; }
 
- private:
+ protected:
+  PlainBlock() = default;
+
   ptx::Fragment steps_[kBlockSteps];
+};
+
+// Dequantised to weights in T, it multiplies as a plain one.
+template <class T, QuantType kQuantType>
+class SubscaledBlock : public PlainBlock<T> {
+  using Unpack = Subscaled<T, kQuantType>;
+
+ public:
+  static constexpr QuantType kType = kQuantType;
+  static constexpr int kScaleSets = 2;
+
+  __device__ __forceinline__ static void load(WeightFragments& to, uint32_t blocks, int index,
+                                              BlockOffsets offsets) {
+#pragma unroll
+    for (int set = 0; set < kScaleSets; ++set)
+      to.scales[index * kScaleSets + set] =
+          ptx::load_shared_pair(blocks + offsets.scales + set * kScaleSetBytes);
+    to.weights[index * kFragments] = ptx::ldmatrix(blocks + offsets.codes);
+    ptx::ldmatrix_into<Unpack::kHighBits>(to.weights[index * kFragments + 1],
+                                          blocks + offsets.codes + 32 * sizeof(ptx::Fragment));
+  }
+
+  __device__ __forceinline__ SubscaledBlock(const WeightFragments& stored, int index) {
+    const ptx::Fragment* codes = stored.weights + index * kFragments;
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step) {
+      const uint32_t high_bits = kFragments > 1 ? codes[1].reg[Unpack::high_word(step)] : 0;
+      this->steps_[step] = Unpack::weights(codes[0].reg[step], high_bits,
+                                           stored.scales[index * kScaleSets + step / 2], step);
+    }
+  }
+
+ private:
+  static constexpr int kFragments = Unpack::kHighBits > 0 ? 2 : 1;
 };
 
 // The MMAs take exact levels, and the scales of its kGroups groups are applied in FP32.
@@ -133,6 +170,7 @@ class QuantizedBlock {
  public:
   static constexpr QuantType kType = kQuantType;
   static constexpr int kGroups = kBlockGroups;
+  static constexpr int kScaleSets = kGroups;
   static constexpr float kSumsFactor = Unpack::kDivisor;  // for a tile's finished sums
   static_assert(k_unroll(kType) * kGroups * sizeof(uint2) <= sizeof(WeightFragments::scales));
 
@@ -213,11 +251,13 @@ __device__ __forceinline__ void load_k_step(WeightFragments& to, Ring& ring, Blo
 }
 
 // Calls `visit.operator()<Block>()` with the block type for a layout.
-template <class T, bool kOfExperts = false, class Visitor>
+template <class T, unsigned kStored = 0, class Visitor>
 __device__ __forceinline__ void with_block_type(const TileLayout& layout, Visitor visit) {
-  with_packed_type<kOfExperts>(layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
+  with_packed_type<kStored>(layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
     if constexpr (kType == QuantType::kNone) {
       visit.template operator()<PlainBlock<T>>();
+    } else if constexpr (traits_of(kType).subgroup > 0) {
+      visit.template operator()<SubscaledBlock<T, kType>>();
     } else if constexpr (kType == QuantType::kMxfp4) {
       visit.template operator()<QuantizedBlock<T, kType, 2>>();
     } else {

@@ -17,8 +17,9 @@ enum Feature : unsigned {
   kRecurrence = 1U << 5,
   kPostNorm = 1U << 6,
   kSinks = 1U << 7,
-  kDenseFeatures = (1U << 8) - 1,
-  kExperts = 1U << 8,
+  kSubscales = 1U << 8,
+  kDenseFeatures = (1U << 9) - 1,
+  kExperts = 1U << 9,
 };
 
 // Each entry costs every user build time, for each type of operand and each form of the kernel.
@@ -30,6 +31,10 @@ inline constexpr unsigned kExpertFeatureSets[] = {kExperts | kHeadsTo128 | kSink
 
 WARPFUSE_HOST_DEVICE constexpr int most_head_chunks(unsigned features) {
   return (features & kHeadsTo512) != 0 ? kMaxHeadChunks : (features & kHeadsTo128) != 0 ? 2 : 1;
+}
+
+WARPFUSE_HOST_DEVICE constexpr unsigned stored_types(unsigned features) {
+  return (features & kSubscales) != 0 ? kSubscaled : 0;
 }
 
 // What they need.

@@ -91,7 +91,7 @@ class FewRowsInput {
   const uint32_t fragments_;
 };
 
-template <class T>
+template <class T, unsigned kStored>
 class FewRowsLinear {
  public:
   __device__ __forceinline__ FewRowsLinear(FewRowsWorker& worker, const LinearOp& op)
@@ -122,7 +122,8 @@ class FewRowsLinear {
         const int end = min(start + slice_, iterations_);
         if (first == worker_.cta.rank || slice_ < iterations_)
           input_.receive(worker_, op_, start, end);
-        with_block_type<T>(layout_, [&]<class Block>() { multiply<Block>(tiles, start, end); });
+        with_block_type<T, kStored>(layout_,
+                                    [&]<class Block>() { multiply<Block>(tiles, start, end); });
       }
 
       // Add up the chains
@@ -198,7 +199,7 @@ class FewRowsLinear {
 template <class T, unsigned kFeatures>
 __device__ __forceinline__ void run_op(FewRowsWorker& worker, const LinearOp& op) {
   if (op.has_norm() && !op.is_normed) normalise_rows<T>(worker, op);
-  FewRowsLinear<T>(worker, op).run();
+  FewRowsLinear<T, stored_types(kFeatures)>(worker, op).run();
 }
 
 }  // namespace warpfuse::cuda

@@ -48,7 +48,7 @@ __device__ __forceinline__ void run_warps(const DecodeArguments& arguments, Work
 template <class T, unsigned kFeatures, class Worker>
 __device__ __forceinline__ void run_op(Worker& worker, const EmbedOp& op) {
   for_each_item(worker, op.pitch() / 4, [&](int row, int quad) {
-    embed_quad<T>(op, decode_shared().rows[row], 4 * quad, worker.handoff);
+    embed_quad<T, stored_types(kFeatures)>(op, decode_shared().rows[row], 4 * quad, worker.handoff);
   });
 }
 

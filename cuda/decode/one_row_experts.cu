@@ -33,27 +33,30 @@ __device__ __forceinline__ void run_op(OneRowWorker& worker, const ExpertsOp& op
   const TileLayout layout = op.matrix.layout;
   int rounds = 0;
   const auto pass_sums_on = [&] { sync_with_helper(worker.phase), worker.phase ^= 1, rounds = 0; };
-  with_block_type<T, /*kOfExperts=*/true>(layout, [&]<class Block>() WARPFUSE_INLINE {
-    for_each_round(op, worker.cta, [&](int tile, int first_chain) WARPFUSE_INLINE {
-      const ExpertChain chain = ExpertChain::of(op, tile, first_chain + warp_index());
-      const int first_input = chain.first_block + (op.gated ? 0 : chain.rank * op.matrix.blocks);
-      Accumulator sums = {{0, 0, 0, 0}};
+  with_block_type<T, kMicroscaled | stored_types(kFeatures)>(
+      layout, [&]<class Block>() WARPFUSE_INLINE {
+        for_each_round(op, worker.cta, [&](int tile, int first_chain) WARPFUSE_INLINE {
+          const ExpertChain chain = ExpertChain::of(op, tile, first_chain + warp_index());
+          const int first_input =
+              chain.first_block + (op.gated ? 0 : chain.rank * op.matrix.blocks);
+          Accumulator sums = {{0, 0, 0, 0}};
 #pragma unroll 1
-      for (int done = 0; done < round_blocks(op); done += piece_blocks(Block::kType)) {
-        const uint32_t buffer = worker.ring.acquire();
-        if (done < chain.blocks) {
-          PieceBlocks<Block>(layout, buffer).add_to(sums, chain.blocks - done, [&](int block) {
-            return OneRowInput<T>::fragments(0, first_input + done + block);
-          });
-        }
-        worker.ring.release();
-      }
-      sums *= Block::kSumsFactor;
-      float2* own_sums = decode_shared().work.one_row_sums[worker.phase][warp_index()];
-      if (lane_index() % 4 == 0) own_sums[rounds * kTilePairs + lane_index() / 4] = sums.pair(0);
-      if (++rounds == kGroupTiles) pass_sums_on();
-    });
-  });
+          for (int done = 0; done < round_blocks(op); done += piece_blocks(Block::kType)) {
+            const uint32_t buffer = worker.ring.acquire();
+            if (done < chain.blocks) {
+              PieceBlocks<Block>(layout, buffer).add_to(sums, chain.blocks - done, [&](int block) {
+                return OneRowInput<T>::fragments(0, first_input + done + block);
+              });
+            }
+            worker.ring.release();
+          }
+          sums *= Block::kSumsFactor;
+          float2* own_sums = decode_shared().work.one_row_sums[worker.phase][warp_index()];
+          if (lane_index() % 4 == 0)
+            own_sums[rounds * kTilePairs + lane_index() / 4] = sums.pair(0);
+          if (++rounds == kGroupTiles) pass_sums_on();
+        });
+      });
   if (rounds > 0) pass_sums_on();
 }
 

@@ -99,7 +99,7 @@ class OneRowInput {
 
 // With two warps to a scheduler, little hides a latency but the warp's own work. So the loop is
 // software-pipelined, and hardly branches.
-template <class T>
+template <class T, unsigned kStored>
 class OneRowLinear {
  public:
   __device__ __forceinline__ OneRowLinear(OneRowWorker& worker, const LinearOp& op)
@@ -113,11 +113,11 @@ class OneRowLinear {
 
   __device__ __forceinline__ void run() {
     // The first weights reach the registers while the input is still on its way
-    with_block_type<T>(layout_, [&]<class Block>() { load<Block>(0); });
+    with_block_type<T, kStored>(layout_, [&]<class Block>() { load<Block>(0); });
     OneRowInput<T>::receive(worker_, op_);
 
     // The sums are double-buffered by the phase, so the workers never wait for an epilogue
-    with_block_type<T>(layout_, [&]<class Block>() {
+    with_block_type<T, kStored>(layout_, [&]<class Block>() {
 #pragma unroll 1
       do {
         multiply_group<Block>();
@@ -182,7 +182,7 @@ class OneRowLinear {
 
 template <class T, unsigned kFeatures>
 __device__ __forceinline__ void run_op(OneRowWorker& worker, const LinearOp& op) {
-  if (worker.cta.rank < op.matrix.tiles) OneRowLinear<T>(worker, op).run();
+  if (worker.cta.rank < op.matrix.tiles) OneRowLinear<T, stored_types(kFeatures)>(worker, op).run();
 }
 
 // If it makes the next Linear's input, every CTA runs it. One of them sends the residual on.

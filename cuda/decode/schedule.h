@@ -87,18 +87,20 @@ __device__ __forceinline__ float2 add_chains(int splits, Wait wait, Chain chain)
 // Of one row's 16-bit inputs.
 inline constexpr int kIterationInputBytes = kWorkerWarps * kBlockRowBytes;
 
-// A buffer of the ring holds this much of weights. Quantised ones bring their scales besides.
+// A buffer of the ring holds up to this much of weights. Quantised ones bring their scales besides.
 inline constexpr int kPlainBufferBytes = kWorkerWarps * kBlockBytes;
 static_assert(kPlainBufferBytes == 2 * kChunkElements, "a head chunk of the cache fills a buffer");
 
 // With mailboxes these are consecutive K iterations of a tile. In a batch, the same one of several
 // tiles.
-WARPFUSE_HOST_DEVICE constexpr int iterations_per_buffer(QuantType type) {
-  return 16 / bits_of(type);
+WARPFUSE_HOST_DEVICE constexpr int iterations_per_buffer(int bits) {
+  return bits == 4 ? 4 : bits <= 8 ? 2 : 1;
 }
-
+WARPFUSE_HOST_DEVICE constexpr int iterations_per_buffer(QuantType type) {
+  return iterations_per_buffer(bits_of(type));
+}
 WARPFUSE_HOST_DEVICE int iterations_per_buffer(const TileLayout& layout) {
-  return layout.bits() == 4 ? 4 : layout.bits() == 8 ? 2 : 1;  // 16 / bits, without a division
+  return iterations_per_buffer(layout.bits());
 }
 
 WARPFUSE_HOST_DEVICE int buffer_bytes_for(const TileLayout& layout) {

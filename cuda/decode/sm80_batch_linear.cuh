@@ -82,7 +82,7 @@ class StreamedActivations {
 };
 
 // One group of tiles, from the ring to the epilogue.
-template <class T>
+template <class T, unsigned kStored>
 class TileGroupProduct {
  public:
   __device__ __forceinline__ TileGroupProduct(BatchWorker& worker, const LinearOp& op, int first)
@@ -92,7 +92,7 @@ class TileGroupProduct {
         tiles_(tiles_in_group(first, op.matrix, worker.cta)) {}
 
   __device__ __forceinline__ void run() {
-    with_block_type<T>(op_.matrix.layout, [&]<class Block>() { mainloop<Block>(); });
+    with_block_type<T, kStored>(op_.matrix.layout, [&]<class Block>() { mainloop<Block>(); });
     run_epilogue();
   }
 
@@ -229,7 +229,7 @@ __device__ __forceinline__ void run_op(BatchWorker& worker, const LinearOp& op) 
   worker.handoff.wait();
   for (int first = worker.cta.rank; first < op.matrix.tiles;
        first += kGroupTiles * worker.cta.ctas) {
-    TileGroupProduct<T>(worker, op, first).run();
+    TileGroupProduct<T, stored_types(kFeatures)>(worker, op, first).run();
   }
 }
 

@@ -49,7 +49,7 @@ struct Shape {
   static constexpr int kThreads = kPassesRegisters ? kPipelineThreads : kConsumerThreads + 2 * 32;
 
   WARPFUSE_HOST_DEVICE static constexpr int blocks_per_buffer(int bits) {
-    return 16 / bits < kMostBlocks ? 16 / bits : kMostBlocks;
+    return iterations_per_buffer(bits) < kMostBlocks ? iterations_per_buffer(bits) : kMostBlocks;
   }
 };
 
@@ -89,8 +89,8 @@ class WideLinear {
       Sums total = {};
       if (!takes_over_late(kRows) && !starts_split(item.first_chain)) take_over(total);
 
-      with_block_type<T>(matrix().layout,
-                         [&]<class Block>() WARPFUSE_INLINE { add_chains<Block>(item, total); });
+      with_block_type<T, kSubscaled>(
+          matrix().layout, [&]<class Block>() WARPFUSE_INLINE { add_chains<Block>(item, total); });
       if (!starts_split(item.end_chain)) return pass_on(total);
       if (arguments_.op.epilogue == Epilogue::kStore)
         return finish<Epilogue::kStore, Activation{}>(item, total);
@@ -307,7 +307,7 @@ class WideLinear {
   template <class Block>
   __device__ __forceinline__ static void load_blocks(WeightFragments& stored, uint32_t buffer) {
     constexpr int kCodeBytes = kBlockElements * bits_of(Block::kType) / 8;
-    constexpr int kScaleBytes = Block::kGroups * kScaleSetBytes;
+    constexpr int kScaleBytes = Block::kScaleSets * kScaleSetBytes;
     constexpr int kBlocks = Tile::blocks_per_buffer(bits_of(Block::kType));
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {

@@ -117,7 +117,7 @@ class GroupedGemm {
 #pragma unroll
       for (int done = 0; done < Shape::kTileBytes; done += 32 * 16) {
         const int at = done + lane_index() * 16;
-        if (done < Weights::kCodeBytes || Weights::has_byte(matrix().layout, at))
+        if (done + 32 * 16 <= Weights::kCodeBytes || Weights::has_byte(matrix().layout, at))
           ptx::cp_async_16(own_weights(block) + at,
                            weights_ + Weights::source(matrix().layout, block, at));
       }
@@ -195,7 +195,7 @@ struct GroupedVariant {
 GroupedVariant grouped_variant(DType dtype, const ExpertsOp& op) {
   GroupedVariant variant{};
   with_16_bit_type(dtype, [&]<class T>() {
-    with_packed_type</*kOfExperts=*/true>(op.matrix.layout.type, [&]<QuantType kType>() {
+    with_packed_type<kTypesOfExperts>(op.matrix.layout.type, [&]<QuantType kType>() {
       variant = {grouped_gemm<T, kType>, GroupedShape<kType>::kSharedBytes};
     });
   });

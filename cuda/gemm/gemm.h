@@ -6,7 +6,7 @@
 namespace warpfuse::cuda {
 
 // With mma.sync. The first call loads the kernels, which a step must not wait for.
-void prepare_sm80_gemm(const PassContext& context);
+void prepare_sm80_gemm(const PassContext& context, const PackedMatrix& matrix);
 void launch_sm80_gemm(const PassContext& context, const LinearOp& op, const Pass& pass);
 
 // An RMSNorm commutes with the product, so it can be split between two GEMMs. The one that adds to

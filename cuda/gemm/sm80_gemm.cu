@@ -208,7 +208,7 @@ template <class S>
 auto kernel_for(DType dtype, QuantType type) {
   void (*kernel)(LinearOp, Pass) = nullptr;
   with_16_bit_type(dtype, [&]<class T>() {
-    with_packed_type(type, [&]<QuantType kType>() { kernel = gemm<T, S, kType>; });
+    with_packed_type<kSubscaled>(type, [&]<QuantType kType>() { kernel = gemm<T, S, kType>; });
   });
   return kernel;
 }
@@ -226,13 +226,9 @@ void launch(const PassContext& context, const LinearOp& op, const Pass& pass) {
 
 }  // namespace
 
-void prepare_sm80_gemm(const PassContext& context) {
-  const auto prepare_both = [&](QuantType type) {
-    prepare<Large>(context.dtype, type);
-    prepare<Small>(context.dtype, type);
-  };
-  prepare_both(QuantType::kNone);
-  for (const QuantType type : kQuantTypes) prepare_both(type);
+void prepare_sm80_gemm(const PassContext& context, const PackedMatrix& matrix) {
+  prepare<Large>(context.dtype, matrix.layout.type);
+  prepare<Small>(context.dtype, matrix.layout.type);
 }
 
 void launch_sm80_gemm(const PassContext& context, const LinearOp& op, const Pass& pass) {

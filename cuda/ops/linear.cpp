@@ -55,7 +55,7 @@ class PaddedRows {
 
 void run_gemm(const OpsContext& context, const ops::LinearCall& call, const DeviceMatrix& matrix) {
   const PassContext prefill{context, call.x.dtype};
-  (context.sm90 ? prepare_sm90_gemm : prepare_sm80_gemm)(prefill);
+  context.sm90 ? prepare_sm90_gemm(prefill) : prepare_sm80_gemm(prefill, matrix.packed);
   const PaddedRows bias(context, call.bias, DType::kF32);
   bias.copy_in();
   for (int64_t first = 0; first < call.x.rows; first += kGemmRows) {

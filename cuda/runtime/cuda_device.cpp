@@ -94,7 +94,7 @@ class CudaDevice final : public Device {
   }
 
   bool holds(WeightFormat format, bool of_experts) const override {
-    return has_kernels(format.type, of_experts);
+    return is_among(format.type, of_experts ? kTypesOfExperts : kSubscaled);
   }
 
   double measure_bandwidth() const override {

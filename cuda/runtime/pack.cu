@@ -20,16 +20,20 @@ __device__ __forceinline__ float element(const TensorView& rows, int row, int co
 }
 
 // Writes the four inputs of one output that share a word: `first`, the next, and those 8 further
-// on. The rest of an INT4 word may come from another tensor.
+// on. The rest of the word may come from another tensor.
 template <class CodeOf>
 __device__ __forceinline__ void put_codes(const PackedMatrix& matrix, int output, int first,
                                           CodeOf code_of) {
-  uint32_t bits = 0;
+  const auto put = [&](auto place_of, int lowest, uint32_t mask) {
+    uint32_t bits = 0;
 #pragma unroll
-  for (const int offset : {0, 1, 8, 9}) {
-    bits |= uint32_t{code_of(first + offset)} << matrix.code_of(output, first + offset).shift;
-  }
-  atomicOr(matrix.code_of(output, first).word, bits);
+    for (const int offset : {0, 1, 8, 9})
+      bits |= (code_of(first + offset) >> lowest & mask) << place_of(first + offset).shift;
+    atomicOr(place_of(first).word, bits);
+  };
+  const bool has_high_bits = matrix.layout.bits() % 4 != 0;
+  put([&](int input) { return matrix.code_of(output, input); }, 0, has_high_bits ? 0xfU : 0xffU);
+  if (has_high_bits) put([&](int input) { return matrix.high_bits_of(output, input); }, 4, 0xfU);
 }
 
 __device__ __forceinline__ int first_of_quad(int quad) { return quad / 4 * 16 + quad % 4 * 2; }
@@ -54,7 +58,7 @@ __device__ __forceinline__ void put_row(const PackTarget& target, int columns, C
   }
   // The matrix may hold smaller groups than the rows have
   const PackedMatrix& matrix = target.matrix;
-  const int size = min(target.format.group_size, kBlockColumns << matrix.layout.group_shift);
+  const int size = matrix.layout.group_size();
   for (int input = threadIdx.x * size; input < columns; input += kPackThreads * size) {
     const GroupScale scale = scale_of(input / target.format.group_size);
     if (matrix.layout.type == QuantType::kMxfp4) {

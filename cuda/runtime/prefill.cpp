@@ -83,7 +83,7 @@ void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops) {
   prepare_routing();
   if (context.dtype == DType::kF32) return;
   context.sm90 = has_sm90_kernels(context.stream);
-  (context.sm90 ? prepare_sm90_gemm : prepare_sm80_gemm)(context);
+  if (context.sm90) prepare_sm90_gemm(context);
   prepare_sm90_quantize(context);
   prepare_dequantize_cache(context);
 
@@ -94,6 +94,7 @@ void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops) {
       });
   const auto prepare = context.sm90_attention ? prepare_sm90_attention : prepare_sm80_attention;
   for (const Op& op : ops) {
+    if (op.kind == OpKind::kLinear && !context.sm90) prepare_sm80_gemm(context, op.linear.matrix);
     if (op.kind == OpKind::kAttention) prepare(context, op.attention);
     if (op.kind == OpKind::kRecurrence) prepare_chunked_delta_rule(context);
     if (op.kind == OpKind::kExperts) prepare_grouped_gemm(context, op.experts);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "cuda/runtime/subscales.h"
 
 namespace warpfuse::cuda {
 
@@ -35,7 +36,7 @@ void Uploader::pack(const Matrix& part, const Encoding& encoding, RowOrder order
   const int rows_at_once = static_cast<int>(kBufferBytes / (round_up(columns, 4) * element_bytes));
   for (int first = 0; first < part.rows(); first += rows_at_once) {
     const Matrix rows = part.slice_rows(first, std::min(rows_at_once, part.rows() - first));
-    const PackTarget target{first, order, matrix, encoding.format};
+    const PackTarget target{first, order, matrix, folded_format(encoding.format)};
     if (keeps_codes) {
       pack_codes(send_codes(rows), rows.rows(), columns, target, stream_);
       continue;
@@ -101,7 +102,7 @@ TensorView Uploader::send_dequantized(const Matrix& rows) {
 
 CodedRows Uploader::send_codes(const Matrix& rows) {
   const size_t columns = rows.columns();
-  const size_t groups = rows.format().groups(rows.columns());
+  const size_t groups = folded_format(rows.format()).groups(rows.columns());
   const size_t scale_bytes = rows.rows() * groups * sizeof(GroupScale);
   const auto view = [&](void* buffer, int first) {
     return CodedRows{static_cast<uint8_t*>(buffer) + scale_bytes + first * columns,
@@ -109,7 +110,7 @@ CodedRows Uploader::send_codes(const Matrix& rows) {
   };
   send(landing_.get(), scale_bytes + rows.rows() * columns, [&](std::byte* buffer) {
     share(rows.rows(), [&](int first, int count) {
-      rows.slice_rows(first, count).read_codes(view(buffer, first));
+      read_folded_codes(rows.slice_rows(first, count), dtype_, view(buffer, first));
     });
   });
   return view(landing_.get(), 0);

@@ -5,17 +5,12 @@
 #include "core/dtype.h"
 
 namespace warpfuse {
-namespace {
 
-// weight = level × scale - minimum
-struct Line {
-  int zero = 0;
-  float scale = 0;
-  float minimum = 0;
-};
-
-Line line_of(ScaleKind kind, GroupScale group, const uint8_t* subscales) {
-  switch (kind) {
+SubgroupScale scale_at(WeightFormat format, CodedRows row, int column) {
+  const QuantTraits traits = traits_of(format.type);
+  const GroupScale group = row.scales[column / format.group_size];
+  const uint8_t* subscales = row.subscales + format.subscales(column);
+  switch (traits.scales) {
     case ScaleKind::kGroup:
     case ScaleKind::kPowerOfTwo:
       return {group.zero(), group.scale()};
@@ -28,15 +23,12 @@ Line line_of(ScaleKind kind, GroupScale group, const uint8_t* subscales) {
   __builtin_unreachable();
 }
 
-}  // namespace
-
 void dequantize(WeightFormat format, CodedRows row, int columns, float* to) {
   with_quant_type(format.type, [&]<QuantType kType>() {
     constexpr QuantTraits kTraits = traits_of(kType);
     const int length = kTraits.subgroup > 0 ? kTraits.subgroup : format.group_size;
-    for (int first = 0; first < columns; first += length, row.subscales += kTraits.subscales()) {
-      const auto [zero, scale, minimum] =
-          line_of(kTraits.scales, row.scales[first / format.group_size], row.subscales);
+    for (int first = 0; first < columns; first += length) {
+      const auto [zero, scale, minimum] = scale_at(format, row, first);
       for (int column = first; column < std::min(first + length, columns); ++column) {
         to[column] = level_of(kType, row.codes[column], zero) * scale - minimum;
       }

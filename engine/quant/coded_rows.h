@@ -24,6 +24,16 @@ class CodedBuffer {
   std::vector<uint8_t> subscales_;
 };
 
+// weight = level × scale - minimum
+struct SubgroupScale {
+  int zero = 0;
+  float scale = 0;
+  float minimum = 0;
+};
+
+// Of one column of a row, in any quantised format.
+SubgroupScale scale_at(WeightFormat format, CodedRows row, int column);
+
 // Gives the weights of one row, in any quantised format.
 void dequantize(WeightFormat format, CodedRows row, int columns, float* to);
 

@@ -16,6 +16,16 @@ __device__ __forceinline__ uint32_t permute(uint32_t word, uint32_t selector) {
   return result;
 }
 
+// Each half of a word, twice. Arithmetic on pairs takes either of these at no cost.
+__device__ __forceinline__ uint2 broadcast_halves(uint32_t word) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; mov.b32 %0, {low, low}; mov.b32 %1, {high, "
+      "high}; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(word));
+  return pairs;
+}
+
 // The first value in the low byte. Saturates. From sm_89 on.
 __device__ __forceinline__ uint32_t pack_e4m3(float4 values) {
   uint32_t word;

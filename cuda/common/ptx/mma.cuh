@@ -30,7 +30,25 @@ __device__ __forceinline__ Fragment ldmatrix(uint32_t row_address) {
   return f;
 }
 
-// The same, and each matrix is transposed.
+// Only the first kCount of those four matrices.
+template <int kCount>
+__device__ __forceinline__ void ldmatrix_into(Fragment& f, uint32_t row_address) {
+  if constexpr (kCount == 1) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%0}, [%1];"
+                 : "=r"(f.reg[0])
+                 : "r"(row_address)
+                 : "memory");
+  } else if constexpr (kCount == 2) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(f.reg[0]), "=r"(f.reg[1])
+                 : "r"(row_address)
+                 : "memory");
+  } else {
+    static_assert(kCount == 0);
+  }
+}
+
+// As ldmatrix(), and each matrix is transposed.
 __device__ __forceinline__ Fragment ldmatrix_trans(uint32_t row_address) {
   Fragment f;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
