@@ -7,6 +7,7 @@ warpfuse_layer(cpu
     executor.cpp
     experts.cpp
     kernel_choice.cpp
+    packed_codes.cpp
     packed_matrix.cpp
     page_pool.cpp
     recurrence.cpp

@@ -55,10 +55,6 @@ class CpuDevice final : public Device {
 
   bool asynchronous() const override { return false; }
 
-  bool holds(WeightFormat format, bool /*of_experts*/) const override {
-    return traits_of(format.type).scales == ScaleKind::kGroup;
-  }
-
   // A tenth of a second on a recent core with AVX2.
   double prompt_work_per_step() const override { return 3e9 * processor_.threads; }
 

@@ -5,6 +5,9 @@
 #include <type_traits>
 #include <vector>
 
+#include "cpu/packed_codes.h"
+#include "quant/coded_rows.h"
+
 namespace warpfuse::cpu {
 namespace {
 
@@ -60,71 +63,20 @@ void pack_floats(const Matrix& slice, const PackedMatrix& matrix, int first_row)
   });
 }
 
-// `source` has a whole panel's rows.
-void pack_codes(const CodedRows source, const PackedMatrix& matrix, int panel) {
-  const QuantType type = matrix.format.type;
-  const size_t columns = matrix.columns;
-  for (int column = 0; column < matrix.columns; ++column) {
-    const uint8_t* code = source.codes + column;
-    if (!lies_in_words(type)) {
-      auto* bytes = matrix.codes_at<uint8_t>(panel, column);
-      for (int row = 0; row < kPanelRows; ++row) bytes[row] = code[row * columns];
-    } else {
-      auto* words = matrix.codes_at<uint32_t>(panel, column - column % columns_per_word(type));
-      const int shift = shift_in_word(type, column);
-      for (int row = 0; row < kPanelRows; ++row)
-        words[row] |= uint32_t{code[row * columns]} << shift;
-    }
-  }
-  const int groups = matrix.format.groups(matrix.columns);
-  for (int group = 0; group < groups; ++group) {
-    GroupScale* scales = matrix.scales_at(panel, group * matrix.format.group_size);
-    for (int row = 0; row < kPanelRows; ++row) scales[row] = source.scales[row * groups + group];
-  }
-}
-
-// Of the row whose first byte or word in a group is at `first`.
-template <QuantType kType>
-uint8_t code_in_group(const std::byte* first, int column) {
-  static_assert(kMaxWordColumns % columns_per_word(kType) == 0);
-  if (!lies_in_words(kType)) return static_cast<uint8_t>(first[column * kPanelRows]);
-  const auto* words = reinterpret_cast<const uint32_t*>(first);
-  const uint32_t word = words[column / columns_per_word(kType) * kPanelRows];
-  return word >> shift_in_word(kType, column) & ((1U << bits_of(kType)) - 1);
-}
-
-// Calls visit(the type, column, code, its group's scale) along a row.
-template <QuantType kType, class Visitor>
-void visit_codes(const PackedMatrix& matrix, int row, const Visitor& visit) {
-  const int panel = row / kPanelRows;
-  const int place = row % kPanelRows;
-  const size_t offset = place * (lies_in_words(kType) ? sizeof(uint32_t) : sizeof(uint8_t));
-  for (int start = 0; start < matrix.columns; start += matrix.format.group_size) {
-    const GroupScale scale = matrix.scales_at(panel, start)[place];
-    const std::byte* first = matrix.codes_at<std::byte>(panel, start) + offset;
-    const int count = std::min(matrix.format.group_size, matrix.columns - start);
-    for (int column = 0; column < count; ++column) {
-      visit(kType, start + column, code_in_group<kType>(first, column), scale);
-    }
-  }
-}
-
-template <class Visitor>
-void for_each_code(const PackedMatrix& matrix, int row, const Visitor& visit) {
-  with_quant_type(matrix.format.type, [&]<QuantType kType>() {
-    if constexpr (kType != QuantType::kNone && traits_of(kType).scales == ScaleKind::kGroup)
-      visit_codes<kType>(matrix, row, visit);
-  });
-}
-
 }  // namespace
 
 void PackedMatrix::read_row(int row, float* values) const {
   if (format.quantized()) {
-    return for_each_code(*this, row,
-                         [&](QuantType type, int column, uint8_t code, GroupScale scale) {
-                           values[column] = weight_of(type, code, scale);
-                         });
+    // A group at a time, since a step allocates nothing.
+    uint8_t codes[kLargestGroup];
+    uint8_t subscales[kLargestGroup];
+    GroupScale scale;
+    const CodedRows group{codes, &scale, subscales};
+    for (int first = 0; first < columns; first += format.group_size) {
+      unpack_group(*this, row, first, group);
+      dequantize(format, group, std::min(format.group_size, columns - first), values + first);
+    }
+    return;
   }
   with_element_type(dtype, [&]<class Element>() {
     for (int column = 0; column < columns; ++column) {
@@ -134,10 +86,10 @@ void PackedMatrix::read_row(int row, float* values) const {
 }
 
 void PackedMatrix::read_codes(int row, CodedRows to) const {
-  for_each_code(*this, row, [&](QuantType /*type*/, int column, uint8_t code, GroupScale scale) {
-    to.codes[column] = code;
-    to.scales[column / format.group_size] = scale;
-  });
+  for (int first = 0; first < columns; first += format.group_size) {
+    unpack_group(*this, row, first,
+                 {to.codes + first, to.scales++, to.subscales + format.subscales(first)});
+  }
 }
 
 void PackedMatrix::pack_panel(int panel, std::span<const PanelSlice> slices,
@@ -146,14 +98,11 @@ void PackedMatrix::pack_panel(int panel, std::span<const PanelSlice> slices,
     for (const auto& [slice, row] : slices) pack_floats(slice, *this, panel * kPanelRows + row);
     return;
   }
-  const size_t width = columns;
-  const size_t groups = format.groups(columns);
-  std::vector<uint8_t> row_codes(kPanelRows * width);
-  std::vector<GroupScale> row_scales(kPanelRows * groups);
+  CodedBuffer coded(format, kPanelRows, columns);
   for (const auto& [slice, row] : slices) {
-    encode(slice, encoding, {&row_codes[row * width], &row_scales[row * groups]});
+    encode(slice, encoding, coded.rows().from(row, format, columns));
   }
-  pack_codes({row_codes.data(), row_scales.data()}, *this, panel);
+  pack_codes(coded.rows(), slice_panels(panel, 1));
 }
 
 void PackedMatrix::fill_panel(int panel, const Matrix& source) const {

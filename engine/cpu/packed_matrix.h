@@ -56,28 +56,43 @@ decltype(auto) with_element_type(DType dtype, const Visitor& visit) {
 
 inline constexpr int kPanelRows = 32;
 
-// Integer codes lie in 32-bit words, each with consecutive columns of one row. The even ones fill
-// its low half and the odd ones its high half, so a shift and a mask leave two neighbours as 16-bit
-// numbers, which is what a dot-product instruction takes.
-constexpr int columns_per_word(QuantType type) { return 32 / bits_of(type); }
-constexpr int shift_in_word(QuantType type, int column) {
-  return column % 2 * 16 + column % columns_per_word(type) / 2 * bits_of(type);
+// FP8 codes lie a byte each, as plain elements do. Others lie in 32-bit words, with consecutive
+// columns of one row. The even ones run through the words' low halves and the odd ones through
+// their high halves, so a shift and a mask leave two neighbours as 16-bit numbers, which is what a
+// dot-product instruction takes. A code of 5 or 6 bits may go on in the next word.
+inline constexpr int kHalfWordBits = 16;
+
+constexpr bool lies_in_words(QuantType type) { return traits_of(type).kind != CodeKind::kE4m3; }
+
+struct BitPlace {
+  int word;
+  int shift;  // within a half
+};
+
+constexpr BitPlace place_of(QuantType type, int column) {
+  const int bit = column / 2 * bits_of(type);
+  return {bit / kHalfWordBits, bit % kHalfWordBits};
 }
 
-// The most columns in a word of any type, to a multiple of which a row is padded.
-inline constexpr int kMaxWordColumns = 8;
+inline constexpr int kPlainBlockColumns = 8;
 
-// Other codes lie a byte each, as plain elements do.
-constexpr bool lies_in_words(QuantType type) {
-  switch (traits_of(type).kind) {
-    case CodeKind::kInteger:
-    case CodeKind::kE2m1:
-      return true;
-    case CodeKind::kNone:
-    case CodeKind::kE4m3:
-      return false;
-  }
-  __builtin_unreachable();
+// Columns whose codes fill whole words, and share any subscales. A row is padded to whole blocks.
+constexpr int block_columns(QuantType type) {
+  const QuantTraits traits = traits_of(type);
+  if (traits.subgroup > 0) return traits.subgroup;
+  return traits.scales == ScaleKind::kGroup ? kPlainBlockColumns : kSmallestGroup;
+}
+
+// Of a panel, in bytes.
+constexpr size_t group_scale_bytes(QuantType type) {
+  return static_cast<size_t>(kPanelRows) * traits_of(type).group_scale_bytes();
+}
+constexpr size_t subscale_bytes(QuantType type) {  // of a block
+  return static_cast<size_t>(kPanelRows) * traits_of(type).subscales();
+}
+constexpr size_t column_bytes(QuantType type) {  // with its share of the subscales
+  return static_cast<size_t>(kPanelRows) * bits_of(type) / 8 +
+         subscale_bytes(type) / block_columns(type);
 }
 
 // Plain elements in the order of a PackedMatrix.
@@ -102,7 +117,9 @@ struct PanelSlice {
 
 // A view of [rows, columns], stored as [panel, column or word, row within the panel]. A vector's
 // lanes then hold different outputs, so no sum crosses lanes and its order is that of the columns
-// alone. The scales of a group lie ahead of its codes, so a product reads one stream of memory.
+// alone. The scales of a group lie ahead of its blocks, and a block's subscales ahead of its codes,
+// so a product reads one stream of memory. Where a row has two of either, as with
+// ScaleKind::kAffine, all rows' first ones come before their second ones.
 struct PackedMatrix {
   DType dtype = DType::kF32;  // of the elements, unless they are codes
   int rows = 0;
@@ -124,16 +141,22 @@ struct PackedMatrix {
     return Panels<Element>{reinterpret_cast<Element*>(data), columns}.address(row, column);
   }
 
-  // Only for a quantised one. Integer codes are found by the first column of their word.
-  GroupScale* scales_at(size_t panel, int column) const {
+  // In the first panel of a quantised one. Codes that lie in words are found by the first column of
+  // their block. Knowing the type, a kernel spends only a few instructions here.
+  template <QuantType kType, class Scale = GroupScale>
+  Scale* scales_at(int column) const {
+    constexpr size_t kScaleBytes = group_scale_bytes(kType);
+    constexpr size_t kColumnBytes = column_bytes(kType);
     const size_t group = column >> std::countr_zero(static_cast<unsigned>(format.group_size));
-    return reinterpret_cast<GroupScale*>(data + panel * panel_bytes() +
-                                         group * (kScaleBytes + code_bytes(format.group_size)));
+    return reinterpret_cast<Scale*>(data +
+                                    group * (kScaleBytes + format.group_size * kColumnBytes));
   }
-  template <class Unit>
-  Unit* codes_at(size_t panel, int column) const {
-    auto* codes = reinterpret_cast<std::byte*>(scales_at(panel, column) + kPanelRows);
-    return reinterpret_cast<Unit*>(codes + code_bytes(column & (format.group_size - 1)));
+  template <QuantType kType, class Unit>
+  Unit* block_at(int column) const {
+    constexpr size_t kScaleBytes = group_scale_bytes(kType);
+    constexpr size_t kColumnBytes = column_bytes(kType);
+    return reinterpret_cast<Unit*>(scales_at<kType, std::byte>(column) + kScaleBytes +
+                                   (column & (format.group_size - 1)) * kColumnBytes);
   }
 
   void read_row(int row, float* values) const;
@@ -145,13 +168,10 @@ struct PackedMatrix {
   void fill_panel(int panel, const Matrix& source) const;
 
  private:
-  static constexpr size_t kScaleBytes = kPanelRows * sizeof(GroupScale);
-
-  size_t code_bytes(size_t count) const { return count * kPanelRows / 8 * bits_of(format.type); }
-
   size_t panel_bytes() const {
     if (!format.quantized()) return static_cast<size_t>(columns) * kPanelRows / 8 * bits_of(dtype);
-    return format.groups(columns) * kScaleBytes + code_bytes(round_up(columns, kMaxWordColumns));
+    return format.groups(columns) * group_scale_bytes(format.type) +
+           round_up(columns, block_columns(format.type)) * column_bytes(format.type);
   }
 };
 

@@ -43,12 +43,17 @@ struct OwnedMatrix {
   HostMemory memory;
 };
 
-constexpr WeightFormat kFormats[] = {{QuantType::kInt8, 32},
-                                     {QuantType::kInt8, 512},
-                                     {QuantType::kFp8, 64},
-                                     {QuantType::kInt4, 32},
-                                     {QuantType::kInt4, 128}};
+constexpr WeightFormat kFormats[] = {
+    {QuantType::kInt8, 32}, {QuantType::kInt8, 512}, {QuantType::kFp8, 64},
+    {QuantType::kInt4, 32}, {QuantType::kInt4, 128}, {QuantType::kMxfp4, 32},
+    {QuantType::kQ2K, 256}, {QuantType::kQ4K, 32},   {QuantType::kQ4K, 256},
+    {QuantType::kQ5K, 256}, {QuantType::kQ6K, 256}};
 constexpr WeightFormat kPerChannel{QuantType::kInt8, kLargestGroup, true};
+
+// The most columns up to `limit` that a row can have.
+int columns_in(WeightFormat format, int limit) {
+  return limit - limit % std::max(traits_of(format.type).subgroup, 1);
+}
 
 TEST(PackedMatrix, RoundsToNearest) {
   const Values values = normal_values(37 * 37);
@@ -68,14 +73,28 @@ TEST(PackedMatrix, RoundsToNearest) {
 
 TEST(PackedMatrix, KeepsCodesAndPadsWithZeros) {
   for (const WeightFormat format : kFormats) {
-    const Matrix codes = test::random_codes({43, 75, format}, 1);
-    Values values(2 * kPanelRows * 75);
+    const int columns = columns_in(format, 315);
+    const Matrix codes = test::random_codes({43, columns, format}, 1);
+    Values values(2 * kPanelRows * columns);
     codes.read_floats(values.data());
     const OwnedMatrix packed(DType::kF16, codes, format);
     for (int row = 0; row < 2 * kPanelRows; ++row) {
-      ASSERT_EQ(packed.row(row), Values(&values[row * 75], &values[row * 75] + 75)) << row;
+      ASSERT_EQ(packed.row(row), Values(&values[row * columns], &values[row * columns] + columns))
+          << name_of(format.type) << " row " << row;
     }
   }
+}
+
+TEST(PackedMatrix, TakesLittleMoreThanTheBlocksOfAGgufFile) {
+  const auto bytes_for_256 = [](WeightFormat format) {
+    return PackedMatrix{.rows = kPanelRows, .columns = 256, .format = format}.bytes() / kPanelRows;
+  };
+  EXPECT_EQ(bytes_for_256({QuantType::kMxfp4, 32}), 136);  // as stored
+  EXPECT_EQ(bytes_for_256({QuantType::kInt4, 32}), 160);   // Q4_0 has 144
+  EXPECT_EQ(bytes_for_256({QuantType::kInt8, 32}), 288);   // Q8_0 has 272
+  EXPECT_EQ(bytes_for_256({QuantType::kQ4K, 256}), 148);   // 144
+  EXPECT_EQ(bytes_for_256({QuantType::kQ5K, 256}), 180);   // 176
+  EXPECT_EQ(bytes_for_256({QuantType::kQ6K, 256}), 212);   // 210
 }
 
 // The operands start as what an earlier product may have left, and y as ones.
@@ -103,18 +122,21 @@ class Products : public KernelTest {
   static constexpr int kOutputs = 2 * kPanelRows + 5;
   static constexpr int kInputs = 603;
 
-  static void expect_the_reference_in_every_tile(const Product& product, const Values& x,
+  static void expect_the_reference_in_every_tile(const Product& product, std::span<const float> x,
                                                  float tolerance) {
+    const int columns = product.matrix.columns;
+    x = x.first(kRows * columns);
     const Values all = multiply(kernels(), product, x);
     EXPECT_THAT(all, Pointwise(FloatNear(tolerance), multiply(kReferenceKernels, product, x)));
     for (const int rows : {1, 2, 3, 5, 8, 9}) {
-      const Values some = multiply(kernels(), product, std::span(x).last(rows * kInputs));
+      const Values some = multiply(kernels(), product, x.last(rows * columns));
       EXPECT_TRUE(std::equal(some.rbegin(), some.rend(), all.rbegin())) << rows << " rows";
     }
   }
 
   static OwnedMatrix coded(WeightFormat format) {
-    return {DType::kF16, test::random_codes({kOutputs, kInputs, format}, 1), format};
+    return {DType::kF16, test::random_codes({kOutputs, columns_in(format, kInputs), format}, 1),
+            format};
   }
 
   const Values x_ = normal_values(kRows * kInputs);
@@ -181,19 +203,22 @@ TEST_P(Products, OfTheLargestLevelsDoNotOverflow) {
 TEST_P(Products, PassOnInputsThatAreNotFiniteToTheirOwnRowAlone) {
   const OwnedMatrix grouped = coded({QuantType::kInt4, 64});
   const OwnedMatrix per_channel = coded(kPerChannel);
+  const OwnedMatrix with_minimums = coded({QuantType::kQ4K, 256});
+  const OwnedMatrix mxfp4 = coded({QuantType::kMxfp4, 32});
   for (const Product& product :
-       {Product{grouped.matrix},
+       {Product{grouped.matrix}, Product{with_minimums.matrix}, Product{mxfp4.matrix},
         Product{.matrix = per_channel.matrix, .quantizer = {QuantType::kInt8, 0, true}}}) {
-    const Values clean = multiply(kernels(), product, x_);
+    const int columns = product.matrix.columns;
+    Values x(x_.begin(), x_.begin() + kRows * columns);
+    const Values clean = multiply(kernels(), product, x);
     const size_t width = clean.size() / kRows;
     for (const float poison : {std::nanf(""), -std::numeric_limits<float>::infinity()}) {
-      Values x = x_;
-      x[kInputs - 1] = poison;
+      x[columns - 1] = poison;
       const Values y = multiply(kernels(), product, x);
       EXPECT_TRUE(std::none_of(&y[0], &y[kOutputs], [](float v) { return std::isfinite(v); }));
       EXPECT_TRUE(std::equal(y.begin() + width, y.end(), clean.begin() + width));
     }
-    EXPECT_THAT(multiply(kernels(), product, Values(kInputs)), testing::Each(0));
+    EXPECT_THAT(multiply(kernels(), product, Values(columns)), testing::Each(0));
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "quant/coded_rows.h"
 #include "quant/encoding.h"
 
 namespace warpfuse::test {
@@ -10,18 +11,15 @@ namespace warpfuse::test {
 // [row][column] of what encode() gives, with the column scales divided out again.
 inline std::vector<float> dequantized(const Matrix& matrix, const Encoding& encoding) {
   const WeightFormat format = encoding.format;
-  const size_t columns = matrix.columns();
-  const size_t groups = format.groups(matrix.columns());
-  std::vector<uint8_t> codes(matrix.rows() * columns);
-  std::vector<GroupScale> scales(matrix.rows() * groups);
-  encode(matrix, encoding, {codes.data(), scales.data()});
+  const int columns = matrix.columns();
+  CodedBuffer coded(format, matrix.rows(), columns);
+  encode(matrix, encoding, coded.rows());
 
-  std::vector<float> values(codes.size());
-  for (size_t index = 0; index < values.size(); ++index) {
-    const size_t column = index % columns;
-    const GroupScale group = scales[index / columns * groups + column / format.group_size];
-    values[index] = weight_of(format.type, codes[index], group);
-    if (!encoding.column_scales.empty()) values[index] /= encoding.column_scales[column];
+  std::vector<float> values(static_cast<size_t>(matrix.rows()) * columns);
+  for (int row = 0; row < matrix.rows(); ++row) {
+    float* weights = &values[static_cast<size_t>(row) * columns];
+    dequantize(format, coded.rows().from(row, format, columns), columns, weights);
+    for (const float scale : encoding.column_scales) *weights++ /= scale;
   }
   return values;
 }

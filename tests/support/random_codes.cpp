@@ -5,6 +5,8 @@
 #include <numeric>
 #include <span>
 
+#include "quant/coded_rows.h"
+
 namespace warpfuse::test {
 namespace {
 
@@ -31,6 +33,8 @@ class RandomCodes final : public StoredCodes {
     const size_t groups = header().format.groups(header().columns);
     std::copy_n(codes_.data() + first_row * columns, count * columns, to.codes);
     std::copy_n(scales_.data() + first_row * groups, count * groups, to.scales);
+    const size_t subscales = header().format.subscales(header().columns);
+    std::copy_n(subscales_.data() + first_row * subscales, count * subscales, to.subscales);
   }
 
  private:
@@ -44,6 +48,7 @@ class RandomCodes final : public StoredCodes {
 
   GroupScale fill_group(std::span<uint8_t> codes) {
     const QuantType kind = header().format.type;
+    if (traits_of(kind).scales != ScaleKind::kGroup) return fill_blocks(codes);
     const int zero = kind == QuantType::kFp8 ? 0 : integer_zero();
     float squares = 1;  // not 0, whatever the codes
     for (uint8_t& code : codes) {
@@ -55,9 +60,33 @@ class RandomCodes final : public StoredCodes {
     return GroupScale::of(below(4) == 0 ? -scale : scale, zero);
   }
 
+  GroupScale fill_blocks(std::span<uint8_t> codes) {
+    const WeightFormat format = header().format;
+    const QuantTraits traits = traits_of(format.type);
+    const auto count = static_cast<int>(codes.size());
+    for (uint8_t& code : codes) code = below(1 << traits.bits);
+    const size_t first = subscales_.size();
+    for (int index = 0; index < format.subscales(count); ++index) subscales_.push_back(below(256));
+
+    const auto scale_of = [&](float scale) {
+      if (traits.scales == ScaleKind::kPowerOfTwo)
+        return GroupScale::of_e8m0(127 + std::lrint(std::log2(std::abs(scale))));
+      if (traits.scales == ScaleKind::kSigned) return GroupScale::of(scale, 1 << (traits.bits - 1));
+      return GroupScale::of_halves(float_to_f16(scale),
+                                   float_to_f16(scale * (1 << traits.bits) / 2));
+    };
+    GroupScale one = scale_of(1);
+    std::vector<float> weights(count);
+    dequantize(format, {codes.data(), &one, subscales_.data() + first}, count, weights.data());
+    const float squares = std::inner_product(weights.begin(), weights.end(), weights.begin(), 1.0F);
+    const float size = static_cast<float>(500 + below(1000)) / (below(4) == 0 ? -1000 : 1000);
+    return scale_of(size * std::sqrt(count / squares / header().columns));
+  }
+
   uint64_t state_;
   std::vector<uint8_t> codes_;
   std::vector<GroupScale> scales_;
+  std::vector<uint8_t> subscales_;
 };
 
 }  // namespace

@@ -8,8 +8,8 @@
 
 namespace warpfuse::test {
 
-// Every finite code and every zero occurs, and scales have both signs. The weights' root mean
-// square is about 1 / √columns. No quantiser has a hand in it.
+// Every finite code and every zero occurs, and scales have both signs where they can. The weights'
+// root mean square is about 1 / √columns. No quantiser has a hand in it.
 Matrix random_codes(const StoredCodes::Header& header, uint64_t seed);
 
 // A permutation of 0 to count - 1.

@@ -31,6 +31,14 @@ Shorts from_bytes(const int8_t* bytes) { return Shorts(_mm_cvtepi8_epi16(_mm_loa
 
 Ints from_shorts(Shorts bits) { return Ints(_mm256_cvtepu16_epi32(__m128i(bits))); }
 
+Ints load_ints(const int8_t* bytes) { return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes))); }
+Ints load_ints(const uint8_t* bytes) { return Ints(_mm256_cvtepu8_epi32(_mm_loadu_si64(bytes))); }
+
+Ints look_up(const uint8_t* table, Ints indices) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(indices)));
+}
+
 Ints dot_pairs(Ints sums, Ints codes, const int16_t* x) {
   const __m256i pair = _mm256_set1_epi32(word_at(x));
   sums += Ints(_mm256_madd_epi16(__m256i(codes), pair));

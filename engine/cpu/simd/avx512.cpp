@@ -27,11 +27,23 @@ Shorts to_halves(Floats values) {
   return Shorts(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-Shorts from_bytes(const int8_t* bytes) {
-  return Shorts(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
-}
+__m128i load_16(const void* bytes) { return _mm_loadu_si128(static_cast<const __m128i*>(bytes)); }
+
+Shorts from_bytes(const int8_t* bytes) { return Shorts(_mm256_cvtepi8_epi16(load_16(bytes))); }
 
 Ints from_shorts(Shorts bits) { return Ints(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits))); }
+
+Ints load_ints(const int8_t* bytes) {
+  return Ints(_mm512_maskz_cvtepi8_epi32(0xffff, load_16(bytes)));
+}
+Ints load_ints(const uint8_t* bytes) {
+  return Ints(_mm512_maskz_cvtepu8_epi32(0xffff, load_16(bytes)));
+}
+
+Ints look_up(const uint8_t* table, Ints indices) {
+  const __m512i entries = _mm512_maskz_broadcast_i32x4(0xffff, load_16(table));
+  return Ints(_mm512_shuffle_epi8(entries, __m512i(indices)));
+}
 
 __m512i spread(const void* word) { return _mm512_set1_epi32(word_at(word)); }
 

@@ -8,7 +8,6 @@ namespace {
 
 // Where a run of inputs meets some outputs of a panel.
 struct Place {
-  int panel;
   int output;
   int column;
 };
@@ -17,17 +16,16 @@ struct Place {
 
 template <class Element>
 struct FloatWeights : PlainWeights<Element> {
-  FloatWeights(const PackedMatrix& matrix, Place at)
-      : PlainWeights<Element>{
-            matrix.address<Element>(at.panel * kPanelRows + at.output, at.column)} {}
+  FloatWeights(const PackedMatrix& panel, Place at)
+      : PlainWeights<Element>{panel.address<Element>(at.output, at.column)} {}
 
   Floats add(Floats sums, Floats totals, int /*output*/) const { return sums + totals; }
 };
 
 struct Fp8Weights {
-  Fp8Weights(const PackedMatrix& matrix, Place at)
-      : scales(matrix.scales_at(at.panel, at.column) + at.output),
-        first(matrix.codes_at<int8_t>(at.panel, at.column) + at.output) {
+  Fp8Weights(const PackedMatrix& panel, Place at)
+      : scales(panel.scales_at<QuantType::kFp8>(at.column) + at.output),
+        first(panel.block_at<QuantType::kFp8, int8_t>(at.column) + at.output) {
     prefetch_after(scales);
   }
 
@@ -48,14 +46,14 @@ struct Fp8Weights {
 
 template <QuantType kType>
 struct IntegerWeights {
-  IntegerWeights(const PackedMatrix& matrix, Place at)
-      : scales(matrix.scales_at(at.panel, at.column) + at.output),
-        first(matrix.codes_at<uint32_t>(at.panel, at.column) + at.output) {}
+  IntegerWeights(const PackedMatrix& panel, Place at)
+      : scales(panel.scales_at<kType>(at.column) + at.output),
+        first(panel.block_at<kType, uint32_t>(at.column) + at.output) {}
 
   void prefetch(int input) const { prefetch_after(words_of(input)); }
 
   Floats read(int input, int output) const {
-    const int shift = shift_in_word(kType, input);
+    const int shift = place_of(kType, input).shift + input % 2 * kHalfWordBits;
     const Ints code =
         load_as<Ints>(words_of(input) + output) >> shift & ((1 << bits_of(kType)) - 1);
     return to_floats(code) - Scales(scales + output).zero(kType);
@@ -66,7 +64,7 @@ struct IntegerWeights {
   }
 
   const uint32_t* words_of(int input) const {
-    return first + ptrdiff_t{input * bits_of(kType) / 32} * kPanelRows;
+    return first + ptrdiff_t{place_of(kType, input).word} * kPanelRows;
   }
 
   const GroupScale* scales;
@@ -117,13 +115,13 @@ struct FloatMethod {
   template <int kRows>
   static void add_panel(const PanelWork<Span> work, Totals& totals) {
     using Sums = Tile<Floats, kRows>;
-    const int length = run_length(work.matrix.format);
-    for (int column = 0; column < work.matrix.columns; column += length) {
+    const int length = run_length(work.panel.format);
+    for (int column = 0; column < work.panel.columns; column += length) {
       const auto* x = reinterpret_cast<const float (*)[kSpan]>(
           &work.spans[column / kSpan].x[0][column % kSpan]);
-      const int count = std::min(length, work.matrix.columns - column);
+      const int count = std::min(length, work.panel.columns - column);
       for (int output = 0; output < kPanelRows; output += Sums::kOutputs) {
-        const Weights weights(work.matrix, {work.panel, output, column});
+        const Weights weights(work.panel, {output, column});
         Sums tile{};
         add_products(tile, x, {0, count}, weights);
         for_each_sum<Sums>([&](int row, int vector) {

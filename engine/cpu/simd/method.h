@@ -16,8 +16,7 @@ struct Totals {
 
 template <class Span>
 struct PanelWork {
-  PackedMatrix matrix;
-  int panel;
+  PackedMatrix panel;
   const Span* spans;
   int rows;  // that count, of the tile's
 };

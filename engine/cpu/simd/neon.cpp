@@ -37,6 +37,15 @@ Shorts from_bytes(const int8_t* bytes) {
 
 Ints from_shorts(Shorts bits) { return Ints(vmovl_u16(uint16x4_t(bits))); }
 
+Ints load_ints(const int8_t* bytes) { return vmovl_s16(from_bytes(bytes)); }
+Ints load_ints(const uint8_t* bytes) {
+  return load_ints(reinterpret_cast<const int8_t*>(bytes)) & 0xff;
+}
+
+Ints look_up(const uint8_t* table, Ints indices) {
+  return Ints(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
+}
+
 // A tile's rows share the two narrowings.
 Ints dot_pairs(Ints sums, Ints codes, const int16_t* x) {
   const int16x8_t pair = int16x8_t(spread(x));

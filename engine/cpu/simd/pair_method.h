@@ -47,7 +47,7 @@ inline void prepare_pairs(const Product& product, const float* x, PairSpan* span
     const float inverse = 1 / scale;
     PairSpan& span = spans[start / kSpan];
     Words sums{};
-    for (int index = 0; index < round_up(count, kMaxWordColumns); index += kLanes) {
+    for (int index = 0; index < round_up(count, kPlainBlockColumns); index += kLanes) {
       const Floats scaled = load_some(x + start + index, count - index) * inverse;
       const Ints levels = by_row ? levels_of(quantizer, scaled) : round_to_ints(scaled);
       store_bits(__builtin_convertvector(levels, Shorts), &span.levels[row][start % kSpan + index]);
@@ -66,13 +66,13 @@ struct PairMethod {
   template <int kRows>
   static void add_panel(const PanelWork<Span> work, Totals& totals) {
     using Sums = Tile<Ints, kRows>;
-    const int length = run_length(work.matrix.format);
-    for (int column = 0; column < work.matrix.columns; column += length) {
+    const int length = run_length(work.panel.format);
+    for (int column = 0; column < work.panel.columns; column += length) {
       const Span& span = work.spans[column / kSpan];
       const int first = column % kSpan;
-      const Range inputs{first, first + std::min(length, work.matrix.columns - column)};
-      const GroupScale* scales = work.matrix.scales_at(work.panel, column);
-      const uint32_t* words = work.matrix.template codes_at<uint32_t>(work.panel, column);
+      const Range inputs{first, first + std::min(length, work.panel.columns - column)};
+      const GroupScale* scales = work.panel.template scales_at<kType>(column);
+      const uint32_t* words = work.panel.template block_at<kType, uint32_t>(column);
       prefetch_after(scales);
 
       for (int output = 0; output < kPanelRows; output += Sums::kOutputs) {

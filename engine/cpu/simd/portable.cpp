@@ -21,6 +21,17 @@ Ints from_shorts(Shorts bits) {
   return __builtin_convertvector(Vector<uint16_t, kLanes>(bits), Ints);
 }
 
+template <class Byte>
+Ints load_ints(const Byte* bytes) {
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+[[gnu::noinline, gnu::pure]] Ints look_up(const uint8_t* table, Ints indices) {
+  auto bytes = Vector<uint8_t, sizeof indices>(indices);
+  for (size_t index = 0; index < sizeof bytes; ++index) bytes[index] = table[bytes[index]];
+  return Ints(bytes);
+}
+
 // A subnormal number gets the smallest exponent, and then loses the leading one that this implies.
 Floats from_halves(Shorts bits) {
   const Ints wide = from_shorts(bits);

@@ -8,6 +8,8 @@
 //   any(mask)                   whether any lane is not zero
 //   from_halves, to_halves      FP16
 //   from_bytes, from_shorts     each lane's signed byte as 16 bits, or its 16 bits as 32
+//   load_ints                   each lane's byte, signed or not, as 32 bits
+//   look_up(table, indices)     each byte, which is below 16, replaced by that entry of the table
 //   dot_pairs(sums, codes, x)   sums + each lane's two 16-bit codes · x[0, 1]
 //   Quads::dot(sums, codes, x)  sums + (each lane's four bytes - kOffset) · x's four signed ones;
 //                               Quads is void where no instruction does that

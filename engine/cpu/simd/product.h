@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/activation.h"
+#include "cpu/simd/block_method.h"
 #include "cpu/simd/float_method.h"
 #include "cpu/simd/pair_method.h"
 #include "cpu/simd/quad_method.h"
@@ -13,6 +14,10 @@ namespace {
 template <class Visitor>
 inline void with_method(const Product& product, const Visitor& visit) {
   const PackedMatrix& matrix = product.matrix;
+  if (traits_of(matrix.format.type).scales != ScaleKind::kGroup) {
+    if (product.exact) return visit.template operator()<FloatMethod<DequantizedWeights>>();
+    return visit.template operator()<BlockMethod>();
+  }
   with_quant_type(matrix.format.type, [&]<QuantType kType>() {
     constexpr CodeKind kKind = traits_of(kType).kind;
     if constexpr (kKind == CodeKind::kNone) {
@@ -21,7 +26,7 @@ inline void with_method(const Product& product, const Visitor& visit) {
       });
     } else if constexpr (kKind == CodeKind::kE4m3) {
       visit.template operator()<FloatMethod<Fp8Weights>>();
-    } else if constexpr (traits_of(kType).scales == ScaleKind::kGroup) {
+    } else if constexpr (!kHasBlocks<kType>) {
       if (product.quantizer.type == QuantType::kInt8) {
         if constexpr (!std::is_void_v<Quads>) {
           if (matrix.columns <= kMaxQuadColumns)
@@ -111,7 +116,8 @@ inline void multiply(const Product& product, Range panels) {
               store(Floats{}, &totals.rows[row][output]);
             }
           }
-          Method::template add_panel<kRows>({product.matrix, panel, spans, rows}, totals);
+          Method::template add_panel<kRows>({product.matrix.slice_panels(panel, 1), spans, rows},
+                                            totals);
           run_epilogue(product, panel, {first, first + rows}, totals);
         }
       });

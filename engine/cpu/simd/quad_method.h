@@ -76,30 +76,30 @@ struct QuadMethod {
   template <int kRows>
   static void add_panel(const PanelWork<Span> work, Totals& totals) {
     using Sums = Tile<Ints, kRows>;
-    const PackedMatrix& matrix = work.matrix;
+    const PackedMatrix& panel = work.panel;
     for (int output = 0; output < kPanelRows; output += Sums::kOutputs) {
       Sums tile{};
-      for (int start = 0; start < matrix.columns; start += kSpan) {
+      for (int start = 0; start < panel.columns; start += kSpan) {
         const Span& span = work.spans[start / kSpan];
         uint32_t outliers = 0;
         for (int row = 0; row < work.rows; ++row) outliers |= span.outliers[row];
         for (; outliers != 0; outliers &= outliers - 1) {
           add_word(tile, span.high, std::countr_zero(outliers),
-                   matrix.codes_at<uint32_t>(work.panel, start) + output);
+                   panel.block_at<kType, uint32_t>(start) + output);
         }
       }
       for_each_sum<Sums>([&](int row, int vector) { tile.sums[row][vector] <<= 8; });
 
-      for (int start = 0; start < matrix.columns; start += kSpan) {
-        const uint32_t* words = matrix.codes_at<uint32_t>(work.panel, start) + output;
-        const int count = ceil_div(std::min(kSpan, matrix.columns - start), kQuad);
+      for (int start = 0; start < panel.columns; start += kSpan) {
+        const uint32_t* words = panel.block_at<kType, uint32_t>(start) + output;
+        const int count = ceil_div(std::min(kSpan, panel.columns - start), kQuad);
         for (ptrdiff_t word = 0; word < count; ++word) {
           prefetch_after(words + word * kPanelRows);
           add_word(tile, work.spans[start / kSpan].low, word, words);
         }
       }
 
-      const GroupScale* scales = matrix.scales_at(work.panel, 0) + output;
+      const GroupScale* scales = panel.scales_at<kType>(0) + output;
       for_each_sum<Sums>([&](int row, int vector) {
         const uint32_t excess = work.spans->sum[row] * (kMiddleCode - Instruction::kOffset);
         const Floats levels = to_floats(Ints(Words(tile.sums[row][vector]) - excess));
@@ -111,6 +111,8 @@ struct QuadMethod {
   }
 
  private:
+  static constexpr QuantType kType = QuantType::kInt8;
+
   template <class Sums>
   [[gnu::always_inline]] static void add_word(Sums& tile, const uint32_t (*x)[kSpan / kQuad],
                                               ptrdiff_t word, const uint32_t* words) {
