@@ -22,7 +22,7 @@ warpfuse_layer(cuda
     runtime/backend.cpp runtime/cuda_device.cpp runtime/decoder.cpp runtime/environment.cpp
     runtime/growing_memory.cpp runtime/page_layout.cpp runtime/lowering.cpp runtime/pack.cu runtime/prefill.cpp runtime/probe.cu
     runtime/resident_model.cpp runtime/row_kernels.cu runtime/scratch.cpp runtime/slots.cpp
-    runtime/subscales.cpp runtime/uploader.cpp runtime/weights.cpp
+    runtime/subscales.cpp runtime/uploader.cpp runtime/weights.cpp runtime/wide_decode.cpp
     sampling/sampler.cu
   USES model
   LINKS CUDA::cudart_static)

@@ -238,9 +238,11 @@ static_assert(kMaxChosenExperts < kRowChoices);
 struct RouteOp {
   int experts, chosen;
   bool renormalizes, gates_shared;
-  const float* scales;  // [expert]; may be null
-  int pitch;            // of the logits
-  const float* logits;
+  const float* scales;     // [expert]; may be null
+  NormWeights norm;        // of the gated ExpertsOp. For several rows it runs here
+  int pitch, input_pitch;  // of the logits, and of the norm
+  const float *logits, *input;
+  void* normed;
   Choice* output;  // [row][kRowChoices]
 };
 

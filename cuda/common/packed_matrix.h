@@ -39,7 +39,8 @@ WARPFUSE_HOST_DEVICE constexpr bool is_among(QuantType type, unsigned stored_typ
 WARPFUSE_HOST_DEVICE constexpr bool is_stored_type(QuantType type) {
   return type > QuantType::kInt4;
 }
-static_assert(static_cast<size_t>(QuantType::kInt4) == std::size(kQuantTypes));
+static_assert(static_cast<int>(QuantType::kInt4) == 3 && std::size(kQuantTypes) == 3,
+              "with_packed_type() lists them");
 
 // As with_quant_type(), for a type that is among them.
 WARPFUSE_DISPATCH
@@ -64,7 +65,7 @@ WARPFUSE_HOST_DEVICE void with_packed_type(QuantType type, Visitor visit) {
     case QuantType::kInt4:
       return visit.template operator()<QuantType::kInt4>();
     default:
-      static_assert(std::size(kQuantTypes) == 3);
+
       __builtin_unreachable();
   }
 }

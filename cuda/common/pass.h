@@ -55,6 +55,23 @@ struct QuantizedProduct {
   int planes() const { return inputs.keeps_outliers ? 2 : 1; }
 };
 
+// What a Linear with Epilogue::kStore would store, or what any other has ahead of its epilogue: the
+// splits' sums, added in their order, and then the bias.
+struct PartialSums {
+  static constexpr int kMostSplits = 8;
+
+  const float2* data;  // [split][row][pair]
+  const float2* bias;  // may be null
+  int splits;
+  int row_count;
+  int pairs;
+
+  WARPFUSE_HOST_DEVICE const float2* row(int split, int index) const {
+    return data +
+           size_t{static_cast<unsigned>(split * row_count + index)} * static_cast<unsigned>(pairs);
+  }
+};
+
 // The choices of a pass by expert, in no fixed order. A choice is row × chosen + rank.
 struct ExpertLists {
   int* counts;   // [kMaxExperts]; zeros between layers

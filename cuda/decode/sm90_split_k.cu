@@ -2,7 +2,9 @@
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/norm.cuh"
+#include "cuda/common/partial_sums.cuh"
 #include "cuda/common/ptx/shared.cuh"
+#include "cuda/common/row_ops.cuh"
 #include "cuda/decode/schedule.h"
 #include "cuda/decode/wide.h"
 
@@ -11,16 +13,7 @@ namespace {
 
 constexpr int kSplitKThreads = kNormThreads;
 
-struct PartialSums {
-  const float2* data;  // [split][row][pair]
-  int splits;
-  int row_count;
-  int pairs;
-
-  __device__ __forceinline__ const float2* row(int split, int index) const {
-    return data + widening_multiply(split * row_count + index, pairs);
-  }
-};
+static_assert(PartialSums::kMostSplits == kWorkerWarps);
 
 // A thread takes one pair of one row.
 template <class T>
@@ -92,8 +85,28 @@ __global__ void __launch_bounds__(kSplitKThreads, 1)
   }
 }
 
-PartialSums partial_sums_of(const PassContext& context, const LinearOp& op, const Pass& pass) {
-  return {context.partial_sums, k_splits(op.matrix), pass.row_count, op.pairs()};
+// For the NormHeadsOp that reads the result. A warp takes one head of one row.
+template <class T, int kChunks>
+__global__ void __launch_bounds__(kSplitKThreads)
+    reduce_split_k_and_norm_heads(const __grid_constant__ NormHeadsOp op,
+                                  const __grid_constant__ PartialSums partials, const Row* rows) {
+  if constexpr (kCompiledForSm90) {
+    const unsigned item = (blockIdx.x * kSplitKThreads + threadIdx.x) / 32;
+    const int row = item / op.target.heads;
+    grid_dependency_sync();
+    if (row >= partials.row_count) return;
+    const SplitKHandoff handoff(partials, row, op.input + widening_multiply(row, op.pitch));
+    norm_head<T, kChunks>(op, row, rows[row], item % op.target.heads, handoff);
+  }
+}
+
+auto norm_heads_kernel(DType dtype, const NormHeadsOp& op) {
+  void (*kernel)(NormHeadsOp, PartialSums, const Row*) = nullptr;
+  with_16_bit_type(dtype, [&]<class T>() {
+    with_head_chunks(op.target.head_size,
+                     [&]<int kChunks>() { kernel = reduce_split_k_and_norm_heads<T, kChunks>; });
+  });
+  return kernel;
 }
 
 }  // namespace
@@ -106,21 +119,32 @@ void prepare_split_k_reductions(const PassContext& context, const LinearOp& op) 
   });
 }
 
-void launch_split_k_reduction(const PassContext& context, const LinearOp& op, const Pass& pass) {
+void prepare_split_k_reduction(const PassContext& context, const NormHeadsOp& op) {
+  load_kernel(norm_heads_kernel(context.dtype, op));
+}
+
+void launch_split_k_reduction(const PassContext& context, const PartialSums& partials,
+                              const NormHeadsOp& op, const Pass& pass) {
+  const int ctas = ceil_div(pass.row_count * op.target.heads, kSplitKThreads / 32);
+  launch_dependent(context, norm_heads_kernel(context.dtype, op), {ctas, kSplitKThreads}, op,
+                   partials, pass.rows);
+}
+
+void launch_split_k_reduction(const PassContext& context, const PartialSums& partials,
+                              const LinearOp& op, const Pass& pass) {
   with_16_bit_type(context.dtype, [&]<class T>() {
     launch_dependent(context, reduce_split_k<T>,
                      {ceil_div(pass.row_count * op.pairs(), kSplitKThreads), kSplitKThreads}, op,
-                     partial_sums_of(context, op, pass), pass.rows);
+                     partials, pass.rows);
   });
 }
 
-void launch_split_k_reduction(const PassContext& context, const LinearOp& op,
-                              const LinearOp& reader, const Pass& pass) {
+void launch_split_k_reduction(const PassContext& context, const PartialSums& partials,
+                              const LinearOp& op, const LinearOp& reader) {
   with_16_bit_type(context.dtype, [&]<class T>() {
     with_norm_width(reader.matrix.padded_inputs(), [&]<int kQuads>() {
       launch_dependent(context, reduce_split_k_and_norm<T, kQuads>,
-                       {pass.row_count, kSplitKThreads}, op, partial_sums_of(context, op, pass),
-                       reader);
+                       {partials.row_count, kSplitKThreads}, op, partials, reader);
     });
   });
 }

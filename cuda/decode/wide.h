@@ -18,18 +18,24 @@ inline constexpr size_t kCarriedBytes =
 // These load the kernels, which a step must not wait for.
 void prepare_wide_linear(const PassContext& context);
 void prepare_split_k_reductions(const PassContext& context, const LinearOp& op);
+void prepare_split_k_reduction(const PassContext& context, const NormHeadsOp& op);
 void prepare_wide_attention(const PassContext& context, const AttentionOp& op);
 
 // Takes only the epilogues that store or gate. Each of the k_splits() has rows of its own in the
 // output. Its copies may read up to a K iteration past the end of the matrix and of the input.
 void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pass& pass);
 
-// Adds those up from PassContext::partial_sums, and runs the op's epilogue.
-void launch_split_k_reduction(const PassContext& context, const LinearOp& op, const Pass& pass);
+// Adds those up, and runs the op's epilogue.
+void launch_split_k_reduction(const PassContext& context, const PartialSums& partials,
+                              const LinearOp& op, const Pass& pass);
 
 // The same for Epilogue::kAddResidual, and then the norm of the Linear that reads the result.
-void launch_split_k_reduction(const PassContext& context, const LinearOp& op,
-                              const LinearOp& reader, const Pass& pass);
+void launch_split_k_reduction(const PassContext& context, const PartialSums& partials,
+                              const LinearOp& op, const LinearOp& reader);
+
+// The same for Epilogue::kStore, and then the op that reads the result.
+void launch_split_k_reduction(const PassContext& context, const PartialSums& partials,
+                              const NormHeadsOp& op, const Pass& pass);
 
 void launch_wide_attention(const PassContext& context, const AttentionOp& op, const Pass& pass);
 

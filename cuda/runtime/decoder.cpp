@@ -4,8 +4,7 @@
 
 #include "cuda/common/trace.h"
 #include "cuda/decode/shared_layout.h"
-#include "cuda/decode/wide.h"
-#include "cuda/recurrence/recurrence.h"
+#include "cuda/runtime/wide_decode.h"
 
 namespace warpfuse::cuda {
 namespace {
@@ -32,44 +31,6 @@ bool is_of_experts(const Op& op) {
   return op.kind == OpKind::kRoute || op.kind == OpKind::kExperts;
 }
 
-// Whether `reader` is a Linear that norms the residual that `writer` leaves.
-bool norms_result(const Op& reader, const LinearOp& writer) {
-  return writer.epilogue == Epilogue::kAddResidual && reader.kind == OpKind::kLinear &&
-         reader.linear.has_norm() && reader.linear.input == writer.output;
-}
-
-void run_wide_linear(const PassContext& context, std::span<const PrefillOp> ops, size_t index,
-                     const Pass& pass) {
-  const LinearOp& op = ops[index].linear;
-  const bool is_normed = op.is_normed || (index > 0 && ops[index - 1].kind == OpKind::kLinear &&
-                                          norms_result(ops[index], ops[index - 1].linear));
-  if (op.has_norm() && !is_normed) launch_norm(context, op, pass);
-  if (needs_no_reduction(op)) return launch_wide_linear(context, op, pass);
-
-  LinearOp product = op;
-  product.bias = nullptr;
-  product.epilogue = Epilogue::kStore;
-  product.output = context.partial_sums;
-  launch_wide_linear(context, product, pass);
-  if (index + 1 < ops.size() && norms_result(ops[index + 1], op))
-    return launch_split_k_reduction(context, op, ops[index + 1].linear, pass);
-  launch_split_k_reduction(context, op, pass);
-}
-
-void run_wide(const PassContext& context, std::span<const PrefillOp> ops, const Pass& pass) {
-  for (size_t index = 0; index < ops.size(); ++index) {
-    const TraceRange range(ops[index].name);
-    visit_op(ops[index],
-             Overloaded{
-                 RowOpLauncher{context, pass},
-                 [&](const LinearOp&) { run_wide_linear(context, ops, index, pass); },
-                 [&](const ExpertsOp& op) { run_experts(context, op, pass, launch_batch_experts); },
-                 [&](const RecurrenceOp& op) { launch_recurrent_delta_rule(context, op, pass); },
-                 [&](const AttentionOp& op) { launch_wide_attention(context, op, pass); }});
-  }
-  check(cudaGetLastError(), "launching the decode kernels");
-}
-
 }  // namespace
 
 Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaOptions& options,
@@ -78,7 +39,7 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
       context_(context),
       launch_per_stage_(options.launch_per_stage),
       head_index_(static_cast<int>(scratch.program.ops.size()) - 1),
-      has_experts_(std::ranges::any_of(scratch.program.ops, is_of_experts)),
+
       most_fresh_(most_fresh_rows(context, scratch.program.ops)),
       kernel_({.dtype = context.dtype,
                .ops = scratch.program.ops,
@@ -87,13 +48,7 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
                .shared_bytes = options.shared_bytes,
                .mailboxes = scratch.mailboxes}),
       arguments_{.arrivals = scratch.arrivals, .spin_limit = spin_limit} {
-  if (has_experts_) prepare_batch_experts(context);
-  if (!context.sm90) return;
-  prepare_wide_linear(context);
-  for (const Op& op : scratch.program.ops) {
-    if (op.kind == OpKind::kLinear) prepare_split_k_reductions(context, op.linear);
-    if (op.kind == OpKind::kAttention) prepare_wide_attention(context, op.attention);
-  }
+  prepare_wide_decode(context, scratch.program.ops);
 }
 
 int Decoder::most_rows() const {
@@ -136,15 +91,16 @@ void Decoder::set_rows(std::span<const Row> rows) {
 void Decoder::run_ops(std::span<const Row> rows, int first_op, int end_op) {
   const auto ops = std::span(scratch_.prefill_ops).first(end_op);
   const Pass pass{scratch_.lists.decode_rows, static_cast<int>(rows.size())};
-  if (context_.sm90 || has_experts_)
+  if (context_.sm90) {
     send(scratch_.lists.decode_rows, rows.data(), rows.size(), context_.stream);
-  if (context_.sm90) return run_wide(context_, ops.subspan(first_op), pass);
+    return run_wide_decode(context_, ops.subspan(first_op), pass);
+  }
 
   set_rows(rows);
   for (auto next = ops.begin() + first_op; next != ops.end();) {
     const auto first = next++;
     if (is_of_experts(*first)) {
-      run_wide(context_, {first, next}, pass);
+      run_wide_decode(context_, {first, next}, pass);
       continue;
     }
     if (!launch_per_stage_) next = std::find_if(next, ops.end(), is_of_experts);

@@ -34,7 +34,7 @@ class Decoder {
   const PassContext& context_;
   const bool launch_per_stage_;
   const int head_index_;
-  const bool has_experts_;
+
   const int most_fresh_;  // rows of one sequence in a pass
   const DecodeKernel kernel_;
   DecodeArguments arguments_;

@@ -127,6 +127,7 @@ class Lowering {
     result_.dataflow.values[stage.output].width = kRowChoices * sizeof(Choice) / sizeof(float);
     RouteOp op = weights_.route(stage);
     op.pitch = pitch_of(stage.logits);
+    route_ = result_.ops.size();
     append(OpKind::kRoute, "route", 0, access_of(stage)).route = op;
   }
 
@@ -134,7 +135,12 @@ class Lowering {
   void add_experts(const Linear& stage, const ChosenExperts& experts) {
     if (stage.prologue) check_norm_width(stage.inputs());
     ExpertsOp op = weights_.experts(stage, row_orders(stage));
-    if (op.gated) result_.dataflow.values[stage.output].width = experts.chosen * op.pairs();
+    if (op.gated) {
+      result_.dataflow.values[stage.output].width = experts.chosen * op.pairs();
+      RouteOp& route = result_.ops[route_].route;
+      route.norm = op.norm, route.input_pitch = op.matrix.padded_inputs();
+      result_.dataflow.steps[route_].inputs.push_back(stage.input);
+    }
     op.adds_residual = stage.aux && !stage.post_norm.norm;
 
     const auto add_branch = [&] { return add_value({stage.outputs(), ValueType::kFloat32}); };
@@ -334,6 +340,7 @@ class Lowering {
   std::vector<RopeTables> ropes_;
   std::vector<NewestTokens> newest_;  // by cache
   int next_cta_ = 0;
+  size_t route_ = 0;  // the latest such op
 };
 
 }  // namespace

@@ -69,6 +69,11 @@ void run_attention(const PassContext& context, const AttentionOp& op, const Pass
   if (op.first_gate > 0) launch_output_gates(context, op, pass);
 }
 
+void run_experts(const PassContext& context, const ExpertsOp& op, const Pass& pass) {
+  (context.dtype == DType::kF32 ? launch_fp32_experts : launch_grouped_gemm)(context, op, pass);
+  if (!op.gated) launch_sum_of_experts(context, op, pass);
+}
+
 void run_recurrence(const PassContext& context, const RecurrenceOp& op, const Pass& pass) {
   if (context.dtype == DType::kF32) return launch_recurrent_delta_rule(context, op, pass);
   clear_padding(context, op, op.shape.outputs(), pass);
@@ -80,7 +85,7 @@ void run_recurrence(const PassContext& context, const RecurrenceOp& op, const Pa
 void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops) {
   prepare_row_kernels(context);
   prepare_recurrent_delta_rule(context);
-  prepare_routing();
+
   if (context.dtype == DType::kF32) return;
   context.sm90 = has_sm90_kernels(context.stream);
   if (context.sm90) prepare_sm90_gemm(context);
@@ -97,6 +102,7 @@ void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops) {
     if (op.kind == OpKind::kLinear && !context.sm90) prepare_sm80_gemm(context, op.linear.matrix);
     if (op.kind == OpKind::kAttention) prepare(context, op.attention);
     if (op.kind == OpKind::kRecurrence) prepare_chunked_delta_rule(context);
+    if (op.kind == OpKind::kRoute) prepare_routing(context);
     if (op.kind == OpKind::kExperts) prepare_grouped_gemm(context, op.experts);
   }
 }
@@ -108,11 +114,7 @@ void run_prefill(const PassContext& context, std::span<const PrefillOp> ops, con
              Overloaded{RowOpLauncher{context, pass},
                         [&](const LinearOp&) { run_linear(context, ops, index, pass); },
                         [&](const RecurrenceOp& op) { run_recurrence(context, op, pass); },
-                        [&](const ExpertsOp& op) {
-                          run_experts(context, op, pass,
-                                      context.dtype == DType::kF32 ? launch_fp32_experts
-                                                                   : launch_grouped_gemm);
-                        },
+                        [&](const ExpertsOp& op) { run_experts(context, op, pass); },
                         [&](const AttentionOp& op) { run_attention(context, op, pass); }});
   }
   check(cudaGetLastError(), "launching the prefill kernels");

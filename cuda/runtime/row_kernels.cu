@@ -130,16 +130,6 @@ void launch_norm(const PassContext& context, const LinearOp& op, const Pass& pas
   });
 }
 
-void run_experts(const PassContext& context, const ExpertsOp& op, const Pass& pass,
-                 ExpertProducts& launch_products) {
-  if (op.gated)
-    launch_norm(context,
-                {.matrix = op.matrix, .norm = op.norm, .input = op.input, .normed = op.normed},
-                pass);
-  launch_products(context, op, pass);
-  if (!op.gated) launch_sum_of_experts(context, op, pass);
-}
-
 void RowOpLauncher::operator()(const AddNormOp& op) const {
   with_type(context.dtype, [&]<class T>() {
     launch_dependent(context, add_norm<T>, {pass.row_count, kRowThreads}, op);

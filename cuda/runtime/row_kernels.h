@@ -19,15 +19,14 @@ struct RowOpLauncher {
   void operator()(const GatherOp& op) const;
   void operator()(const AddNormOp& op) const;
   void operator()(const NormHeadsOp& op) const;
-  void operator()(const RouteOp& op) const { launch_route(context, op, pass); }
+  void operator()(const RouteOp& op) const {
+    launch_route(
+        context, op,
+        {reinterpret_cast<const float2*>(op.logits), nullptr, 1, pass.row_count, op.pitch / 2});
+  }
 };
 
 void launch_norm(const PassContext& context, const LinearOp& op, const Pass& pass);
-
-// An ExpertsOp: its norm, its products by one of those of experts.h, and its sum.
-using ExpertProducts = void(const PassContext&, const ExpertsOp&, const Pass&);
-void run_experts(const PassContext& context, const ExpertsOp& op, const Pass& pass,
-                 ExpertProducts& launch_products);
 
 // Multiplies the results of prefill's attention by their output gates.
 void launch_output_gates(const PassContext& context, const AttentionOp& op, const Pass& pass);

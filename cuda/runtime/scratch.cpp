@@ -25,6 +25,7 @@ struct Addresses {
   std::vector<void*> values;
   std::vector<void*> own;  // by op
   const int32_t* sampled_tokens;
+  void* expert_inputs;  // normed. A shared expert runs between their writer and their reader
 };
 
 std::vector<Op> bind(const LoweredPlan& plan, const Addresses& addresses) {
@@ -68,11 +69,13 @@ std::vector<Op> bind(const LoweredPlan& plan, const Addresses& addresses) {
                         },
                         [&](RouteOp& op) {
                           op.logits = static_cast<const float*>(input(0));
+                          op.input = static_cast<const float*>(input(1));
+                          op.normed = addresses.expert_inputs;
                           op.output = static_cast<Choice*>(output);
                         },
                         [&](ExpertsOp& op) {
                           op.input = input(0);
-                          op.normed = addresses.own[index];
+                          op.normed = addresses.expert_inputs;
                           op.routing = static_cast<const Choice*>(input(1));
                           op.residual =
                               static_cast<const float2*>(op.adds_residual ? input(2) : nullptr);
@@ -133,7 +136,6 @@ class ScratchBuilder {
   }
 
   static size_t norm_width(const Op& op) {
-    if (op.kind == OpKind::kExperts && op.experts.gated) return op.experts.matrix.padded_inputs();
     return op.kind == OpKind::kLinear && op.linear.norm.size > 0 ? op.linear.matrix.padded_inputs()
                                                                  : 0;
   }
@@ -225,7 +227,11 @@ class ScratchBuilder {
       memory.push_back(place_bytes(buffer.row_bytes *
                                    (buffer.is_output ? scratch_.logit_rows : config_.max_rows)));
     }
-    Addresses addresses{.sampled_tokens = scratch_.sampled_tokens};
+    const size_t expert_inputs =
+        largest([](const Op& op) { return op.kind == OpKind::kRoute ? op.route.input_pitch : 0; });
+    Addresses addresses{
+        .sampled_tokens = scratch_.sampled_tokens,
+        .expert_inputs = place_bytes(config_.max_rows * expert_inputs * size_of(config_.dtype))};
     for (const int buffer : buffers.buffer_of)
       addresses.values.push_back(buffer < 0 ? nullptr : memory[buffer]);
     void* splits = place_bytes(largest(
