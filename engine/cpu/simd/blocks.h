@@ -11,9 +11,6 @@
 namespace warpfuse::cpu {
 namespace {
 
-constexpr int kSmallestBlock = 16;
-constexpr int kMaxRunBlocks = kSpan / kSmallestBlock;
-
 // E2M1 codes are replaced by twice their level, plus this.
 constexpr int kE2m1Zero = 12;
 constexpr uint8_t kE2m1Codes[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
@@ -25,13 +22,11 @@ constexpr int zero_of(QuantType type) {
   return has_minimums(type) ? 0 : 1 << (bits_of(type) - 1);
 }
 
-// A run of a panel, as it lies in memory. Each function gives a vector's outputs from `output` on.
+// A run of a panel. Each function gives a vector's outputs from `output` on.
 template <QuantType kType>
-class PackedRun {
+class BlockRun {
  public:
-  static constexpr QuantType type = kType;
-
-  PackedRun(const PackedMatrix& panel, int column)
+  BlockRun(const PackedMatrix& panel, int column)
       : scales_(panel.scales_at<kType, uint8_t>(column)),
         blocks_(panel.block_at<kType, uint8_t>(column)) {}
 
@@ -108,75 +103,19 @@ class PackedRun {
   const uint8_t* blocks_;
 };
 
-// A copy of a run in one form for all types, so that its readers are compiled only once.
-class UnpackedRun {
- public:
-  QuantType type;
+constexpr bool has_blocks(QuantType type) { return traits_of(type).scales != ScaleKind::kGroup; }
 
-  UnpackedRun(const PackedMatrix& panel, int column);
-
-  Floats scale(int output) const { return scales_[output / kLanes]; }
-  Floats subscale(int block, int output) const { return subscales_[block][output / kLanes]; }
-  Floats scale_of_minimums(int output) const { return scales_of_minimums_[output / kLanes]; }
-  Floats minimum(int block, int output) const { return minimums_[block][output / kLanes]; }
-
-  template <class Visitor>
-  [[gnu::always_inline]] void for_each_pair(int block, const Visitor& visit) const {
-    const int columns = block_columns(type);
-    const auto* pair = &pairs_[block * columns / 2];
-    for (int column = 0; column < columns; column += 2, ++pair) {
-      visit(column, [&](unsigned output) { return (*pair)[output / kLanes]; });
-    }
-  }
-
- private:
-  static constexpr int kVectors = kPanelRows / kLanes;
-
-  template <QuantType kType>
-  void copy(PackedRun<kType> run, int blocks);
-
-  Ints pairs_[kSpan / 2][kVectors];
-  Floats scales_[kVectors], scales_of_minimums_[kVectors];
-  Floats subscales_[kMaxRunBlocks][kVectors], minimums_[kMaxRunBlocks][kVectors];
-};
-
-template <QuantType kType>
-constexpr bool kHasBlocks = traits_of(kType).scales != ScaleKind::kGroup;
+// Calls visit.operator()<kType>() for a type that has_blocks().
+template <class Visitor>
+inline void with_block_type(QuantType type, const Visitor& visit) {
+  with_quant_type(type, [&]<QuantType kType>() {
+    if constexpr (has_blocks(kType)) visit.template operator()<kType>();
+  });
+}
 
 // Of the run that starts at `column`.
 inline int run_columns(const PackedMatrix& matrix, int column) {
   return std::min(run_length(matrix.format), matrix.columns - column);
-}
-
-template <QuantType kType>
-void UnpackedRun::copy(const PackedRun<kType> run, int blocks) {
-  constexpr bool kMinimums = has_minimums(kType);
-  for (int vector = 0; vector < kVectors; ++vector) {
-    scales_[vector] = run.scale(vector * kLanes);
-    if (kMinimums) scales_of_minimums_[vector] = run.scale_of_minimums(vector * kLanes);
-  }
-  for (int block = 0; block < blocks; ++block) {
-    for (int vector = 0; vector < kVectors; ++vector) {
-      subscales_[block][vector] = run.subscale(block, vector * kLanes);
-      if (kMinimums) minimums_[block][vector] = run.minimum(block, vector * kLanes);
-    }
-    auto* pairs = &pairs_[block * block_columns(kType) / 2];
-    run.for_each_pair(block, [&](unsigned column, const auto& codes) {
-      for (int vector = 0; vector < kVectors; ++vector) {
-        pairs[column / 2][vector] = codes(vector * kLanes);
-      }
-    });
-  }
-}
-
-[[gnu::noinline]] UnpackedRun::UnpackedRun(const PackedMatrix& panel, int column)
-    : type(panel.format.type) {
-  with_quant_type(type, [&]<QuantType kType>() {
-    if constexpr (kHasBlocks<kType>) {
-      copy(PackedRun<kType>(panel, column),
-           ceil_div(run_columns(panel, column), block_columns(kType)));
-    }
-  });
 }
 
 }  // namespace

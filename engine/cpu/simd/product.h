@@ -14,7 +14,7 @@ namespace {
 template <class Visitor>
 inline void with_method(const Product& product, const Visitor& visit) {
   const PackedMatrix& matrix = product.matrix;
-  if (traits_of(matrix.format.type).scales != ScaleKind::kGroup) {
+  if (has_blocks(matrix.format.type)) {
     if (product.exact) return visit.template operator()<FloatMethod<DequantizedWeights>>();
     return visit.template operator()<BlockMethod>();
   }
@@ -26,7 +26,7 @@ inline void with_method(const Product& product, const Visitor& visit) {
       });
     } else if constexpr (kKind == CodeKind::kE4m3) {
       visit.template operator()<FloatMethod<Fp8Weights>>();
-    } else if constexpr (!kHasBlocks<kType>) {
+    } else if constexpr (!has_blocks(kType)) {
       if (product.quantizer.type == QuantType::kInt8) {
         if constexpr (!std::is_void_v<Quads>) {
           if (matrix.columns <= kMaxQuadColumns)
