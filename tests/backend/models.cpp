@@ -89,8 +89,10 @@ struct QuantizedModel {
   WeightRecipe weights;
 };
 
-Recipe stored(Recipe recipe, const std::vector<Coding>& codings, Coding head = {}) {
+Recipe stored(Recipe recipe, const std::vector<Coding>& codings, Coding head = {},
+              Coding embedding = {}) {
   recipe.codings = codings;
+  recipe.embedding_coding = embedding;
   recipe.head_coding = head;
   return recipe;
 }
@@ -116,6 +118,11 @@ std::map<std::string, QuantizedModel> make_quantized_models() {
   const Coding fp8{{kFp8, 64}};
   const Coding ordered{{kInt4, 32}, 1};
   const Coding reordered{{kInt4, 32}, 2};
+  const Recipe hidden288 = llama_like(sized(67, 288, 96, {2, 1, 32}, 1));
+  const Recipe tied288 = qwen3_like(hidden288.sizes);
+  const Coding q4_k{{kQ4K, 256}};
+  const Coding q5_k{{kQ5K, 256}};
+  const Coding q6_k{{kQ6K, 256}};
   return {
       // Quantised at load.
       {"int4g32_oddwidths", {odd, {kInt4, 32}}},
@@ -144,6 +151,15 @@ std::map<std::string, QuantizedModel> make_quantized_models() {
       {"ordered_qwen3", {stored(qwen3, {{{kInt8, 256}, 1}})}},
       {"storedint4g64_deltaodd", {stored(delta_odd, {int4})}},  // b and a too
       {"ordered_gemma4e2b", {stored(e2b, {ordered})}},
+
+      // As in GGUF files, with stored embeddings. The last has Q4_1, Q5_1, Q2_K, Q4_0 and Q8_0.
+      {"storedq4k_tied288",
+       {stored(tied288, {q4_k, q4_k, q6_k, q4_k, q4_k, q4_k, q6_k}, {}, q6_k)}},
+      {"storedq5k_hidden288",
+       {stored(hidden288, {q5_k, q5_k, q5_k, q6_k, q4_k, q5_k, q5_k}, q6_k, q4_k)}},
+      {"storedrare_hidden288",
+       {stored(hidden288, {{{kQ4K, 32}}, {{kQ5K, 32}}, {{kQ2K, 256}}, {{kMxfp4, 32}}},
+               {{kInt8, 32}}, {{kInt4, 32}})}},
 
       // A line for each layer. The first's Linears with several parts are split, and the second has
       // an unquantised one.
@@ -218,9 +234,12 @@ std::map<std::string, QuantizedModel> make_quantized_mixtures() {
       {"int8g128_hidden2880moe", {named("hidden2880moe"), {kInt8, 128}}},
       {"fp8g128_qwen3moe", {named("qwen3moe"), {kFp8, 128}}},
 
-      // Stored codes, which are kept. Only the experts have any in the first two.
+      // Stored codes, which are kept. Only the experts have any in the first four.
       {"storedint4g64_gptoss", {named("gptoss", {int4})}},
       {"mixed_qwen35moe", {named("qwen35moe", {int4, int4, int8})}},
+      {"storedmxfp4_gptoss", {named("gptoss", {{{kMxfp4, 32}}})}},
+      {"storedq4k_width704moe",
+       {named("width704moe", {{{kQ4K, 256}}, {{kQ4K, 256}}, {{kQ6K, 256}}})}},
       {"storedfp8g128_mixtral", {stored(named("mixtral", {{{kFp8, 128}}}), {{{kFp8, 128}}})}},
       // The shared expert's gate and up differ, and its down has an order of its own.
       {"mixed_oddmoe",

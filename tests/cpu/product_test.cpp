@@ -166,6 +166,23 @@ TEST_P(Products, OfCodesWithInputsIn16Bits) {
   }
 }
 
+// A GGUF file has such groups wherever weights were pruned.
+TEST_P(Products, OfGroupsWithAScaleOfZero) {
+  for (const WeightFormat format : kFormats) {
+    const OwnedMatrix packed = coded(format);
+    for (int column = 0; column < packed.matrix.columns; column += format.group_size) {
+      with_quant_type(format.type, [&]<QuantType kType>() {
+        std::memset(packed.matrix.scales_at<kType>(column), 0, group_scale_bytes(kType));
+      });
+    }
+    for (const bool exact : {false, true}) {
+      const Values y = multiply(kernels(), {.matrix = packed.matrix, .exact = exact},
+                                std::span(x_).first(packed.matrix.columns));
+      EXPECT_THAT(Values(y.begin(), y.begin() + kPanelRows), testing::Each(0));
+    }
+  }
+}
+
 // Inputs are whole multiples of the scale, so that both sides give them the same levels.
 TEST_P(Products, OfInt8PromptsWithOutliersInSomeRows) {
   constexpr float kScale = 0x1p-7F;

@@ -270,6 +270,22 @@ TEST(Recipe, TheTablesOfLayerInputsBecomeInt8WithoutTheScalesOfATiedHead) {
   EXPECT_FALSE(plan.embed().encoding.column_scales.empty());
 }
 
+TEST(Recipe, AStoredEmbeddingIsKeptAndSharedWithATiedHead) {
+  const ModelSpec spec =
+      random_model({.sizes = kSize, .tied = true, .embedding_coding = {{kQ6K, 256}}});
+  for (const WeightRecipe weights : {WeightRecipe{}, {kInt4}, {kNone}}) {
+    const Plan plan = plan_for(spec, weights);
+    EXPECT_TRUE(plan.head().tied);
+    EXPECT_EQ(text_of(plan.embed().encoding), weights.type == kNone ? "float" : "q6_k/256");
+    EXPECT_EQ(text_of(plan.head().encoding), text_of(plan.embed().encoding));
+  }
+  const Coding same{{kQ6K, 256}};
+  EXPECT_FALSE(
+      make_plan(random_model({.sizes = kSize, .head_coding = same, .embedding_coding = same}))
+          .head()
+          .tied);
+}
+
 // The Linears are Q, K and V, the output, the router, the shared expert's first, the experts'
 // first, the shared expert's second and the experts' second.
 ModelSpec with_experts(const std::vector<Coding>& experts, const std::vector<Coding>& others = {}) {
@@ -357,6 +373,46 @@ TEST(Recipe, BitsPerWeightCountScalesOfShortGroupsToo) {
   // Only the output projection, with 96 × 64 of the 96 × 672 weights, is in floating point.
   const ModelSpec spec = stored({kPlain, kPlain, kPlain, {}, kPlain, kPlain, kPlain});
   EXPECT_DOUBLE_EQ(bits_per_layer_weight(plan_for(spec, {}), 32), (64 * 32 + 608 * 5) / 672.0);
+}
+
+// It holds INT8, and MXFP4 for experts.
+class NarrowDevice final : public Device {
+ public:
+  bool holds(WeightFormat format, bool of_experts) const override {
+    return format.type == kInt8 || (format.type == kMxfp4 && of_experts);
+  }
+
+  std::string name() const override { return "narrow"; }
+  std::string description() const override { return name(); }
+  size_t free_bytes() const override { return 0; }
+  bool asynchronous() const override { return false; }
+  double measure_bandwidth() const override { return 0; }
+  MemoryUse memory_for(const Plan&, const BackendConfig&) const override { return {}; }
+  std::unique_ptr<Backend> load(const Plan&, const BackendConfig&) const override { return {}; }
+};
+
+TEST(Recipe, DequantisesWhatTheDeviceDoesNotHold) {
+  const NarrowDevice device;
+  const Coding q4_k{{kQ4K, 256}};
+  const Coding mxfp4{{kMxfp4, 32}};
+  const ModelSpec spec = random_model({.sizes = kSize,
+                                       .codings = {q4_k, q4_k, mxfp4, kWide, q4_k, q4_k, q4_k},
+                                       .head_coding = q4_k,
+                                       .embedding_coding = q4_k});
+  const Plan plan = plan_for(spec, {.device = &device});
+  EXPECT_EQ(layers_of(plan), "float int8/256 float float");
+  EXPECT_EQ(name_of_weights(plan, DType::kF16), "int8");
+  EXPECT_EQ(text_of(plan.embed().encoding), "float");
+  EXPECT_EQ(text_of(plan.head().encoding), "float");
+  EXPECT_EQ(text_of(plan_for(spec, {.type = kInt8, .device = &device}).head().encoding), "int8/64");
+  EXPECT_EQ(layers_of(plan_for(with_experts({mxfp4}, {mxfp4}), {.device = &device})),
+            "float float float float mxfp4/32 float mxfp4/32");
+}
+
+TEST(Recipe, CountsScalesOfEveryKindAmongAWeightsBits) {
+  EXPECT_EQ(bits_per_weight({kMxfp4, 32}, 512, 16), 4.25);
+  EXPECT_EQ(bits_per_weight({kQ4K, 256}, 512, 16), 4.625);
+  EXPECT_EQ(bits_per_weight({kQ6K, 256}, 512, 16), 6.625);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <vector>
 
+#include "quant/coded_rows.h"
 #include "quant/matrix.h"
 #include "support/random_codes.h"
 
@@ -114,6 +115,45 @@ TEST(Matrix, SlicesOfSlicesOfCodesAreTheSameRows) {
   EXPECT_EQ(floats_of(slice), std::vector(all.begin() + 5 * 70, all.begin() + 7 * 70));
   EXPECT_EQ(slice.format(), whole.format());
   EXPECT_FALSE(slice.floats());
+}
+
+TEST(Matrix, GatheredRowsAndSlicedColumnsKeepTheirSubscales) {
+  const Matrix whole = test::random_codes({9, 288, {QuantType::kQ4K, 256}}, 1);
+  const std::vector<float> all = floats_of(whole);
+  const std::vector<int32_t> rows = {7, 2, 3, 0};
+  const Matrix gathered = whole.gather_rows(rows);
+  EXPECT_EQ(gathered.format(), whole.format());
+  const std::vector<float> some = floats_of(gathered.slice_rows(1, 3).slice_columns(250, 20));
+  ASSERT_EQ(some.size(), 60);
+  for (int index = 0; index < 60; ++index) {
+    EXPECT_EQ(some[index], all[rows[1 + index / 20] * 288 + 250 + index % 20]);
+  }
+}
+
+// Of a row of 32 columns, whose codes count up from `first_code` and start again after 16.
+std::vector<float> weights_of(QuantType type, int first_code, GroupScale scale,
+                              std::vector<uint8_t> subscales = {}) {
+  std::vector<uint8_t> codes(32);
+  for (int column = 0; column < 32; ++column) codes[column] = first_code + column % 16;
+  std::vector<float> weights(32);
+  dequantize({type, 32}, {codes.data(), &scale, subscales.data()}, 32, weights.data());
+  return weights;
+}
+
+TEST(Dequantize, FollowsTheDefinitionOfEachKindOfScale) {
+  constexpr float kLevels[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  const GroupScale halves = GroupScale::of_halves(float_to_f16(0.5), float_to_f16(-3));
+  const auto q5_k = weights_of(QuantType::kQ5K, 16, halves, {63, 5});
+  const auto q6_k = weights_of(QuantType::kQ6K, 24, GroupScale::of(-0.25, 32), {0x80, 127});
+  for (int column = 0; column < 32; ++column) {
+    const int step = column % 16;
+    for (const int exponent : {0, 1, 127, 250}) {
+      EXPECT_EQ(weights_of(QuantType::kMxfp4, 0, GroupScale::of_e8m0(exponent))[column],
+                std::ldexp(kLevels[step], exponent - 127));
+    }
+    EXPECT_EQ(q5_k[column], 0.5 * 63 * (16 + step) + 3 * 5);
+    EXPECT_EQ(q6_k[column], -0.25 * (column < 16 ? -128 : 127) * (24 + step - 32));
+  }
 }
 
 TEST(Matrix, WideningUndoesTheInputOrder) {

@@ -319,7 +319,10 @@ class Builder {
                    .embedding_scale = recipe_.embedding_scale,
                    .logit_cap = recipe_.logit_cap};
     const double deviation = recipe_.tied ? 1 / std::sqrt(size.hidden_size) : 1;
-    spec.token_embedding = random(size.vocab_size, size.hidden_size, deviation);
+    spec.token_embedding = recipe_.embedding_coding.format.quantized()
+                               ? matrix(size.vocab_size, size.hidden_size, recipe_.embedding_coding,
+                                        /*transposed=*/false)
+                               : random(size.vocab_size, size.hidden_size, deviation);
     if (recipe_.mixture.experts > 0) mark_classes(spec.token_embedding.floats());
     if (recipe_.ropes == 0) {
       spec.position_embedding = random(size.max_positions, size.hidden_size, deviation);

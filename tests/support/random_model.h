@@ -78,7 +78,8 @@ struct Recipe {
   std::vector<Coding> codings;
   // If any, the layers take these in turn, in place of `sizes`, and each has a RoPE of its own.
   std::vector<LayerSizes> layer_sizes;
-  Coding head_coding;  // unless it is tied
+  Coding head_coding;       // unless it is tied
+  Coding embedding_coding;  // not with experts
   uint64_t seed = 1;
 
   std::vector<Rotary> rotaries;  // that the RoPEs take in turn
