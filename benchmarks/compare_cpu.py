@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import warpfuse
 from benchmarking import copies, pytorch, runners
+from benchmarking.cold_start import time_cold_start
 from benchmarking.worker import PROMPT_TOKENS, STEPS, Worker, make_prompts, new_process
 from warpfuse import _native
 
@@ -28,6 +29,8 @@ MATCHES: dict[str, tuple[dict[str, Any], str]] = {
     "int4": ({"precision": "int4"}, "llama.cpp Q4_0"),
     "prefill int8": ({"prefill": "int8"}, "CTranslate2 INT8"),
 }
+
+COLD_PROMPT_TOKENS = 32  # so that a cold start is mostly the load
 
 
 class Timing(NamedTuple):
@@ -73,8 +76,9 @@ def race(makers: dict[str, Callable[[], runners.Runner]], rounds: int) -> dict[s
     return {name: runs[1:] for name, runs in timings.items()}  # the first warms up
 
 
-def report(timings: dict[str, list[Timing]], matches: list[str]) -> None:
-    truth = timings["transformers FP32"][0].tokens
+def report(timings: dict[str, list[Timing]], peers: dict[str, str]) -> None:
+    """The tokens of the last contender count as the truth."""
+    truth = [*timings.values()][-1][0].tokens
     print(f"{'':24}{'prompt tokens/s':>16}{'decode tokens/s':>17}{'peak MB':>9}  same tokens")
     for name, runs in timings.items():
         same = sum(a == b for a, b in zip(runs[0].tokens, truth, strict=True))
@@ -99,14 +103,38 @@ def report(timings: dict[str, list[Timing]], matches: list[str]) -> None:
             if name.startswith(peer)
         )
 
-    for ours in matches:
-        _, peer = MATCHES[ours]
+    for ours, peer in peers.items():
         prompt, decode = lead(ours, peer, "prompt_rate"), lead(ours, peer, "decode_rate")
         print(f"{ours} against {peer}: prompt {prompt:.2f}x, decode {decode:.2f}x")
 
 
-def convert(model: Path, folder: Path, matches: list[str]) -> None:
-    peers = [MATCHES[name][1].split() for name in matches]
+def compare_on_file(file: Path, threads: int, rounds: int) -> None:
+    """Both engines run one GGUF file, warm and then each time in a new process."""
+    ours = partial(runners.Warpfuse, file, {"device": "cpu", "threads": threads})
+    llama = partial(runners.LlamaCpp, file, threads, flash_attention=False)
+    makers: dict[str, Callable[[], runners.Runner]] = {
+        "llama.cpp, flash": partial(llama, flash_attention=True),
+        "warpfuse GGUF": ours,
+        "llama.cpp": llama,
+    }
+    report(race(makers, rounds), {"GGUF": "llama.cpp"})
+
+    prompts = make_prompts(1, COLD_PROMPT_TOKENS)
+    starts = [
+        (time_cold_start("warpfuse", ours, prompts), time_cold_start("llama_cpp", llama, prompts))
+        for _ in range(rounds)
+    ]
+    for index, origin in enumerate(("process start", "the end of the import")):
+        our, their = ([start[index] for start in side] for side in zip(*starts, strict=True))
+        ratio = median(a / b for a, b in zip(our, their, strict=True))
+        print(
+            f"first token from {origin}: {median(our):.2f} s against {median(their):.2f} s,"
+            f" {ratio:.2f} times as long"
+        )
+
+
+def convert(model: Path, folder: Path, names: list[str]) -> None:
+    peers = [name.split() for name in names]
     types = [kind for engine, kind in peers if engine == "llama.cpp"]
     with new_process() as converter:
         if types and (
@@ -130,9 +158,13 @@ def find_model(arguments: argparse.Namespace, folder: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("model", nargs="?", help="a hub id or a folder, of GPT-2, Llama or Qwen3.5")
+    source.add_argument(
+        "model", nargs="?", help="a GGUF file, or a hub id or a folder of GPT-2, Llama or Qwen3.5"
+    )
     source.add_argument("--shape", help="random weights of such a shape of `warpfuse bench`")
-    parser.add_argument("--only", nargs="+", choices=MATCHES, help="of our settings")
+    settings = parser.add_mutually_exclusive_group()
+    settings.add_argument("--only", nargs="+", choices=MATCHES, help="of our settings")
+    settings.add_argument("--gguf", metavar="TYPE", help="run both on one file, such as Q4_K_M")
     parser.add_argument("--threads", type=int, default=_native.usable_cores())
     parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
@@ -142,12 +174,19 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         model = find_model(arguments, folder)
+        if arguments.gguf and not model.is_file():
+            convert(model, folder, [f"llama.cpp {arguments.gguf}"])
+            model = folder / f"{arguments.gguf}.gguf"
+        if model.is_file():
+            compare_on_file(model, arguments.threads, arguments.rounds)
+            return
         matches = arguments.only or list(MATCHES)
         if not arguments.only and copies.family_of(model).startswith("qwen3_5"):
             matches.remove("prefill int8")  # CTranslate2 has no gated delta rule
-        convert(model, folder, matches)
+        peers = {name: MATCHES[name][1] for name in matches}
+        convert(model, folder, [*peers.values()])
         makers = contenders(model, folder, arguments.threads, matches)
-        report(race(makers, arguments.rounds), matches)
+        report(race(makers, arguments.rounds), peers)
 
 
 if __name__ == "__main__":
