@@ -37,6 +37,7 @@ warpfuse_layer(checkpoint
     quantized/grouped_codes.cpp
     quantized/input_order.cpp
     quantized/mxfp4.cpp
+    quantized/nvfp4.cpp
     quantized/quantized_tensors.cpp
     quantized/row_major.cpp
     quantized/scales.cpp

@@ -24,6 +24,8 @@ Line line_of(ScaleKind kind, GroupScale group, const uint8_t* subscales) {
     case ScaleKind::kAffine:
       return {0, f16_to_float(group.word & 0xffffU) * static_cast<float>(subscales[0]),
               f16_to_float(group.word >> 16) * static_cast<float>(subscales[1])};
+    case ScaleKind::kE4m3:
+      return {0, bits_as<float>(group.word) * e4m3_to_float(subscales[0])};
   }
   __builtin_unreachable();
 }

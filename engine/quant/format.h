@@ -13,7 +13,18 @@
 
 namespace warpfuse {
 
-enum class QuantType : uint8_t { kNone, kInt8, kFp8, kInt4, kMxfp4, kQ2K, kQ4K, kQ5K, kQ6K };
+enum class QuantType : uint8_t {
+  kNone,
+  kInt8,
+  kFp8,
+  kInt4,
+  kMxfp4,
+  kQ2K,
+  kQ4K,
+  kQ5K,
+  kQ6K,
+  kNvfp4
+};
 
 // What weights can be quantised to. The other types only hold what a checkpoint stores.
 inline constexpr QuantType kQuantTypes[] = {QuantType::kInt8, QuantType::kFp8, QuantType::kInt4};
@@ -33,6 +44,7 @@ enum class ScaleKind : uint8_t {
   // The rest have subscales, which are bytes.
   kSigned,  // weight = level × the group's scale × a signed byte. The zero is the middle code
   kAffine,  // weight = code × d × a byte - dmin × the next byte; see GroupScale::of_halves()
+  kE4m3,    // weight = level × the group's whole word as FP32 × a byte read as E4M3
 };
 
 // All that packing, unpacking and the quantisers know of a type. Both back ends derive its block
@@ -81,6 +93,8 @@ WARPFUSE_HOST_DEVICE constexpr QuantTraits traits_of(QuantType type) {
       return {"q5_k", CodeKind::kInteger, 5, 1, kSmallestGroup, ScaleKind::kAffine, 32};
     case QuantType::kQ6K:
       return {"q6_k", CodeKind::kInteger, 6, 1, kSmallestGroup, ScaleKind::kSigned, 16};
+    case QuantType::kNvfp4:
+      return {"nvfp4", CodeKind::kE2m1, 4, 1, kSmallestGroup, ScaleKind::kE4m3, 16};
   }
   __builtin_unreachable();
 }
@@ -108,6 +122,8 @@ WARPFUSE_HOST_DEVICE decltype(auto) with_quant_type(QuantType type, Visitor visi
       return visit.template operator()<QuantType::kQ5K>();
     case QuantType::kQ6K:
       return visit.template operator()<QuantType::kQ6K>();
+    case QuantType::kNvfp4:
+      return visit.template operator()<QuantType::kNvfp4>();
   }
   __builtin_unreachable();
 }

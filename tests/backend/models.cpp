@@ -120,6 +120,7 @@ std::map<std::string, QuantizedModel> make_quantized_models() {
   const Coding reordered{{kInt4, 32}, 2};
   const Recipe hidden288 = llama_like(sized(67, 288, 96, {2, 1, 32}, 1));
   const Recipe tied288 = qwen3_like(hidden288.sizes);
+  const Coding nvfp4{{kNvfp4, 512}};
   const Coding q4_k{{kQ4K, 256}};
   const Coding q5_k{{kQ5K, 256}};
   const Coding q6_k{{kQ6K, 256}};
@@ -151,6 +152,9 @@ std::map<std::string, QuantizedModel> make_quantized_models() {
       {"ordered_qwen3", {stored(qwen3, {{{kInt8, 256}, 1}})}},
       {"storedint4g64_deltaodd", {stored(delta_odd, {int4})}},  // b and a too
       {"ordered_gemma4e2b", {stored(e2b, {ordered})}},
+
+      {"storednvfp4_hidden288",
+       {stored(hidden288, {fp8, nvfp4, nvfp4, fp8, nvfp4, nvfp4, nvfp4}, nvfp4)}},
 
       // As in GGUF files, with stored embeddings. The last has Q4_1, Q5_1, Q2_K, Q4_0 and Q8_0.
       {"storedq4k_tied288",
@@ -234,9 +238,10 @@ std::map<std::string, QuantizedModel> make_quantized_mixtures() {
       {"int8g128_hidden2880moe", {named("hidden2880moe"), {kInt8, 128}}},
       {"fp8g128_qwen3moe", {named("qwen3moe"), {kFp8, 128}}},
 
-      // Stored codes, which are kept. Only the experts have any in the first four.
+      // Stored codes, which are kept. Only the experts have any in the first five.
       {"storedint4g64_gptoss", {named("gptoss", {int4})}},
       {"mixed_qwen35moe", {named("qwen35moe", {int4, int4, int8})}},
+      {"storednvfp4_qwen35moe", {named("qwen35moe", {{{kNvfp4, 512}}})}},
       {"storedmxfp4_gptoss", {named("gptoss", {{{kMxfp4, 32}}})}},
       {"storedq4k_width704moe",
        {named("width704moe", {{{kQ4K, 256}}, {{kQ4K, 256}}, {{kQ6K, 256}}})}},

@@ -157,14 +157,20 @@ TEST_F(Folder, AnAdapterIsNotPassedOffAsItsBaseModel) {
   }
 }
 
-TEST_F(Folder, QuantisationThatOnlyModelOptsFileDeclaresIsRefusedBeforeTheWeights) {
+TEST_F(Folder, ModelOptsFileIsCheckedBeforeTheWeights) {
   const auto config_error = [&](std::string_view algorithm) {
     write("hf_quant_config.json", concat(R"({"quantization": {"quant_algo": )", algorithm, "}}"));
     return error_of([&] { check_config(folder_ / "config.json"); });
   };
   EXPECT_EQ(config_error("null"), "no error");
-  const std::string refusal = R"(hf_quant_config.json: "quantization.quant_algo" is "NVFP4")";
-  EXPECT_THAT(config_error(R"("NVFP4")"), HasSubstr(refusal));
+  const std::string refusal = R"(hf_quant_config.json: "quantization.quant_algo" is "NVFP4_AWQ")";
+  EXPECT_EQ(config_error(R"("NVFP4")"), "no error");
+  EXPECT_THAT(config_error(R"("NVFP4", "group_size": 32)"), HasSubstr(R"(group_size" is 32)"));
+  EXPECT_THAT(config_error(R"("MIXED_PRECISION")"), HasSubstr("quantized_layers"));
+  EXPECT_THAT(
+      config_error(R"("MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "MXFP8"}})"),
+      HasSubstr(R"(quant_algo" is "MXFP8")"));
+  EXPECT_THAT(config_error(R"("NVFP4_AWQ")"), HasSubstr(refusal));
   EXPECT_THAT(open_error(), HasSubstr(refusal));
 }
 

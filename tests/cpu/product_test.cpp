@@ -47,7 +47,7 @@ constexpr WeightFormat kFormats[] = {
     {QuantType::kInt8, 32}, {QuantType::kInt8, 512}, {QuantType::kFp8, 64},
     {QuantType::kInt4, 32}, {QuantType::kInt4, 128}, {QuantType::kMxfp4, 32},
     {QuantType::kQ2K, 256}, {QuantType::kQ4K, 32},   {QuantType::kQ4K, 256},
-    {QuantType::kQ5K, 256}, {QuantType::kQ6K, 256}};
+    {QuantType::kQ5K, 256}, {QuantType::kQ6K, 256},  {QuantType::kNvfp4, 512}};
 constexpr WeightFormat kPerChannel{QuantType::kInt8, kLargestGroup, true};
 
 // The most columns up to `limit` that a row can have.

@@ -35,6 +35,11 @@ class ModuleWriter {
         choices_(choices) {
     add(layout_.codes, layout_.code_type,
         layout_.code_shape(rows, columns, scheme.codes_per_word()), harmless_bytes(61));
+    if (scheme.type == QuantType::kNvfp4) {
+      add(layout_.scales, "F8_E4M3", scale_shape(), harmless_bytes(13));
+      for (const char* name : {"weight_scale_2", "weight_global_scale"}) add(name, "F32", {}, "<");
+      return;
+    }
     add(layout_.scales, choices.one_of({"F16", "BF16", "F32", "F8_E8M0"}), scale_shape(),
         harmless_bytes(13));
     if (scheme.needs_zeros || choices.rarely()) add_zeros();
@@ -140,12 +145,14 @@ class PoisonedGaps {
 struct ReadRows {
   explicit ReadRows(const Matrix& matrix)
       : codes(matrix.rows() * matrix.columns()),
-        scales(matrix.rows() * matrix.format().groups(matrix.columns())) {
-    matrix.read_codes({codes.data(), scales.data()});
+        scales(matrix.rows() * matrix.format().groups(matrix.columns())),
+        subscales(matrix.rows() * matrix.format().subscales(matrix.columns())) {
+    matrix.read_codes({codes.data(), scales.data(), subscales.data()});
   }
 
   std::vector<uint8_t> codes;
   std::vector<GroupScale> scales;
+  std::vector<uint8_t> subscales;
 };
 
 void check_matrix(const Matrix& matrix, Choices& choices) {
@@ -221,6 +228,9 @@ std::vector<std::string> layouts_seeds() {
       R"({"quant_method":"fp8","fmt":"e4m3","weight_block_size":[8,64],)"
       R"("activation_scheme":"dynamic","weight_scale_semantics":null})",
       R"({"quant_method":"fp8","activation_scheme":"static"})",
+      R"({"quant_method":"modelopt","quant_algo":"MIXED_PRECISION","quantized_layers":{)"
+      R"("a":{"quant_algo":"FP8"},"b":{"quant_algo":"W4A16_NVFP4","group_size":16}}})",
+      compressed_tensors("nvfp4-pack-quantized", R"("weights":{"group_size":16})"),
       compressed_tensors("pack-quantized",
                          R"("weights":{"num_bits":4,"type":"int","strategy":"group",)"
                          R"("group_size":32,"symmetric":false,"actorder":"group"})"),

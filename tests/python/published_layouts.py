@@ -27,6 +27,7 @@ class Quantized:
     zeros: torch.Tensor | None  # like the scales; None in FP8
     groups: torch.Tensor  # [inputs]
     weight: torch.Tensor  # FP32
+    tensor_scale: torch.Tensor | None = None  # in NVFP4, of all the scales
 
 
 def quantize(weight, bits=4, group=64, block_rows=1, symmetric=False, fp8=False, scattered=False):
@@ -61,14 +62,28 @@ def quantize(weight, bits=4, group=64, block_rows=1, symmetric=False, fp8=False,
     return Quantized(bits, codes, scales, zeros, groups, (codes - offsets) * steps)
 
 
+def round_to_e2m1(blocks, steps):
+    """The nearest codes, and the weights that they stand for."""
+    levels = torch.tensor(E2M1_LEVELS)
+    nearest = torch.bucketize(blocks.abs() / steps, (levels[1:] + levels[:-1]) / 2)
+    codes = (nearest + 8 * (blocks < 0)).to(torch.uint8)
+    return codes.flatten(1), (levels[nearest] * blocks.sign() * steps).flatten(1)
+
+
+def quantize_nvfp4(weight):
+    blocks = weight.float().unflatten(1, (-1, 16))
+    tensor_scale = blocks.abs().max() / (6 * 448)
+    scales = (blocks.abs().amax(-1) / (6 * tensor_scale)).to(torch.float8_e4m3fn)
+    codes, values = round_to_e2m1(blocks, scales.float()[..., None] * tensor_scale)
+    groups = torch.arange(weight.shape[1]) // 16
+    return Quantized(4, codes, scales, None, groups, values, tensor_scale)
+
+
 def quantize_mxfp4(weight):
     """Rounds to the nearest level. The scales are bytes of E8M0."""
     blocks = weight.float().unflatten(1, (-1, 32))
     exponents = (blocks.abs().amax(-1, keepdim=True).log2().floor() - 2).clamp(min=-100)
-    levels = torch.tensor(E2M1_LEVELS)
-    nearest = torch.bucketize(blocks.abs() / 2**exponents, (levels[1:] + levels[:-1]) / 2)
-    codes = (nearest + 8 * (blocks < 0)).to(torch.uint8).flatten(1)
-    values = (levels[nearest] * blocks.sign() * 2**exponents).flatten(1)
+    codes, values = round_to_e2m1(blocks, 2**exponents)
     scales = (exponents[..., 0] + 127).to(torch.uint8)
     return Quantized(4, codes, scales, None, torch.arange(weight.shape[1]) // 32, values)
 
@@ -147,6 +162,24 @@ def mxfp4(matrix):
     return {"weight_blocks": blocks.unflatten(1, (-1, 16)), "weight_scales": matrix.scales}
 
 
+def modelopt(matrix):
+    if matrix.bits == 8:
+        return fp8_by_tensor(matrix)
+    return {
+        "weight": matrix.codes[:, ::2] | matrix.codes[:, 1::2] << 4,
+        "weight_scale": matrix.scales,
+        "weight_scale_2": matrix.tensor_scale,
+    }
+
+
+def packed_nvfp4(matrix):
+    return {
+        "weight_packed": modelopt(matrix)["weight"],
+        "weight_scale": matrix.scales,
+        "weight_global_scale": 1 / matrix.tensor_scale.reshape(1),
+    }
+
+
 def stacked_experts(experts, store):
     """The tensors of two stacks, whose names stand in place of "weight"."""
     tensors = {}
@@ -188,7 +221,7 @@ def save_quantized(
     model, folder, config, layout, settings_of, experts_as=separate_experts, renames=None
 ):
     """Quantises each linear layer, and each layer's experts, for whose name `settings_of` gives
-    arguments of `quantize`.
+    arguments of `quantize`, or another `quantizer`.
 
     Returns the model in FP32, with the weights that the codes stand for.
     """
@@ -200,8 +233,9 @@ def save_quantized(
     stored_type = model.dtype
 
     def store(weight, name):
-        quantizer = quantize_mxfp4 if layout is mxfp4 else quantize
-        matrix = quantizer(weight.to(stored_type), **settings_of(name))
+        settings = dict(settings_of(name))
+        quantizer = settings.pop("quantizer", quantize_mxfp4 if layout is mxfp4 else quantize)
+        matrix = quantizer(weight.to(stored_type), **settings)
         weight.copy_(matrix.weight)
         return layout(matrix)
 

@@ -257,7 +257,7 @@ def test_a_path_never_reaches_the_hub(hub, model):
 
 # Refusals before the weights
 
-FP4 = b'{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}'
+FP4 = b'{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4_AWQ"}}'
 
 
 @pytest.mark.parametrize(

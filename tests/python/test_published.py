@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import pytest
+import torch
+from safetensors.torch import load, save_file
 
 import published_layouts as layouts
 from published_layouts import WHOLE
@@ -20,7 +22,7 @@ from tiny_models import (
     rms_error,
     widen_routing_margins,
 )
-from warpfuse import InferenceEngine
+from warpfuse import InferenceEngine, ModelError
 
 PATHS = ("prefill", "decode")
 FP32_TOLERANCE = 2e-4  # as for unquantised models
@@ -82,6 +84,14 @@ LONG_ROWS = {"intermediate_size": 1088}  # which repeat a scale that serves a wh
 ODD_GPT2 = {"n_embd": 108, "n_head": 3, "n_inner": 203}  # splits c_attn inside words
 ODD_PHI3 = {"head_dim": 18, "intermediate_size": 204}  # likewise, and inside blocks
 KEPT = ["lm_head", *(f"model.language_model.layers.0.linear_attn.in_proj_{x}" for x in "ab")]
+NVFP4 = {"quantizer": layouts.quantize_nvfp4}
+MIXED_PRECISION = {
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {
+        "model.layers.0.self_attn.q_proj": {"quant_algo": "FP8"},
+        "lm_head": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+    },
+}
 ONLY_EXPERTS = {"experts": {}, "": None}
 MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 GRANITE_NAMES = {
@@ -322,6 +332,33 @@ CASES = {
         stored="bf16",
         renames={"experts": "experts.experts"},  # as llm-compressor has them
     ),
+    "nvfp4-modelopt-mixed-with-fp8": Case(
+        {"quant_method": "modelopt"} | MIXED_PRECISION,
+        layouts.modelopt,
+        ("nvfp4", 512),
+        {"fp8": True, "group": WHOLE, "block_rows": WHOLE},
+        dict.fromkeys(["gate_proj", "up_proj", "down_proj", "lm_head"], NVFP4),
+        sizes={"intermediate_size": 528},
+    ),
+    "nvfp4-modelopt-experts": Case(
+        {"quant_algo": "NVFP4"},  # as early versions write it
+        layouts.modelopt,
+        ("nvfp4", 512),
+        exceptions=ONLY_EXPERTS | {"experts": NVFP4},
+        model_type="qwen3_moe",
+        sizes={"moe_intermediate_size": 48},
+        stored="bf16",
+    ),
+    "nvfp4-compressed-tensors-experts": Case(
+        compressed("nvfp4-pack-quantized", type="float", num_bits=4, group_size=16),
+        layouts.packed_nvfp4,
+        ("nvfp4", 512),
+        NVFP4,
+        {"lm_head": None, "mlp.gate": None},
+        model_type="qwen3_moe",
+        sizes={"moe_intermediate_size": 48},
+        stored="bf16",
+    ),
     "mxfp4-gpt-oss": Case(
         {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
         layouts.mxfp4,
@@ -406,6 +443,32 @@ def test_a_multimodal_models_settings_may_stand_beside_those_of_its_text_model(t
     (tmp_path / "config.json").write_text(json.dumps(config))
     with saved.engine("cpu") as engine:
         assert (engine.info.precision, engine.info.prefill) == ("fp8", "fp8")
+
+
+def test_modelopt_may_keep_its_settings_in_a_file_of_their_own(tmp_path):
+    saved = SavedModel(CASES["nvfp4-modelopt-mixed-with-fp8"], tmp_path)
+    edit_json(tmp_path / "config.json", drop=["quantization_config"])
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": MIXED_PRECISION}))
+    with saved.engine("cpu", dtype="fp32") as engine:
+        saved.check_fp32(engine)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "value", "message"),
+    [
+        ("weight_scale", torch.nan, "holds a NaN"),
+        ("weight_global_scale", 0, "holds 0, which cannot be a scale"),
+        ("weight_global_scale", torch.inf, "holds inf, which cannot be a scale"),
+    ],
+)
+def test_a_damaged_nvfp4_scale_is_refused_by_name(tensor, value, message, tmp_path):
+    CASES["nvfp4-compressed-tensors-experts"].save(tmp_path)
+    tensors = load((tmp_path / "model.safetensors").read_bytes())
+    name = f"model.layers.0.mlp.experts.1.up_proj.{tensor}"
+    tensors[name].view(-1)[-1] = value
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=f'{name}" {message}'):
+        InferenceEngine(tmp_path, device="cpu")
 
 
 def test_auto_gptq_may_keep_its_settings_in_a_file_of_their_own(tmp_path):

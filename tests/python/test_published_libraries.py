@@ -69,12 +69,15 @@ RECIPES = {
 
 def calibrate(module):
     """Sets the weight's scales from its ranges, as llm-compressor's simplest observer does."""
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     blocks, groups = module.weight_scale.shape if module.weight_scale.ndim == 2 else (1, 1)
     tiles = module.weight.unflatten(1, (groups, -1)).unflatten(0, (blocks, -1))
+    global_scale = getattr(module, "weight_global_scale", None)
+    if global_scale is not None:
+        global_scale.copy_(generate_gparam(tiles.min(), tiles.max()))
     scale, zero = calculate_qparams(
-        tiles.amin((1, 3)), tiles.amax((1, 3)), module.quantization_scheme.weights
+        tiles.amin((1, 3)), tiles.amax((1, 3)), module.quantization_scheme.weights, global_scale
     )
     module.weight_scale.copy_(scale.view_as(module.weight_scale))
     module.weight_zero_point.copy_(zero.view_as(module.weight_scale))
@@ -122,7 +125,7 @@ def check_logits(folder, weights):
     reference = plain_model(weights)
     tokens = random_tokens(24, reference.config.vocab_size)
     with InferenceEngine(folder, device="cpu", dtype="fp32", max_context=len(tokens)) as engine:
-        assert engine.info.precision in ("int4", "int8", "fp8")
+        assert engine.info.precision in ("int4", "int8", "fp8", "nvfp4")
         error = largest_error(engine.logits(tokens), reference_logits(reference, tokens))
     assert error <= FP32_TOLERANCE
 
@@ -130,6 +133,25 @@ def check_logits(folder, weights):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_compressed_tensors_files_load(recipe, tmp_path):
     check_logits(tmp_path, decompressed(tmp_path, RECIPES[recipe]).state_dict())
+
+
+def test_nvfp4_files_of_compressed_tensors_load(tmp_path):
+    """The library's own decompression would round the weights to BF16."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    model, _ = compress(tmp_path, preset("NVFP4"))
+    weights = model.state_dict()
+    for name, module in model.named_modules():
+        if hasattr(module, "weight_packed"):
+            shape = module.out_features, module.in_features
+            weights[f"{name}.weight"] = dequantize(
+                unpack_fp4_from_uint8(module.weight_packed, *shape, torch.float32),
+                module.weight_scale.float(),
+                args=module.quantization_scheme.weights,
+                global_scale=module.weight_global_scale,
+            )
+    check_logits(tmp_path, weights)
 
 
 def round_as_the_library_does(module, _, inputs):

@@ -66,11 +66,15 @@ class RandomCodes final : public StoredCodes {
     const auto count = static_cast<int>(codes.size());
     for (uint8_t& code : codes) code = below(1 << traits.bits);
     const size_t first = subscales_.size();
-    for (int index = 0; index < format.subscales(count); ++index) subscales_.push_back(below(256));
+    for (int index = 0; index < format.subscales(count); ++index) {
+      subscales_.push_back(traits.scales == ScaleKind::kE4m3 ? below(0x7f) + 0x80 * below(2)
+                                                             : below(256));
+    }
 
     const auto scale_of = [&](float scale) {
       if (traits.scales == ScaleKind::kPowerOfTwo)
         return GroupScale::of_e8m0(127 + std::lrint(std::log2(std::abs(scale))));
+      if (traits.scales == ScaleKind::kE4m3) return GroupScale{bits_as<uint32_t>(scale)};
       if (traits.scales == ScaleKind::kSigned) return GroupScale::of(scale, 1 << (traits.bits - 1));
       return GroupScale::of_halves(float_to_f16(scale),
                                    float_to_f16(scale * (1 << traits.bits) / 2));

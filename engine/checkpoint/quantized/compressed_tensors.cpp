@@ -22,7 +22,7 @@ bool read_is_packed(const Json& format) {
     return false;
   }
   format.reject("which is not supported; use a model that is pack-quantized, int-quantized, ",
-                "float-quantized or naive-quantized");
+                "float-quantized, naive-quantized or nvfp4-pack-quantized");
 }
 
 QuantType read_quant_type(const Json& weights, bool packed) {
@@ -66,18 +66,27 @@ bool is_dynamic(const Json& arguments) {
   return arguments["dynamic"].is_string() || arguments["dynamic"].value_or(false);
 }
 
-Scheme read_scheme(const Json& weights, const Json& format) {
+Scheme read_layout(const Json& weights, const Json& format) {
+  if (read_name(format, "") == "nvfp4-pack-quantized") return read_packed_nvfp4(weights);
   const bool packed = read_is_packed(format);
   const QuantType quant_type = read_quant_type(weights, packed);
   const Layout& unpacked = quant_type == QuantType::kFp8 ? kFp8Bytes : kSignedBytes;
   Scheme scheme{.layout = packed ? &kPackedIntegers : &unpacked,
                 .type = quant_type,
-                .group_setting = weights["group_size"],
-                .needs_zeros = !weights["symmetric"].value_or(true),
-                .needs_groups = scatters_groups(weights["actorder"])};
+                .group_setting = weights["group_size"]};
   read_strategy(weights, scheme);
-  if (scheme.needs_zeros && quant_type == QuantType::kFp8) {
-    weights["symmetric"].reject("which is not supported; use a model with symmetric FP8");
+  return scheme;
+}
+
+Scheme read_scheme(const Json& weights, const Json& format) {
+  Scheme scheme = read_layout(weights, format);
+  scheme.needs_zeros = !weights["symmetric"].value_or(true);
+  scheme.needs_groups = scatters_groups(weights["actorder"]);
+  if (scheme.needs_zeros && traits_of(scheme.type).kind != CodeKind::kInteger) {
+    weights["symmetric"].reject("which is not supported; use a model with symmetric FP8 or NVFP4");
+  }
+  if (scheme.needs_groups && scheme.layout->groups.empty()) {
+    weights["actorder"].reject("which is not supported in NVFP4; use a model without it");
   }
   if (is_dynamic(weights)) {
     weights["dynamic"].reject(

@@ -15,9 +15,9 @@ struct Method {
 };
 
 constexpr std::array kMethods = {
-    Method{"awq", read_awq},     Method{"compressed-tensors", read_compressed_tensors},
-    Method{"fp8", read_fp8},     Method{"gptq", read_gptq},
-    Method{"mxfp4", read_mxfp4},
+    Method{"awq", read_awq},           Method{"compressed-tensors", read_compressed_tensors},
+    Method{"fp8", read_fp8},           Method{"gptq", read_gptq},
+    Method{"modelopt", read_modelopt}, Method{"mxfp4", read_mxfp4},
 };
 
 // A config may repeat its settings for every layer.
@@ -50,7 +50,7 @@ std::vector<Scheme> find_schemes(const Json& config, const std::filesystem::path
   }
   // Early versions of compressed-tensors wrote the second key.
   if (const Json settings = setting(config, {"quantization_config", "compression_config"})) {
-    return read_method(settings, "");
+    return read_method(settings, settings["quant_algo"] ? "modelopt" : "");
   }
   if (const Json settings = config["text_config"]["quantization_config"]) {
     return read_method(settings, "");
@@ -58,13 +58,8 @@ std::vector<Scheme> find_schemes(const Json& config, const std::filesystem::path
   if (const auto auto_gptq = folder / "quantize_config.json"; is_present(auto_gptq)) {
     return read_method(Json::read(auto_gptq), "gptq");
   }
-  const Json model_opt = Json::read_optional(folder / "hf_quant_config.json");
-  for (const Json& algorithm : {model_opt["quantization"]["quant_algo"], model_opt["quant_algo"]}) {
-    if (algorithm) {
-      algorithm.reject("but ModelOpt's layout is not supported; use the unquantised model");
-    }
-  }
-  return {};
+  const Json modelopt = Json::read_optional(folder / "hf_quant_config.json");
+  return distinct_schemes(read_modelopt(modelopt), modelopt);
 }
 
 // Of two schemes that give a module as many scales.

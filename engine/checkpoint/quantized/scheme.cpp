@@ -16,6 +16,7 @@ bool Scheme::same_as(const Scheme& other) const {
 }
 
 WeightFormat Scheme::format(int columns) const {
+  if (group_size == traits_of(type).subgroup) return {type, kLargestGroup};
   const int smallest = traits_of(type).smallest_group;
   if (group_size % smallest == 0) return {type, std::gcd(group_size, kLargestGroup)};
   if (group_size >= columns) return {type, kLargestGroup};

@@ -60,7 +60,11 @@ std::vector<Scheme> read_awq(const Json& config);
 std::vector<Scheme> read_compressed_tensors(const Json& config);
 std::vector<Scheme> read_fp8(const Json& config);
 std::vector<Scheme> read_gptq(const Json& config);
+std::vector<Scheme> read_modelopt(const Json& config);
 std::vector<Scheme> read_mxfp4(const Json& config);
+
+// From the `weights` of a group of compressed-tensors.
+Scheme read_packed_nvfp4(const Json& weights);
 
 // The first of a setting's names that `config` has, or else its first name.
 Json setting(const Json& config, std::initializer_list<std::string_view> names);

@@ -36,6 +36,8 @@ class BlockRun {
       return Floats(load_ints(scales_ + output) << 23);
     } else if constexpr (kScales == ScaleKind::kAffine) {
       return load(reinterpret_cast<const Half*>(scales_) + output);
+    } else if constexpr (kScales == ScaleKind::kE4m3) {
+      return load(reinterpret_cast<const float*>(scales_) + output);
     } else {
       return Scales(reinterpret_cast<const GroupScale*>(scales_) + output).scale();
     }
@@ -47,6 +49,8 @@ class BlockRun {
       return splat(0.5F);
     } else if constexpr (kScales == ScaleKind::kAffine) {
       return to_floats(load_ints(bytes));
+    } else if constexpr (kScales == ScaleKind::kE4m3) {
+      return load(reinterpret_cast<const E4m3*>(bytes)) * 0.5F;
     } else {
       return to_floats(load_ints(reinterpret_cast<const int8_t*>(bytes)));
     }
