@@ -47,7 +47,7 @@ constexpr WeightFormat kFormats[] = {
     {QuantType::kInt8, 32}, {QuantType::kInt8, 512}, {QuantType::kFp8, 64},
     {QuantType::kInt4, 32}, {QuantType::kInt4, 128}, {QuantType::kMxfp4, 32},
     {QuantType::kQ2K, 256}, {QuantType::kQ4K, 32},   {QuantType::kQ4K, 256},
-    {QuantType::kQ5K, 256}, {QuantType::kQ6K, 256}};
+    {QuantType::kQ5K, 256}, {QuantType::kQ6K, 256},  {QuantType::kNvfp4, 512}};
 constexpr WeightFormat kPerChannel{QuantType::kInt8, kLargestGroup, true};
 
 // The most columns up to `limit` that a row can have.
@@ -163,6 +163,23 @@ TEST_P(Products, OfCodesWithInputsIn16Bits) {
   for (const WeightFormat format : kFormats) {
     SCOPED_TRACE(concat(warpfuse::name_of(format.type), ' ', format.group_size));
     expect_the_reference_in_every_tile({coded(format).matrix}, x_, 1.5e-4F);
+  }
+}
+
+// A GGUF file has such groups wherever weights were pruned.
+TEST_P(Products, OfGroupsWithAScaleOfZero) {
+  for (const WeightFormat format : kFormats) {
+    const OwnedMatrix packed = coded(format);
+    for (int column = 0; column < packed.matrix.columns; column += format.group_size) {
+      with_quant_type(format.type, [&]<QuantType kType>() {
+        std::memset(packed.matrix.scales_at<kType>(column), 0, group_scale_bytes(kType));
+      });
+    }
+    for (const bool exact : {false, true}) {
+      const Values y = multiply(kernels(), {.matrix = packed.matrix, .exact = exact},
+                                std::span(x_).first(packed.matrix.columns));
+      EXPECT_THAT(Values(y.begin(), y.begin() + kPanelRows), testing::Each(0));
+    }
   }
 }
 
