@@ -42,18 +42,26 @@ WARPFUSE_HOST_DEVICE constexpr bool is_stored_type(QuantType type) {
 static_assert(static_cast<int>(QuantType::kInt4) == 3 && std::size(kQuantTypes) == 3,
               "with_packed_type() lists them");
 
+template <unsigned kStored, class Visitor>
+struct StoredTypeVisitor {
+  Visitor& visit;
+
+  WARPFUSE_DISPATCH
+  template <QuantType kType>
+  WARPFUSE_HOST_DEVICE void operator()() const {
+    if constexpr (is_stored_type(kType) && is_among(kType, kStored))
+      return visit.template operator()<kType>();
+    __builtin_unreachable();
+  }
+};
+
 // As with_quant_type(), for a type that is among them.
 WARPFUSE_DISPATCH
 template <unsigned kStored = 0, class Visitor>
 WARPFUSE_HOST_DEVICE void with_packed_type(QuantType type, Visitor visit) {
   if constexpr (kStored != 0) {
-    if (is_stored_type(type)) {
-      return with_quant_type(type, [&]<QuantType kType>() __attribute__((always_inline)) {
-        if constexpr (is_stored_type(kType) && is_among(kType, kStored))
-          return visit.template operator()<kType>();
-        __builtin_unreachable();
-      });
-    }
+    if (is_stored_type(type))
+      return with_quant_type(type, StoredTypeVisitor<kStored, Visitor>{visit});
   }
   switch (type) {
     case QuantType::kNone:

@@ -34,7 +34,7 @@ WARPFUSE_HOST_DEVICE constexpr int most_head_chunks(unsigned features) {
 }
 
 WARPFUSE_HOST_DEVICE constexpr unsigned stored_types(unsigned features) {
-  return (features & kSubscales) != 0 ? kSubscaled : 0;
+  return (features & kSubscales) != 0 ? kSubscaled : 0U;
 }
 
 // What they need.

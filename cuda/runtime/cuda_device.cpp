@@ -8,6 +8,7 @@
 #include "cuda/runtime/backend.h"
 #include "cuda/runtime/probe.h"
 #include "cuda/runtime/resident_model.h"
+#include "cuda/runtime/weights.h"
 
 namespace warpfuse {
 namespace cuda {
@@ -94,7 +95,7 @@ class CudaDevice final : public Device {
   }
 
   bool holds(WeightFormat format, bool of_experts) const override {
-    return is_among(format.type, of_experts ? kTypesOfExperts : kSubscaled);
+    return cuda::holds(format, of_experts);
   }
 
   double measure_bandwidth() const override {

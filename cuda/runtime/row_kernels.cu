@@ -14,7 +14,8 @@ template <class T>
 __global__ void embed(const __grid_constant__ EmbedOp op, const Row* rows) {
   KernelBoundary handoff;
   for (int column = threadIdx.x * 4; column < op.pitch(); column += kRowThreads * 4) {
-    embed_quad<T, std::is_same_v<T, float> ? 0 : kSubscaled>(op, rows[blockIdx.x], column, handoff);
+    embed_quad<T, std::is_same_v<T, float> ? 0U : kSubscaled>(op, rows[blockIdx.x], column,
+                                                              handoff);
   }
 }
 

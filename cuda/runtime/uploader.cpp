@@ -18,31 +18,37 @@ Uploader::Uploader(DType dtype, cudaStream_t stream, std::function<void()> poll)
 
 Uploader::~Uploader() { cudaStreamSynchronize(stream_); }
 
-void Uploader::pack(const Matrix& part, const Encoding& encoding, RowOrder order,
-                    const PackedMatrix& matrix) {
-  const int columns = part.columns();
+void Uploader::pack(std::span<const Part> parts, const Encoding& encoding) {
+  const int columns = parts.front().rows.columns();
   if (columns > kMaxColumns) {
     fail<ModelError>("a matrix of ", columns,
                      " inputs is too wide for the GPU. Use the device \"cpu\"");
   }
-  const bool keeps_codes = encoding.keeps(part);
-  const bool quantizes = encoding.format.quantized() && !keeps_codes;
+  const auto is_kept = [&](const Part& part) { return encoding.keeps(part.rows); };
+  const bool quantizes = encoding.format.quantized() && !std::ranges::all_of(parts, is_kept);
   const ColumnWeights weights =
       quantizes ? send_column_weights(encoding, columns) : ColumnWeights{};
+  for (const Part& part : parts) pack(part, encoding, weights);
+}
+
+void Uploader::pack(const Part& part, const Encoding& encoding, ColumnWeights weights) {
+  const auto& [all_rows, order, matrix] = part;
+  const int columns = all_rows.columns();
+  const bool keeps_codes = encoding.keeps(all_rows);
 
   // Codes and their scales take less than two bytes a weight. Dequantised, they take four.
   const size_t element_bytes =
-      keeps_codes ? 2 : size_of(part.floats() ? part.floats().dtype : DType::kF32);
+      keeps_codes ? 2 : size_of(all_rows.floats() ? all_rows.floats().dtype : DType::kF32);
   const int rows_at_once = static_cast<int>(kBufferBytes / (round_up(columns, 4) * element_bytes));
-  for (int first = 0; first < part.rows(); first += rows_at_once) {
-    const Matrix rows = part.slice_rows(first, std::min(rows_at_once, part.rows() - first));
+  for (int first = 0; first < all_rows.rows(); first += rows_at_once) {
+    const Matrix rows = all_rows.slice_rows(first, std::min(rows_at_once, all_rows.rows() - first));
     const PackTarget target{first, order, matrix, folded_format(encoding.format)};
     if (keeps_codes) {
       pack_codes(send_codes(rows), rows.rows(), columns, target, stream_);
       continue;
     }
     const TensorView floats = rows.floats() ? send_tensor(rows.floats()) : send_dequantized(rows);
-    if (quantizes) {
+    if (encoding.format.quantized()) {
       quantize_and_pack(floats, weights, target, stream_);
     } else {
       pack_floats(floats, dtype_, target, stream_);

@@ -21,8 +21,14 @@ class Uploader {
   Uploader& operator=(const Uploader&) = delete;
   ~Uploader();
 
-  void pack(const Matrix& part, const Encoding& encoding, RowOrder order,
-            const PackedMatrix& matrix);
+  struct Part {
+    Matrix rows;
+    RowOrder order;
+    PackedMatrix matrix;
+  };
+
+  // The parts have the same columns.
+  void pack(std::span<const Part> parts, const Encoding& encoding);
   void copy(void* to, std::span<const std::byte> bytes);
 
  private:
@@ -34,6 +40,8 @@ class Uploader {
     PinnedMemory memory = allocate_pinned(kBufferBytes);
     Event sent = make_event();
   };
+
+  void pack(const Part& part, const Encoding& encoding, ColumnWeights weights);
 
   // Has `fill` write the next pinned buffer, and starts copying that to `to`.
   void send(void* to, size_t bytes, const std::function<void(std::byte*)>& fill);

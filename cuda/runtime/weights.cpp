@@ -53,7 +53,8 @@ EmbedOp WeightPlacer::embedding(const Embed& stage, int positions) {
   EmbedOp op{
       .tokens = empty_matrix(round_up(stage.tokens.rows(), kBlockColumns), width, encoding.format),
       .scale = stage.scale};
-  if (uploader_ != nullptr) uploader_->pack(stage.tokens, encoding, {}, op.tokens);
+  const Uploader::Part table[] = {{stage.tokens, {}, op.tokens}};
+  if (uploader_ != nullptr) uploader_->pack(table, encoding);
 
   const size_t pitch = op.pitch();
   if (encoding.format.quantized()) {
@@ -74,15 +75,21 @@ EmbedOp WeightPlacer::embedding(const Embed& stage, int positions) {
 PackedMatrix WeightPlacer::matrix(const Linear& stage, const Encoding& encoding,
                                   std::span<const RowOrder> orders) {
   WeightFormat held = encoding.format;
+  if (!holds(held, stage.experts.has_value()))
+    fail<std::logic_error>("the GPU has no kernel for ", name_of(held.type));
   if (stage.experts) held.group_size = std::min(held.group_size, kLargestExpertGroup);
   const PackedMatrix first =
       empty_matrix(padded_outputs(stage), stage.inputs(), held, stage.matrices());
-  for (int index = 0; index < stage.matrices() && uploader_ != nullptr; ++index) {
+  if (uploader_ == nullptr) return first;
+
+  std::vector<Uploader::Part> parts;
+  for (int index = 0; index < stage.matrices(); ++index) {
     PackedMatrix matrix = first;
     matrix.data = first.tile(index * first.tiles);
     for (size_t part = 0; part < orders.size(); ++part)
-      uploader_->pack(stage.parts_of(index)[part].weight, encoding, orders[part], matrix);
+      parts.push_back({stage.parts_of(index)[part].weight, orders[part], matrix});
   }
+  uploader_->pack(parts, encoding);
   return first;
 }
 

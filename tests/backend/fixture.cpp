@@ -224,11 +224,13 @@ const ModelSpec& ModelTest::model() {
   return models[name];
 }
 
-const Plan& ModelTest::plan() {
+const Plan& ModelTest::plan() const {
   static std::map<std::string, Plan> plans;
-  const std::string& name = GetParam().model;
-  if (!plans.contains(name)) plans[name] = plan_for(model(), weights_of(name));
-  return plans[name];
+  WeightRecipe weights = weights_of(GetParam().model);
+  weights.device = &device();
+  const std::string key = GetParam().device + GetParam().model;
+  if (!plans.contains(key)) plans[key] = plan_for(model(), weights);
+  return plans[key];
 }
 
 testing::AssertionResult identical(const Answers& actual, const Answers& expected) {

@@ -82,7 +82,7 @@ class ModelTest : public BackendTest {
   void SetUp() override;
 
   static const ModelSpec& model();
-  static const Plan& plan();
+  const Plan& plan() const;
   Driver load_model() const { return {device(), plan(), config()}; }
 
   // Runs a script here and on the reference, whose answers are kept for the other precisions.

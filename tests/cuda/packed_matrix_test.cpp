@@ -44,6 +44,38 @@ TEST(PackedMatrix, CodesAndScalesUseEveryBitOnce) {
   });
 }
 
+TEST(PackedMatrix, StoredTypesUseEveryBitOnce) {
+  using enum QuantType;
+  for (const auto& [type, bits_per_weight] :
+       {std::pair{kMxfp4, 4.25}, {kNvfp4, 5}, {kQ4K, 5}, {kQ5K, 6}, {kQ6K, 7}}) {
+    SCOPED_TRACE(name_of(type));
+    PackedMatrix matrix{nullptr, 2, 3, TileLayout::of({type, type == kMxfp4 ? 32 : 256}, 2)};
+    std::vector<uint8_t> bytes(matrix.tiles * matrix.tile_bytes());
+    ASSERT_EQ(8.0 * bytes.size() / (matrix.tiles * matrix.blocks * kBlockElements),
+              bits_per_weight);
+    matrix.data = bytes.data();
+    const auto claim = [&](const void* place, int shift, int bits) {
+      for (int bit = shift; bit < shift + bits; ++bit) {
+        uint8_t& claimed = bytes.at(static_cast<const uint8_t*>(place) - bytes.data() + bit / 8);
+        ASSERT_EQ(claimed >> bit % 8 & 1, 0);
+        claimed |= 1 << bit % 8;
+      }
+    };
+    for (int output = 0; output < matrix.tiles * kBlockRows; ++output) {
+      for (int input = 0; input < matrix.padded_inputs(); ++input) {
+        const CodePlace low = matrix.code_of(output, input);
+        const CodePlace high = matrix.high_bits_of(output, input);
+        claim(low.word, low.shift, 4);
+        claim(high.word, high.shift, bits_of(type) - 4);
+        if (input % matrix.layout.group_size() != 0) continue;
+        type == kMxfp4 ? claim(matrix.e8m0_of(output, input), 0, 8)
+                       : claim(matrix.scale_of(output, input), 0, 32);
+      }
+    }
+    EXPECT_THAT(bytes, testing::Each(0xff));
+  }
+}
+
 // The loader copies rounds as plain bytes, and a warp finds its block at one offset in each.
 TEST(PackedMatrix, EveryRoundHasTheSameAlignedLayout) {
   for_each_format([](WeightFormat /*format*/, TileLayout layout) {

@@ -36,6 +36,31 @@ TEST(Schedule, EachTileIsTakenOnce) {
   }
 }
 
+TEST(Schedule, OneRowMultipliesEachBlockOfEachChosenExpertOnce) {
+  constexpr int kTiles = 4;
+  for (const bool gated : {true, false}) {
+    for (int chosen = 1; chosen <= kMaxChosenExperts; ++chosen) {
+      for (const int blocks : {1, 8, 11, 12, 45, 224}) {
+        ExpertsOp op{.matrix = {nullptr, kTiles, blocks},
+                     .tiles = Divisor::of(kTiles),
+                     .chosen = Divisor::of(chosen),
+                     .gated = gated};
+        choose_chains(op);
+        std::vector<int> taken(chosen * kTiles * blocks);
+        for (int tile = 0; tile < output_tiles(op); ++tile) {
+          for (int index = 0; index < tile_rounds(op) * kWorkerWarps; ++index) {
+            const ExpertChain chain = ExpertChain::of(op, tile, index);
+            ASSERT_EQ(chain.first_block % kMostPieceBlocks, 0);
+            for (int block = 0; block < chain.blocks; ++block)
+              ++taken.at((chain.rank * kTiles + chain.tile) * blocks + chain.first_block + block);
+          }
+        }
+        EXPECT_THAT(taken, testing::Each(1)) << chosen << " experts of " << blocks << " blocks";
+      }
+    }
+  }
+}
+
 TEST(Schedule, EachHeadReadsEachVisiblePageOnceInItsFixedSplit) {
   std::mt19937 random(1);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
