@@ -38,6 +38,14 @@ def save_config(settings: dict[str, Any], folder: Path) -> dict[str, list[int]]:
     return shapes
 
 
+def spread_routing(tensors: dict[str, NDArray[Any]], noise: NDArray[Any]) -> None:
+    """Has each token choose its own experts, in the way that `warpfuse bench` does."""
+    embedding = tensors["model.embed_tokens.weight"]
+    tensors["model.embed_tokens.weight"] = (embedding * 1024).astype(embedding.dtype)
+    if "lm_head.weight" not in tensors:
+        tensors["model.norm.weight"] = (noise * (50 / 1024)).astype(noise.dtype)
+
+
 def save_weights(path: Path, shapes: dict[str, list[int]]) -> None:
     random = np.random.default_rng(0)
     largest = max(map(math.prod, shapes.values()))
@@ -49,7 +57,10 @@ def save_weights(path: Path, shapes: dict[str, list[int]]) -> None:
         pool = gains if len(shape) == 1 and not name.endswith("bias") else weights
         return pool[random.integers(POOL // 2) :][: math.prod(shape)].reshape(shape)
 
-    save_file({name: view(name, shape) for name, shape in shapes.items()}, path)
+    tensors = {name: view(name, shape) for name, shape in shapes.items()}
+    if any(".experts." in name for name in shapes):
+        spread_routing(tensors, view("bias", shapes["model.norm.weight"]))
+    save_file(tensors, path)
 
 
 def tokenizer(size: int) -> dict[str, Any]:

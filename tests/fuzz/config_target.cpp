@@ -74,6 +74,14 @@ void check_delta_shape(const DeltaShape& shape) {
   }
 }
 
+void check_mixture(const Mixture& mixture) {
+  const RoutingRule& rule = mixture.rule;
+  require(rule.chosen > 0 && rule.chosen <= std::min(rule.experts, kMaxChosenExperts) &&
+              rule.experts <= kMaxExperts,
+          "the routing fits the kernels");
+  require(std::ssize(mixture.experts) == rule.experts, "every expert is there");
+}
+
 void check_spec(const ModelSpec& spec) {
   const Dimensions& sizes = spec.dimensions;
   require(std::min({sizes.vocab_size, sizes.hidden_size, sizes.max_positions}) > 0 &&
@@ -84,7 +92,8 @@ void check_spec(const ModelSpec& spec) {
   std::ranges::for_each(spec.ropes, check_rope);
   if (spec.long_rope) check_rope(spec.long_rope->rope);
   for (const LayerSpec& layer : spec.layers) {
-    require(layer.up.weight.rows() > 0, "a layer has hidden units");
+    require(layer.up.weight.rows() > 0 || layer.mixture, "a layer has hidden units");
+    if (layer.mixture) check_mixture(*layer.mixture);
     require(std::isnormal(layer.mlp_norm.epsilon), "an epsilon is a normal number");
     if (layer.linear_attention) {
       check_delta_shape(layer.linear_attention->rule.shape);
@@ -197,6 +206,17 @@ std::vector<std::string> config_seeds() {
                              R"("rope_parameters":{"sliding_attention":{"rope_theta":1e4},)"
                              R"("full_attention":{"rope_type":"proportional","factor":2,)"
                              R"("partial_rotary_factor":0.25}})")),
+      llama_style("granitemoe", R"("num_local_experts":3,"num_experts_per_tok":2)"),
+      llama_style("mixtral", R"("num_local_experts":4,"sliding_window":null)"),
+      llama_style("qwen3_moe", R"("num_experts":8,"moe_intermediate_size":24,)"
+                               R"("decoder_sparse_step":2,"mlp_only_layers":[0])"),
+      llama_style("qwen3_next", R"("num_experts":2,"num_experts_per_tok":1,"norm_topk_prob":false,)"
+                                R"("shared_expert_intermediate_size":8)"),
+      llama_style("gemma4_text", R"("enable_moe_block":true,"num_experts":2,"top_k_experts":2,)"
+                                 R"("moe_intermediate_size":8,"hidden_size_per_layer_input":0)"),
+      llama_style("gpt_oss",
+                  R"("num_key_value_heads":2,"num_local_experts":4,"swiglu_limit":7.0,)"
+                  R"("swiglu_alpha":1.702,"quantization_config":{"quant_method":"mxfp4"})"),
       llama_style("smollm3", R"("no_rope_layers":[1,0],"no_rope_layer_interval":2,)"
                              R"("use_sliding_window":true,"sliding_window":8)"),
       "\xEF\xBB\xBF" +

@@ -73,6 +73,11 @@ def smollm2_folder():
 
 
 @pytest.fixture(scope="session")
+def granite_folder():
+    return real_model("ibm-granite/granite-3.1-1b-a400m-instruct")
+
+
+@pytest.fixture(scope="session")
 def tiny_llama_folder(tmp_path_factory):
     """Random weights, with no tokenizer and no end-of-sequence token."""
     from tiny_models import random_model

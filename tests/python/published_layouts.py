@@ -151,7 +151,7 @@ def stacked_experts(experts, store):
     """The tensors of two stacks, whose names stand in place of "weight"."""
     tensors = {}
     for name in ("gate_up_proj", "down_proj"):
-        each = [store(weight) for weight in stack_of(experts, name)]
+        each = [store(name, weight) for weight in stack_of(experts, name)]
         for key in each[0]:
             tensors[name + key.removeprefix("weight")] = torch.stack([one[key] for one in each])
         if experts.has_bias:
@@ -171,7 +171,7 @@ def separate_experts(experts, store):
     }
     tensors = {}
     for index, (part, (name, rows)) in itertools.product(range(experts.num_experts), parts.items()):
-        stored = store(stack_of(experts, name)[index, rows])
+        stored = store(f"{index}.{part}", stack_of(experts, name)[index, rows])
         if experts.has_bias:
             stored["bias"] = getattr(experts, f"{name}_bias").data[index, rows].clone()
         tensors |= {f"{index}.{part}.{key}": value for key, value in stored.items()}
@@ -187,8 +187,7 @@ def replace_module(tensors, name, stored):
 def save_quantized(
     model, folder, config, layout, settings_of, experts_as=separate_experts, renames=None
 ):
-    """Quantises each linear layer, and each layer's experts, for whose name `settings_of` gives
-    arguments of `quantize`.
+    """Quantises each matrix for whose name `settings_of` gives arguments of `quantize`.
 
     Returns the model in FP32, with the weights that the codes stand for.
     """
@@ -199,9 +198,13 @@ def save_quantized(
     edit_json(folder / "config.json", quantization_config=config)
     stored_type = model.dtype
 
-    def store(weight, name):
+    def store(parent, child, weight):
+        """Gives a matrix's tensors, and overwrites it with what they stand for."""
+        settings = settings_of(f"{parent}.{child}" if child else parent)
+        if settings is None:
+            return {"weight": weight.to(stored_type, copy=True)}
         quantizer = quantize_mxfp4 if layout is mxfp4 else quantize
-        matrix = quantizer(weight.to(stored_type), **settings_of(name))
+        matrix = quantizer(weight.to(stored_type), **settings)
         weight.copy_(matrix.weight)
         return layout(matrix)
 
@@ -210,9 +213,9 @@ def save_quantized(
             del tensors[f"{name}.weight"]
             module.weight = torch.nn.Parameter(module.weight.clone())  # which unties a head
             weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
-            tensors |= {f"{name}.{key}": value for key, value in store(weight, name).items()}
+            tensors |= {f"{name}.{key}": value for key, value in store(name, "", weight).items()}
     for name, experts in experts_of(model).items():
-        replace_module(tensors, name, experts_as(experts, partial(store, name=name)))
+        replace_module(tensors, name, experts_as(experts, partial(store, name)))
     for old, new in (renames or {}).items():
         tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
     save_file({k: v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors")

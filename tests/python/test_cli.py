@@ -13,7 +13,13 @@ import torch
 
 import published_layouts as layouts
 import warpfuse
-from tiny_models import load_reference, random_model, reference_choices, reference_logits
+from tiny_models import (
+    GEMMA4_EXPERTS,
+    load_reference,
+    random_model,
+    reference_choices,
+    reference_logits,
+)
 from warpfuse.cli import NATIVE_COMMANDS
 
 PROMPT = "The transformer architecture was introduced"
@@ -300,6 +306,16 @@ def test_bench_and_info_know_states_windows_and_shared_caches(run_json, tmp_path
     caches = 2 * (33 * 2 * 2 * 32 + 50 * 2 * 2 * 64)
     assert read == 2 * (caches + 128 + 4 * 64)
     assert (info["windowed_layers"], info["shared_cache_layers"]) == (2, 2)
+
+
+def test_info_counts_experts_and_parameters(run_json, tmp_path):
+    sizes = GEMMA4_EXPERTS | {"attention_k_eq_v": True}  # with two matrices that serve twice
+    model = random_model("gemma4_text", **sizes)
+    model.save_pretrained(tmp_path)
+    total = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim > 1)
+    info = run_json("info", tmp_path)
+    assert (info["experts"], info["chosen_experts"], info["parameters"]) == (6, 2, total)
+    assert info["active_parameters"] == total - 2 * (6 - 2) * 3 * 64 * 128
 
 
 def test_bench_says_what_the_prefix_cache_spared(run_json, model):

@@ -1,8 +1,11 @@
-"""GPT-2 and SmolLM2 against transformers."""
+"""GPT-2, SmolLM2 and Granite's mixture of experts against transformers."""
+
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from tokenizers import Tokenizer
 
 from tiny_models import (
@@ -117,3 +120,42 @@ def test_divergence_from_fp32_is_small(model, device, precision, limit):
             divergence = np.sum(np.exp(expected) * (expected - actual), axis=-1).mean()
             print(f"mean KL through {path}: {divergence:.2g}")
             assert divergence <= limit, path
+
+
+def widened_layer_by_layer(folder):
+    """Computes in FP32, but holds only one layer in it at a time."""
+    model = load_reference(folder, torch.bfloat16)
+    for module in (model.model.embed_tokens, model.model.norm, model.lm_head):
+        module.float()
+
+    def convert(layer, *_, dtype):
+        layer.to(dtype)
+
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(partial(convert, dtype=torch.float32))
+        layer.register_forward_hook(partial(convert, dtype=torch.bfloat16))
+    return model
+
+
+def test_granite_chats_and_matches_in_fp32(granite_folder, device):
+    messages = [
+        {"role": "system", "content": "Be helpful."},  # in place of one with today's date
+        {"role": "user", "content": "Name the capital of France, and describe it at length."},
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(granite_folder)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    with InferenceEngine(
+        granite_folder, device=device, precision="fp32", max_context=128
+    ) as engine:
+        assert engine.chat_prompt(messages) == prompt
+        reply = engine.chat(messages, max_tokens=64, temperature=0)
+        tokens = prompt + reply.token_ids[:-1]
+        logits = engine.logits(tokens)
+        decoded = engine.logits(tokens[:16], path="decode")
+    assert "Paris" in reply.text
+    assert len(reply.token_ids) == 64
+
+    expected = reference_logits(widened_layer_by_layer(granite_folder), tokens)
+    assert reply.token_ids == expected[len(prompt) - 1 :].argmax(axis=-1).tolist()
+    assert largest_error(logits, expected) <= 1e-3
+    assert largest_error(decoded, expected[:16]) <= 1e-3

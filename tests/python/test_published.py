@@ -3,9 +3,10 @@
 import copy
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import published_layouts as layouts
 from published_layouts import WHOLE
@@ -20,7 +21,7 @@ from tiny_models import (
     rms_error,
     widen_routing_margins,
 )
-from warpfuse import InferenceEngine
+from warpfuse import InferenceEngine, ModelError
 
 PATHS = ("prefill", "decode")
 FP32_TOLERANCE = 2e-4  # as for unquantised models
@@ -82,7 +83,7 @@ LONG_ROWS = {"intermediate_size": 1088}  # which repeat a scale that serves a wh
 ODD_GPT2 = {"n_embd": 108, "n_head": 3, "n_inner": 203}  # splits c_attn inside words
 ODD_PHI3 = {"head_dim": 18, "intermediate_size": 204}  # likewise, and inside blocks
 KEPT = ["lm_head", *(f"model.language_model.layers.0.linear_attn.in_proj_{x}" for x in "ab")]
-ONLY_EXPERTS = {"experts": {}, "": None}
+ONLY_EXPERTS = dict.fromkeys(["lm_head", "q_proj", "k_proj", "v_proj", "o_proj"])
 MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 GRANITE_NAMES = {
     "experts.gate_up_proj": "input_linear.weight",
@@ -317,7 +318,8 @@ CASES = {
         packed(8, 64),
         layouts.pack_quantized,
         ("int8", 64),
-        exceptions=ONLY_EXPERTS | {"experts": {"bits": 8, "symmetric": True}},
+        {"bits": 8, "symmetric": True},
+        exceptions=ONLY_EXPERTS,
         model_type="gpt_oss",
         stored="bf16",
         renames={"experts": "experts.experts"},  # as llm-compressor has them
@@ -413,4 +415,40 @@ def test_auto_gptq_may_keep_its_settings_in_a_file_of_their_own(tmp_path):
     edit_json(tmp_path / "config.json", drop=["quantization_config"])
     (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
     with saved.engine("cpu", dtype="fp32") as engine:
+        saved.check_fp32(engine)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("down_proj_scales", lambda scales: scales.fill_(255), "holds inf at element 0"),
+        ("down_proj_scales", lambda scales: scales.float(), "type F32, but .* calls for U8"),
+        ("gate_up_proj_blocks", lambda blocks: blocks[1:], r"\[5, 192, 4, 16\], but .* \[6, 192,"),
+        ("gate_up_proj_bias", lambda biases: biases[1:], r"\[5, 192\], but .* \[6, 192\]"),
+    ],
+)
+def test_a_damaged_stack_of_experts_is_named(tmp_path, name, damage, message):
+    CASES["mxfp4-gpt-oss"].save(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    name = f"model.layers.1.mlp.experts.{name}"
+    save_file(tensors | {name: damage(tensors[name].clone())}, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=f'"{name}".*{message}'):
+        InferenceEngine(tmp_path, device="cpu")
+
+
+def test_transposed_stacks_of_other_codes_than_mxfp4_are_refused(tmp_path):
+    case = CASES["w8a16-only-experts-gpt-oss"]
+    replace(case, experts_as=layouts.stacked_experts, renames={}).save(tmp_path)
+    with pytest.raises(ModelError, match='gate_up_proj" are quantised in a transposed stack'):
+        InferenceEngine(tmp_path, device="cpu")
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("settings", [{"scattered": True}, {"bits": 8}, None], ids=str)
+def test_experts_may_differ_in_their_layout(tmp_path, device, settings):
+    config = gptq(desc_act=True, dynamic={r".*experts\.1\..*": {"bits": 8}})
+    exceptions = {"lm_head": None, "experts.1.up_proj": settings, "experts.1.down_proj": settings}
+    case = Case(config, layouts.gptq_v1, (), exceptions=exceptions, model_type="qwen3_moe")
+    saved = SavedModel(replace(case, sizes={"moe_intermediate_size": 128}), tmp_path)
+    with saved.engine(device, **{"dtype" if device == "cpu" else "precision": "fp32"}) as engine:
         saved.check_fp32(engine)

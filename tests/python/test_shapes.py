@@ -15,11 +15,20 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from published_layouts import Quantized, pack_quantized
+from published_layouts import (
+    Quantized,
+    mxfp4,
+    pack_quantized,
+    replace_module,
+    save_quantized,
+    separate_experts,
+    stacked_experts,
+)
 from tiny_models import (
     NO_SPECIAL_TOKENS,
     TORCH_DTYPES,
     edit_json,
+    experts_of,
     largest_error,
     log_softmax,
     random_model,
@@ -27,6 +36,7 @@ from tiny_models import (
     randomise,
     reference_logits,
     rms_error,
+    widen_routing_margins,
 )
 from warpfuse import InferenceEngine, _native
 
@@ -75,7 +85,18 @@ QUANTISED = {
     "llama-3.1-70b": ["int4"],
 }
 # For the shapes whose layers differ: after how many they repeat.
-PERIODS = {"qwen3.5-9b": 4, "qwen3.5-27b": 4, "gemma-3-27b": 6, "gemma-4-31b": 6}
+PERIODS = {
+    "qwen3.5-9b": 4,
+    "qwen3.5-27b": 4,
+    "gemma-3-27b": 6,
+    "gemma-4-31b": 6,
+    "qwen3-30b-a3b": 2,  # whose layers are alike, but the second follows a mixture
+    "qwen3.5-35b-a3b": 4,
+    "gemma-4-26b-a4b": 6,
+    "gpt-oss-20b": 2,
+    "gpt-oss-120b": 2,
+}
+NEVER_QUANTISED = ("in_proj_a", "in_proj_b", "router.proj", "shared_expert_gate")
 LONG_PROMPT_TOKENS = 2048  # which is past Gemma's window
 
 
@@ -199,29 +220,37 @@ def test_quantised_weights_match_the_cpu_in_fp32_and_any_batch(shape, tmp_path_f
                 assert_a_row_is_bit_identical_at_1_8_and_32_rows(engine)
 
 
-def random_codes(rows, columns, bits, group):
-    """Their scales are so short that BF16 holds each weight exactly, so only activations round."""
+def replace_by_random_codes(weight, bits, group):
+    """Their scales are so short that BF16 holds each weight exactly, so only activations round.
+
+    Rows of zeros stay so. Returns the tensors to store.
+    """
+    rows, columns = weight.shape
     middle, shape = 2 ** (bits - 1), (rows, columns // group)
     codes = torch.randint(2 * middle, (rows, columns), dtype=torch.uint8)
     zeros = torch.randint(middle - 1, middle + 1, shape)
     significands = torch.randint(8, 16, shape) / 8 if bits == 4 else torch.ones(shape)
     scales = (significands * 2.0 ** round(-math.log2(middle * math.sqrt(columns / 2)))).bfloat16()
+    scales *= weight.any(dim=1, keepdim=True)
     levels = codes.view(*shape, group).bfloat16() - zeros.bfloat16()[..., None]
-    weight = (levels * scales[..., None]).view(rows, columns)
-    return Quantized(bits, codes, scales, zeros, torch.arange(columns) // group, weight)
+    weight.copy_((levels * scales[..., None]).view(rows, columns))
+    groups = torch.arange(columns) // group
+    return pack_quantized(Quantized(bits, codes, scales, zeros, groups, weight))
 
 
-def save_in_int4(config, folder):
-    """Stores the formats that `precision="int4"` gives, and returns the model they stand for."""
-    model = randomise(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
-    layers, head = {"bits": 4, "group": 128}, {"bits": 8, "group": 64}
+def save_in_int4(model, folder):
+    """Stores the formats that `precision="int4"` gives, and gives the model their weights."""
+    config = model.config
+    layers = {"bits": 4, "group": 128 if config.hidden_size >= 4096 else 64}
+    head = {"bits": 8, "group": 64}
     tensors = model.state_dict()
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and not name.endswith(("in_proj_a", "in_proj_b")):
-            weight = tensors.pop(f"{name}.weight")
-            matrix = random_codes(*weight.shape, **head if name == "lm_head" else layers)
-            weight.copy_(matrix.weight)
-            tensors |= {f"{name}.{key}": value for key, value in pack_quantized(matrix).items()}
+        if isinstance(module, torch.nn.Linear) and not name.endswith(NEVER_QUANTISED):
+            settings = head if name == "lm_head" else layers
+            replace_module(tensors, name, replace_by_random_codes(module.weight.data, **settings))
+    for name, experts in experts_of(model).items():
+        stored = separate_experts(experts, lambda _, each: replace_by_random_codes(each, **layers))
+        replace_module(tensors, name, stored)
     save_file({k: v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors")
 
     config.save_pretrained(folder)
@@ -231,15 +260,29 @@ def save_in_int4(config, folder):
     }
     method = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
     edit_json(folder / "config.json", quantization_config=method | {"config_groups": groups})
-    return model
+    return "int4", layers["group"]
+
+
+def save_in_mxfp4(model, folder):
+    def settings_of(name):
+        return {} if ".experts." in name else None
+
+    save_quantized(model, folder, {"quant_method": "mxfp4"}, mxfp4, settings_of, stacked_experts)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()  # which is exact
+    return "mxfp4", 32
 
 
 @pytest.mark.parametrize("shape", PERIODS)
-def test_a_period_in_int4_is_as_near_fp32_as_transformers_in_any_batch(shape, tmp_path):
+def test_a_period_in_4_bits_is_as_near_fp32_as_transformers_in_any_batch(shape, tmp_path):
     settings = json.loads(_native.shape_config(shape)) | {"num_hidden_layers": PERIODS[shape]}
+    if settings.get("enable_moe_block"):
+        settings["tie_word_embeddings"] = False  # or the head's codes would undo the margins
     config = transformers.AutoConfig.for_model(**settings | NO_SPECIAL_TOKENS)
+    save = save_in_mxfp4 if config.model_type == "gpt_oss" else save_in_int4
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = save_in_int4(config, tmp_path)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        held_as = save(widen_routing_margins(randomise(model)), tmp_path)
     torch.cuda.empty_cache()
     try:
         engine = InferenceEngine(tmp_path, device="cuda")
@@ -247,7 +290,7 @@ def test_a_period_in_int4_is_as_near_fp32_as_transformers_in_any_batch(shape, tm
         shutil.rmtree(tmp_path)
     with engine:
         info = engine.info
-        assert (info.precision, info.group_size, info.dtype) == ("int4", 128, "bf16")
+        assert (info.precision, info.group_size, info.dtype) == (*held_as, "bf16")
         assert_as_near_fp32_as_transformers(engine, model, every=7)
         long_prompt = random_tokens(LONG_PROMPT_TOKENS, info.vocab_size, seed=32)
         assert_steps_are_as_near_fp32_as_transformers(engine, model, long_prompt)

@@ -22,7 +22,7 @@ from tokenizers import (
 from tokenizer_styles import FRAGMENTS, PATTERNS, PROSE, STYLES, random_texts
 from warpfuse import _native
 
-BYTE_LEVEL = ["gpt2", "smollm2", "llama3", "qwen"]
+BYTE_LEVEL = ["gpt2", "smollm2", "granite", "llama3", "qwen"]
 BYTE_FALLBACK = ["llama2", "mistral"]
 BEHAVIORS = ["removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"]
 
