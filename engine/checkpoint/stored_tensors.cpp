@@ -28,7 +28,7 @@ StoredTensors::StoredTensors(std::filesystem::path weights) : weights_(std::move
     return;
   }
   for (const auto& [name, entry] : open(weights_).entries()) {
-    file_of_tensor_[name] = weights_.filename().string();
+    places_[name].path = weights_.filename().string();
   }
 }
 
@@ -38,7 +38,7 @@ void StoredTensors::read_index() {
   check_tensor_count(weight_map.size(), weights_.string());
   for (const auto& [name, shard] : weight_map.members()) {
     refuse_adapter_tensor(weights_, name);
-    file_of_tensor_[name] = path_in_folder(shard).string();
+    places_[name].path = path_in_folder(shard).string();
   }
 }
 
@@ -60,8 +60,8 @@ void StoredTensors::check_unchanged() const {
 
 bool StoredTensors::has_module(const std::string& name) const {
   const std::string prefix = name + '.';
-  const auto next = file_of_tensor_.lower_bound(prefix);
-  return next != file_of_tensor_.end() && next->first.starts_with(prefix);
+  const auto next = places_.lower_bound(prefix);
+  return next != places_.end() && next->first.starts_with(prefix);
 }
 
 TensorView StoredTensors::matrix(const std::string& name, int64_t rows, int64_t columns) {
@@ -81,6 +81,7 @@ std::vector<Matrix> StoredTensors::matrices(const MatrixStack& stack) {
   const int64_t columns = stack.transposed ? stack.outputs : stack.inputs;
   const TensorView all = view(stack.name, {stack.count, rows, columns});
   std::vector<Matrix> each;
+  each.reserve(stack.count);
   for (int index = 0; index < stack.count; ++index) {
     const TensorView one = all.slice_rows(index * rows, rows);
     each.emplace_back(stack.transposed ? one.transposed() : one);
@@ -103,19 +104,31 @@ TensorView StoredTensors::view(const std::string& name, const std::vector<int64_
   return file_of(name).view(name, shape);
 }
 
+const StoredTensors::Place* StoredTensors::locate(const std::string& name) const {
+  const auto found = places_.find(name);
+  if (found == places_.end()) return nullptr;
+  const Place& place = found->second;
+  if (place.entry == nullptr) {
+    place.file = &open(weights_.parent_path() / place.path);
+    place.entry = &place.file->entry(name);
+  }
+  return &place;
+}
+
 const SafetensorsFile::Entry* StoredTensors::find(const std::string& name) const {
-  return file_of_tensor_.contains(name) ? &file_of(name).entry(name) : nullptr;
+  const Place* place = locate(name);
+  return place != nullptr ? place->entry : nullptr;
 }
 
 const SafetensorsFile& StoredTensors::file_of(const std::string& name) const {
-  const auto found = file_of_tensor_.find(name);
-  if (found == file_of_tensor_.end()) {
+  const Place* place = locate(name);
+  if (place == nullptr) {
     fail<ModelError>(weights_.string(), " lacks the tensor \"", name,
                      "\", which config.json calls for; ",
                      is_shard(weights_) ? "give the folder that holds all the shards"
                                         : "use the config.json that came with these weights");
   }
-  return open(weights_.parent_path() / found->second);
+  return *place->file;
 }
 
 }  // namespace warpfuse

@@ -38,14 +38,22 @@ class StoredTensors : public TensorSource {
   const std::pair<const std::string, SafetensorsFile::Entry>& entry_at(const std::byte* data) const;
 
  private:
+  // Found once, since a model with experts asks for millions of tensors.
+  struct Place {
+    std::string path;  // relative to the folder
+    mutable const SafetensorsFile* file = nullptr;
+    mutable const SafetensorsFile::Entry* entry = nullptr;
+  };
+
   void read_index();
   const SafetensorsFile& open(const std::filesystem::path& path) const;
+  const Place* locate(const std::string& name) const;  // null for a tensor that is missing
   TensorView view(const std::string& name, const std::vector<int64_t>& shape) const;
 
   std::filesystem::path weights_;
   // A shard is opened for the first of its tensors, so those of a vision model may be absent.
   mutable std::map<std::filesystem::path, SafetensorsFile> files_;
-  std::map<std::string, std::string> file_of_tensor_;  // relative to the folder
+  std::map<std::string, Place> places_;  // by tensor
 };
 
 }  // namespace warpfuse

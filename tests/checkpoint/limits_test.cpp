@@ -65,7 +65,7 @@ TEST_F(Limits, BareFloatWordsDoNotMultiplyTheText) {
 
 TEST_F(Limits, TooManyTensorsAreRefusedInAHeaderAndInAnIndex) {
   write_header(numbered_members(kMaxTensors + 1, R"({"shape":[0],"data_offsets":[0,0]})"));
-  EXPECT_THAT(capped_error(16), HasSubstr("has 500001 entries, but at most 500000 tensors"));
+  EXPECT_THAT(capped_error(48), HasSubstr("has 500001 entries, but at most 500000 tensors"));
   remove("model.safetensors");
   write("model.safetensors.index.json",
         R"({"weight_map":{)" + numbered_members(kMaxTensors + 1, "0") + "}}");

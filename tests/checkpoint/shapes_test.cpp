@@ -158,6 +158,13 @@ ModelSpec cut_down(ModelSpec spec, int layers) {
   return spec;
 }
 
+// Neighbouring rows of a random embedding overlap.
+std::vector<int32_t> distant_tokens() {
+  std::vector<int32_t> tokens(kRoutedRows);
+  for (int row = 0; row < kRoutedRows; ++row) tokens[row] = row * (kFewTokens / kRoutedRows);
+  return tokens;
+}
+
 test::Driver after_a_prompt(const ModelSpec& spec) {
   test::Driver driver(*open_cpu_device(1), spec,
                       {.dtype = DType::kBF16,
@@ -167,7 +174,7 @@ test::Driver after_a_prompt(const ModelSpec& spec) {
                        .committed_pages = 1,
                        .max_rows = kShapePrompt});
   std::vector<int32_t> prompt(kShapePrompt);
-  std::iota(prompt.begin(), prompt.end(), 1000);
+  for (uint64_t index = 0; int32_t& token : prompt) token = mix_bits(index++) % kFewTokens;
   driver.open(0);
   driver.step({{.tokens = prompt, .ask = test::Ask::kNothing}});
   return driver;
@@ -183,8 +190,7 @@ TEST(RandomCheckpoint, ConsecutiveRowsSpreadOverTheExperts) {
   spec.final_norm = next.router_norm;
   spec.head = {next.router.weight.gather_rows(rows)};
 
-  std::vector<int32_t> tokens(kRoutedRows);
-  std::iota(tokens.begin(), tokens.end(), 0);
+  const std::vector<int32_t> tokens = distant_tokens();
   std::set<int> reached;
   for (const test::Answer& row : after_a_prompt(spec).step({{.tokens = tokens}})) {
     std::vector<int> ranks(rows.begin(), rows.begin() + next.rule.experts);
@@ -196,8 +202,7 @@ TEST(RandomCheckpoint, ConsecutiveRowsSpreadOverTheExperts) {
 
 TEST(RandomCheckpoint, ATiedHeadDoesNotRepeatEachToken) {
   const ModelSpec spec = cut_down(random_checkpoint("granite-3.1-1b-a400m").spec, 1);
-  std::vector<int32_t> tokens(kRoutedRows);
-  std::iota(tokens.begin(), tokens.end(), 0);
+  const std::vector<int32_t> tokens = distant_tokens();
   int repeats = 0;
   for (const test::Answer& row : after_a_prompt(spec).step({{.tokens = tokens}})) {
     const auto best = std::ranges::max_element(row.logits) - row.logits.begin();

@@ -63,7 +63,7 @@ def quantize(weight, bits=4, group=64, block_rows=1, symmetric=False, fp8=False,
 
 def quantize_mxfp4(weight):
     """Rounds to the nearest level. The scales are bytes of E8M0."""
-    blocks = weight.float().unflatten(1, (-1, 32))
+    blocks = weight.float().contiguous().unflatten(1, (-1, 32))
     exponents = (blocks.abs().amax(-1, keepdim=True).log2().floor() - 2).clamp(min=-100)
     levels = torch.tensor(E2M1_LEVELS)
     nearest = torch.bucketize(blocks.abs() / 2**exponents, (levels[1:] + levels[:-1]) / 2)

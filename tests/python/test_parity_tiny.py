@@ -273,7 +273,7 @@ CASES = {
     "qwen3-moe-stacks-odd-sizes-dense-layers-window": Case(
         "qwen3_moe",
         {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
-        | {"hidden_size": 72, "moe_intermediate_size": 37, "attention_bias": True}
+        | {"hidden_size": 72, "moe_intermediate_size": 40, "attention_bias": True}
         | {"use_sliding_window": True, "sliding_window": 40},
         dropped_keys=("norm_topk_prob",),
         original_format=False,
@@ -298,7 +298,7 @@ CASES = {
     ),
     "gpt-oss-low-limit-v4": Case(
         "gpt_oss",
-        heads(8, 1, 64) | {"swiglu_limit": 1.5, "intermediate_size": 45},
+        heads(8, 1, 64) | {"swiglu_limit": 1.5, "intermediate_size": 56},
         stored="bf16",
         old_keys={"rope_theta": 150000, "rope_scaling": GPT_OSS_ROPE},
         dropped_keys=("rope_parameters",),

@@ -310,7 +310,7 @@ CASES = {
         ("int4", 32),
         {"group": 32},
         model_type="gemma4_text",
-        sizes=GEMMA4_EXPERTS,
+        sizes=GEMMA4_EXPERTS | {"hidden_size": 64},
         stored="bf16",
         experts_as=layouts.stacked_experts,
     ),
@@ -443,12 +443,13 @@ def test_transposed_stacks_of_other_codes_than_mxfp4_are_refused(tmp_path):
         InferenceEngine(tmp_path, device="cpu")
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("settings", [{"scattered": True}, {"bits": 8}, None], ids=str)
-def test_experts_may_differ_in_their_layout(tmp_path, device, settings):
+def test_experts_without_a_common_layout_run_only_if_a_precision_is_given(tmp_path, settings):
     config = gptq(desc_act=True, dynamic={r".*experts\.1\..*": {"bits": 8}})
-    exceptions = {"lm_head": None, "experts.1.up_proj": settings, "experts.1.down_proj": settings}
+    exceptions = {"lm_head": None, "experts.1.up_proj": settings}
     case = Case(config, layouts.gptq_v1, (), exceptions=exceptions, model_type="qwen3_moe")
-    saved = SavedModel(replace(case, sizes={"moe_intermediate_size": 128}), tmp_path)
-    with saved.engine(device, **{"dtype" if device == "cpu" else "precision": "fp32"}) as engine:
+    saved = SavedModel(case, tmp_path)
+    with pytest.raises(ModelError, match=r'cannot run as they are stored.*precision "int8"'):
+        saved.engine("cpu")
+    with saved.engine("cpu", precision="fp32") as engine:
         saved.check_fp32(engine)

@@ -50,6 +50,7 @@ std::vector<Expert> read_interleaved_experts(const Module& experts, ExpertShape 
   const TensorView gate_up_biases = experts.matrix("gate_up_proj_bias", count, 2 * units);
   const TensorView down_biases = experts.matrix("down_proj_bias", count, width);
   std::vector<Expert> each;
+  each.reserve(count);
   for (int index = 0; index < count; ++index) {
     const auto half = [&](int first) {
       return Projection{every_other_row(gates_and_ups[index], first),

@@ -34,22 +34,12 @@ void check_llama_mixture(const ModelConfig& config) {
 Mixture read_router(const LlamaReader& reader, const Module& router, const Norm& norm,
                     bool has_bias, std::string_view chosen_key) {
   const int count = read_size(expert_count(reader.config));
-  return {.rule = {.experts = count, .chosen = read_size(reader.config[chosen_key], count)},
-          .router_norm = norm,
-          .norm = norm,
-          .router = read_routing_linear(router, reader.width, count, has_bias)};
-}
-
-Projection read_routing_linear(const Module& module, int inputs, int outputs, bool has_bias) {
-  Projection linear = module.linear(inputs, outputs, has_bias);
-  linear.quantizable = false;
-  if (linear.weight.format().quantized()) {
-    const auto dequantize = [codes = linear.weight](int first_row, int count, float* to) {
-      codes.slice_rows(first_row, count).read_floats(to);
-    };
-    linear.weight = Matrix(ComputedRows{outputs, inputs, DType::kF32, dequantize});
-  }
-  return linear;
+  Mixture mixture{.rule = {.experts = count, .chosen = read_size(reader.config[chosen_key], count)},
+                  .router_norm = norm,
+                  .norm = norm,
+                  .router = router.linear(reader.width, count, has_bias)};
+  mixture.router.quantizable = false;
+  return mixture;
 }
 
 std::vector<Expert> read_experts(const Module& experts, ExpertShape shape) {
@@ -61,6 +51,7 @@ std::vector<Expert> read_separate_experts(const Module& experts, ExpertShape sha
   const auto [count, width, units] = shape;
   const bool numbered = experts[0]["w1"].exists();  // as in Mixtral
   std::vector<Expert> each;
+  each.reserve(count);
   for (int index = 0; index < count; ++index) {
     const Module expert = experts[index];
     each.push_back({.gate = expert[numbered ? "w1" : "gate_proj"].linear(width, units, has_bias),
@@ -76,6 +67,7 @@ std::vector<Expert> read_stacked_experts(const Module& parent, std::string_view 
   const auto gates_and_ups = parent.matrices({std::string(gate_up), count, 2 * units, width});
   const auto downs = parent.matrices({std::string(down), count, width, units});
   std::vector<Expert> each;
+  each.reserve(count);
   for (int index = 0; index < count; ++index) {
     each.push_back({.gate = {gates_and_ups[index].slice_rows(0, units)},
                     .up = {gates_and_ups[index].slice_rows(units, units)},

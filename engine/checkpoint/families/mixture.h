@@ -15,9 +15,6 @@ void check_expert_counts(const ModelConfig& config);
 Mixture read_router(const LlamaReader& reader, const Module& router, const Norm& norm,
                     bool has_bias = false, std::string_view chosen_key = "num_experts_per_tok");
 
-// A linear layer of a router, in floating point even if it is stored as codes.
-Projection read_routing_linear(const Module& module, int inputs, int outputs, bool has_bias);
-
 struct ExpertShape {
   int count = 0;
   int width = 0;  // the model's

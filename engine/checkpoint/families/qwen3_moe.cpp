@@ -34,8 +34,8 @@ void add_qwen_mixture_and_shared_expert(LayerSpec& layer, const LlamaReader& rea
   const Module mlp = reader.body["layers"][index]["mlp"];
   reader.add_mlp(layer, mlp["shared_expert"],
                  read_size(reader.config["shared_expert_intermediate_size"]));
-  layer.mixture->shared_gate =
-      read_routing_linear(mlp["shared_expert_gate"], reader.width, 1, /*has_bias=*/false);
+  layer.mixture->shared_gate = mlp["shared_expert_gate"].linear(reader.width, 1);
+  layer.mixture->shared_gate.quantizable = false;
 }
 
 ModelSpec read_qwen3_moe(const ModelConfig& config, const Module& root) {

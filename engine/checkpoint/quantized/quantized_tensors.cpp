@@ -115,6 +115,7 @@ std::vector<Matrix> QuantizedTensors::matrices(const MatrixStack& stack) {
                      "a module for each expert");
   }
   std::vector<Matrix> each;
+  each.reserve(stack.count);
   for (int index = 0; index < stack.count; ++index) {
     each.push_back(open_codes(stack.name, stack.outputs, stack.inputs, {stack.count, index}));
   }
@@ -132,19 +133,23 @@ Matrix QuantizedTensors::open_codes(const std::string& module, int outputs, int 
   const auto read_as = [&](const Scheme& scheme) {
     return StoredModule{*this, module, outputs, inputs, scheme, stack};
   };
-  const auto fit = [&](const Scheme& scheme) { return read_as(scheme).fit(); };
+  std::vector<Fit> fits(schemes_.size());
+  std::ranges::transform(schemes_, fits.begin(), [&](auto& each) { return read_as(each).fit(); });
   // Where none fits, opening the nearest says what is wrong.
-  Scheme nearest = *std::ranges::max_element(schemes_, {}, fit);
-  // Of schemes that the tensors cannot tell apart, the one that keeps the inputs finest counts.
-  for (const Scheme& other : schemes_) {
-    if (fit(other) == fit(nearest)) nearest.inputs = std::min(nearest.inputs, other.inputs);
+  const Fit best_fit = std::ranges::max(fits);
+  std::vector<const Scheme*> tied;
+  for (size_t index = 0; index < fits.size(); ++index) {
+    if (fits[index] == best_fit) tied.push_back(&schemes_[index]);
   }
+  // Of schemes that the tensors cannot tell apart, the one that keeps the inputs finest counts.
+  Scheme nearest = *tied.front();
+  for (const Scheme* other : tied) nearest.inputs = std::min(nearest.inputs, other->inputs);
   const StoredModule best = read_as(nearest);
   Matrix matrix(best.layout().open(best));
-  for (const Scheme& other : schemes_) {
-    if (fit(other) == fit(best.scheme) && !same_blocks(best, read_as(other))) {
-      other.group_setting.reject("which gives \"", module, "\" as many scales as another of the ",
-                                 "config's sizes does; use a model with one group size");
+  for (const Scheme* other : tied) {
+    if (!same_blocks(best, read_as(*other))) {
+      other->group_setting.reject("which gives \"", module, "\" as many scales as another of the ",
+                                  "config's sizes does; use a model with one group size");
     }
   }
   return matrix;
