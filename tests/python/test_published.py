@@ -3,11 +3,11 @@
 import copy
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
-from safetensors.torch import load, save_file
+from safetensors.torch import load, load_file, save_file
 
 import published_layouts as layouts
 from published_layouts import WHOLE
@@ -92,7 +92,7 @@ MIXED_PRECISION = {
         "lm_head": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
     },
 }
-ONLY_EXPERTS = {"experts": {}, "": None}
+ONLY_EXPERTS = dict.fromkeys(["lm_head", "q_proj", "k_proj", "v_proj", "o_proj"])
 MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 GRANITE_NAMES = {
     "experts.gate_up_proj": "input_linear.weight",
@@ -319,7 +319,7 @@ CASES = {
         ("int4", 32),
         {"group": 32},
         model_type="gemma4_text",
-        sizes=GEMMA4_EXPERTS,
+        sizes=GEMMA4_EXPERTS | {"hidden_size": 64},
         stored="bf16",
         experts_as=layouts.stacked_experts,
     ),
@@ -327,7 +327,8 @@ CASES = {
         packed(8, 64),
         layouts.pack_quantized,
         ("int8", 64),
-        exceptions=ONLY_EXPERTS | {"experts": {"bits": 8, "symmetric": True}},
+        {"bits": 8, "symmetric": True},
+        exceptions=ONLY_EXPERTS,
         model_type="gpt_oss",
         stored="bf16",
         renames={"experts": "experts.experts"},  # as llm-compressor has them
@@ -344,7 +345,8 @@ CASES = {
         {"quant_algo": "NVFP4"},  # as early versions write it
         layouts.modelopt,
         ("nvfp4", 512),
-        exceptions=ONLY_EXPERTS | {"experts": NVFP4},
+        NVFP4,
+        ONLY_EXPERTS | {"mlp.gate": None},
         model_type="qwen3_moe",
         sizes={"moe_intermediate_size": 48},
         stored="bf16",
@@ -476,4 +478,41 @@ def test_auto_gptq_may_keep_its_settings_in_a_file_of_their_own(tmp_path):
     edit_json(tmp_path / "config.json", drop=["quantization_config"])
     (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
     with saved.engine("cpu", dtype="fp32") as engine:
+        saved.check_fp32(engine)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("down_proj_scales", lambda scales: scales.fill_(255), "holds inf at element 0"),
+        ("down_proj_scales", lambda scales: scales.float(), "type F32, but .* calls for U8"),
+        ("gate_up_proj_blocks", lambda blocks: blocks[1:], r"\[5, 192, 4, 16\], but .* \[6, 192,"),
+        ("gate_up_proj_bias", lambda biases: biases[1:], r"\[5, 192\], but .* \[6, 192\]"),
+    ],
+)
+def test_a_damaged_stack_of_experts_is_named(tmp_path, name, damage, message):
+    CASES["mxfp4-gpt-oss"].save(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    name = f"model.layers.1.mlp.experts.{name}"
+    save_file(tensors | {name: damage(tensors[name].clone())}, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=f'"{name}".*{message}'):
+        InferenceEngine(tmp_path, device="cpu")
+
+
+def test_transposed_stacks_of_other_codes_than_mxfp4_are_refused(tmp_path):
+    case = CASES["w8a16-only-experts-gpt-oss"]
+    replace(case, experts_as=layouts.stacked_experts, renames={}).save(tmp_path)
+    with pytest.raises(ModelError, match='gate_up_proj" are quantised in a transposed stack'):
+        InferenceEngine(tmp_path, device="cpu")
+
+
+@pytest.mark.parametrize("settings", [{"scattered": True}, {"bits": 8}, None], ids=str)
+def test_experts_without_a_common_layout_run_only_if_a_precision_is_given(tmp_path, settings):
+    config = gptq(desc_act=True, dynamic={r".*experts\.1\..*": {"bits": 8}})
+    exceptions = {"lm_head": None, "experts.1.up_proj": settings}
+    case = Case(config, layouts.gptq_v1, (), exceptions=exceptions, model_type="qwen3_moe")
+    saved = SavedModel(case, tmp_path)
+    with pytest.raises(ModelError, match=r'cannot run as they are stored.*precision "int8"'):
+        saved.engine("cpu")
+    with saved.engine("cpu", precision="fp32") as engine:
         saved.check_fp32(engine)
