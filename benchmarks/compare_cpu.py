@@ -3,7 +3,7 @@
 
 `pip install ".[peers]"` installs those, and compiles llama.cpp for this machine. Each engine has a
 process of its own. They take turns, so that a busy neighbour slows them alike, and a ratio is the
-median of those within a round.
+median of those within a round. It converts GPT-2, Llama, Qwen3.5 and Granite with experts.
 """
 
 import argparse
@@ -130,7 +130,9 @@ def find_model(arguments: argparse.Namespace, folder: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("model", nargs="?", help="a hub id or a folder, of GPT-2, Llama or Qwen3.5")
+    source.add_argument(
+        "model", nargs="?", help="a hub id or a folder, of a family that it converts"
+    )
     source.add_argument("--shape", help="random weights of such a shape of `warpfuse bench`")
     parser.add_argument("--only", nargs="+", choices=MATCHES, help="of our settings")
     parser.add_argument("--threads", type=int, default=_native.usable_cores())
@@ -143,8 +145,8 @@ def main() -> None:
         folder = Path(temporary)
         model = find_model(arguments, folder)
         matches = arguments.only or list(MATCHES)
-        if not arguments.only and copies.family_of(model).startswith("qwen3_5"):
-            matches.remove("prefill int8")  # CTranslate2 has no gated delta rule
+        if not arguments.only and copies.family_of(model).startswith(("qwen3_5", "granitemoe")):
+            matches.remove("prefill int8")  # CTranslate2 has no gated delta rule, and no experts
         convert(model, folder, matches)
         makers = contenders(model, folder, arguments.threads, matches)
         report(race(makers, arguments.rounds), matches)

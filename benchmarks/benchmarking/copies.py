@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 # llama.cpp's name for each `model_type` that is converted.
-_ARCHITECTURES = {"gpt2": "gpt2", "llama": "llama", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
+_ARCHITECTURES = {
+    "gpt2": "gpt2",
+    "granitemoe": "granitemoe",
+    "llama": "llama",
+    "qwen3_5": "qwen35",
+    "qwen3_5_text": "qwen35",
+}
+
+_KEPT_IN_FP32 = ("position_embd.weight", "conv1d.weight", "ffn_gate_inp.weight")
 
 
 def family_of(model: Path) -> str:
@@ -55,12 +63,14 @@ def _write_gguf(model: Path, target: Path) -> None:
     writer = gguf.GGUFWriter(target, architecture)
     _describe(config, writer)
 
-    names = gguf.get_tensor_name_map(
-        gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers
+    [kind] = (kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
+    tensors = {"qwen35": _qwen35_tensors, "granitemoe": _granite_tensors}.get(
+        architecture, _tensors
     )
-    for name, values in (_qwen35_tensors if architecture == "qwen35" else _tensors)(network):
-        narrow = values.ndim == 2 and not name.endswith(("wpe.weight", "conv1d.weight"))
+    for name, values in tensors(network):
         known_as = names.get_name(name, try_suffixes=(".weight", ".bias")) or name
+        narrow = values.ndim > 1 and not known_as.endswith(_KEPT_IN_FP32)
         writer.add_tensor(known_as, (values.half() if narrow else values).contiguous().numpy())
 
     writer.write_header_to_file()
@@ -76,9 +86,23 @@ def _tensors(network: Any) -> Iterator[tuple[str, Any]]:
             values = values.T  # GPT-2 stores its layers transposed
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbours, where transformers pairs the halves of a head.
-            halves = values.reshape(-1, 2, network.config.head_dim // 2, values.shape[1])
+            halves = values.reshape(-1, 2, _head_size(network.config) // 2, values.shape[1])
             values = halves.transpose(1, 2).reshape(values.shape)
         yield name, values
+
+
+def _granite_tensors(network: Any) -> Iterator[tuple[str, Any]]:
+    for name, values in _tensors(network):
+        if ".block_sparse_moe." not in name:
+            yield name, values
+            continue
+        prefix = f"blk.{name.split('.')[2]}.ffn"
+        if name.endswith("gate_up_proj"):
+            gate, up = values.chunk(2, dim=1)
+            yield f"{prefix}_gate_exps.weight", gate
+            yield f"{prefix}_up_exps.weight", up
+        else:
+            yield f"{prefix}_{'down_exps' if values.ndim == 3 else 'gate_inp'}.weight", values
 
 
 def _qwen35_tensors(network: Any) -> Iterator[tuple[str, Any]]:
@@ -121,6 +145,10 @@ def _delta_tensors(module: Any, config: Any) -> dict[str, Any]:
     }
 
 
+def _head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", config.hidden_size // config.num_attention_heads))
+
+
 def _describe(config: Any, writer: Any) -> None:
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
@@ -136,11 +164,18 @@ def _describe(config: Any, writer: Any) -> None:
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_rope_dimension_count(int(config.head_dim * rope.get("partial_rotary_factor", 1)))
+    writer.add_key_length(_head_size(config))
+    writer.add_value_length(_head_size(config))
+    writer.add_rope_dimension_count(int(_head_size(config) * rope.get("partial_rotary_factor", 1)))
     writer.add_rope_freq_base(rope["rope_theta"])
-    if config.model_type == "llama":
+    if config.model_type == "granitemoe":
+        writer.add_expert_count(config.num_local_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
+    if not config.model_type.startswith("qwen3_5"):
         return
     writer.add_rope_dimension_sections([*rope.get("mrope_section", [11, 11, 10]), 0])
     writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)

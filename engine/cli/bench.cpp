@@ -1,5 +1,6 @@
 // The bench command: wall-clock times through the public generation loop.
 #include <algorithm>
+#include <cmath>
 #include <iomanip>
 #include <stdexcept>
 
@@ -34,8 +35,24 @@ Deployment deploy_for_bench(const Arguments& arguments) {
   return deployment;
 }
 
-// What a step must read at the least: each matrix once, its tokens' embeddings, and the keys and
-// values that each layer's rows see halfway through a run. Recurrent states are read and written.
+// That at least one of so many rows is expected to choose, if all are equally likely.
+double experts_read(const ChosenExperts& experts, int rows) {
+  const double passed_over = 1 - static_cast<double>(experts.chosen) / experts.count;
+  return experts.count - (experts.count - experts.chosen) * std::pow(passed_over, rows - 1);
+}
+
+// In the last layer that has experts.
+std::optional<double> experts_per_layer(const Plan& plan, int rows) {
+  std::optional<double> count;
+  for_each_linear(plan.layers(), [&](const Linear& linear) {
+    if (linear.experts) count = experts_read(*linear.experts, rows);
+  });
+  return count;
+}
+
+// What a step must read at the least: each matrix that it uses once, its tokens' embeddings, and
+// the keys and values that each layer's rows see halfway through a run. Recurrent states are read
+// and written.
 double bytes_per_step(const Deployment& deployment, const Arguments& arguments, int batch) {
   const double context = arguments.prompt_tokens + (arguments.steps + 1) / 2.0;
   const int float_bits = bits_of(deployment.config.dtype);
@@ -44,7 +61,8 @@ double bytes_per_step(const Deployment& deployment, const Arguments& arguments, 
   const Overloaded bits_read{
       [&](const Linear& linear) {
         return bits_per_weight(linear.encoding.format, linear.inputs(), float_bits) *
-               linear.inputs() * linear.outputs();
+               linear.inputs() * linear.outputs() *
+               (linear.experts ? experts_read(*linear.experts, batch) : 1);
       },
       [&](const Attention& attention) {
         const double seen =
@@ -78,6 +96,7 @@ struct Result {
   double step_ms, fastest_step_ms, slowest_step_ms;
   double bytes_per_step;
   double bandwidth_share;
+  std::optional<double> expected_experts;  // that a step reads in each layer
 
   double tokens_per_second() const { return batch * 1e3 / step_ms; }
 };
@@ -105,15 +124,17 @@ Result measure(Engine& engine, const Deployment& deployment, const Arguments& ar
       .slowest_step_ms = std::ranges::max(steps),
       .bytes_per_step = bytes,
       .bandwidth_share = bytes / (median(steps) / 1e3) / bandwidth,
+      .expected_experts = experts_per_layer(deployment.plan, batch),
   };
 }
 
 template <class... Cells>
-void print_row(const Cells&... cells) {
-  print((concat(std::setw(15), cells) + ...) + '\n');
+std::string row_of(const Cells&... cells) {
+  return (concat(std::setw(15), cells) + ...);
 }
 
-void print_heading(const EngineInfo& info, const Arguments& arguments, double bandwidth) {
+void print_heading(const Deployment& deployment, const Arguments& arguments, double bandwidth) {
+  const EngineInfo& info = deployment.info;
   const auto size = [](size_t bytes) { return megabytes(static_cast<double>(bytes)); };
   print(concat("Layers: ", info.precision,
                info.group_size ? concat(" in groups of ", *info.group_size) : "", ", ",
@@ -127,13 +148,17 @@ void print_heading(const EngineInfo& info, const Arguments& arguments, double ba
                " GB/s\nMedians of ", arguments.runs, " runs of a ",
                repeats_prompts(arguments) ? "cached " : "", arguments.prompt_tokens,
                "-token prompt and ", arguments.steps, " steps:\n"));
-  print_row("batch", "first token ms", "ms per step", "tokens/s", "read per step", "of bandwidth");
+  print(row_of("batch", "first token ms", "ms per step", "tokens/s", "read per step",
+               "of bandwidth") +
+        (experts_per_layer(deployment.plan, 1) ? "  experts a layer, if routing is even\n" : "\n"));
 }
 
 void print_result(const Result& result) {
-  print_row(result.batch, fixed(result.first_token_ms, 2), fixed(result.step_ms, 4),
-            fixed(result.tokens_per_second(), 1), megabytes(result.bytes_per_step),
-            fixed(result.bandwidth_share * 100, 1) + '%');
+  const std::optional<double> experts = result.expected_experts;
+  print(row_of(result.batch, fixed(result.first_token_ms, 2), fixed(result.step_ms, 4),
+               fixed(result.tokens_per_second(), 1), megabytes(result.bytes_per_step),
+               fixed(result.bandwidth_share * 100, 1) + '%') +
+        (experts ? row_of(fixed(*experts, 1)) : "") + '\n');
 }
 
 JsonOutput describe(const Result& result) {
@@ -147,6 +172,7 @@ JsonOutput describe(const Result& result) {
       {"tokens_per_second", result.tokens_per_second()},
       {"bytes_per_step", result.bytes_per_step},
       {"bandwidth_share", result.bandwidth_share},
+      {"expected_experts", or_null(result.expected_experts)},
   };
 }
 
@@ -191,7 +217,7 @@ void run_bench(const Arguments& arguments) {
   const double bandwidth = deployment.device->measure_bandwidth();
   Engine engine(deployment);
 
-  if (!arguments.json) print_heading(engine.info(), arguments, bandwidth);
+  if (!arguments.json) print_heading(deployment, arguments, bandwidth);
   JsonOutput report = describe(engine.info(), arguments, bandwidth);
   for (const int batch : arguments.batches) {
     const Result result = measure(engine, deployment, arguments, batch, bandwidth);

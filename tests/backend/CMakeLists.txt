@@ -5,12 +5,12 @@ warpfuse_test(backend UNLISTED
   USES cpu cuda test_support)
 
 # On the CPU, a long context does nothing new with quantised weights, wide matrices or these models'
-# features, and a state nothing new with quantised weights.
-set(cpu_tests "*/cpu_*")
+# features, a state nothing new with quantised weights, and experts nothing new in BF16.
+set(cpu_tests "*/cpu_*:ExpertModels.*")
 string(JOIN : skipped
   "Quantized/*LongContext*" "*LongContext*_hidden*" "*LongContext*_mlp*" "*LongContext*_delta*"
   "*LongContext*_gemma4*" "State*_int?*" "State*_stored*" "State*_mixed*"
-  "Fp8CacheModels.*/cpu_fp32_*")
+  "Fp8CacheModels.*/cpu_fp32_*" "Expert*/cpu_bf16*")
 # The reference is many times slower under a sanitizer, so there only the oddest shapes run.
 if(WARPFUSE_SANITIZE)
   string(JOIN : cpu_tests
@@ -18,7 +18,7 @@ if(WARPFUSE_SANITIZE)
     "*/cpu_bf16_oddwidths" "*/cpu_fp32_head80"
     "States.*/cpu_fp16_deltaodd" "*.FirstGeneratedRows/cpu_fp32_largeheads"
     "*/Stages.ManySequences/cpu_fp16_*_oddwidths" "*/Stages.ManySequences/cpu_fp16_mixed_*"
-    "Experts.GeneratedRows/cpu_fp16_*oddmoe" "ExpertChoices.*/cpu_fp16"
+    "Experts.Prompt*/cpu_fp16_oddmoe" "Experts.OneRow/cpu_fp16_*oddmoe" "ExpertChoices.*Nan*/cpu_fp16"
     "*/Stages.FirstGeneratedRows/cpu_fp16_*" "QuantizedPrompts.Leave*/cpu_fp16_*_oddwidths")
   string(APPEND skipped ":*ChiSquareOnALarge*")
 endif()

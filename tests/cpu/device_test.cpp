@@ -84,10 +84,10 @@ TEST(CpuDevice, ReferenceMatchesFloat64OnStoredCodesKeptOrWidened) {
 
 // The float64 model keeps the final norm as it is stored, so column scales must cancel.
 TEST(CpuDevice, ReferenceMatchesFloat64OnWeightsQuantisedAtLoad) {
-  for (Recipe recipe : {gpt2_like(kSize), llama_like(kSize)}) {
+  for (Recipe recipe : {gpt2_like(kSize), llama_like(kSize), mixtral_like(kSize, {3, 2, 20})}) {
     recipe.outlier_gains = true;
     const ModelSpec spec = random_model(recipe);
-    const WeightRecipe weights{recipe.tied ? QuantType::kInt4 : QuantType::kFp8, 64};
+    const WeightRecipe weights{recipe.tied || recipe.mixture.experts > 0 ? QuantType::kInt4 : QuantType::kFp8, 64};
     const Plan plan = plan_for(spec, weights);
     std::deque<std::vector<float>> storage;
     const auto rounded = [&](const Matrix& matrix, const Encoding& encoding) {
@@ -98,7 +98,7 @@ TEST(CpuDevice, ReferenceMatchesFloat64OnWeightsQuantisedAtLoad) {
     truth.head.weight = rounded(spec.head.weight, plan.head().encoding);
     auto stage = plan.stages.begin();
     for (LayerSpec& layer : truth.layers) {
-      const auto round_parts = [&](int step, std::initializer_list<Projection*> parts) {
+      const auto round_parts = [&](int step, const std::vector<Projection*>& parts) {
         const Encoding& encoding = std::get<Linear>(*(stage += step)).encoding;
         for (Projection* part : parts) {
           if (part->weight) part->weight = rounded(part->weight, encoding);
@@ -106,8 +106,16 @@ TEST(CpuDevice, ReferenceMatchesFloat64OnWeightsQuantisedAtLoad) {
       };
       round_parts(1, {&layer.query, &layer.key, &layer.value});
       round_parts(2, {&layer.output});  // after Attention
-      round_parts(1, {&layer.gate, &layer.up});
-      round_parts(1, {&layer.down});
+      std::vector firsts{&layer.gate, &layer.up}, seconds{&layer.down};
+      if (layer.mixture) {
+        stage += 2;  // the router and its Route
+        for (Expert& expert : layer.mixture->experts) {
+          firsts.insert(firsts.end(), {&expert.gate, &expert.up});
+          seconds.push_back(&expert.down);
+        }
+      }
+      round_parts(1, firsts);
+      round_parts(1, seconds);
     }
     expect_float64_logits(spec, weights, truth);
   }

@@ -44,6 +44,33 @@ void scale_row(const Projection& projection, int row, float factor) {
   }
 }
 
+const Linear& last_named(const Plan& plan, std::string_view name) {
+  const Linear* last = nullptr;
+  for_each_linear(plan.layers(), [&](const Linear& stage) {
+    if (stage.name == name) last = &stage;
+  });
+  return *last;
+}
+
+TEST(ColumnWeights, SizesPassThroughAsManyExpertsAsARowChoosesAndNoOthersAreRead) {
+  Recipe recipe{.sizes = kWeighed, .mixture = {.experts = 6, .chosen = 2, .width = 32, .shared = true}};
+  recipe.sizes.layers = 2;
+  ModelSpec spec = random_model(recipe);
+  std::vector<Expert>& experts = spec.layers[0].mixture->experts;
+  scale_row(experts[1].down, 9, 256);
+  scale_row(spec.layers[0].down, 20, 64);
+  for (Expert& expert : std::span(experts).subspan(2)) {
+    for (Projection* part : {&expert.gate, &expert.up, &expert.down}) {
+      part->weight = Matrix(ComputedRows{part->weight.rows(), part->weight.columns(), DType::kF32,
+                                         [](int, int, float*) { ADD_FAILURE() << "read"; }});
+    }
+  }
+  const Plan plan = plan_for(spec, {kInt4});
+  EXPECT_THAT(important_columns(last_named(plan, "experts_up")), testing::ElementsAre(9, 20));
+  EXPECT_TRUE(last_named(plan, "experts_down").encoding.importance.empty());
+  EXPECT_TRUE(last_named(plan, "router").encoding.column_scales.empty());
+}
+
 TEST(ColumnWeights, ImportanceFollowsWhatMakesAnInputLarge) {
   const ModelSpec spec = random_model({.sizes = kWeighed});
   const LayerSpec& layer = spec.layers[0];

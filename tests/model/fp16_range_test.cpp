@@ -38,6 +38,22 @@ TEST(Fp16Range, OneElementThatCanOverflowAnOperandIsFound) {
   }
 }
 
+TEST(Fp16Range, EveryExpertCountsUnlessItsHiddenUnitsAreClamped) {
+  const Sizes sizes = Recipe().sizes;
+  EXPECT_TRUE(fits(random_model(mixtral_like(sizes, {4, 2, 8}))));
+  for (int place = 0; place < 5; ++place) {
+    ModelSpec spec = random_model(gemma4_moe_like(sizes, 9, {4, 2, 8}));
+    LayerSpec& layer = spec.layers.back();
+    Mixture& mixture = *layer.mixture;
+    const TensorView tensors[] = {mixture.experts[0].gate.weight.floats(), mixture.experts[3].up.weight.floats(),
+                                  mixture.norm.gain, mixture.router_norm.gain, layer.up.weight.floats()};
+    set_element(tensors[place], 0, 3, -7e4F);
+    EXPECT_FALSE(fits(spec)) << place;
+    mixture.swiglu_limit = 7;
+    EXPECT_EQ(fits(spec), place < 2) << place;
+  }
+}
+
 TEST(Fp16Range, EveryOperandOfARecurrenceCounts) {
   for (int place = 0; place < 6; ++place) {
     const ModelSpec spec = random_model(qwen35_like(Recipe().sizes, kDelta, 2));

@@ -263,7 +263,7 @@ def test_bench_counts_the_bytes_that_a_step_reads(run_json, model, device):
     matrices = 2 * 12 * 64 * 64 + 50257 * 64
     for batch, result in zip([1, 3], report["results"], strict=True):
         cache = batch * 2 * 2 * 64 * (141 + 142 + 143) / 3
-        assert result["batch"] == batch
+        assert (result["batch"], result["expected_experts"]) == (batch, None)
         assert result["bytes_per_step"] == 2 * (matrices + cache + batch * 64)
         assert 0 < result["fastest_step_ms"] <= result["step_ms"] <= result["slowest_step_ms"]
         seconds_at_the_limit = result["bytes_per_step"] / report["bandwidth"]
@@ -281,6 +281,17 @@ def test_bench_and_info_follow_the_encodings(run, run_json, model, device):
         assert {name: described[name] for name in expected} == expected
     assert re.search(r"^bits_per_weight +5.00$", run("info", model, *flags).stdout, re.MULTILINE)
     assert run_json("info", model)["group_size"] is None
+
+
+def test_bench_counts_the_experts_that_a_step_is_expected_to_read(run, run_json, tmp_path):
+    sizes = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 32}
+    random_model("mixtral", "bf16", **sizes).save_pretrained(tmp_path)
+    flags = ("--batch", "1,2", "--prompt", 49, "--steps", 1, "--runs", 1, "--device", "cpu")
+    one, two = run_json("bench", tmp_path, *flags)["results"]
+    assert (one["expected_experts"], two["expected_experts"]) == (2, 3.5)
+    experts, cache = 1.5 * 3 * 32 * 128, 50 * 2 * 2 * 32
+    assert two["bytes_per_step"] - one["bytes_per_step"] == 2 * (2 * (experts + cache) + 128)
+    assert re.search(r"if routing is even\n.* 2\.0\n.* 3\.5\n", run("bench", tmp_path, *flags).stdout)
 
 
 def test_bench_and_info_know_states_windows_and_shared_caches(run_json, tmp_path):

@@ -39,15 +39,14 @@ Mix mixed_requests(int max_tokens) {
   return mix;
 }
 
-TEST_P(OnDevice, ARequestGivesTheSameAloneBatchedOrQueued) {
+// One engine runs the requests singly and then together, and another runs them together.
+void expect_the_same_in_any_company(Engine roomy, Engine other) {
   const Mix mix = mixed_requests(12);
-  Engine roomy = load();
   std::vector<Completion> alone;
   for (size_t index = 0; index < mix.prompts.size(); ++index) {
     alone.push_back(roomy.complete(mix.prompts[index], mix.params[index]));
   }
-  Engine cramped = load({.max_batch = 3, .kv_cache_tokens = 4 * kPageTokens});
-  for (Engine* engine : {&roomy, &cramped}) {
+  for (Engine* engine : {&roomy, &other}) {
     std::vector<Stream> streams = engine->stream_all(mix.prompts, mix.params);
     for (size_t index = 0; index < streams.size(); ++index) {
       const Completion together = streams[index].completion();
@@ -55,6 +54,21 @@ TEST_P(OnDevice, ARequestGivesTheSameAloneBatchedOrQueued) {
       EXPECT_EQ(together.logprobs, alone[index].logprobs) << index;
       EXPECT_EQ(together.top_logprobs, alone[index].top_logprobs) << index;
     }
+  }
+}
+
+TEST_P(OnDevice, ARequestGivesTheSameAloneBatchedOrQueued) {
+  expect_the_same_in_any_company(load(), load({.max_batch = 3, .kv_cache_tokens = 4 * kPageTokens}));
+}
+
+TEST_P(OnDevice, ExpertsGiveTheSameAloneBatchedQueuedOrDrafted) {
+  const test::Sizes sizes{kVocabSize, 64, 72, 2, 1, 32, 2, 512};
+  const ModelSpec recurrent = test::random_model(test::qwen35_moe_like(sizes, {1, 2, 16, 16}, {24, 4, 32}));
+  const ModelSpec windowed = test::random_model(test::gpt_oss_like(sizes, 128, {8, 2, 64}));
+  for (const auto& [spec, precision] : {std::pair{recurrent, "int4"}, {windowed, "bf16"}}) {
+    expect_the_same_in_any_company(
+        load({.precision = precision}, spec),
+        load({.precision = precision, .max_batch = 3, .speculate = 4}, spec));
   }
 }
 
