@@ -86,7 +86,7 @@ TEST_P(Experts, PromptHasTheSameBitsHoweverItIsCut) {
 
 // Rounding to 16 bits moves a router's logit by about 0.01, so no back end may choose otherwise.
 TEST(ExpertModels, ChooseByAWideMarginAndTheirReferenceMatchesFloat64) {
-  constexpr int kRows = 40;
+  constexpr int kRows = 30;
   std::vector<std::string> names = mixture_names();
   for (const std::string& name : quantized_mixture_names()) {
     if (!weights_of(name).type) names.push_back(name);

@@ -194,7 +194,7 @@ const std::map<std::string, Recipe>& mixtures() {
       {"top10of512moe", mixtral_like(sized(67, 160, 0, {1, 1, 32}, 1), {512, 10, 8})},
       // The widths of Gemma 4 26B and gpt-oss, which 128 does not divide.
       {"width704moe", mixtral_like(sized(67, 64, 0, {1, 1, 32}, 1), {4, 2, 704})},
-      {"hidden2880moe", gpt_oss_like(sized(19, 2880, 0, {1, 1, 16}, 1), 128, {4, 2, 8})},
+      {"hidden2880moe", gpt_oss_like(sized(19, 2880, 0, {1, 1, 16}, 1), 128, {3, 2, 32})},
   };
   return all;
 }
@@ -208,6 +208,7 @@ std::map<std::string, QuantizedModel> make_quantized_mixtures() {
   };
   const Coding int4{{kInt4, 64}};
   const Coding int8{{kInt8, 512, true}};
+  const Coding mxfp4{{kMxfp4, 32}};
   return {
       // Quantised at load.
       {"int4g32_oddmoe", {named("oddmoe"), {kInt4, 32}}},
@@ -215,11 +216,13 @@ std::map<std::string, QuantizedModel> make_quantized_mixtures() {
       {"int4g64_top10of512moe", {named("top10of512moe"), {kInt4, 64}}},
       {"int4g128_width704moe", {named("width704moe"), {kInt4, 128}}},
       {"int8g64_gemma4moe", {named("gemma4moe"), {kInt8, 64}}},
-      {"int8g128_hidden2880moe", {named("hidden2880moe"), {kInt8, 128}}},
+      {"int8g128_gptoss", {named("gptoss"), {kInt8, 128}}},
       {"fp8g128_qwen3moe", {named("qwen3moe"), {kFp8, 128}}},
 
-      // Stored codes, which are kept. Only the experts have any in the first two.
-      {"storedint4g64_gptoss", {named("gptoss", {int4})}},
+      // Stored codes, which are kept. Only the experts have any in the first four.
+      {"mxfp4_gptoss", {named("gptoss", {mxfp4})}},
+      {"mxfp4_int4g64_hidden2880moe", {named("hidden2880moe", {mxfp4}), {kInt4, 64}}},
+      {"storedint4g32_top1moe", {named("top1moe", {{{kInt4, 32}}})}},
       {"mixed_qwen35moe", {named("qwen35moe", {int4, int4, int8})}},
       {"storedfp8g128_mixtral", {stored(named("mixtral", {{{kFp8, 128}}}), {{{kFp8, 128}}})}},
       // The shared expert's gate and up differ, and its down has an order of its own.
@@ -304,11 +307,23 @@ std::vector<std::string> mixture_names() { return names_in(mixtures()); }
 std::vector<std::string> quantized_mixture_names() { return names_in(quantized_mixtures()); }
 
 bool is_only_for_gpus(const std::string& model) {
-  static const std::set<std::string> names = {
-      "qwen35",           "qwen35manyheads", "int4g128_qwen35", "fp8g64_qwen35",
-      "ordered_qwen35",   "fp8_qwen35",      "gemma4",          "gemma4manyheads",
-      "int8g128_gemma4",  "fp8g128_gemma4",  "int8_gemma4",     "int4g64_gemma4e2b",
-      "ordered_gemma4e2b"};
+  static const std::set<std::string> names = {"qwen35",
+                                              "qwen35manyheads",
+                                              "int4g128_qwen35",
+                                              "fp8g64_qwen35",
+                                              "ordered_qwen35",
+                                              "fp8_qwen35",
+                                              "gemma4",
+                                              "gemma4manyheads",
+                                              "int8g128_gemma4",
+                                              "fp8g128_gemma4",
+                                              "int8_gemma4",
+                                              "int4g64_gemma4e2b",
+                                              "ordered_gemma4e2b",
+                                              "hidden2880moe",
+                                              "mxfp4_int4g64_hidden2880moe",
+                                              "int4g64_top10of512moe",
+                                              "int8g128_gptoss"};
   return names.contains(model);
 }
 

@@ -87,7 +87,8 @@ TEST(CpuDevice, ReferenceMatchesFloat64OnWeightsQuantisedAtLoad) {
   for (Recipe recipe : {gpt2_like(kSize), llama_like(kSize), mixtral_like(kSize, {3, 2, 20})}) {
     recipe.outlier_gains = true;
     const ModelSpec spec = random_model(recipe);
-    const WeightRecipe weights{recipe.tied || recipe.mixture.experts > 0 ? QuantType::kInt4 : QuantType::kFp8, 64};
+    const WeightRecipe weights{
+        recipe.tied || recipe.mixture.experts > 0 ? QuantType::kInt4 : QuantType::kFp8, 64};
     const Plan plan = plan_for(spec, weights);
     std::deque<std::vector<float>> storage;
     const auto rounded = [&](const Matrix& matrix, const Encoding& encoding) {

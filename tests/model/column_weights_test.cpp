@@ -53,7 +53,8 @@ const Linear& last_named(const Plan& plan, std::string_view name) {
 }
 
 TEST(ColumnWeights, SizesPassThroughAsManyExpertsAsARowChoosesAndNoOthersAreRead) {
-  Recipe recipe{.sizes = kWeighed, .mixture = {.experts = 6, .chosen = 2, .width = 32, .shared = true}};
+  Recipe recipe{.sizes = kWeighed,
+                .mixture = {.experts = 6, .chosen = 2, .width = 32, .shared = true}};
   recipe.sizes.layers = 2;
   ModelSpec spec = random_model(recipe);
   std::vector<Expert>& experts = spec.layers[0].mixture->experts;

@@ -45,8 +45,9 @@ TEST(Fp16Range, EveryExpertCountsUnlessItsHiddenUnitsAreClamped) {
     ModelSpec spec = random_model(gemma4_moe_like(sizes, 9, {4, 2, 8}));
     LayerSpec& layer = spec.layers.back();
     Mixture& mixture = *layer.mixture;
-    const TensorView tensors[] = {mixture.experts[0].gate.weight.floats(), mixture.experts[3].up.weight.floats(),
-                                  mixture.norm.gain, mixture.router_norm.gain, layer.up.weight.floats()};
+    const TensorView tensors[] = {mixture.experts[0].gate.weight.floats(),
+                                  mixture.experts[3].up.weight.floats(), mixture.norm.gain,
+                                  mixture.router_norm.gain, layer.up.weight.floats()};
     set_element(tensors[place], 0, 3, -7e4F);
     EXPECT_FALSE(fits(spec)) << place;
     mixture.swiglu_limit = 7;

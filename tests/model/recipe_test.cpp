@@ -315,6 +315,16 @@ TEST(Recipe, StoredExpertsAreQuantisedAgainOnlyIntoFewerBits) {
   EXPECT_EQ(layer_format(plan_for(wide, {kInt4})), (WeightFormat{kInt4, 64}));
 }
 
+TEST(Recipe, Mxfp4ExpertsStayWhileAPrecisionQuantisesTheRest) {
+  const ModelSpec spec = with_experts({{{kMxfp4, 32}}});
+  const Plan published = plan_for(spec, {});
+  EXPECT_EQ(layers_of(published), "float float float float mxfp4/32 float mxfp4/32");
+  EXPECT_EQ(head_type(published), kNone);
+  const Plan plan = plan_for(spec, {kInt4});
+  EXPECT_EQ(layers_of(plan), "int4/64 int4/64 float int4/64 mxfp4/32 int4/64 mxfp4/32");
+  EXPECT_EQ(head_type(plan), kInt8);
+}
+
 TEST(Recipe, ExpertsInFloatingPointTakeTheTypeOfTheOtherMatricesOnlyIfItIsAskedFor) {
   const ModelSpec spec = with_experts({}, {kPlain});
   EXPECT_EQ(layers_of(plan_for(spec, {})), "int4/32 int4/32 float int4/32 float int4/32 float");

@@ -58,12 +58,14 @@ void expect_the_same_in_any_company(Engine roomy, Engine other) {
 }
 
 TEST_P(OnDevice, ARequestGivesTheSameAloneBatchedOrQueued) {
-  expect_the_same_in_any_company(load(), load({.max_batch = 3, .kv_cache_tokens = 4 * kPageTokens}));
+  expect_the_same_in_any_company(load(),
+                                 load({.max_batch = 3, .kv_cache_tokens = 4 * kPageTokens}));
 }
 
 TEST_P(OnDevice, ExpertsGiveTheSameAloneBatchedQueuedOrDrafted) {
   const test::Sizes sizes{kVocabSize, 64, 72, 2, 1, 32, 2, 512};
-  const ModelSpec recurrent = test::random_model(test::qwen35_moe_like(sizes, {1, 2, 16, 16}, {24, 4, 32}));
+  const ModelSpec recurrent =
+      test::random_model(test::qwen35_moe_like(sizes, {1, 2, 16, 16}, {24, 4, 32}));
   const ModelSpec windowed = test::random_model(test::gpt_oss_like(sizes, 128, {8, 2, 64}));
   for (const auto& [spec, precision] : {std::pair{recurrent, "int4"}, {windowed, "bf16"}}) {
     expect_the_same_in_any_company(
