@@ -4,6 +4,7 @@
 #include <iterator>
 #include <stdexcept>
 
+#include "checkpoint/find_weights.h"
 #include "core/error.h"
 
 namespace warpfuse::calibration {
@@ -40,6 +41,14 @@ std::vector<TensorView> gated_views(const Linear& stage) {
   return {stage.parts.back().weight.floats(), stage.parts.back().bias};
 }
 
+Checkpoint open_safetensors(const std::filesystem::path& model) {
+  if (const auto file = find_gguf(model)) {
+    fail<ModelError>(file->string(), " is a GGUF file, which runs as it is and cannot be ",
+                     "quantised here; give the safetensors model that it was made from");
+  }
+  return open_checkpoint(model);
+}
+
 }  // namespace
 
 std::vector<float> SublayerSpec::branch_gains() const {
@@ -50,7 +59,7 @@ std::vector<float> SublayerSpec::branch_gains() const {
 }
 
 SourceModel::SourceModel(const std::filesystem::path& model)
-    : checkpoint_(open_checkpoint(model)),
+    : checkpoint_(open_safetensors(model)),
       tensors_(std::static_pointer_cast<const StoredTensors>(checkpoint_.spec.storage)),
       plan_(make_plan(checkpoint_.spec)) {
   const std::span<const Stage> stages = plan_.layers();

@@ -27,6 +27,26 @@ warpfuse_layer(checkpoint
     families/smollm3.cpp
     find_weights.cpp
     generation_config.cpp
+    gguf/architectures/architecture.cpp
+    gguf/architectures/gemma.cpp
+    gguf/architectures/gpt2.cpp
+    gguf/architectures/gpt_oss.cpp
+    gguf/architectures/llama.cpp
+    gguf/architectures/phi3.cpp
+    gguf/architectures/qwen.cpp
+    gguf/architectures/qwen3_5.cpp
+    gguf/architectures/rope.cpp
+    gguf/blocks.cpp
+    gguf/column_runs.cpp
+    gguf/file.cpp
+    gguf/gguf.cpp
+    gguf/names.cpp
+    gguf/paths.cpp
+    gguf/pipelines.cpp
+    gguf/tensors.cpp
+    gguf/tokens.cpp
+    gguf/value.cpp
+    gguf/vocabulary.cpp
     module.cpp
     quantized/awq.cpp
     quantized/compressed_tensors.cpp
@@ -49,7 +69,7 @@ warpfuse_layer(checkpoint
     shapes.cpp
     stored_tensors.cpp
     tensor_source.cpp
-  USES model)
+  USES model text)
 
 # A fused multiply-add would skip a rounding that transformers makes.
 target_compile_options(warpfuse_checkpoint PRIVATE -ffp-contract=off)

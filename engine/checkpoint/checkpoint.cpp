@@ -7,7 +7,9 @@
 #include "checkpoint/families/family.h"
 #include "checkpoint/find_weights.h"
 #include "checkpoint/generation_config.h"
+#include "checkpoint/gguf/gguf.h"
 #include "checkpoint/quantized/quantized_tensors.h"
+#include "core/mapped_file.h"
 
 namespace warpfuse {
 
@@ -34,6 +36,7 @@ void check_config(const std::filesystem::path& config_json) {
 }
 
 Checkpoint open_checkpoint(const std::filesystem::path& model) {
+  if (const auto file = find_gguf(model)) return gguf::open_model(*file);
   const std::filesystem::path weights = find_weights(model);
   const std::filesystem::path folder = model_folder(model);
   refuse_adapter(folder);
@@ -48,6 +51,12 @@ Checkpoint open_checkpoint(const std::filesystem::path& model) {
   checkpoint.generation =
       read_generation_defaults(folder, config, checkpoint.spec.dimensions.vocab_size);
   return checkpoint;
+}
+
+std::shared_ptr<const Tokenizer> open_tokenizer(const std::filesystem::path& model) {
+  if (const auto file = find_gguf(model)) return gguf::read_tokenizer(*file);
+  const std::filesystem::path file = model_folder(model) / "tokenizer.json";
+  return is_present(file) ? std::make_shared<const Tokenizer>(file) : nullptr;
 }
 
 }  // namespace warpfuse

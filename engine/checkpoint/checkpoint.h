@@ -1,9 +1,10 @@
-// Opening a Hugging Face checkpoint, or making a random one of a well-known shape.
+// Opening a Hugging Face checkpoint or a GGUF file, or making a random one of a well-known shape.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "model/spec.h"
+#include "text/tokenizer.h"
 
 namespace warpfuse {
 
@@ -61,6 +63,9 @@ void check_config(const std::filesystem::path& config_json);
 
 // Maps the weights without reading the matrices. Throws ModelError.
 Checkpoint open_checkpoint(const std::filesystem::path& model);
+
+// Null for a model without one. Throws ModelError.
+std::shared_ptr<const Tokenizer> open_tokenizer(const std::filesystem::path& model);
 
 // "gpt2", "llama-3.2-1b", "llama-3.1-8b" and so on.
 std::vector<std::string_view> shape_names();

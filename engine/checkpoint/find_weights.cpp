@@ -4,6 +4,7 @@
 #include <system_error>
 #include <vector>
 
+#include "checkpoint/gguf/paths.h"
 #include "core/error.h"
 #include "core/file_error.h"
 #include "core/mapped_file.h"
@@ -32,10 +33,6 @@ std::vector<fs::path> list_folder(const fs::path& folder) {
 // Throws if `file` holds weights in a form that is known but not read.
 void explain_other_format(const fs::path& file) {
   const fs::path extension = file.extension();
-  if (extension == ".gguf") {
-    fail<ModelError>(file.string(), " is a GGUF file, which is not supported; use the ",
-                     "safetensors model that it was made from");
-  }
   if (extension == ".bin" || extension == ".pt" || extension == ".pth") {
     fail<ModelError>(file.string(), " is a PyTorch pickle, and only safetensors are read; load ",
                      "the model in transformers and call save_pretrained to convert it");
@@ -62,6 +59,10 @@ void explain_other_format(const fs::path& file) {
     }
   }
   for (const fs::path& file : files) {
+    if (file.extension() == ".gguf") {
+      fail<ModelError>(folder.string(), " has ", file.filename().string(), ", which by its name ",
+                       "only goes with a model; give the model's own file");
+    }
     if (file.filename() != "training_args.bin") explain_other_format(file);
   }
   fail<ModelError>(folder.string(), " has no ", kSingleName, " and no ", kIndexName,
@@ -78,6 +79,19 @@ fs::path named_weights(const Json& name) {
 
 }  // namespace
 
+std::optional<fs::path> find_gguf(const fs::path& model) {
+  std::error_code missing;  // which find_weights explains
+  if (!fs::is_directory(model, missing)) {
+    if (!is_present(model) || !gguf::is_gguf(model)) return std::nullopt;
+    return gguf::first_part(model);
+  }
+  const std::vector<fs::path> files = list_folder(model);
+  const auto is_safetensors = [](const fs::path& file) {
+    return file.extension() == ".safetensors" || is_index(file);
+  };
+  return std::ranges::any_of(files, is_safetensors) ? std::nullopt : gguf::only_model(files);
+}
+
 fs::path find_weights(const fs::path& model) {
   std::error_code error;
   const fs::file_status status = fs::status(model, error);
@@ -85,7 +99,8 @@ fs::path find_weights(const fs::path& model) {
   if (!fs::is_directory(status)) {
     if (model.extension() == ".safetensors") return model;
     explain_other_format(model);
-    fail<ModelError>(model.string(), " is not a model; give a folder or a .safetensors file");
+    fail<ModelError>(model.string(), " is not a model; give a folder, a .safetensors ",
+                     "file or a GGUF file");
   }
   const std::vector<fs::path> files = list_folder(model);
   if (const Json name = Json::read_optional(model / "config.json")["transformers_weights"]) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string_view>
 
 #include "core/json.h"
@@ -10,6 +11,10 @@ namespace warpfuse {
 
 inline constexpr std::string_view kMergeAdapter =
     "merge it into its base model with PEFT's merge_and_unload, and save that in an empty folder";
+
+// The GGUF file that `model` means, if it means one: itself or its first part, or the only one in a
+// folder without safetensors. Several in such a folder are a ModelError that lists them.
+std::optional<std::filesystem::path> find_gguf(const std::filesystem::path& model);
 
 // The shard index or .safetensors file that `model` means, which is the one that transformers would
 // load. Without one, a ModelError says what is there instead.

@@ -88,8 +88,11 @@ std::vector<int32_t> read_tokens(const Json& ids, int vocab_size) {
 GenerationDefaults read_generation_defaults(const std::filesystem::path& folder, const Json& config,
                                             int vocab_size) {
   const std::filesystem::path path = folder / "generation_config.json";
-  const Json settings = is_present(path) ? Json::read(path) : config;
+  return read_generation_defaults(is_present(path) ? Json::read(path) : config, config, vocab_size);
+}
 
+GenerationDefaults read_generation_defaults(const Json& settings, const Json& config,
+                                            int vocab_size) {
   const auto tokens = [&](std::string_view key) {
     for (const Json& ids : {settings[key], config[key], config["text_config"][key]}) {
       if (ids) return read_tokens(ids, vocab_size);

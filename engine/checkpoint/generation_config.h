@@ -12,4 +12,8 @@ namespace warpfuse {
 GenerationDefaults read_generation_defaults(const std::filesystem::path& folder, const Json& config,
                                             int vocab_size);
 
+// The same from the contents of such a file.
+GenerationDefaults read_generation_defaults(const Json& settings, const Json& config,
+                                            int vocab_size);
+
 }  // namespace warpfuse

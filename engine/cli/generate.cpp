@@ -3,13 +3,11 @@
 #include <stdexcept>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/find_weights.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/json_output.h"
 #include "core/error.h"
 #include "core/join.h"
-#include "core/mapped_file.h"
 #include "runtime/deployment.h"
 #include "text/tokenizer.h"
 
@@ -121,11 +119,13 @@ void run_generate(const Arguments& arguments) {
 void run_tokenize(const Arguments& arguments) {
   const std::string text = read_prompt(arguments, "TEXT");
   const std::filesystem::path model = arguments.operands[0];
-  const std::filesystem::path file = model_folder(model) / "tokenizer.json";
-  // What is wrong with the model as a whole, such as that it is GGUF, is the better explanation.
-  if (!is_present(file)) find_weights(model);
-  const Tokenizer tokenizer(file);
-  const TokenIds ids = tokenizer.encode(text);
+  const std::shared_ptr<const Tokenizer> tokenizer = open_tokenizer(model);
+  if (!tokenizer) {
+    open_checkpoint(model);  // what is wrong with the model as a whole is the better explanation
+    fail<ModelError>(model.string(), " has no tokenizer.json, nor a GGUF file's tokens; give a ",
+                     "model that has a tokenizer");
+  }
+  const TokenIds ids = tokenizer->encode(text);
   if (arguments.json) return print_json({{"token_ids", ids}});
   print(join(ids, " ") + '\n');
 }

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/mapped_file.h"
 #include "model/cache_scales.h"
 #include "model/column_weights.h"
 #include "runtime/budget.h"
@@ -57,10 +56,9 @@ float rounded_to(DType dtype, float value) {
 Deployment deploy(const std::filesystem::path& model, const EngineOptions& options) {
   check_options(options);
   Checkpoint checkpoint = open_checkpoint(model);
-  std::shared_ptr<const Tokenizer> tokenizer;
-  if (const auto file = model_folder(model) / "tokenizer.json"; is_present(file)) {
-    tokenizer = std::make_shared<const Tokenizer>(file);
-    if (const auto eos = tokenizer->eos_token()) checkpoint.add_eos_token(*eos);
+  std::shared_ptr<const Tokenizer> tokenizer = open_tokenizer(model);
+  if (const auto eos = tokenizer ? tokenizer->eos_token() : std::nullopt) {
+    checkpoint.add_eos_token(*eos);
   }
   return deploy(std::move(checkpoint), std::move(tokenizer), choose_device(options), options);
 }

@@ -74,6 +74,14 @@ std::vector<TokenEntry> legacy_entries(const Json& ids, const std::vector<TokenE
 
 }  // namespace
 
+TokenEntries read_token_entries(const Json& added_tokens) {
+  TokenEntries found;
+  for (const Json& token : added_tokens.items()) {
+    found.entries.push_back(entry_at(token, /*special=*/false));
+  }
+  return found;
+}
+
 TokenEntries read_token_entries(const Json& added_tokens, const std::filesystem::path& folder) {
   const Json config = Json::read_optional(folder / "tokenizer_config.json");
   const Json decoder = config["added_tokens_decoder"];
@@ -85,10 +93,7 @@ TokenEntries read_token_entries(const Json& added_tokens, const std::filesystem:
     for (const auto& [key, value] : map.members()) settings.insert_or_assign(key, value);
   }
 
-  TokenEntries found;
-  for (const Json& token : added_tokens.items()) {
-    found.entries.push_back(entry_at(token, /*special=*/false));
-  }
+  TokenEntries found = read_token_entries(added_tokens);
   for (TokenEntry& entry : decoder_entries(decoder)) found.entries.push_back(std::move(entry));
 
   // Unlike the entries above, these never replace an earlier one.

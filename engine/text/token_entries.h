@@ -26,8 +26,10 @@ struct TokenEntries {
   std::string eos_token;            // empty if none is named
 };
 
-// `added_tokens` is the list in tokenizer.json. The tokenizer_config.json, special_tokens_map.json
-// and added_tokens.json in `folder` may each add to it. Throws ModelError.
+// `added_tokens` is the list in tokenizer.json. Both throw ModelError.
+TokenEntries read_token_entries(const Json& added_tokens);
+// With what the tokenizer_config.json, special_tokens_map.json and added_tokens.json in `folder`
+// add.
 TokenEntries read_token_entries(const Json& added_tokens, const std::filesystem::path& folder);
 
 }  // namespace warpfuse

@@ -58,6 +58,15 @@ struct Tokenizer::Pipeline {
     if (eos != added_tokens.end()) eos_token = eos->id;
   }
 
+  static std::unique_ptr<Pipeline> make(const TokenizerFile& file, const TokenEntries& tokens) {
+    try {
+      return std::make_unique<Pipeline>(file, tokens);
+    } catch (const std::invalid_argument& error) {
+      // The components have run on the file's own tokens, so no caller's text is at fault.
+      fail<ModelError>(file.json.source(), " fails on one of its own tokens: ", error.what());
+    }
+  }
+
   void encode_raw(const MarkedText& text, std::vector<int32_t>& ids) const {
     for (const auto& [range, id] : raw_matcher.split(text)) {
       if (id != kNoToken) {
@@ -91,15 +100,13 @@ struct Tokenizer::Pipeline {
 };
 
 Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json) {
-  try {
-    const TokenizerFile file = TokenizerFile::read(tokenizer_json);
-    pipeline_ = std::make_unique<Pipeline>(
-        file, read_token_entries(file.json["added_tokens"], tokenizer_json.parent_path()));
-  } catch (const std::invalid_argument& error) {
-    // The components have run on the file's own tokens, so no caller's text is at fault.
-    fail<ModelError>(tokenizer_json.string(), " fails on one of its own tokens: ", error.what());
-  }
+  const TokenizerFile file = TokenizerFile::read(tokenizer_json);
+  pipeline_ = Pipeline::make(
+      file, read_token_entries(file.json["added_tokens"], tokenizer_json.parent_path()));
 }
+
+Tokenizer::Tokenizer(const TokenizerFile& file)
+    : pipeline_(Pipeline::make(file, read_token_entries(file.json["added_tokens"]))) {}
 
 Tokenizer::~Tokenizer() = default;
 

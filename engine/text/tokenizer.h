@@ -16,6 +16,7 @@ namespace warpfuse {
 
 class Decoder;
 struct AddedToken;
+struct TokenizerFile;
 
 struct EncodeOptions {
   bool add_special_tokens = true;  // run the post-processor
@@ -30,6 +31,7 @@ class Tokenizer {
   // Takes the tokens that tokenizer_config.json and its kin add, if they lie beside the file.
   // Throws ModelError.
   explicit Tokenizer(const std::filesystem::path& tokenizer_json);
+  explicit Tokenizer(const TokenizerFile& file);
   ~Tokenizer();
 
   // Throws std::invalid_argument unless `text` is UTF-8 and holds every plain range, and if a

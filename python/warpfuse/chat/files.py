@@ -1,9 +1,11 @@
 """What a checkpoint says about its chat template."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from warpfuse import _native
 from warpfuse._model_files import read_object, read_text
 from warpfuse.errors import ModelError
 
@@ -14,12 +16,16 @@ class TemplateFiles:
     """Read as the model loads, since its folder may change. A fault waits for the first chat."""
 
     def __init__(self, folder: Path, source: str | None = None) -> None:
-        """`source` takes the place of all its templates."""
+        """`folder` may be a GGUF file. `source` takes the place of all its templates."""
         self.folder = folder
         self.sources: dict[str, str] = {}
         self.named_tokens: dict[str, str] = {}
         self._fault: str | None = None
         try:
+            if file := _native.find_gguf(folder):
+                sources, self.named_tokens = json.loads(_native.read_gguf_chat_settings(file))
+                self.sources = sources if source is None else {"default": source}
+                return
             config = read_object(folder / "tokenizer_config.json")
             self.sources = _read_sources(folder, config) if source is None else {"default": source}
             self.named_tokens = _read_named_tokens(folder, config)
@@ -34,7 +40,7 @@ class TemplateFiles:
             raise ModelError(
                 f"{self.folder} has no {'default ' * bool(self.sources)}chat template, so it is "
                 "probably no chat model; give it plain text with generate (`warpfuse generate`, "
-                "or /v1/completions), or put a chat_template.jinja beside its config.json"
+                "or /v1/completions), or give it one with chat_template (--chat-template)"
             )
         return self.sources[name]
 

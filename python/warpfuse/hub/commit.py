@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download
 from warpfuse import _model_files, _native
 from warpfuse._model_files import CONFIG, INDEX, WEIGHTS
 from warpfuse.errors import ModelError
+from warpfuse.hub import gguf
 
 ADAPTER_CONFIG = "adapter_config.json"
 # What `check_config` reads beside the config.
@@ -30,14 +31,33 @@ class Commit:
     sha: str
     sizes: Mapping[str, int]  # of all its files, in bytes, or 0 where that is not known
     online: bool
+    tag: str | None = None  # which of its GGUF models is meant
 
     def fetch(self, name: str, folder: Path | None = None) -> Path:
         """Into the cache, or into `folder`, where it replaces any file of that name."""
         file = self._download(name, folder, again=False)
         # The client trusts a file that it has cached.
-        if file.suffix == ".safetensors" and file.stat().st_size < self.sizes[name]:
+        if file.suffix in (".safetensors", ".gguf") and file.stat().st_size < self.sizes[name]:
             return self._download(name, folder, again=True)
         return file
+
+    def gguf_files(self) -> list[str]:
+        """The parts of the GGUF model that is meant, or none if safetensors are."""
+        models = gguf.models(self.sizes)
+        if not self.tag and (not models or any(".safetensors" in name for name in self.sizes)):
+            return []
+        found = gguf.tagged(models, self.tag) if self.tag else models
+        if len(found) > 1:
+            raise ModelError(
+                f"{self.model} has several GGUF models; name one by its type or its file, as in "
+                f"{self.model}:{found[0]}. They are {', '.join(found)}"
+            )
+        if not found:
+            others = f"it has {', '.join(models)}" if models else "give its id without a tag"
+            raise MissingFileError(f"{self.model} has no GGUF model {self.tag}; {others}")
+        for name in gguf.parts(found[0]):
+            self._require(name)
+        return gguf.parts(found[0])
 
     def fetch_small_files(self) -> list[str]:
         """Caches all but the weights and gives their names. Refuses a model that cannot run."""
@@ -74,9 +94,7 @@ class Commit:
         if name in self.sizes:
             return
         suffixes = {Path(file).suffix for file in self.sizes}
-        if ".gguf" in suffixes and ".safetensors" not in suffixes:
-            problem = "has only GGUF weights; use the id of the model that it was converted from"
-        elif suffixes & {".bin", ".pt", ".pth"} and ".safetensors" not in suffixes:
+        if suffixes & {".bin", ".pt", ".pth"} and ".safetensors" not in suffixes:
             problem = (
                 "has only pickled PyTorch weights, which can run code when read; use a copy with "
                 "safetensors weights, or convert it with transformers' save_pretrained"

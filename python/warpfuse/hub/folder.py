@@ -16,8 +16,11 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")  # the hub's ETag of a large file
 
 
 def fill(folder: Path, commit: Commit, small: list[str], weights: list[str]) -> None:
-    """The weights come last, so a folder that loads has the other files too."""
-    strays = [name for name in LOADED if name not in commit.sizes]
+    """The weights come last, so a folder that loads has the other files too.
+
+    A GGUF model has no `small` files, and no other file changes what it loads as.
+    """
+    strays = [name for name in LOADED if name not in commit.sizes] if small else []
     for name in (*small, *strays, *weights):
         file = folder / name
         if os.path.lexists(file) and (name in strays or not _matches(folder, name, commit, small)):

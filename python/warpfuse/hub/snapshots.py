@@ -7,6 +7,7 @@ the cached branch at a new commit before that commit's files have arrived.
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from huggingface_hub import errors
 
 from warpfuse._model_files import CONFIG
 from warpfuse.errors import ModelError
+from warpfuse.hub import gguf
 from warpfuse.hub.commit import ADAPTER_CONFIG, Commit, MissingFileError
 from warpfuse.hub.failures import FAILURES, explain
 from warpfuse.hub.folder import fill
@@ -26,12 +28,15 @@ _DEFAULTS = ("generation_config.json", "tokenizer_config.json")
 _EXPECTED = (*_DEFAULTS, "tokenizer.json", "chat_template.jinja")
 
 
-def fetch_model(model: str, revision: str | None, folder: Path | None, offline: bool) -> Path:
-    problem = f"{model} is not in the cache, or not all of it; run `warpfuse download {model}`"
+def fetch_model(
+    model: str, tag: str | None, revision: str | None, folder: Path | None, offline: bool
+) -> Path:
+    name = f"{model}:{tag}" if tag else model
+    problem = f"{name} is not in the cache, or not all of it; run `warpfuse download {name}`"
     newest, failure = None, None
     if not offline:
         try:
-            newest = _newest_commit(model, revision)
+            newest = replace(_newest_commit(model, revision), tag=tag)
             return _from_hub(newest, revision, folder)
         except FAILURES as error:
             problem, failure = explain(error, model, revision, folder), error
@@ -41,12 +46,13 @@ def fetch_model(model: str, revision: str | None, folder: Path | None, offline: 
     try:
         for age, commit in enumerate(_cached_commits(model, revision, folder)):
             with suppress(MissingFileError, errors.LocalEntryNotFoundError):
-                result = _gather(commit, folder)
+                result = _gather(replace(commit, tag=tag), folder)
                 if failure and not isinstance(failure, errors.OfflineModeIsEnabled):
                     _warn(f"using the cached commit {commit.sha[:7]}, because {problem}")
                 elif age > 0:
                     _warn(f"using the older commit {commit.sha[:7]}, because {problem}")
-                _warn_of_unknown_files(model, commit.sha)
+                if result.is_dir():
+                    _warn_of_unknown_files(model, commit.sha)
                 return result
     except (OSError, ValueError) as error:
         raise ModelError(explain(error, model, revision, folder)) from error
@@ -54,6 +60,11 @@ def fetch_model(model: str, revision: str | None, folder: Path | None, offline: 
 
 
 def _gather(commit: Commit, folder: Path | None) -> Path:
+    if parts := commit.gguf_files():
+        if folder:
+            fill(folder, commit, [], parts)
+        files = [folder / name if folder else commit.fetch(name) for name in parts]
+        return files[0]
     small, weights = commit.fetch_small_files(), commit.weight_files()
     if folder:
         fill(folder, commit, small, weights)
@@ -68,13 +79,19 @@ def _newest_commit(model: str, revision: str | None) -> Commit:
         model, revision=revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
     )
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    if CONFIG in sizes:  # anyone may list a gated repository, so only this shows access
-        url = client.hf_hub_url(model, CONFIG, revision=info.sha)
+    # Anyone may list a gated repository, so only a file shows access.
+    if name := CONFIG if CONFIG in sizes else next(iter(gguf.models(sizes)), None):
+        url = client.hf_hub_url(model, name, revision=info.sha)
         client.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
     return Commit(model, str(info.sha), sizes, online=True)
 
 
 def _from_hub(commit: Commit, revision: str | None, folder: Path | None) -> Path:
+    if parts := commit.gguf_files():
+        result = _gather(commit, folder)
+        if not folder:  # asking by branch or tag points it at this commit
+            client.hf_hub_download(commit.model, parts[0], revision=revision)
+        return result
     before = _snapshot(commit.model, revision)
     result = _gather(commit, folder)
     if before and before.name == commit.sha and not _unknown(commit.model, commit.sha, _DEFAULTS):
@@ -93,7 +110,7 @@ def _from_hub(commit: Commit, revision: str | None, folder: Path | None) -> Path
 
 def _cached_commits(model: str, revision: str | None, folder: Path | None) -> Iterator[Commit]:
     """The revision's own, and then those that main may have left behind, the newest first."""
-    snapshot = _snapshot(model, revision)
+    snapshot = _snapshot(model, revision) or _gguf_snapshot(model, revision)
     if snapshot is None:
         return
     yield _cached_commit(model, snapshot, folder)
@@ -101,9 +118,7 @@ def _cached_commits(model: str, revision: str | None, folder: Path | None) -> It
     if revision not in (None, "main") or folder:
         return
     # Another program moves a branch as soon as it fetches one file of a new commit.
-    repositories = (each for each in client.scan_cache_dir().repos if each.repo_type == "model")
-    others = [each for repo in repositories if repo.repo_id == model for each in repo.revisions]
-    for other in sorted(others, key=lambda each: -each.last_modified):
+    for other in sorted(_cached_revisions(model), key=lambda each: -each.last_modified):
         if not other.refs:
             yield _cached_commit(model, other.snapshot_path, folder)
 
@@ -129,6 +144,23 @@ def _missing(model: str, sha: str) -> set[str] | None:
 def _snapshot(model: str, revision: str | None) -> Path | None:
     config = client.try_to_load_from_cache(model, CONFIG, revision=revision)
     return Path(config).parent if isinstance(config, str) else None
+
+
+def _gguf_snapshot(model: str, revision: str | None) -> Path | None:
+    """It has no config, nor any other file with a name to ask for."""
+    for each in _cached_revisions(model):
+        is_meant = (revision or "main") in (*each.refs, each.commit_hash)
+        if is_meant and gguf.models(file.file_name for file in each.files):
+            return each.snapshot_path
+    return None
+
+
+def _cached_revisions(model: str) -> list[client.CachedRevisionInfo]:
+    try:
+        repositories = [each for each in client.scan_cache_dir().repos if each.repo_type == "model"]
+    except errors.CacheNotFound:
+        return []
+    return [each for repo in repositories if repo.repo_id == model for each in repo.revisions]
 
 
 def _unknown(model: str, sha: str, names: Iterable[str]) -> list[str]:
