@@ -31,15 +31,18 @@ declare -A sources=(
   [text]="engine/core/text_file.cpp engine/core/utf8.h engine/text/nfc.cpp engine/text/bpe.cpp
           engine/text/detokenizer.cpp engine/text/stop_strings.cpp"
   [layouts]="engine/checkpoint/quantized"
+  [gguf]="engine/checkpoint/gguf"
 )
 
-(($# > 0)) || set -- safetensors config tokenizer text layouts
+(($# > 0)) || set -- safetensors config tokenizer text layouts gguf
 for target; do
   echo "== $target"
   corpus=$folder/corpus/$target log=$folder/$target.log
+  longest=2048 # bytes of an input
+  [[ $target != gguf ]] || longest=4096
   export LLVM_PROFILE_FILE=$folder/$target.profraw
   fuzzer=("$folder/fuzzer" --target="$target" -artifact_prefix="$folder/$target-" "$corpus")
-  "${fuzzer[@]}" --seeds="$corpus" --cpu-seconds="${FUZZ_SECONDS:-600}" -max_len=2048 -timeout=30 \
+  "${fuzzer[@]}" --seeds="$corpus" --cpu-seconds="${FUZZ_SECONDS:-600}" -max_len="$longest" -timeout=30 \
     -mutate_depth=2 -malloc_limit_mb=256 -print_final_stats=1 &>"$log" || { tail -n 60 "$log"; exit 1; }
   grep '^stat::' "$log"
 

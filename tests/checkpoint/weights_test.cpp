@@ -205,7 +205,7 @@ TEST_F(Folder, WhatItHoldsInsteadOfWeightsIsExplained) {
   remove("model.safetensors");
   for (const auto& [name, message] : std::map<std::string, std::string>{
            {"pytorch_model.bin", "pytorch_model.bin is a PyTorch pickle.*save_pretrained"},
-           {"model-q4.gguf", "model-q4.gguf is a GGUF file.*safetensors"},
+           {"model-q4.gguf", "model-q4.gguf does not start as a GGUF file"},
            {"adapter_config.json", "describes an adapter.*merge"},
            {"tuned.safetensors", "if tuned.safetensors holds the model, give the path"},
            {"training_args.bin", "has no model.safetensors and no"},
@@ -220,7 +220,7 @@ TEST_F(Folder, APathThatIsNoModelIsExplained) {
   const auto path_error = [](const auto& path) { return error_of([&] { open_checkpoint(path); }); };
   EXPECT_THAT(path_error(folder_ / "absent"), HasSubstr("absent: No such file"));
   EXPECT_THAT(path_error(folder_ / "config.json"), HasSubstr("config.json is not a model"));
-  EXPECT_THAT(path_error(write("a.gguf", "GGUF")), HasSubstr("a.gguf is a GGUF file"));
+  EXPECT_THAT(path_error(write("a.gguf", "GGUF")), HasSubstr("a.gguf is cut off"));
   remove("config.json");
   EXPECT_THAT(open_error(), HasSubstr("config.json is missing"));
 }

@@ -1,6 +1,6 @@
 set(targets
-  config_target.cpp layouts_target.cpp safetensors_target.cpp scratch_folder.cpp text_target.cpp
-  tokenizer_target.cpp)
+  config_target.cpp gguf_target.cpp layouts_target.cpp safetensors_target.cpp scratch_folder.cpp
+  text_target.cpp tokenizer_target.cpp)
 
 if(NOT WARPFUSE_FUZZ)
   # Once is enough to show that the targets work. The fuzzer runs them under sanitizers.

@@ -21,10 +21,10 @@ struct Target {
 };
 
 extern const Target kSafetensorsTarget, kConfigTarget, kTokenizerTarget, kTextTarget,
-    kLayoutsTarget;
+    kLayoutsTarget, kGgufTarget;
 
 inline constexpr std::array kTargets = {&kSafetensorsTarget, &kConfigTarget, &kTokenizerTarget,
-                                        &kTextTarget, &kLayoutsTarget};
+                                        &kTextTarget, &kLayoutsTarget, &kGgufTarget};
 
 inline void require(bool holds, std::string_view promise) {
   if (!holds) throw std::runtime_error("it does not hold that " + std::string(promise));

@@ -33,7 +33,7 @@ class Request:
 
 def etag_of(name, content):
     """Weights are in Git LFS, and the other files are Git's own blobs."""
-    if name.endswith(".safetensors"):
+    if name.endswith((".safetensors", ".gguf")):
         return hashlib.sha256(content).hexdigest()
     return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
 

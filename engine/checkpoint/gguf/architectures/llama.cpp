@@ -40,8 +40,7 @@ void translate_as_llama(Translation& model, std::string_view model_type) {
 // Mistral and Mixtral too, whose windows the converter drops.
 void translate_llama(Translation& model) {
   translate_as_llama(model, model.has_experts() ? "mixtral" : "llama");
-  model.tensors.names().add(
-      {{"block_sparse_moe", "ffn_gate_inp"}, {"block_sparse_moe.gate", "ffn_gate_inp"}});
+  model.tensors.names().add({{"block_sparse_moe.gate", "ffn_gate_inp"}});
   model.tensors.names().add_experts("block_sparse_moe.experts");
 }
 
@@ -66,8 +65,7 @@ void translate_granite(Translation& model) {
   model.copy("logit_scale", "logits_scaling");
   model.config["attention_multiplier"] =
       model["attention.scale"].number_or(1 / std::sqrt(model.head_size()));
-  model.tensors.names().add({{"block_sparse_moe.router", "ffn_gate_inp"},
-                             {"block_sparse_moe.router.layer", "ffn_gate_inp"}});
+  model.tensors.names().add({{"block_sparse_moe.router.layer", "ffn_gate_inp"}});
   model.tensors.names().add_experts("block_sparse_moe.experts");
 }
 
