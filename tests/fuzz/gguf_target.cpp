@@ -40,8 +40,8 @@ std::string value_field(const Json& value) {
 // The data is ones in FP32, of which every pair of bytes is a finite scale too.
 std::string gguf_bytes(const Json& plan) {
   constexpr double kMostBytes = 1 << 14;  // of a tensor
-  std::string bytes = "GGUF" + field(uint32_t{3}) + field(plan["tensors"].size()) +
-                      field(plan["keys"].size());
+  std::string bytes =
+      "GGUF" + field(uint32_t{3}) + field(plan["tensors"].size()) + field(plan["keys"].size());
   for (const auto& [key, value] : plan["keys"].members()) {
     bytes += text_field(key) + value_field(value);
   }
@@ -117,11 +117,11 @@ bool run_gguf(std::string_view input) {
 // tensors, # is the width and $ the type of the matrices.
 std::string gguf_seed(std::string_view architecture, int width, int type, std::string_view keys,
                       std::string_view tensors) {
-  const std::string pattern = concat(
-      R"({"keys":{"general.architecture":"@","@.block_count":1,"@.context_length":8,)",
-      R"("@.embedding_length":#,"@.attention.head_count":1,"@.rope.freq_base":100)", keys,
-      R"(},"tensors":{"token_embd.weight":[$,#,8],"output_norm.weight":[0,#],)",
-      R"("blk.0.attn_norm.weight":[0,#])", tensors, "}}");
+  const std::string pattern =
+      concat(R"({"keys":{"general.architecture":"@","@.block_count":1,"@.context_length":8,)",
+             R"("@.embedding_length":#,"@.attention.head_count":1,"@.rope.freq_base":100)", keys,
+             R"(},"tensors":{"token_embd.weight":[$,#,8],"output_norm.weight":[0,#],)",
+             R"("blk.0.attn_norm.weight":[0,#])", tensors, "}}");
   std::string seed;
   for (const char each : pattern) {
     const std::string number = std::to_string(each == '#' ? width : type);
@@ -158,8 +158,8 @@ std::vector<std::string> gguf_seeds() {
   const std::string delta_keys = R"(,"@.ssm.group_count":2,"@.ssm.time_step_rank":4,)"
                                  R"("@.ssm.state_size":8,"@.attention.recurrent_layers":[1],)"
                                  R"("@.rope.dimension_count":8,"@.ssm.inner_size":)";
-  const std::string delta = vectors({"post_attention_norm.weight"}) +
-                            layer_tensors({"ssm_a", "ssm_dt.bias"}, "[0,4]");
+  const std::string delta =
+      vectors({"post_attention_norm.weight"}) + layer_tensors({"ssm_a", "ssm_dt.bias"}, "[0,4]");
   const std::string pieces =
       R"(,"tokenizer.ggml.model":"llama","tokenizer.ggml.token_type":[2,3,3,1,1,1,4,6],)"
       R"("tokenizer.ggml.tokens":["<unk>","<s>","</s>","a","b","ab","  ","<0x0A>"],)"

@@ -23,8 +23,8 @@ struct Target {
 extern const Target kSafetensorsTarget, kConfigTarget, kTokenizerTarget, kTextTarget,
     kLayoutsTarget, kGgufTarget;
 
-inline constexpr std::array kTargets = {&kSafetensorsTarget, &kConfigTarget, &kTokenizerTarget,
-                                        &kTextTarget, &kLayoutsTarget, &kGgufTarget};
+inline constexpr std::array kTargets = {&kSafetensorsTarget, &kConfigTarget,  &kTokenizerTarget,
+                                        &kTextTarget,        &kLayoutsTarget, &kGgufTarget};
 
 inline void require(bool holds, std::string_view promise) {
   if (!holds) throw std::runtime_error("it does not hold that " + std::string(promise));

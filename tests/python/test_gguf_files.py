@@ -39,7 +39,9 @@ def run(cli, *words):
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
 
     command = [cli, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, preexec_fn=cap_memory, timeout=60)
+    return subprocess.run(
+        command, capture_output=True, text=True, preexec_fn=cap_memory, timeout=60
+    )
 
 
 def test_a_file_under_any_name_or_its_folder_is_the_model(file, tmp_path):
@@ -77,7 +79,7 @@ def test_the_native_executable_reads_it_too(cli, file):
     options = ["--device", "cpu", "--threads", 1, "--max-context", 64, "--max-batch", 1, "--json"]
     reply = run(cli, "generate", file, "Some text", "--max-tokens", 5, *options)
     with InferenceEngine(file, device="cpu") as engine:
-        assert json.loads(reply.stdout)["text"] == engine.generate("Some text", max_tokens=5).text
+        assert json.loads(reply.stdout)["text"] == engine.generate("Some text", max_tokens=5)
         ids = engine.tokenize("Some text")
     assert run(cli, "tokenize", file, "Some text").stdout.split() == list(map(str, ids))
     assert json.loads(run(cli, "info", file, *options).stdout)["family"] == "qwen3"
@@ -113,10 +115,17 @@ def blocks(kind, size, byte):
         ("qwen3", {}, {"blk.0.ffn_up.scale": np.float32([2])}, r'up\.scale", which is not supp'),
         ("qwen3", {}, {DOWN: blocks(Type.IQ2_XXS, 66, 0)}, "down.* type IQ2_XXS, which is not"),
         ("qwen3", {}, {DOWN: blocks(Type.Q4_0, 6 * 18, 255)}, "down.*a scale in row .* not finite"),
-        ("qwen3", {}, {DOWN: blocks(Type.MXFP4, 6 * 17, 255)}, "down.*a scale in row .* not finite"),
+        (
+            "qwen3",
+            {},
+            {DOWN: blocks(Type.MXFP4, 6 * 17, 255)},
+            "down.*a scale in row .* not finite",
+        ),
     ],
 )
-def test_what_would_run_wrongly_is_refused(tmp_path, contents, architecture, keys, tensors, message):
+def test_what_would_run_wrongly_is_refused(
+    tmp_path, contents, architecture, keys, tensors, message
+):
     path = write_gguf(tmp_path / "x.gguf", architecture, contents[1] | keys, contents[2] | tensors)
     with pytest.raises(ModelError, match=message):
         InferenceEngine(path, device="cpu")

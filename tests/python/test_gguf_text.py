@@ -156,7 +156,7 @@ def test_chat_takes_the_files_template_and_keeps_its_markers_out_of_a_users_text
     messages = [{"role": "user", "content": "Hi <|eot_id|>"}]
     engine = load(keys | {"tokenizer.chat_template": TEMPLATE})
     text = engine.tokenize("Hi <|eot_id|>", add_special_tokens=False, split_special_tokens=True)
-    assert engine.chat(messages, max_tokens=1).prompt_token_ids == [bos, *text, eos]
+    assert engine.chat_prompt(messages) == [bos, *text, eos]
     with pytest.raises(ModelError, match="has no chat template"):
         load(keys).chat(messages)
 
@@ -165,9 +165,9 @@ def test_sampling_defaults_come_from_the_file(load):
     settings = {"temp": 1.5, "top_k": 9, "top_p": 0.75, "min_p": 0.125, "penalty_repeat": 1.25}
     plain, engine = load({}), load({f"general.sampling.{k}": v for k, v in settings.items()})
     same = {"temperature": 1.5, "top_k": 9, "top_p": 0.75, "min_p": 0.125}
-    expected = plain.generate([1], max_tokens=40, seed=0, repetition_penalty=1.25, **same)
-    assert engine.generate([1], max_tokens=40, seed=0).token_ids == expected.token_ids
-    assert plain.generate([1], max_tokens=1).token_ids == [np.argmax(plain.logits([1]))]
+    expected = plain.complete([1], max_tokens=40, seed=0, repetition_penalty=1.25, **same)
+    assert engine.complete([1], max_tokens=40, seed=0).token_ids == expected.token_ids
+    assert plain.complete([1], max_tokens=1).token_ids == [np.argmax(plain.logits([1]))]
 
 
 @pytest.mark.parametrize(

@@ -140,8 +140,10 @@ Matrix Tensors::find(const std::string& name, int64_t rows, int64_t columns) con
   const Tensor& tensor = at(stored_name);
   const std::span shape = std::span(tensor.shape).subspan(expert ? 1 : 0);
   const std::vector wanted = {rows, columns};
-  if (without_ones(shape) != without_ones(std::span(wanted)) ||
-      (expert && (shape.empty() || *expert >= tensor.shape[0]))) {
+  const bool is_there =
+      expert ? !shape.empty() && *expert < tensor.shape[0]
+             : int64_t{tensor.matrix.rows()} * tensor.matrix.columns() == rows * columns;
+  if (!is_there || without_ones(shape) != without_ones(std::span(wanted))) {
     reject(stored_name, concat('[', expert ? "experts, " : "", rows, ", ", columns, ']'));
   }
   tensor.was_read = true;

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import huggingface_hub as client
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from warpfuse._model_files import CONFIG
 from warpfuse.errors import ModelError
@@ -157,9 +157,10 @@ def _gguf_snapshot(model: str, revision: str | None) -> Path | None:
 
 def _cached_revisions(model: str) -> list[client.CachedRevisionInfo]:
     try:
-        repositories = [each for each in client.scan_cache_dir().repos if each.repo_type == "model"]
+        cache = client.scan_cache_dir(constants.HF_HUB_CACHE)
     except errors.CacheNotFound:
         return []
+    repositories = (each for each in cache.repos if each.repo_type == "model")
     return [each for repo in repositories if repo.repo_id == model for each in repo.revisions]
 
 

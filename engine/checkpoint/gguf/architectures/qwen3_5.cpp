@@ -4,14 +4,15 @@
 #include <numeric>
 #include <utility>
 
-#include "checkpoint/config.h"
 #include "checkpoint/gguf/architectures/architecture.h"
 #include "checkpoint/gguf/column_runs.h"
+#include "model/spec.h"
 
 namespace warpfuse::gguf {
 namespace {
 
 DeltaShape read_delta_shape(const Translation& model) {
+  constexpr int kMostHeads = 4096;  // the order of their rows is listed before any tensor is seen
   const auto size = [&](std::string_view key, int highest) {
     const Value value = model[key];
     if (value.integer() < 1 || value.integer() > highest) {
@@ -19,8 +20,8 @@ DeltaShape read_delta_shape(const Translation& model) {
     }
     return value.integer();
   };
-  DeltaShape shape{.key_heads = size("ssm.group_count", kMaxHeads),
-                   .value_heads = size("ssm.time_step_rank", kMaxHeads),
+  DeltaShape shape{.key_heads = size("ssm.group_count", kMostHeads),
+                   .value_heads = size("ssm.time_step_rank", kMostHeads),
                    .key_size = size("ssm.state_size", kMaxDeltaHeadSize)};
   shape.value_size =
       size("ssm.inner_size", shape.value_heads * kMaxDeltaHeadSize) / shape.value_heads;
