@@ -86,7 +86,7 @@ def test_the_native_executable_reads_it_too(cli, file):
 
 
 def test_quantize_refuses_it(file, tmp_path):
-    with pytest.raises(ModelError, match="is a GGUF file.*; give the safetensors model"):
+    with pytest.raises(ModelError, match=r"is a GGUF file.*; give the safetensors model"):
         quantize(file, tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
