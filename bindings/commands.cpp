@@ -16,13 +16,17 @@ namespace {
 using cli::Arguments;
 using cli::Command;
 
-// `resolve` takes a model's name as bytes and whether it is MODEL, and gives its path likewise.
+// `resolve` takes the names of a model and its adapter as bytes, and whether it is MODEL. It gives
+// their paths likewise.
 void resolve_models(Arguments& arguments, const py::function& resolve) {
-  const auto replace = [&](std::string& model, bool is_operand) {
-    model = resolve(py::bytes(model), is_operand).cast<std::string>();
+  using Adapter = std::optional<std::string>;
+  const auto replace = [&](std::string& model, Adapter& adapter, bool is_operand) {
+    const py::object name = adapter ? py::object(py::bytes(*adapter)) : py::none();
+    std::tie(model, adapter) =
+        resolve(py::bytes(model), name, is_operand).cast<std::pair<std::string, Adapter>>();
   };
-  if (!arguments.operands.empty()) replace(arguments.operands.front(), true);
-  if (arguments.against_model) replace(*arguments.against_model, false);
+  if (!arguments.operands.empty()) replace(arguments.operands[0], arguments.engine.adapter, true);
+  if (arguments.against_model) replace(*arguments.against_model, arguments.against_adapter, false);
 }
 
 // `constrain` takes the tokenizer and the engine's info, and gives SamplingParams with a mask.

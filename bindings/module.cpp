@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "bindings/bindings.h"
+#include "checkpoint/adapter/adapter.h"
 #include "checkpoint/checkpoint.h"
 #include "cuda/runtime/cuda_device.h"
 #include "runtime/options.h"
@@ -45,6 +46,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("version", &warpfuse::version);
   module.def("nvidia_gpu_present", &warpfuse::nvidia_gpu_present);
   module.def("check_config", &warpfuse::check_config);
+  module.def("check_adapter", &warpfuse::check_adapter);
+  module.def("is_adapter", &warpfuse::is_adapter);
   module.def("shape_config",
              [](const std::string& name) { return std::string(warpfuse::shape_config(name)); });
   module.def("check_options", &warpfuse::check_options);

@@ -1,5 +1,10 @@
 warpfuse_layer(checkpoint
   SOURCES
+    adapter/adapted_tensors.cpp
+    adapter/adapter.cpp
+    adapter/adapter_file.cpp
+    adapter/lora_config.cpp
+    adapter/merge.cpp
     checkpoint.cpp
     config.cpp
     families/family.cpp
@@ -49,7 +54,7 @@ warpfuse_layer(checkpoint
     shapes.cpp
     stored_tensors.cpp
     tensor_source.cpp
-  USES model)
+  USES model text)
 
 # A fused multiply-add would skip a rounding that transformers makes.
 target_compile_options(warpfuse_checkpoint PRIVATE -ffp-contract=off)

@@ -27,7 +27,6 @@ std::filesystem::path model_folder(const std::filesystem::path& model) {
 }
 
 void check_config(const std::filesystem::path& config_json) {
-  refuse_adapter(config_json.parent_path());
   const Json config = Json::read(config_json);
   find_family(config);
   read_schemes(config, config_json.parent_path());

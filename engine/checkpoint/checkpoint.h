@@ -56,7 +56,7 @@ struct Checkpoint {
 std::filesystem::path model_folder(const std::filesystem::path& model);
 
 // Throws ModelError if config.json, with the small files beside it, shows that its model cannot
-// run, as when it is of another family, in another quantised layout, or an adapter.
+// run, as when it is of another family or in another quantised layout.
 void check_config(const std::filesystem::path& config_json);
 
 // Maps the weights without reading the matrices. Throws ModelError.

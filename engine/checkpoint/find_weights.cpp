@@ -44,7 +44,6 @@ void explain_other_format(const fs::path& file) {
 
 [[noreturn]] void explain_missing_weights(const fs::path& folder,
                                           const std::vector<fs::path>& files) {
-  refuse_adapter(folder);
   for (const fs::path& file : files) {
     if (file.filename() == "snapshots") {
       fail<ModelError>(folder.string(), " is an entry of the hub's cache; give one of the folders ",
@@ -100,8 +99,10 @@ fs::path find_weights(const fs::path& model) {
 
 void refuse_adapter(const fs::path& folder) {
   if (const fs::path file = folder / "adapter_config.json"; is_present(file)) {
-    fail<ModelError>(file.string(), " describes an adapter, which is not supported; ",
-                     kMergeAdapter);
+    fail<ModelError>(file.string(),
+                     " describes an adapter, which the weights beside it may or may ",
+                     "not include; if they do, remove that file, and otherwise give the folder as ",
+                     "the adapter too");
   }
 }
 

@@ -2,20 +2,16 @@
 #pragma once
 
 #include <filesystem>
-#include <string_view>
 
 #include "core/json.h"
 
 namespace warpfuse {
 
-inline constexpr std::string_view kMergeAdapter =
-    "merge it into its base model with PEFT's merge_and_unload, and save that in an empty folder";
-
 // The shard index or .safetensors file that `model` means, which is the one that transformers would
 // load. Without one, a ModelError says what is there instead.
 std::filesystem::path find_weights(const std::filesystem::path& model);
 
-// Throws ModelError if `folder` has an adapter, whose model the weights beside it are not.
+// Throws ModelError if `folder` has an adapter, which the weights beside it may or may not include.
 void refuse_adapter(const std::filesystem::path& folder);
 
 bool is_index(const std::filesystem::path& file);

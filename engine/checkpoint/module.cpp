@@ -38,7 +38,8 @@ TensorView Module::position_embedding(int rows, int width) const {
 
 Projection Module::linear(int inputs, int outputs, bool has_bias) const {
   const Matrix codes = source_->codes(name_, outputs, inputs);
-  return {.weight = codes ? codes : source_->matrix(name_ + ".weight", outputs, inputs),
+  const Matrix stored = codes ? codes : source_->matrix(name_ + ".weight", outputs, inputs);
+  return {.weight = source_->adapted(name_, stored),
           .bias = has_bias ? source_->bias(name_ + ".bias", outputs) : TensorView{}};
 }
 
@@ -64,9 +65,10 @@ std::vector<Projection> Module::linears(const std::vector<Part>& parts, std::str
 
 Projection Module::conv1d(int inputs, int outputs) const {
   const Matrix codes = source_->codes(name_, outputs, inputs);
-  return {
-      .weight = codes ? codes : source_->matrix(name_ + ".weight", inputs, outputs).transposed(),
-      .bias = source_->bias(name_ + ".bias", outputs)};
+  const Matrix stored =
+      codes ? codes : source_->matrix(name_ + ".weight", inputs, outputs).transposed();
+  return {.weight = source_->adapted(name_, stored),
+          .bias = source_->bias(name_ + ".bias", outputs)};
 }
 
 TensorView Module::depthwise(int channels, int taps) const {

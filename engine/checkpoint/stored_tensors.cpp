@@ -16,7 +16,8 @@ void refuse_adapter_tensor(const std::filesystem::path& file, const std::string&
   for (const std::string_view part : {".lora_", ".ia3_", ".base_layer.", ".modules_to_save."}) {
     if (name.find(part) == std::string::npos) continue;
     fail<ModelError>(file.string(), ": the tensor \"", name,
-                     "\" belongs to an adapter, which is not supported; ", kMergeAdapter);
+                     "\" belongs to an adapter; save that by itself with PEFT's save_pretrained, ",
+                     "and give its folder");
   }
 }
 
@@ -99,7 +100,7 @@ const std::pair<const std::string, SafetensorsFile::Entry>& StoredTensors::entry
   fail<std::logic_error>("a view points into no tensor of ", weights_.string());
 }
 
-TensorView StoredTensors::view(const std::string& name, const std::vector<int64_t>& shape) const {
+TensorView StoredTensors::view(const std::string& name, const std::vector<int64_t>& shape) {
   return file_of(name).view(name, shape);
 }
 

@@ -37,10 +37,12 @@ class StoredTensors : public TensorSource {
   // The tensor that a view points into, and its name.
   const std::pair<const std::string, SafetensorsFile::Entry>& entry_at(const std::byte* data) const;
 
+ protected:
+  virtual TensorView view(const std::string& name, const std::vector<int64_t>& shape);
+
  private:
   void read_index();
   const SafetensorsFile& open(const std::filesystem::path& path) const;
-  TensorView view(const std::string& name, const std::vector<int64_t>& shape) const;
 
   std::filesystem::path weights_;
   // A shard is opened for the first of its tensors, so those of a vision model may be absent.

@@ -60,6 +60,9 @@ class TensorSource {
   // Quantised or not. A source with a module for each expert is asked for no stack.
   virtual std::vector<Matrix> matrices(const MatrixStack& stack);
 
+  // A linear layer's weight as [outputs, inputs], with whatever an adapter adds to it.
+  virtual Matrix adapted(const std::string& /*module*/, Matrix weight) { return weight; }
+
   TensorView derive(const TensorView& stored, int64_t size, float offset, float factor);
   // How `view` was made, or null if it is not from `derive`.
   const Derived* derivation_of(const TensorView& view) const;

@@ -62,6 +62,7 @@ struct Arguments {
   // perplexity
   std::optional<std::string> against;
   std::optional<std::string> against_model;
+  std::optional<std::string> against_adapter;  // where Python has found that to be one
   bool decode_path = false;
   std::optional<int> window;
   std::optional<int> windows;

@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <stdexcept>
 
+#include "checkpoint/adapter/adapter.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/find_weights.h"
 #include "cli/commands.h"
@@ -120,11 +121,11 @@ void run_generate(const Arguments& arguments) {
 
 void run_tokenize(const Arguments& arguments) {
   const std::string text = read_prompt(arguments, "TEXT");
-  const std::filesystem::path model = arguments.operands[0];
-  const std::filesystem::path file = model_folder(model) / "tokenizer.json";
+  const ModelPaths paths = find_base(arguments.operands[0], arguments.engine.adapter);
+  const std::filesystem::path file = paths.file("tokenizer.json");
   // What is wrong with the model as a whole, such as that it is GGUF, is the better explanation.
-  if (!is_present(file)) find_weights(model);
-  const Tokenizer tokenizer(file);
+  if (!is_present(file)) find_weights(paths.base);
+  const Tokenizer tokenizer(file, paths.tokenizer_folder());
   const TokenIds ids = tokenizer.encode(text);
   if (arguments.json) return print_json({{"token_ids", ids}});
   print(join(ids, " ") + '\n');

@@ -183,6 +183,7 @@ void run_perplexity(const Arguments& arguments) {
     options.prefill = "exact";
     options.kv_cache_dtype = "auto";
     options.group_size.reset();
+    if (arguments.against_model) options.adapter = arguments.against_adapter;
     const std::string folder = arguments.against_model.value_or(arguments.operands[0]);
     reference.emplace(folder, options);
     if (arguments.against_model) check_comparable(engine, *reference, text, folder);

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <utility>
 
+#include "checkpoint/adapter/adapter.h"
 #include "core/error.h"
 #include "core/mapped_file.h"
 #include "model/cache_scales.h"
@@ -56,10 +57,14 @@ float rounded_to(DType dtype, float value) {
 
 Deployment deploy(const std::filesystem::path& model, const EngineOptions& options) {
   check_options(options);
-  Checkpoint checkpoint = open_checkpoint(model);
+  const ModelPaths paths = find_base(model, options.adapter);
+  Checkpoint checkpoint =
+      paths.adapter ? open_adapted(paths.base, *paths.adapter, requested_weight_dtype(options),
+                                   [&](const std::string& text) { warn(options, text); })
+                    : open_checkpoint(model);
   std::shared_ptr<const Tokenizer> tokenizer;
-  if (const auto file = model_folder(model) / "tokenizer.json"; is_present(file)) {
-    tokenizer = std::make_shared<const Tokenizer>(file);
+  if (const auto file = paths.file("tokenizer.json"); is_present(file)) {
+    tokenizer = std::make_shared<const Tokenizer>(file, paths.tokenizer_folder());
     if (const auto eos = tokenizer->eos_token()) checkpoint.add_eos_token(*eos);
   }
   return deploy(std::move(checkpoint), std::move(tokenizer), choose_device(options), options);
@@ -67,6 +72,9 @@ Deployment deploy(const std::filesystem::path& model, const EngineOptions& optio
 
 Deployment deploy(const RandomShape& shape, const EngineOptions& options) {
   check_options(options);
+  if (options.adapter) {
+    fail<std::invalid_argument>("a random shape takes no adapter; give the adapter's base model");
+  }
   Checkpoint checkpoint = random_checkpoint(shape.name);
   return deploy(std::move(checkpoint), nullptr, choose_device(options), options);
 }

@@ -6,6 +6,7 @@ namespace warpfuse {
 OptionTable<EngineOptions> engine_options() {
   using E = EngineOptions;
   static constexpr Option<E> kTable[] = {
+    {"adapter", &E::adapter, "ADAPTER", "a PEFT LoRA adapter, to merge into the weights"},
     {"device", &E::device, "DEVICE", "auto, cpu, cuda or cuda:N"},
     {"precision", &E::precision, "PRECISION", "of the weights: fp32, fp16, bf16, int8, fp8 or int4"},
     {"dtype", &E::dtype, "DTYPE", "of the activations, which unquantised weights share"},

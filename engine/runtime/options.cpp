@@ -150,6 +150,11 @@ WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored,
   return {type, options.group_size, prefill, &device};
 }
 
+std::optional<DType> requested_weight_dtype(const EngineOptions& options) {
+  if (options.precision != "auto") return dtype_named(options.precision).value_or(DType::kF32);
+  return quant_type_named(options.prefill) ? DType::kF32 : dtype_named(options.dtype);
+}
+
 DType choose_dtype(const EngineOptions& options, const ModelSpec& spec, bool quantized,
                    bool on_gpu) {
   std::optional<DType> dtype = dtype_named(options.precision);

@@ -25,6 +25,10 @@ std::unique_ptr<Device> choose_device(const EngineOptions& options);
 // `stored` is the format of the checkpoint's layers.
 WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored, const Device& device);
 
+// The type that the layers' weights are rounded to: FP32 if they are to be quantised, and unset if
+// that is left to the checkpoint.
+std::optional<DType> requested_weight_dtype(const EngineOptions& options);
+
 // BackendConfig::dtype. `quantized` says that some weights are. It may read a checkpoint in FP32.
 DType choose_dtype(const EngineOptions& options, const ModelSpec& spec, bool quantized,
                    bool on_gpu);

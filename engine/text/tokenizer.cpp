@@ -90,11 +90,12 @@ struct Tokenizer::Pipeline {
   std::optional<int32_t> eos_token;
 };
 
-Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json) {
+Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json,
+                     const std::filesystem::path& settings) {
   try {
     const TokenizerFile file = TokenizerFile::read(tokenizer_json);
-    pipeline_ = std::make_unique<Pipeline>(
-        file, read_token_entries(file.json["added_tokens"], tokenizer_json.parent_path()));
+    pipeline_ =
+        std::make_unique<Pipeline>(file, read_token_entries(file.json["added_tokens"], settings));
   } catch (const std::invalid_argument& error) {
     // The components have run on the file's own tokens, so no caller's text is at fault.
     fail<ModelError>(tokenizer_json.string(), " fails on one of its own tokens: ", error.what());

@@ -29,7 +29,10 @@ class Tokenizer {
  public:
   // Takes the tokens that tokenizer_config.json and its kin add, if they lie beside the file.
   // Throws ModelError.
-  explicit Tokenizer(const std::filesystem::path& tokenizer_json);
+  explicit Tokenizer(const std::filesystem::path& tokenizer_json)
+      : Tokenizer(tokenizer_json, tokenizer_json.parent_path()) {}
+  // Or from another folder.
+  Tokenizer(const std::filesystem::path& tokenizer_json, const std::filesystem::path& settings);
   ~Tokenizer();
 
   // Throws std::invalid_argument unless `text` is UTF-8 and holds every plain range, and if a

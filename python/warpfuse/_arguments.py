@@ -5,6 +5,7 @@ The engine checks the ranges of its own options, so that all its front ends agre
 
 import numbers
 import operator
+import os
 import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -61,6 +62,15 @@ def as_text(name: str, value: object) -> str:
             f"{error.start}; decode its source with the right encoding, or with errors='replace'"
         ) from None
     return value
+
+
+def as_path_or_id(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        wrong_type(name, "a Hugging Face id or a path", value)
+    text = os.fsdecode(value)
+    if not text or "\0" in text:
+        raise ValueError(f"{name} must be a Hugging Face id or a path, not {text!r}")
+    return text
 
 
 def as_count(name: str, value: object, most: int) -> int:

@@ -13,6 +13,8 @@ from warpfuse.errors import ModelError
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 OPTIONAL = (
     "generation_config.json",
     "tokenizer.json",

@@ -6,11 +6,11 @@ import os
 import warnings
 from typing import TYPE_CHECKING, Literal
 
-from warpfuse import _native, hub
+from warpfuse import _native
+from warpfuse._adapters import resolve_paths
 from warpfuse._arguments import as_bool, as_int, as_prompt, as_text, as_token_ids, set_options
 from warpfuse._chat import ChatCalls
 from warpfuse._generate import GenerateCalls
-from warpfuse.chat.files import TemplateFiles
 from warpfuse.results import EngineInfo, EngineStats
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ class InferenceEngine(GenerateCalls, ChatCalls):
 
     Args:
         model: A Hugging Face id or URL, a folder, or a .safetensors file beside its config.
+        adapter: The folder or Hugging Face id of a PEFT LoRA adapter, to merge into the weights.
+            An adapter that is given as `model` loads the base that it names.
         device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is a usable one.
         precision: The weights' type: "fp32", "fp16" or "bf16", or "int8", "fp8" or "int4" to
             quantise them while they load. "auto" keeps what is stored, except that FP32 becomes
@@ -57,6 +59,7 @@ class InferenceEngine(GenerateCalls, ChatCalls):
         self,
         model: str | os.PathLike[str],
         *,
+        adapter: str | os.PathLike[str] | None = None,
         device: str = "auto",
         precision: str = "auto",
         dtype: str = "auto",
@@ -74,11 +77,12 @@ class InferenceEngine(GenerateCalls, ChatCalls):
         chat_template: str | None = None,
     ) -> None:
         options = _native.EngineOptions()
-        set_options(options, locals())
+        set_options(options, locals() | {"adapter": None})
         template = None if chat_template is None else as_text("chat_template", chat_template)
-        path = hub.resolve(model, revision=revision, local_files_only=local_files_only)
-        files = TemplateFiles(_native.model_folder(path).absolute(), template)
-        engine, tokenizer, messages = _native.load(path, options)
+        paths = resolve_paths(model, adapter, revision=revision, local_files_only=local_files_only)
+        options["adapter"] = paths.adapter and bytes(paths.adapter)
+        files = paths.template_files(template)
+        engine, tokenizer, messages = _native.load(paths.base, options)
         super().__init__(engine, tokenizer, files)
         self._model = os.fspath(model)
         try:

@@ -142,9 +142,7 @@ TEST_F(Folder, TheWeightsAreThoseThatTransformersWouldLoad) {
 
 TEST_F(Folder, AnAdapterIsNotPassedOffAsItsBaseModel) {
   write("adapter_config.json", "{}");
-  const std::string refusal = "adapter_config.json describes an adapter";
-  EXPECT_THAT(open_error(), HasSubstr(refusal));
-  EXPECT_THAT(error_of([&] { check_config(folder_ / "config.json"); }), HasSubstr(refusal));
+  EXPECT_THAT(open_error(), HasSubstr("adapter_config.json describes an adapter"));
   remove("adapter_config.json");
 
   for (const std::string name :
@@ -206,7 +204,6 @@ TEST_F(Folder, WhatItHoldsInsteadOfWeightsIsExplained) {
   for (const auto& [name, message] : std::map<std::string, std::string>{
            {"pytorch_model.bin", "pytorch_model.bin is a PyTorch pickle.*save_pretrained"},
            {"model-q4.gguf", "model-q4.gguf is a GGUF file.*safetensors"},
-           {"adapter_config.json", "describes an adapter.*merge"},
            {"tuned.safetensors", "if tuned.safetensors holds the model, give the path"},
            {"training_args.bin", "has no model.safetensors and no"},
        }) {

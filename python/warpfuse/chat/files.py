@@ -13,16 +13,20 @@ _NAMED_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad",
 class TemplateFiles:
     """Read as the model loads, since its folder may change. A fault waits for the first chat."""
 
-    def __init__(self, folder: Path, source: str | None = None) -> None:
-        """`source` takes the place of all its templates."""
+    def __init__(
+        self, folder: Path, source: str | None = None, adapter: Path | None = None
+    ) -> None:
+        """`source` takes the place of all its templates, and so do any that `adapter` has."""
         self.folder = folder
         self.sources: dict[str, str] = {}
         self.named_tokens: dict[str, str] = {}
         self._fault: str | None = None
         try:
-            config = read_object(folder / "tokenizer_config.json")
-            self.sources = _read_sources(folder, config) if source is None else {"default": source}
-            self.named_tokens = _read_named_tokens(folder, config)
+            for place in filter(None, [folder, adapter]):
+                config = read_object(place / "tokenizer_config.json")
+                sources = _read_sources(place, config) if source is None else {"default": source}
+                self.sources = sources or self.sources
+                self.named_tokens |= _read_named_tokens(place, config)
         except ModelError as error:
             self._fault = str(error)
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from warpfuse import _native, hub
-from warpfuse.chat.files import TemplateFiles
+from warpfuse import _native
+from warpfuse._adapters import resolve_paths
 from warpfuse.cli.console import note, write
 from warpfuse.cli.flags import sampling_params
 from warpfuse.errors import Error, ModelError
@@ -37,18 +37,25 @@ def run(command: _native.Command, words: Sequence[str]) -> None:
 
 
 def _resolve(
-    options: _native.PythonOptions, generates: bool, model: bytes, is_operand: bool
-) -> bytes:
+    options: _native.PythonOptions,
+    generates: bool,
+    model: bytes,
+    adapter: bytes | None,
+    is_operand: bool,
+) -> tuple[bytes, bytes | None]:
     """--against-model takes a hub id too, but --revision is MODEL's alone."""
-    revision = options["revision"] if is_operand else None
-    offline = options["local_files_only"]
-    path = hub.resolve(os.fsdecode(model), revision=revision, local_files_only=offline)
-    if generates and is_operand and TemplateFiles(_native.model_folder(path)).sources:
+    paths = resolve_paths(
+        os.fsdecode(model),
+        None if adapter is None else os.fsdecode(adapter),
+        revision=options["revision"] if is_operand else None,
+        local_files_only=options["local_files_only"],
+    )
+    if generates and is_operand and paths.template_files().sources:
         note(
             "warpfuse: generate continues the text as it is, without this model's chat template; "
             'for an answer, use `warpfuse chat MODEL "question"`'
         )
-    return bytes(path)
+    return bytes(paths.base), paths.adapter and bytes(paths.adapter)
 
 
 def _constrain(

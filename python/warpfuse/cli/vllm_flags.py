@@ -16,6 +16,8 @@ _RENAMED = {
     "--speculative-config": "--speculate",
     "--num-speculative-tokens": "--speculate",
     "--allowed-origins": "--allow-origin",
+    "--lora-modules": "--adapter",
+    "--enable-lora": "--adapter",
     "--system-prompt": "--system",
 }
 _NEEDLESS = {

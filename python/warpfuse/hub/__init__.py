@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from warpfuse._arguments import as_bool, as_text, wrong_type
+from warpfuse._arguments import as_bool, as_path_or_id, as_text
 from warpfuse.errors import ModelError
 
 _ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -17,11 +17,7 @@ def resolve(
     model: str | os.PathLike[str], *, revision: str | None = None, local_files_only: bool = False
 ) -> Path:
     """The local path that `model` means. A path that exists wins over a hub id."""
-    if not isinstance(model, str | os.PathLike):
-        wrong_type("model", "a Hugging Face id or a path", model)
-    name = os.fsdecode(model)
-    if not name or "\0" in name:
-        raise ValueError(f"model must be a Hugging Face id or a path, not {name!r}")
+    name = as_path_or_id("model", model)
     names_repository = _URL.fullmatch(name) or (
         _ID.fullmatch(name) and not name.endswith(".safetensors")
     )

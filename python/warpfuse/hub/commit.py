@@ -8,15 +8,14 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from warpfuse import _model_files, _native
-from warpfuse._model_files import CONFIG, INDEX, WEIGHTS
+from warpfuse._model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, WEIGHTS
 from warpfuse.errors import ModelError
 
-ADAPTER_CONFIG = "adapter_config.json"
 # What `check_config` reads beside the config.
 _SETTINGS = ("quantize_config.json", "hf_quant_config.json")
 _OPTIONAL = (*_SETTINGS, *_model_files.OPTIONAL, "additional_chat_templates/tool_use.jinja")
 # The files that change what a folder loads as, merely by being there.
-LOADED = (CONFIG, ADAPTER_CONFIG, *_OPTIONAL, WEIGHTS, INDEX)
+LOADED = (CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *_OPTIONAL, WEIGHTS, INDEX)
 _LICENCE = re.compile(r"LICENSE[\w.-]*")  # which `quantize` copies to its result
 
 
@@ -31,6 +30,11 @@ class Commit:
     sizes: Mapping[str, int]  # of all its files, in bytes, or 0 where that is not known
     online: bool
 
+    @property
+    def config(self) -> str:
+        """As in transformers, a repository that has an adapter means that adapter."""
+        return ADAPTER_CONFIG if ADAPTER_CONFIG in self.sizes else CONFIG
+
     def fetch(self, name: str, folder: Path | None = None) -> Path:
         """Into the cache, or into `folder`, where it replaces any file of that name."""
         file = self._download(name, folder, again=False)
@@ -41,22 +45,20 @@ class Commit:
 
     def fetch_small_files(self) -> list[str]:
         """Caches all but the weights and gives their names. Refuses a model that cannot run."""
-        if ADAPTER_CONFIG in self.sizes:
-            raise ModelError(
-                f"{self.model} has an {ADAPTER_CONFIG}, and adapters are not supported; merge it "
-                "into its base model with PEFT's merge_and_unload, and save that"
-            )
-        self._require(CONFIG)
-        config = self.fetch(CONFIG)
+        self._require(self.config)
+        config = self.fetch(self.config)
         for name in self.sizes.keys() & _SETTINGS:
             self.fetch(name)
-        _native.check_config(config)
+        if self.config == ADAPTER_CONFIG:
+            _native.check_adapter(config.parent)
+        else:
+            _native.check_config(config)
         names = [name for name in self.sizes if name in _OPTIONAL or _LICENCE.fullmatch(name)]
         if (weights := self._weights()).endswith(".json"):
             names.append(weights)
         for name in names:
             self.fetch(name)
-        return [CONFIG, *names]
+        return [self.config, *names]
 
     def weight_files(self) -> list[str]:
         weights = self._weights()
@@ -66,7 +68,9 @@ class Commit:
         return names
 
     def _weights(self) -> str:
-        name = _model_files.weights_name(self.fetch(CONFIG), self.sizes)
+        name = ADAPTER_WEIGHTS
+        if self.config == CONFIG:
+            name = _model_files.weights_name(self.fetch(CONFIG), self.sizes)
         self._require(name)
         return name
 

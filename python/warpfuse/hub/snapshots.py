@@ -13,9 +13,9 @@ from pathlib import Path
 import huggingface_hub as client
 from huggingface_hub import errors
 
-from warpfuse._model_files import CONFIG
+from warpfuse._model_files import ADAPTER_CONFIG, CONFIG
 from warpfuse.errors import ModelError
-from warpfuse.hub.commit import ADAPTER_CONFIG, Commit, MissingFileError
+from warpfuse.hub.commit import Commit, MissingFileError
 from warpfuse.hub.failures import FAILURES, explain
 from warpfuse.hub.folder import fill
 
@@ -60,7 +60,7 @@ def _gather(commit: Commit, folder: Path | None) -> Path:
         return folder
     for name in weights:
         commit.fetch(name)
-    return commit.fetch(CONFIG).parent
+    return commit.fetch(commit.config).parent
 
 
 def _newest_commit(model: str, revision: str | None) -> Commit:
@@ -68,10 +68,11 @@ def _newest_commit(model: str, revision: str | None) -> Commit:
         model, revision=revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
     )
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    if CONFIG in sizes:  # anyone may list a gated repository, so only this shows access
-        url = client.hf_hub_url(model, CONFIG, revision=info.sha)
+    commit = Commit(model, str(info.sha), sizes, online=True)
+    if commit.config in sizes:  # anyone may list a gated repository, so only this shows access
+        url = client.hf_hub_url(model, commit.config, revision=info.sha)
         client.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
-    return Commit(model, str(info.sha), sizes, online=True)
+    return commit
 
 
 def _from_hub(commit: Commit, revision: str | None, folder: Path | None) -> Path:
@@ -87,7 +88,7 @@ def _from_hub(commit: Commit, revision: str | None, folder: Path | None) -> Path
                 commit.fetch(name)
     # Asking by branch or tag points it at this commit, and so away from any weights of the last.
     if not (folder and before and any(before.rglob("*.safetensors"))):
-        client.hf_hub_download(commit.model, CONFIG, revision=revision)
+        client.hf_hub_download(commit.model, commit.config, revision=revision)
     return result
 
 
@@ -127,8 +128,10 @@ def _missing(model: str, sha: str) -> set[str] | None:
 
 
 def _snapshot(model: str, revision: str | None) -> Path | None:
-    config = client.try_to_load_from_cache(model, CONFIG, revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+    for name in (CONFIG, ADAPTER_CONFIG):
+        if isinstance(config := client.try_to_load_from_cache(model, name, revision=revision), str):
+            return Path(config).parent
+    return None
 
 
 def _unknown(model: str, sha: str, names: Iterable[str]) -> list[str]:

@@ -1,0 +1,40 @@
+// Opening a checkpoint with a PEFT LoRA adapter merged into it.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/checkpoint.h"
+
+namespace warpfuse {
+
+// Whether `model` is a folder that has an adapter, and no weights of a whole model.
+bool is_adapter(const std::filesystem::path& model);
+
+// Throws ModelError if its adapter_config.json shows that it cannot be merged.
+void check_adapter(const std::filesystem::path& folder);
+
+struct ModelPaths {
+  std::filesystem::path base;
+  std::optional<std::filesystem::path> adapter;
+
+  // The adapter's file of that name, or else the base's.
+  std::filesystem::path file(std::string_view name) const;
+  // Where the tokenizer's settings are. An adapter may have those alone, to add tokens.
+  std::filesystem::path tokenizer_folder() const;
+};
+
+// From the arguments `model` and `adapter`. A model that is an adapter means the base that it
+// names.
+ModelPaths find_base(const std::filesystem::path& model, const std::optional<std::string>& adapter);
+
+// `held` is the type that a back end will hold the weights in: FP32 if it quantises them, and unset
+// for their stored type. Throws ModelError, also for a base that is stored quantised.
+Checkpoint open_adapted(const std::filesystem::path& base, const std::filesystem::path& adapter,
+                        std::optional<DType> held,
+                        const std::function<void(const std::string&)>& warn);
+
+}  // namespace warpfuse
