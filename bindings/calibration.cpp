@@ -8,13 +8,16 @@
 #include "bindings/gil.h"
 #include "calibration/sublayer.h"
 #include "model/fp16_range.h"
+#include "model/row_norms.h"
 
 namespace py = pybind11;
 
 namespace warpfuse {
 namespace {
 
+using calibration::ExpertSpec;
 using calibration::LinearSpec;
+using calibration::MixtureSpec;
 using calibration::NamedTensor;
 using calibration::SourceModel;
 using calibration::Sublayer;
@@ -38,10 +41,10 @@ std::span<float> floats_of(const py::buffer& array, int64_t size) {
 }
 
 void read_rows(const NamedTensor& tensor, int first, int count, const py::buffer& to) {
-  if (first < 0 || count < 0 || count > tensor.view.rows - first) throw py::index_error();
-  const std::span<float> values = floats_of(to, count * tensor.view.columns);
+  if (first < 0 || count < 0 || count > tensor.values.rows() - first) throw py::index_error();
+  const std::span<float> values = floats_of(to, int64_t{count} * tensor.values.columns());
   const WithoutGil released;
-  Matrix(tensor.view).slice_rows(first, count).read_floats(values.data());
+  tensor.values.slice_rows(first, count).read_floats(values.data());
   tensor.files->check_unchanged();
 }
 
@@ -54,6 +57,25 @@ void embed(const SourceModel& model, const std::vector<int32_t>& tokens, const p
 std::string_view half_type(const SourceModel& model, int threads) {
   const WithoutGil released;
   return name_of(safe_16_bit_dtype(model.checkpoint().spec, threads));
+}
+
+// As the fields of quantization.mixture.MixtureRule. A vector that is absent is empty.
+py::dict rule_of(const MixtureSpec& spec) {
+  using py::literals::operator""_a;
+  const auto values = [](const TensorView& vector) {
+    return vector ? read_vector(vector) : std::vector<float>{};
+  };
+  const auto norm = [&](const Norm& rms) { return std::pair(values(rms.gain), rms.epsilon); };
+  const Mixture& mixture = *spec.mixture;
+  return py::dict(
+      "chosen"_a = mixture.rule.chosen, "renormalizes"_a = mixture.rule.renormalizes,
+      "expert_scales"_a = values(mixture.rule.scales),
+      "router_bias"_a = values(mixture.router.bias),
+      "is_gelu"_a = spec.activation != Activation::kSilu, "swiglu_limit"_a = mixture.swiglu_limit,
+      "router_norm"_a = norm(mixture.router_norm), "input_norm"_a = norm(mixture.norm),
+      "shared_input_norm"_a = norm(spec.shared_input_norm),
+      "routed_norm"_a = norm(mixture.routed_norm), "shared_norm"_a = norm(mixture.shared_norm),
+      "post_norm"_a = norm(spec.post_norm.norm), "residual_scale"_a = spec.post_norm.scale);
 }
 
 void bind_source_model(py::module_& module) {
@@ -71,6 +93,14 @@ void bind_source_model(py::module_& module) {
       .def_readonly("last", &SublayerSpec::last)
       .def_readonly("cache_of", &SublayerSpec::cache_of)
       .def_property_readonly("branch_gains", &SublayerSpec::branch_gains);
+  py::class_<ExpertSpec>(module, "ExpertSpec")
+      .def_readonly("matrices", &ExpertSpec::matrices)
+      .def_readonly("biases", &ExpertSpec::biases);
+  py::class_<MixtureSpec>(module, "MixtureSpec")
+      .def_readonly("router", &MixtureSpec::router)
+      .def_readonly("experts", &MixtureSpec::experts)
+      .def_readonly("shared", &MixtureSpec::shared)
+      .def("rule", rule_of);
 
   using Model = const SourceModel&;
   py::class_<SourceModel>(module, "SourceModel")

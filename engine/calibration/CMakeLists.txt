@@ -1,1 +1,1 @@
-warpfuse_layer(calibration SOURCES source_model.cpp sublayer.cpp USES checkpoint cpu)
+warpfuse_layer(calibration SOURCES row_labels.cpp source_model.cpp sublayer.cpp USES checkpoint cpu)

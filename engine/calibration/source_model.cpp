@@ -2,8 +2,12 @@
 
 #include <algorithm>
 #include <iterator>
+#include <map>
 #include <stdexcept>
 
+#include "checkpoint/families/family.h"
+#include "checkpoint/find_weights.h"
+#include "checkpoint/quantized/quantized_tensors.h"
 #include "core/error.h"
 
 namespace warpfuse::calibration {
@@ -27,6 +31,7 @@ std::vector<TensorView> other_views(const Plan& plan) {
     };
     add(linear->prologue);
     add(linear->post_norm.norm);
+    if (linear->experts) continue;
     for (const Projection& part : linear->parts) views.push_back(part.bias);
     add(linear->cache_write.query_norm);
     add(linear->cache_write.key_norm);
@@ -34,10 +39,13 @@ std::vector<TensorView> other_views(const Plan& plan) {
   return views;
 }
 
-// The part that a gate multiplies, if the stage has one.
-std::vector<TensorView> gated_views(const Linear& stage) {
-  if (!stage.gated()) return {};
-  return {stage.parts.back().weight.floats(), stage.parts.back().bias};
+Checkpoint open_unquantized(const std::filesystem::path& model) {
+  Checkpoint checkpoint = open_checkpoint(model);
+  const std::filesystem::path folder = model_folder(model);
+  if (!read_schemes(Json::read(folder / "config.json"), folder).empty()) {
+    fail<ModelError>(model.string(), " is quantised already; give the model it was made from");
+  }
+  return checkpoint;
 }
 
 }  // namespace
@@ -50,45 +58,82 @@ std::vector<float> SublayerSpec::branch_gains() const {
 }
 
 SourceModel::SourceModel(const std::filesystem::path& model)
-    : checkpoint_(open_checkpoint(model)),
+    : checkpoint_(open_unquantized(model)),
       tensors_(std::static_pointer_cast<const StoredTensors>(checkpoint_.spec.storage)),
+      labels_(std::make_shared<RowLabels>(find_weights(model))),
       plan_(make_plan(checkpoint_.spec)) {
+  const Json config = Json::read(model_folder(model) / "config.json");
+  const ModelSpec labelled_spec = read_spec(find_family(config), config, labels_);
+  const Plan labelled = make_plan(labelled_spec);
+
   const std::span<const Stage> stages = plan_.layers();
   std::span<const Stage> layer_input;
-  for (auto stage = stages.begin(), first = stage; stage != stages.end(); ++stage) {
-    const auto* linear = std::get_if<Linear>(&*stage);
-    if (linear == nullptr) continue;
-    if (std::ranges::any_of(linear->parts, [](auto& part) { return !part.weight.floats(); })) {
-      fail<ModelError>(model.string(), " is quantised already; give the model it was made from");
-    }
-    if (linear->epilogue != Epilogue::kAddResidual) continue;
-    if (std::holds_alternative<Embed>(*first)) {
-      layer_input = {first, stage + 1};
+  size_t layer = 0;
+  for (size_t first = 0, end = 1; end <= stages.size(); ++end) {
+    const auto* last = std::get_if<Linear>(&stages[end - 1]);
+    if (last == nullptr || last->epilogue != Epilogue::kAddResidual) continue;
+    const std::span<const Stage> own = stages.subspan(first, end - first);
+    if (std::holds_alternative<Embed>(own.front())) {
+      layer_input = own;
+    } else if (last->experts) {
+      while (!labelled_spec.layers[layer].mixture) ++layer;
+      add_mixture(checkpoint_.spec.layers[layer], labelled_spec.layers[layer], *last);
+      ++layer;
     } else {
-      add_sublayer({first, stage + 1}, layer_input);
+      add_sublayer(own, labelled.layers().subspan(first, own.size()), layer_input);
     }
-    first = stage + 1;
+    first = end;
   }
 }
 
-void SourceModel::add_sublayer(std::span<const Stage> stages, std::span<const Stage> layer_input) {
-  SublayerSpec spec{stages};
+void SourceModel::add_sublayer(std::span<const Stage> stages, std::span<const Stage> labelled,
+                               std::span<const Stage> layer_input) {
+  const auto& labelled_opening = std::get<Linear>(labelled.front());
+  SublayerSpec spec{stages, describe(labelled_opening),
+                    describe(std::get<Linear>(labelled.back()))};
   const Linear& opening = spec.first_stage();
-  spec.first = describe(opening, views_of(opening.prologue));
-  spec.last = describe(spec.last_stage(), gated_views(opening));
+  spec.first.producers = tensors_holding(views_of(opening.prologue));
+  if (opening.gated()) {
+    spec.last.producers = tensors_holding({&opening.parts.back().bias, 1});
+    spec.last.producers.push_back(matrix_holding(labelled_opening.parts.back()));
+  }
   if (opening.aux) spec.layer_input = layer_input;
   if (opening.epilogue == Epilogue::kAppendToCache && !opening.writes_cache()) {
-    const auto writer = std::ranges::find_if(sublayers_, [&](const SublayerSpec& other) {
-      const Linear& stage = other.first_stage();
-      return stage.writes_cache() && stage.cache_write.cache == opening.cache_write.cache;
+    const auto writer = std::ranges::find_if(sublayers_, [&](const auto& other) {
+      const auto* dense = std::get_if<SublayerSpec>(&other);
+      return dense != nullptr && dense->first_stage().writes_cache() &&
+             dense->first_stage().cache_write.cache == opening.cache_write.cache;
     });
     spec.cache_of = writer - sublayers_.begin();
   }
-  sublayers_.push_back(std::move(spec));
+  sublayers_.emplace_back(std::move(spec));
+}
+
+void SourceModel::add_mixture(const LayerSpec& layer, const LayerSpec& labelled,
+                              const Linear& last) {
+  if (!layer.mixture || !labelled.mixture) return;
+  MixtureSpec spec{&*layer.mixture, layer.activation, layer.mlp_norm, last.post_norm};
+  for (const Projection& part : {labelled.mixture->router, labelled.mixture->shared_gate}) {
+    if (part.weight) spec.router.push_back(matrix_holding(part));
+  }
+  for (size_t index = 0; const Expert& expert : layer.mixture->experts) {
+    spec.experts.push_back(describe(expert, labelled.mixture->experts[index++]));
+  }
+  if (layer.up.weight) {
+    spec.shared =
+        describe({layer.gate, layer.up, layer.down}, {labelled.gate, labelled.up, labelled.down});
+  }
+  sublayers_.emplace_back(std::move(spec));
 }
 
 std::vector<NamedTensor> SourceModel::other_tensors() const {
-  return tensors_holding(other_views(plan_));
+  std::vector<NamedTensor> tensors = tensors_holding(other_views(plan_));
+  for (const auto& sublayer : sublayers_) {
+    if (const auto* mixture = std::get_if<MixtureSpec>(&sublayer)) {
+      tensors.insert(tensors.end(), mixture->router.begin(), mixture->router.end());
+    }
+  }
+  return tensors;
 }
 
 void SourceModel::embed(const Embed& stage, std::span<const int32_t> tokens, float* rows,
@@ -112,6 +157,11 @@ void SourceModel::embed(const Embed& stage, std::span<const int32_t> tokens, flo
   }
 }
 
+NamedTensor SourceModel::matrix_holding(const Projection& labelled) const {
+  const auto& [name, weight] = *labels_->origin_of(labelled.weight).matrix;
+  return {name, {weight.rows(), weight.columns()}, weight, labels_.get()};
+}
+
 NamedTensor SourceModel::tensor_holding(const TensorView& part) const {
   if (const auto* derived = tensors_->derivation_of(part)) {
     NamedTensor stored = tensor_holding(derived->stored);
@@ -122,8 +172,7 @@ NamedTensor SourceModel::tensor_holding(const TensorView& part) const {
   const int64_t columns = entry.shape.back();
   const int64_t rows = entry.shape.size() == 1 ? 1 : entry.shape.front();
   const TensorView whole{part.dtype, entry.bytes.data(), rows, columns, columns};
-  if (part.column_stride == 1) return {name, entry.shape, whole, tensors_.get()};
-  return {name, {columns, rows}, whole.transposed(), tensors_.get()};
+  return {name, entry.shape, whole, tensors_.get()};
 }
 
 // Each is listed once, and empty views are left out.
@@ -139,11 +188,38 @@ std::vector<NamedTensor> SourceModel::tensors_holding(std::span<const TensorView
   return tensors;
 }
 
-LinearSpec SourceModel::describe(const Linear& stage, std::span<const TensorView> producers) const {
-  std::vector<TensorView> weights, kept;
-  for (const Projection& part : stage.parts)
-    (part.quantizable ? weights : kept).push_back(part.weight.floats());
-  return {tensors_holding(weights), tensors_holding(kept), tensors_holding(producers)};
+// The parts that are not quantizable come last. One that repeats rows, as values do that are made
+// from the keys, adds none to the stack.
+LinearSpec SourceModel::describe(const Linear& labelled) const {
+  LinearSpec spec;
+  std::map<const RowLabels::Stored*, int> first_rows;
+  int height = 0;
+  for (const Projection& part : labelled.parts) {
+    const RowLabels::Stored* stored = labels_->origin_of(part.weight).matrix;
+    if (first_rows.try_emplace(stored, height).second) {
+      (part.quantizable ? spec.matrices : spec.kept).push_back(matrix_holding(part));
+      height += stored->weight.rows();
+    }
+    std::vector<int32_t>& rows = spec.rows_of_parts.emplace_back();
+    for (int row = 0; row < part.weight.rows(); ++row) {
+      rows.push_back(first_rows[stored] + labels_->origin_of(part.weight, row).row);
+    }
+  }
+  return spec;
+}
+
+ExpertSpec SourceModel::describe(const Expert& expert, const Expert& labelled) const {
+  ExpertSpec spec;
+  for (const auto member : {&Expert::gate, &Expert::up, &Expert::down}) {
+    const auto& [weight, bias, quantizable] = expert.*member;
+    spec.matrices.push_back({matrix_holding(labelled.*member).name,
+                             {weight.rows(), weight.columns()},
+                             weight,
+                             tensors_.get()});
+    if (!bias) continue;
+    spec.biases.push_back({tensor_holding(bias).name, {bias.columns}, bias, tensors_.get()});
+  }
+  return spec;
 }
 
 }  // namespace warpfuse::calibration

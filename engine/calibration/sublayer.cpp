@@ -3,28 +3,24 @@
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
-#include <utility>
 
 #include "core/error.h"
 
 namespace warpfuse::calibration {
 namespace {
 
-// A part that repeats the one before it, as values do that are made from the keys, is given once.
-void replace_weights(Linear& stage, std::span<const float> weights) {
+void replace_weights(Linear& stage, const LinearSpec& spec, std::span<const float> weights) {
   const int inputs = stage.inputs();
-  const TensorView stacked =
-      TensorView::of_floats(weights.data(), std::ssize(weights) / inputs, inputs);
-  const std::byte* previous = nullptr;
-  int end = 0;
-  for (Projection& part : stage.parts) {
-    const int rows = part.weight.rows();
-    if (std::exchange(previous, part.weight.floats().data) != part.weight.floats().data)
-      end += rows;
-    if (end <= stacked.rows) part.weight = stacked.slice_rows(end - rows, rows);
+  int rows = 0;
+  for (const auto* tensors : {&spec.matrices, &spec.kept}) {
+    for (const NamedTensor& tensor : *tensors) rows += tensor.values.rows();
   }
-  if (weights.size() != static_cast<size_t>(end) * inputs) {
-    fail<std::invalid_argument>("the weights are not [", end, ", ", inputs, ']');
+  if (weights.size() != static_cast<size_t>(rows) * inputs) {
+    fail<std::invalid_argument>("the weights are not [", rows, ", ", inputs, ']');
+  }
+  const Matrix stacked = TensorView::of_floats(weights.data(), rows, inputs);
+  for (size_t index = 0; Projection& part : stage.parts) {
+    part.weight = stacked.gather_rows(spec.rows_of_parts[index++]);
   }
 }
 
@@ -34,10 +30,10 @@ Plan plan_of(const SourceModel& model, const SublayerSpec& spec, const SublayerO
             .values = model.plan().values,
             .stages = {spec.stages.begin(), spec.stages.end()},
             .outputs = {spec.last_stage().output}};
-  replace_weights(std::get<Linear>(plan.stages.front()), options.first_weights);
-  replace_weights(std::get<Linear>(plan.stages.back()), options.last_weights);
+  replace_weights(std::get<Linear>(plan.stages.front()), spec.first, options.first_weights);
+  replace_weights(std::get<Linear>(plan.stages.back()), spec.last, options.last_weights);
   if (spec.cache_of)
-    plan.stages.insert(plan.stages.begin(), model.sublayers()[*spec.cache_of].stages.front());
+    plan.stages.insert(plan.stages.begin(), model.dense_sublayer(*spec.cache_of).stages.front());
   if (!spec.layer_input.empty()) plan.stages.insert(plan.stages.begin(), spec.layer_input.back());
   for (Stage& stage : plan.stages) {
     if (auto* linear = std::get_if<Linear>(&stage)) linear->cache_write.cache = 0;
@@ -68,8 +64,8 @@ Sublayer::Resident::Resident(const Plan& source, int length, Arena arena, Thread
       bytes(arena.used()) {}
 
 Sublayer::Sublayer(const SourceModel& model, int index, const SublayerOptions& options)
-    : Sublayer(model, model.sublayers().at(index),
-               plan_of(model, model.sublayers().at(index), options), options) {}
+    : Sublayer(model, model.dense_sublayer(index),
+               plan_of(model, model.dense_sublayer(index), options), options) {}
 
 Sublayer::Sublayer(const SourceModel& model, const SublayerSpec& spec, const Plan& plan,
                    const SublayerOptions& options)
@@ -130,7 +126,7 @@ void Sublayer::load_inputs(const SublayerRows& rows, size_t first_row) {
               value(reader.first_stage().input), length, first_width_);
   };
   load(rows.residual, spec_);
-  if (spec_.cache_of) load(rows.cache_residual, model_.sublayers()[*spec_.cache_of]);
+  if (spec_.cache_of) load(rows.cache_residual, model_.dense_sublayer(*spec_.cache_of));
   if (spec_.layer_input.empty()) return;
   for (const Embed* stage : {&model_.plan().embed(), &std::get<Embed>(spec_.layer_input.front())}) {
     const cpu::Rows to = value(stage->output);

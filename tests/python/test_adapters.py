@@ -290,6 +290,11 @@ def test_what_is_not_one_base_and_one_adapter_is_refused(base, adapter):
         logits(base, adapter=[adapter])
 
 
+def test_quantize_refuses_an_adapter(adapter, tmp_path):
+    with pytest.raises(ModelError, match="is an adapter, which quantize does not merge"):
+        quantize(adapter, tmp_path / "out")
+
+
 def test_whole_weights_beside_an_adapter_need_both_arguments(base, adapter):
     expected = logits(adapter)
     shutil.copytree(base, adapter, dirs_exist_ok=True)

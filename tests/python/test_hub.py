@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 import safetensors.numpy
 from huggingface_hub import constants, hf_api
@@ -37,6 +38,13 @@ SINGLE = {**SMALL_FILES, WEIGHTS: b"all the weights"}
 SHARDS = {"part-1.safetensors": b"first half", "part-2.safetensors": b"second half"}
 SHARD_LIST = json.dumps({"weight_map": dict(zip("abc", [*SHARDS, *SHARDS], strict=False))}).encode()
 SHARDED = {**SMALL_FILES, **SHARDS, INDEX: SHARD_LIST}
+ADAPTER = {
+    "adapter_config.json": json.dumps(
+        {"peft_type": "LORA", "base_model_name_or_path": MODEL, "revision": "v1"}
+    ).encode(),
+    "adapter_model.safetensors": safetensors.numpy.save({"norm.weight": np.zeros(128, np.float32)}),
+    "chat_template.jinja": b"{{ messages }}",
+}
 # Every file differs from its older self, and has a valid form.
 NEWER = {name: content + b" " for name, content in SHARDED.items()}
 CLUTTER = {
@@ -191,6 +199,23 @@ def test_a_revision_is_honoured_online_and_offline(hub):
             assert contents(folder) == files
 
 
+@on_hub_and_mirror
+def test_an_adapter_brings_the_revision_of_its_base_that_it_names(hub, tiny_llama_folder):
+    hub.publish(MODEL, SINGLE)
+    hub.publish(MODEL, contents(tiny_llama_folder), branch="v1")
+    hub.publish("acme/tuned", ADAPTER | CLUTTER | {"config.json": b"left by the trainer"})
+    for local_files_only in (False, True):
+        options = {"device": "cpu", "local_files_only": local_files_only}
+        with (
+            InferenceEngine("acme/tuned", **options) as alone,
+            InferenceEngine(tiny_llama_folder, adapter="acme/tuned", **options) as both,
+        ):
+            assert not alone.logits([1]).any()  # its final norm has no gain
+            assert not both.logits([1]).any()
+    assert contents(download("acme/tuned", to="tuned")) == ADAPTER
+    assert cli.main(["info", "acme/tuned", "--device", "cpu"]) == 0
+
+
 def test_a_real_model_loads_by_its_url_in_a_process_of_its_own(hub, tiny_llama_folder):
     hub.is_mirror = True
     hub.publish(MODEL, contents(tiny_llama_folder) | {"tokenizer_config.json": b"{}"})
@@ -270,7 +295,8 @@ FP4 = b'{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4
         ({**SINGLE, "quantize_config.json": b'{"bits": 3}'}, '"bits" is 3'),
         ({**SINGLE, "hf_quant_config.json": FP4}, "hf_quant_config.json"),
         ({**SINGLE, "adapter_config.json": b"{}"}, "adapter_config.json"),
-        ({"adapter_config.json": b"{}", "adapter_model.safetensors": b"x"}, "adapter_config.json"),
+        (ADAPTER | {"adapter_config.json": b'{"peft_type": "IA3"}'}, "only LORA"),
+        (without(ADAPTER, "adapter_model.safetensors") | {"adapter_model.bin": b"x"}, "pickled"),
         ({**SMALL_FILES, "pytorch_model.bin": b"x"}, "only pickled PyTorch weights.*safetensors"),
         ({"tiny-Q4_0.gguf": b"x"}, "only GGUF weights.*converted from"),
         ({WEIGHTS: b"x"}, "has no config.json"),

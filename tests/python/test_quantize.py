@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from tiny_models import (
+    GEMMA4_EXPERTS,
     edit_json,
     largest_error,
     load_reference,
@@ -20,9 +21,11 @@ from tiny_models import (
     random_model,
     random_tokens,
     reference_logits,
+    widen_routing_margins,
 )
 from warpfuse import Error, InferenceEngine, ModelError, _native, quantize
 from warpfuse.quantization import gptq, shards
+from warpfuse.quantization.mixture import Expert, MixturePass
 from warpfuse.quantization.settings import Settings
 from warpfuse.quantization.tensors import BF16, FP16, read_stacked, rounded
 from warpfuse.quantization.text import cut_text
@@ -44,6 +47,7 @@ GRANITE_FACTORS = {
     "attention_multiplier": 0.1,
     "logits_scaling": 2,
 }
+ONE_LAYER = {"num_hidden_layers": 1}
 MODELS = {
     "llama": ("llama", "bf16", {"mlp_bias": True, "attention_bias": True}),
     "mistral": ("mistral", "fp16", {"sliding_window": 24}),
@@ -56,9 +60,20 @@ MODELS = {
     "gemma4, wrapped": ("gemma4_text", "bf16", {"wrapper": "gemma4"} | SHARED_CACHE),
     "gemma4_unified": ("gemma4_unified_text", "fp32", KEYS_AS_VALUES),
     "granite": ("granite", "bf16", {"num_hidden_layers": 1} | GRANITE_FACTORS),
+    "mixtral": ("mixtral", "bf16", ONE_LAYER),
+    "qwen3_moe": ("qwen3_moe", "fp32", {"mlp_only_layers": [0], "moe_intermediate_size": 96}),
+    "qwen3_next": ("qwen3_next", "bf16", {}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", "bf16", {"wrapper": "qwen3_5_moe"}),
+    "granitemoe": ("granitemoe", "bf16", ONE_LAYER | GRANITE_FACTORS),
+    "gemma4 with experts": ("gemma4_text", "bf16", GEMMA4_EXPERTS),
+    "gpt_oss": ("gpt_oss", "bf16", ONE_LAYER | {"swiglu_limit": 1.0}),
     "gpt2": ("gpt2", "fp32", {}),
     "a short last group": ("llama", "bf16", {"intermediate_size": 100}),
 }
+REFUSED_BY_TRANSFORMERS = {
+    "gpt2": "Conv1D layers: use warpfuse",
+    "a short last group": "divis",
+} | dict.fromkeys(["granitemoe", "gemma4 with experts", "gpt_oss"], "cannot read: use warpfuse")
 # One sequence tells too little about the inputs of these.
 LONGER = {"qwen3.5, wrapped": 8192, "gemma3, wrapped": 4096, "gemma4, wrapped": 4096}
 
@@ -102,6 +117,15 @@ def assert_beats_quantising_at_load(source, result, share=0.85):
     assert divergence(reference, logits(result, precision="int4")) < share * at_load
 
 
+def run_mixture(spec, stream):
+    mixture = MixturePass(spec, stream, BF16)
+    for index, expert in enumerate(spec.experts):
+        mixture.routed.add(index, Expert.read(expert, mixture.rule, BF16))
+    if spec.shared:
+        mixture.shared.add(0, Expert.read(spec.shared, mixture.rule, BF16))
+    mixture.finish()
+
+
 def weights_of(folder):
     return (folder / "model.safetensors").read_bytes()
 
@@ -132,15 +156,13 @@ def test_calibration_beats_quantising_at_load(quantized, name):
     assert_beats_quantising_at_load(*quantized(name), share)
 
 
-@pytest.mark.parametrize("name", list(MODELS)[:-2])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in REFUSED_BY_TRANSFORMERS])
 def test_transformers_loads_the_result_and_agrees(quantized, name):
     _, result = quantized(name)
     assert largest_error(logits(result), reference_logits(load_reference(result), TOKENS)) < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"), [("gpt2", "Conv1D layers: use warpfuse"), ("a short last group", "divis")]
-)
+@pytest.mark.parametrize(("name", "reason"), REFUSED_BY_TRANSFORMERS.items())
 def test_transformers_refuses_a_result_that_it_cannot_run(quantized, name, reason):
     _, result = quantized(name)
     with pytest.raises(ValueError, match=reason):
@@ -178,7 +200,17 @@ def test_transformers_finds_each_group_size_where_names_lack_their_prefix(tmp_pa
     assert largest_error(logits(result), reference_logits(load_reference(result), TOKENS)) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["qwen3.5, wrapped", "gemma4, wrapped"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3.5, wrapped",
+        "gemma4, wrapped",
+        "qwen3_moe",
+        "qwen3_next",
+        "gemma4 with experts",
+        "gpt_oss",
+    ],
+)
 def test_sublayers_with_the_stored_matrices_make_up_the_model(quantized, name):
     """Calibration would still give a usable result if it ran some other model."""
     source, _ = quantized(name)
@@ -188,6 +220,9 @@ def test_sublayers_with_the_stored_matrices_make_up_the_model(quantized, name):
     streams = {None: None}
     for index, spec in enumerate(model.sublayers):
         streams[index] = stream.copy()
+        if isinstance(spec, _native.MixtureSpec):
+            run_mixture(spec, stream)
+            continue
         weights = (
             read_stacked(each.matrices + each.kept, BF16) for each in (spec.first, spec.last)
         )
@@ -208,6 +243,36 @@ def test_what_is_not_quantised_is_kept(quantized):
     assert all(before[name].equal(after[name]) for name in copied)
     gates = {after[name].dtype for name in before if re.search(r"in_proj_[ab]\.", name)}
     assert gates == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "granitemoe", "gemma4 with experts", "gpt_oss"])
+def test_routers_are_kept_and_no_stack_of_experts_is_left(quantized, name):
+    before, after = (load_file(each / "model.safetensors") for each in quantized(name))
+    routers = [name for name in before if re.search(r"router\.|(mlp\.|expert_)gate\.", name)]
+    assert routers
+    assert all(before[name].equal(after[name]) for name in routers)
+    assert not [name for name in after if after[name].ndim == 3 and "conv1d" not in name]
+
+
+def test_an_expert_that_gets_no_row_still_gains_from_calibration(tmp_path):
+    """Each token has one expert, and the text lacks the tokens of the first."""
+    model = random_model("mixtral", "bf16", num_experts_per_tok=1, **ONE_LAYER)
+    embedding = widen_routing_margins(model).model.embed_tokens.weight.data
+    basis = torch.randn(24, 122) / 55  # as in a trained model, some directions count for little
+    embedding[:, 6:] = torch.randn(256, 24) @ basis
+    model.model.layers[0].self_attn.o_proj.weight.data.zero_()
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    is_rare = embedding[:, 0].sign() != embedding[0, 0].sign()  # the opening token's is common
+    assert 20 < is_rare.sum() < 60
+    model.save_pretrained(tmp_path)
+    common = [letters[token] for token in range(94) if not is_rare[token]]
+    (text := tmp_path / "text").write_text("".join(random.Random(0).choices(common, k=1100)))
+    result = quantize(add_tokenizer(tmp_path), tmp_path / "out", calibration=text, **QUICK)
+
+    rows = is_rare.numpy()[TOKENS]
+    exact = logits(tmp_path)[rows]
+    at_load, calibrated = (logits(each, precision="int4")[rows] for each in (tmp_path, result))
+    assert divergence(exact, calibrated) < 0.85 * divergence(exact, at_load)
 
 
 def test_a_source_without_its_vision_shard_gives_the_same_text_model(quantized, tmp_path):

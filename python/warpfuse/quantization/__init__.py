@@ -5,6 +5,7 @@ from pathlib import Path
 
 from warpfuse import _native, hub
 from warpfuse._arguments import UINT64, as_bool, as_int, as_text, wrong_type
+from warpfuse.errors import ModelError
 from warpfuse.quantization.destination import Destination
 from warpfuse.quantization.settings import DEFAULT_TOKENS, Settings
 
@@ -59,6 +60,11 @@ def quantize(
 
     text = settings.read_calibration()  # before a download that would be in vain
     source = hub.resolve(model, revision=revision, local_files_only=local_files_only)
+    if _native.is_adapter(source):
+        raise ModelError(
+            f"{source} is an adapter, which quantize does not merge; load it with precision "
+            '"int4", or merge it with PEFT\'s merge_and_unload in float32 and quantize the result'
+        )
     write_quantized(source, text, destination, settings)
     return destination.path
 

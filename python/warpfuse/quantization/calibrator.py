@@ -5,20 +5,21 @@ reads the residual stream, and its last one adds to it. Two streams are kept: th
 and the quantised one's. A sublayer with a shared cache reads the original's cache in both.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from warpfuse import _native
 from warpfuse.quantization import gptq
+from warpfuse.quantization.experts import QuantizedExpert, quantize_mixture
+from warpfuse.quantization.mixture import BATCH_ROWS
+from warpfuse.quantization.solver import Solver, column_balance
 from warpfuse.quantization.statistics import InputStatistics, damped_energies, row_weights
-from warpfuse.quantization.tensors import Floats, HalfType, read_stacked, rounded
+from warpfuse.quantization.tensors import Floats, read_stacked, rounded
 
-_BATCH_ROWS = 4096  # enough for BLAS to run at full speed
 _CORRECTION = 0.6  # the share that a last matrix undoes of the drift that it can predict
 _GAIN_DAMPING = 0.1
-_LARGEST_BALANCE = 16.0
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,11 @@ class QuantizedSublayer:
 
 class Calibrator:
     def __init__(
-        self,
-        model: _native.SourceModel,
-        sequences: list[list[int]],
-        group_size_for: Callable[[int], int],
-        half: HalfType,
-        threads: int,
+        self, model: _native.SourceModel, sequences: list[list[int]], solver: Solver
     ) -> None:
         self._model = model
-        self._group_size_for = group_size_for
-        self._half = half
-        self._threads = threads
+        self._solver = solver
+        self._half = solver.half
         self._length = len(sequences[0])
         streams = np.empty((len(sequences), self._length, model.hidden_size), np.float32)
         for tokens, stream in zip(sequences, streams, strict=True):
@@ -49,13 +44,20 @@ class Calibrator:
         self._original = streams.reshape(-1, model.hidden_size)
         self._quantized = self._original.copy()
         self._tokens = [token for sequence in sequences for token in sequence]
-        self._sublayers = model.sublayers
+        self._sublayers = {
+            index: spec
+            for index, spec in enumerate(model.sublayers)
+            if isinstance(spec, _native.SublayerSpec)
+        }
         self._cache_streams: dict[int, Floats] = {}  # ahead of each sublayer whose cache is shared
 
+    def quantize_mixture(self, spec: _native.MixtureSpec) -> Iterator[QuantizedExpert]:
+        return quantize_mixture(spec, self._original, self._quantized, self._solver)
+
     def quantize(self, index: int) -> QuantizedSublayer:
-        """Sublayers must come in their order."""
+        """Sublayers must come in their order, with the mixtures among them."""
         spec = self._sublayers[index]
-        if any(each.cache_of == index for each in self._sublayers):
+        if any(each.cache_of == index for each in self._sublayers.values()):
             self._cache_streams[index] = self._original.copy()
         first = read_stacked(spec.first.matrices + spec.first.kept, self._half)
         last = read_stacked(spec.last.matrices, self._half)
@@ -67,12 +69,12 @@ class Calibrator:
 
         # The rows that produce the last matrix's inputs take the other side of its balance.
         divisors = _row_divisors(spec, last_balance)
-        first_codes = self._solve(first / divisors, hessian, first_balance)
+        first_codes = self._solver.solve(first / divisors, hessian, first_balance)
         kept = rounded(kept * first_balance, self._half)
         first = np.concatenate([first_codes.weights() * divisors, kept]) / first_balance
 
         last, hessian = self._correct_drift(index, first, last)
-        last_codes = self._solve(last, hessian, last_balance)
+        last_codes = self._solver.solve(last, hessian, last_balance)
         sublayer = self._load(index, first, last_codes.weights() / last_balance)
         self._run(index, sublayer, slice(None), self._quantized)
 
@@ -115,13 +117,6 @@ class Calibrator:
             statistics.add(inner, drift)
         return last + _CORRECTION * statistics.regression(), statistics.hessian()
 
-    def _solve(self, weights: Floats, hessian: Floats, balance: Floats) -> gptq.Int4Matrix:
-        """Changes `hessian`, which is too large to copy for nothing."""
-        hessian /= balance
-        hessian /= balance[:, None]
-        group_size = self._group_size_for(len(hessian))
-        return gptq.solve(weights * balance, hessian, group_size, self._half, self._threads)
-
     def _storable(self, linear: _native.LinearSpec, balance: Floats) -> Floats:
         """The nearest balance that a gain of 1 + w can undo, since w is coarse near -1."""
         for tensor in linear.producers:
@@ -146,26 +141,15 @@ class Calibrator:
         sublayer.run(stream, self._tokens[batch], cache_stream, **inputs)
 
     def _load(self, index: int, first: Floats, last: Floats) -> _native.Sublayer:
-        return _native.Sublayer(self._model, index, first, last, self._length, self._threads)
+        return _native.Sublayer(self._model, index, first, last, self._length, self._solver.threads)
 
     def _batches(self) -> Iterator[slice]:
-        rows = _BATCH_ROWS // self._length * self._length
+        rows = BATCH_ROWS // self._length * self._length
         return (slice(first, first + rows) for first in range(0, len(self._original), rows))
 
 
 def _balance(linear: _native.LinearSpec, weights: Floats, energies: Floats) -> Floats:
-    """Factors for a matrix's columns, which the producers of its inputs divide out again.
-
-    Columns of large weights shrink, so that they do not coarsen their groups' grids, and those with
-    large inputs grow, so that they are rounded more finely.
-    """
-    if not linear.producers:
-        return np.ones_like(energies)
-    squares = np.square(weights) + 1e-20
-    sizes = (squares / squares.mean(axis=1, keepdims=True)).mean(axis=0)
-    factors = energies**0.125 / sizes**0.25
-    balance: Floats = (factors / np.median(factors)).clip(1 / _LARGEST_BALANCE, _LARGEST_BALANCE)
-    return balance
+    return column_balance(weights, energies) if linear.producers else np.ones_like(energies)
 
 
 def _inverse(gains: Floats) -> Floats:

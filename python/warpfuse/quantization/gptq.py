@@ -5,7 +5,7 @@ Arrays here are [inputs, outputs], so that a step on one input handles all outpu
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from warpfuse.quantization.tensors import Floats, HalfType, rounded
 
 _TOP_CODE = 15
+_MIDDLE_CODE = 8
 _SMALLEST_SCALE = 2.0**-24  # FP16's smallest value
 _RANGE_FACTORS = (1.04, 1, 0.96, 0.92, 0.88, 0.84, 0.78, 0.7)  # of the range that a grid spans
 _BLOCK = 64  # inputs between two matrix products
@@ -27,9 +28,12 @@ class Int4Matrix:
     zeros: NDArray[np.uint8]  # [outputs, groups]
     scales: Floats  # [outputs, groups], exact in the 16-bit type
     group_size: int  # the last group may be short
+    symmetric: bool = False  # every zero is 8
 
     def slice_rows(self, rows: slice) -> "Int4Matrix":
-        return Int4Matrix(self.codes[rows], self.zeros[rows], self.scales[rows], self.group_size)
+        return replace(
+            self, codes=self.codes[rows], zeros=self.zeros[rows], scales=self.scales[rows]
+        )
 
     def weights(self) -> Floats:
         group = np.arange(self.codes.shape[1]) // self.group_size
@@ -39,10 +43,15 @@ class Int4Matrix:
 
 
 def solve(
-    weights: Floats, hessian: Floats, group_size: int, half: HalfType, threads: int
+    weights: Floats,
+    hessian: Floats,
+    group_size: int,
+    half: HalfType,
+    threads: int,
+    symmetric: bool = False,
 ) -> Int4Matrix:
     """`weights` is [outputs, inputs], and `hessian` is positive definite."""
-    solver = _Solver(weights, hessian, group_size, half)
+    solver = _Solver(weights, hessian, group_size, half, symmetric)
     solver.round_in_order(threads)
     for _ in range(_SWEEPS):
         for group in range(len(solver.groups)):
@@ -51,11 +60,14 @@ def solve(
 
 
 class _Solver:
-    def __init__(self, weights: Floats, hessian: Floats, group_size: int, half: HalfType) -> None:
+    def __init__(
+        self, weights: Floats, hessian: Floats, group_size: int, half: HalfType, symmetric: bool
+    ) -> None:
         self._weights = np.ascontiguousarray(weights.T)
         self._hessian = hessian
         self._group_size = group_size
         self._half = half
+        self._symmetric = symmetric
         inputs, outputs = self._weights.shape
         self.groups = [slice(first, first + group_size) for first in range(0, inputs, group_size)]
         self._scales = np.empty((len(self.groups), outputs), np.float32)
@@ -102,17 +114,22 @@ class _Solver:
         for group, rows in enumerate(self.groups):
             codes[rows] = self._levels(group) - self._lowest[group]
         zeros = (-self._lowest).astype(np.uint8)
-        return Int4Matrix(codes.T, zeros.T, self._scales.T, self._group_size)
+        return Int4Matrix(codes.T, zeros.T, self._scales.T, self._group_size, self._symmetric)
 
     def _choose_grid(self, group: int, costs: Floats) -> None:
         """Tries several scales, each with the whole zero that centres the grid on the weights."""
         rows = self.groups[group]
         weights = self._weights[rows]
         low, high = weights.min(axis=0, initial=0), weights.max(axis=0, initial=0)
+        if self._symmetric:  # the narrowest range that has a zero of 8
+            step = np.maximum(low / -_MIDDLE_CODE, high / (_TOP_CODE - _MIDDLE_CODE))
+            low, high = step * -_MIDDLE_CODE, step * (_TOP_CODE - _MIDDLE_CODE)
         least = np.full_like(low, np.inf)
         for factor in _RANGE_FACTORS:
             scales = self._storable((high - low) * (factor / _TOP_CODE))
             lowest = np.rint(((low + high) / scales - _TOP_CODE) / 2).clip(-_TOP_CODE, 0)
+            if self._symmetric:
+                lowest[:] = -_MIDDLE_CODE
             exact = weights / scales
             misses = _nearest_level(exact, lowest) - exact
             loss = np.einsum("i,io,io->o", costs[rows], misses, misses) * scales**2

@@ -18,14 +18,15 @@ class ShardWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._waiting: dict[str, NDArray[Any]] = {}
+        self._waiting_bytes = 0
         self._shards: list[list[str]] = []  # the names in each written file
         self._bytes = 0
 
     def add(self, name: str, values: NDArray[Any]) -> None:
-        waiting = sum(array.nbytes for array in self._waiting.values())
-        if waiting and waiting + values.nbytes > SHARD_BYTES:
+        if self._waiting and self._waiting_bytes + values.nbytes > SHARD_BYTES:
             self._write_shard()
         self._waiting[name] = np.asarray(values, order="C")  # which save_file takes on trust
+        self._waiting_bytes += values.nbytes
         self._bytes += values.nbytes
 
     def finish(self) -> None:
@@ -55,3 +56,4 @@ class ShardWriter:
         file.chmod(self._folder.stat().st_mode & 0o666)  # save_file disregards the umask
         self._shards.append(list(self._waiting))
         self._waiting.clear()
+        self._waiting_bytes = 0

@@ -28,6 +28,10 @@ class InputStatistics:
             self._cross_products += inputs.T @ outputs
         self._rows += len(inputs)
 
+    def add_prior(self, other: "InputStatistics", rows: float) -> None:
+        """As if so many rows were added that are like those of `other`."""
+        self._products += other._products * (rows / other._rows)
+
     def hessian(self) -> Floats:
         """Positive definite, and in units of the median input's energy."""
         return self._damped(_DAMPING)
