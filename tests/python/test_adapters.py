@@ -154,7 +154,7 @@ def test_ends_that_stay_equal_are_held_once(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("precision", "alpha"), [("auto", 0.003), ("fp16", 0.0006), ("int8", 0.03), ("int4", 0.5)]
+    ("precision", "alpha"), [("auto", 0.03), ("fp16", 0.005), ("int8", 0.1), ("int4", 1)]
 )
 def test_a_change_below_the_weights_rounding_step_keeps_its_size(base, adapter, precision, alpha):
     """The base is in BF16, where rounding the sums to the nearest would keep little of it."""

@@ -54,7 +54,7 @@ AdapterFile::AdapterFile(const std::filesystem::path& folder)
     std::string name = bare_name(key);
     erase_part(name, "token_adapter");
     const bool is_base = erase_part(name, "base_layer") || erase_part(name, "original_module");
-    erase_part(name, "modules_to_save");
+    if (!erase_part(name, "modules_to_save.default")) erase_part(name, "modules_to_save");
     if (name.ends_with(".lora_magnitude_vector.weight")) name.erase(name.rfind('.'));
 
     Tensor& tensor = tensors_[name];

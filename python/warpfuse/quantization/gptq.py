@@ -28,7 +28,7 @@ class Int4Matrix:
     zeros: NDArray[np.uint8]  # [outputs, groups]
     scales: Floats  # [outputs, groups], exact in the 16-bit type
     group_size: int  # the last group may be short
-    symmetric: bool = False  # every zero is 8
+    symmetric: bool = False  # every zero is 8, and a scale may be negative
 
     def slice_rows(self, rows: slice) -> "Int4Matrix":
         return replace(
@@ -114,6 +114,12 @@ class _Solver:
         for group, rows in enumerate(self.groups):
             codes[rows] = self._levels(group) - self._lowest[group]
         zeros = (-self._lowest).astype(np.uint8)
+        if self._symmetric:  # a grid with a zero of 7 is one with a zero of 8 and a negative scale
+            mirrored = zeros != _MIDDLE_CODE
+            for group, rows in enumerate(self.groups):
+                codes[rows, mirrored[group]] ^= _TOP_CODE
+            self._scales[mirrored] *= -1
+            zeros[:] = _MIDDLE_CODE
         return Int4Matrix(codes.T, zeros.T, self._scales.T, self._group_size, self._symmetric)
 
     def _choose_grid(self, group: int, costs: Floats) -> None:
@@ -121,15 +127,16 @@ class _Solver:
         rows = self.groups[group]
         weights = self._weights[rows]
         low, high = weights.min(axis=0, initial=0), weights.max(axis=0, initial=0)
-        if self._symmetric:  # the narrowest range that has a zero of 8
-            step = np.maximum(low / -_MIDDLE_CODE, high / (_TOP_CODE - _MIDDLE_CODE))
-            low, high = step * -_MIDDLE_CODE, step * (_TOP_CODE - _MIDDLE_CODE)
+        zeros = (0, _TOP_CODE)
+        if self._symmetric:  # the narrowest range with eight steps on one side of 0
+            zeros = (_MIDDLE_CODE - 1, _MIDDLE_CODE)
+            below = np.where(high > -low, *zeros).astype(np.float32)
+            step = np.maximum(-low / below, high / (_TOP_CODE - below))
+            low, high = -below * step, (_TOP_CODE - below) * step
         least = np.full_like(low, np.inf)
         for factor in _RANGE_FACTORS:
             scales = self._storable((high - low) * (factor / _TOP_CODE))
-            lowest = np.rint(((low + high) / scales - _TOP_CODE) / 2).clip(-_TOP_CODE, 0)
-            if self._symmetric:
-                lowest[:] = -_MIDDLE_CODE
+            lowest = np.rint(((low + high) / scales - _TOP_CODE) / 2).clip(-zeros[1], -zeros[0])
             exact = weights / scales
             misses = _nearest_level(exact, lowest) - exact
             loss = np.einsum("i,io,io->o", costs[rows], misses, misses) * scales**2

@@ -20,7 +20,7 @@ _FORMAT = "pack-quantized"
 # transformers passes over GPT-2's quantised Conv1D modules and some families' quantised experts,
 # and would give them random weights. It refuses a status that it does not know, and quotes it.
 _CONV1D_STATUS = "compressed Conv1D layers: use warpfuse"
-_EXPERTS_STATUS = "compressed experts that transformers cannot read: use warpfuse"
+_EXPERTS_STATUS = "compressed experts: use warpfuse"
 _EXPERTS_IN_TRANSFORMERS = ("mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text")
 _NUMBERED_EXPERTS = ("mixtral", "granitemoe")
 _STACK = re.compile(r"\.(experts\.(gate_up|down)_proj|(input|output)_linear\.weight)$")
