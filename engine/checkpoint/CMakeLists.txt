@@ -1,5 +1,10 @@
 warpfuse_layer(checkpoint
   SOURCES
+    adapter/adapted_tensors.cpp
+    adapter/adapter.cpp
+    adapter/adapter_file.cpp
+    adapter/lora_config.cpp
+    adapter/merge.cpp
     checkpoint.cpp
     config.cpp
     families/family.cpp

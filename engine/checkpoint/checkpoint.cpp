@@ -9,7 +9,6 @@
 #include "checkpoint/generation_config.h"
 #include "checkpoint/gguf/gguf.h"
 #include "checkpoint/quantized/quantized_tensors.h"
-#include "core/mapped_file.h"
 
 namespace warpfuse {
 
@@ -29,7 +28,6 @@ std::filesystem::path model_folder(const std::filesystem::path& model) {
 }
 
 void check_config(const std::filesystem::path& config_json) {
-  refuse_adapter(config_json.parent_path());
   const Json config = Json::read(config_json);
   find_family(config);
   read_schemes(config, config_json.parent_path());
@@ -51,12 +49,6 @@ Checkpoint open_checkpoint(const std::filesystem::path& model) {
   checkpoint.generation =
       read_generation_defaults(folder, config, checkpoint.spec.dimensions.vocab_size);
   return checkpoint;
-}
-
-std::shared_ptr<const Tokenizer> open_tokenizer(const std::filesystem::path& model) {
-  if (const auto file = find_gguf(model)) return gguf::read_tokenizer(*file);
-  const std::filesystem::path file = model_folder(model) / "tokenizer.json";
-  return is_present(file) ? std::make_shared<const Tokenizer>(file) : nullptr;
 }
 
 }  // namespace warpfuse

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -12,7 +11,6 @@
 #include <vector>
 
 #include "model/spec.h"
-#include "text/tokenizer.h"
 
 namespace warpfuse {
 
@@ -58,14 +56,11 @@ struct Checkpoint {
 std::filesystem::path model_folder(const std::filesystem::path& model);
 
 // Throws ModelError if config.json, with the small files beside it, shows that its model cannot
-// run, as when it is of another family, in another quantised layout, or an adapter.
+// run, as when it is of another family or in another quantised layout.
 void check_config(const std::filesystem::path& config_json);
 
 // Maps the weights without reading the matrices. Throws ModelError.
 Checkpoint open_checkpoint(const std::filesystem::path& model);
-
-// Null for a model without one. Throws ModelError.
-std::shared_ptr<const Tokenizer> open_tokenizer(const std::filesystem::path& model);
 
 // "gpt2", "llama-3.2-1b", "llama-3.1-8b" and so on.
 std::vector<std::string_view> shape_names();

@@ -3,14 +3,10 @@
 
 #include <filesystem>
 #include <optional>
-#include <string_view>
 
 #include "core/json.h"
 
 namespace warpfuse {
-
-inline constexpr std::string_view kMergeAdapter =
-    "merge it into its base model with PEFT's merge_and_unload, and save that in an empty folder";
 
 // The GGUF file that `model` means, if it means one: itself or its first part, or the only one in a
 // folder without safetensors. Several in such a folder are a ModelError that lists them.
@@ -20,7 +16,7 @@ std::optional<std::filesystem::path> find_gguf(const std::filesystem::path& mode
 // load. Without one, a ModelError says what is there instead.
 std::filesystem::path find_weights(const std::filesystem::path& model);
 
-// Throws ModelError if `folder` has an adapter, whose model the weights beside it are not.
+// Throws ModelError if `folder` has an adapter, which the weights beside it may or may not include.
 void refuse_adapter(const std::filesystem::path& folder);
 
 bool is_index(const std::filesystem::path& file);

@@ -37,6 +37,9 @@ class StoredTensors : public TensorSource {
   // The tensor that a view points into, and its name.
   const std::pair<const std::string, SafetensorsFile::Entry>& entry_at(const std::byte* data) const;
 
+ protected:
+  virtual TensorView view(const std::string& name, const std::vector<int64_t>& shape);
+
  private:
   // Found once, since a model with experts asks for millions of tensors.
   struct Place {
@@ -48,7 +51,6 @@ class StoredTensors : public TensorSource {
   void read_index();
   const SafetensorsFile& open(const std::filesystem::path& path) const;
   const Place* locate(const std::string& name) const;  // null for a tensor that is missing
-  TensorView view(const std::string& name, const std::vector<int64_t>& shape) const;
 
   std::filesystem::path weights_;
   // A shard is opened for the first of its tensors, so those of a vision model may be absent.

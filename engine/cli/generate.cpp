@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <stdexcept>
 
+#include "checkpoint/adapter/adapter.h"
 #include "checkpoint/checkpoint.h"
 #include "cli/commands.h"
 #include "cli/console.h"
@@ -118,12 +119,12 @@ void run_generate(const Arguments& arguments) {
 
 void run_tokenize(const Arguments& arguments) {
   const std::string text = read_prompt(arguments, "TEXT");
-  const std::filesystem::path model = arguments.operands[0];
-  const std::shared_ptr<const Tokenizer> tokenizer = open_tokenizer(model);
+  const ModelPaths paths = find_base(arguments.operands[0], arguments.engine.adapter);
+  const std::shared_ptr<const Tokenizer> tokenizer = paths.open_tokenizer();
   if (!tokenizer) {
-    open_checkpoint(model);  // what is wrong with the model as a whole is the better explanation
-    fail<ModelError>(model.string(), " has no tokenizer.json, nor a GGUF file's tokens; give a ",
-                     "model that has a tokenizer");
+    open_checkpoint(paths.base);  // what is wrong with the whole model is the better explanation
+    fail<ModelError>(paths.base.string(), " has no tokenizer.json, nor a GGUF file's tokens; ",
+                     "give a model that has a tokenizer");
   }
   const TokenIds ids = tokenizer->encode(text);
   if (arguments.json) return print_json({{"token_ids", ids}});

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <utility>
 
+#include "checkpoint/adapter/adapter.h"
 #include "core/error.h"
 #include "model/cache_scales.h"
 #include "model/column_weights.h"
@@ -55,8 +56,12 @@ float rounded_to(DType dtype, float value) {
 
 Deployment deploy(const std::filesystem::path& model, const EngineOptions& options) {
   check_options(options);
-  Checkpoint checkpoint = open_checkpoint(model);
-  std::shared_ptr<const Tokenizer> tokenizer = open_tokenizer(model);
+  const ModelPaths paths = find_base(model, options.adapter);
+  Checkpoint checkpoint =
+      paths.adapter ? open_adapted(paths.base, *paths.adapter, requested_weight_dtype(options),
+                                   [&](const std::string& text) { warn(options, text); })
+                    : open_checkpoint(model);
+  std::shared_ptr<const Tokenizer> tokenizer = paths.open_tokenizer();
   if (const auto eos = tokenizer ? tokenizer->eos_token() : std::nullopt) {
     checkpoint.add_eos_token(*eos);
   }
@@ -65,6 +70,9 @@ Deployment deploy(const std::filesystem::path& model, const EngineOptions& optio
 
 Deployment deploy(const RandomShape& shape, const EngineOptions& options) {
   check_options(options);
+  if (options.adapter) {
+    fail<std::invalid_argument>("a random shape takes no adapter; give the adapter's base model");
+  }
   Checkpoint checkpoint = random_checkpoint(shape.name);
   return deploy(std::move(checkpoint), nullptr, choose_device(options), options);
 }

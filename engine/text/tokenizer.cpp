@@ -99,10 +99,10 @@ struct Tokenizer::Pipeline {
   std::optional<int32_t> eos_token;
 };
 
-Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json) {
+Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json,
+                     const std::filesystem::path& settings) {
   const TokenizerFile file = TokenizerFile::read(tokenizer_json);
-  pipeline_ = Pipeline::make(
-      file, read_token_entries(file.json["added_tokens"], tokenizer_json.parent_path()));
+  pipeline_ = Pipeline::make(file, read_token_entries(file.json["added_tokens"], settings));
 }
 
 Tokenizer::Tokenizer(const TokenizerFile& file)

@@ -2,6 +2,7 @@
 // {"keys": {KEY: VALUE}, "tensors": {NAME: [TYPE, SIZE, ...]}}, with the innermost size first.
 #include <algorithm>
 
+#include "checkpoint/adapter/adapter.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/gguf/gguf.h"
 #include "core/json.h"
@@ -97,7 +98,7 @@ void read_weights(const ModelSpec& spec) {
 
 void use_tokenizer(const std::filesystem::path& path) {
   require(is_utf8(gguf::read_chat_settings(path)), "a template is UTF-8");
-  const std::shared_ptr<const Tokenizer> tokenizer = open_tokenizer(path);
+  const std::shared_ptr<const Tokenizer> tokenizer = ModelPaths{path}.open_tokenizer();
   if (!tokenizer) return;
   const std::vector<int32_t> ids = tokenizer->encode("ab <s>  abé\n");
   require(is_utf8(tokenizer->decode(ids)), "decoded text is UTF-8");

@@ -14,10 +14,10 @@ from pathlib import Path
 import huggingface_hub as client
 from huggingface_hub import constants, errors
 
-from warpfuse._model_files import CONFIG
+from warpfuse._model_files import ADAPTER_CONFIG, CONFIG
 from warpfuse.errors import ModelError
 from warpfuse.hub import gguf
-from warpfuse.hub.commit import ADAPTER_CONFIG, Commit, MissingFileError
+from warpfuse.hub.commit import Commit, MissingFileError
 from warpfuse.hub.failures import FAILURES, explain
 from warpfuse.hub.folder import fill
 
@@ -71,7 +71,7 @@ def _gather(commit: Commit, folder: Path | None) -> Path:
         return folder
     for name in weights:
         commit.fetch(name)
-    return commit.fetch(CONFIG).parent
+    return commit.fetch(commit.config).parent
 
 
 def _newest_commit(model: str, revision: str | None) -> Commit:
@@ -79,11 +79,12 @@ def _newest_commit(model: str, revision: str | None) -> Commit:
         model, revision=revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
     )
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    commit = Commit(model, str(info.sha), sizes, online=True)
     # Anyone may list a gated repository, so only a file shows access.
-    if name := CONFIG if CONFIG in sizes else next(iter(gguf.models(sizes)), None):
+    if name := commit.config if commit.config in sizes else next(iter(gguf.models(sizes)), None):
         url = client.hf_hub_url(model, name, revision=info.sha)
         client.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
-    return Commit(model, str(info.sha), sizes, online=True)
+    return commit
 
 
 def _from_hub(commit: Commit, revision: str | None, folder: Path | None) -> Path:
@@ -104,7 +105,7 @@ def _from_hub(commit: Commit, revision: str | None, folder: Path | None) -> Path
                 commit.fetch(name)
     # Asking by branch or tag points it at this commit, and so away from any weights of the last.
     if not (folder and before and any(before.rglob("*.safetensors"))):
-        client.hf_hub_download(commit.model, CONFIG, revision=revision)
+        client.hf_hub_download(commit.model, commit.config, revision=revision)
     return result
 
 
@@ -142,8 +143,10 @@ def _missing(model: str, sha: str) -> set[str] | None:
 
 
 def _snapshot(model: str, revision: str | None) -> Path | None:
-    config = client.try_to_load_from_cache(model, CONFIG, revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+    for name in (CONFIG, ADAPTER_CONFIG):
+        if isinstance(config := client.try_to_load_from_cache(model, name, revision=revision), str):
+            return Path(config).parent
+    return None
 
 
 def _gguf_snapshot(model: str, revision: str | None) -> Path | None:
