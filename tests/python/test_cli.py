@@ -297,7 +297,9 @@ def test_bench_counts_the_experts_that_a_step_is_expected_to_read(run, run_json,
     assert (one["expected_experts"], two["expected_experts"]) == (2, 3.5)
     experts, cache = 1.5 * 3 * 32 * 128, 50 * 2 * 2 * 32
     assert two["bytes_per_step"] - one["bytes_per_step"] == 2 * (2 * (experts + cache) + 128)
-    assert re.search(r"if routing is even\n.* 2\.0\n.* 3\.5\n", run("bench", tmp_path, *flags).stdout)
+    assert re.search(
+        r"if routing is even\n.* 2\.0\n.* 3\.5\n", run("bench", tmp_path, *flags).stdout
+    )
 
 
 def test_bench_and_info_know_states_windows_and_shared_caches(run_json, tmp_path):
