@@ -7,6 +7,7 @@
 #include "checkpoint/find_weights.h"
 #include "core/error.h"
 #include "core/json.h"
+#include "core/json_parser.h"
 
 namespace warpfuse {
 namespace {
@@ -34,9 +35,11 @@ StoredTensors::StoredTensors(std::filesystem::path weights) : weights_(std::move
 }
 
 void StoredTensors::read_index() {
-  const Json weight_map = Json::read(weights_)["weight_map"];
+  const std::string text = read_json_text(weights_);
+  const JsonOutline outline = outline_json(text);
+  check_tensor_count(outline.values - outline.members, weights_.string());
+  const Json weight_map = Json::parse(text, weights_.string())["weight_map"];
   if (!weight_map) weight_map.reject("but must list the shards; download the file again");
-  check_tensor_count(weight_map.size(), weights_.string());
   for (const auto& [name, shard] : weight_map.members()) {
     refuse_adapter_tensor(weights_, name);
     places_[name].path = path_in_folder(shard).string();
