@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import shutil
+import warnings
 from pathlib import Path
 
 import huggingface_hub
@@ -201,6 +202,8 @@ def test_a_revision_is_honoured_online_and_offline(hub):
 
 @on_hub_and_mirror
 def test_an_adapter_brings_the_revision_of_its_base_that_it_names(hub, tiny_llama_folder):
+    if hub.is_mirror:  # which does not say that a file is absent
+        warnings.filterwarnings("ignore", ".*only the hub can tell")
     hub.publish(MODEL, SINGLE)
     hub.publish(MODEL, contents(tiny_llama_folder), branch="v1")
     hub.publish("acme/tuned", ADAPTER | CLUTTER | {"config.json": b"left by the trainer"})

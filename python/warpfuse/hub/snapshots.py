@@ -139,7 +139,8 @@ def _missing(model: str, sha: str) -> set[str] | None:
     with suppress(errors.CachedRepoTreeNotFoundError):
         return unknown & {file.path for file in client.get_cached_repo_tree(model, revision=sha)}
     # Both warpfuse and transformers ask for this file, so it shows whether absences were recorded.
-    return None if _unknown(model, sha, [ADAPTER_CONFIG]) else unknown
+    record = client.try_to_load_from_cache(model, ADAPTER_CONFIG, revision=sha)
+    return None if record is None or isinstance(record, str) else unknown
 
 
 def _snapshot(model: str, revision: str | None) -> Path | None:
