@@ -1,6 +1,7 @@
 #include "runtime/deployment.h"
 
 #include <algorithm>
+#include <chrono>
 #include <iomanip>
 #include <utility>
 
@@ -50,6 +51,20 @@ float rounded_to(DType dtype, float value) {
   if (dtype == DType::kF32) return value;
   return dtype == DType::kF16 ? f16_to_float(float_to_f16(value))
                               : bf16_to_float(float_to_bf16(value));
+}
+
+// All of the files would otherwise end up in the process's memory, on the CPU beside their packed
+// copy. A GPU's load polls for each small tensor, which is too often to walk every mapping.
+std::function<void()> poll_and_shed(const Deployment& deployment) {
+  const std::chrono::milliseconds pause(deployment.device->is_gpu() ? 250 : 0);
+  const auto due = std::make_shared<std::chrono::steady_clock::time_point>();
+  return [&deployment, pause, due] {
+    if (std::chrono::steady_clock::now() >= *due) {
+      deployment.checkpoint.shed();
+      *due = std::chrono::steady_clock::now() + pause;
+    }
+    if (deployment.config.poll) deployment.config.poll();
+  };
 }
 
 }  // namespace
@@ -123,14 +138,8 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
 }
 
 std::unique_ptr<Backend> load(const Deployment& deployment) {
-  // On the CPU, the files and their packed copy would otherwise be in memory together.
   BackendConfig config = deployment.config;
-  if (deployment.checkpoint.shed && !deployment.device->is_gpu()) {
-    config.poll = [&] {
-      deployment.checkpoint.shed();
-      if (deployment.config.poll) deployment.config.poll();
-    };
-  }
+  if (deployment.checkpoint.shed) config.poll = poll_and_shed(deployment);
   Plan plan = deployment.plan;
   if (plan.head().encoding.format.quantized()) {
     ThreadPool pool(deployment.threads);
@@ -141,6 +150,7 @@ std::unique_ptr<Backend> load(const Deployment& deployment) {
     scale_fp8_cache(deployment.checkpoint.spec, plan, pool);
   }
   std::unique_ptr<Backend> backend = deployment.device->load(plan, config);
+  if (deployment.checkpoint.shed) deployment.checkpoint.shed();
   deployment.checkpoint.check_unchanged();
   return backend;
 }

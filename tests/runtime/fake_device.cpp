@@ -343,6 +343,7 @@ class FakeDevice : public Device {
   }
 
   std::unique_ptr<Backend> load(const Plan& plan, const BackendConfig& config) const override {
+    for (int count = 0; count < model_.polls; ++count) config.poll();
     return std::make_unique<FakeBackend>(model_, plan, config);
   }
 

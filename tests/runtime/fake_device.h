@@ -53,6 +53,7 @@ struct FakeModel {
   int state_pages = 0;
   GenerationDefaults generation;
   std::shared_ptr<const Tokenizer> tokenizer;
+  int polls = 0;  // during a load
 
   std::atomic<int> most_pages = kUnlimited;  // to which the pool can grow for now
   std::atomic<int> refusals = 0;             // of growth

@@ -184,6 +184,21 @@ TEST(EngineOptions, AGpuHasAnFp8CacheOnlyWith16BitActivations) {
   EXPECT_EQ(info_of(kStoredInt4, {.kv_cache_dtype = "fp8"}, "cuda:0").kv_cache_dtype, "fp8");
 }
 
+TEST(Loading, ShedsTheFilesAtEachPollOnTheCpuAndSeldomOnAGpu) {
+  const auto sheds_on = [](const char* device) {
+    FakeModel model{.device_name = device, .polls = 1000};
+    int polls = 0;
+    int sheds = 0;
+    Deployment deployment = model.deployment({.poll = [&] { ++polls; }});
+    deployment.checkpoint.shed = [&] { ++sheds; };
+    load(deployment);
+    EXPECT_EQ(polls, model.polls);
+    return sheds;
+  };
+  EXPECT_GE(sheds_on("cpu"), 1000);
+  EXPECT_THAT(sheds_on("cuda:0"), AllOf(testing::Ge(2), testing::Lt(100)));
+}
+
 class Prefill : public testing::Test {
  protected:
   static constexpr test::Coding kFloats{};
