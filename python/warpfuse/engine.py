@@ -24,7 +24,8 @@ class InferenceEngine(GenerateCalls, ChatCalls):
     """A model loaded on one device. Many threads may call it, and their requests share a batch.
 
     Args:
-        model: A Hugging Face id or URL, a folder, or a .safetensors file beside its config.
+        model: A Hugging Face id or URL, a folder, a GGUF file, or a .safetensors file beside its
+            config. "owner/name:Q4_K_M" chooses among a repository's GGUF files.
         adapter: The folder or Hugging Face id of a PEFT LoRA adapter, to merge into the weights.
             An adapter that is given as `model` loads the base that it names.
         device: "cpu", "cuda" or "cuda:N". "auto" takes a GPU if there is a usable one.
@@ -80,7 +81,7 @@ class InferenceEngine(GenerateCalls, ChatCalls):
         set_options(options, locals() | {"adapter": None})
         template = None if chat_template is None else as_text("chat_template", chat_template)
         paths = resolve_paths(model, adapter, revision=revision, local_files_only=local_files_only)
-        options["adapter"] = paths.adapter and bytes(paths.adapter)
+        options["adapter"] = bytes(paths.adapter) if paths.adapter else None
         files = paths.template_files(template)
         engine, tokenizer, messages = _native.load(paths.base, options)
         super().__init__(engine, tokenizer, files)

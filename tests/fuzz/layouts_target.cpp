@@ -200,8 +200,11 @@ bool run_layouts(std::string_view input) {
     const bool is_tall = choices.below(2) == 1;
     const int rows = 1 + choices.below(is_tall ? 160 : 20);
     const int short_of_whole = choices.below(2) == 1 ? choices.below(32) : 0;
-    const int columns = 32 * (1 + choices.below(is_tall ? 4 : 36)) - short_of_whole;
+    int columns = 32 * (1 + choices.below(is_tall ? 4 : 36)) - short_of_whole;
     const Scheme& scheme = schemes[choices.below(schemes.size())];
+    if (scheme.type == QuantType::kNvfp4 && !choices.rarely()) {
+      columns = round_up(columns, scheme.group_size);  // it has no short groups
+    }
     const std::string file = ModuleWriter(scheme, rows, columns, choices).file();
 
     const QuantizedTensors tensors(write_scratch("layout.safetensors", file), schemes);

@@ -13,7 +13,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tiny_models import edit_json, largest_error, random_model, random_tokens, reference_logits
+from tiny_models import (
+    edit_json,
+    largest_error,
+    load_reference,
+    random_model,
+    random_tokens,
+    reference_logits,
+)
 from warpfuse import InferenceEngine, ModelError, quantize
 from warpfuse.cli import main
 
@@ -94,6 +101,12 @@ def logits(model, tokens=TOKENS, **options):
         return engine.logits(tokens)
 
 
+def assert_near(actual, expected):
+    error = largest_error(actual, expected)
+    print(f"{error:.1e} from peft")
+    assert error < 1e-3
+
+
 def edit_tensors(folder, drop=(), **changes):
     tensors = load_file(folder / WEIGHTS) | changes
     save_file({name: tensors[name] for name in tensors if name not in drop}, folder / WEIGHTS)
@@ -121,7 +134,7 @@ def test_logits_match_pefts(tmp_path, device, name):
     tuned = save_tuned(tmp_path, *CASES[name])
     tokens = random_tokens(40, tuned.config.vocab_size)
     actual = logits(tmp_path / "adapter", tokens, device=device, precision="fp32")
-    assert largest_error(actual, reference_logits(tuned, tokens)) < 1e-3
+    assert_near(actual, reference_logits(tuned, tokens))
     with tuned.disable_adapter():
         assert largest_error(actual, reference_logits(tuned, tokens)) > 0.03
 
@@ -132,15 +145,14 @@ def test_a_real_model_whose_file_has_other_names_matches_peft(gpt2_folder, tmp_p
     config = peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=True, **ALL)
     tuned = peft.get_peft_model(model, config).eval()
     tuned.save_pretrained(tmp_path)
-    expected = reference_logits(tuned, TOKENS)
-    assert largest_error(logits(gpt2_folder, adapter=tmp_path), expected) < 1e-3
+    assert_near(logits(gpt2_folder, adapter=tmp_path), reference_logits(tuned, TOKENS))
 
 
 def test_a_vision_encoders_share_is_left_out_with_a_warning(tmp_path):
     tuned = save_tuned(tmp_path, "gemma3_text", {"wrapper": "gemma3"}, ALL)
     with pytest.warns(RuntimeWarning, match='also changes "vision_tower"'):
         actual = logits(tmp_path / "adapter")
-    assert largest_error(actual, reference_logits(tuned, TOKENS)) < 1e-3
+    assert_near(actual, reference_logits(tuned, TOKENS))
 
 
 @pytest.mark.parametrize("name", ["more tokens, trained", "kept tied, saved"])
@@ -153,18 +165,31 @@ def test_ends_that_stay_equal_are_held_once(tmp_path, name):
         assert tuned.info.weight_bytes - plain.info.weight_bytes < 64 * 128 * 4
 
 
+def share_kept(base, adapter, merged, precision):
+    """Of the adapter's change to the FP32 logits, along its own direction."""
+    tokens = random_tokens(400, 256)
+    exact, rounded = (
+        logits(tuned, tokens, precision=each) - logits(base, tokens, precision=each)
+        for tuned, each in ((adapter, "fp32"), (merged, precision))
+    )
+    share = np.vdot(rounded, exact) / np.vdot(exact, exact)
+    print(f"{share:.0%} of the change is kept")
+    return share
+
+
 @pytest.mark.parametrize(
     ("precision", "alpha"), [("auto", 0.03), ("fp16", 0.005), ("int8", 0.1), ("int4", 1)]
 )
 def test_a_change_below_the_weights_rounding_step_keeps_its_size(base, adapter, precision, alpha):
-    """The base is in BF16, where rounding the sums to the nearest would keep little of it."""
     edit_json(adapter / CONFIG, lora_alpha=alpha)
-    tokens = random_tokens(400, 256)
-    exact, rounded = (
-        logits(adapter, tokens, precision=each) - logits(base, tokens, precision=each)
-        for each in ("fp32", precision)
-    )
-    assert np.vdot(rounded, exact) / np.vdot(exact, exact) == pytest.approx(1, abs=0.2)
+    assert share_kept(base, adapter, adapter, precision) == pytest.approx(1, abs=0.2)
+
+
+def test_rounding_to_the_nearest_would_lose_such_a_change(base, adapter, tmp_path):
+    edit_json(adapter / CONFIG, lora_alpha=0.03)
+    tuned = peft.PeftModel.from_pretrained(load_reference(base), adapter)
+    tuned.merge_and_unload().bfloat16().save_pretrained(tmp_path / "merged")
+    assert share_kept(base, adapter, tmp_path / "merged", "fp32") < 0.7
 
 
 def test_the_base_keeps_its_type_and_threads_change_nothing(base, adapter):

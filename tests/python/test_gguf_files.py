@@ -91,6 +91,14 @@ def test_quantize_refuses_it(file, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_an_adapter_is_refused_on_it(file, tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    for base in (file, file.parent):
+        with pytest.raises(ModelError, match="is a GGUF model, which an adapter cannot be merged"):
+            InferenceEngine(base, adapter=adapter, device="cpu")
+
+
 def blocks(kind, size, byte):
     return np.full((128, size), byte, np.uint8), kind
 

@@ -157,5 +157,6 @@ def test_granite_chats_and_matches_in_fp32(granite_folder, device):
 
     expected = reference_logits(widened_layer_by_layer(granite_folder), tokens)
     assert reply.token_ids == expected[len(prompt) - 1 :].argmax(axis=-1).tolist()
-    assert largest_error(logits, expected) <= 1e-3
-    assert largest_error(decoded, expected[:16]) <= 1e-3
+    errors = largest_error(logits, expected), largest_error(decoded, expected[:16])
+    print("prefill: {:.2g} from FP32, decode: {:.2g}".format(*errors))
+    assert all(error <= 1e-3 for error in errors)

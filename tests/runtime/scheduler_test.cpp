@@ -261,7 +261,7 @@ TEST(PromptPace, CountsOnlyTheExpertsThatARowChooses) {
   const ModelSpec spec =
       test::random_model(test::mixtral_like({9, 64, 0, 1, 1, 64, 1, 64}, {16, 2, 32}));
   const double work = 64 * (4 * 64 + 16 + 2 * 3 * 32);  // attention, the router and two experts
-  EXPECT_EQ(PromptPace(make_plan(spec), 100 * work).rows_at(0, RowKind::kPrompt), 100);
+  EXPECT_EQ(PromptPace(make_plan(spec), 100.5 * work).rows_at(0, RowKind::kPrompt), 100);
 }
 
 TEST(PromptPace, BindsOnlyWhileARequestDecodes) {

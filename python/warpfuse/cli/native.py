@@ -55,7 +55,7 @@ def _resolve(
             "warpfuse: generate continues the text as it is, without this model's chat template; "
             'for an answer, use `warpfuse chat MODEL "question"`'
         )
-    return bytes(paths.base), paths.adapter and bytes(paths.adapter)
+    return bytes(paths.base), bytes(paths.adapter) if paths.adapter else None
 
 
 def _constrain(
