@@ -33,6 +33,9 @@ pytestmark = pytest.mark.skipif(not CHECKOUT, reason="WARPFUSE_LLAMA_CPP names n
 # It has a gguf package of its own, and takes long to import.
 CONVERT = """
 import json, runpy, sys
+from transformers.models.auto import tokenization_auto
+# Or Qwen's rules would replace those of the tiny model's tokenizer.
+tokenization_auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS.remove("qwen3_5_moe_text")
 for words in json.loads(sys.argv[1]):
     sys.argv = ["convert_hf_to_gguf.py", *words]
     runpy.run_path(sys.argv[0], run_name="__main__")
@@ -142,6 +145,10 @@ def test_tiny_tokenizers(tiny_folders, name):
 )
 def test_real_models(tmp_path, model, kinds):
     folder, path = real_model(model), tmp_path / f"{model.partition('/')[2]}.gguf"
+    if model.endswith("gpt2"):  # the converter fails on the attention masks in its file
+        load_reference(folder).save_pretrained(tmp_path)
+        shutil.copyfile(folder / "tokenizer.json", tmp_path / "tokenizer.json")
+        folder = tmp_path
     convert([(folder, path)])
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(tokenizer_styles.PROSE).ids
     check_weights(folder, path, kinds, tokens[:64])

@@ -74,6 +74,14 @@ def test_byte_level_ids_are_those_of_the_original(load, pre, make):
     check_tokenizer(load(tokenizer_keys(original, pre=pre, bos_token_id=bos)), original)
 
 
+@pytest.mark.parametrize(
+    ("name", "steps"), [("granitemoe", []), ("llama3", [pre_tokenizers.Digits(True)])]
+)
+def test_granite_does_not_split_off_digits_though_its_files_say_refact(load, name, steps):
+    original = splitting(*steps, gpt2_rule=True)
+    check_tokenizer(load(tokenizer_keys(original, pre="refact"), name), original)
+
+
 def scored(processor, original, **settings):
     scores = [processor.get_score(token) for token in range(processor.vocab_size())]
     scores += [-1000.0] * (original.get_vocab_size() - len(scores))

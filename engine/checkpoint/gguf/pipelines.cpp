@@ -71,8 +71,10 @@ std::vector<PreTokenizer> known_pre_tokenizers() {
 PreTokenizer find_pre_tokenizer(const Tokens& tokens) {
   const Value stated = tokens["pre"];
   std::string_view name = stated.text_or("default");
+  const std::string_view architecture = tokens.file["general.architecture"].text_or("");
+  // The converter's sample text does not tell these apart, but spaces ahead of a digit do.
+  if (name == "refact" && architecture.starts_with("granite")) name = "gpt-2";
   if (name == "default") {  // which says nothing, but these architectures have only one
-    const std::string_view architecture = tokens.file["general.architecture"].text_or("");
     if (architecture == "gpt2") name = "gpt-2";
     if (architecture == "gptoss") name = "gpt-4o";
   }
