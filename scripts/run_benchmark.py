@@ -108,7 +108,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--tokens", type=numbers, default="5,20,100,1000", help="how many to generate")
     add("--batch", type=numbers, default="1,8,32")
     add("--threads", type=int, default=_native.usable_cores())
-    add("--seconds", type=float, default=1, help="for which each measurement is repeated")
+    add("--seconds", type=float, default=1, help="to repeat each measurement for; 0 is a dry run")
     add("--output", type=Path, default=Path("benchmark-results"), help="a folder")
     add("--resume", action="store_true", help="measure only the engines that --output lacks")
     arguments = parser.parse_args()

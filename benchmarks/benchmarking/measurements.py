@@ -39,8 +39,9 @@ class Measurements:
 
 def measure(make: Callable[[], Runner], on_gpu: bool, plan: Plan) -> Measurements:
     gpu_bytes_before = used_gpu_bytes() if on_gpu else 0
-    with closing(Worker(make)) as rehearsal:  # brings its libraries and weights into the page cache
-        rehearsal.generate(make_prompts(1, SHORT_PROMPT_TOKENS), 1)
+    if plan.seconds > 0:  # a first start brings its libraries and weights into the page cache
+        with closing(Worker(make)) as rehearsal:
+            rehearsal.generate(make_prompts(1, SHORT_PROMPT_TOKENS), 1)
     start = time.perf_counter()
     with closing(Worker(make)) as worker:
         worker.generate(make_prompts(1, SHORT_PROMPT_TOKENS), 1)
@@ -48,7 +49,7 @@ def measure(make: Callable[[], Runner], on_gpu: bool, plan: Plan) -> Measurement
 
         def repeat(batch: int, prompt_tokens: int, count: int) -> list[Run]:
             prompts = make_prompts(batch, prompt_tokens)
-            for _ in range(2):  # to compile, and then to capture
+            for _ in range(2 if on_gpu else 1):  # to compile, and then to capture
                 worker.generate(prompts, min(count, 4))
             runs: list[Run] = []
             while len(runs) < MOST_RUNS and sum(run.last for run in runs) <= plan.seconds:

@@ -5,11 +5,14 @@ warpfuse_test(backend UNLISTED
   USES cpu cuda test_support)
 
 # On the CPU, a long context does nothing new with quantised weights, wide matrices or these models'
-# features, a state nothing new with quantised weights, and experts nothing new in BF16.
+# features, a state or a page's edge nothing new with quantised weights, and experts nothing new in
+# BF16. Rows that have the same bits in any batch need the reference only singly and as prompts.
 set(cpu_tests "*/cpu_*:ExpertModels.*")
 string(JOIN : skipped
   "Quantized/*LongContext*" "*LongContext*_hidden*" "*LongContext*_mlp*" "*LongContext*_delta*"
-  "*LongContext*_gemma4*" "State*_int?*" "State*_stored*" "State*_mixed*"
+  "*LongContext*_gemma4*" "*LongContext*_postnorms" "*LongContext*_gatedheads"
+  "Quantized/*CrossAPageEdge/*" "Quantized/*RowsOfOneSequence/*" "Experts.GeneratedRows/*"
+  "State*_int?*" "State*_stored*" "State*_mixed*"
   "Fp8CacheModels.*/cpu_fp32_*" "Expert*/cpu_bf16*")
 # The reference is many times slower under a sanitizer, so there only the oddest shapes run.
 if(WARPFUSE_SANITIZE)

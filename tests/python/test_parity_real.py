@@ -52,6 +52,14 @@ class RealModel:
         self.logits = reference_logits(self.reference, self.tokens)
         self.float64_logits = reference_logits(load_reference(folder, torch.float64), self.tokens)
 
+    def divergence_of(self, logits):
+        """The mean KL. Row by row, the arrays stay in the cache."""
+        total = 0
+        for expected, actual in zip(self.logits, logits, strict=True):
+            expected, actual = log_softmax(expected), log_softmax(actual)
+            total += np.exp(expected) @ (expected - actual)
+        return total / len(logits)
+
     def engine(self, device, precision):
         return InferenceEngine(
             self.folder, device=device, precision=precision, max_context=512, kv_cache_tokens=512
@@ -113,27 +121,25 @@ def test_fp32_gives_the_same_64_greedy_tokens(model, device):
     indirect=["model"],
 )
 def test_divergence_from_fp32_is_small(model, device, precision, limit):
-    expected = log_softmax(model.logits)
     with model.engine(device, precision) as engine:
         for path in PATHS:
-            actual = log_softmax(engine.logits(model.tokens, path=path))
-            divergence = np.sum(np.exp(expected) * (expected - actual), axis=-1).mean()
+            divergence = model.divergence_of(engine.logits(model.tokens, path=path))
             print(f"mean KL through {path}: {divergence:.2g}")
             assert divergence <= limit, path
 
 
 def widened_layer_by_layer(folder):
-    """Computes in FP32, but holds only one layer in it at a time."""
+    """For one pass in FP32, which holds only one layer in that type at a time."""
     model = load_reference(folder, torch.bfloat16)
     for module in (model.model.embed_tokens, model.model.norm, model.lm_head):
         module.float()
 
-    def convert(layer, *_, dtype):
-        layer.to(dtype)
+    def move(layer, *_, to):
+        layer.to(to)
 
     for layer in model.model.layers:
-        layer.register_forward_pre_hook(partial(convert, dtype=torch.float32))
-        layer.register_forward_hook(partial(convert, dtype=torch.bfloat16))
+        layer.register_forward_pre_hook(partial(move, to=torch.float32))
+        layer.register_forward_hook(partial(move, to="meta"))
     return model
 
 

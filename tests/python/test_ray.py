@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -55,6 +55,9 @@ class EndlessStream(threading.Thread):
         self.start()
         wait_until(lambda: self.events)
 
+    def leave(self):
+        self.leaving = True
+
     def run(self):
         body = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True, "stream": True}
         url = f"{self.url}/v1/completions"
@@ -74,24 +77,48 @@ def free_port():
     pytest.fail("no port is free")
 
 
-def test_killing_a_replica_fails_only_its_own_requests(ray, quick_chat_folder):
+@pytest.fixture(scope="module")
+def proxy(ray):
+    from ray import serve
+
+    port = free_port()
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    yield Server(f"http://127.0.0.1:{port}")
+    serve.shutdown()
+
+
+@contextmanager
+def deployed(*arguments, **options):
     from ray import serve
 
     from warpfuse.server.ray_serve import application
 
+    try:
+        serve.run(application(*arguments, **options), name="test")
+        yield
+    finally:
+        serve.delete("test")
+
+
+def test_killing_a_replica_fails_only_its_own_requests(ray, proxy, quick_chat_folder):
+    from warpfuse.server.ray_serve import application
+
     with pytest.raises(ValueError, match="no GPU"):
         application(quick_chat_folder)
-    port = free_port()
+    with InferenceEngine(quick_chat_folder, device="cpu") as engine:
+        expected = engine.chat(HELLO, max_tokens=5).text
+    client = proxy.client()
     options = {"device": "cpu", "max_context": 65536, "kv_cache_tokens": 2**20}
     settings = ServerSettings(model_name=MODEL)
-    serve.start(http_options={"host": "127.0.0.1", "port": port})
-    streams = []
-    try:
-        serve.run(application(quick_chat_folder, replicas=2, settings=settings, **options))
-        server = Server(f"http://127.0.0.1:{port}")
-        expect_error(server.post("completions", headers={"host": "rebind.example"}), 403, "host")
+    with (
+        deployed(quick_chat_folder, replicas=2, settings=settings, **options),
+        ExitStack() as exits,
+    ):
+        expect_error(proxy.post("completions", headers={"host": "rebind.example"}), 403, "host")
+        streams = []
         while len(streams) < 4 or len({stream.replica for stream in streams}) < 2:
-            streams.append(EndlessStream(server))
+            streams.append(EndlessStream(proxy))
+            exits.callback(streams[-1].leave)
 
         doomed = streams[0].replica
         [actor] = [
@@ -100,39 +127,23 @@ def test_killing_a_replica_fails_only_its_own_requests(ray, quick_chat_folder):
         ray.kill(ray.get_actor(**actor))
         wait_until(lambda: not any(x.is_alive() for x in streams if x.replica == doomed))
 
-        with InferenceEngine(quick_chat_folder, device="cpu") as engine:
-            expected = engine.chat(HELLO, max_tokens=5).text
         for _ in range(6):
-            reply = server.client().chat.completions.create(
+            reply = client.chat.completions.create(
                 model=MODEL, messages=HELLO, max_tokens=5, temperature=0
             )
             assert reply.choices[0].message.content == expected
         survivors = {stream: stream.events for stream in streams if stream.replica != doomed}
         wait_until(lambda: all(stream.events > count + 10 for stream, count in survivors.items()))
 
-        for stream in streams:
-            stream.leaving = True
-        wait_until(lambda: not any(server.metrics()["kv_cache_tokens_used"] for _ in range(10)))
-    finally:
-        for stream in streams:
-            stream.leaving = True
-        serve.shutdown()
+        exits.close()
+        wait_until(lambda: not any(proxy.metrics()["kv_cache_tokens_used"] for _ in range(10)))
 
 
-def test_a_deployment_takes_its_key_from_the_environment(ray, quick_chat_folder, monkeypatch):
-    from ray import serve
-
-    from warpfuse.server.ray_serve import application
-
+def test_a_deployment_takes_its_key_from_the_environment(proxy, quick_chat_folder, monkeypatch):
     monkeypatch.setenv("WARPFUSE_API_KEY", "secret")
-    server = Server(f"http://127.0.0.1:{(port := free_port())}")
-    serve.start(http_options={"host": "127.0.0.1", "port": port})
-    try:
-        serve.run(application(quick_chat_folder, device="cpu"))
-        expect_error(server.post("completions", json={"prompt": "a"}), 401, "API key")
-        assert server.client(api_key="secret").models.list().data
-    finally:
-        serve.shutdown()
+    with deployed(quick_chat_folder, device="cpu"):
+        expect_error(proxy.post("completions", json={"prompt": "a"}), 401, "API key")
+        assert proxy.client(api_key="secret").models.list().data
 
 
 def test_the_ray_data_example_continues_every_line(ray, quick_chat_folder, tmp_path, monkeypatch):

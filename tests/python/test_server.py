@@ -43,6 +43,12 @@ def client(server):
     return server.client()
 
 
+@pytest.fixture
+def quick_client(quick_chat_folder, device):
+    with serving(quick_chat_folder, "--device", device) as server:
+        yield server.client()
+
+
 def chat(client, messages=QUESTION, **options):
     return client.chat.completions.create(model=MODEL, messages=messages, **GREEDY | options)
 
@@ -239,9 +245,9 @@ def test_a_required_tool_may_refer_to_its_own_parts(client):
     assert json.loads(call.function.arguments) == {"a": 7, "b": 7, "kids": []}
 
 
-def test_only_requests_of_one_salt_or_user_share_cached_pages(client):
+def test_only_requests_of_one_salt_or_user_share_cached_pages(quick_client):
     def cached(**owner):
-        reply = complete(client, list(range(300, 440)), max_tokens=1, extra_body=owner)
+        reply = complete(quick_client, list(range(300, 440)), max_tokens=1, extra_body=owner)
         return reply.usage.prompt_tokens_details.cached_tokens
 
     names = ("user", "safety_identifier", "cache_salt")
@@ -251,7 +257,7 @@ def test_only_requests_of_one_salt_or_user_share_cached_pages(client):
     assert cached(cache_salt="a", user="c") == 128
 
     story = [{"role": "user", "content": "word " * 130}]
-    usages = [chat(client, story, max_tokens=1, user=user).usage for user in "aba"]
+    usages = [chat(quick_client, story, max_tokens=1, user=user).usage for user in "aba"]
     assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 0, 128]
 
 
