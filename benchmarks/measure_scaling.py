@@ -45,7 +45,7 @@ JOBS = {
 
 def measure(model: str, device: str, name: str, size: int) -> tuple[float, int]:
     make, _ = JOBS[name]
-    with InferenceEngine(model, device=device, prefix_cache=False) as engine:
+    with InferenceEngine(model, device=device, prefix_cache=False, speculate=0) as engine:
         make(engine, 32)()
         job = make(engine, size)
         before, start = reset_peak(), time.perf_counter()

@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=4)
     arguments = parser.parse_args()
     options = {"precision": arguments.precision, "prefill": arguments.prefill}
-    with InferenceEngine(arguments.model, **options) as engine:
+    with InferenceEngine(arguments.model, speculate=0, **options) as engine:
         seconds = time_turns(engine, arguments.conversations, arguments.context, arguments.turns)
     print(f"{seconds:.2f} s")
 

@@ -32,7 +32,9 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
 
-    with InferenceEngine(arguments.model, device=arguments.device, prefix_cache=False) as engine:
+    with InferenceEngine(
+        arguments.model, device=arguments.device, prefix_cache=False, speculate=0
+    ) as engine:
         prompt = random.Random(0).choices(range(engine.info.vocab_size), k=PROMPT_TOKENS)
         whole = milliseconds_per_step(lambda params: engine.complete(prompt, params=params))
         streamed = milliseconds_per_step(lambda params: list(engine.stream(prompt, params=params)))

@@ -29,7 +29,7 @@ def time_engine(
     model: str, streams: int, size: int, runs: int, options: dict[str, Any]
 ) -> tuple[float, float]:
     """Tokens per second of all streams, and seconds to the first token of a lone one."""
-    with InferenceEngine(model) as engine:
+    with InferenceEngine(model, speculate=0) as engine:
         rates, firsts = [], []
         brief: dict[str, Any] = options | {"max_tokens": 2}
         for _ in range(1 + runs):
@@ -85,7 +85,15 @@ def main() -> None:
     load = arguments.streams, arguments.prompt, arguments.runs, options
 
     own_rate, own_first = time_engine(arguments.model, *load)
-    command = [sys.executable, "-m", "warpfuse", "serve", arguments.model, "--port", "0"]
+    command = [
+        sys.executable,
+        "-m",
+        "warpfuse",
+        "serve",
+        arguments.model,
+        "--port=0",
+        "--speculate=0",
+    ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             ports = (re.search(r":(\d+)/v1$", line) for line in server.stderr or ())

@@ -1,13 +1,15 @@
 #!/usr/bin/env python3
-"""Times a real model with and without `speculate`, on copying, editing and free prose."""
+"""Times a real model with drafts and without, on copying, editing and free prose."""
 
 import argparse
+import itertools
 import statistics
+from dataclasses import dataclass
+from functools import partial
 
 from warpfuse import Completion, InferenceEngine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = 160
 
 PASSAGE = """\
 The lighthouse at Grey Point was built in 1871, after three ships had run aground on the reef in a \
@@ -33,47 +35,79 @@ def summarise(orders):
     average = total / len(orders) if orders else 0
     return {"total": total, "largest": largest, "average": average, "customers": by_customer}"""
 
+TOPICS = ["rivers", "glaciers", "volcanoes", "forests", "winds", "farms", "roads", "mines"]
+
 # Each is a request, the start of its answer, and a temperature.
 TASKS = {
     "copy": (f"Repeat this text exactly:\n\n{PASSAGE}", "The lighthouse at", 0),
     "edit": (f"Rename `orders` to `sales` in this code:\n\n{CODE}", "def summarise(sales):", 0),
-    "prose, greedy": ("Explain how rivers shape a landscape.", "", 0),
-    "prose, sampled": ("Write a story about a lost dog.", "", 0.8),
+    "prose": ("Explain how TOPIC shape a landscape.", "", 0),
+    "sampled": ("Write a story about a dog that is lost among TOPIC.", "", 0.8),
 }
 
 
-def run(engine: InferenceEngine, task: str, seed: int) -> Completion:
+@dataclass
+class Run:
+    replies: list[Completion]
+
+    @property
+    def seconds(self) -> float:
+        """Of decoding. All prompts of a batch run before that starts."""
+        first_tokens = max(reply.time_to_first_token for reply in self.replies)
+        return max(reply.total_time for reply in self.replies) - first_tokens
+
+
+def run(engine: InferenceEngine, task: str, seed: int, batch: int, tokens: int) -> Run:
     request, start, temperature = TASKS[task]
-    prompt = f"<|im_start|>user\n{request}<|im_end|>\n<|im_start|>assistant\n{start}"
-    return engine.complete(prompt, max_tokens=TOKENS, temperature=temperature, seed=seed)
+    prompts = [
+        f"<|im_start|>user\n{request.replace('TOPIC', topic)}<|im_end|>\n"
+        f"<|im_start|>assistant\n{start}"
+        for topic in (TOPICS[(seed + index) % len(TOPICS)] for index in range(batch))
+    ]
+    return Run(engine.complete(prompts, max_tokens=tokens, temperature=temperature, seed=seed))
 
 
-def decode_time(completion: Completion) -> float:
-    return completion.total_time - completion.time_to_first_token
+def report(name: str, pairs: list[tuple[Run, Run]]) -> None:
+    replies = [
+        pair for slow, fast in pairs for pair in zip(slow.replies, fast.replies, strict=True)
+    ]
+    if any(slow.token_ids != fast.token_ids for slow, fast in replies):
+        raise SystemExit(f"{name}: the outputs differ")
+    gain = statistics.median(slow.seconds / fast.seconds for slow, fast in pairs)
+    tokens = sum(len(fast.token_ids) for _, fast in replies)
+    rate = tokens / sum(fast.seconds for _, fast in pairs)
+    kept = sum(fast.speculated_tokens for _, fast in replies)
+    drafted = sum(fast.drafted_tokens for _, fast in replies)
+    print(
+        f"{name:20}{gain:5.2f}x, {rate:.1f} tokens/s, {kept} of {drafted} guesses kept in {tokens}"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL, help="one that takes ChatML")
+    parser.add_argument("--draft-model")
+    parser.add_argument("--speculate", type=int, help="in place of auto")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--speculate", type=int, default=7)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--batch", type=int, nargs="+", default=[1])
+    parser.add_argument("--tokens", type=int, default=160)
     parser.add_argument("--runs", type=int, default=5)
     arguments = parser.parse_args()
 
     options = {"device": arguments.device, "precision": arguments.precision}
+    drafts = {"speculate": arguments.speculate or "auto", "draft_model": arguments.draft_model}
     with (
-        InferenceEngine(arguments.model, **options) as plain,
-        InferenceEngine(arguments.model, speculate=arguments.speculate, **options) as drafting,
+        InferenceEngine(arguments.model, speculate=0, **options) as plain,
+        InferenceEngine(arguments.model, **options, **drafts) as drafting,
     ):
-        for task in TASKS:
-            pairs = [(run(plain, task, n), run(drafting, task, n)) for n in range(arguments.runs)]
-            if any(slow.token_ids != fast.token_ids for slow, fast in pairs):
-                raise SystemExit(f"{task}: the outputs differ")
-            gain = statistics.median(decode_time(slow) / decode_time(fast) for slow, fast in pairs)
-            drafted = sum(fast.speculated_tokens for _, fast in pairs)
-            tokens = sum(len(fast.token_ids) for _, fast in pairs)
-            print(f"{task:15}{gain:5.2f}x as fast, {drafted} of {tokens} tokens drafted")
+        for task, batch in itertools.product(arguments.tasks, arguments.batch):
+            pairs = []
+            for seed in range(arguments.runs):
+                timed = partial(run, task=task, seed=seed, batch=batch, tokens=arguments.tokens)
+                pairs.append((timed(plain), timed(drafting)))
+            report(f"{task}, batch {batch}", pairs)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,12 @@ void resolve_models(Arguments& arguments, const py::function& resolve) {
   };
   if (!arguments.operands.empty()) replace(arguments.operands[0], arguments.engine.adapter, true);
   if (arguments.against_model) replace(*arguments.against_model, arguments.against_adapter, false);
+  if (Adapter& drafter = arguments.engine.draft_model;
+      drafter && !arguments.shape && arguments.engine.speculate != 0) {
+    Adapter adapter;
+    replace(*drafter, adapter, false);
+    if (adapter) drafter = adapter;  // which is then refused
+  }
 }
 
 // `constrain` takes the tokenizer and the engine's info, and gives SamplingParams with a mask.

@@ -46,6 +46,7 @@ py::dict to_python(const Completion& completion) {
   fields["prompt_top_logprobs"] = to_python(completion.prompt_top_logprobs);
   fields["time_to_first_token"] = completion.time_to_first_token;
   fields["total_time"] = completion.total_time;
+  fields["drafted_tokens"] = completion.drafted_tokens;
   fields["speculated_tokens"] = completion.speculated_tokens;
   return fields;
 }
@@ -57,6 +58,8 @@ py::dict to_python(const EngineStats& stats) {
   fields["kv_cache_tokens_used"] = stats.kv_cache_tokens_used;
   fields["kv_cache_tokens_allocated"] = stats.kv_cache_tokens_allocated;
   fields["preemptions"] = stats.preemptions;
+  fields["drafted_tokens"] = stats.drafted_tokens;
+  fields["speculated_tokens"] = stats.speculated_tokens;
   return fields;
 }
 
@@ -143,6 +146,7 @@ py::dict to_python(const EngineInfo& info) {
   fields["prefill_weight_bytes"] = info.prefill_weight_bytes;
   fields["eos_token_ids"] = py::tuple(py::cast(info.eos_token_ids));
   fields["default_temperature"] = info.default_temperature;
+  fields["drafter"] = info.drafter;
   return fields;
 }
 
@@ -183,6 +187,15 @@ void bind_engine(py::module_& module) {
            })
       .def("logits", &evaluate<&Engine::logits>)
       .def("score", &evaluate<&Engine::score>)
+      .def("draft_logits",
+           [](Engine& engine, const Prompt& prompt, const SamplingParams& params) {
+             py::dict rows;
+             for (const auto& [anchor, index, logits] :
+                  without_gil([&] { return engine.draft_logits(prompt, params); })) {
+               rows[py::make_tuple(anchor, index)] = logits;
+             }
+             return rows;
+           })
       .def("info", [](const Engine& engine) { return to_python(engine.info()); })
       .def("close", &Engine::close, Released());
   module.def("load", &load_engine);

@@ -36,8 +36,9 @@ struct OptionInfo {
 template <class Owner>
 OptionInfo describe(const Option<Owner>& option) {
   const auto type_name = []<class Type>(Type Owner::* /*field*/) { return kTypeName<Type>; };
-  return {option.name, std::visit(type_name, option.field), std::string(option.value_name),
-          option.help(), option.is_on_by_default()};
+  const std::string type = std::visit(type_name, option.field);
+  return {option.name, option.unset_is_auto ? type + "_or_auto" : type,
+          std::string(option.value_name), option.help(), option.is_on_by_default()};
 }
 
 // The class lists its `options`, and an object is indexed by their names.

@@ -20,7 +20,8 @@ warpfuse_layer(cuda
     gemm/fp32_gemm.cu gemm/sm80_gemm.cu gemm/sm90_gemm.cu gemm/sm90_quantize.cu
     recurrence/recurrent.cu recurrence/sm80_chunked.cu
     runtime/backend.cpp runtime/cuda_device.cpp runtime/decoder.cpp runtime/environment.cpp
-    runtime/growing_memory.cpp runtime/page_layout.cpp runtime/lowering.cpp runtime/pack.cu runtime/prefill.cpp runtime/probe.cu
+    runtime/growing_memory.cpp runtime/lowering.cpp runtime/pack.cu runtime/page_layout.cpp
+    runtime/plan_runner.cpp runtime/prefill.cpp runtime/probe.cu
     runtime/resident_model.cpp runtime/row_kernels.cu runtime/scratch.cpp runtime/slots.cpp
     runtime/subscales.cpp runtime/uploader.cpp runtime/weights.cpp runtime/wide_decode.cpp
     sampling/sampler.cu

@@ -7,13 +7,14 @@ cd "$root"
 require_headers gtest/gtest.h:libgtest-dev gmock/gmock.h:libgmock-dev
 build_and_install "[test]" WARPFUSE_TESTS=ON
 
-# Only the Python packers of AutoGPTQ and AutoAWQ are used, so a wheel for any Python and platform
-# will do. They stay off the import path.
+# These oracles ask for other versions of transformers, so they stay off the import path. Only their
+# Python is used, so a wheel for any Python and platform will do.
 export WARPFUSE_PACKERS=$venv/packers
 install_packer() { "$venv/bin/pip" install --quiet --no-deps --target "$WARPFUSE_PACKERS" "$@"; }
 [[ -d $WARPFUSE_PACKERS/auto_gptq ]] ||
   install_packer --python-version 3.11 --platform manylinux2014_x86_64 auto-gptq==0.7.1
 [[ -d $WARPFUSE_PACKERS/awq ]] || install_packer --no-build-isolation autoawq==0.2.9
+[[ -d $WARPFUSE_PACKERS/speculators ]] || install_packer speculators==0.9.0 hs-connectors==0.9.0
 
 run_ctest "$build"
 

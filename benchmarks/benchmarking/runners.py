@@ -25,7 +25,7 @@ class Warpfuse:
     def __init__(self, model: Path, options: dict[str, Any]) -> None:
         from warpfuse import InferenceEngine
 
-        self._engine = InferenceEngine(model, prefix_cache=False, **options)
+        self._engine = InferenceEngine(model, prefix_cache=False, speculate=0, **options)
 
     def generate(self, prompts: Prompts, count: int) -> Run:
         start = time.perf_counter()

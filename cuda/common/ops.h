@@ -79,7 +79,7 @@ struct EmbedOp {
   const float* column_factors;  // undo the column scales of quantised tokens
   const float* positions;       // [position][pitch]; may be null
   float scale;
-  const int32_t* sampled_tokens;  // [slot]
+  const int32_t* slot_tokens;  // as in model/slot_tokens.h
   float* output;
 
   WARPFUSE_HOST_DEVICE int pitch() const { return tokens.padded_inputs(); }
@@ -331,7 +331,7 @@ WARPFUSE_HOST_DEVICE void visit_op(AnyOp& op, Visitor visit) {
 }
 
 struct Row {
-  int32_t token;  // or kSampledToken
+  int32_t token;  // or the complement of its place in EmbedOp::slot_tokens
   int32_t position;
   int32_t slot;
 
@@ -343,6 +343,14 @@ struct Row {
   int32_t absorbed;     // as RecurrentState::position
   int32_t first_guess;  // or the end of its segment
 };
+
+// What attention takes a row for if it sees its whole block: the block's last, with every key in
+// the cache already.
+inline Row as_last_of_block(Row row) {
+  row.position = row.first_guess - 1;
+  row.first_fresh = row.first_guess;
+  return row;
+}
 
 // A kernel stops waiting this long after its start.
 struct SpinLimit {

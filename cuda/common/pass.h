@@ -24,6 +24,7 @@ struct Pass {
   int row_count;
   const QueryTile* tiles;
   int tile_count;
+  const Row* block_rows;  // for an op that sees whole blocks: each as_last_of_block()
 };
 
 // The W8A8 GEMM takes this many columns at once: its K tile.
@@ -82,6 +83,12 @@ struct ExpertLists {
 struct PrefillOp : Op {
   QuantizedProduct quantized;  // empty, except for some Linears
   const char* name;            // for profilers
+  int block_size = 0;          // as in Attention
+
+  Pass rows_of(Pass pass) const {
+    if (block_size > 0) pass.rows = pass.block_rows;
+    return pass;
+  }
 };
 
 struct LaunchContext {

@@ -33,7 +33,7 @@ __device__ __forceinline__ float4 look_up(const EmbedOp& op, int token, int colu
 template <class T, unsigned kStored, class Handoff>
 __device__ __forceinline__ void embed_quad(const EmbedOp& op, const Row& row, int column,
                                            Handoff& handoff) {
-  const int token = row.token == kSampledToken ? op.sampled_tokens[row.slot] : row.token;
+  const int token = row.token < 0 ? op.slot_tokens[~row.token] : row.token;
   float4 at = {0, 0, 0, 0};
   if (op.positions != nullptr) {
     at = *reinterpret_cast<const float4*>(op.positions +

@@ -33,14 +33,14 @@ __global__ void __launch_bounds__(kWideAttentionThreads, 1)
     attend(const __grid_constant__ AttentionOp op, const Pass pass) {
   if constexpr (kCompiledForSm90) {
     // Only a row's own token is left to the workers. The loader starts at once, unless it has to
-    // read earlier rows of this pass
+    // read other rows of this pass
     Row* rows = static_cast<Shared&>(decode_shared()).wide_rows;
     bool follows_own_row = false;
     static_assert(kWideRows <= kWideAttentionThreads);
     if (threadIdx.x < pass.row_count) {
       Row& row = rows[threadIdx.x] = pass.rows[threadIdx.x];
-      follows_own_row = row.first_fresh < row.position;
-      row.first_fresh = row.position;
+      follows_own_row = row.first_fresh != row.position;
+      row.first_fresh = max(row.first_fresh, row.position);
     }
     set_up_ring();
     const bool loads_fresh_tokens = __syncthreads_or(follows_own_row);

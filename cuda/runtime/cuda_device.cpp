@@ -98,6 +98,12 @@ class CudaDevice final : public Device {
     return cuda::holds(format, of_experts);
   }
 
+  std::optional<double> own_bits(WeightFormat format) const override {
+    const PackedMatrix block{nullptr, 1, 1, TileLayout::of(format, sizeof(uint16_t))};
+    if (!block.layout.has_subscales()) return std::nullopt;
+    return 8.0 * static_cast<double>(block.tile_bytes()) / kBlockElements;
+  }
+
   double measure_bandwidth() const override {
     const DeviceScope scope(index_);
     return measure_read_bandwidth(std::min(size_t{4} << 30, free_bytes()),

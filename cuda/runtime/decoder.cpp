@@ -9,13 +9,10 @@
 namespace warpfuse::cuda {
 namespace {
 
-// Those of a row and of all before it.
-int splits_through(const Row& row) { return row.first_split + row.position / kSplitTokens + 1; }
-
-int most_fresh_rows(const PassContext& context, std::span<const Op> ops) {
+int most_fresh_rows(const PassContext& context, std::span<const PrefillOp> ops) {
   int most = kWideRows;
-  for (const Op& op : ops) {
-    if (op.kind == OpKind::kAttention && !context.sm90)
+  for (const PrefillOp& op : ops) {
+    if (op.kind == OpKind::kAttention && op.block_size == 0 && !context.sm90)
       most = std::min(most, most_fresh_tokens(op.attention.layout));
   }
   return most;
@@ -39,8 +36,7 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
       context_(context),
       launch_per_stage_(options.launch_per_stage),
       head_index_(static_cast<int>(scratch.program.ops.size()) - 1),
-
-      most_fresh_(most_fresh_rows(context, scratch.program.ops)),
+      most_fresh_(most_fresh_rows(context, scratch.prefill_ops)),
       kernel_({.dtype = context.dtype,
                .ops = scratch.program.ops,
                .fp8_cache = has_fp8_cache(scratch.program.ops),
@@ -55,12 +51,20 @@ int Decoder::most_rows() const {
   return std::min(scratch_.logit_rows, context_.sm90 ? kWideRows : kDecodeRows);
 }
 
+// Those of a row and of all before it.
+int Decoder::splits_through(const Row& row) const {
+  const int last = scratch_.block_size > 0 ? as_last_of_block(row).position : row.position;
+  return row.first_split + last / kSplitTokens + 1;
+}
+
 bool Decoder::add(std::span<Row>& rows, Row row) const {
   const bool continues = !rows.empty() && rows.back().slot == row.slot;
   row.first_fresh = continues ? rows.back().first_fresh : row.position;
   row.residual = static_cast<int>(rows.size());
   row.first_split = rows.empty() ? 0 : splits_through(rows.back());
-  if (std::ssize(rows) == most_rows() || splits_through(row) > scratch_.splits ||
+  const int together = scratch_.block_size > 0 ? row.first_guess - row.position : 1;
+  const int splits = row.first_split + together * (splits_through(row) - row.first_split);
+  if (std::ssize(rows) + together > most_rows() || splits > scratch_.splits ||
       row.position - row.first_fresh == most_fresh_)
     return false;
   rows = {rows.data(), rows.size() + 1};
@@ -68,11 +72,16 @@ bool Decoder::add(std::span<Row>& rows, Row row) const {
   return true;
 }
 
-void Decoder::run_model(std::span<const Row> rows, bool with_head) {
-  const int op_count = head_index_ + (with_head ? 1 : 0);
+void Decoder::run_model(std::span<const Row> rows, Row* block_rows, bool with_head) {
+  const int op_count = with_head ? head_index_ + 1 : static_cast<int>(scratch_.row_drop.all_from);
+  if (op_count == 0) return;
+  if (scratch_.block_size > 0) {
+    std::ranges::transform(rows, block_rows, as_last_of_block);
+    return run_ops(rows, {block_rows, rows.size()}, 0, op_count);
+  }
   if (launch_per_stage_ || std::ssize(rows) > kernel_.most_mailbox_rows() ||
       splits_through(rows.back()) > scratch_.mailbox_splits) {
-    return run_ops(rows, 0, op_count);
+    return run_ops(rows, {}, 0, op_count);
   }
   const TraceRange range("model");
   set_rows(rows);
@@ -81,29 +90,41 @@ void Decoder::run_model(std::span<const Row> rows, bool with_head) {
   kernel_.launch_with_mailboxes(arguments_, context_.stream);
 }
 
-void Decoder::run_head(std::span<const Row> rows) { run_ops(rows, head_index_, head_index_ + 1); }
+void Decoder::run_head(std::span<const Row> rows) {
+  run_ops(rows, {}, head_index_, head_index_ + 1);
+}
 
 void Decoder::set_rows(std::span<const Row> rows) {
   std::ranges::copy(rows, arguments_.rows);
   arguments_.row_count = static_cast<int>(rows.size());
 }
 
-void Decoder::run_ops(std::span<const Row> rows, int first_op, int end_op) {
+void Decoder::run_ops(std::span<const Row> rows, std::span<const Row> block_rows, int first_op,
+                      int end_op) {
   const auto ops = std::span(scratch_.prefill_ops).first(end_op);
-  const Pass pass{scratch_.lists.decode_rows, static_cast<int>(rows.size())};
+  const RowLists& lists = scratch_.lists;
+  const Pass pass{.rows = lists.decode_rows,
+                  .row_count = static_cast<int>(rows.size()),
+                  .block_rows = lists.block_rows};
   if (context_.sm90) {
-    send(scratch_.lists.decode_rows, rows.data(), rows.size(), context_.stream);
+    if (!block_rows.empty())
+      send(lists.block_rows, block_rows.data(), block_rows.size(), context_.stream);
+    send(lists.decode_rows, rows.data(), rows.size(), context_.stream);
     return run_wide_decode(context_, ops.subspan(first_op), pass);
   }
 
-  set_rows(rows);
+  // The loader of a kernel would read a block's keys before they are written
+  const auto runs_alone = [&](const PrefillOp& op) {
+    return launch_per_stage_ || op.block_size > 0 || is_of_experts(op);
+  };
   for (auto next = ops.begin() + first_op; next != ops.end();) {
     const auto first = next++;
     if (is_of_experts(*first)) {
       run_wide_decode(context_, {first, next}, pass);
       continue;
     }
-    if (!launch_per_stage_) next = std::find_if(next, ops.end(), is_of_experts);
+    if (!runs_alone(*first)) next = std::find_if(next, ops.end(), runs_alone);
+    set_rows(first->block_size > 0 ? block_rows : rows);
     arguments_.ops = scratch_.program.on_device + (first - ops.begin());
     arguments_.op_count = static_cast<int>(next - first);
     const TraceRange range(arguments_.op_count == 1 ? first->name : "model");

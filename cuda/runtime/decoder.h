@@ -21,20 +21,22 @@ class Decoder {
   // grow, and lasts as long as the step.
   bool add(std::span<Row>& rows, Row row) const;
 
-  // All ops, or all but the head, for rows that add() has collected.
-  void run_model(std::span<const Row> rows, bool with_head);
+  // For rows that add() has collected. Without the head it only fills the cache and the states.
+  // `block_rows` is pinned room for as many.
+  void run_model(std::span<const Row> rows, Row* block_rows, bool with_head);
 
   void run_head(std::span<const Row> rows);
 
  private:
+  int splits_through(const Row& row) const;
   void set_rows(std::span<const Row> rows);
-  void run_ops(std::span<const Row> rows, int first_op, int end_op);
+  void run_ops(std::span<const Row> rows, std::span<const Row> block_rows, int first_op,
+               int end_op);
 
   const Scratch& scratch_;
   const PassContext& context_;
   const bool launch_per_stage_;
   const int head_index_;
-
   const int most_fresh_;  // rows of one sequence in a pass
   const DecodeKernel kernel_;
   DecodeArguments arguments_;

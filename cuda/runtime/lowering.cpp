@@ -27,7 +27,9 @@ class Lowering {
         config_(config),
         target_(target),
         weights_(target.weights, target.uploader, config.dtype),
-        result_{.dataflow = {.values = plan.values, .outputs = plan.outputs}},
+        result_{.dataflow = {.values = plan.values, .outputs = plan.dataflow().outputs},
+                .imported = plan.imported,
+                .exported = plan.exported},
         newest_(target.page.layers.size()) {}
 
   LoweredPlan run() && {
@@ -49,8 +51,10 @@ class Lowering {
   };
 
   void add(const Embed& stage) {
-    append(OpKind::kEmbed, "embed", 0, access_of(stage)).embed =
-        weights_.embedding(stage, config_.max_context);
+    EmbedOp op = stage.borrowed ? target_.model->ops.front().embed
+                                : weights_.embedding(stage, config_.max_context);
+    if (stage.borrowed) op.positions = nullptr, op.scale = stage.scale;
+    append(OpKind::kEmbed, "embed", 0, access_of(stage)).embed = op;
   }
 
   // A GatherOp may come before the product. What needs a whole head or row is an op after it.
@@ -81,8 +85,7 @@ class Lowering {
     if (stage.prologue) check_norm_width(stage.inputs());
     const std::vector<RowOrder> orders = row_orders(stage);
     LinearOp op{
-        .matrix = stage.tied ? result_.ops.front().embed.tokens
-                             : weights_.matrix(stage, stage.encoding, orders),
+        .matrix = matrix_of(stage, orders),
         .bias = weights_.bias(stage, orders),
         // A GatherOp runs ahead of the norm, so the norm takes its order
         .norm = weights_.norm(stage.prologue, stage.encoding.input_order),
@@ -100,6 +103,12 @@ class Lowering {
     PrefillOp& product = append(OpKind::kLinear, stage.name, op.matrix.tiles, access);
     product.linear = op;
     product.quantized = place_quantized(stage, op.matrix, orders);
+  }
+
+  PackedMatrix matrix_of(const Linear& stage, std::span<const RowOrder> orders) {
+    if (stage.borrowed) return target_.model->ops.back().linear.matrix;
+    if (stage.tied) return result_.ops.front().embed.tokens;
+    return weights_.matrix(stage, stage.encoding, orders);
   }
 
   void add_head_norms(const Linear& stage, const Access& access) {
@@ -188,6 +197,7 @@ class Lowering {
         .keys = unbound(keys),
         .values = unbound(values),
     };
+    result_.ops.back().block_size = stage.block_size;
   }
 
   void add(const Recurrence& stage) {
@@ -201,7 +211,15 @@ class Lowering {
         op;
   }
 
-  void add(const Sample& /*stage*/) {}
+  void add(const Normalize& stage) { add_post_norm({stage.norm}, access_of(stage)); }
+
+  void add(const Sample& stage) {
+    result_.maps_logits = !stage.logit_of.empty();
+    if (!result_.maps_logits) return;
+    result_.logit_of = weights_.place<int32_t>(stage.logit_of.size(), [&](std::span<int32_t> to) {
+      std::ranges::copy(stage.logit_of, to.begin());
+    });
+  }
 
   // Each op starts with the CTA after the last one's final work item, which evens out the streams.
   // Each attention layer starts afresh, so that a CTA repeats its duties and has their code in its
@@ -287,7 +305,9 @@ class Lowering {
                                 .page_blocks = target_.page.state_blocks};
     const size_t of_caches = target_.page.groups.count() * table_entries();
     result_.table_entries = of_caches + static_cast<size_t>(config_.slots) * states.pitch();
-    result_.page_tables = target_.scratch.allocate<int32_t>(result_.table_entries);
+    result_.page_tables = target_.model != nullptr
+                              ? target_.model->page_tables
+                              : target_.scratch.allocate<int32_t>(result_.table_entries);
     states.entries = tables_from(of_caches);
   }
 

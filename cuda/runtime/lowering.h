@@ -1,6 +1,7 @@
 // From a plan's stages to ops.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/arena.h"
@@ -11,6 +12,8 @@
 
 namespace warpfuse::cuda {
 
+struct LoweredPlan;
+
 // The arenas' memory starts as zeros.
 struct LoweringTarget {
   Arena& weights;
@@ -19,6 +22,7 @@ struct LoweringTarget {
   std::byte* pool;     // may be null without an uploader
   Uploader* uploader;  // null to lay the memory out without filling it
   int ctas;
+  const LoweredPlan* model = nullptr;  // for a drafter, which shares its tables
 };
 
 // Every stage but Sample, not yet bound to buffers. The last op is the head.
@@ -31,6 +35,9 @@ struct LoweredPlan {
   int table_pitch;
   StateTables state_tables;
   void* dequantized_cache;  // as in PassContext
+  std::optional<ValueId> imported, exported;
+  const int32_t* logit_of = nullptr;  // as in Sample
+  bool maps_logits = false;           // also without an uploader
 };
 
 LoweredPlan lower(const Plan& plan, const BackendConfig& config, const LoweringTarget& target);

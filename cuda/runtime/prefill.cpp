@@ -115,7 +115,9 @@ void run_prefill(const PassContext& context, std::span<const PrefillOp> ops, con
                         [&](const LinearOp&) { run_linear(context, ops, index, pass); },
                         [&](const RecurrenceOp& op) { run_recurrence(context, op, pass); },
                         [&](const ExpertsOp& op) { run_experts(context, op, pass); },
-                        [&](const AttentionOp& op) { run_attention(context, op, pass); }});
+                        [&](const AttentionOp& op) {
+                          run_attention(context, op, ops[index].rows_of(pass));
+                        }});
   }
   check(cudaGetLastError(), "launching the prefill kernels");
 }

@@ -7,12 +7,28 @@
 namespace warpfuse::cuda {
 namespace {
 
+void place_plans(const Plan& model, const BackendConfig& config, LoweringTarget target,
+                 ResidentModel& resident) {
+  const LoweredPlan lowered = lower(model, config, target);
+  resident.scratches.push_back(Scratch::place(lowered, config, target.scratch, nullptr));
+  target.model = &lowered;
+  for (const Plan& plan : model.drafter) {
+    BackendConfig own = config;
+    own.max_rows = plan.max_rows.value_or(config.max_rows);
+    resident.scratches.push_back(
+        Scratch::place(lower(plan, own, target), own, target.scratch, &resident.scratch()));
+  }
+  const auto [rows, width] = exchange_of(model, config.max_rows);
+  resident.exchange =
+      target.scratch.allocate<float>(size_t{1} * rows * round_up(width, kBlockColumns));
+}
+
 // Of the block alone.
 MemoryUse measure_block(const Plan& plan, const BackendConfig& config, const PageLayout& page) {
   Arena weights;
   Arena scratch;
-  Scratch::place(lower(plan, config, {weights, scratch, page, nullptr, nullptr, 1}), config,
-                 scratch);
+  ResidentModel counted;
+  place_plans(plan, config, {weights, scratch, page, nullptr, nullptr, 1}, counted);
   constexpr size_t kAlignment = 1024;
   return {.weight_bytes = round_up(weights.used(), kAlignment), .scratch_bytes = scratch.used()};
 }
@@ -54,20 +70,20 @@ ResidentModel ResidentModel::load(const Plan& plan, const BackendConfig& config,
   Arena scratch(block + use.weight_bytes, use.scratch_bytes);
 
   Uploader uploader(config.dtype, stream, config.poll);
-  const LoweredPlan lowered =
-      lower(plan, config, {weights, scratch, page, model.pool->data(), &uploader, ctas});
-  model.scratch = Scratch::place(lowered, config, scratch);
-  model.scratch.biases = reinterpret_cast<float*>(model.token_tables->data());
-  model.scratch.uses =
-      reinterpret_cast<uint32_t*>(model.scratch.biases + model.scratch.vocab_pitch);
+  place_plans(plan, config, {weights, scratch, page, model.pool->data(), &uploader, ctas}, model);
+  Scratch& own = model.scratches.front();
+  own.biases = reinterpret_cast<float*>(model.token_tables->data());
+  own.uses = reinterpret_cast<uint32_t*>(own.biases + own.vocab_pitch);
   const auto upload = [&](const Program& program) {
     uploader.copy(program.on_device, std::as_bytes(std::span(program.ops)));
   };
-  upload(model.scratch.program);
-  for (const Program& program : model.scratch.mailbox_programs) upload(program);
-  if (const std::span<std::byte> mailboxes = model.scratch.mailbox_memory; !mailboxes.empty()) {
-    check(cudaMemsetAsync(mailboxes.data(), kEmptyMailbox & 0xff, mailboxes.size(), stream),
-          "clearing GPU memory");
+  for (const Scratch& each : model.scratches) {
+    upload(each.program);
+    for (const Program& program : each.mailbox_programs) upload(program);
+    if (const std::span<std::byte> mailboxes = each.mailbox_memory; !mailboxes.empty()) {
+      check(cudaMemsetAsync(mailboxes.data(), kEmptyMailbox & 0xff, mailboxes.size(), stream),
+            "clearing GPU memory");
+    }
   }
   check(cudaStreamSynchronize(stream), "loading the weights");
   return model;

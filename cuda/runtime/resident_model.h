@@ -1,8 +1,9 @@
-// A plan in device memory: one block with its weights and then its scratch, and two arrays that
-// grow.
+// A model and its drafter in device memory: one block with their weights and then their scratch,
+// and two arrays that grow.
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "cuda/runtime/growing_memory.h"
 #include "cuda/runtime/scratch.h"
@@ -13,7 +14,10 @@ struct ResidentModel {
   DeviceMemory memory;
   std::unique_ptr<GrowingMemory> pool;          // of pages
   std::unique_ptr<GrowingMemory> token_tables;  // the sampler's, for each slot
-  Scratch scratch;
+  std::vector<Scratch> scratches;               // by plan
+  float* exchange = nullptr;                    // as Plan::imported says
+
+  const Scratch& scratch() const { return scratches.front(); }
 
   // As Backend::grow().
   int grow(int pages, int slots) const;

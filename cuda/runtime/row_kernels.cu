@@ -84,6 +84,22 @@ __global__ void cap_logits(float4* logits, size_t quads, float cap) {
   logits[index] = {capped(x), capped(y), capped(z), capped(w)};
 }
 
+__global__ void map_logits(const __grid_constant__ LogitMap map) {
+  const int token = blockIdx.x * kRowThreads + threadIdx.x;
+  if (token >= map.vocab_size) return;
+  const int index = map.logit_of[token];
+  map.mapped[widening_multiply(blockIdx.y, map.mapped_pitch) + token] =
+      index < 0 ? kAbsentLogit : map.logits[widening_multiply(blockIdx.y, map.pitch) + index];
+}
+
+__global__ void copy_rows(uint4* to, const uint4* from, int pitch, const RowCopy* copies) {
+  const int column = blockIdx.y * kRowThreads + threadIdx.x;
+  const RowCopy copy = copies[blockIdx.x];
+  if (column >= pitch) return;
+  to[widening_multiply(copy.to, pitch) + column] =
+      from[widening_multiply(copy.from, pitch) + column];
+}
+
 struct KeptRows {
   int count;
   int rows[kDecodeRows];  // ascending
@@ -102,6 +118,7 @@ __global__ void keep_rows(const __grid_constant__ KeptRows kept, uint4* data, in
 
 void prepare_row_kernels(const PassContext& context) {
   load_kernel(gather), load_kernel(cap_logits), load_kernel(keep_rows);
+  load_kernel(map_logits), load_kernel(copy_rows);
   with_type(context.dtype, [&]<class T>() {
     load_kernel(embed<T>), load_kernel(add_norm<T>), load_kernel(apply_output_gates<T>);
     for (int width = kBlockColumns; width <= kMaxHiddenSize; width *= 2) {
@@ -156,6 +173,20 @@ void launch_cap_logits(const LaunchContext& context, float* logits, size_t count
   const auto ctas = static_cast<int>(ceil_div<size_t>(count / 4, kRowThreads));
   launch_dependent(context, cap_logits, {ctas, kRowThreads}, reinterpret_cast<float4*>(logits),
                    count / 4, cap);
+}
+
+void launch_map_logits(const LaunchContext& context, const LogitMap& map, int rows) {
+  const dim3 grid(ceil_div(map.vocab_size, kRowThreads), rows);
+  map_logits<<<grid, kRowThreads, 0, context.stream>>>(map);
+}
+
+void launch_copy_rows(const LaunchContext& context, RowBuffer to, const void* from,
+                      std::span<const RowCopy> copies) {
+  if (copies.empty()) return;
+  const int pitch = static_cast<int>(to.row_bytes / sizeof(uint4));
+  const dim3 grid(copies.size(), ceil_div(pitch, kRowThreads));
+  copy_rows<<<grid, kRowThreads, 0, context.stream>>>(
+      static_cast<uint4*>(to.data), static_cast<const uint4*>(from), pitch, copies.data());
 }
 
 void launch_keep_rows(const PassContext& context, RowBuffer buffer, std::span<const Row> rows) {

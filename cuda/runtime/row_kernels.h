@@ -39,6 +39,26 @@ struct RowBuffer {
   size_t row_bytes;
 };
 
+struct RowCopy {
+  int to, from;
+};
+
+// The rows of `from` are as long as those of `to`. `copies` is pinned.
+void launch_copy_rows(const LaunchContext& context, RowBuffer to, const void* from,
+                      std::span<const RowCopy> copies);
+
+// As Sample::logit_of says.
+struct LogitMap {
+  const float* logits;
+  int pitch;
+  const int32_t* logit_of;
+  float* mapped;
+  int mapped_pitch;
+  int vocab_size;
+};
+
+void launch_map_logits(const LaunchContext& context, const LogitMap& map, int rows);
+
 // Moves at most kDecodeRows rows to the front, in their order.
 void launch_keep_rows(const PassContext& context, RowBuffer buffer, std::span<const Row> rows);
 

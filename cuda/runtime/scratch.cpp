@@ -1,6 +1,7 @@
 #include "cuda/runtime/scratch.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "cuda/decode/wide.h"
 #include "cuda/gemm/gemm.h"
@@ -24,7 +25,7 @@ constexpr size_t kMailboxSplitBytes = size_t{512} << 20;
 struct Addresses {
   std::vector<void*> values;
   std::vector<void*> own;  // by op
-  const int32_t* sampled_tokens;
+  const int32_t* slot_tokens;
   void* expert_inputs;  // normed. A shared expert runs between their writer and their reader
 };
 
@@ -39,7 +40,7 @@ std::vector<Op> bind(const LoweredPlan& plan, const Addresses& addresses) {
     void* const output = access.output ? addresses.values[*access.output] : nullptr;
     visit_op(ops[index],
              Overloaded{[&](EmbedOp& op) {
-                          op.sampled_tokens = addresses.sampled_tokens;
+                          op.slot_tokens = addresses.slot_tokens;
                           op.output = static_cast<float*>(output);
                         },
                         [&](GatherOp& op) {
@@ -93,8 +94,9 @@ std::vector<Op> bind(const LoweredPlan& plan, const Addresses& addresses) {
 
 class ScratchBuilder {
  public:
-  ScratchBuilder(const LoweredPlan& plan, const BackendConfig& config, Arena& arena)
-      : plan_(plan), config_(config), arena_(arena) {}
+  ScratchBuilder(const LoweredPlan& plan, const BackendConfig& config, Arena& arena,
+                 const Scratch* model)
+      : plan_(plan), config_(config), arena_(arena), model_(model) {}
 
   Scratch build() && {
     place_decode_scratch();
@@ -149,12 +151,15 @@ class ScratchBuilder {
       return static_cast<int>(bytes / std::max<size_t>(each, 1));
     };
     const size_t in_one_layer = largest([&](const Op& op) { return split_bytes(op, 0, 1); });
-    scratch_.splits = std::clamp(fitting(kSplitBytes, in_one_layer), row_splits, rows * row_splits);
+    scratch_.block_size = static_cast<int>(largest(std::mem_fn(&PrefillOp::block_size)));
+    scratch_.splits = std::clamp(fitting(kSplitBytes, in_one_layer),
+                                 std::max(scratch_.block_size, 1) * row_splits, rows * row_splits);
     size_t in_all_layers = 0;
     for (const Op& op : plan_.ops) in_all_layers += split_bytes(op, 0, 1);
     const int affordable = fitting(kMailboxSplitBytes, in_all_layers);
     scratch_.mailbox_splits =
         std::clamp(kMailboxSplits, std::min(row_splits, affordable), kMailboxRows * row_splits);
+    if (scratch_.block_size > 0) scratch_.mailbox_splits = 0;  // it never runs with mailboxes
     scratch_.page_tables = plan_.page_tables;
     scratch_.table_entries = plan_.table_entries;
     scratch_.table_pitch = plan_.table_pitch;
@@ -169,7 +174,7 @@ class ScratchBuilder {
 
   void place_prefill_scratch() {
     const int rows = config_.max_rows;
-    scratch_.lists = RowLists::place(config_, arena_);
+    scratch_.lists = RowLists::place(rows, arena_);
     scratch_.pass.dtype = config_.dtype;
     scratch_.pass.zeros = place_bytes(kPlainBufferBytes);
     scratch_.pass.dequantized_cache = plan_.dequantized_cache;
@@ -208,8 +213,15 @@ class ScratchBuilder {
 
   void place_sampler_scratch() {
     scratch_.vocab_pitch = 2 * plan_.ops.back().linear.pairs();
+    if (model_ != nullptr) {
+      scratch_.slot_tokens = model_->slot_tokens;
+      scratch_.logit_of = plan_.logit_of;
+      const size_t rows = plan_.maps_logits ? kDecodeRows : 0;
+      scratch_.mapped_logits = arena_.allocate<float>(rows * model_->vocab_pitch, kCacheLine);
+      return;
+    }
     const size_t per_token = static_cast<size_t>(config_.slots) * scratch_.vocab_pitch;
-    scratch_.sampled_tokens = arena_.allocate<int32_t>(config_.slots);
+    scratch_.slot_tokens = arena_.allocate<int32_t>(size_t{kSlotTokens} * config_.slots);
     scratch_.draws = arena_.allocate<DrawScratch>(kLaunchDraws, kCacheLine);
     scratch_.masks = arena_.allocate<uint32_t>(per_token / kMaskWordBits);
   }
@@ -223,14 +235,16 @@ class ScratchBuilder {
         plan_buffers(dataflow, [&](Value value) { return row_bytes(value); });
 
     std::vector<void*> memory;
+    const int of_logits = buffers.buffer_of[dataflow.outputs.front()];
+    const int head_rows = model_ != nullptr ? kDecodeRows : scratch_.logit_rows;
     for (const BufferPlan::Buffer& buffer : buffers.buffers) {
-      memory.push_back(place_bytes(buffer.row_bytes *
-                                   (buffer.is_output ? scratch_.logit_rows : config_.max_rows)));
+      const int rows = std::ssize(memory) == of_logits ? head_rows : config_.max_rows;
+      memory.push_back(place_bytes(buffer.row_bytes * rows));
     }
     const size_t expert_inputs =
         largest([](const Op& op) { return op.kind == OpKind::kRoute ? op.route.input_pitch : 0; });
     Addresses addresses{
-        .sampled_tokens = scratch_.sampled_tokens,
+        .slot_tokens = scratch_.slot_tokens,
         .expert_inputs = place_bytes(config_.max_rows * expert_inputs * size_of(config_.dtype))};
     for (const int buffer : buffers.buffer_of)
       addresses.values.push_back(buffer < 0 ? nullptr : memory[buffer]);
@@ -246,7 +260,13 @@ class ScratchBuilder {
     auto bound = scratch_.program.ops.begin();
     for (Op& op : scratch_.prefill_ops) op = *bound++;
     scratch_.row_drop = plan_row_drop(addresses);
+    if (plan_.imported) scratch_.imported = buffer_of(*plan_.imported, addresses);
+    if (plan_.exported) scratch_.exported = buffer_of(*plan_.exported, addresses);
     return addresses;
+  }
+
+  RowBuffer buffer_of(ValueId value, const Addresses& addresses) const {
+    return {addresses.values[value], row_bytes(plan_.dataflow.values[value])};
   }
 
   RowDrop plan_row_drop(const Addresses& addresses) const {
@@ -255,14 +275,14 @@ class ScratchBuilder {
       if (plan_.ops[index].kind == OpKind::kAttention) drop.some_from = index + 1;
     }
     for (const ValueId value : plan_.dataflow.live_before(drop.some_from)) {
-      drop.live.push_back({addresses.values[value], row_bytes(plan_.dataflow.values[value])});
+      if (value != plan_.exported) drop.live.push_back(buffer_of(value, addresses));
     }
     return drop;
   }
 
-  // Each value but the outputs has a place of its own in each set. A launch empties a whole set, so
-  // there are sets of several sizes. A split has one reader, which empties it at once. So all sets
-  // use the same splits, and a launch pays only for those that it uses.
+  // Each value that ops pass on has a place of its own in each set. A launch empties a whole set,
+  // so there are sets of several sizes. A split has one reader, which empties it at once. So all
+  // sets use the same splits, and a launch pays only for those that it uses.
   void place_mailboxes(Addresses addresses) {
     for (int rows = 1; rows <= kMailboxRows; rows *= 2) {
       scratch_.mailboxes.push_back({.sets = {{.ops = place_ops()}, {.ops = place_ops()}},
@@ -291,7 +311,7 @@ class ScratchBuilder {
   void place_set(int rows, Addresses& addresses) {
     const Dataflow& dataflow = plan_.dataflow;
     for (ValueId value = 0; value < std::ssize(dataflow.values); ++value) {
-      if (std::ranges::count(dataflow.outputs, value) > 0) continue;
+      if (std::ranges::count(dataflow.outputs, value) > 0 || value == plan_.imported) continue;
       addresses.values[value] = place_bytes(rows * row_bytes(dataflow.values[value]));
     }
     for (size_t index = 0; index < plan_.ops.size() && rows > 1; ++index) {
@@ -303,22 +323,25 @@ class ScratchBuilder {
   const LoweredPlan& plan_;
   const BackendConfig& config_;
   Arena& arena_;
+  const Scratch* model_;
   Scratch scratch_{};
 };
 
 }  // namespace
 
-RowLists RowLists::place(const BackendConfig& config, Arena& arena) {
+RowLists RowLists::place(int rows, Arena& arena) {
   return {
-      .rows = arena.allocate<Row>(config.max_rows),
-      .head_rows = arena.allocate<Row>(config.max_rows),
-      .decode_rows = arena.allocate<Row>(config.max_rows),
-      .tiles = arena.allocate<QueryTile>(config.max_rows / kQueryTileRows + config.slots),
+      .rows = arena.allocate<Row>(rows),
+      .head_rows = arena.allocate<Row>(rows),
+      .decode_rows = arena.allocate<Row>(rows),
+      .block_rows = arena.allocate<Row>(rows),
+      .tiles = arena.allocate<QueryTile>(rows),
   };
 }
 
-Scratch Scratch::place(const LoweredPlan& plan, const BackendConfig& config, Arena& arena) {
-  return ScratchBuilder(plan, config, arena).build();
+Scratch Scratch::place(const LoweredPlan& plan, const BackendConfig& config, Arena& arena,
+                       const Scratch* model) {
+  return ScratchBuilder(plan, config, arena, model).build();
 }
 
 }  // namespace warpfuse::cuda

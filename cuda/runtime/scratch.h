@@ -17,9 +17,10 @@ struct RowLists {
   Row* rows;
   Row* head_rows;  // those with an Output
   Row* decode_rows;
+  Row* block_rows;  // as in Pass
   QueryTile* tiles;
 
-  static RowLists place(const BackendConfig& config, Arena& arena);
+  static RowLists place(int rows, Arena& arena);
 };
 
 // Ops that are bound to their buffers, and the place for their copy on the device.
@@ -37,8 +38,10 @@ struct Scratch {
   size_t table_entries;
   int table_pitch;
   StateTables state_tables;
-  int32_t* sampled_tokens;  // [slot]
-  int logit_rows;
+  int32_t* slot_tokens;          // as in SampleArguments
+  RowBuffer imported, exported;  // either may be null
+  int block_size;                // the largest of an op
+  int logit_rows;                // of a pass of decode
   int splits;          // of attention: the most that the rows of a pass of decode may have together
   int mailbox_splits;  // and of one with mailboxes
   std::vector<Mailboxes> mailboxes;       // as in DecodeConfig; none in FP32
@@ -46,8 +49,12 @@ struct Scratch {
   std::span<std::byte> mailbox_memory;    // all that must start out empty
   RowLists lists;
   uint64_t* arrivals;
-  DrawScratch* draws;
   int vocab_pitch;
+  const int32_t* logit_of;  // as in Sample; may be null
+  float* mapped_logits;
+
+  // Only the model has these.
+  DrawScratch* draws;
   float* biases;  // these three as in SampleArguments
   uint32_t* uses;
   uint32_t* masks;
@@ -61,8 +68,9 @@ struct Scratch {
     return context;
   }
 
-  // The arena's memory starts as zeros.
-  static Scratch place(const LoweredPlan& plan, const BackendConfig& config, Arena& arena);
+  // The arena's memory starts as zeros. For a drafter, `model` is set.
+  static Scratch place(const LoweredPlan& plan, const BackendConfig& config, Arena& arena,
+                       const Scratch* model);
 };
 
 }  // namespace warpfuse::cuda

@@ -84,19 +84,42 @@ void Slots::update_state_table(const Segment& segment, Arena& staging) {
   update_table(page_tables_.size() - from_end, state_table_, staging);
 }
 
-Draw Slots::draw_for(const Output& output, const Row& row, int logits_row, int result) const {
-  Sampling sampling = sampling_[row.slot];
+void Slots::update_draft(const Segment& segment, Arena& staging) const {
+  const std::span<const int32_t> guesses = segment.tokens.last(segment.guesses);
+  if (guesses.empty() || guesses.front() < 0) return;
+  auto* staged = staging.allocate<int32_t>(guesses.size(), alignof(int32_t));
+  std::ranges::copy(guesses, staged);
+  send(scratch_.slot_tokens + token_place(segment.slot, drafted_token(0)), staged, guesses.size(),
+       stream_);
+}
+
+Draw Slots::draw_for(const Segment& segment, const Output& output, int logits_row,
+                     int result) const {
+  Sampling sampling = sampling_[segment.slot];
   if (output.target >= 0) sampling = {{.logprobs = std::max(sampling.settings.logprobs, 0)}};
+  if (output.draft >= 0) sampling.settings.logprobs = -1;
   return {
       .settings = sampling.settings,
       .logits_row = logits_row,
-      .slot = row.slot,
-      .position = row.position,
+      .slot = segment.slot,
+      .role = DrawRole::of(segment, output),
       .target = output.target,
       .result = result,
       .biased = sampling.biased,
       .masked = sampling.masked,
   };
+}
+
+std::span<const VerifiedDraft> Slots::drafts_of(const Batch& batch, Arena& staging) const {
+  auto* const drafts = staging.allocate<VerifiedDraft>(batch.segments.size());
+  size_t count = 0;
+  for (int index = 0; index < std::ssize(batch.outputs); ++index) {
+    const Segment& segment = batch.segments[batch.outputs[index].segment];
+    if (!ends_draft(batch, index)) continue;
+    drafts[count++] = {segment.slot, segment.guesses, index - segment.guesses,
+                       sampling_[segment.slot].settings.penalises()};
+  }
+  return {drafts, count};
 }
 
 }  // namespace warpfuse::cuda

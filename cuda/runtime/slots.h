@@ -23,7 +23,11 @@ class Slots {
   // Sends a segment's pages if they are new. `staging` is pinned and lasts as long as the step.
   void update_pages(const Segment& segment, Arena& staging);
 
-  Draw draw_for(const Output& output, const Row& row, int logits_row, int result) const;
+  // Likewise its guesses, unless a drafter has left them on the GPU.
+  void update_draft(const Segment& segment, Arena& staging) const;
+
+  Draw draw_for(const Segment& segment, const Output& output, int logits_row, int result) const;
+  std::span<const VerifiedDraft> drafts_of(const Batch& batch, Arena& staging) const;
 
  private:
   struct Sampling {

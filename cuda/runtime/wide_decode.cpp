@@ -21,13 +21,15 @@ class WideLauncher {
     while (!left_.empty()) {
       const PrefillOp& op = take();
       const TraceRange range(op.name);
-      visit_op(
-          op,
-          Overloaded{
-              RowOpLauncher{context_, pass_}, [&](const LinearOp& each) { run(each); },
-              [&](const ExpertsOp& each) { run(each); },
-              [&](const RecurrenceOp& each) { launch_recurrent_delta_rule(context_, each, pass_); },
-              [&](const AttentionOp& each) { launch_wide_attention(context_, each, pass_); }});
+      visit_op(op,
+               Overloaded{RowOpLauncher{context_, pass_}, [&](const LinearOp& each) { run(each); },
+                          [&](const ExpertsOp& each) { run(each); },
+                          [&](const RecurrenceOp& each) {
+                            launch_recurrent_delta_rule(context_, each, pass_);
+                          },
+                          [&](const AttentionOp& each) {
+                            launch_wide_attention(context_, each, op.rows_of(pass_));
+                          }});
     }
   }
 

@@ -55,7 +55,14 @@ class Sampler {
       };
       load(logits, logits_);
       if (draw_.biased) load(biases, arguments_.biases + kTokenTables * slot_offset());
-      if (settings_.penalises()) load(uses, arguments_.uses + kTokenTables * slot_offset());
+      if (settings_.penalises()) {
+        load(uses, arguments_.uses + kTokenTables * slot_offset());
+        for (int guess = 0; guess < draw_.role.guesses; ++guess) {
+          const int token = arguments_.slot_tokens[token_place(draw_.slot, drafted_token(guess))];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) uses[i] += token == first + i ? 1 : 0;
+        }
+      }
       if (draw_.masked) {
         const uint32_t allowed = arguments_.masks[(slot_offset() + first) / kMaskWordBits];
 #pragma unroll
@@ -131,7 +138,7 @@ class Sampler {
 
     // Gumbel-max over the kept tokens, less those below min-p
     const float lowest = logf(settings_.min_p);
-    const uint64_t key = draw_key(settings_.seed, draw_.position);
+    const uint64_t key = draw_key(settings_.seed, draw_.role.position);
     uint64_t winner = 0;
     for_each_kept([&](int token, float score) {
       if (tempered(score) < lowest) return;
@@ -156,8 +163,9 @@ class Sampler {
     if (token < 0) {
       token = Ranked{random() ? scratch_.winner : scratch_.best_score}.token();
       if (token < 0) token = 0;  // only after a wait gave up, but the next step embeds it
-      arguments_.sampled_tokens[draw_.slot] = token;
-      if (settings_.penalises()) ++arguments_.uses[kTokenTables * slot_offset() + token];
+      arguments_.slot_tokens[token_place(draw_.slot, draw_.role.token)] = token;
+      if (settings_.penalises() && draw_.role.token == kSampledToken)
+        ++arguments_.uses[kTokenTables * slot_offset() + token];
     }
     result.token = token;
     result.finite = scratch_.non_finite == 0;
@@ -183,9 +191,17 @@ __global__ void __launch_bounds__(kTeamThreads, 2)
   Sampler(arguments, arguments.draws[blockIdx.y]).run();
 }
 
+// A CTA for each draft.
+__global__ void keep_hits_of(const VerifiedDraft* drafts, int32_t* slot_tokens, uint32_t* uses,
+                             size_t uses_pitch, RowResult* results) {
+  const auto [slot, guesses, result, penalised] = drafts[blockIdx.x];
+  results[result].hits = keep_hits(slot_tokens + token_place(slot, kSampledToken), guesses,
+                                   penalised ? uses + slot * uses_pitch : nullptr);
+}
+
 }  // namespace
 
-void prepare_sampler() { load_kernel(sample); }
+void prepare_sampler() { load_kernel(sample), load_kernel(keep_hits_of); }
 
 void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, int multiprocessors,
                     cudaStream_t stream) {
@@ -204,6 +220,15 @@ void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, int
                    : cudaLaunchKernel(kernel, grid, kTeamThreads, parameters, 0, stream),
           "launching the sampler");
   }
+}
+
+void launch_keep_hits(const SampleArguments& arguments, std::span<const VerifiedDraft> drafts,
+                      cudaStream_t stream) {
+  if (drafts.empty()) return;
+  keep_hits_of<<<drafts.size(), 1, 0, stream>>>(
+      drafts.data(), arguments.slot_tokens, arguments.uses, size_t{kTokenTables} * arguments.pitch,
+      arguments.results);
+  check(cudaGetLastError(), "launching the sampler");
 }
 
 }  // namespace warpfuse::cuda

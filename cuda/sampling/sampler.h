@@ -7,6 +7,7 @@
 #include <span>
 
 #include "cuda/common/ops.h"
+#include "model/slot_tokens.h"
 
 namespace warpfuse::cuda {
 
@@ -35,7 +36,7 @@ struct Draw {
   SamplerSettings settings;
   int32_t logits_row;
   int32_t slot;
-  int32_t position;
+  DrawRole role;
   int32_t target;  // or -1 to sample
   int32_t result;  // index into SampleArguments::results
   bool biased;
@@ -50,19 +51,30 @@ struct SampleArguments {
   const float* biases;    // [slot][kTokenTables × pitch]
   uint32_t* uses;         // the same
   const uint32_t* masks;  // [slot][pitch], a bit each
-  int32_t* sampled_tokens;
-  DrawScratch* scratch;  // [kLaunchDraws]
-  RowResult* results;    // in mapped host memory
+  int32_t* slot_tokens;   // [slot][kSlotTokens]
+  DrawScratch* scratch;   // [kLaunchDraws]
+  RowResult* results;     // in mapped host memory
   SpinLimit spin_limit;
   int vocab_size;
   int pitch;
   Draw draws[kLaunchDraws];
 };
 
-// Loads the kernel, which a step must not wait for.
+// Loads the kernels, which a step must not wait for.
 void prepare_sampler();
 
 void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, int multiprocessors,
                     cudaStream_t stream);
+
+struct VerifiedDraft {
+  int32_t slot;
+  int32_t guesses;
+  int32_t result;  // of the row before it
+  bool penalised;
+};
+
+// As keep_hits(), once all their draws are in the stream. `drafts` is pinned.
+void launch_keep_hits(const SampleArguments& arguments, std::span<const VerifiedDraft> drafts,
+                      cudaStream_t stream);
 
 }  // namespace warpfuse::cuda

@@ -7,6 +7,8 @@ warpfuse_layer(checkpoint
     adapter/merge.cpp
     checkpoint.cpp
     config.cpp
+    drafters/dflash.cpp
+    drafters/drafters.cpp
     families/family.cpp
     families/gemma.cpp
     families/gemma3.cpp

@@ -4,6 +4,7 @@
 #include <memory>
 #include <system_error>
 
+#include "checkpoint/drafters/drafters.h"
 #include "checkpoint/families/family.h"
 #include "checkpoint/find_weights.h"
 #include "checkpoint/generation_config.h"
@@ -29,7 +30,7 @@ std::filesystem::path model_folder(const std::filesystem::path& model) {
 
 void check_config(const std::filesystem::path& config_json) {
   const Json config = Json::read(config_json);
-  find_family(config);
+  is_drafter(config) ? check_drafter(config) : void(find_family(config));
   read_schemes(config, config_json.parent_path());
 }
 
@@ -39,6 +40,10 @@ Checkpoint open_checkpoint(const std::filesystem::path& model) {
   const std::filesystem::path folder = model_folder(model);
   refuse_adapter(folder);
   const Json config = Json::read(folder / "config.json");
+  if (is_drafter(config)) {
+    fail<ModelError>(folder.string(), " only drafts for another model; give that as the model, ",
+                     "and this as draft_model");
+  }
   const Family& family = find_family(config);
 
   const auto tensors = std::make_shared<QuantizedTensors>(weights, read_schemes(config, folder));
@@ -48,6 +53,7 @@ Checkpoint open_checkpoint(const std::filesystem::path& model) {
                         .check_unchanged = [tensors] { tensors->check_unchanged(); }};
   checkpoint.generation =
       read_generation_defaults(folder, config, checkpoint.spec.dimensions.vocab_size);
+  if (tensors->has_module("mtp")) offer_mtp_head(family, config, *tensors, checkpoint);
   return checkpoint;
 }
 

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "model/spec.h"
+#include "model/drafter_spec.h"
 
 namespace warpfuse {
 
@@ -47,6 +47,10 @@ struct Checkpoint {
   std::function<void()> shed;
   // Throws ModelError if a file has changed, so that the weights read from it may be wrong.
   std::function<void()> check_unchanged = [] {};
+  // Set if the checkpoint has one. Throws ModelError.
+  std::function<DrafterSpec()> read_mtp_head;
+  std::optional<DrafterSpec>
+      drafter;  // that is to run, whose files `shed` and `check_unchanged` cover
 
   // For the tokenizer's own. A fine-tune's config often keeps only its base model's.
   void add_eos_token(int32_t token);
@@ -55,8 +59,8 @@ struct Checkpoint {
 // The folder that `model` means: itself, or the parent of a .safetensors file.
 std::filesystem::path model_folder(const std::filesystem::path& model);
 
-// Throws ModelError if config.json, with the small files beside it, shows that its model cannot
-// run, as when it is of another family or in another quantised layout.
+// Throws ModelError if config.json, with the small files beside it, shows that its model or drafter
+// cannot run, as when it is of another family or in another quantised layout.
 void check_config(const std::filesystem::path& config_json);
 
 // Maps the weights without reading the matrices. Throws ModelError.
@@ -70,5 +74,7 @@ std::string_view shape_config(std::string_view shape);
 
 // Seeded weights that are non-zero and differ by layer. Throws std::invalid_argument.
 Checkpoint random_checkpoint(std::string_view shape);
+// The same from the text of a config.json.
+Checkpoint random_checkpoint(std::string_view config_text, DType dtype, bool mxfp4_experts);
 
 }  // namespace warpfuse

@@ -7,15 +7,11 @@
 #include "core/error.h"
 
 namespace warpfuse {
-namespace {
 
-// Those that are not empty are dense and have one shape.
 bool same_contents(const TensorView& left, const TensorView& right) {
   return left && right && left.dtype == right.dtype &&
          std::memcmp(left.data, right.data, left.rows * left.columns * size_of(left.dtype)) == 0;
 }
-
-}  // namespace
 
 Module Module::operator[](std::string_view child) const {
   return {source_, (name_.empty() ? name_ : name_ + '.') + std::string(child)};

@@ -67,6 +67,9 @@ class Module {
 // One part of a projection that stores several, such as query, key and value.
 Projection slice_outputs(const Projection& fused, int first, int count);
 
+// Those that are not empty are dense and have one shape.
+bool same_contents(const TensorView& left, const TensorView& right);
+
 // Sets spec.token_embedding and spec.head. Tied ones may be stored under either name or both.
 void read_embedding_and_head(ModelSpec& spec, const Module& embedding, const Module& head,
                              bool tied);

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/drafters/drafters.h"
 #include "checkpoint/families/family.h"
 #include "checkpoint/random_tensors.h"
 #include "core/join.h"
@@ -155,6 +156,16 @@ void spread_routing(ModelSpec& spec, TensorSource& tensors) {
       tensors.derive(tensors.bias("", width), width, /*offset=*/0, /*factor=*/50);
 }
 
+Checkpoint read_random(std::string_view config_text,
+                       const std::shared_ptr<RandomTensors>& tensors) {
+  const Json config = Json::parse(config_text, "a random model's config");
+  const Family& family = find_family(config);
+  Checkpoint checkpoint{.family = std::string(family.model_type),
+                        .spec = read_spec(family, config, tensors)};
+  offer_mtp_head(family, config, *tensors, checkpoint);
+  return checkpoint;
+}
+
 }  // namespace
 
 std::vector<std::string_view> shape_names() {
@@ -166,15 +177,36 @@ std::vector<std::string_view> shape_names() {
 
 std::string_view shape_config(std::string_view shape) { return find_shape(shape).config; }
 
+Checkpoint random_checkpoint(std::string_view config_text, DType dtype, bool mxfp4_experts) {
+  return read_random(config_text, std::make_shared<RandomTensors>(dtype, mxfp4_experts));
+}
+
 Checkpoint random_checkpoint(std::string_view shape) {
-  const auto& [name, dtype, config_text, mxfp4_experts] = find_shape(shape);
-  const Json config = Json::parse(config_text, std::string(name));
-  const Family& family = find_family(config);
+  const auto& [name, dtype, config, mxfp4_experts] = find_shape(shape);
   const auto tensors = std::make_shared<RandomTensors>(dtype, mxfp4_experts);
-  Checkpoint checkpoint{.family = std::string(family.model_type),
-                        .spec = read_spec(family, config, tensors)};
+  Checkpoint checkpoint = read_random(config, tensors);
   if (checkpoint.spec.layers.front().mixture) spread_routing(checkpoint.spec, *tensors);
   return checkpoint;
+}
+
+void add_random_drafter(std::string_view shape, Checkpoint& model) {
+  if (shape != "dspark") {
+    model.drafter = as_draft_model(random_checkpoint(shape).spec, shape, model.spec);
+    return;
+  }
+  // As DeepSeek's, for Qwen3-8B, at this model's width.
+  const auto& [vocab_size, width, positions] = model.spec.dimensions;
+  const auto depth = static_cast<int>(model.spec.layers.size());
+  std::vector<int> layers(5);
+  for (int index = 0; index < 5; ++index) layers[index] = 1 + index * (depth - 4) / 4;
+  const std::string config = concat(
+      R"({"architectures": ["Qwen3DSparkModel"], "block_size": 7, "markov_rank": 256, )",
+      R"("mask_token_id": 0, "num_hidden_layers": 5, "head_dim": 128, "num_attention_heads": 32, )",
+      R"("num_key_value_heads": 8, "vocab_size": )", vocab_size, R"(, "hidden_size": )", width,
+      R"(, "intermediate_size": )", 3 * width, R"(, "target_layer_ids": [)", join(layers, ", "),
+      "]}");
+  model.drafter = read_dflash(Json::parse(config, "dspark"),
+                              std::make_shared<RandomTensors>(model.spec.stored_dtype), model.spec);
 }
 
 }  // namespace warpfuse

@@ -3,6 +3,7 @@ warpfuse_layer(cli
     arguments.cpp
     bench.cpp
     bench_run.cpp
+    check.cpp
     commands.cpp
     console.cpp
     generate.cpp

@@ -46,6 +46,9 @@ std::vector<Flag> command_flags() { return {
   {kPerplexityFlags, "windows", "N", "measure only the first N windows",
    [](auto& a, FlagValue v) { a.windows = v.at_least(1); }},
 
+  {kCheckFlags, "device", "DEVICE", "cuda, cuda:N, or cpu for its 16-bit and integer kernels (cuda)",
+   [](auto& a, FlagValue v) { a.engine.device = v.text; }},
+
   {kBenchFlags, "shape", "NAME", "random weights at a shape that `info` lists, in place of MODEL",
    [](auto& a, FlagValue v) { a.shape = v.text; }},
   {kBenchFlags, "batch", "N,N", "batch sizes to time (1)",
@@ -66,7 +69,12 @@ void add_options(std::vector<Flag>& flags, FlagGroup group, OptionTable<Owner> t
     std::string name = option.name;
     std::ranges::replace(name, '_', '-');
     const auto apply = [&option, owner](Arguments& arguments, FlagValue value) {
-      std::visit([&](auto field) { value.store(arguments.*owner.*field); }, option.field);
+      const auto store = [&](auto field) {
+        if (!option.unset_is_auto || value.text != "auto")
+          return value.store(arguments.*owner.*field);
+        arguments.*owner.*field = {};
+      };
+      std::visit(store, option.field);
     };
     flags.push_back({group, name, option.value_name, option.help(), apply});
     if (option.is_on_by_default())

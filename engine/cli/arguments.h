@@ -25,6 +25,7 @@ enum FlagGroup : unsigned {
   kBenchFlags = 1U << 7,
   kConstraintFlags = 1U << 8,
   kHubFlags = 1U << 9,
+  kCheckFlags = 1U << 10,
 };
 
 // These need llguidance and huggingface_hub, so the `warpfuse` command alone acts on them.

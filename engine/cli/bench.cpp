@@ -29,6 +29,7 @@ Deployment deploy_for_bench(const Arguments& arguments) {
   const BenchRun largest = run_of(arguments, std::ranges::max(arguments.batches));
   EngineOptions options = largest.make_room(arguments.engine);
   options.prefix_cache = repeats_prompts(arguments);
+  options.speculate = options.speculate.value_or(0);
   Deployment deployment = arguments.shape ? deploy(RandomShape{*arguments.shape}, options)
                                           : deploy(arguments.operands[0], options);
   largest.prepare(deployment);
@@ -57,10 +58,11 @@ double bytes_per_step(const Deployment& deployment, const Arguments& arguments, 
   const double context = arguments.prompt_tokens + (arguments.steps + 1) / 2.0;
   const int float_bits = bits_of(deployment.config.dtype);
   const int cache_bits = deployment.config.fp8_cache ? bits_of(QuantType::kFp8) : float_bits;
+  const Device* device = deployment.device.get();
   double bits = 0;
   const Overloaded bits_read{
       [&](const Linear& linear) {
-        return bits_per_weight(linear.encoding.format, linear.inputs(), float_bits) *
+        return bits_per_weight(linear.encoding.format, linear.inputs(), float_bits, device) *
                linear.inputs() * linear.outputs() *
                (linear.experts ? experts_read(*linear.experts, batch) : 1);
       },
@@ -71,7 +73,7 @@ double bytes_per_step(const Deployment& deployment, const Arguments& arguments, 
       },
       [&](const Embed& embed) {
         const int width = embed.tokens.columns();
-        return bits_per_weight(embed.encoding.format, width, float_bits) * width * batch;
+        return bits_per_weight(embed.encoding.format, width, float_bits, device) * width * batch;
       },
       [&](const Recurrence& recurrence) {
         const DeltaShape& shape = recurrence.rule.shape;
@@ -79,6 +81,7 @@ double bytes_per_step(const Deployment& deployment, const Arguments& arguments, 
         return (2 * state + 1.0 * kConvolutionTaps * shape.channels() * float_bits) * batch;
       },
       [](const Route&) { return 0.0; },
+      [](const Normalize&) { return 0.0; },
       [](const Sample&) { return 0.0; }};
   for (const Stage& stage : deployment.plan.stages) bits += std::visit(bits_read, stage);
   return bits / 8;
@@ -113,7 +116,8 @@ Result measure(Engine& engine, const Deployment& deployment, const Arguments& ar
         bench.run(engine, deployment.config, repeats_prompts(arguments) ? 0 : run);
     cached_tokens = timed.cached_tokens;
     first_tokens.push_back(timed.time_to_first_token * 1e3);
-    steps.push_back((timed.total_time - timed.time_to_first_token) / arguments.steps * 1e3);
+    const int count = arguments.steps - timed.speculated_tokens;
+    steps.push_back((timed.total_time - timed.time_to_first_token) / count * 1e3);
   }
   return {
       .batch = batch,
@@ -148,6 +152,9 @@ void print_heading(const Deployment& deployment, const Arguments& arguments, dou
                " GB/s\nMedians of ", arguments.runs, " runs of a ",
                repeats_prompts(arguments) ? "cached " : "", arguments.prompt_tokens,
                "-token prompt and ", arguments.steps, " steps:\n"));
+  if (info.drafter != "none") {
+    print(concat("A step includes a draft by ", info.drafter, ", but counts as one token.\n"));
+  }
   print(row_of("batch", "first token ms", "ms per step", "tokens/s", "read per step",
                "of bandwidth") +
         (experts_per_layer(deployment.plan, 1) ? "  experts a layer, if routing is even\n" : "\n"));
@@ -188,6 +195,7 @@ JsonOutput describe(const EngineInfo& info, const Arguments& arguments, double b
       {"bits_per_weight", info.bits_per_weight},
       {"prefill", info.prefill},
       {"kv_cache_dtype", info.kv_cache_dtype},
+      {"drafter", info.drafter},
       {"weight_bytes", info.weight_bytes},
       {"prefill_weight_bytes", info.prefill_weight_bytes},
       {"kv_cache_bytes", info.kv_cache_bytes},
@@ -208,9 +216,9 @@ void run_bench(const Arguments& arguments) {
   } else if (!arguments.operands.empty()) {
     fail<std::invalid_argument>("MODEL and --shape both choose the weights; give one");
   }
-  if (arguments.engine.speculate != 0) {
-    fail<std::invalid_argument>("bench times steps of one token, so it takes no --speculate; what ",
-                                "drafts gain depends on the text, so time `generate` on yours");
+  if (arguments.engine.draft_model && !arguments.engine.speculate) {
+    fail<std::invalid_argument>("bench times drafts of one length, so --draft-model needs ",
+                                "--speculate with a number");
   }
   const Deployment deployment = deploy_for_bench(arguments);
   note_engine(deployment.info);

@@ -24,6 +24,8 @@ constexpr Command kCommands[] = {
      kBenchFlags | kSamplingFlags | kEngineFlags, run_bench},
     {"info", "[MODEL]", "Describe this machine, or how a model would be loaded on it", kEngineFlags,
      run_info},
+    {"check", "", "Test the GPU against the CPU, with tiny models and no download", kCheckFlags,
+     run_check},
 };
 
 }  // namespace
@@ -36,7 +38,8 @@ Arguments Command::parse(std::vector<std::string> words) const {
 }
 
 std::string Command::help(std::string_view program, unsigned hidden_flags) const {
-  return concat("Usage: ", program, ' ', name, ' ', operands, " [flags]\n\n", summary, ".\n\n",
+  return concat("Usage: ", program, ' ', name, operands.empty() ? "" : " ", operands,
+                " [flags]\n\n", summary, ".\n\n",
                 describe_flags((flags | kFlagsOfAll) & ~hidden_flags));
 }
 

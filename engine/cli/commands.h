@@ -29,5 +29,6 @@ void run_tokenize(const Arguments& arguments);
 void run_perplexity(const Arguments& arguments);
 void run_bench(const Arguments& arguments);
 void run_info(const Arguments& arguments);
+void run_check(const Arguments& arguments);
 
 }  // namespace warpfuse::cli

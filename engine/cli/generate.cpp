@@ -56,6 +56,7 @@ JsonOutput describe(const Completion& completion, const SamplingParams& sampling
       {"cached_tokens", completion.cached_tokens},
       {"time_to_first_token", completion.time_to_first_token},
       {"total_time", completion.total_time},
+      {"drafted_tokens", completion.drafted_tokens},
       {"speculated_tokens", completion.speculated_tokens},
   };
   if (sampling.logprobs) {

@@ -111,6 +111,7 @@ void add_model(Facts& facts, const Deployment& deployment) {
             info.group_size ? concat(*info.group_size) : "none");
   facts.add("bits_per_weight", info.bits_per_weight, fixed(info.bits_per_weight, 2));
   facts.add("prefill", info.prefill);
+  facts.add("drafter", info.drafter);
   facts.add("kv_cache_dtype", info.kv_cache_dtype);
   facts.add("max_context", info.max_context);
   facts.add("max_batch", info.max_batch);

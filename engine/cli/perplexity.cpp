@@ -170,6 +170,7 @@ void run_perplexity(const Arguments& arguments) {
   EngineOptions options = arguments.engine;
   options.kv_cache_tokens =
       options.kv_cache_tokens.value_or(arguments.window.value_or(kDefaultWindow));
+  options.speculate = 0;  // which spares loading a drafter
   Engine engine(arguments.operands[0], options);
   note_engine(engine.info());
   const std::vector<TokenIds> windows =

@@ -156,7 +156,8 @@ std::span<float> AttentionStep::head_of(Rows heads, int row, int head) const {
 }
 
 Range AttentionStep::seen_by(const Row& row) const {
-  return {first_visible(row.position, stage.window), row.position + 1};
+  const int last = stage.block_size > 0 ? row.segment_end - 1 : row.position;
+  return {first_visible(last, stage.window), last + 1};
 }
 
 }  // namespace warpfuse::cpu

@@ -15,6 +15,7 @@ struct Row {
   int position;
   const PageTable* tables;  // by cache group
   RowKind kind = RowKind::kPrompt;
+  int segment_end = 0;  // a position, for Attention::block_size
 };
 
 // Room for what the splits of some generated rows give, in any layer.

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <stdexcept>
+#include <vector>
 
 #include "core/error.h"
 #include "core/host_limits.h"
 #include "core/host_memory.h"
-#include "cpu/executor.h"
-#include "cpu/sampler.h"
+#include "cpu/plan_runner.h"
 
 namespace warpfuse::cpu {
 namespace {
@@ -18,23 +18,35 @@ constexpr size_t kGrowthBytes = size_t{32} << 20;
 
 // All that a step writes, the cache aside.
 struct Scratch {
-  Scratch(const Plan& plan, const BackendConfig& config, Processor processor, Arena& arena)
-      : activations(plan, config.max_rows, std::min(config.max_rows, kMaxHeadRows), arena),
-        sampler(plan.dimensions.vocab_size, config.slots, std::min(processor.threads, kMaxHeadRows),
-                processor.kernels, arena),
-        rows(arena.allocate<Row>(config.max_rows)),
-        first_rows(arena.allocate<int>(config.slots)),
-        wanted_rows(arena.allocate<int>(config.max_rows)) {
+  Scratch(const Plan& model, const BackendConfig& config, Processor processor, Arena& arena)
+      : sampler(model.dimensions.vocab_size, config.slots,
+                std::min(processor.threads, kMaxHeadRows), processor.kernels, arena),
+        draft_results(arena.allocate<RowResult>(kDecodeRows)) {
+    for_each_plan(model, [&](const Plan& plan) {
+      passes.emplace_back(plan, plan.max_rows.value_or(config.max_rows),
+                          model.dimensions.vocab_size, arena);
+    });
+    const auto [rows, width] = exchange_of(model, config.max_rows);
+    exchange = allocate_rows(arena, rows, width);
     for (RowResult*& step : results) step = arena.allocate<RowResult>(config.max_rows);
   }
 
-  Activations activations;
   Sampler sampler;
-  Row* rows;
-  int* first_rows;   // by slot: where its segment starts in `rows`
-  int* wanted_rows;  // by output
+  std::vector<PassScratch> passes;  // by plan
+  Rows exchange;
+  RowResult* draft_results;  // which nothing reads
   std::array<RowResult*, kMaxStepsInFlight> results{};
 };
+
+// The model's, and then its drafter's.
+std::vector<ResidentPlan> make_plans_resident(const Plan& model, const BackendConfig& config,
+                                              Arena& arena, ThreadPool* pool) {
+  std::vector<ResidentPlan> plans;
+  for_each_plan(model, [&](const Plan& plan) {
+    plans.push_back(make_resident(plan, config, arena, pool, plans.empty() ? nullptr : &plans[0]));
+  });
+  return plans;
+}
 
 class CpuBackend final : public Backend {
  public:
@@ -42,20 +54,19 @@ class CpuBackend final : public Backend {
       : memory_(backend_memory(plan, config, processor).total()),
         arena_(memory_.data(), memory_.size()),
         pool_(processor.threads),
-        plan_(make_resident(plan, config, arena_, &pool_)),
+        plans_(make_plans_resident(plan, config, arena_, &pool_)),
         page_pool_(plan, config, arena_),
         scratch_(plan, config, processor, arena_),
-        executor_(plan_, page_pool_, scratch_.activations, processor.kernels, pool_),
-        kernels_(processor.kernels),
-        drop_rows_from_(plan.drop_rows_from()),
-        head_(plan.head_stage()),
-        kept_values_(plan.dataflow().live_before(drop_rows_from_)),
-        vocab_size_(plan.dimensions.vocab_size),
-        max_rows_(config.max_rows),
         state_pages_(config.state_pages),
-        logit_cap_(std::get<Sample>(plan.stages.back()).cap),
         page_limit_(config.pages),
-        pages_(config.committed_pages) {}
+        pages_(config.committed_pages) {
+    const SharedState shared{processor.kernels, pool_, page_pool_, scratch_.sampler,
+                             scratch_.exchange};
+    for_each_plan(plan, [&](const Plan& each) {
+      const size_t index = runners_.size();
+      runners_.emplace_back(each, plans_[index], scratch_.passes[index], shared);
+    });
+  }
 
   // The system gives a page its memory when it is first written, and kills the process if it has
   // none. So this only asks whether it has.
@@ -83,23 +94,25 @@ class CpuBackend final : public Backend {
     if (submitted_ - collected_ == kMaxStepsInFlight) {
       fail<std::logic_error>(kMaxStepsInFlight, " steps are in flight already: collect one first");
     }
-    const std::span<Row> rows = flatten(batch.segments);
-    const std::span<const int> wanted = wanted_rows(batch);
-    const auto layers = std::span<const ResidentStage>(plan_.stages).first(head_);
-    executor_.run(layers.first(drop_rows_from_), rows, batch.segments);
-    executor_.keep_rows(rows, wanted, kept_values_);
-    executor_.run(layers.subspan(drop_rows_from_), rows.first(wanted.size()));
-
+    for (const Segment& segment : batch.segments) {
+      if (state_pages_ > 0) check_state(segment);
+      scratch_.sampler.set_draft(segment.slot, segment.tokens.last(segment.guesses));
+    }
     const size_t step = submitted_ % kMaxStepsInFlight;
-    const auto& head = std::get<PackedLinear>(plan_.stages[head_]);
-    const auto outputs = static_cast<int>(batch.outputs.size());
-    for (int first = 0; first < outputs; first += kMaxHeadRows) {
-      const int count = std::min(kMaxHeadRows, outputs - first);
-      answer({batch.segments, batch.outputs.subspan(first, count)},
-             executor_.run_head(head, {first, first + count}), scratch_.results[step] + first);
+    RowResult* results = scratch_.results[step];
+    runners_.front().run(batch, results);
+    for (int index = 0; index < std::ssize(batch.outputs); ++index) {
+      const Segment& segment = batch.segments[batch.outputs[index].segment];
+      if (!ends_draft(batch, index)) continue;
+      results[index - segment.guesses].hits =
+          scratch_.sampler.keep_hits(segment.slot, segment.guesses);
     }
     result_counts_[step] = batch.outputs.size();
     ++submitted_;
+  }
+
+  void run_drafter(int plan, const Batch& batch) override {
+    runners_[1 + plan].run(batch, scratch_.draft_results);
   }
 
   std::span<const RowResult> collect() override {
@@ -109,23 +122,6 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  std::span<Row> flatten(std::span<const Segment> segments) {
-    int count = 0;
-    for (const Segment& segment : segments) {
-      if (count + std::ssize(segment.tokens) > max_rows_) {
-        fail<std::logic_error>("a batch has more than the ", max_rows_, " rows reserved at load");
-      }
-      if (state_pages_ > 0) check_state(segment);
-      scratch_.first_rows[segment.slot] = count;
-      int position = segment.position;
-      for (int32_t token : segment.tokens) {
-        if (token == kSampledToken) token = scratch_.sampler.latest_draw(segment.slot);
-        scratch_.rows[count++] = {token, position++, segment.tables.data(), segment.kind};
-      }
-    }
-    return {scratch_.rows, scratch_.rows + count};
-  }
-
   void check_state(const Segment& segment) const {
     const int replayed = segment.position - segment.state.position;
     if (std::ssize(segment.state.pages) != state_pages_ || segment.guesses > kMaxGuesses ||
@@ -136,54 +132,14 @@ class CpuBackend final : public Backend {
     }
   }
 
-  std::span<const int> wanted_rows(const Batch& batch) {
-    int* end = scratch_.wanted_rows;
-    for (const Output& output : batch.outputs) {
-      *end++ = scratch_.first_rows[batch.segments[output.segment].slot] + output.row;
-    }
-    return {scratch_.wanted_rows, end};
-  }
-
-  // Runs Sample for a batch with at most kMaxHeadRows outputs.
-  void answer(const Batch& batch, Rows logits, RowResult* results) {
-    const int count = static_cast<int>(batch.outputs.size());
-    Sampler& sampler = scratch_.sampler;
-    const int lanes = std::min(count, sampler.lanes());
-    pool_.parallel_for(lanes, [&](int lane) {
-      for (int index = lane; index < count; index += lanes) {
-        const Output& output = batch.outputs[index];
-        const Segment& segment = batch.segments[output.segment];
-        if (logit_cap_ > 0) kernels_.cap_row(logit_cap_, logits[index], vocab_size_);
-        if (output.logits != nullptr) {
-          std::copy_n(logits[index], vocab_size_, output.logits);
-        }
-        results[index] =
-            output.target >= 0
-                ? sampler.score(logits[index], segment.slot, output.target)
-                : sampler.draw(logits[index], segment.slot, segment.position + output.row, lane);
-      }
-    });
-    for (int index = 0; index < count; ++index) {
-      const Output& output = batch.outputs[index];
-      if (output.target < 0)
-        sampler.set_latest_draw(batch.segments[output.segment].slot, results[index].token);
-    }
-  }
-
   HostMemory memory_;
   Arena arena_;
   ThreadPool pool_;
-  ResidentPlan plan_;
+  std::vector<ResidentPlan> plans_;
   PagePool page_pool_;
   Scratch scratch_;
-  Executor executor_;
-  const Kernels& kernels_;
-  size_t drop_rows_from_, head_;      // stages
-  std::vector<ValueId> kept_values_;  // whose wanted rows go on from the first of those
-  int vocab_size_;
-  int max_rows_;
+  std::vector<PlanRunner> runners_;  // by plan
   int state_pages_;
-  float logit_cap_;
   int page_limit_, pages_;
   size_t submitted_ = 0;
   size_t collected_ = 0;
@@ -196,7 +152,7 @@ MemoryUse backend_memory(const Plan& plan, const BackendConfig& config, Processo
   Arena weights;
   Arena cache;
   Arena scratch;
-  make_resident(plan, config, weights, nullptr);
+  make_plans_resident(plan, config, weights, nullptr);
   const PagePool pages(plan, config, cache);
   const Scratch counted(plan, config, processor, scratch);
   return {round_up(weights.used(), Arena::kAlignment), cache.used(), scratch.used()};

@@ -58,6 +58,8 @@ class CpuDevice final : public Device {
   // A tenth of a second on a recent core with AVX2.
   double prompt_work_per_step() const override { return 3e9 * processor_.threads; }
 
+  double cost_of_row() const override { return 0.1; }
+
   // The C library's search for a byte that is absent is a read at the processor's full width.
   double measure_bandwidth() const override {
     constexpr size_t kTaskBytes = size_t{1} << 20;

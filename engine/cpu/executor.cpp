@@ -14,7 +14,9 @@ std::vector<Rows> allocate_values(const Plan& plan, int rows, int output_rows, A
       plan.dataflow(), [](Value value) { return sizeof(float) * stride_for(value.width); });
   std::vector<float*> memory;
   for (const BufferPlan::Buffer& buffer : buffers.buffers) {
-    const size_t bytes = buffer.row_bytes * (buffer.is_output ? output_rows : rows);
+    const bool is_exported =
+        plan.exported && buffers.buffer_of[*plan.exported] == std::ssize(memory);
+    const size_t bytes = buffer.row_bytes * (buffer.is_output && !is_exported ? output_rows : rows);
     memory.push_back(arena.allocate<float>(bytes / sizeof(float)));
   }
   std::vector<Rows> values;
@@ -160,6 +162,13 @@ void Executor::run(const PackedRecurrence& stage, std::span<const Segment> segme
 void Executor::run(const Route& stage, std::span<const Row> rows) {
   pool_.parallel_for(static_cast<int>(rows.size()), [&](int row) {
     choose_experts(stage, value(stage.logits)[row], value(stage.output)[row]);
+  });
+}
+
+void Executor::run(const Normalize& stage, std::span<const Row> rows) {
+  pool_.parallel_for(static_cast<int>(rows.size()), [&](int row) {
+    kernels_.normalize(stage.norm, value(stage.input)[row], value(stage.output)[row],
+                       static_cast<int>(stage.norm.gain.columns));
   });
 }
 

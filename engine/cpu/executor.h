@@ -60,6 +60,7 @@ class Executor {
   void run(const Attention& stage, std::span<const Row> rows);
   void run(const PackedRecurrence& stage, std::span<const Segment> segments);
   void run(const Route& stage, std::span<const Row> rows);
+  void run(const Normalize& stage, std::span<const Row> rows);
   void run_experts(const PackedLinear& stage, const ChosenExperts& experts, int rows);
 
   // These take one pass's rows of the batch.

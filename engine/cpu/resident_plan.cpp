@@ -54,8 +54,8 @@ struct Arrangement {
 // Relies on the arena's memory being zero, for padding and for absent biases.
 class Loader {
  public:
-  Loader(const BackendConfig& config, Arena& arena, ThreadPool* pool)
-      : config_(config), arena_(arena), pool_(pool) {}
+  Loader(const BackendConfig& config, Arena& arena, ThreadPool* pool, const ResidentPlan* model)
+      : config_(config), arena_(arena), pool_(pool), model_(model) {}
 
   PackedMatrix matrix(const Arrangement& source, const Encoding& encoding) {
     PackedMatrix packed{.dtype = config_.dtype,
@@ -88,6 +88,10 @@ class Loader {
   }
 
   PackedEmbed embed(const Embed& stage) {
+    if (stage.borrowed) {
+      const auto& lent = std::get<PackedEmbed>(model_->stages.front());
+      return {lent.tokens, {}, lent.column_scales, stage.output, stage.scale};
+    }
     const PackedMatrix tokens = table(stage.tokens, stage.encoding);
     if (embedding_.rows == 0) embedding_ = tokens;
     return {tokens, stage.positions ? table(stage.positions) : PackedMatrix{},
@@ -101,7 +105,7 @@ class Loader {
     const std::vector<int32_t>& order = stage.encoding.input_order;
     PackedLinear packed{.input = stage.input,
                         .prologue = norm(stage.prologue),
-                        .matrix = stage.tied ? embedding_ : matrix(weights, stage.encoding),
+                        .matrix = matrix_of(stage, weights),
                         .bias = bias(weights, biased ? weights.matrices : 1),
                         .epilogue = stage.epilogue,
                         .activation = stage.activation,
@@ -128,6 +132,11 @@ class Loader {
 
   Attention attention(Attention stage) {
     stage.sinks = vector(stage.sinks);
+    return stage;
+  }
+
+  Normalize normalize(Normalize stage) {
+    stage.norm = norm(stage.norm);
     return stage;
   }
 
@@ -184,6 +193,11 @@ class Loader {
  private:
   bool copies() const { return pool_ != nullptr; }
 
+  PackedMatrix matrix_of(const Linear& stage, const Arrangement& weights) {
+    if (stage.borrowed) return std::get<PackedLinear>(model_->stages.back()).matrix;
+    return stage.tied ? embedding_ : matrix(weights, stage.encoding);
+  }
+
   static void widen(const TensorView& vector, Range range, float* values) {
     for (int index = range.begin; index < range.end; ++index) *values++ = vector.at(0, index);
   }
@@ -223,14 +237,15 @@ class Loader {
   const BackendConfig& config_;
   Arena& arena_;
   ThreadPool* pool_;
+  const ResidentPlan* model_;
   PackedMatrix embedding_;  // the first, which a head may be tied to
 };
 
 }  // namespace
 
 ResidentPlan make_resident(const Plan& plan, const BackendConfig& config, Arena& arena,
-                           ThreadPool* pool) {
-  Loader loader(config, arena, pool);
+                           ThreadPool* pool, const ResidentPlan* model) {
+  Loader loader(config, arena, pool, model);
   ResidentPlan resident;
   for (const Rope& rope : plan.ropes) resident.ropes.push_back({rope, loader.rope_table(rope)});
 
@@ -242,6 +257,7 @@ ResidentPlan make_resident(const Plan& plan, const BackendConfig& config, Arena&
                    [&](const Attention& step) { stages.emplace_back(loader.attention(step)); },
                    [&](const Recurrence& step) { stages.emplace_back(loader.recurrence(step)); },
                    [&](const Route& route) { stages.emplace_back(loader.route(route)); },
+                   [&](const Normalize& step) { stages.emplace_back(loader.normalize(step)); },
                    [](const Sample&) {}},
         stage);
   }

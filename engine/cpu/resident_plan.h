@@ -54,7 +54,8 @@ struct PackedRecurrence {
   ValueId output = 0;
 };
 
-using ResidentStage = std::variant<PackedEmbed, PackedLinear, Attention, PackedRecurrence, Route>;
+using ResidentStage =
+    std::variant<PackedEmbed, PackedLinear, Attention, PackedRecurrence, Route, Normalize>;
 
 struct PackedRope {
   Rope rope;
@@ -63,11 +64,12 @@ struct PackedRope {
 
 struct ResidentPlan {
   std::vector<PackedRope> ropes;
-  std::vector<ResidentStage> stages;  // all but Sample
+  std::vector<ResidentStage> stages;  // all but Sample, so the last is the head
 };
 
-// Without `pool`, only lays the tensors out, for an arena that counts.
+// Without `pool`, only lays the tensors out, for an arena that counts. A drafter borrows from
+// `model`.
 ResidentPlan make_resident(const Plan& plan, const BackendConfig& config, Arena& arena,
-                           ThreadPool* pool);
+                           ThreadPool* pool, const ResidentPlan* model = nullptr);
 
 }  // namespace warpfuse::cpu

@@ -55,6 +55,7 @@ Sampler::Sampler(int vocab_size, int slots, int lanes, const Kernels& kernels, A
       lanes_(lanes),
       kernels_(kernels),
       slots_(arena.allocate<Slot>(slots)),
+      tokens_(arena.allocate<int32_t>(size_t{kSlotTokens} * slots)),
       biases_(arena.allocate<float>(slots * vocab_size_)),
       uses_(arena.allocate<uint32_t>(slots * vocab_size_)),
       scores_(arena.allocate<float>(lanes * vocab_size_)),
@@ -90,10 +91,10 @@ RowResult Sampler::score(const float* logits, int slot, int32_t target) const {
   return result;
 }
 
-RowResult Sampler::draw(const float* logits, int slot, int position, int lane) {
+RowResult Sampler::draw(const float* logits, int slot, DrawRole role, int lane) {
   const std::span raw(logits, vocab_size_);
   const SamplerSettings& settings = slots_[slot].settings;
-  const std::span<const float> scores = adjust(raw, slot, lane);
+  const std::span<const float> scores = adjust(raw, slot, role.guesses, lane);
   const Peak raw_peak = kernels_.find_peak(raw);
   const Peak peak = scores.data() == logits ? raw_peak : kernels_.find_peak(scores);
   RowResult result{.token = peak.token, .finite = raw_peak.finite};
@@ -105,12 +106,30 @@ RowResult Sampler::draw(const float* logits, int slot, int position, int lane) {
     if (settings.top_k > 0) candidates.lowest = top_k_cutoff(candidates, settings.top_k, lane);
     if (settings.top_p < 1) candidates.lowest = top_p_cutoff(candidates, settings.top_p, lane);
     result.token = kernels_.gumbel_max(candidates, std::log(settings.min_p),
-                                       draw_key(settings.seed, position));
+                                       draw_key(settings.seed, role.position));
   }
-  if (settings.penalises()) ++part(uses_, slot)[result.token];
-
   if (settings.logprobs >= 0) add_logprobs(raw, raw_peak, slot, result);
   return result;
+}
+
+void Sampler::keep(int slot, int32_t name, int32_t drawn) {
+  tokens_[token_place(slot, name)] = drawn;
+  if (uint32_t* uses = penalised_uses(slot); uses != nullptr && name == kSampledToken)
+    ++uses[drawn];
+}
+
+void Sampler::set_draft(int slot, std::span<const int32_t> guesses) {
+  if (guesses.empty() || guesses.front() < 0) return;
+  std::ranges::copy(guesses, tokens_ + token_place(slot, drafted_token(0)));
+}
+
+int Sampler::keep_hits(int slot, int guesses) {
+  return warpfuse::keep_hits(tokens_ + token_place(slot, kSampledToken), guesses,
+                             penalised_uses(slot));
+}
+
+uint32_t* Sampler::penalised_uses(int slot) const {
+  return slots_[slot].settings.penalises() ? part(uses_, slot).data() : nullptr;
 }
 
 void Sampler::add_logprobs(std::span<const float> logits, Peak peak, int slot,
@@ -123,7 +142,8 @@ void Sampler::add_logprobs(std::span<const float> logits, Peak peak, int slot,
 }
 
 // Step 1: biases and penalties.
-std::span<const float> Sampler::adjust(std::span<const float> logits, int slot, int lane) const {
+std::span<const float> Sampler::adjust(std::span<const float> logits, int slot, int guesses,
+                                       int lane) const {
   const Slot& state = slots_[slot];
   const bool penalised = state.settings.penalises();
   if (!state.biased && !penalised) return logits;
@@ -131,10 +151,13 @@ std::span<const float> Sampler::adjust(std::span<const float> logits, int slot, 
   const std::span<const float> biases = part(biases_, slot);
   const std::span<const uint32_t> uses = part(uses_, slot);
   const std::span<float> scores = part(scores_, lane);
-  for (size_t token = 0; token < vocab_size_; ++token) {
+  const auto adjust_one = [&](size_t token, uint32_t more_uses) {
     const float score = state.biased ? logits[token] + biases[token] : logits[token];
-    scores[token] = penalised ? penalise(score, uses[token], state.settings) : score;
-  }
+    scores[token] = penalised ? penalise(score, uses[token] + more_uses, state.settings) : score;
+  };
+  for (size_t token = 0; token < vocab_size_; ++token) adjust_one(token, 0);
+  const std::span<const int32_t> draft(tokens_ + token_place(slot, drafted_token(0)), guesses);
+  for (const int32_t token : draft) adjust_one(token, std::ranges::count(draft, token));
   return scores;
 }
 

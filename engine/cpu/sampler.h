@@ -6,17 +6,18 @@
 
 #include "core/arena.h"
 #include "cpu/kernels.h"
-#include "model/batch.h"
+#include "model/slot_tokens.h"
 
 namespace warpfuse::cpu {
 
-// A view of each slot's state and of the scratch of some lanes. Calls may run side by side if they
-// have different lanes and draw for different slots.
+// A view of each slot's state and of the scratch of some lanes. Draws may run side by side in
+// different lanes.
 class Sampler {
  public:
   Sampler(int vocab_size, int slots, int lanes, const Kernels& kernels, Arena& arena);
 
   int lanes() const { return lanes_; }
+  size_t vocab_size() const { return vocab_size_; }
 
   void open(int slot, const SamplerSettings& settings, std::span<const TokenBias> biases,
             std::span<const int32_t> prompt, std::span<const int32_t> generated);
@@ -24,17 +25,19 @@ class Sampler {
   void mask(int slot, std::span<const uint32_t> allowed, std::span<const TokenBias> biases);
 
   RowResult score(const float* logits, int slot, int32_t target) const;
-  RowResult draw(const float* logits, int slot, int position, int lane);
+  RowResult draw(const float* logits, int slot, DrawRole role, int lane);
 
-  // Apart from draw(), since several lanes may draw for one slot.
-  void set_latest_draw(int slot, int32_t token) { slots_[slot].latest_draw = token; }
-  int32_t latest_draw(int slot) const { return slots_[slot].latest_draw; }
+  // Of these, `name` is what stands for a token, such as kSampledToken.
+  int32_t token(int slot, int32_t name) const { return tokens_[token_place(slot, name)]; }
+  void keep(int slot, int32_t name, int32_t drawn);
+
+  void set_draft(int slot, std::span<const int32_t> guesses);
+  int keep_hits(int slot, int guesses);
 
  private:
   struct Slot {
     SamplerSettings settings;
     bool biased = false;
-    int32_t latest_draw = 0;
   };
 
   // One slot's or one lane's part of a table.
@@ -44,7 +47,9 @@ class Sampler {
   }
 
   void add_logprobs(std::span<const float> logits, Peak peak, int slot, RowResult& result) const;
-  std::span<const float> adjust(std::span<const float> logits, int slot, int lane) const;
+  std::span<const float> adjust(std::span<const float> logits, int slot, int guesses,
+                                int lane) const;
+  uint32_t* penalised_uses(int slot) const;
   float top_k_cutoff(const Candidates& candidates, int k, int lane) const;
   float top_p_cutoff(const Candidates& candidates, float p, int lane) const;
 
@@ -52,6 +57,7 @@ class Sampler {
   int lanes_;
   const Kernels& kernels_;
   Slot* slots_;
+  int32_t* tokens_;        // [slots, kSlotTokens]
   float* biases_;          // [slots, vocab_size], valid if the slot is biased
   uint32_t* uses_;         // [slots, vocab_size], valid if its settings penalise
   float* scores_;          // [lanes, vocab_size]

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -63,6 +64,10 @@ class Backend {
   // Starts a step. At most kMaxStepsInFlight may be submitted and not yet collected.
   virtual void submit(const Batch& batch) = 0;
 
+  // Runs one of the drafter's plans, ahead of a step or behind it. A batch with outputs has at most
+  // kDecodeRows rows, and one without only fills the drafter's caches.
+  virtual void run_drafter(int plan, const Batch& batch) = 0;
+
   // Waits for the oldest such step and gives a result per Output, valid until the next submit().
   virtual std::span<const RowResult> collect() = 0;
 };
@@ -86,9 +91,15 @@ class Device {
   // Whether load() takes such matrices. The recipe dequantises any others.
   virtual bool holds(WeightFormat /*format*/, bool /*of_experts*/) const { return true; }
 
+  // For each weight, if it holds the format's scales in a form of its own.
+  virtual std::optional<double> own_bits(WeightFormat /*format*/) const { return std::nullopt; }
+
   // The multiply-adds that prompts may add to a step in which other requests decode. These take an
   // H100 about 37 ms in 16 bits.
   virtual double prompt_work_per_step() const { return 11e12; }
+
+  // What one more generated row adds to a step of one, until that has been measured.
+  virtual double cost_of_row() const { return 0.04; }
 
   // Times a read of memory much larger than the caches, in bytes per second.
   virtual double measure_bandwidth() const = 0;

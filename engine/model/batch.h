@@ -14,10 +14,16 @@ inline constexpr int kPageTokens = 128;
 // Up to this many generated rows cost any GPU little more than one.
 inline constexpr int kDecodeRows = 32;
 
-// Stands for the token that the slot's latest sampling Output draws, so that a step can be
-// submitted before the host has seen the result of the step before it. It cannot follow a segment
-// with several draws.
+inline constexpr int kMaxDraftTokens = kDecodeRows - 1;
+
+// These stand for tokens that the host need not have seen: the slot's latest, one of its draft, and
+// the model's draw after so many of that draft's tokens. With the first a step can be submitted
+// while the one before it runs. It cannot follow several draws that verify no draft.
 inline constexpr int32_t kSampledToken = -1;
+WARPFUSE_HOST_DEVICE constexpr int32_t drafted_token(int index) { return -2 - index; }
+WARPFUSE_HOST_DEVICE constexpr int32_t drawn_token(int guesses) {
+  return drafted_token(kMaxDraftTokens + guesses);
+}
 
 // Picks the kernels, so that a row's result never depends on how many rows came with it.
 enum class RowKind : uint8_t { kPrompt, kGenerated };
@@ -64,19 +70,28 @@ struct Segment {
   int slot = 0;  // the sequence's place in the back end, below BackendConfig::slots
   RowKind kind = RowKind::kPrompt;
   int position = 0;                   // of the first row; earlier ones are in the cache
-  std::span<const int32_t> tokens;    // a row each; a lone generated row may be kSampledToken
+  std::span<const int32_t> tokens;    // a row each: ids, or what stands for one
   std::span<const PageTable> tables;  // by cache group, all of one length
-  int guesses = 0;  // of its last rows, never all: a draft, which `state` does not absorb
+  // Of its last rows, never all: a draft, which `state` does not absorb. Its tokens are all ids, or
+  // are the slot's drafted ones in order.
+  int guesses = 0;
   RecurrentState state;
+  int exchange_row = 0;  // where its rows' Plan::imported come from, and their Plan::exported go
 };
 
-// Asks for the head to run on a row. Only a segment's last row may sample, unless its rows are
-// generated and its slot has no penalties.
+// Asks for the head to run on a row. Only a segment's last row may sample, unless its slot has no
+// penalties. A draft is verified if all its guesses sample, and the row before them. The slot then
+// keeps their draws up to the first that differs from the next row's token.
 struct Output {
   int segment = 0;
   int row = 0;              // within the segment
   int32_t target = -1;      // a token to score, or -1 to sample with the slot's settings
   float* logits = nullptr;  // if set, gets the raw logits [vocab_size] by the time of collect()
+
+  // A drafter's Output draws this token of the slot's draft. It has the noise of the model's draw
+  // that it guesses, in a draft that follows the row at position `anchor`.
+  int draft = -1;
+  int anchor = 0;
 };
 
 struct Batch {
@@ -95,6 +110,7 @@ struct RowResult {
   float logprob;  // set for a target, or when the slot's settings ask
   bool finite;    // false if any raw logit was infinite or NaN
   TokenLogprob top[kMaxTopLogprobs];  // the best min(settings.logprobs, vocab_size)
+  int hits;  // set for the row before a draft: how many of the guesses were right
 };
 
 }  // namespace warpfuse

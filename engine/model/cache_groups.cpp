@@ -16,7 +16,8 @@ constexpr double kTolerableWaste = 1.05;
 
 using CachesByWindow = std::map<int, std::vector<int>>;
 
-// A cache that several stages read keeps what the widest of them sees.
+// A cache that several stages read keeps what the widest of them sees. A drafter's keeps
+// everything, since it may fall behind the model.
 CachesByWindow caches_by_window(const Plan& plan, int max_context) {
   std::vector<int> reach(plan.caches().size());
   for (const Stage& stage : plan.stages) {

@@ -45,20 +45,27 @@ CacheScales scales_of(const ModelSpec& spec, const LayerSpec& layer, ThreadPool&
 
 }  // namespace
 
-void scale_fp8_cache(const ModelSpec& spec, Plan& plan, ThreadPool& pool) {
+void scale_fp8_cache(const ModelSpec& spec, Plan& model, ThreadPool& pool,
+                     const ModelSpec* drafter) {
   std::vector<CacheScales> scales;  // by cache
-  for (const LayerSpec& layer : spec.layers) {
-    if (!layer.linear_attention && !layer.cache_of) scales.push_back(scales_of(spec, layer, pool));
-  }
-  for_each_linear(plan.stages, [&](Linear& stage) {
-    if (stage.epilogue != Epilogue::kAppendToCache) return;
-    stage.cache_write.scales = scales[stage.cache_write.cache];
-  });
-  for (Stage& stage : plan.stages) {
-    if (auto* attention = std::get_if<Attention>(&stage)) {
-      attention->cache_scales = scales[attention->cache];
+  for (const ModelSpec* each : {&spec, drafter}) {
+    if (each == nullptr) continue;
+    for (const LayerSpec& layer : each->layers) {
+      if (!layer.linear_attention && !layer.cache_of)
+        scales.push_back(scales_of(*each, layer, pool));
     }
   }
+  for_each_plan(model, [&](Plan& plan) {
+    for_each_linear(plan.stages, [&](Linear& stage) {
+      if (stage.epilogue != Epilogue::kAppendToCache) return;
+      stage.cache_write.scales = scales[stage.cache_write.cache];
+    });
+    for (Stage& stage : plan.stages) {
+      if (auto* attention = std::get_if<Attention>(&stage)) {
+        attention->cache_scales = scales[attention->cache];
+      }
+    }
+  });
 }
 
 }  // namespace warpfuse

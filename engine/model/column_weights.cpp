@@ -100,11 +100,14 @@ Vector after_norm(const Norm& norm, Vector sizes) {
 // Follows the sizes of the activations through the layers.
 class LayerWeigher {
  public:
-  LayerWeigher(Plan& plan, ThreadPool& pool) : plan_(plan), pool_(pool) { follow(plan.embed()); }
+  LayerWeigher(Plan& plan, ThreadPool& pool) : plan_(plan), pool_(pool) {
+    follow(plan.embed());
+    if (plan.imported) variances_[*plan.imported].assign(plan.values[*plan.imported].width, 1);
+  }
 
   void weigh(Stage& stage) {
-    std::visit(Overloaded{[&](Linear& linear) { weigh(linear); }, [](Route&) {}, [](Sample&) {},
-                          [&](auto& other) { follow(other); }},
+    std::visit(Overloaded{[&](Linear& linear) { weigh(linear); }, [](Route&) {}, [](Normalize&) {},
+                          [](Sample&) {}, [&](auto& other) { follow(other); }},
                stage);
   }
 
@@ -166,6 +169,7 @@ class LayerWeigher {
         for (const Projection& part : stage.parts) {
           std::ranges::transform(sizes, sizes_of(part), sizes.begin(), std::multiplies());
         }
+        for (const float size : sizes) variances_[stage.output].push_back(size * size);
         return;
     }
   }
@@ -236,14 +240,11 @@ class LayerWeigher {
   ThreadPool& pool_;
   // Of each element.
   std::vector<Vector> sizes_{plan_.values.size()};          // by value
-  std::vector<Vector> variances_{plan_.values.size()};      // by value, of embeddings and residuals
+  std::vector<Vector> variances_{plan_.values.size()};      // by value
   std::vector<Vector> value_sizes_{plan_.caches().size()};  // by cache
 };
 
-}  // namespace
-
-void weigh_columns(Plan& plan, ThreadPool& pool, const std::function<void()>& poll) {
-  if (is_quantized_here(plan.head())) weigh_head(plan);
+void weigh_layers(Plan& plan, ThreadPool& pool, const std::function<void()>& poll) {
   const auto needs_weights = [](const Stage& stage) {
     return std::holds_alternative<Linear>(stage) && becomes_int4(std::get<Linear>(stage));
   };
@@ -253,6 +254,19 @@ void weigh_columns(Plan& plan, ThreadPool& pool, const std::function<void()>& po
     if (poll) poll();
     weigher.weigh(stage);
   }
+}
+
+}  // namespace
+
+void weigh_columns(Plan& model, ThreadPool& pool, const std::function<void()>& poll) {
+  for_each_plan(model, [&](Plan& plan) {
+    if (!plan.head().borrowed) {
+      if (is_quantized_here(plan.head())) weigh_head(plan);
+    } else if (const Vector& scales = model.head().encoding.column_scales; !scales.empty()) {
+      scale_columns(plan.head(), scales, plan);
+    }
+    weigh_layers(plan, pool, poll);
+  });
 }
 
 }  // namespace warpfuse

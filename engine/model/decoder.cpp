@@ -11,7 +11,8 @@ using enum ValueType;
 // Each add_ function appends stages. Those that return a value give the one that they last write.
 class PlanBuilder {
  public:
-  explicit PlanBuilder(const ModelSpec& spec) : spec_(spec), plan_{spec.dimensions, spec.ropes} {}
+  PlanBuilder(const ModelSpec& spec, int first_cache)
+      : spec_(spec), plan_{spec.dimensions, spec.ropes}, caches_(first_cache) {}
 
   Plan build() && {
     embedded_ = residual_ = add_embed({.tokens = spec_.token_embedding,
@@ -199,23 +200,20 @@ class PlanBuilder {
                       kFloat32);
   }
 
-  Norm no_norm() {
-    const int width = spec_.dimensions.hidden_size;
-    const auto ones = std::make_shared<const std::vector<float>>(width, 1.0F);
-    plan_.storage.push_back(ones);
-    return {.kind = NormKind::kGain, .gain = TensorView::of_floats(ones->data(), 1, width)};
-  }
+  Norm no_norm() { return plan_.add_identity(spec_.dimensions.hidden_size); }
 
   const ModelSpec& spec_;
   Plan plan_;
   ValueId embedded_ = 0;
   ValueId residual_ = 0;
-  int caches_ = 0;
+  int caches_;
   std::vector<int> cache_of_layer_;
 };
 
 }  // namespace
 
-Plan make_plan(const ModelSpec& spec) { return PlanBuilder(spec).build(); }
+Plan make_plan(const ModelSpec& spec, size_t first_cache) {
+  return PlanBuilder(spec, static_cast<int>(first_cache)).build();
+}
 
 }  // namespace warpfuse

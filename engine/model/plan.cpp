@@ -16,7 +16,8 @@ bool changes_state(const Stage& stage) {
       Overloaded{[](const Embed&) { return false; },
                  [](const Linear& linear) { return linear.writes_cache(); },
                  [](const Attention&) { return false; }, [](const Recurrence&) { return true; },
-                 [](const Route&) { return false; }, [](const Sample&) { return false; }},
+                 [](const Route&) { return false; }, [](const Normalize&) { return false; },
+                 [](const Sample&) { return false; }},
       stage);
 }
 
@@ -94,6 +95,7 @@ Access access_of(const Stage& stage) {
                           step.output};
           },
           [](const Route& route) { return Access{{route.logits}, route.output}; },
+          [](const Normalize& step) { return Access{{step.input}, step.output}; },
           [](const Sample& sample) { return Access{{sample.logits}}; }},
       stage);
 }
@@ -103,19 +105,28 @@ ValueId Plan::add_value(int width, ValueType type) {
   return static_cast<ValueId>(values.size()) - 1;
 }
 
+Norm Plan::add_identity(int width) {
+  const auto ones = std::make_shared<const std::vector<float>>(width, 1.0F);
+  storage.push_back(ones);
+  return {.kind = NormKind::kGain, .gain = TensorView::of_floats(ones->data(), 1, width)};
+}
+
 Dataflow Plan::dataflow() const {
   Dataflow dataflow{.values = values, .outputs = outputs};
+  if (exported && exported != outputs.front()) dataflow.outputs.push_back(*exported);
   for (const Stage& stage : stages) dataflow.steps.push_back(access_of(stage));
   return dataflow;
 }
 
 std::vector<HeadShape> Plan::caches() const {
   std::vector<HeadShape> shapes;
-  for_each_linear(stages, [&](const Linear& stage) {
-    if (!stage.writes_cache()) return;
-    const size_t cache = stage.cache_write.cache;
-    shapes.resize(std::max(shapes.size(), cache + 1));
-    shapes[cache] = stage.cache_write.shape;
+  for_each_plan(*this, [&](const Plan& plan) {
+    for_each_linear(plan.stages, [&](const Linear& stage) {
+      if (!stage.writes_cache()) return;
+      const size_t cache = stage.cache_write.cache;
+      shapes.resize(std::max(shapes.size(), cache + 1));
+      shapes[cache] = stage.cache_write.shape;
+    });
   });
   return shapes;
 }
@@ -129,14 +140,27 @@ int Plan::state_blocks() const {
 }
 
 size_t Plan::drop_rows_from() const {
-  return std::find_if(stages.rbegin(), stages.rend(), changes_state).base() - stages.begin();
+  const auto needs_every_row = [&](const Stage& stage) {
+    return changes_state(stage) ||
+           (exported && !drafter.empty() && access_of(stage).output == exported);
+  };
+  return std::find_if(stages.rbegin(), stages.rend(), needs_every_row).base() - stages.begin();
 }
 
 size_t Plan::head_stage() const {
-  const ValueId logits = std::get<Sample>(stages.back()).logits;
   size_t index = stages.size() - 1;
-  while (access_of(stages[index]).output != logits) --index;
+  while (access_of(stages[index]).output != outputs.front()) --index;
   return index;
+}
+
+ExchangeShape exchange_of(const Plan& model, int max_rows) {
+  ExchangeShape shape;
+  for_each_plan(model, [&](const Plan& plan) {
+    if (!plan.exported) return;
+    shape.rows = std::max(shape.rows, plan.max_rows.value_or(max_rows));
+    shape.width = plan.values[*plan.exported].width;
+  });
+  return shape;
 }
 
 void split_linear(Plan& plan, size_t index, std::span<const int> counts) {

@@ -22,6 +22,7 @@ struct Embed {
   Encoding encoding;     // of `tokens`, whose column scales a lookup divides out again
   ValueId output = 0;
   float scale = 1;
+  bool borrowed = false;  // by a drafter: `tokens` is the model's table
 };
 
 // What a Linear does with y = x Wᵀ + b.
@@ -120,7 +121,8 @@ struct Linear {
   ValueId input = 0;      // FP32 if there is a prologue, and otherwise an operand
   Norm prologue;
   std::vector<Projection> parts;
-  bool tied = false;  // its one part is the embedding's table
+  bool tied = false;      // its one part is the embedding's table
+  bool borrowed = false;  // by a drafter: its one part is the model's head
   Epilogue epilogue = Epilogue::kStore;
   Activation activation = Activation::kSilu;
   std::optional<ValueId> aux;  // an epilogue's second input, in FP32
@@ -158,6 +160,9 @@ struct Attention {
   // Optional, [1, heads]: one more logit in each head's softmax, which is not scaled and has no
   // value.
   TensorView sinks;
+  // If set, each row attends as if it were its segment's last. Segments then have at most so many
+  // rows, which are generated ones and no guesses.
+  int block_size = 0;
 };
 
 // The lowest position that a row at `position` attends to.
@@ -188,13 +193,24 @@ struct Route {
   ValueId output = 0;
 };
 
+// output = norm(input), for an RMS norm that is no prologue.
+struct Normalize {
+  ValueId input = 0;
+  Norm norm;
+  ValueId output = 0;
+};
+
 // Turns logits into a RowResult, as model/sampling.h specifies.
 struct Sample {
   ValueId logits = 0;
   float cap = 0;  // if set, each finite logit first becomes cap × tanh(logit / cap): the raw logit
+  // For a drafter with another vocabulary: which logit each of the model's tokens has, or -1.
+  std::vector<int32_t> logit_of;
 };
 
-using Stage = std::variant<Embed, Linear, Attention, Recurrence, Route, Sample>;
+inline constexpr float kAbsentLogit = -1e30F;  // of a token that has none
+
+using Stage = std::variant<Embed, Linear, Attention, Recurrence, Route, Normalize, Sample>;
 
 // Joins lambdas into one visitor, which does not compile unless each kind has one.
 template <class... Lambdas>
@@ -206,6 +222,11 @@ Overloaded(Lambdas...) -> Overloaded<Lambdas...>;
 
 Access access_of(const Stage& stage);
 
+// Each layer has one such stage.
+inline bool mixes_rows(const Stage& stage) {
+  return std::holds_alternative<Attention>(stage) || std::holds_alternative<Recurrence>(stage);
+}
+
 // Views the spec's tensors, which must live until a back end has loaded them.
 struct Plan {
   Dimensions dimensions;
@@ -215,17 +236,26 @@ struct Plan {
   std::vector<ValueId> outputs;
   std::vector<std::shared_ptr<const void>> storage;  // of tensors that are not the spec's
 
+  // The plans of a model's drafter. Their caches follow the model's, and share its pages.
+  std::vector<Plan> drafter;
+  // Plans pass values in FP32 through the rows of one buffer, the exchange. The model exports every
+  // row, and a drafter those that have an Output. No stage reads an exported value.
+  std::optional<ValueId> imported, exported;
+  std::optional<int> max_rows;  // of a batch, if that is fewer than the model's
+
   ValueId add_value(int width, ValueType type);
-  Dataflow dataflow() const;  // with a step for each stage
-  std::vector<HeadShape> caches() const;
-  int state_blocks() const;  // 0 without a Recurrence
+  Norm add_identity(int width);           // as a prologue
+  Dataflow dataflow() const;              // with a step for each stage
+  std::vector<HeadShape> caches() const;  // with the drafter's
+  int state_blocks() const;               // 0 without a Recurrence
 
   // No stage from this one on changes a sequence's state, so rows without an Output may be dropped.
   size_t drop_rows_from() const;
 
-  // The rest is for a plan that samples. Its head is the Linear that writes the logits, and its
-  // layers lie between the first Embed and the head.
+  // The rest is for a plan whose first output is logits. Its head is the Linear that writes them,
+  // and its layers lie between the first Embed and the head.
   size_t head_stage() const;
+  const Sample* sample() const { return std::get_if<Sample>(&stages.back()); }
   const Embed& embed() const { return std::get<Embed>(stages.front()); }
   const Linear& head() const { return std::get<Linear>(stages[head_stage()]); }
   std::span<const Stage> layers() const { return std::span(stages).subspan(1, head_stage() - 1); }
@@ -242,8 +272,22 @@ void for_each_linear(Stages&& stages, Visitor visit) {
   }
 }
 
+// Calls `visit(plan)` for a model's plan, and then for each of its drafter's.
+template <class AnyPlan, class Visitor>
+void for_each_plan(AnyPlan& model, Visitor visit) {
+  visit(model);
+  for (auto& plan : model.drafter) visit(plan);
+}
+
+struct ExchangeShape {
+  int rows = 0;
+  int width = 0;  // 0 if no plan exports anything
+};
+
+ExchangeShape exchange_of(const Plan& model, int max_rows);
+
 // Every matrix is to be held in floating point, until model/recipe.h says otherwise.
-Plan make_plan(const ModelSpec& spec);
+Plan make_plan(const ModelSpec& spec, size_t first_cache = 0);
 
 // Replaces the Linear at `index` by Linears with `counts` of its parts in turn, so that each can
 // have an encoding of its own.

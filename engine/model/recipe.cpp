@@ -48,10 +48,6 @@ std::optional<WeightFormat> common_format(const Linear& linear) {
   return common;
 }
 
-bool starts_layer(const Stage& stage) {
-  return std::holds_alternative<Attention>(stage) || std::holds_alternative<Recurrence>(stage);
-}
-
 std::string storage_of(WeightFormat format) {
   if (!format.quantized()) return "floating point";
   return concat(name_of(format.type), " in groups of ", format.group_size);
@@ -107,8 +103,7 @@ class LayerEncoder {
   }
 
   [[noreturn]] void refuse_experts(const Linear& linear, size_t index) const {
-    const auto layer =
-        std::ranges::count_if(std::span(plan_.stages).first(index), starts_layer) - 1;
+    const auto layer = std::ranges::count_if(std::span(plan_.stages).first(index), mixes_rows) - 1;
     const WeightFormat first = linear.parts.front().weight.format();
     const auto other = std::ranges::find_if(linear.parts, [&](const Projection& part) {
       return !have_common_format(first, part.weight.format());
@@ -256,19 +251,20 @@ QuantType prefill_type(const Plan& plan) {
   return commonest_format(plan, format_of).type;
 }
 
-double bits_per_weight(WeightFormat format, int columns, int float_bits) {
+double bits_per_weight(WeightFormat format, int columns, int float_bits, const Device* device) {
   if (!format.quantized()) return float_bits;
+  if (const auto own = device != nullptr ? device->own_bits(format) : std::nullopt) return *own;
   const QuantTraits traits = traits_of(format.type);
   const int bytes = format.groups(columns) * traits.group_scale_bytes() + format.subscales(columns);
   return traits.bits + 8.0 * bytes / columns;
 }
 
-double bits_per_layer_weight(const Plan& plan, int float_bits) {
+double bits_per_layer_weight(const Plan& plan, int float_bits, const Device* device) {
   double bits = 0;
   double weights = 0;
   for_each_linear(plan.layers(), [&](const Linear& stage) {
     const double count = static_cast<double>(stage.outputs()) * stage.inputs() * stage.matrices();
-    bits += count * bits_per_weight(stage.encoding.format, stage.inputs(), float_bits);
+    bits += count * bits_per_weight(stage.encoding.format, stage.inputs(), float_bits, device);
     weights += count;
   });
   return bits / weights;

@@ -38,8 +38,9 @@ WeightFormat layer_format(const Plan& plan);
 QuantType prefill_type(const Plan& plan);
 
 // Scales included. `float_bits` is the width of matrices that are not quantised.
-double bits_per_weight(WeightFormat format, int columns, int float_bits);
-double bits_per_layer_weight(const Plan& plan, int float_bits);
+double bits_per_weight(WeightFormat format, int columns, int float_bits,
+                       const Device* device = nullptr);
+double bits_per_layer_weight(const Plan& plan, int float_bits, const Device* device = nullptr);
 
 // As the options `precision` and `prefill` spell them.
 std::string_view name_of_weights(const Plan& plan, DType dtype);

@@ -2,7 +2,6 @@ warpfuse_layer(runtime
   SOURCES
     budget.cpp
     deployment.cpp
-    drafter.cpp
     engine.cpp
     generation_loop.cpp
     mask_workers.cpp
@@ -17,6 +16,13 @@ warpfuse_layer(runtime
     request.cpp
     scheduler.cpp
     sequence_state.cpp
+    speculation/dflash_drafter.cpp
+    speculation/draft_batch.cpp
+    speculation/draft_policy.cpp
+    speculation/drafter.cpp
+    speculation/lookup.cpp
+    speculation/model_drafter.cpp
+    speculation/mtp_drafter.cpp
     stream.cpp
     task.cpp
   USES text checkpoint cpu cuda

@@ -15,7 +15,6 @@ namespace warpfuse {
 namespace {
 
 constexpr double kPoolShare = 0.85;     // of what is free after the load, for a pool that grows
-constexpr int kAmpleTokens = 32768;     // a pool that memory holds to less is warned of
 constexpr int64_t kMaxPages = 1 << 23;  // keeps the pool's tokens within an int
 
 // Enough rows to keep the matrix units busy, and few enough that a new request soon has its turn.

@@ -11,6 +11,8 @@ namespace warpfuse {
 // A step has at least this many rows left for prompts, however many requests are decoding.
 inline constexpr int kMinPromptRows = 128;
 
+inline constexpr int kAmpleTokens = 32768;  // a pool that memory holds to less is warned of
+
 struct CacheSizes {
   BackendConfig config;
   // One request of this many tokens fits, or if that is more, so many tokens in whole contexts.

@@ -23,13 +23,13 @@ struct Deployment {
   EngineInfo info;
   int threads = 0;  // as ThreadPool takes them
   bool prefix_cache = false;
-  int speculate = 0;
+  std::optional<int> speculate;
   PromptPace pace;
 };
 
 Deployment deploy(const std::filesystem::path& model, const EngineOptions& options);
 Deployment deploy(const RandomShape& shape, const EngineOptions& options);
-// Ignores options.device.
+// Ignores options.device and options.draft_model.
 Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokenizer,
                   std::unique_ptr<Device> device, const EngineOptions& options);
 

@@ -28,14 +28,14 @@ EngineInfo info_of(const Deployment& deployment) {
 // What close() gives up. A call under way shares it, and finds the loop stopped.
 struct LoadedModel {
   explicit LoadedModel(const Deployment& deployment)
-      : tasks{deployment.info.vocab_size,
+      : loop(load(deployment), deployment),
+        tasks{deployment.info.vocab_size,
               deployment.info.max_context,
               deployment.info.kv_cache_tokens,
               deployment.checkpoint.generation,
               deployment.tokenizer,
               deployment.prefix_cache,
-              deployment.speculate},
-        loop(load(deployment), deployment) {}
+              loop.most_drafted()} {}
 
   // The logits or the scores of a prompt.
   std::vector<float> evaluate(const Prompt& prompt, Goal goal, const EvaluateOptions& options) {
@@ -54,8 +54,8 @@ struct LoadedModel {
     return goal == Goal::kLogits ? request->take_logits() : std::move(results.logprobs);
   }
 
-  const TaskFactory tasks;
   GenerationLoop loop;
+  const TaskFactory tasks;
 };
 
 struct Engine::State {
@@ -178,6 +178,16 @@ std::vector<float> Engine::logits(const Prompt& prompt, const EvaluateOptions& o
 
 std::vector<float> Engine::score(const Prompt& prompt, const EvaluateOptions& options) {
   return state_->model()->evaluate(prompt, Goal::kScore, options);
+}
+
+std::vector<DraftLogits> Engine::draft_logits(const Prompt& prompt, const SamplingParams& params) {
+  const auto model = state_->model();
+  Task task = std::move(model->tasks.generations(prompt, params).front());
+  task.keeps_draft_logits = true;
+  const auto request = std::make_shared<Request>(std::move(task));
+  model->loop.submit({request});
+  Stream(std::make_unique<Stream::State>(request)).completion();
+  return request->draft_logits();
 }
 
 const EngineInfo& Engine::info() const { return state_->info; }

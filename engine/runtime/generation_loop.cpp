@@ -12,14 +12,25 @@ namespace {
 // requests.
 constexpr std::chrono::milliseconds kRetryInterval{20};
 
+std::unique_ptr<Drafter> drafter_of(const Deployment& deployment) {
+  if (deployment.speculate == 0) return nullptr;
+  const std::optional<DrafterSpec>& spec = deployment.checkpoint.drafter;
+  return make_drafter(spec ? &*spec : nullptr, deployment.plan, deployment.config);
+}
+
 }  // namespace
 
 void fail_closed() { fail<Error>("the engine is closed; create a new one"); }
 
 GenerationLoop::GenerationLoop(std::unique_ptr<Backend> backend, const Deployment& deployment)
-    : scheduler_(deployment.config, windows_of(deployment.plan, deployment.config.max_context),
-                 deployment.pace, [this](int pages) { return grow(pages); }),
+    : drafter_(drafter_of(deployment)),
+      scheduler_(
+          deployment.config, windows_of(deployment.plan, deployment.config.max_context),
+          deployment.pace, [this](int pages) { return grow(pages); }, drafter_.get(),
+          deployment.speculate ? DraftPolicy()
+                               : DraftPolicy(drafter_->traits, deployment.device->cost_of_row())),
       backend_(std::move(backend)),
+      most_drafted_(deployment.speculate ? *deployment.speculate : drafter_->traits.usual_tokens),
       depth_(deployment.device->asynchronous() ? kMaxStepsInFlight : 1),
       cache_tokens_(deployment.info.kv_cache_tokens),
       pool_tokens_(int64_t{deployment.config.pages} * kPageTokens),
@@ -111,14 +122,16 @@ bool GenerationLoop::advance() {
     request->return_mask();
   }
   update_masks();
-  const Clock::time_point start = Clock::now();
-  if (const Batch batch = scheduler_.start_step(); !batch.segments.empty()) {
-    backend_->submit(batch);
+  if (scheduler_.steps_in_flight() == 0) step_start_ = Clock::now();
+  if (const ScheduledStep step = scheduler_.start_step(); !step.segments.empty()) {
+    drafter_ ? drafter_->submit(step, *backend_) : backend_->submit(step);
     if (scheduler_.steps_in_flight() < depth_) return true;
   }
   if (scheduler_.steps_in_flight() == 0) return false;
-  scheduler_.finish_step(backend_->collect());
-  step_time_ = Clock::now() - start;
+  const std::span<const RowResult> results = backend_->collect();
+  const Clock::time_point end = Clock::now();
+  step_time_ = end - std::exchange(step_start_, end);
+  scheduler_.finish_step(results, std::chrono::duration<double>(step_time_).count());
   return true;
 }
 

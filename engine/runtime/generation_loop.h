@@ -25,6 +25,9 @@ class GenerationLoop {
   // The requests reach the scheduler together. Throws once the loop has stopped or failed.
   void submit(RequestQueue requests);
 
+  // In one step, of a request that may draft.
+  int most_drafted() const { return most_drafted_; }
+
   // Throws likewise.
   EngineStats stats();
 
@@ -42,10 +45,13 @@ class GenerationLoop {
 
   // The thread's own. A back end that failed may still write logits into requests, so it goes
   // first.
+  std::unique_ptr<Drafter> drafter_;  // null if nothing is drafted
   Scheduler scheduler_;
   std::unique_ptr<Backend> backend_;
+  const int most_drafted_;
   const int depth_;                // steps to keep in flight
   Clock::duration step_time_{};    // of the latest step
+  Clock::time_point step_start_;   // of the oldest in flight: when the device could turn to it
   Clock::time_point next_growth_;  // after the device has refused one
 
   // The stats count pages by their share of kv_cache_tokens, whatever they hold.

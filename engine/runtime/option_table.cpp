@@ -17,7 +17,8 @@ OptionTable<EngineOptions> engine_options() {
     {"max_batch", &E::max_batch, "N", "requests decoded together"},
     {"kv_cache_tokens", &E::kv_cache_tokens, "N", "size of the KV cache that all requests share (it grows with use)"},
     {"prefix_cache", &E::prefix_cache, "", "reuse the pages of earlier prompts"},
-    {"speculate", &E::speculate, "N", "the most tokens to draft in a step, by lookup in the context"},
+    {"speculate", &E::speculate, "N", "the most tokens to draft in a step; 0 is off, and auto is as many as pay", /*unset_is_auto=*/true},
+    {"draft_model", &E::draft_model, "MODEL", "a smaller model with the same tokenizer, or a DFlash or DSpark drafter"},
     {"threads", &E::threads, "N", "for the CPU (the cores that this process may use)"},
   };
   return kTable;

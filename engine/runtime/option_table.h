@@ -25,6 +25,7 @@ struct Option {
       field;                    // which has its type, and in a new Owner its default
   std::string_view value_name;  // empty for a switch
   std::string_view summary;
+  bool unset_is_auto = false;  // and can be given as that word
 
   // Such a switch also has a flag that starts with "no-".
   bool is_on_by_default() const {
@@ -45,6 +46,7 @@ struct Option {
           }
         },
         field);
+    if (unset_is_auto) return concat(summary, " (auto)");
     return shown.empty() ? std::string(summary) : concat(summary, " (", shown, ')');
   }
 };

@@ -114,9 +114,8 @@ void check_options(const EngineOptions& options) {
   check_count("max_batch", options.max_batch, kMaxBatch);
   check_count("kv_cache_tokens", options.kv_cache_tokens);
   check_count("threads", options.threads, kMaxThreads);
-  if (options.speculate < 0 || options.speculate >= kDecodeRows) {
-    fail<invalid_argument>("speculate must be from 0 to ", kDecodeRows - 1, ", but is ",
-                           options.speculate);
+  if (const int tokens = options.speculate.value_or(0); tokens < 0 || tokens > kMaxDraftTokens) {
+    fail<invalid_argument>("speculate must be from 0 to ", kMaxDraftTokens, ", but is ", tokens);
   }
 }
 

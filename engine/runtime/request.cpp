@@ -42,7 +42,6 @@ Request::Request(Task task, Clock::time_point start)
       ended_(task_.results + task_.scored_rows == 0) {
   const auto results = static_cast<size_t>(task_.results);
   if (!task_.stop.empty()) stop_watch_.emplace(task_);
-  if (task_.most_drafted > 0) drafter_.emplace(task_.prompt, task_.prompt_size() + task_.results);
   if (task_.goal == Goal::kLogits) logits_.resize(results * task_.vocab_size);
   if (task_.changes_mask_at(0)) masker_.emplace(task_);
   if (keeps_logprobs_) reserve(scores_, results);
@@ -53,6 +52,13 @@ Request::Request(Task task, Clock::time_point start)
 float* Request::logits_row(int row) {
   if (task_.goal != Goal::kLogits) return nullptr;
   return logits_.data() + static_cast<size_t>(row) * task_.vocab_size;
+}
+
+float* Request::draft_logits_row(int anchor, int index) {
+  const std::lock_guard lock(mutex_);
+  if (!task_.keeps_draft_logits || ended_) return nullptr;
+  draft_logits_.push_back({anchor, index, std::vector<float>(task_.vocab_size)});
+  return draft_logits_.back().logits.data();
 }
 
 std::span<const int32_t> Request::generated() const {
@@ -96,6 +102,11 @@ void Request::return_mask() {
 void Request::set_cached_tokens(int count) {
   const std::lock_guard lock(mutex_);
   if (!ended_ && !cached_tokens_) cached_tokens_ = count;
+}
+
+void Request::count_drafted(int tokens) {
+  const std::lock_guard lock(mutex_);
+  if (!ended_) drafted_tokens_ += tokens;
 }
 
 void Request::accept(const RowResult& result, bool speculated) {
@@ -188,7 +199,6 @@ void Request::record(const RowResult& result) {
   if (tokens_.empty()) first_result_ = last_result_;
   tokens_.push_back(result.token);
   if (task_.changes_mask_at(static_cast<int>(tokens_.size()))) mask_state_ = MaskState::kDue;
-  if (drafter_) drafter_->push(result.token);
   if (keeps_logprobs_) add(result, scores_);
 }
 

@@ -13,10 +13,10 @@
 #include <vector>
 
 #include "model/batch.h"
-#include "runtime/drafter.h"
 #include "runtime/masker.h"
 #include "runtime/output_text.h"
 #include "runtime/task.h"
+#include "runtime/token_history.h"
 
 namespace warpfuse {
 
@@ -33,6 +33,7 @@ class Request {
 
   // Where a back end is to write the logits of a row, or null if the task does not want them.
   float* logits_row(int row);
+  float* draft_logits_row(int anchor, int index);  // this one allocates
 
   // The scheduler's notes.
   struct {
@@ -42,8 +43,8 @@ class Request {
   } turn;
 
   // These three are for the generation loop alone, which is what writes the results.
-  Drafter* drafter() { return drafter_ ? &*drafter_ : nullptr; }  // null if it drafts nothing
   std::span<const int32_t> generated() const;
+  TokenHistory history() const { return {task_.prompt, generated()}; }
   int next_result_row() const;
 
   // Each new mask is claimed by the loop, computed on any thread, and taken by the loop.
@@ -55,6 +56,8 @@ class Request {
 
   // Only the first call counts.
   void set_cached_tokens(int count);
+
+  void count_drafted(int tokens);
 
   // Takes the next result, and ends the request if that is its last. Does not allocate.
   void accept(const RowResult& result, bool speculated = false);
@@ -79,10 +82,12 @@ class Request {
 
   // These are for a request that has ended.
   int cached_tokens() const { return cached_tokens_.value_or(0); }
+  int drafted_tokens() const { return drafted_tokens_; }
   int speculated_tokens() const { return speculated_tokens_; }
   double time_to_first_result() const;
   double time_to_last_result() const;
   std::vector<float> take_logits() { return std::move(logits_); }
+  const std::vector<DraftLogits>& draft_logits() const { return draft_logits_; }
 
  private:
   enum class MaskState : uint8_t { kDue, kClaimed, kComputed, kTaken };
@@ -107,16 +112,17 @@ class Request {
   const bool keeps_logprobs_;
   const int alternatives_;  // per token
   std::optional<OutputText> stop_watch_;
-  std::optional<Drafter> drafter_;
   std::optional<Masker> masker_;
   std::atomic<MaskState> mask_state_ = MaskState::kDue;
   std::vector<float> logits_;  // [results, vocab_size]
+  std::vector<DraftLogits> draft_logits_;
 
   mutable std::mutex mutex_;
   // Two, so that a token does not wake a caller who only waits for the end.
   mutable std::condition_variable on_result_, on_end_;
   std::function<void()> wake_;
   std::optional<int> cached_tokens_;
+  int drafted_tokens_ = 0;
   int speculated_tokens_ = 0;
   TokenIds tokens_;
   Scores prompt_scores_, scores_;

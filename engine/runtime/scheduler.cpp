@@ -20,14 +20,20 @@ bool is_older(const std::shared_ptr<Request>& left, const std::shared_ptr<Reques
 }  // namespace
 
 Scheduler::Scheduler(const BackendConfig& config, std::span<const int> windows, PromptPace pace,
-                     PagePool::Grow grow)
-    : max_rows_(config.max_rows), pace_(std::move(pace)), pool_(config, std::move(grow)) {
+                     PagePool::Grow grow, Drafter* drafter, DraftPolicy policy)
+    : max_rows_(config.max_rows),
+      pace_(std::move(pace)),
+      pool_(config, std::move(grow)),
+      drafter_(drafter),
+      policy_(policy) {
   slots_.reserve(config.slots);
   for (int slot = 0; slot < config.slots; ++slot)
     slots_.push_back({slot, {pool_, windows, config}});
   running_.reserve(config.slots);
   admissions_.reserve(config.slots);
   segments_.reserve(config.slots);
+  requests_.reserve(config.slots);
+  drafts_.reserve(config.slots);
   outputs_.reserve(config.max_rows);
   for (auto& recipients : recipients_) recipients.reserve(config.slots);
 }
@@ -75,6 +81,8 @@ std::span<const Scheduler::Admission> Scheduler::admit() {
     const auto is_younger = [&](auto* each) { return is_older(*place, each->holder.front()); };
     running_.insert(std::ranges::find_if(running_, is_younger), &*free);
     free->holder.splice(free->holder.end(), waiting_, place);
+    free->draft = {};
+    if (drafter_ != nullptr) drafter_->open(free->slot);
     admissions_.push_back({free->slot, &request});
   }
   return admissions_;
@@ -147,17 +155,19 @@ void Scheduler::preempt_youngest() {
   reshuffled_ = true;
 }
 
-Batch Scheduler::start_step() {
+ScheduledStep Scheduler::start_step() {
   segments_.clear();
+  requests_.clear();
   outputs_.clear();
-  if (steps_in_flight() > 0 && (awaited_ > finished_ || drafts_need_results())) return {};
+  if (steps_in_flight() > 0 && awaited_ > finished_) return {};
+  const int decoding = choose_decoding();
+  const int guesses = choose_drafts(decoding);
+  if (steps_in_flight() > 0 && guesses > 0) return {};  // a draft starts from the latest token
   awaited_ = 0;
   recipients_[started_ % kMaxStepsInFlight].clear();
-  const int decoding = choose_decoding();
   step_ = {
-      .spare_rows = max_rows_ - decoding,
-      .rows = max_rows_ - decoding,
-      .drafts = kDecodeRows - static_cast<int>(running_.size()),
+      .spare_rows = max_rows_ - decoding - guesses,
+      .rows = max_rows_ - decoding - guesses,
       .longest_backlog = std::numeric_limits<int>::max(),
       .paced = decoding > 0,
   };
@@ -171,7 +181,7 @@ Batch Scheduler::start_step() {
     }
   }
   if (!segments_.empty()) ++started_;
-  return {segments_, outputs_};
+  return {{segments_, outputs_}, requests_};
 }
 
 // Gives their number. Decoding beside a prompt reads the weights again and slows the prompt, so a
@@ -194,31 +204,47 @@ bool Scheduler::is_drawing(const Sequence& sequence) const {
   return sequence.last_step > finished_ && sequence.backlog() <= 0;
 }
 
-// A draft starts from the latest token.
-bool Scheduler::drafts_need_results() const {
-  return std::ssize(running_) < kDecodeRows &&
-         std::ranges::any_of(
-             running_,
-             [&](auto* sequence) {
-               const Drafter* drafter = sequence->request().drafter();
-               return drafter != nullptr && drafter->has_draft() && is_drawing(*sequence);
-             });
+// Unless its next draw needs a mask that it does not have yet.
+bool Scheduler::may_decode(const Sequence& sequence) const {
+  const Task& task = sequence.task();
+  return !task.changes_mask_at(sequence.position + 1 - task.prompt_size()) ||
+         (!is_drawing(sequence) && !sequence.request().awaits_mask());
+}
+
+// Gives the number of guesses. Those of lookup are too seldom right to be worth more than a few
+// rows. Others leave half of the step to prompts.
+int Scheduler::choose_drafts(int decoding) {
+  if (drafter_ == nullptr) return 0;
+  const int rows = drafter_->traits.trained ? (max_rows_ - decoding) / 2
+                                            : kDecodeRows - static_cast<int>(running_.size());
+  const int longest = pool_.state_pages() > 0 ? kMaxGuesses : kMaxDraftTokens;
+  drafts_.clear();
+  for (Sequence* sequence : running_) {
+    DraftChoice& draft = sequence->draft;
+    const Task& task = sequence->task();
+    draft.most = draft.guesses = 0;
+    if (rows <= 0 || sequence->backlog() > 0 || sequence->rests || sequence->request().ended())
+      continue;
+    const int most = task.most_drafted_after(sequence->position + 1 - task.prompt_size());
+    if (most <= 0 || !may_decode(*sequence)) continue;
+    draft.most =
+        std::min({most, longest, drafter_->available(sequence->slot, sequence->request())});
+    if (draft.most > 0) drafts_.push_back(&draft);
+  }
+  return policy_.choose(drafts_, decoding, rows);
 }
 
 void Scheduler::add_decode(Sequence& sequence) {
-  const Task& task = sequence.task();
-  const int drawn = sequence.position + 1 - task.prompt_size();
-  if (task.changes_mask_at(drawn) && (is_drawing(sequence) || sequence.request().awaits_mask()))
+  if (!may_decode(sequence)) return;
+  const int guesses = sequence.draft.guesses;
+  // A draft is not worth a preemption.
+  if (guesses == 0 || !sequence.state.grow(std::min(sequence.position + drafter_->reach(guesses),
+                                                    sequence.task().rows()))) {
+    if (add_segment(sequence, {&kSampledToken, 1}) && sequence.draft.most > 0)
+      policy_.passed_over(sequence.draft);
     return;
-  std::span tokens(&kSampledToken, 1);
-  if (const Drafter* drafter = sequence.request().drafter(); drafter && !is_drawing(sequence)) {
-    const int most = std::min({task.most_drafted_after(drawn), step_.drafts, step_.rows});
-    tokens = drafter->next_rows(
-        std::clamp(most, 0, pool_.state_pages() > 0 ? kMaxGuesses : kDecodeRows));
   }
-  if (!add_segment(sequence, tokens) || tokens.size() == 1) return;
-  step_.drafts -= static_cast<int>(tokens.size()) - 1;
-  step_.rows -= static_cast<int>(tokens.size()) - 1;
+  add_segment(sequence, drafter_->rows(sequence.slot, sequence.request(), guesses));
   awaited_ = started_ + 1;  // where the next step starts depends on the draft's hits
 }
 
@@ -289,39 +315,55 @@ bool Scheduler::add_segment(Sequence& sequence, std::span<const int32_t> tokens)
   }
   const bool in_prompt = first < task.prompt_size();
   if (in_prompt && task.shares_pages) offer(sequence, end);
-  const int guesses = sequence.backlog() > 0 ? 0 : end - first - 1;
+  const bool decodes = sequence.backlog() <= 0;
+  const int guesses = decodes ? end - first - 1 : 0;
   segments_.push_back({sequence.slot, in_prompt ? task.prompt_kind : RowKind::kGenerated, first,
                        tokens, sequence.state.tables(), guesses,
-                       sequence.state.advance(end - guesses)});
+                       sequence.state.advance(end - guesses), step_.batch_rows});
+  step_.batch_rows += end - first;
+  requests_.push_back(&sequence.request());
   recipients_[started_ % kMaxStepsInFlight].push_back(
-      {&sequence, end, outputs_.size() - outputs_before, tokens.last(guesses)});
+      {&sequence, end, outputs_.size() - outputs_before, guesses, decodes});
   sequence.position = end;
   sequence.last_step = started_ + 1;
   return true;
 }
 
-void Scheduler::finish_step(std::span<const RowResult> results) {
+void Scheduler::finish_step(std::span<const RowResult> results, double seconds) {
+  int decoding = 0;
+  int guesses = 0;
+  bool has_backlog = false;
   for (const Recipient& recipient : recipients_[finished_++ % kMaxStepsInFlight]) {
     deliver(recipient, results.first(recipient.results));
     results = results.subspan(recipient.results);
+    decoding += recipient.decodes ? 1 : 0;
+    guesses += recipient.guesses;
+    has_backlog |= !recipient.decodes;
   }
+  // A drafter reads a step's prompts while the next one is being timed.
+  const bool follows_backlog = std::exchange(had_backlog_, has_backlog);
+  policy_.observe(decoding, guesses, has_backlog || follows_backlog ? 0 : seconds);
 }
 
 // A drafted row counts only if it was given the token that the row before it drew.
 void Scheduler::deliver(const Recipient& recipient, std::span<const RowResult> results) {
-  const auto& [sequence, end, count, draft] = recipient;
-  const auto first_miss = std::ranges::mismatch(draft, results, {}, {}, &RowResult::token).in1;
-  const auto hits = static_cast<int>(first_miss - draft.begin());
-  const auto misses = static_cast<int>(draft.end() - first_miss);
+  Sequence& sequence = *recipient.sequence;
+  const int guesses = recipient.guesses;
+  const int hits = guesses > 0 ? results.front().hits : 0;
+  const int misses = guesses - hits;
+  if (guesses > 0) {
+    sequence.request().count_drafted(guesses);
+    drafted_ += guesses;
+    speculated_ += hits;
+    drafter_->learn(sequence.slot, hits, guesses);
+    policy_.learn(sequence.draft, hits, guesses);
+    sequence.position -= misses;
+    sequence.state.roll_back(sequence.position);
+  }
   for (int row = 0; row < std::ssize(results) - misses; ++row) {
-    sequence->request().accept(results[row], /*speculated=*/row > 0 && row <= hits);
+    sequence.request().accept(results[row], /*speculated=*/row > 0 && row <= hits);
   }
-  if (!draft.empty()) {
-    sequence->request().drafter()->learn(hits, hits + misses);
-    sequence->position -= misses;
-    sequence->state.roll_back(sequence->position);
-  }
-  sequence->state.commit(end - misses);
+  sequence.state.commit(recipient.end - misses);
 }
 
 EngineStats Scheduler::stats() const {
@@ -329,7 +371,9 @@ EngineStats Scheduler::stats() const {
           .waiting = static_cast<int>(waiting_.size()),
           .kv_cache_tokens_used = int64_t{pool_.held()} * kPageTokens,
           .kv_cache_tokens_allocated = int64_t{pool_.size()} * kPageTokens,
-          .preemptions = preemptions_};
+          .preemptions = preemptions_,
+          .drafted_tokens = drafted_,
+          .speculated_tokens = speculated_};
 }
 
 void Scheduler::end_all(const std::exception_ptr& error) {

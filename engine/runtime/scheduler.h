@@ -13,6 +13,7 @@
 #include "runtime/prompt_pace.h"
 #include "runtime/request.h"
 #include "runtime/sequence_state.h"
+#include "runtime/speculation/draft_policy.h"
 
 namespace warpfuse {
 
@@ -26,7 +27,7 @@ class Scheduler {
  public:
   // config.max_rows must exceed config.slots by a chunk. `windows` has that of each cache group.
   Scheduler(const BackendConfig& config, std::span<const int> windows, PromptPace pace,
-            PagePool::Grow grow);
+            PagePool::Grow grow, Drafter* drafter = nullptr, DraftPolicy policy = {});
 
   // Takes the requests out of `arrivals`. Each must fit the context and the pool's limit.
   void enqueue(RequestQueue& arrivals);
@@ -46,10 +47,10 @@ class Scheduler {
 
   // The next step, valid until the next call. It has no segments if there is nothing to start, or
   // if a draft or a preemption needs the results of the steps in flight first.
-  Batch start_step();
+  ScheduledStep start_step();
 
-  // Hands out the results of the oldest step in flight.
-  void finish_step(std::span<const RowResult> results);
+  // Hands out the results of the oldest step in flight, which took so long.
+  void finish_step(std::span<const RowResult> results, double seconds = 0);
 
   // Ends every request with `error`.
   void end_all(const std::exception_ptr& error);
@@ -68,6 +69,7 @@ class Scheduler {
     int position = 0;       // of the next row to start
     int64_t last_step = 0;  // the latest with rows of this sequence, counting from 1
     bool rests = false;     // it could decode, but sits this step out
+    DraftChoice draft;
 
     Request& request() const { return *holder.front(); }
     const Task& task() const { return request().task(); }
@@ -79,7 +81,8 @@ class Scheduler {
     Sequence* sequence;
     int end;  // the position after the segment
     size_t results;
-    std::span<const int32_t> draft;  // the tokens of the rows after its first, if they are guesses
+    int guesses;
+    bool decodes;  // and has no backlog
   };
 
   void retire();
@@ -92,16 +95,19 @@ class Scheduler {
 
   int choose_decoding();
   bool is_drawing(const Sequence& sequence) const;
-  bool drafts_need_results() const;
+  bool may_decode(const Sequence& sequence) const;
+  int choose_drafts(int decoding);
   void add_decode(Sequence& sequence);
   void add_backlog(Sequence& sequence, std::span<Sequence* const> younger);
   bool add_segment(Sequence& sequence, std::span<const int32_t> tokens);
   void offer(Sequence& sequence, int end);
-  static void deliver(const Recipient& recipient, std::span<const RowResult> results);
+  void deliver(const Recipient& recipient, std::span<const RowResult> results);
 
   const int max_rows_;
   const PromptPace pace_;
   PagePool pool_;
+  Drafter* const drafter_;  // null if nothing is drafted
+  DraftPolicy policy_;
   RequestQueue waiting_;  // the oldest first
   std::vector<Sequence> slots_;
   std::vector<Sequence*> running_;  // the oldest first
@@ -109,21 +115,25 @@ class Scheduler {
   bool reshuffled_ = false;  // a request has come or gone since the queue was last searched
   int64_t arrivals_ = 0;
   int64_t preemptions_ = 0;
+  int64_t drafted_ = 0, speculated_ = 0;  // tokens
 
   int64_t started_ = 0;
   int64_t finished_ = 0;
-  int64_t awaited_ = 0;  // no step starts before this one has finished
+  int64_t awaited_ = 0;       // no step starts before this one has finished
+  bool had_backlog_ = false;  // in the step that finished last
 
   // What is left of the step that is being started.
   struct {
-    int spare_rows = 0;  // at its start, beside one for each sequence that decodes
-    int rows = 0;        // of those; a row that the pace makes dear counts as several
-    int drafts = 0;
+    int spare_rows = 0;       // at its start, beside one for each sequence that decodes
+    int rows = 0;             // of those; a row that the pace makes dear counts as several
+    int batch_rows = 0;       // that its segments have so far
     int longest_backlog = 0;  // that may still get rows
     bool paced = false;
   } step_;
   std::vector<Segment> segments_;
+  std::vector<Request*> requests_;  // by segment
   std::vector<Output> outputs_;
+  std::vector<DraftChoice*> drafts_;  // of the sequences that could have one
   std::array<std::vector<Recipient>, kMaxStepsInFlight> recipients_;
 };
 

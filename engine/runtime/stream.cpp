@@ -84,6 +84,7 @@ Completion Stream::completion() {
       .speculated_tokens = request.speculated_tokens(),
       .prompt_logprobs = std::move(all.prompt_logprobs),
       .prompt_top_logprobs = std::move(all.prompt_top_logprobs),
+      .drafted_tokens = request.drafted_tokens(),
   };
 }
 

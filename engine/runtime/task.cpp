@@ -128,9 +128,7 @@ Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params)
     }
     task.prompt = {bos};
   }
-  // A back end counts every draw towards the penalties, even one that follows a wrong guess.
-  // And a mask is known for one draw only.
-  if (!task.sampler.penalises() && !params.mask) task.most_drafted = speculate;
+  if (!params.mask) task.most_drafted = most_drafted;  // a mask is known for one draw only
   if (params.prompt_logprobs) task.scored_rows = task.prompt_size() - 1;
   task.results = output_limit(task.prompt_size(), params);
   if (task.results > 0) {

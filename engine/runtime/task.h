@@ -30,6 +30,7 @@ struct Task {
   bool shares_pages = false;  // through the prefix cache
   CacheSalt salt;
   int most_drafted = 0;  // in a step
+  bool keeps_draft_logits = false;
 
   SamplerSettings sampler;
   std::vector<TokenBias> biases;
@@ -67,6 +68,9 @@ struct Task {
     return mask || (min_tokens > 0 && (drawn == 0 || drawn == min_tokens));
   }
 
+  // Whether a drafter may need its prompt, for this request or for one that reuses its pages.
+  bool feeds_drafter() const { return most_drafted > 0 || shares_pages; }
+
   // Of the tokens that a step may guess, with draws that all have the mask of its first.
   int most_drafted_after(int drawn) const {
     return std::min(most_drafted,
@@ -89,7 +93,7 @@ struct TaskFactory {
   GenerationDefaults defaults;
   std::shared_ptr<const Tokenizer> tokenizer;  // null for a model without one
   bool prefix_cache = false;
-  int speculate = 0;
+  int most_drafted = 0;
 
   // One for each of params.n.
   std::vector<Task> generations(const Prompt& prompt, const SamplingParams& params) const;

@@ -40,9 +40,12 @@ struct EngineOptions {
 
   std::optional<int> group_size;  // quantised weights per scale: 32, 64 or 128
   bool prefix_cache = true;       // reuse the pages of earlier prompts
-  int speculate = 0;              // the most tokens to draft in a step, by lookup in the context
+  std::optional<int> speculate;   // the most tokens to draft in a step; unset, as many as pay
   // The folder of a PEFT LoRA adapter, which is merged into the weights as they load.
   std::optional<std::string> adapter;
+  // The path of a smaller model with the same tokenizer, or of a DFlash or DSpark drafter. Without
+  // one, drafts come from the model's MTP head, or else from lookup in the context.
+  std::optional<std::string> draft_model;
 };
 
 // Called before each draw with the tokens generated so far. It sets bit `id % 32` of
@@ -108,6 +111,14 @@ struct Completion {
   int speculated_tokens = 0;           // of the output, which were drafted and needed no step
   std::vector<float> prompt_logprobs;  // of each token but the first
   std::vector<TopLogprobs> prompt_top_logprobs;
+  int drafted_tokens = 0;  // right or wrong
+};
+
+// What a drafter drew one token from.
+struct DraftLogits {
+  int anchor = 0;  // the position of the token that its draft follows
+  int index = 0;   // within the draft
+  std::vector<float> logits;
 };
 
 struct EngineInfo {
@@ -131,6 +142,7 @@ struct EngineInfo {
   TokenIds eos_token_ids;
   std::string kv_cache_dtype;     // `dtype`, or "fp8"
   float default_temperature = 0;  // of a request that sets no option; 0 is greedy
+  std::string drafter;            // "none", "lookup", "model", "mtp", "dflash" or "dspark"
 };
 
 // What an engine was doing between its last two steps.
@@ -139,7 +151,10 @@ struct EngineStats {
   int waiting = 0;                        // a cancelled request counts until its turn comes
   int64_t kv_cache_tokens_used = 0;       // in the pages that running requests hold
   int64_t kv_cache_tokens_allocated = 0;  // in the pages that have memory
-  int64_t preemptions = 0;                // since the load
+  // Since the load.
+  int64_t preemptions = 0;
+  int64_t drafted_tokens = 0;
+  int64_t speculated_tokens = 0;  // of those, which were right
 };
 
 // A running request. Destroying it cancels the request.
@@ -229,6 +244,9 @@ class Engine {
   std::vector<float> logits(const Prompt& prompt, const EvaluateOptions& options = {});
   // [tokens - start]: the log-probability of each token given those before it. Unset, start is 1.
   std::vector<float> score(const Prompt& prompt, const EvaluateOptions& options = {});
+
+  // For checking a trained drafter: its logits for each token that it drafts in one request.
+  std::vector<DraftLogits> draft_logits(const Prompt& prompt, const SamplingParams& params = {});
 
   const EngineInfo& info() const;
   // Throws if the engine has failed or is closed.

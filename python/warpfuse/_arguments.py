@@ -134,10 +134,19 @@ def _as_texts(name: str, value: object) -> list[str]:
     return [as_text(f"{name}[{index}]", text) for index, text in enumerate(value)]
 
 
+def _as_int_or_auto(name: str, value: object) -> int | None:
+    if not isinstance(value, str):
+        return as_int(name, value)
+    if value != "auto":
+        raise ValueError(f'{name} must be an integer or "auto", but is {value!r}')
+    return None
+
+
 # By the types that the engine's tables of options give.
 _CONVERSIONS: dict[str, Callable[[str, object], object]] = {
     "bool": as_bool,
     "int32": as_int,
+    "int32_or_auto": _as_int_or_auto,
     "int64": partial(as_int, limits=INT64),
     "uint64": partial(as_int, limits=UINT64),
     "float": as_float,

@@ -6,9 +6,17 @@ import os
 import warnings
 from typing import TYPE_CHECKING, Literal
 
-from warpfuse import _native
+from warpfuse import _native, hub
 from warpfuse._adapters import resolve_paths
-from warpfuse._arguments import as_bool, as_int, as_prompt, as_text, as_token_ids, set_options
+from warpfuse._arguments import (
+    as_bool,
+    as_int,
+    as_path_or_id,
+    as_prompt,
+    as_text,
+    as_token_ids,
+    set_options,
+)
 from warpfuse._chat import ChatCalls
 from warpfuse._generate import GenerateCalls
 from warpfuse.results import EngineInfo, EngineStats
@@ -50,8 +58,11 @@ class InferenceEngine(GenerateCalls, ChatCalls):
         max_batch: How many requests are decoded together; the rest queue.
         kv_cache_tokens: The size of the cache that all requests share. Unset, it grows with use.
         prefix_cache: Reuse the cache's pages where a prompt starts as an earlier one did.
-        speculate: The most tokens, up to 31, to draft in a step by lookup in the context. Like
-            `prefix_cache`, it changes no token and no log-probability.
+        speculate: The most tokens, up to 31, to draft in a step. 0 is off, and "auto" drafts as
+            many as pay. Like `prefix_cache`, it changes no token and no log-probability.
+        draft_model: The folder or Hugging Face id of a smaller model with the same tokenizer, or
+            of a DFlash or DSpark drafter. Without one, drafts come from the model's MTP head, or
+            else from lookup in the context.
         threads: The CPU back end's threads; by default, the cores that this process may use.
         chat_template: The source of a Jinja template, in place of the model's own.
     """
@@ -74,14 +85,19 @@ class InferenceEngine(GenerateCalls, ChatCalls):
         kv_cache_tokens: int | None = None,
         threads: int | None = None,
         prefix_cache: bool = True,
-        speculate: int = 0,
+        speculate: int | Literal["auto"] = "auto",
+        draft_model: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
     ) -> None:
         options = _native.EngineOptions()
-        set_options(options, locals() | {"adapter": None})
+        set_options(options, locals() | {"adapter": None, "draft_model": None})
         template = None if chat_template is None else as_text("chat_template", chat_template)
         paths = resolve_paths(model, adapter, revision=revision, local_files_only=local_files_only)
         options["adapter"] = bytes(paths.adapter) if paths.adapter else None
+        if draft_model is not None and options["speculate"] != 0:
+            as_path_or_id("draft_model", draft_model)
+            drafter = hub.resolve(draft_model, local_files_only=local_files_only)
+            options["draft_model"] = bytes(drafter)
         files = paths.template_files(template)
         engine, tokenizer, messages = _native.load(paths.base, options)
         super().__init__(engine, tokenizer, files)

@@ -64,6 +64,7 @@ class Completion:
     top_logprobs: list[dict[int, float]]  # likewise; token id to log-probability, the best first
     time_to_first_token: float  # seconds from the call
     total_time: float  # seconds from the call to the last token
+    drafted_tokens: int = 0  # right or wrong
     speculated_tokens: int = 0  # of the output, which were drafted and needed no step
     prompt_logprobs: list[float] = field(default_factory=list)  # of each token but the first
     prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
@@ -102,6 +103,7 @@ class EngineInfo:
     eos_token_ids: tuple[int, ...] = ()
     kv_cache_dtype: str = ""  # `dtype`, or "fp8"
     default_temperature: float = 0  # of a request that sets no option; 0 is greedy
+    drafter: str = "none"  # or "lookup", "model", "mtp", "dflash" or "dspark"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,4 +114,7 @@ class EngineStats:
     waiting: int  # a cancelled request counts until its turn comes
     kv_cache_tokens_used: int  # in the pages that running requests hold
     kv_cache_tokens_allocated: int  # in the pages that have memory
-    preemptions: int  # since the load
+    # Since the load.
+    preemptions: int
+    drafted_tokens: int
+    speculated_tokens: int  # of those, which were right

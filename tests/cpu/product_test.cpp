@@ -172,7 +172,8 @@ TEST_P(Products, OfGroupsWithAScaleOfZero) {
     const OwnedMatrix packed = coded(format);
     for (int column = 0; column < packed.matrix.columns; column += format.group_size) {
       with_quant_type(format.type, [&]<QuantType kType>() {
-        std::memset(packed.matrix.scales_at<kType>(column), 0, group_scale_bytes(kType));
+        std::memset(static_cast<void*>(packed.matrix.scales_at<kType>(column)), 0,
+                    group_scale_bytes(kType));
       });
     }
     for (const bool exact : {false, true}) {

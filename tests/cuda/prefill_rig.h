@@ -17,7 +17,7 @@ class PrefillRig {
   // `multiprocessors` of 0 is all of them.
   PrefillRig(const Plan& plan, DType dtype, int rows, int multiprocessors = 0)
       : model_(cuda::ResidentModel::load(plan, config(dtype, rows), 1, stream_.get())),
-        context_(model_.scratch.pass_context(multiprocessors, stream_.get())) {
+        context_(model_.scratch().pass_context(multiprocessors, stream_.get())) {
     if (multiprocessors == 0) {
       cudaDeviceGetAttribute(&context_.multiprocessors, cudaDevAttrMultiProcessorCount, 0);
     }
@@ -30,7 +30,7 @@ class PrefillRig {
 
   // All but the head.
   std::span<const cuda::PrefillOp> ops() const {
-    return std::span(model_.scratch.prefill_ops).first(model_.scratch.prefill_ops.size() - 1);
+    return std::span(model_.scratch().prefill_ops).first(model_.scratch().prefill_ops.size() - 1);
   }
 
   void run(std::span<const cuda::PrefillOp> ops) const { run_prefill(context_, ops, pass_); }
@@ -64,10 +64,10 @@ class PrefillRig {
     }
     std::vector<int32_t> pages(ceil_div(count, kPageTokens));
     std::iota(pages.begin(), pages.end(), 0);
-    const cuda::RowLists& lists = model_.scratch.lists;
+    const cuda::RowLists& lists = model_.scratch().lists;
     write(lists.rows, rows);
     write(lists.tiles, tiles);
-    write(model_.scratch.page_tables, pages);
+    write(model_.scratch().page_tables, pages);
     pass_ = {lists.rows, count, lists.tiles, static_cast<int>(tiles.size())};
   }
 

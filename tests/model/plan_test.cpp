@@ -51,6 +51,7 @@ std::vector<std::string> describe(const Plan& plan) {
             [](const Route& each) {
               return concat("route ", each.rule.chosen, " of ", each.rule.experts);
             },
+            [](const Normalize&) { return concat("normalize"); },
             [](const Sample&) { return concat("sample"); }},
         stage));
   }

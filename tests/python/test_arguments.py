@@ -131,6 +131,8 @@ def test_the_other_calls_check_their_arguments(engine):
         ({"prefix_cache": 1}, TypeError, "prefix_cache must be True or False, not int"),
         ({"speculate": True}, TypeError, "speculate must be an integer, not bool"),
         ({"speculate": -1}, ValueError, "speculate must be from 0 to 31, but is -1"),
+        ({"speculate": "on"}, ValueError, 'speculate must be an integer or "auto"'),
+        ({"draft_model": 1}, TypeError, "draft_model must be a Hugging Face id or a path"),
         ({"speculate": 32}, ValueError, "speculate must be from 0 to 31, but is 32"),
         ({"colour": "red"}, TypeError, "colour"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -354,6 +355,22 @@ def test_bench_runs_a_named_shape(run):
     assert re.search(r"\n +1( +[\d.]+){4} MB +[\d.]+%\n$", table)
 
 
+def test_check_passes_and_reports_each_error(run_json, device):
+    report = run_json("check", "--device", device)
+    assert report["device"].startswith(device) and report["bandwidth"] > 0
+    assert len({result["name"] for result in report["results"]}) >= 9
+    for result in report["results"]:
+        assert result["problem"] is None
+        assert result["prefill_error"] > 0 and result["decode_error"] > 0
+
+
+def test_check_does_not_pass_without_a_gpu(cli):
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run([cli, "check"], capture_output=True, text=True, env=hidden)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "GPU" in result.stderr or "CUDA" in result.stderr
+
+
 def test_info_describes_the_machine_or_a_model(run, run_json, model, device):
     machine = run_json("info")
     assert "llama-3.1-8b" in machine["shapes"]
@@ -415,7 +432,8 @@ def test_help_agrees_with_the_python_command_and_the_manual(run):
         ("bench MODEL --shape gpt2", 2, "give one"),
         ("bench --shape gpt5", 2, "llama-3.1-8b"),
         ("bench MODEL --batch 1,,2", 2, "--batch takes"),
-        ("bench MODEL --speculate 4", 2, "takes no --speculate"),
+        ("bench --shape gpt2 --draft-model gpt2", 2, "--draft-model needs --speculate"),
+        ("generate MODEL hi --speculate some", 2, "--speculate takes a whole number"),
         ("bench MODEL", 2, "max_context is 256"),
         ("generate nowhere a", 1, "nowhere"),
         ("tokenize nowhere a", 1, "nowhere"),

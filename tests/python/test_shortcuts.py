@@ -4,6 +4,7 @@ import pytest
 
 from tiny_models import random_tokens
 from warpfuse import InferenceEngine
+from warpfuse.server.metrics import Metrics
 
 PAGE = 128
 GREEDY = {"temperature": 0}
@@ -59,6 +60,19 @@ def test_a_copied_passage_is_speculated_and_comes_out_the_same(smollm2_folder, d
                 for sampling in (GREEDY, SEEDED)
             ]
 
-    for plain, speculated in zip(copies(), copies(speculate=4), strict=True):
+    for plain, speculated in zip(copies(speculate=0), copies(speculate=4), strict=True):
         assert plain.speculated_tokens == 0 < speculated.speculated_tokens
         assert output_of(speculated) == output_of(plain)
+
+
+def test_the_servers_metrics_count_guesses_and_those_that_were_kept(tiny_llama_folder):
+    with InferenceEngine(tiny_llama_folder, device="cpu", speculate=4) as engine:
+        reply = engine.complete(
+            [1, 2], max_tokens=100, temperature=1, seed=0, logit_bias={1: 30, 2: 30}
+        )
+        metrics = Metrics(engine)
+        metrics.count_end(reply)
+        lines = metrics.text(in_flight=0).decode().splitlines()
+    assert 0 < reply.speculated_tokens < reply.drafted_tokens
+    assert f"warpfuse_drafted_tokens_total {reply.drafted_tokens}.0" in lines
+    assert f"warpfuse_speculated_tokens_total {reply.speculated_tokens}.0" in lines

@@ -3,10 +3,12 @@ warpfuse_test(runtime
     ${PROJECT_SOURCE_DIR}/engine/cli/bench_run.cpp
     bench_run_test.cpp
     device_test.cpp
-    drafter_test.cpp
+    draft_policy_test.cpp
+    drafters_test.cpp
     fake_device.cpp
     invariance_test.cpp
     loop_test.cpp
+    lookup_test.cpp
     mask_test.cpp
     options_test.cpp
     preemption_test.cpp

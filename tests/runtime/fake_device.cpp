@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "model/cache_groups.h"
+#include "model/slot_tokens.h"
 #include "model/token_mask.h"
 #include "support/random_model.h"
 
@@ -23,7 +24,7 @@ class FakeBackend : public Backend {
         groups_(group_caches(plan, config.max_context).groups),
         cache_(config.committed_pages),
         draws_(config.slots),
-        sampled_(config.slots),
+        slot_tokens_(size_t{kSlotTokens} * config.slots),
         biases_(config.slots) {
     model_.loaded = true;
   }
@@ -42,7 +43,7 @@ class FakeBackend : public Backend {
     for (const Step& step : steps_) EXPECT_EQ(std::ranges::count(step.rows, slot, &Rows::slot), 0);
     EXPECT_LT(slot, std::ssize(cache_));
     biases_.at(slot).clear();
-    sampled_[slot] = kUndefined;
+    slot_token(slot, kSampledToken) = kUndefined;
     draws_[slot] = settings.penalises() ? std::optional(generated.size()) : std::nullopt;
     const std::lock_guard lock(model_.mutex);
     model_.last_prompt.assign(prompt.begin(), prompt.end());
@@ -84,6 +85,8 @@ class FakeBackend : public Backend {
     model_.most_segments = std::max(model_.most_segments, static_cast<int>(batch.segments.size()));
   }
 
+  void run_drafter(int /*plan*/, const Batch& /*batch*/) override { FAIL() << "it has no drafter"; }
+
   std::span<const RowResult> collect() override {
     wait_for_permission();
     const Step step = std::move(steps_.at(0));
@@ -94,8 +97,7 @@ class FakeBackend : public Backend {
       for (const int32_t token : rows.tokens) {
         for (size_t group = 0; group < groups_.size(); ++group) {
           Page& page = page_at(rows, group, position);
-          page.tokens[position % kPageTokens] =
-              token == kSampledToken ? sampled_.at(rows.slot) : token;
+          page.tokens[position % kPageTokens] = token < 0 ? slot_token(rows.slot, token) : token;
           page.start = position / kPageTokens * kPageTokens;
           page.group = group;
         }
@@ -108,12 +110,8 @@ class FakeBackend : public Backend {
     results_.clear();
     for (const Output& output : step.outputs) {
       const Rows& rows = step.rows.at(output.segment);
-      const bool draws_again = &output != step.outputs.data() && output.target < 0 &&
-                               (&output - 1)->segment == output.segment &&
-                               (&output - 1)->target < 0;
       results_.push_back(result_of(rows, output));
-      if (output.target < 0)
-        sampled_.at(rows.slot) = draws_again ? kUndefined : results_.back().token;
+      if (output.target < 0) keep_draw(rows, output);
     }
     return results_;
   }
@@ -251,6 +249,19 @@ class FakeBackend : public Backend {
     write_state(state, use.pages);
   }
 
+  int32_t& slot_token(int slot, int32_t name) { return slot_tokens_.at(token_place(slot, name)); }
+
+  // Once the last row of a draft has drawn, only its hits count.
+  void keep_draw(const Rows& rows, const Output& output) {
+    const int guesses = rows.state.guesses;
+    if (output.row + 1 < std::ssize(rows.tokens)) return;
+    const std::span<RowResult> draws = std::span(results_).last(guesses + 1);
+    int& hits = draws.front().hits;
+    while (hits < guesses && draws[hits].token == rows.tokens[hits + 1]) ++hits;
+    slot_token(rows.slot, kSampledToken) = draws[hits].token;
+    if (auto& count = draws_.at(rows.slot)) *count -= guesses - hits;
+  }
+
   RowResult result_of(const Rows& rows, const Output& output) {
     const TokenIds sequence = seen_by(rows, 0, rows.position + output.row);
     for (size_t group = 1; group < groups_.size(); ++group) {  // none sees further than the first
@@ -311,7 +322,7 @@ class FakeBackend : public Backend {
   const std::vector<CacheGroup> groups_;
   std::vector<Page> cache_;
   std::vector<std::optional<size_t>> draws_;  // by slot, if it has penalties
-  TokenIds sampled_;                          // by slot
+  TokenIds slot_tokens_;
   std::vector<std::vector<float>> biases_;
   std::deque<Step> steps_;
   std::vector<RowResult> results_;
@@ -334,7 +345,7 @@ class FakeDevice : public Device {
   }
 
   MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const override {
-    size_t weight_bytes = FakeModel::kWeightBytes;
+    size_t weight_bytes = FakeModel::kWeightBytes + plan.drafter.size() * FakeModel::kDrafterBytes;
     for (const Stage& stage : plan.layers()) {
       const auto* linear = std::get_if<Linear>(&stage);
       if (linear != nullptr && linear->prefill_copy) weight_bytes += FakeModel::kCopyBytes;
@@ -366,7 +377,8 @@ TokenIds FakeModel::continuation(TokenIds prompt, int tokens) {
 
 std::unique_ptr<Device> FakeModel::device() { return std::make_unique<FakeDevice>(*this); }
 
-Deployment FakeModel::deployment(const EngineOptions& options) {
+Deployment FakeModel::deployment(EngineOptions options) {
+  if (!options.speculate) options.speculate = speculate;
   Checkpoint checkpoint{.family = "fake", .generation = generation};
   checkpoint.spec.dimensions = {.vocab_size = kVocabSize, .max_positions = kMaxPositions};
   if (const auto layers = static_cast<int>(windows.size()); layers > 0) {

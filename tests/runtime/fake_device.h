@@ -28,6 +28,7 @@ struct FakeModel {
   static constexpr int kVocabSize = 300;
   static constexpr int kMaxPositions = 4096;
   static constexpr size_t kWeightBytes = 1'000'000;
+  static constexpr size_t kDrafterBytes = 500'000;
   static constexpr size_t kPageBytes = 10'000;
   static constexpr size_t kCopyBytes = 1000;  // of each Linear's prompt copy
   static constexpr int32_t kOverflow = -1;    // from `next_token`: the logits are not finite
@@ -51,6 +52,7 @@ struct FakeModel {
   DType stored_dtype = DType::kF32;
   std::vector<int> windows;  // of a layer each
   int state_pages = 0;
+  std::optional<int> speculate = 0;  // where the options leave it unset; auto follows the clock
   GenerationDefaults generation;
   std::shared_ptr<const Tokenizer> tokenizer;
   int polls = 0;  // during a load
@@ -60,7 +62,7 @@ struct FakeModel {
 
   // This object must outlive all three.
   std::unique_ptr<Device> device();
-  Deployment deployment(const EngineOptions& options = {});
+  Deployment deployment(EngineOptions options = {});
   Engine engine(const EngineOptions& options = {}) { return Engine(deployment(options)); }
 
   // Lets `steps` be collected in all, and holds the loop in the next collect().

@@ -6,53 +6,10 @@
 #include <random>
 #include <thread>
 
-#include "on_device.h"
+#include "mixed_jobs.h"
 
 namespace warpfuse {
 namespace {
-
-struct Job {
-  TokenIds prompt;
-  SamplingParams params;
-};
-
-// Prompts share three prefixes, up to either side of a page's edge. Biases leave a few tokens
-// likely, so that the outputs repeat themselves and drafts both hit and miss.
-std::vector<Job> mixed_jobs(int count, int most_tokens) {
-  constexpr int kPrefixes[] = {0, 0, 127, 128, 129, 256, 300};
-  std::mt19937 random(1);
-  const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
-  std::vector<Job> jobs;
-  for (int index = 0; index < count; ++index) {
-    TokenIds prompt = tokens(kPrefixes[index % 7], index % 3);
-    for (int own = prompt.empty() ? 1 + below(9) : below(3) * below(20); own > 0; --own)
-      prompt.push_back(below(3));
-    SamplingParams params{
-        .max_tokens = 1 + below(most_tokens), .seed = index, .logprobs = below(4)};
-    if (index % 2 == 1) params.temperature = 0.7F;
-    if (index % 4 == 1) params.top_k = 20, params.top_p = 0.9F;
-    if (index % 5 < 4) params.logit_bias = {{0, 9}, {1, 9}};
-    if (index % 9 == 4) params.repetition_penalty = 1.2F, params.frequency_penalty = 0.1F;
-    if (index % 8 == 2) params.min_tokens = *params.max_tokens / 2, params.stop_token_ids = {1};
-    jobs.push_back({prompt, params});
-  }
-  return jobs;
-}
-
-std::vector<Completion> alone(Engine&& engine, const std::vector<Job>& jobs) {
-  std::vector<Completion> all;
-  for (const Job& job : jobs) all.push_back(engine.complete(job.prompt, job.params));
-  return all;
-}
-
-std::vector<Completion> batched(Engine& engine, const std::vector<Job>& jobs) {
-  std::vector<Prompt> prompts;
-  std::vector<SamplingParams> params;
-  for (const Job& job : jobs) prompts.emplace_back(job.prompt), params.push_back(job.params);
-  std::vector<Completion> all;
-  for (Stream& stream : engine.stream_all(prompts, params)) all.push_back(stream.completion());
-  return all;
-}
 
 // Has `clients` threads call `run(index, random)` for each index below `count`.
 template <class Run>
@@ -76,31 +33,6 @@ std::vector<Completion> at_random_times(Engine& engine, const std::vector<Job>& 
   return all;
 }
 
-// A cancelled request has a start of its output.
-bool same(const Completion& actual, const Completion& expected) {
-  const auto starts = [&](const auto& part, const auto& whole) {
-    const bool complete = actual.finish_reason != FinishReason::kCancelled;
-    return complete ? part == whole : std::ranges::mismatch(part, whole).in1 == part.end();
-  };
-  return starts(actual.token_ids, expected.token_ids) &&
-         starts(actual.logprobs, expected.logprobs) &&
-         starts(actual.top_logprobs, expected.top_logprobs);
-}
-
-ModelSpec recurrent_model() {
-  return test::random_model(test::qwen35_like({kVocabSize, 32, 32, 1, 1, 32, 3, 1024},
-                                              {1, 2, 16, 16}, /*attention_period=*/2));
-}
-
-// Its last two layers read the caches of the first two.
-ModelSpec gemma_model() {
-  test::Recipe recipe = test::gemma4_like({kVocabSize, 32, 32, 1, 1, 32, 4, 1024}, /*window=*/40,
-                                          {2, 1, 16}, {1, 1, 32});
-  recipe.shared_layers = 2;
-  recipe.input_size = 16;
-  return test::random_model(recipe);
-}
-
 class Invariance : public OnDevice {
  protected:
   static void expect_same_bits_however_requests_run(const std::string& cache,
@@ -114,7 +46,7 @@ void Invariance::expect_same_bits_however_requests_run(const std::string& cache,
   // Twins that come first and have no mask share a page in any pool, however late other masks are.
   jobs[0] = jobs[1] = jobs[4];
   const std::vector<Completion> expected =
-      alone(load({.kv_cache_dtype = cache, .prefix_cache = false}, spec), jobs);
+      alone(load({.kv_cache_dtype = cache, .prefix_cache = false, .speculate = 0}, spec), jobs);
   for (const int speculate : {0, 6}) {
     SCOPED_TRACE(speculate);
     const auto expect_same = [&](const char* how, const std::vector<Completion>& all) {

@@ -30,9 +30,10 @@ class OnDevice : public testing::TestWithParam<const char*> {
     if (gpu_index(GetParam()) && !nvidia_gpu_present()) GTEST_SKIP() << "needs an NVIDIA GPU";
   }
 
-  static Engine load(const EngineOptions& options = {}, ModelSpec spec = small_model()) {
-    return Engine(deploy({.spec = std::move(spec)}, word_tokenizer(),
-                         choose_device({.device = GetParam(), .threads = 2}), options));
+  static Engine load(const EngineOptions& options = {}, ModelSpec spec = small_model(),
+                     std::optional<DrafterSpec> drafter = {}, const char* device = GetParam()) {
+    return Engine(deploy({.spec = std::move(spec), .drafter = std::move(drafter)}, word_tokenizer(),
+                         choose_device({.device = device, .threads = 2}), options));
   }
 };
 

@@ -51,11 +51,11 @@ TEST(Stats, CountRequestsAndPagesUntilAllAreBack) {
   const SamplingParams params{.max_tokens = 200};
   std::vector<Stream> streams = engine.stream_all(prompts, {&params, 1});
   model.wait_until_held();
-  EXPECT_THAT(engine.stats(), testing::FieldsAre(2, 1, 2 * kPageTokens, 2 * kPageTokens, 0));
+  EXPECT_THAT(engine.stats(), testing::FieldsAre(2, 1, 2 * kPageTokens, 2 * kPageTokens, 0, 0, 0));
   streams.clear();
   model.allow_steps(FakeModel::kUnlimited);
   while (engine.stats().running > 0) std::this_thread::yield();
-  EXPECT_THAT(engine.stats(), testing::FieldsAre(0, 0, 0, testing::Le(3 * kPageTokens), 0));
+  EXPECT_THAT(engine.stats(), testing::FieldsAre(0, 0, 0, testing::Le(3 * kPageTokens), 0, 0, 0));
   engine.close();
   expect_error<Error>([&] { engine.stats(); }, {"closed"});
 }

@@ -87,10 +87,32 @@ TEST(Speculation, DraftsNeverCostASecondPassOverTheWeights) {
             kDecodeRows);
 }
 
-TEST(Speculation, LeavesOutRequestsWithPenalties) {
-  FakeModel model{.next_token = copy_the_passage};
-  const SamplingParams params{.max_tokens = 50, .presence_penalty = 1};
-  EXPECT_EQ(model.engine({.speculate = 7}).complete(passage(), params).speculated_tokens, 0);
+TEST(Speculation, PenaltiesCountOnlyTheDrawsThatAreKept) {
+  // Undoes the fake's penalty, which adds the number of earlier draws. Every 20th token differs.
+  FakeModel model{.next_token = [](std::span<const int32_t> sequence) {
+    const int drawn = static_cast<int>(sequence.size()) - kPassage;
+    return drawn % 20 == 19 ? 1 : (copy_the_passage(sequence) - drawn + 300) % 300;
+  }};
+  const SamplingParams params{.max_tokens = 100, .presence_penalty = 1};
+  const Completion drafted = model.engine({.speculate = 7}).complete(passage(), params);
+  EXPECT_EQ(drafted.token_ids,
+            model.engine({.speculate = 0}).complete(passage(), params).token_ids);
+  EXPECT_GT(drafted.speculated_tokens, 30);
+  EXPECT_GT(drafted.drafted_tokens, drafted.speculated_tokens);
+}
+
+TEST(Speculation, IsOnByDefaultAndReportsItsAcceptance) {
+  FakeModel model{.next_token = copy_the_passage, .speculate = std::nullopt};
+  Engine engine = model.engine();
+  EXPECT_EQ(engine.info().drafter, "lookup");
+  const Completion copy = engine.complete(passage(), {.max_tokens = kPassage});
+  EXPECT_EQ(copy.token_ids, passage());
+  EXPECT_GT(copy.speculated_tokens, 0);
+  EXPECT_EQ(copy.drafted_tokens, copy.speculated_tokens);
+  engine.complete(kPrompt, {.max_tokens = 1});  // the stats are from between two steps
+  EXPECT_EQ(engine.stats().drafted_tokens, copy.drafted_tokens);
+  EXPECT_EQ(engine.stats().speculated_tokens, copy.speculated_tokens);
+  EXPECT_EQ(model.engine({.speculate = 0}).info().drafter, "none");
 }
 
 TEST(Speculation, TheLengthOfADraftHasLimits) {

@@ -27,7 +27,7 @@ bool same_values(const TensorView& left, const TensorView& right) {
           std::memcmp(left.data, right.data, left.rows * left.columns * size_of(left.dtype)) == 0);
 }
 
-bool same_result(const Merge& left, const Merge& right) {
+bool same_result(const LoraMerge& left, const LoraMerge& right) {
   return !left.left && !right.left && left.replaced == right.replaced &&
          same_values(left.new_rows, right.new_rows) &&
          same_values(left.weight.floats(), right.weight.floats());
@@ -79,9 +79,9 @@ void AdaptedTensors::adapt_ends(ModelSpec& spec) {
   const std::string input = spec.position_embedding ? "wte" : "embed_tokens";
   const std::string output = "lm_head";
   const bool tied = spec.head.weight.same_view(spec.token_embedding);
-  Merge embedding =
+  LoraMerge embedding =
       embedding_merge(input, table_of(input, tied ? output : input, spec.token_embedding));
-  Merge head = linear_merge(output, table_of(output, tied ? input : output, spec.head.weight));
+  LoraMerge head = linear_merge(output, table_of(output, tied ? input : output, spec.head.weight));
   replace_tokens(embedding, input);
   if (tied) replace_tokens(head, input);
   replace_tokens(head, output);
@@ -106,8 +106,8 @@ TensorView AdaptedTensors::own_copy(const std::string& name, const std::vector<i
   return config_.saves(name) ? adapter_.take(name, shape) : adapter_.take_optional(name, shape);
 }
 
-Merge AdaptedTensors::linear_merge(const std::string& module, Matrix weight) {
-  Merge merge{.name = module, .weight = std::move(weight)};
+LoraMerge AdaptedTensors::linear_merge(const std::string& module, Matrix weight) {
+  LoraMerge merge{.name = module, .weight = std::move(weight)};
   const std::string a = module + ".lora_A.weight";
   if (adapter_.find(a) == nullptr) return merge;
   const std::string full_name = module_of(module_of(adapter_.full_name(a)));
@@ -122,8 +122,8 @@ Merge AdaptedTensors::linear_merge(const std::string& module, Matrix weight) {
 }
 
 // PEFT takes an embedding for a linear layer whose inputs are the tokens.
-Merge AdaptedTensors::embedding_merge(const std::string& module, Matrix weight) {
-  Merge merge{.name = module, .weight = std::move(weight)};
+LoraMerge AdaptedTensors::embedding_merge(const std::string& module, Matrix weight) {
+  LoraMerge merge{.name = module, .weight = std::move(weight)};
   const std::string a = module + ".lora_embedding_A";
   if (adapter_.find(a) == nullptr) return merge;
   const std::string full_name = module_of(adapter_.full_name(a));
@@ -150,7 +150,7 @@ Matrix AdaptedTensors::table_of(const std::string& module, const std::string& ti
   return own ? own : base;
 }
 
-void AdaptedTensors::replace_tokens(Merge& merge, const std::string& module) {
+void AdaptedTensors::replace_tokens(LoraMerge& merge, const std::string& module) {
   const std::string name = concat(module, kTrainedTokens);
   if (adapter_.find(name) == nullptr) return;
   // A head that follows the embedding's list may repeat its rows.
@@ -172,7 +172,7 @@ void AdaptedTensors::replace_tokens(Merge& merge, const std::string& module) {
   merge.new_rows = adapter_.take(name, {std::ssize(merge.replaced), merge.weight.columns()});
 }
 
-Matrix AdaptedTensors::finish(Merge merge, DType stored) const {
+Matrix AdaptedTensors::finish(LoraMerge merge, DType stored) const {
   return merged(std::move(merge), stored, held_.value_or(stored));
 }
 

@@ -36,11 +36,11 @@ class AdaptedTensors final : public StoredTensors {
 
   // Modules and tensors have their bare names from here on.
   TensorView own_copy(const std::string& name, const std::vector<int64_t>& shape);
-  Merge linear_merge(const std::string& module, Matrix weight);
-  Merge embedding_merge(const std::string& module, Matrix weight);
+  LoraMerge linear_merge(const std::string& module, Matrix weight);
+  LoraMerge embedding_merge(const std::string& module, Matrix weight);
   Matrix table_of(const std::string& module, const std::string& tied_to, const Matrix& base);
-  void replace_tokens(Merge& merge, const std::string& module);
-  Matrix finish(Merge merge, DType stored) const;
+  void replace_tokens(LoraMerge& merge, const std::string& module);
+  Matrix finish(LoraMerge merge, DType stored) const;
   TensorView keep(std::vector<float> values, int64_t rows);
 
   LoraConfig config_;

@@ -43,7 +43,7 @@ void add_tile(const float* left, const float* right, int rank, int right_stride,
   }
 }
 
-void add_product(const Merge& merge, int first_row, int count, float* to) {
+void add_product(const LoraMerge& merge, int first_row, int count, float* to) {
   const auto rank = static_cast<int>(merge.left.columns);
   const int columns = merge.weight.columns();
   std::vector<float> left(static_cast<size_t>(round_up(count, kTileRows)) * rank);
@@ -63,13 +63,13 @@ void add_product(const Merge& merge, int first_row, int count, float* to) {
   }
 }
 
-void read_sums(const Merge& merge, int first_row, int count, float* to) {
+void read_sums(const LoraMerge& merge, int first_row, int count, float* to) {
   merge.weight.slice_rows(first_row, count).read_floats(to);
   if (merge.left) add_product(merge, first_row, count, to);
 }
 
 // What gives each column its length. This reads the whole matrix.
-std::vector<float> column_factors(const Merge& merge) {
+std::vector<float> column_factors(const LoraMerge& merge) {
   constexpr int kRowsAtOnce = 64;
   const size_t columns = merge.weight.columns();
   std::vector<double> squares(columns);
@@ -112,7 +112,7 @@ bool all_finite(std::span<const float> row) {
 
 class MergedRows {
  public:
-  MergedRows(Merge merge, DType held) : merge_(std::move(merge)), held_(held) {
+  MergedRows(LoraMerge merge, DType held) : merge_(std::move(merge)), held_(held) {
     if (merge_.column_lengths) column_factors_ = column_factors(merge_);
   }
 
@@ -149,14 +149,14 @@ class MergedRows {
     }
   }
 
-  Merge merge_;
+  LoraMerge merge_;
   DType held_;
   std::vector<float> column_factors_;
 };
 
 }  // namespace
 
-Matrix merged(Merge merge, DType stored, DType held) {
+Matrix merged(LoraMerge merge, DType stored, DType held) {
   if (!merge.left && merge.replaced.empty() && merge.weight.dtype() == stored) return merge.weight;
   ComputedRows rows{merge.weight.rows(), merge.weight.columns(), stored};
   rows.read = MergedRows(std::move(merge), held);

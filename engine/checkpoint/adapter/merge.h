@@ -9,7 +9,7 @@
 namespace warpfuse {
 
 // weight + scale × left × right
-struct Merge {
+struct LoraMerge {
   std::string name;  // for errors
   Matrix weight;
   TensorView left, right;  // optional: [rows, rank] and [rank, columns]
@@ -27,6 +27,6 @@ struct Merge {
 // every change of less than half a step. The result is rounded to `held` here, stochastically,
 // which keeps any change on average. Its bits are the same on every machine, however it is read.
 // Reading throws ModelError for a weight that is not finite.
-Matrix merged(Merge merge, DType stored, DType held);
+Matrix merged(LoraMerge merge, DType stored, DType held);
 
 }  // namespace warpfuse

@@ -7,7 +7,7 @@
 
 #include "checkpoint/config.h"
 #include "checkpoint/module.h"
-#include "model/spec.h"
+#include "model/drafter_spec.h"
 
 namespace warpfuse {
 
@@ -32,6 +32,11 @@ ModelSpec read_qwen3_moe(const ModelConfig& config, const Module& root);
 ModelSpec read_qwen3_next(const ModelConfig& config, const Module& root);
 ModelSpec read_smollm3(const ModelConfig& config, const Module& root);
 
+// Each reads a module "mtp", and leaves out what the head shares with its model.
+DrafterSpec read_qwen3_5_mtp(const ModelConfig& config, const Module& mtp);
+DrafterSpec read_qwen3_5_moe_mtp(const ModelConfig& config, const Module& mtp);
+DrafterSpec read_qwen3_next_mtp(const ModelConfig& config, const Module& mtp);
+
 // Each refuses the settings that its families lack.
 void check_gemma3(const ModelConfig& config);
 void check_gemma4(const ModelConfig& config);
@@ -52,6 +57,7 @@ struct Family {
   // Runs before any weights are downloaded or opened.
   void (*check)(const ModelConfig& config) = check_llama;
   bool multimodal = false;  // wraps the text model, which is all that is read
+  DrafterSpec (*read_mtp)(const ModelConfig& config, const Module& mtp) = nullptr;
   // Optional. A class in "auto_map" that transformers has since taken over.
   std::string_view adopted_code;
 };

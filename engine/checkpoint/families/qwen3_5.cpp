@@ -49,6 +49,24 @@ void add_linear_attention(LayerSpec& layer, const Module& module, DeltaShape sha
   layer.output = module["out_proj"].linear(shape.outputs(), reader.width);
 }
 
+LlamaReader make_qwen3_5_reader(const ModelConfig& config, const Module& root,
+                                decltype(LlamaVariant::add_mixture) add_mixture) {
+  const bool attention_bias = config["attention_bias"].value_or(false);
+  return {config,
+          root,
+          {.defaults = kQwen35Defaults,
+           .query_key_value_bias = attention_bias,
+           .output_bias = attention_bias,
+           .query_key_norm = true,
+           .zero_centered_gains = true,
+           .add_mixture = add_mixture}};
+}
+
+HeadShape with_gates(HeadShape heads) {
+  heads.gated = true;
+  return heads;
+}
+
 }  // namespace
 
 LinearAttention read_separate_delta_inputs(const Module& module, DeltaShape shape, int width) {
@@ -77,16 +95,8 @@ void check_qwen3_5(const ModelConfig& config) {
 ModelSpec read_qwen3_5_variant(const ModelConfig& config, const Module& root,
                                decltype(LlamaVariant::add_mixture) add_mixture,
                                DeltaInputReader read_delta_inputs) {
-  const bool attention_bias = config["attention_bias"].value_or(false);
-  const LlamaReader reader(config, root,
-                           {.defaults = kQwen35Defaults,
-                            .query_key_value_bias = attention_bias,
-                            .output_bias = attention_bias,
-                            .query_key_norm = true,
-                            .zero_centered_gains = true,
-                            .add_mixture = add_mixture});
-  HeadShape heads = reader.heads;
-  heads.gated = true;
+  const LlamaReader reader = make_qwen3_5_reader(config, root, add_mixture);
+  const HeadShape heads = with_gates(reader.heads);
   const DeltaShape delta = read_delta_shape(reader.config);
   const std::vector<bool> full =
       read_full_layers(config, reader.layers, read_size(reader.config["full_attention_interval"]));
@@ -108,6 +118,25 @@ ModelSpec read_qwen3_5_variant(const ModelConfig& config, const Module& root,
 
 ModelSpec read_qwen3_5(const ModelConfig& config, const Module& root) {
   return read_qwen3_5_variant(config, root, /*add_mixture=*/nullptr, read_separate_delta_inputs);
+}
+
+// One layer with attention. Where there are more, the first drafts every token.
+DrafterSpec read_qwen3_5_variant_mtp(const ModelConfig& config, const Module& mtp,
+                                     decltype(LlamaVariant::add_mixture) add_mixture) {
+  const LlamaReader reader = make_qwen3_5_reader(config, mtp, add_mixture);
+  const int width = reader.width;
+  DrafterSpec drafter{
+      .kind = MtpHead{.embedding_norm = reader.read_norm(mtp["pre_fc_norm_embedding"], width),
+                      .hidden_norm = reader.read_norm(mtp["pre_fc_norm_hidden"], width),
+                      .fc = mtp["fc"].linear(2 * width, width).weight},
+      .model = {.layers = {reader.read_layer(0)},
+                .final_norm = reader.read_norm(mtp["norm"], width)}};
+  reader.add_attention(drafter.model.layers.front(), 0, with_gates(reader.heads));
+  return drafter;
+}
+
+DrafterSpec read_qwen3_5_mtp(const ModelConfig& config, const Module& mtp) {
+  return read_qwen3_5_variant_mtp(config, mtp, /*add_mixture=*/nullptr);
 }
 
 }  // namespace warpfuse

@@ -14,4 +14,7 @@ ModelSpec read_qwen3_5_variant(const ModelConfig& config, const Module& root,
                                decltype(LlamaVariant::add_mixture) add_mixture,
                                DeltaInputReader read_delta_inputs);
 
+DrafterSpec read_qwen3_5_variant_mtp(const ModelConfig& config, const Module& mtp,
+                                     decltype(LlamaVariant::add_mixture) add_mixture);
+
 }  // namespace warpfuse

@@ -21,4 +21,9 @@ ModelSpec read_qwen3_5_moe(const ModelConfig& config, const Module& root) {
                               add_qwen_mixture_and_shared_expert, read_separate_delta_inputs);
 }
 
+DrafterSpec read_qwen3_5_moe_mtp(const ModelConfig& config, const Module& mtp) {
+  return read_qwen3_5_variant_mtp(config.with_defaults(kQwen35MoeDefaults), mtp,
+                                  add_qwen_mixture_and_shared_expert);
+}
+
 }  // namespace warpfuse

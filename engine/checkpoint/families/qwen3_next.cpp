@@ -54,4 +54,9 @@ ModelSpec read_qwen3_next(const ModelConfig& config, const Module& root) {
                               add_qwen_mixture_and_shared_expert, read_grouped_delta_inputs);
 }
 
+DrafterSpec read_qwen3_next_mtp(const ModelConfig& config, const Module& mtp) {
+  return read_qwen3_5_variant_mtp(config.with_defaults(kQwen3NextDefaults), mtp,
+                                  add_qwen_mixture_and_shared_expert);
+}
+
 }  // namespace warpfuse

@@ -20,8 +20,16 @@ def _bias(text: str) -> tuple[int, float]:
         raise argparse.ArgumentTypeError(f"it takes ID=BIAS, not {text!r}") from None
 
 
+def _int_or_auto(text: str) -> int | str:
+    try:
+        return text if text == "auto" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"it takes a whole number or auto, not {text!r}") from None
+
+
 _READ_AS: dict[str, dict[str, Any]] = {
     "int32": {"type": int},
+    "int32_or_auto": {"type": _int_or_auto},
     "int64": {"type": int},
     "uint64": {"type": int},
     "float": {"type": float},

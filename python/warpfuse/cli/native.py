@@ -43,7 +43,7 @@ def _resolve(
     adapter: bytes | None,
     is_operand: bool,
 ) -> tuple[bytes, bytes | None]:
-    """--against-model takes a hub id too, but --revision is MODEL's alone."""
+    """--against-model and --draft-model take a hub id too, but --revision is MODEL's alone."""
     paths = resolve_paths(
         os.fsdecode(model),
         None if adapter is None else os.fsdecode(adapter),

@@ -37,6 +37,8 @@ class Metrics:
         self._prompt_tokens = counter("prompt_tokens_total", "Tokens of prompts")
         self._cached_tokens = counter("cached_tokens_total", "Those that the prefix cache held")
         self._generated_tokens = counter("generated_tokens_total", "Tokens of replies")
+        self._drafted_tokens = counter("drafted_tokens_total", "Tokens of drafts, right or wrong")
+        self._speculated_tokens = counter("speculated_tokens_total", "Those that were kept")
         self._ends = counter("requests_total", "Requests that ended", "finish_reason")
         self._errors = counter("errors_total", "Replies that were errors", "status")
         self._first_token = histogram("time_to_first_token_seconds", "Queueing included")
@@ -48,6 +50,8 @@ class Metrics:
             self._prompt_tokens.inc(completion.prompt_tokens)
             self._cached_tokens.inc(completion.cached_tokens)
             self._generated_tokens.inc(tokens)
+            self._drafted_tokens.inc(completion.drafted_tokens)
+            self._speculated_tokens.inc(completion.speculated_tokens)
             self._first_token.observe(completion.time_to_first_token)
         if tokens > 1:
             decoding = completion.total_time - completion.time_to_first_token

@@ -1,0 +1,61 @@
+// Turns a Batch into one plan's launches, from its tokens to its draws.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cuda/runtime/decoder.h"
+#include "cuda/runtime/slots.h"
+
+namespace warpfuse::cuda {
+
+// What a model and its drafter have in common.
+struct SharedState {
+  const CudaOptions& options;
+  cudaStream_t stream;
+  const Slots& slots;
+  SampleArguments sample;  // but for the logits and the results
+  float* exchange;
+};
+
+class PlanRunner {
+ public:
+  PlanRunner(const Plan& plan, const Scratch& scratch, const SharedState& shared);
+  PlanRunner(const PlanRunner&) = delete;
+  PlanRunner& operator=(const PlanRunner&) = delete;
+
+  // The most that run() takes of `staging`.
+  static size_t staging_bytes(const BackendConfig& config);
+
+  // Both `staging` and `results`, which has room for each output, are pinned.
+  void run(const Batch& batch, Arena& staging, RowResult* results);
+
+ private:
+  std::span<const PrefillOp> ops() const { return scratch_.prefill_ops; }
+  bool decodes(const Segment& segment) const {
+    return decoder_ && segment.kind == RowKind::kGenerated;
+  }
+
+  void run_decode(const Batch& batch, const RowLists& staged);
+  void run_prefill(const Batch& batch, const RowLists& staged);
+  void run_head(std::span<const Row> rows);
+  void add_row(int index, int exchange_row);
+  void add_draw(const Batch& batch, int index, int logits_row);
+  void import_rows();
+  void export_rows();
+  void sample(const Batch& batch);
+
+  const Scratch& scratch_;
+  SharedState shared_;
+  PassContext context_;
+  std::optional<Decoder> decoder_;        // none in FP32, where every row takes prefill
+  const std::optional<float> logit_cap_;  // unset without a Sample
+  const bool exports_every_row_;
+
+  // Of the pass that is being collected.
+  std::vector<Draw> draws_;
+  std::span<RowCopy> imports_, exports_;
+};
+
+}  // namespace warpfuse::cuda
