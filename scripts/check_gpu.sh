@@ -62,6 +62,8 @@ check_sanitizers() (
     run_gtest test_backend 'States.ASequenceGoesOn*/cuda_fp16_deltaodd:Stages.FirstGenerated*/cuda_bf16_gemma4' "${sanitizer[@]}" --tool $tool
   done
   run_gtest test_backend '*Fp8Cache.Matches*cuda_bf16*' "${sanitizer[@]}" --tool memcheck
+  run_gtest test_backend 'Experts.*/cuda_bf16*_oddmoe' "${sanitizer[@]}" --tool memcheck
+  run_gtest test_runtime '*Drafters.AGpuGives*/cuda' "${sanitizer[@]}" --tool memcheck
   # Without its cache, each of PyTorch's tensors is an allocation with bounds of its own.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" --kernel-name kns=warpfuse \
     "$python" -m pytest -q -m gpu tests/python/test_ops{,_attention}.py -k 'not bf16 and not trains'
@@ -76,9 +78,10 @@ check_benchmark() {
       warpfuse bench --shape $shape --device cuda --precision $precision
     done
   done
-  for shape in qwen3.5-9b gemma-4-e4b; do
+  for shape in qwen3.5-9b gemma-4-e4b qwen3-30b-a3b; do
     warpfuse bench --shape $shape --device cuda --precision int4
   done
+  warpfuse bench --shape llama-3.1-8b --device cuda --precision int4 --draft-model dspark --speculate 7
   warpfuse bench --shape llama-3.1-8b --device cuda --prompt 2048
   warpfuse bench --shape llama-3.1-8b --device cuda --prompt 2048 --prefix-cache
 }
@@ -106,8 +109,12 @@ for step; do
   }
 done
 
-# Without a GPU the tests would skip and pass. This fails, and says why.
-warpfuse bench --shape gpt2 --device cuda --runs 1 --steps 1 >/dev/null
+# Without a GPU, or on Hopper without its own kernels, tests would skip and pass. These fail, and say why.
+machine=$(warpfuse info --device cuda)
+if [[ $machine == *'(sm_90)'* ]]; then
+  warpfuse bench --shape gpt2 --device cuda --prefill fp8 --runs 1 --steps 1 >/dev/null
+fi
+warpfuse check
 for step; do
   printf '\n== %s (at %d s)\n' "$step" "$SECONDS"
   "check_$step"
