@@ -92,7 +92,7 @@ __global__ void map_logits(const __grid_constant__ LogitMap map) {
       index < 0 ? kAbsentLogit : map.logits[widening_multiply(blockIdx.y, map.pitch) + index];
 }
 
-__global__ void copy_rows(uint4* to, const uint4* from, int pitch, const RowCopy* copies) {
+__global__ void copy_listed_rows(uint4* to, const uint4* from, int pitch, const RowCopy* copies) {
   const int column = blockIdx.y * kRowThreads + threadIdx.x;
   const RowCopy copy = copies[blockIdx.x];
   if (column >= pitch) return;
@@ -118,7 +118,7 @@ __global__ void keep_rows(const __grid_constant__ KeptRows kept, uint4* data, in
 
 void prepare_row_kernels(const PassContext& context) {
   load_kernel(gather), load_kernel(cap_logits), load_kernel(keep_rows);
-  load_kernel(map_logits), load_kernel(copy_rows);
+  load_kernel(map_logits), load_kernel(copy_listed_rows);
   with_type(context.dtype, [&]<class T>() {
     load_kernel(embed<T>), load_kernel(add_norm<T>), load_kernel(apply_output_gates<T>);
     for (int width = kBlockColumns; width <= kMaxHiddenSize; width *= 2) {
@@ -185,7 +185,7 @@ void launch_copy_rows(const LaunchContext& context, RowBuffer to, const void* fr
   if (copies.empty()) return;
   const int pitch = static_cast<int>(to.row_bytes / sizeof(uint4));
   const dim3 grid(copies.size(), ceil_div(pitch, kRowThreads));
-  copy_rows<<<grid, kRowThreads, 0, context.stream>>>(
+  copy_listed_rows<<<grid, kRowThreads, 0, context.stream>>>(
       static_cast<uint4*>(to.data), static_cast<const uint4*>(from), pitch, copies.data());
 }
 
