@@ -93,8 +93,9 @@ bool mlp_fits(const LayerSpec& layer, ThreadPool& pool) {
 
 }  // namespace
 
-bool operands_fit_fp16(const ModelSpec& spec, ThreadPool& pool) {
+bool operands_fit_fp16(const ModelSpec& spec, ThreadPool& pool, const std::function<void()>& shed) {
   const auto layer_fits = [&](const LayerSpec& layer) {
+    if (shed) shed();
     if (layer.input) return false;  // its gate's operand is the residual, with no norm to bound it
     return output_fits(layer.attention_norm) && mlp_fits(layer, pool) &&
            (layer.linear_attention
@@ -104,10 +105,10 @@ bool operands_fit_fp16(const ModelSpec& spec, ThreadPool& pool) {
   return output_fits(spec.final_norm) && std::ranges::all_of(spec.layers, layer_fits);
 }
 
-DType safe_16_bit_dtype(const ModelSpec& spec, int threads) {
+DType safe_16_bit_dtype(const ModelSpec& spec, int threads, const std::function<void()>& shed) {
   if (spec.stored_dtype != DType::kF32) return spec.stored_dtype;
   ThreadPool pool(threads);
-  return operands_fit_fp16(spec, pool) ? DType::kF16 : DType::kBF16;
+  return operands_fit_fp16(spec, pool, shed) ? DType::kF16 : DType::kBF16;
 }
 
 }  // namespace warpfuse

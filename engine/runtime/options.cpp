@@ -154,14 +154,16 @@ std::optional<DType> requested_weight_dtype(const EngineOptions& options) {
   return quant_type_named(options.prefill) ? DType::kF32 : dtype_named(options.dtype);
 }
 
-DType choose_dtype(const EngineOptions& options, const ModelSpec& spec, bool quantized,
+DType choose_dtype(const EngineOptions& options, const Checkpoint& checkpoint, bool quantized,
                    bool on_gpu) {
+  const ModelSpec& spec = checkpoint.spec;
   std::optional<DType> dtype = dtype_named(options.precision);
   if (!dtype) dtype = dtype_named(options.dtype);
   if (!dtype) {
     if (!quantized && !on_gpu && spec.stored_dtype == DType::kF32) return DType::kF32;
-    return spec.overflows_fp16 ? DType::kBF16
-                               : safe_16_bit_dtype(spec, options.threads.value_or(0));
+    return spec.overflows_fp16
+               ? DType::kBF16
+               : safe_16_bit_dtype(spec, options.threads.value_or(0), checkpoint.shed);
   }
   if (!on_gpu || dtype != DType::kF32) return *dtype;
   if (quantized) {

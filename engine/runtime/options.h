@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "checkpoint/checkpoint.h"
 #include "core/dtype.h"
 #include "model/backend.h"
 #include "model/recipe.h"
@@ -30,7 +31,7 @@ WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored, co
 std::optional<DType> requested_weight_dtype(const EngineOptions& options);
 
 // BackendConfig::dtype. `quantized` says that some weights are. It may read a checkpoint in FP32.
-DType choose_dtype(const EngineOptions& options, const ModelSpec& spec, bool quantized,
+DType choose_dtype(const EngineOptions& options, const Checkpoint& checkpoint, bool quantized,
                    bool on_gpu);
 
 // BackendConfig::fp8_cache, beside that type.

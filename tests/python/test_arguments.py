@@ -159,5 +159,7 @@ def test_the_lists_of_sampling_options_agree():
 def test_the_engines_keywords_are_its_table_of_options():
     native = _native.EngineOptions()
     defaults = {option.name: native[option.name] for option in native.options}
+    assert defaults["speculate"] is None
+    defaults["speculate"] = "auto"
     pythons_own = {"revision": None, "local_files_only": False, "chat_template": None}
     assert InferenceEngine.__init__.__kwdefaults__ == defaults | pythons_own
