@@ -109,7 +109,7 @@ TEST(Speculation, IsOnByDefaultAndReportsItsAcceptance) {
   EXPECT_EQ(copy.token_ids, passage());
   EXPECT_GT(copy.speculated_tokens, 0);
   EXPECT_EQ(copy.drafted_tokens, copy.speculated_tokens);
-  engine.complete(kPrompt, {.max_tokens = 1});  // the stats are from between two steps
+  engine.complete(passage(), {.max_tokens = 1});  // the stats are from between two steps
   EXPECT_EQ(engine.stats().drafted_tokens, copy.drafted_tokens);
   EXPECT_EQ(engine.stats().speculated_tokens, copy.speculated_tokens);
   EXPECT_EQ(model.engine({.speculate = 0}).info().drafter, "none");
