@@ -55,8 +55,9 @@ float* Request::logits_row(int row) {
 }
 
 float* Request::draft_logits_row(int anchor, int index) {
+  if (!task_.keeps_draft_logits) return nullptr;
   const std::lock_guard lock(mutex_);
-  if (!task_.keeps_draft_logits || ended_) return nullptr;
+  if (ended_) return nullptr;
   draft_logits_.push_back({anchor, index, std::vector<float>(task_.vocab_size)});
   return draft_logits_.back().logits.data();
 }

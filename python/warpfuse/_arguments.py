@@ -9,6 +9,7 @@ import os
 import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 from warpfuse import _native
@@ -64,12 +65,21 @@ def as_text(name: str, value: object) -> str:
     return value
 
 
+def as_path(name: str, value: object) -> Path:
+    text = _path_text(name, value, "a path")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)
+
+
 def as_path_or_id(name: str, value: object) -> str:
+    return _path_text(name, value, "a Hugging Face id or a path")
+
+
+def _path_text(name: str, value: object, expected: str) -> str:
     if not isinstance(value, str | os.PathLike):
-        wrong_type(name, "a Hugging Face id or a path", value)
+        wrong_type(name, expected, value)
     text = os.fsdecode(value)
     if not text or "\0" in text:
-        raise ValueError(f"{name} must be a Hugging Face id or a path, not {text!r}")
+        raise ValueError(f"{name} must be {expected}, not {text!r}")
     return text
 
 

@@ -32,7 +32,8 @@ class ModelDrafter final : public Drafter {
   void submit(const ScheduledStep& step, Backend& backend) override {
     catching_up_.reset();
     catch_up(step, backend);
-    for (int index = 0; index < longest_draft(step); ++index) draw(step, index, backend);
+    const int longest = longest_draft(step);
+    for (int index = 0; index < longest; ++index) draw(step, index, backend);
     backend.submit(step);
     read_prompts(step, backend);
   }

@@ -20,7 +20,8 @@ class MtpDrafter final : public Drafter {
   }
 
   void submit(const ScheduledStep& step, Backend& backend) override {
-    for (int index = 0; index < longest_draft(step); ++index) draw(step, index, backend);
+    const int longest = longest_draft(step);
+    for (int index = 0; index < longest; ++index) draw(step, index, backend);
     backend.submit(step);
     ++steps_;
     for (size_t each = 0; each < step.segments.size(); ++each) {

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from warpfuse import _native, hub
-from warpfuse._arguments import UINT64, as_bool, as_int, as_text, wrong_type
+from warpfuse._arguments import UINT64, as_bool, as_int, as_path, as_text
 from warpfuse.errors import ModelError
 from warpfuse.quantization.destination import Destination
 from warpfuse.quantization.settings import DEFAULT_TOKENS, Settings
@@ -45,7 +45,7 @@ def quantize(
     """
     settings = Settings(
         precision=as_text("precision", precision),
-        calibration=None if calibration is None else _as_path("calibration", calibration),
+        calibration=None if calibration is None else as_path("calibration", calibration),
         tokens=as_int("calibration_tokens", calibration_tokens),
         group_size=None if group_size is None else as_int("group_size", group_size),
         seed=as_int("seed", seed, UINT64),
@@ -53,7 +53,7 @@ def quantize(
         threads=_native.usable_cores() if threads is None else as_int("threads", threads),
         progress=as_bool("progress", progress),
     )
-    destination = Destination(_as_path("out", out), overwrite=as_bool("overwrite", overwrite))
+    destination = Destination(as_path("out", out), overwrite=as_bool("overwrite", overwrite))
 
     # Late, since NumPy takes several times as long to import as warpfuse.
     from warpfuse.quantization.pipeline import write_quantized
@@ -67,12 +67,3 @@ def quantize(
         )
     write_quantized(source, text, destination, settings)
     return destination.path
-
-
-def _as_path(name: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        wrong_type(name, "a path", value)
-    text = os.fsdecode(value)
-    if not text or "\0" in text:
-        raise ValueError(f"{name} must be a path, not {text!r}")
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user)
