@@ -135,3 +135,22 @@ def cli():
 
     assert os.access(NATIVE_EXECUTABLE, os.X_OK), f"{NATIVE_EXECUTABLE} was not built"
     return NATIVE_EXECUTABLE
+
+
+@pytest.fixture
+def hub(request, monkeypatch, tmp_path):
+    from huggingface_hub import constants, hf_api
+
+    from mock_hub import MockHub, serving
+
+    with serving(MockHub()) as mock:
+        mock.is_mirror = getattr(request, "param", "hub") == "mirror"
+        template = mock.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "ENDPOINT", mock.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(hf_api.api, "endpoint", mock.url)
+        monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
+        yield mock

@@ -1,120 +1,42 @@
 """Downloading, through the real huggingface_hub client and a hub on loopback."""
 
-import hashlib
 import json
-import os
 import re
 import resource
-import shutil
 import warnings
 from pathlib import Path
 
-import huggingface_hub
-import numpy as np
 import pytest
 import safetensors.numpy
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
-from mock_hub import HANG_UP, MockHub, Reply, serving
-from permissions import read_only
+from hub_models import (
+    ADAPTER,
+    CLUTTER,
+    INDEX,
+    MODEL,
+    NEWER,
+    SHARD_LIST,
+    SHARDED,
+    SHARDS,
+    SINGLE,
+    SMALL_FILES,
+    WEIGHTS,
+    contents,
+    failing,
+    login_page,
+    no_network,
+    offline,
+    on_hub_and_mirror,
+    with_config,
+    without,
+)
+from mock_hub import Reply
 from processes import run_python
 from warpfuse import InferenceEngine, ModelError, cli, download
 from warpfuse.hub import resolve
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-
-MODEL = "acme/tiny"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-SMALL_FILES = {
-    "config.json": b'{"model_type": "llama"}',
-    "generation_config.json": b'{"eos_token_id": 2}',
-    "tokenizer.json": b'{"model": {}}',
-    "tokenizer_config.json": b'{"bos_token": "<s>"}',
-    "added_tokens.json": b'{"<x>": 7}',
-    "chat_template.jinja": b"{{ messages }}",
-    "LICENSE.txt": b"the terms",
-}
-SINGLE = {**SMALL_FILES, WEIGHTS: b"all the weights"}
-SHARDS = {"part-1.safetensors": b"first half", "part-2.safetensors": b"second half"}
-SHARD_LIST = json.dumps({"weight_map": dict(zip("abc", [*SHARDS, *SHARDS], strict=False))}).encode()
-SHARDED = {**SMALL_FILES, **SHARDS, INDEX: SHARD_LIST}
-ADAPTER = {
-    "adapter_config.json": json.dumps(
-        {"peft_type": "LORA", "base_model_name_or_path": MODEL, "revision": "v1"}
-    ).encode(),
-    "adapter_model.safetensors": safetensors.numpy.save({"norm.weight": np.zeros(128, np.float32)}),
-    "chat_template.jinja": b"{{ messages }}",
-}
-# Every file differs from its older self, and has a valid form.
-NEWER = {name: content + b" " for name, content in SHARDED.items()}
-CLUTTER = {
-    "README.md": b"a model card",
-    "pytorch_model.bin": b"a pickle",
-    "consolidated.safetensors": b"the weights again",
-    "LICENSES/other.txt": b"the terms of something else",
-    "onnx/config.json": b"another config",
-    "modeling_custom.py": b"import os",
-}
-
-on_hub_and_mirror = pytest.mark.parametrize("hub", ["hub", "mirror"], indirect=True)
-
-
-def no_network(request):
-    return HANG_UP
-
-
-def login_page(request):
-    return Reply(200, b"<!DOCTYPE html>")
-
-
-def failing(name, reply, methods=("GET",)):
-    return lambda request: reply if request.file == name and request.method in methods else None
-
-
-def failures_at(name):
-    yield failing(name, HANG_UP)
-    yield failing(name, Reply(200, b"{"))
-    yield failing(name, Reply(503), ("HEAD", "GET"))
-
-
-def with_config(files, **settings):
-    return {**files, "config.json": json.dumps({"model_type": "llama"} | settings).encode()}
-
-
-def without(files, name):
-    return {other: content for other, content in files.items() if other != name}
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
-
-
-def write(folder, files):
-    (folder := Path(folder)).mkdir(exist_ok=True)
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
-    return folder
-
-
-def offline(**options):
-    return download(MODEL, local_files_only=True, **options)
-
-
-@pytest.fixture
-def hub(request, monkeypatch, tmp_path):
-    with serving(MockHub()) as mock:
-        mock.is_mirror = getattr(request, "param", "hub") == "mirror"
-        template = mock.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "ENDPOINT", mock.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(hf_api.api, "endpoint", mock.url)
-        monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
-        yield mock
-
 
 # What is fetched
 
@@ -283,81 +205,6 @@ def test_a_path_never_reaches_the_hub(hub, model):
     assert not hub.requests
 
 
-# GGUF
-
-Q8_PARTS = [f"Q8_0/tiny-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
-GGUF_NAMES = ["tiny.Q4_K_M.gguf", "tiny-UD-Q4_K_M.gguf", "tiny-BF16.gguf", "tiny-f16.gguf"]
-BESIDE_GGUF = ["mmproj-F16.gguf", "imatrix.gguf", "mtp-tiny-Q8_0.gguf", "config.json", "README.md"]
-
-
-def publish_gguf(hub, names):
-    hub.publish(MODEL, {name: name.encode() for name in [*names, *BESIDE_GGUF]})
-
-
-@on_hub_and_mirror
-@pytest.mark.parametrize(
-    ("model", "names"),
-    [
-        ("acme/tiny:q4_k_m", ["tiny.Q4_K_M.gguf"]),
-        ("acme/tiny:UD-Q4_K_M", ["tiny-UD-Q4_K_M.gguf"]),
-        ("acme/tiny:tiny-BF16.gguf", ["tiny-BF16.gguf"]),
-        ("hf.co/acme/tiny:F16", ["tiny-f16.gguf"]),
-        ("acme/tiny:Q8_0", Q8_PARTS),
-        (f"https://huggingface.co/acme/tiny/blob/main/{Q8_PARTS[1]}", Q8_PARTS),
-    ],
-)
-def test_a_tag_fetches_one_gguf_model_and_finds_it_offline(hub, model, names):
-    publish_gguf(hub, [*GGUF_NAMES, *Q8_PARTS, WEIGHTS])
-    file = resolve(model)
-    assert (file.read_text(), hub.downloads()) == (names[0], names)
-    hub.requests.clear()
-    assert resolve(model, local_files_only=True) == file
-    assert not hub.requests
-
-
-def test_the_only_gguf_model_needs_no_tag_and_goes_into_any_folder(hub):
-    publish_gguf(hub, Q8_PARTS)
-    folder = write("folder", {"config.json": b"of another model"})
-    assert download(MODEL, to=folder) == folder / Q8_PARTS[0]
-    assert hub.downloads() == Q8_PARTS
-    (folder / Q8_PARTS[1]).write_text("changed")
-    with pytest.raises(ModelError, match=r"00002\.gguf is not a file of acme/tiny"):
-        download(MODEL, to=folder)
-
-
-def test_safetensors_come_before_gguf_without_a_tag(hub):
-    hub.publish(MODEL, {**SINGLE, "tiny-Q4_0.gguf": b"x"})
-    assert contents(download(MODEL)) == SINGLE
-
-
-@pytest.mark.parametrize(
-    ("names", "model", "message"),
-    [
-        (GGUF_NAMES[2:], MODEL, r"several GGUF.* They are tiny-BF16\.gguf, tiny-f16\.gguf$"),
-        (GGUF_NAMES[:1], "acme/tiny:Q4_K", r"no GGUF model Q4_K; it has tiny\.Q4_K_M\.gguf$"),
-        ([WEIGHTS], "acme/tiny:F16", "no GGUF model F16; give its id without a tag"),
-        (Q8_PARTS[:1], MODEL, "has no Q8_0/tiny-Q8_0-00002-of-00002"),
-    ],
-)
-def test_a_gguf_model_that_is_not_clear_or_not_whole_is_not_fetched(hub, names, model, message):
-    publish_gguf(hub, names)
-    with pytest.raises(ModelError, match=message):
-        download(model)
-    assert not hub.downloads()
-
-
-def test_a_cached_gguf_model_outlasts_the_hub_and_a_later_commit(hub):
-    publish_gguf(hub, GGUF_NAMES[:1])
-    file = download("acme/tiny:Q4_K_M")
-    publish_gguf(hub, GGUF_NAMES)
-    download("acme/tiny:F16")
-    hub.failure = no_network
-    with pytest.warns(RuntimeWarning, match="using the cached commit"):
-        assert download("acme/tiny:Q4_K_M") == file
-    with pytest.raises(ModelError, match="run `warpfuse download acme/tiny:BF16`"):
-        download("acme/tiny:BF16", local_files_only=True)
-
-
 # Refusals before the weights
 
 FP4 = b'{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4_AWQ"}}'
@@ -396,259 +243,6 @@ def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, 
 def test_auto_gptqs_settings_are_fetched(hub):
     hub.publish(MODEL, files := {**SINGLE, "quantize_config.json": b'{"bits": 4}'})
     assert contents(download(MODEL, to="folder")) == files
-
-
-# The cache
-
-
-@on_hub_and_mirror
-@pytest.mark.parametrize("name", SHARDED)
-def test_the_last_complete_commit_loads_whichever_file_of_the_next_fails(hub, name):
-    commit = hub.publish(MODEL, SHARDED)
-    folder = download(MODEL)
-    hub.publish(MODEL, NEWER)
-    for hub.failure in failures_at(name):
-        with pytest.warns(RuntimeWarning, match=f"using the cached commit {commit[:7]}, because"):
-            assert download(MODEL) == folder
-        assert contents(offline()) == SHARDED
-        # Other programs find it too.
-        assert Path(huggingface_hub.try_to_load_from_cache(MODEL, INDEX)).parent == folder
-
-    hub.failure = None
-    assert contents(download(MODEL)) == contents(offline()) == NEWER
-
-
-@on_hub_and_mirror
-@pytest.mark.parametrize("name", SHARDED)
-def test_a_first_download_that_fails_is_no_model_until_it_is_resumed(hub, name):
-    commit = hub.publish(MODEL, SHARDED)
-    hub.failure = failing(name, HANG_UP)
-    with pytest.raises(ModelError, match=f"cannot download {MODEL}"):
-        download(MODEL)
-    for revision in (None, commit):
-        with pytest.raises(ModelError, match=f"not all of it; run `warpfuse download {MODEL}`"):
-            offline(revision=revision)
-
-    hub.failure = None
-    assert contents(download(MODEL)) == SHARDED
-    assert [each for each in hub.downloads() if each != name] == sorted(without(SHARDED, name))
-
-
-def test_the_last_complete_commit_loads_after_another_program_moves_the_branch(hub):
-    commit = hub.publish(MODEL, SHARDED)
-    hub.publish(MODEL, SINGLE, branch="experiment")
-    folder = download(MODEL)
-    download(MODEL, revision="experiment")
-    newer = hub.publish(MODEL, NEWER)
-    huggingface_hub.hf_hub_download(MODEL, "config.json")
-    with pytest.warns(RuntimeWarning, match=f"using the older commit {commit[:7]}"):
-        assert offline() == folder
-    with pytest.raises(ModelError, match="not all of it"):
-        offline(revision=newer)
-
-
-def test_a_partial_revision_is_not_replaced_by_another_commit(hub):
-    download(MODEL, revision=hub.publish(MODEL, SHARDED))
-    hub.publish(MODEL, NEWER, branch="tuned")
-    huggingface_hub.hf_hub_download(MODEL, "config.json", revision="tuned")
-    with pytest.raises(ModelError, match="not all of it"):
-        offline(revision="tuned")
-
-
-def test_filling_a_folder_does_not_lose_the_cached_model(hub):
-    hub.publish(MODEL, SHARDED)
-    folder = download(MODEL)
-    hub.publish(MODEL, NEWER)
-    assert contents(download(MODEL, to="folder")) == NEWER
-    assert offline() == folder
-
-
-@pytest.mark.parametrize(
-    ("failure", "reason"),
-    [
-        (no_network, "cannot download"),
-        (login_page, "a web page answered"),
-        (lambda _: Reply(503), "HTTP 503"),
-        (lambda _: Reply(429), "HTTP 429"),
-        (lambda _: Reply(401, headers={"X-Error-Code": "RepoNotFound"}), "nor a model on"),
-        (lambda _: Reply(404, headers={"X-Error-Code": "RevisionNotFound"}), "has no revision"),
-        (lambda each: each.file and Reply(403, headers={"X-Error-Code": "GatedRepo"}), "is gated"),
-    ],
-)
-def test_a_cached_model_outlives_the_hub_and_says_so(hub, failure, reason):
-    hub.publish(MODEL, SHARDED)
-    folder = download(MODEL)
-    hub.failure = failure
-    with pytest.warns(RuntimeWarning, match=f"using the cached commit .*{reason}"):
-        assert download(MODEL) == folder
-    with pytest.warns(RuntimeWarning, match=reason):
-        assert contents(download(MODEL, to="copy")) == SHARDED
-
-
-def test_offline_mode_uses_the_cache_or_names_itself(hub, monkeypatch):
-    hub.publish(MODEL, SINGLE)
-    folder = download(MODEL)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert download(MODEL) == folder
-    with pytest.raises(ModelError, match="unset HF_HUB_OFFLINE"):
-        download("acme/other")
-
-
-@pytest.mark.parametrize("name", sorted(SHARDED.keys() - {"LICENSE.txt", "added_tokens.json"}))
-def test_a_snapshot_that_lacks_a_file_is_not_complete(hub, name):
-    hub.publish(MODEL, SHARDED)
-    (download(MODEL) / name).unlink()
-    with pytest.raises(ModelError, match="not all of it"):
-        offline()
-    assert contents(download(MODEL)) == SHARDED
-
-
-@pytest.mark.parametrize("fetch", [download, huggingface_hub.snapshot_download])
-def test_a_commit_that_has_few_files_is_complete_with_them(hub, fetch):
-    hub.publish(MODEL, files := {name: SINGLE[name] for name in ("config.json", WEIGHTS)})
-    fetch(MODEL)
-    assert contents(offline()) == files
-
-
-def test_a_part_that_another_program_fetched_is_not_complete(hub):
-    hub.publish(MODEL, SINGLE)
-    huggingface_hub.snapshot_download(MODEL, ignore_patterns="generation_config.json")
-    with pytest.raises(ModelError, match="not all of it"):
-        offline()
-
-
-def test_a_file_whose_absence_a_mirror_cannot_confirm_is_named(hub):
-    hub.is_mirror = True
-    hub.publish(MODEL, without(SINGLE, "generation_config.json"))
-    folder = download(MODEL)
-    with pytest.warns(RuntimeWarning, match=r"has no generation_config\.json"):
-        assert offline() == folder
-
-
-@pytest.mark.parametrize("to", [None, "folder"])
-def test_cached_weights_that_were_cut_off_are_fetched_again(hub, to):
-    hub.publish(MODEL, SHARDED)
-    (download(MODEL) / "part-2.safetensors").write_bytes(b"sec")
-    assert contents(download(MODEL, to=to)) == SHARDED
-
-
-def test_a_read_only_cache_serves_what_it_has(hub):
-    hub.publish(MODEL, SHARDED)
-    hub.publish("acme/other", SINGLE)
-    folder = download(MODEL)
-    with read_only(Path("cache")) as as_user:
-        assert as_user(download, MODEL) == folder
-        hub.publish(MODEL, SINGLE)
-        with pytest.warns(RuntimeWarning, match="using the cached commit .* cannot save"):
-            assert as_user(download, MODEL) == folder
-        with pytest.raises(ModelError, match=r"cannot save acme/other .*Permission.*HF_HOME"):
-            as_user(download, "acme/other")
-
-
-# A folder of the user's
-
-
-def assert_refused_and_untouched(folder, name, **options):
-    before = contents(folder)
-    with pytest.raises(ModelError, match=re.escape(f"{folder / name} is not a file of {MODEL}")):
-        download(MODEL, to=folder, **options)
-    assert contents(folder) == before
-
-
-@on_hub_and_mirror
-@pytest.mark.parametrize("name", SHARDED)
-def test_a_file_that_differs_is_refused_before_anything_is_written(hub, name):
-    hub.publish(MODEL, SHARDED)
-    folder = write("folder", {name: SHARDED[name].swapcase()})
-    assert_refused_and_untouched(folder, name)
-    assert not SHARDS.keys() & hub.downloads()
-
-    download(MODEL)
-    assert_refused_and_untouched(folder, name, local_files_only=True)
-
-
-@pytest.mark.parametrize("name", SHARDED)
-def test_a_file_that_was_edited_after_its_download_is_not_passed_off(hub, name):
-    hub.publish(MODEL, SHARDED)
-    folder = download(MODEL, to="folder")
-    before = (folder / name).stat()
-    write(folder, {name: SHARDED[name].swapcase()})
-    os.utime(folder / name, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert_refused_and_untouched(folder, name)
-    assert_refused_and_untouched(folder, name, local_files_only=True)
-    hub.failure = no_network
-    assert_refused_and_untouched(folder, name)
-
-
-def test_a_fine_tune_from_the_hub_is_not_passed_off(hub):
-    hub.publish(MODEL, SINGLE)
-    hub.publish("acme/tuned", {**SINGLE, WEIGHTS: b"tuned weights"})
-    download(MODEL, to="original")
-    folder = download("acme/tuned", to="folder")
-    for local_files_only in (False, True):
-        assert_refused_and_untouched(folder, WEIGHTS, local_files_only=local_files_only)
-
-
-@pytest.mark.parametrize("name", [WEIGHTS, "adapter_config.json", "special_tokens_map.json"])
-def test_a_file_that_would_be_loaded_with_the_model_is_refused(hub, name):
-    hub.publish(MODEL, SHARDED)
-    folder = write(download(MODEL, to="folder"), {name: b"{}"})
-    for local_files_only in (False, True):
-        assert_refused_and_untouched(folder, name, local_files_only=local_files_only)
-
-
-def test_a_folder_is_not_updated_to_a_newer_commit(hub):
-    hub.publish(MODEL, SINGLE)
-    folder = download(MODEL, to="folder")
-    hub.publish(MODEL, {**SINGLE, WEIGHTS: b"more weights than before"})
-    assert_refused_and_untouched(folder, WEIGHTS)
-    assert contents(offline(to=folder)) == SINGLE
-
-
-def test_a_folder_follows_a_commit_that_changes_none_of_its_files(hub):
-    hub.publish(MODEL, SINGLE)
-    folder = download(MODEL, to="folder")
-    hub.publish(MODEL, SINGLE | CLUTTER)
-    assert download(MODEL, to=folder) == offline(to=folder) == folder
-    assert hub.downloads().count(WEIGHTS) == 1
-
-
-def test_files_are_compared_also_where_etags_are_not_their_sha256(hub):
-    hub.etag_of = lambda _, content: hashlib.md5(content).hexdigest()
-    hub.publish(MODEL, SINGLE)
-    assert_refused_and_untouched(write("tuned", {WEIGHTS: b"ALL the weights"}), WEIGHTS)
-    assert contents(download(MODEL, to=write("same", SINGLE))) == SINGLE
-
-
-@pytest.mark.parametrize("name", SHARDED)
-def test_a_failure_at_any_file_changes_nothing_of_the_users(hub, name):
-    own = {
-        "notes.txt": b"mine",
-        "LICENSE": b"my terms",
-        "tokenizer.json": SHARDED["tokenizer.json"],
-    }
-    hub.publish(MODEL, SHARDED)
-    folder = write("folder", own)
-    for hub.failure in failures_at(name):
-        with pytest.raises(ModelError, match=MODEL):
-            download(MODEL, to=folder)
-        assert own.items() <= contents(folder).items() < (own | SHARDED).items()
-        with pytest.raises(ModelError, match="not all of it"):
-            offline(to=folder)
-
-    hub.failure = None
-    assert contents(download(MODEL, to=folder)) == own | SHARDED
-
-
-def test_a_copy_from_the_cache_is_independent_of_it(hub):
-    hub.publish(MODEL, SINGLE)
-    snapshot = download(MODEL)
-    for local_files_only in (False, True):
-        folder = download(MODEL, to="folder", local_files_only=local_files_only)
-        write(folder, dict.fromkeys(SINGLE, b"edited"))
-        shutil.rmtree(folder)
-    assert contents(snapshot) == SINGLE
-    assert hub.downloads() == sorted(SINGLE)
 
 
 # Messages
