@@ -4,29 +4,13 @@
 #include <stdexcept>
 #include <vector>
 
+#include "cli/random_prompts.h"
 #include "core/error.h"
 #include "runtime/budget.h"
 #include "runtime/options.h"
 #include "runtime/page_pool.h"
 
 namespace warpfuse::cli {
-namespace {
-
-std::vector<Prompt> random_prompts(int count, int tokens, int vocab_size, uint64_t seed) {
-  std::vector<Prompt> prompts;
-  uint64_t random = mix_bits(seed);
-  for (int index = 0; index < count; ++index) {
-    TokenIds ids(tokens);
-    for (int32_t& id : ids) {
-      random = mix_bits(random);
-      id = static_cast<int32_t>(random % vocab_size);
-    }
-    prompts.emplace_back(std::move(ids));
-  }
-  return prompts;
-}
-
-}  // namespace
 
 EngineOptions BenchRun::make_room(EngineOptions options) const {
   options.max_batch = std::max(options.max_batch, batch);

@@ -6,6 +6,7 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/json_output.h"
+#include "cli/random_prompts.h"
 #include "core/error.h"
 #include "cpu/cpu_device.h"
 #include "cuda/runtime/cuda_device.h"
@@ -71,12 +72,6 @@ constexpr Case kCases[] = {
     {kGptOss, "int8", "fp16"},
 };
 
-TokenIds some_ids(int count, uint64_t seed) {
-  TokenIds ids(count);
-  for (int32_t& id : ids) id = static_cast<int32_t>((seed = mix_bits(seed + 1)) % 512);
-  return ids;
-}
-
 Engine load_case(const Case& each, EngineOptions options) {
   const std::string config = concat(R"({"model_type": ")", each.model.family, "\", ", kCommonSizes,
                                     ", ", each.model.settings, '}');
@@ -108,8 +103,8 @@ double relative_error(const std::vector<float>& actual, const std::vector<float>
 
 // Of one request among others. Each range of batch sizes has kernels of its own.
 std::vector<float> logprobs_in_batch(Engine& engine, int batch) {
-  std::vector<Prompt> prompts(batch);
-  for (int index = 0; index < batch; ++index) prompts[index] = some_ids(3, index);
+  const std::vector<Prompt> prompts =
+      random_prompts(batch, /*tokens=*/3, engine.info().vocab_size, /*seed=*/0);
   const SamplingParams params{.max_tokens = 6, .temperature = 1, .seed = 1, .logprobs = 0};
   return engine.stream_all(prompts, {&params, 1}, Reading::kAtTheEnd).front().completion().logprobs;
 }
@@ -132,8 +127,9 @@ Outcome run_case(const Case& each, const EngineOptions& base) {
   Outcome outcome;
   try {
     Engine reference = load_case(each, exact), engine = load_case(each, options);
+    const auto ids = std::get<TokenIds>(
+        random_prompts(1, kTokens, engine.info().vocab_size, /*seed=*/0).front());
     const auto error_of = [&](const EvaluateOptions& path) {
-      const TokenIds ids = some_ids(kTokens, 0);
       return relative_error(engine.logits(ids, path), reference.logits(ids, path));
     };
     outcome = {error_of({}), error_of({.decode_path = true})};
