@@ -6,6 +6,7 @@
 
 #include "checkpoint/gguf/architectures/architecture.h"
 #include "checkpoint/gguf/column_runs.h"
+#include "checkpoint/row_order.h"
 #include "model/spec.h"
 
 namespace warpfuse::gguf {
@@ -58,18 +59,6 @@ void group_value_heads(Translation& model, const std::string& layer, DeltaShape 
     model.tensors.reject(name, concat(shape.outputs(), " inputs"));
   }
   model.tensors.put(name, {output.shape, gather_column_runs(output.matrix, value_order(shape, 1))});
-}
-
-// Each key head has its rows of all the parts, which are `sizes` long. Puts each part's together.
-void join_heads(Translation& model, const std::string& name, int heads,
-                std::initializer_list<int> sizes) {
-  const int stride = std::reduce(sizes.begin(), sizes.end());
-  std::vector<int32_t> order;
-  for (int first = 0; const int size : sizes) {
-    for (int i = 0; i < heads * size; ++i) order.push_back(i / size * stride + first + i % size);
-    first += size;
-  }
-  model.gather_outputs(name, std::move(order));
 }
 
 void split_inputs(Translation& model, const std::string& layer, DeltaShape shape,
@@ -138,10 +127,12 @@ void translate_qwen3_next(Translation& model) {
   const int values = shape.group() * shape.value_size;
   for (const std::string& layer : model.in_layers("", "ssm_a")) {
     if (model.tensors.has(layer + "ssm_in.weight")) {  // in files from before it was split
-      join_heads(model, layer + "ssm_in.weight", shape.key_heads,
-                 {shape.key_size, shape.key_size, values, values});
+      model.gather_outputs(
+          layer + "ssm_in.weight",
+          order_by_part(shape.key_heads, {shape.key_size, shape.key_size, values, values}));
     }
-    join_heads(model, layer + "ssm_ba.weight", shape.key_heads, {shape.group(), shape.group()});
+    model.gather_outputs(layer + "ssm_ba.weight",
+                         order_by_part(shape.key_heads, {shape.group(), shape.group()}));
     split_inputs(model, layer, shape, "ssm_in", "ssm_ba");
   }
 }
