@@ -67,14 +67,17 @@ Json setting_of(std::string_view module, const Overrides& overrides, const Json&
 }  // namespace
 
 LoraConfig::LoraConfig(const std::filesystem::path& folder)
-    : json_(Json::read(folder / kAdapterConfig)) {
+    : LoraConfig(read_json_text(folder / kAdapterConfig), folder / kAdapterConfig) {}
+
+LoraConfig::LoraConfig(std::string_view text, const std::filesystem::path& file)
+    : json_(Json::parse(text, file.string())) {
   refuse_other_adapters(json_);
-  ranks_ = read_overrides(folder / kAdapterConfig, "rank_pattern");
-  alphas_ = read_overrides(folder / kAdapterConfig, "alpha_pattern");
+  ranks_ = read_overrides(text, "rank_pattern");
+  alphas_ = read_overrides(text, "alpha_pattern");
 }
 
 // Only a table, which lies one level down, gives its keys in the file's order.
-LoraConfig::Overrides LoraConfig::read_overrides(const std::filesystem::path& file,
+LoraConfig::Overrides LoraConfig::read_overrides(std::string_view text,
                                                  std::string_view key) const {
   Overrides overrides;
   const Json values = json_[key];
@@ -88,7 +91,7 @@ LoraConfig::Overrides LoraConfig::read_overrides(const std::filesystem::path& fi
     }
   };
   const Json::Table table{"file", key, add};
-  Json::parse(concat(R"({"file": )", read_json_text(file), '}'), file.string(), {&table, 1});
+  Json::parse(concat(R"({"file": )", text, '}'), json_.source(), {&table, 1});
   return overrides;
 }
 

@@ -33,7 +33,8 @@ class LoraConfig {
  private:
   using Overrides = std::vector<std::pair<Pattern, Json>>;  // the first that matches wins
 
-  Overrides read_overrides(const std::filesystem::path& file, std::string_view key) const;
+  LoraConfig(std::string_view text, const std::filesystem::path& file);
+  Overrides read_overrides(std::string_view text, std::string_view key) const;
 
   Json json_;
   Overrides ranks_, alphas_;
