@@ -80,6 +80,15 @@ TensorView StoredTensors::optional_floats(const std::string& name) const {
   return {*type, entry->bytes.data(), 1, size, size};
 }
 
+std::vector<int64_t> StoredTensors::optional_integers(const std::string& name) const {
+  const SafetensorsFile::Entry* entry = find(name);
+  if (entry == nullptr || entry->dtype != "I64") return {};
+  std::vector<int64_t> values(entry->bytes.size() / sizeof(int64_t));
+  const std::span bytes = std::as_writable_bytes(std::span(values));
+  std::ranges::copy(entry->bytes.first(bytes.size()), bytes.begin());
+  return values;
+}
+
 std::vector<Matrix> StoredTensors::matrices(const MatrixStack& stack) {
   const int64_t rows = stack.transposed ? stack.inputs : stack.outputs;
   const int64_t columns = stack.transposed ? stack.outputs : stack.inputs;

@@ -24,6 +24,7 @@ class StoredTensors : public TensorSource {
     return view(name, {channels, 1, taps});
   }
   TensorView optional_floats(const std::string& name) const override;
+  std::vector<int64_t> optional_integers(const std::string& name) const override;
   std::vector<Matrix> matrices(const MatrixStack& stack) override;
 
   const std::filesystem::path& path() const { return weights_; }

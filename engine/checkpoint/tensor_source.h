@@ -46,6 +46,8 @@ class TensorSource {
 
   // All the elements of a tensor of floats, of any shape, as one row. Empty if there is none.
   virtual TensorView optional_floats(const std::string& /*name*/) const { return {}; }
+  // Likewise for a tensor of I64.
+  virtual std::vector<int64_t> optional_integers(const std::string& /*name*/) const { return {}; }
 
   // The weight of a linear layer that is quantised. Empty for any other.
   virtual Matrix codes(const std::string& /*module*/, int /*outputs*/, int /*inputs*/) const {

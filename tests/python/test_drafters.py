@@ -6,6 +6,7 @@ Equal output proves nothing about a drafter, since a wrong one is only slower.
 import importlib
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -294,6 +295,28 @@ def test_a_drafter_that_does_not_fit_is_refused(target, dspark_folder, changes, 
     shutil.copytree(dspark_folder, tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(ModelError, match=message):
+        InferenceEngine(target[1], device="cpu", draft_model=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "offsets",
+    [
+        None,
+        torch.arange(127),
+        torch.arange(128).int(),
+        torch.arange(128) - 1,
+        2 * torch.arange(128),
+    ],
+    ids=["missing", "short", "I32", "below", "beyond"],
+)
+def test_a_smaller_head_needs_a_map_into_the_vocabulary(target, dspark_folder, offsets, tmp_path):
+    tensors = load_file(dspark_folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["lm_head.weight"][:128]
+    if offsets is not None:
+        tensors["d2t"] = offsets
+    save_file(tensors, tmp_path / "model.safetensors")
+    edit_json(Path(shutil.copy(dspark_folder / "config.json", tmp_path)), draft_vocab_size=128)
+    with pytest.raises(ModelError, match='is 128, so the tensor "d2t" must have as many I64'):
         InferenceEngine(target[1], device="cpu", draft_model=tmp_path)
 
 

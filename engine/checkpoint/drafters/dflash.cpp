@@ -2,13 +2,11 @@
 // Qwen3's.
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <functional>
 #include <utility>
 
 #include "checkpoint/drafters/drafters.h"
 #include "checkpoint/families/llama.h"
-#include "checkpoint/stored_tensors.h"
 #include "core/join.h"
 
 namespace warpfuse {
@@ -109,20 +107,16 @@ class DFlashReader {
 
   // The head's row i is the model's token i + d2t[i].
   std::vector<int32_t> read_token_map(int tokens) const {
-    const auto& stored = dynamic_cast<const StoredTensors&>(tensors_);
-    const SafetensorsFile::Entry& offsets = stored.file_of("d2t").entry("d2t");
-    bool valid = offsets.dtype == "I64" && offsets.bytes.size() == tokens * sizeof(int64_t);
+    const std::vector<int64_t> offsets = tensors_.optional_integers("d2t");
+    bool valid = std::ssize(offsets) == tokens;
     std::vector<int32_t> logit_of(vocab_size(), -1);
     for (int row = 0; valid && row < tokens; ++row) {
-      int64_t offset = 0;
-      std::memcpy(&offset, &offsets.bytes[row * sizeof offset], sizeof offset);
-      valid = offset >= -row && offset < vocab_size() - row;
-      if (valid) logit_of[row + offset] = row;
+      valid = offsets[row] >= -row && offsets[row] < vocab_size() - row;
+      if (valid) logit_of[row + offsets[row]] = row;
     }
     if (valid) return logit_of;
-    fail<ModelError>(stored.path().string(),
-                     ": the tensor \"d2t\" must have an I64 offset into the ",
-                     "vocabulary for each of the head's ", tokens, " tokens; download it again");
+    config_["draft_vocab_size"].reject("so the tensor \"d2t\" must have as many I64 offsets into ",
+                                       "the vocabulary; download the drafter again");
   }
 
   // The authors count a layer's output, and speculators its input.
