@@ -4,6 +4,7 @@ The package is imported inside the fixtures, from wherever Python finds it: an i
 `PYTHONPATH=<build>/python` after a CMake build with `-DWARPFUSE_PYTHON=ON`.
 """
 
+import functools
 import gc
 import os
 import shutil
@@ -11,7 +12,7 @@ import shutil
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-pytest.register_assert_rewrite("replies")
+pytest.register_assert_rewrite("replies", "tokenizer_pairs")
 
 # PyTorch's and BLAS's threads spin while they wait, so pytest-xdist's workers share the cores out.
 if workers := os.getenv("PYTEST_XDIST_WORKER_COUNT"):
@@ -75,6 +76,28 @@ def smollm2_folder():
 @pytest.fixture(scope="session")
 def granite_folder():
     return real_model("ibm-granite/granite-3.1-1b-a400m-instruct")
+
+
+@pytest.fixture(
+    scope="module", params=["gpt2", "smollm2", "granite", "llama3", "qwen", "llama2", "mistral"]
+)
+def pair(request, tmp_path_factory):
+    """A real tokenizer, or a small one in a family's style, as both libraries load it."""
+    from tokenizer_pairs import Pair, trained
+    from tokenizer_styles import STYLES
+
+    if request.param not in STYLES:
+        return Pair(request.getfixturevalue(f"{request.param}_folder") / "tokenizer.json")
+    path = tmp_path_factory.mktemp(request.param) / "tokenizer.json"
+    path.write_text(trained(request.param), encoding="utf-8")
+    return Pair(path)
+
+
+@pytest.fixture
+def variant(tmp_path):
+    from tokenizer_pairs import save_variant
+
+    return functools.partial(save_variant, tmp_path)
 
 
 @pytest.fixture(scope="session")
