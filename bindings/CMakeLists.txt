@@ -22,9 +22,11 @@ set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 # The build tree holds the whole package, so that PYTHONPATH=<build>/python works.
 add_custom_target(python_package ALL
   COMMAND ${CMAKE_COMMAND} -E copy_directory ${PROJECT_SOURCE_DIR}/python/warpfuse ${package}
-  COMMAND ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:warpfuse-cli> ${package}
   COMMENT "Gathering the Python package in ${package}"
   VERBATIM)
 add_dependencies(python_package _native warpfuse-cli)
 
-install(TARGETS _native warpfuse-cli DESTINATION warpfuse COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS _native DESTINATION warpfuse COMPONENT python EXCLUDE_FROM_ALL)
+if(SKBUILD)  # pip puts a wheel's scripts on the PATH
+  install(TARGETS warpfuse-cli DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python EXCLUDE_FROM_ALL)
+endif()

@@ -8,6 +8,8 @@ import functools
 import gc
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -153,11 +155,14 @@ def agent_server(agent_folder):
 
 @pytest.fixture(scope="session")
 def cli():
-    """The native executable that is bundled with the package."""
-    from warpfuse.cli import NATIVE_EXECUTABLE
+    """The native executable: beside `<build>/python`, or else where pip puts commands."""
+    import warpfuse
 
-    assert os.access(NATIVE_EXECUTABLE, os.X_OK), f"{NATIVE_EXECUTABLE} was not built"
-    return NATIVE_EXECUTABLE
+    build = Path(warpfuse.__file__).parents[2]
+    folder = build if (build / "CMakeCache.txt").exists() else Path(sysconfig.get_path("scripts"))
+    executable = folder / "warpfuse-cli"
+    assert os.access(executable, os.X_OK), f"{executable} was not built"
+    return executable
 
 
 @pytest.fixture

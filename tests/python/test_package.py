@@ -1,5 +1,6 @@
 """What the built package holds, and what it needs of the system."""
 
+import importlib.metadata
 import re
 import subprocess
 import sys
@@ -38,6 +39,21 @@ def test_the_stub_describes_the_native_module(tmp_path):
 def test_importing_leaves_the_slow_libraries_for_later():
     loaded = set(run_python("import sys, warpfuse; print(*sys.modules)").split())
     assert not loaded & {"huggingface_hub", "ml_dtypes", "numpy", "safetensors", "tqdm"}
+
+
+def test_pip_puts_the_one_copy_of_the_executable_beside_the_command(cli):
+    site = str(Path(warpfuse.__file__).parents[1])
+    installed = list(importlib.metadata.distributions(name="warpfuse", path=[site]))
+    if not installed:
+        pytest.skip("needs the package as pip installs it")
+    copies = [file.locate().resolve() for file in installed[0].files if file.name == cli.name]
+    assert copies == [cli.resolve()]
+    assert cli.with_name("warpfuse").exists()
+    assert cli.read_bytes().startswith(b"\x7fELF")
+    assert subprocess.check_output([cli, "--version"], env={}, text=True).split() == [
+        "warpfuse",
+        installed[0].version,
+    ]
 
 
 def test_the_binaries_need_no_cuda_library(cli):

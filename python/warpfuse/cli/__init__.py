@@ -5,7 +5,6 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 from warpfuse import _native
 from warpfuse._text_files import cure_for
@@ -14,7 +13,6 @@ from warpfuse.cli.flags import add_option_flags, join_values
 from warpfuse.cli.vllm_flags import refuse_vllm_flags
 from warpfuse.errors import Error
 
-NATIVE_EXECUTABLE = Path(_native.__file__).with_name("warpfuse-cli")
 NATIVE_COMMANDS = _native.COMMANDS
 _PYTHON_COMMANDS = {
     "download": download,
