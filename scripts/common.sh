@@ -17,6 +17,11 @@ has_header() {
 SOURCE
 }
 
+# As the engine tells, or by nvidia-smi, since a machine may lack the device file until that runs.
+has_gpu() {
+  [[ -e /dev/nvidiactl || -e /usr/lib/wsl/lib/libcuda.so.1 ]] || nvidia-smi --list-gpus &>/dev/null
+}
+
 # Installs Debian packages if that needs no password, and otherwise prints the command and exits.
 install_system_packages() {
   (($# > 0)) || return 0
@@ -75,7 +80,7 @@ PYTHON
 fingerprint() {
   (
     cd "$root"
-    echo "$root ${WARPFUSE_CUDA:-} ${CUDAARCHS:-} ${CUDAFLAGS:-}"
+    echo "$root ${WARPFUSE_CUDA:-} ${CUDAARCHS:-} ${CUDAFLAGS:-} $(has_gpu && echo gpu)"
     find CMakeLists.txt pyproject.toml bindings cmake cuda engine include python \
       -name __pycache__ -prune -o -type f -printf '%p %s %T@\n' | sort
   ) | cksum

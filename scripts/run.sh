@@ -5,7 +5,14 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
-is_up_to_date || build_and_install "" WARPFUSE_TESTS=OFF
+if ! is_up_to_date; then
+  options=(WARPFUSE_TESTS=OFF)
+  if [[ -z ${WARPFUSE_CUDA:-} ]] && ! has_gpu; then
+    echo "There is no NVIDIA GPU, so this builds for the CPU only. WARPFUSE_CUDA=ON adds CUDA." >&2
+    options+=(WARPFUSE_CUDA=OFF)
+  fi
+  build_and_install "" "${options[@]}"
+fi
 if [[ ${1:-} == serve ]] && ! "$venv/bin/python" -c 'import fastapi, prometheus_client, uvicorn' 2>/dev/null; then
   "$venv/bin/pip" install --quiet "$(echo "$build"/dist/*.whl)[serve]" >&2
 fi
