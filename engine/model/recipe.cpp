@@ -178,15 +178,12 @@ void choose_encodings(const WeightRecipe& recipe, Plan& plan) {
 }
 
 // What the checkpoint declares for every part, if their codes are kept and can take such inputs.
-// The parts share their inputs, and the largest of their fixed scales clips the fewest.
 RowQuantizer declared_inputs(const Linear& stage) {
   RowQuantizer shared = stage.parts.front().weight.declared_inputs();
   if (!takes_inputs_in(shared.type, stage.encoding.format)) return {};
   for (const Projection& part : stage.parts) {
-    const RowQuantizer own = part.weight.declared_inputs();
-    if (own.type != shared.type || !stage.encoding.keeps(part.weight)) return {};
-    const bool fixed = own.fixed_scale > 0 && shared.fixed_scale > 0;
-    shared.fixed_scale = fixed ? std::max(own.fixed_scale, shared.fixed_scale) : 0;
+    if (!stage.encoding.keeps(part.weight)) return {};
+    shared = shared_quantizer(shared, part.weight.declared_inputs());
   }
   return shared;
 }

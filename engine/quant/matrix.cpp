@@ -68,6 +68,45 @@ class GatheredCodes final : public StoredCodes {
   std::vector<int32_t> rows_;
 };
 
+// Calls `visit(source, done)` for the share that each of two stacked matrices has in some rows.
+template <class Visitor>
+void for_each_share(const Matrix& top, const Matrix& bottom, int first, int count, Visitor visit) {
+  const int in_top = std::clamp(top.rows() - first, 0, count);
+  if (in_top > 0) visit(top.slice_rows(first, in_top), size_t{0});
+  if (in_top == count) return;
+  visit(bottom.slice_rows(first + in_top - top.rows(), count - in_top),
+        static_cast<size_t>(in_top));
+}
+
+class StackedCodes final : public StoredCodes {
+ public:
+  StackedCodes(const Matrix& top, const Matrix& bottom, WeightFormat format)
+      : StoredCodes(
+            {.rows = top.rows() + bottom.rows(),
+             .columns = top.columns(),
+             .format = format,
+             .input_order = {top.input_order().begin(), top.input_order().end()},
+             .declared_inputs = shared_quantizer(top.declared_inputs(), bottom.declared_inputs())}),
+        top_(top),
+        bottom_(bottom) {}
+
+  void read(int first_row, int count, CodedRows to) const override {
+    for_each_share(top_, bottom_, first_row, count, [&](const Matrix& share, size_t done) {
+      share.read_codes(to.from(done, header().format, header().columns));
+    });
+  }
+
+ private:
+  Matrix top_, bottom_;
+};
+
+// Codes have no type of their own, so they take that of the other matrix.
+DType shared_dtype(const Matrix& first, const Matrix& second) {
+  if (first.format().quantized()) return second.dtype();
+  return second.format().quantized() || first.dtype() == second.dtype() ? first.dtype()
+                                                                        : DType::kF32;
+}
+
 }  // namespace
 
 Matrix::Matrix(const TensorView& floats) : floats_(floats), rows_(static_cast<int>(floats.rows)) {}
@@ -154,6 +193,28 @@ void Matrix::read_floats(float* to) const {
                order.empty() ? to : sorted.data());
     for (size_t column = 0; column < order.size(); ++column) to[order[column]] = sorted[column];
   }
+}
+
+Matrix stack_rows(const Matrix& top, const Matrix& bottom) {
+  WeightFormat format = top.format();
+  format.per_channel &= bottom.format().per_channel;
+  if (format.quantized() && format.includes(bottom.format()) &&
+      std::ranges::equal(top.input_order(), bottom.input_order())) {
+    return Matrix(std::make_shared<StackedCodes>(top, bottom, format));
+  }
+  auto read = [top, bottom](int first_row, int count, float* to) {
+    for_each_share(top, bottom, first_row, count, [&](const Matrix& share, size_t done) {
+      share.read_floats(to + done * share.columns());
+    });
+  };
+  return Matrix(ComputedRows{top.rows() + bottom.rows(), top.columns(), shared_dtype(top, bottom),
+                             std::move(read)});
+}
+
+RowQuantizer shared_quantizer(RowQuantizer first, RowQuantizer second) {
+  if (first.type != second.type) return {};
+  const bool fixed = first.fixed_scale > 0 && second.fixed_scale > 0;
+  return {first.type, fixed ? std::max(first.fixed_scale, second.fixed_scale) : 0};
 }
 
 }  // namespace warpfuse

@@ -93,4 +93,11 @@ class Matrix {
   int rows_ = 0;
 };
 
+// The rows of `top`, and then those of `bottom`, which has as many columns. It keeps their codes if
+// those share a format and an input order, and otherwise is in floating point.
+Matrix stack_rows(const Matrix& top, const Matrix& bottom);
+
+// For the inputs that two matrices share. The larger of two fixed scales clips the fewest.
+RowQuantizer shared_quantizer(RowQuantizer first, RowQuantizer second);
+
 }  // namespace warpfuse

@@ -130,6 +130,49 @@ TEST(Matrix, GatheredRowsAndSlicedColumnsKeepTheirSubscales) {
   }
 }
 
+TEST(Matrix, StackedRowsKeepTheirCodesOnlyIfThoseAreAlike) {
+  constexpr WeightFormat kGrouped{QuantType::kInt8, 512};
+  constexpr WeightFormat kPerChannel{QuantType::kInt8, 512, /*per_channel=*/true};
+  constexpr WeightFormat kSubscaled{QuantType::kQ4K, 256};
+  auto codes = [seed = 0](WeightFormat format, std::vector<int32_t> order = {}) mutable {
+    return test::random_codes({3, 288, format, std::move(order)}, ++seed);
+  };
+  const auto expect_stack = [](const Matrix& top, const Matrix& bottom, WeightFormat format) {
+    const Matrix stack = stack_rows(top, bottom);
+    EXPECT_EQ(stack.format(), format);
+    std::vector<float> all = floats_of(top);
+    std::ranges::copy(floats_of(bottom), std::back_inserter(all));
+    for (const auto& [first, end] : {std::pair{0, 6}, {1, 3}, {2, 4}, {4, 6}}) {
+      EXPECT_EQ(floats_of(stack.slice_rows(first, end - first)),
+                std::vector(all.begin() + first * 288, all.begin() + end * 288));
+    }
+  };
+  const std::vector<int32_t> order = test::random_order(288, 1);
+  const std::vector<float> floats = floats_of(codes(kGrouped));
+  expect_stack(codes(kSubscaled), codes(kSubscaled), kSubscaled);
+  expect_stack(codes(kPerChannel), codes(kPerChannel), kPerChannel);
+  expect_stack(codes(kPerChannel), codes(kGrouped), kGrouped);
+  expect_stack(codes(kGrouped, order), codes(kGrouped, order), kGrouped);
+  expect_stack(codes(kGrouped, order), codes(kGrouped), {});
+  expect_stack(codes(kGrouped), codes(kSubscaled), {});
+  expect_stack(codes(kGrouped), TensorView::of_floats(floats.data(), 3, 288), {});
+}
+
+TEST(Matrix, StackedRowsTakeTheLargerOfTheirInputScales) {
+  const auto stacked = [](RowQuantizer top, RowQuantizer bottom) {
+    const auto codes = [](RowQuantizer inputs) {
+      return test::random_codes({1, 64, {QuantType::kInt8, 64}, {}, inputs}, 1);
+    };
+    return stack_rows(codes(top), codes(bottom)).declared_inputs();
+  };
+  constexpr RowQuantizer kDynamic{QuantType::kInt8};
+  constexpr RowQuantizer kSmall{QuantType::kInt8, 1};
+  constexpr RowQuantizer kLarge{QuantType::kInt8, 2};
+  EXPECT_EQ(stacked(kSmall, kLarge), kLarge);
+  EXPECT_EQ(stacked(kLarge, kDynamic), kDynamic);
+  EXPECT_EQ(stacked(kLarge, {}), RowQuantizer{});
+}
+
 // Of a row of 32 columns, whose codes count up from `first_code` and start again after 16.
 std::vector<float> weights_of(QuantType type, int first_code, GroupScale scale,
                               std::vector<uint8_t> subscales = {}) {
