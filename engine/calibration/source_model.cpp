@@ -20,9 +20,9 @@ std::vector<TensorView> views_of(const Norm& norm) {
 }
 
 // Some views are empty, and some repeat.
-std::vector<TensorView> other_views(const Plan& plan) {
-  std::vector<TensorView> views = {plan.embed().tokens.floats(), plan.embed().positions,
-                                   plan.head().parts.front().weight.floats()};
+std::vector<TensorView> other_views(const ModelSpec& spec, const Plan& plan) {
+  std::vector<TensorView> views = {spec.token_embedding.floats(), spec.position_embedding,
+                                   spec.head.weight.floats()};
   for (const Stage& stage : plan.stages) {
     const auto* linear = std::get_if<Linear>(&stage);
     if (linear == nullptr) continue;
@@ -131,7 +131,7 @@ void SourceModel::add_mixture(const LayerSpec& layer, const LayerSpec& labelled,
 }
 
 std::vector<NamedTensor> SourceModel::other_tensors() const {
-  std::vector<NamedTensor> tensors = tensors_holding(other_views(plan_));
+  std::vector<NamedTensor> tensors = tensors_holding(other_views(checkpoint_.spec, plan_));
   for (const auto& sublayer : sublayers_) {
     if (const auto* mixture = std::get_if<MixtureSpec>(&sublayer)) {
       tensors.insert(tensors.end(), mixture->router.begin(), mixture->router.end());
@@ -161,9 +161,13 @@ void SourceModel::embed(const Embed& stage, std::span<const int32_t> tokens, flo
   }
 }
 
-NamedTensor SourceModel::matrix_holding(const Projection& labelled) const {
-  const auto& [name, weight] = *labels_->origin_of(labelled.weight).matrix;
+NamedTensor SourceModel::tensor_of(const RowLabels::Stored& matrix) const {
+  const auto& [name, weight] = matrix;
   return {name, {weight.rows(), weight.columns()}, weight, labels_.get()};
+}
+
+NamedTensor SourceModel::matrix_holding(const Projection& labelled) const {
+  return tensor_of(*labels_->origin_of(labelled.weight).matrix);
 }
 
 NamedTensor SourceModel::tensor_holding(const TensorView& part) const {
@@ -179,11 +183,12 @@ NamedTensor SourceModel::tensor_holding(const TensorView& part) const {
   return {name, entry.shape, whole, tensors_.get()};
 }
 
-// Each is listed once, and empty views are left out.
+// Each is listed once, and views that are empty or constant are left out.
 std::vector<NamedTensor> SourceModel::tensors_holding(std::span<const TensorView> parts) const {
   std::vector<NamedTensor> tensors;
   for (const TensorView& part : parts) {
-    if (!part) continue;
+    const auto* derived = tensors_->derivation_of(part);
+    if (!part || (derived != nullptr && !derived->stored)) continue;
     NamedTensor tensor = tensor_holding(part);
     if (std::ranges::count(tensors, tensor.name, &NamedTensor::name) == 0) {
       tensors.push_back(std::move(tensor));
@@ -199,14 +204,14 @@ LinearSpec SourceModel::describe(const Linear& labelled) const {
   std::map<const RowLabels::Stored*, int> first_rows;
   int height = 0;
   for (const Projection& part : labelled.parts) {
-    const RowLabels::Stored* stored = labels_->origin_of(part.weight).matrix;
-    if (first_rows.try_emplace(stored, height).second) {
-      (part.quantizable ? spec.matrices : spec.kept).push_back(matrix_holding(part));
-      height += stored->weight.rows();
-    }
     std::vector<int32_t>& rows = spec.rows_of_parts.emplace_back();
     for (int row = 0; row < part.weight.rows(); ++row) {
-      rows.push_back(first_rows[stored] + labels_->origin_of(part.weight, row).row);
+      const auto [stored, stored_row] = labels_->origin_of(part.weight, row);
+      if (first_rows.try_emplace(stored, height).second) {
+        (part.quantizable ? spec.matrices : spec.kept).push_back(tensor_of(*stored));
+        height += stored->weight.rows();
+      }
+      rows.push_back(first_rows[stored] + stored_row);
     }
   }
   return spec;

@@ -92,6 +92,7 @@ class SourceModel {
   void add_sublayer(std::span<const Stage> stages, std::span<const Stage> labelled,
                     std::span<const Stage> layer_input);
   void add_mixture(const LayerSpec& layer, const LayerSpec& labelled, const Linear& last);
+  NamedTensor tensor_of(const RowLabels::Stored& matrix) const;
   NamedTensor matrix_holding(const Projection& labelled) const;
   NamedTensor tensor_holding(const TensorView& part) const;
   std::vector<NamedTensor> tensors_holding(std::span<const TensorView> parts) const;

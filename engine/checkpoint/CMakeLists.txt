@@ -24,6 +24,7 @@ warpfuse_layer(checkpoint
     families/mistral3.cpp
     families/mixtral.cpp
     families/mixture.cpp
+    families/muse_glimmer.cpp
     families/phi3.cpp
     families/qwen2.cpp
     families/qwen3.cpp

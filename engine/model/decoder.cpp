@@ -1,4 +1,6 @@
 // The decoder, written once for every family: from a ModelSpec to its stages.
+#include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "model/plan.h"
@@ -8,6 +10,23 @@ namespace {
 
 using enum ValueType;
 
+// A norm of the embedding depends on the token alone, so it is folded into the table.
+Matrix token_table(const ModelSpec& spec) {
+  const Matrix& stored = spec.token_embedding;
+  if (!spec.embedding_norm_epsilon) return stored;
+  auto read = [stored, epsilon = *spec.embedding_norm_epsilon](int first_row, int count,
+                                                               float* to) {
+    const int width = stored.columns();
+    stored.slice_rows(first_row, count).read_floats(to);
+    for (int row = 0; row < count; ++row, to += width) {
+      const double squares = std::transform_reduce(to, to + width, to, 0.0);
+      const auto scale = static_cast<float>(1 / std::sqrt(squares / width + epsilon));
+      for (float& value : std::span(to, width)) value *= scale;
+    }
+  };
+  return Matrix(ComputedRows{stored.rows(), stored.columns(), stored.dtype(), std::move(read)});
+}
+
 // Each add_ function appends stages. Those that return a value give the one that they last write.
 class PlanBuilder {
  public:
@@ -15,15 +34,15 @@ class PlanBuilder {
       : spec_(spec), plan_{spec.dimensions, spec.ropes}, caches_(first_cache) {}
 
   Plan build() && {
-    embedded_ = residual_ = add_embed({.tokens = spec_.token_embedding,
-                                       .positions = spec_.position_embedding,
-                                       .scale = spec_.embedding_scale});
+    const Matrix table = token_table(spec_);
+    embedded_ = residual_ = add_embed(
+        {.tokens = table, .positions = spec_.position_embedding, .scale = spec_.embedding_scale});
     for (const LayerSpec& layer : spec_.layers) add_layer(layer);
     const ValueId logits = add_linear({.name = "head",
                                        .input = residual_,
                                        .prologue = spec_.final_norm,
                                        .parts = {spec_.head},
-                                       .tied = spec_.head.weight.same_view(spec_.token_embedding)},
+                                       .tied = spec_.head.weight.same_view(table)},
                                       kFloat32);
     plan_.stages.emplace_back(Sample{logits, spec_.logit_cap});
     plan_.outputs = {logits};

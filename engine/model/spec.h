@@ -242,6 +242,8 @@ struct ModelSpec {
   bool rounds_embedding_scale = false;  // to the activations' type, as Gemma's does in training
   bool overflows_fp16 = false;  // its activations do, whatever type its weights are stored in
   std::optional<LongRope> long_rope;
+  // If set, a token's embedding first passes an RMS norm without a gain.
+  std::optional<float> embedding_norm_epsilon;
 };
 
 }  // namespace warpfuse

@@ -26,8 +26,7 @@ OPTIONAL = (
 )
 # The parts of a multimodal model that its text model does not read.
 _VISION_OR_AUDIO = re.compile(
-    r"(model\.)?(visual|vision_tower|vision_embedder|embed_vision|multi_modal_projector"
-    r"|audio_tower|embed_audio)\."
+    r"(model\.)?(visual|vision_\w+|embed_vision|multi_modal_projector|audio_tower|embed_audio)\."
 )
 
 

@@ -154,6 +154,9 @@ TEST_F(Config, WhatIsNotImplementedIsRefusedByName) {
        "only in their heads"},
       {R"("model_type": "mistral3", "text_config": {"model_type": "mistral4"})",
        R"(is "mistral4")"},
+      {R"("model_type": "muse_glimmer_text", "attention_bias": true)", R"(_bias" is true)"},
+      {R"("model_type": "muse_glimmer_text", "layer_rope_theta": [5e5, 0])",
+       "0 or the rope_theta of 10000"},
       {R"("model_type": "qwen3_5_text", "layer_types": ["sliding_attention"])",
        "or linear_attention"},
       {R"("model_type": "qwen3_5_text", "linear_conv_kernel_dim": 2)", "use a model with 4"},
@@ -210,6 +213,8 @@ TEST_F(Config, ImpossibleValuesAreRefusedByName) {
       {R"("model_type": "qwen3_moe", "decoder_sparse_step": 0)", R"(sparse_step" is 0)"},
       {R"("model_type": "mistral", "sliding_window": 0)", R"("sliding_window" is 0)"},
       {R"("model_type": "mistral", "layer_types": [])", "an entry for each of the 2 layers"},
+      {R"("model_type": "muse_glimmer_text", "layer_rope_theta": [0])", "each of the 2 layers"},
+      {R"("model_type": "muse_glimmer_text", "output_multiplier": 0)", R"(multiplier" is 0)"},
       {R"("model_type": "smollm3", "no_rope_layers": [1])", "an entry for each of the 2 layers"},
       {R"("model_type": "smollm3", "no_rope_layer_interval": 0)", R"(layer_interval" is 0)"},
   });

@@ -206,6 +206,11 @@ std::vector<std::string> config_seeds() {
                              R"("rope_parameters":{"sliding_attention":{"rope_theta":1e4},)"
                              R"("full_attention":{"rope_type":"proportional","factor":2,)"
                              R"("partial_rotary_factor":0.25}})")),
+      multimodal(
+          "muse_glimmer",
+          llama_style("muse_glimmer_text",
+                      R"("head_dim":16,"layer_rope_theta":[5e5,0],"rope_theta":5e5,)"
+                      R"("qk_scale_factor":3.87,"output_multiplier":0.2,"post_norm_eps":1e-8)")),
       llama_style("granitemoe", R"("num_local_experts":3,"num_experts_per_tok":2)"),
       llama_style("mixtral", R"("num_local_experts":4,"sliding_window":null)"),
       llama_style("qwen3_moe", R"("num_experts":8,"moe_intermediate_size":24,)"

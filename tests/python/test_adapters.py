@@ -75,6 +75,11 @@ CASES = {
         {},
         {"target_modules": ["embed_tokens", "per_layer_projection"], "modules_to_save": ["norm"]},
     ),
+    "muse_glimmer": (
+        "muse_glimmer_text",
+        {"wrapper": "muse_glimmer"},
+        {"target_modules": ["gate_proj"], "modules_to_save": ["embed_tokens"]},
+    ),
     "qwen3_next": ("qwen3_next", {}, {"target_modules": ["in_proj_qkvz", "in_proj_ba", "o_proj"]}),
 }
 
@@ -132,7 +137,7 @@ def adapter(saved, tmp_path):
 @pytest.mark.parametrize("name", CASES)
 def test_logits_match_pefts(tmp_path, device, name):
     tuned = save_tuned(tmp_path, *CASES[name])
-    tokens = random_tokens(40, tuned.config.vocab_size)
+    tokens = random_tokens(40, tuned.config.get_text_config().vocab_size)
     actual = logits(tmp_path / "adapter", tokens, device=device, precision="fp32")
     assert_near(actual, reference_logits(tuned, tokens))
     with tuned.disable_adapter():
@@ -153,6 +158,20 @@ def test_a_vision_encoders_share_is_left_out_with_a_warning(tmp_path):
     with pytest.warns(RuntimeWarning, match='also changes "vision_tower"'):
         actual = logits(tmp_path / "adapter")
     assert_near(actual, reference_logits(tuned, TOKENS))
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["q_proj"], "trainable_token_indices": [3]},
+    ],
+    ids=["LoRA", "trained tokens"],
+)
+def test_a_change_that_bypasses_the_embeddings_norm_is_refused(tmp_path, lora):
+    save_tuned(tmp_path, "muse_glimmer_text", {"wrapper": "muse_glimmer"}, lora)
+    with pytest.raises(ModelError, match="changes the embedding, which PEFT trains past"):
+        logits(tmp_path / "adapter")
 
 
 @pytest.mark.parametrize("name", ["more tokens, trained", "kept tied, saved"])

@@ -89,6 +89,7 @@ def test_a_multimodal_model_loads_without_its_shards_of_vision_and_audio(
     text = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
     shards = dict.fromkeys([*text, "vision_tower.ln_pre.weight"], "both.safetensors") | {
         "model.visual.merger.norm.weight": "vision.safetensors",
+        "model.vision_adapter.fc1.weight": "vision.safetensors",
         "multi_modal_projector.norm.weight": "vision.safetensors",
         "model.audio_tower.output_proj.weight": "audio.safetensors",
     }

@@ -1,13 +1,16 @@
 """Every family and option against transformers, on tiny random models."""
 
+import json
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tiny_models import (
     GEMMA4_EXPERTS,
+    SIZES,
     TORCH_DTYPES,
     edit_json,
     experts_of,
@@ -89,6 +92,7 @@ GRANITE = {
     "tie_word_embeddings": True,
 }
 GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 64.0, "truncate": False, TRAINED: 2048}
+GLIMMER = {"wrapper": "muse_glimmer"}  # transformers has no head for its text model alone
 PHI3_CODE = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
 
 CASES = {
@@ -249,6 +253,18 @@ CASES = {
         | {"wrapper": "mistral3", "tie_word_embeddings": True, "sliding_window": 70}
         | {"rope_parameters": YARN | MINISTRAL3_ROPE},
     ),
+    "muse-glimmer-sixteen-to-one": Case(
+        "muse_glimmer_text", GLIMMER | heads(16, 1, 128), stored="bf16", shard_size="500KB"
+    ),
+    "muse-glimmer-listed-layers-tied-odd-sizes": Case(
+        "muse_glimmer_text",
+        GLIMMER
+        | heads(3, 3, 40)
+        | {"hidden_size": 105, "tie_word_embeddings": True, "hidden_activation": "gelu"}
+        | {"layer_types": ["full_attention", "sliding_attention"], "layer_rope_theta": [1e4, 0]}
+        | {"rope_parameters": YARN, "rms_norm_eps": 0.01, "post_norm_eps": 0.3}
+        | {"qk_scale_factor": 1.5, "output_multiplier": 1.3, "final_logit_softcapping": 4.0},
+    ),
     "phi4-mini-short-table": Case("phi3", longrope(trained=256, share=0.75)),
     "phi3.5-long-table-v4": Case(
         "phi3",
@@ -397,6 +413,21 @@ def test_16_bit_logits_are_as_near_fp32_as_those_of_transformers(saved, device, 
             assert largest_error(ours, saved.logits) <= 2 * largest_error(theirs, saved.logits), (
                 path
             )
+
+
+def test_muse_glimmer_saved_as_a_text_model_that_states_only_its_sizes(tmp_path, device):
+    case = Case("muse_glimmer_text", GLIMMER | {"num_hidden_layers": 6}, tokens=40)
+    saved = SavedModel(case, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    stated = {key: config[key] for key in ("model_type", *SIZES[case.model_type])}
+    (tmp_path / "config.json").write_text(json.dumps(stated))
+    tensors = load_file(weights := tmp_path / "model.safetensors")
+    text = [name for name in tensors if "vision" not in name]
+    save_file(
+        {name.replace("language_model.", ""): tensors[name].clone() for name in text}, weights
+    )
+    with saved.engine(device, "fp32") as engine:
+        assert largest_error(engine.logits(saved.tokens), saved.logits) <= FP32_TOLERANCE
 
 
 def test_longrope_takes_its_long_table_only_for_a_context_that_needs_it(tmp_path):

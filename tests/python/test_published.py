@@ -276,6 +276,15 @@ CASES = {
         sizes={"wrapper": "mistral3", "head_dim": 32},
         stored="bf16",
     ),
+    "gptq-desc-act-muse-glimmer-with-one-gate-kept": Case(
+        gptq(desc_act=True),
+        layouts.gptq_v1,
+        ("int4", 64),
+        {"scattered": True},
+        exceptions={"lm_head": None, "1.self_attn.gate_proj": None},
+        model_type="muse_glimmer_text",
+        sizes={"wrapper": "muse_glimmer"},
+    ),
     "awq-mixtral": Case(
         awq(64), layouts.awq, ("int4", 64), model_type="mixtral", renames=MIXTRAL_NAMES
     ),

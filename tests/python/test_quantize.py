@@ -48,6 +48,8 @@ GRANITE_FACTORS = {
     "attention_multiplier": 0.1,
     "logits_scaling": 2,
 }
+# With random weights the usual factor leaves attention so sharp that its flips hide other errors.
+GLIMMER = {"wrapper": "muse_glimmer", "qk_scale_factor": 1.0}
 ONE_LAYER = {"num_hidden_layers": 1}
 MODELS = {
     "llama": ("llama", "bf16", {"mlp_bias": True, "attention_bias": True}),
@@ -61,6 +63,7 @@ MODELS = {
     "gemma4, wrapped": ("gemma4_text", "bf16", {"wrapper": "gemma4"} | SHARED_CACHE),
     "gemma4_unified": ("gemma4_unified_text", "fp32", KEYS_AS_VALUES),
     "granite": ("granite", "bf16", {"num_hidden_layers": 1} | GRANITE_FACTORS),
+    "muse_glimmer": ("muse_glimmer_text", "bf16", GLIMMER),
     "mixtral": ("mixtral", "bf16", ONE_LAYER),
     "qwen3_moe": ("qwen3_moe", "fp32", {"mlp_only_layers": [0], "moe_intermediate_size": 96}),
     "qwen3_next": ("qwen3_next", "bf16", {}),
@@ -77,7 +80,7 @@ REFUSED_BY_TRANSFORMERS = {
 } | dict.fromkeys(["granitemoe", "gemma4 with experts", "gpt_oss"], "experts: use warpfuse")
 # One sequence tells too little about the inputs of these.
 LONGER = {"qwen3.5, wrapped": 8192, "gemma3, wrapped": 4096, "gemma4, wrapped": 4096}
-LONGER |= dict.fromkeys(["qwen3_moe", "qwen3_next", "qwen3_5_moe"], 4096)
+LONGER |= dict.fromkeys(["muse_glimmer", "qwen3_moe", "qwen3_next", "qwen3_5_moe"], 4096)
 
 
 def options_for(name):
@@ -213,6 +216,7 @@ def test_transformers_finds_each_group_size_where_names_lack_their_prefix(tmp_pa
     [
         "qwen3.5, wrapped",
         "gemma4, wrapped",
+        "muse_glimmer",
         "qwen3_moe",
         "qwen3_next",
         "gemma4 with experts",

@@ -68,6 +68,7 @@ SIZES = {
     | GEMMA4_SIZES
     | {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": 256},
     "gemma4_unified_text": LLAMA_SIZES | GEMMA4_SIZES,
+    "muse_glimmer_text": LLAMA_SIZES | {"head_dim": 32, "sliding_window": 33},
 }
 ENCODER = {"hidden_size": 16, "intermediate_size": 16}
 ONE_LAYER = ENCODER | {"num_hidden_layers": 1, "num_attention_heads": 1}
@@ -78,7 +79,9 @@ VISION_SIZES = {
     "gemma4": ONE_LAYER | {"num_key_value_heads": 1, "position_embedding_size": 16},
     "gemma4_unified": {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 16},
     "mistral3": ONE_LAYER | {"model_type": "pixtral", "image_size": 28},
+    "muse_glimmer": ONE_LAYER | {"pos_emb_height": 2, "pos_emb_width": 2},
 }
+PROJECTOR_SIZES = {"muse_glimmer": {"out_hidden_size": 64, "projector_hidden_size": 32}}
 
 
 def randomise(model):
@@ -166,6 +169,7 @@ def random_model(model_type, stored="fp32", wrapper=None, **settings):
             text_config=config,
             vision_config=dict(VISION_SIZES[wrapper]),
             tie_word_embeddings=config.tie_word_embeddings,
+            **PROJECTOR_SIZES.get(wrapper, {}),
         )
     return randomise(model_class(config).from_config(config, dtype=TORCH_DTYPES[stored]))
 

@@ -85,6 +85,11 @@ void AdaptedTensors::adapt_ends(ModelSpec& spec) {
   replace_tokens(embedding, input);
   if (tied) replace_tokens(head, input);
   replace_tokens(head, output);
+  if (spec.embedding_norm_epsilon && (embedding.left || !embedding.replaced.empty())) {
+    fail<ModelError>(adapter_.mapping().path().string(), " changes the embedding, which PEFT ",
+                     "trains past this model's norm of it, so no merge is exact; train the ",
+                     "adapter with \"embed_tokens\" only in modules_to_save");
+  }
 
   const int tokens = embedding.weight.rows();
   const auto is_short = [&](const LayerSpec& layer) {

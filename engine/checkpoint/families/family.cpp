@@ -28,6 +28,8 @@ constexpr std::array kFamilies = {
     Family{"mistral", read_mistral},
     Family{"mistral3", read_mistral3, check_mistral3, /*multimodal=*/true},
     Family{"mixtral", read_mixtral, check_llama_mixture},
+    Family{"muse_glimmer", read_muse_glimmer, check_muse_glimmer, /*multimodal=*/true},
+    Family{"muse_glimmer_text", read_muse_glimmer, check_muse_glimmer},
     Family{
         .model_type = "phi3", .read = read_phi3, .adopted_code = "modeling_phi3.Phi3ForCausalLM"},
     Family{"qwen2", read_qwen2},

@@ -23,6 +23,7 @@ ModelSpec read_ministral3(const ModelConfig& config, const Module& root);
 ModelSpec read_mistral(const ModelConfig& config, const Module& root);
 ModelSpec read_mistral3(const ModelConfig& config, const Module& root);
 ModelSpec read_mixtral(const ModelConfig& config, const Module& root);
+ModelSpec read_muse_glimmer(const ModelConfig& config, const Module& root);
 ModelSpec read_phi3(const ModelConfig& config, const Module& root);
 ModelSpec read_qwen2(const ModelConfig& config, const Module& root);
 ModelSpec read_qwen3(const ModelConfig& config, const Module& root);
@@ -44,6 +45,7 @@ void check_gpt_oss(const ModelConfig& config);
 void check_llama(const ModelConfig& config);
 void check_llama_mixture(const ModelConfig& config);
 void check_mistral3(const ModelConfig& config);
+void check_muse_glimmer(const ModelConfig& config);
 void check_qwen3_5(const ModelConfig& config);
 void check_qwen3_5_moe(const ModelConfig& config);
 
