@@ -19,6 +19,7 @@ import pytest
 
 from servers import serving
 from warpfuse import cli
+from warpfuse.cli.vllm_flags import refuse_vllm_flags
 
 ROOT = Path(__file__).resolve().parents[2]
 DOCS = ROOT / "docs"
@@ -31,7 +32,9 @@ SOURCE_PATH = re.compile(
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ADDRESS = "http://127.0.0.1:8000"
+CARDS = (8, 12, 16, 24, 48, 80)  # GB
 
 
 @dataclass(frozen=True)
@@ -96,24 +99,27 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def folder(example, tmp_path, monkeypatch, gpt2_folder, smollm2_folder, tiny_folder):
+def folder(example, request, tmp_path, monkeypatch, gpt2_folder, smollm2_folder, tiny_folder):
     """Works in a folder with what the examples name."""
     models = {GPT2: gpt2_folder, SMOLLM2: smollm2_folder, "MODEL": tiny_folder}
     if example.page.name == "quantize.md":
         models[SMOLLM2] = tiny_folder  # the real one takes minutes
+    if GRANITE in example.code:
+        models[GRANITE] = request.getfixturevalue("granite_folder")
     for name, model in models.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).symlink_to(model)
     for name in ("text.txt", "wikitext2-test.txt"):
         (tmp_path / name).write_text(PAGES[0].read_text()[:3000])
-    request = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"}}
-    (tmp_path / "in.jsonl").write_text(json.dumps(request))
+    (tmp_path / "reviews.txt").write_text("It broke.\nIt works perfectly.\n")
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"}}
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")
 def server(smollm2_folder):
-    with serving(smollm2_folder, "--model-name", SMOLLM2) as running:
+    with serving(smollm2_folder, "--model-name", "local") as running:
         yield running
 
 
@@ -167,6 +173,43 @@ def test_the_pages_have_the_flags_that_the_commands_have(capsys):
     pages = ("cli.md", "chat.md", "server.md", "quantize.md")
     described = {flag for page in pages for flag in FLAG.findall((DOCS / page).read_text())}
     assert described - {"--flag"} == real
+
+
+def table(page, heading):
+    """The cells of the first table under a heading, without its head."""
+    below = (DOCS / page).read_text().partition(f"# {heading}\n")[2]
+    rows = re.search(r"(^\|.*\n)+", below, re.MULTILINE)[0].splitlines()[2:]
+    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows]
+
+
+def test_the_command_has_the_same_advice_for_the_flags_of_vllm():
+    for theirs, ours in table("migrating.md", "From vLLM"):
+        for flag in FLAG.findall(theirs):
+            advice = "|".join(FLAG.findall(ours)) or "leave it out|one GPU"
+            with pytest.raises(ValueError, match=advice):
+                refuse_vllm_flags([flag])
+
+
+def gigabytes(shape, precision):
+    """Of the weights, and of one request's KV cache. A cache too large to fit has both reported."""
+    context, pool = {"gpt2": 1024, "smollm2-135m": 8192}.get(shape, 32768), 2**30
+    sizes = ["--max-context", str(context), "--kv-cache-tokens", str(pool)]
+    refusal = warpfuse("bench", "--shape", shape, "--precision", precision, *sizes).stderr
+    found = re.search(r"weights take (\d+) bytes .* KV cache (\d+) bytes", refusal)
+    assert found, refusal
+    return int(found[1]) / 1e9, int(found[2]) / 1e9 * context / pool
+
+
+@pytest.mark.parametrize("row", table("choosing.md", "Models"), ids=lambda row: row[0].strip("`"))
+def test_a_model_takes_the_memory_that_its_row_says(row):
+    model, card, *sizes, _ = row
+    shapes = json.loads(warpfuse("info", "--json").stdout)["shapes"]
+    [shape] = [name for name in shapes if name in model.lower().replace("-coder", "")]
+    stored, _ = gigabytes(shape, "fp16" if shape == "gpt2" else "auto")
+    int8, _ = gigabytes(shape, "int8")
+    int4, cache = gigabytes(shape, "int4")
+    assert list(map(float, sizes)) == pytest.approx([stored, int8, int4, cache], abs=0.1)
+    assert int(card) == min(each for each in CARDS if each >= int4 + cache / 0.85 + 2)
 
 
 @pytest.mark.parametrize(("language", "name"), [("cmake", "CMakeLists.txt"), ("cpp", "main.cpp")])
