@@ -71,6 +71,14 @@ class RandomCodes final : public StoredCodes {
                                                              : below(256));
     }
 
+    // Most minima centre their codes, as real ones do. Otherwise a matrix would be little more than
+    // its subgroups' offsets, and a model of such low rank magnifies every rounding.
+    for (size_t index = first; traits.scales == ScaleKind::kAffine && index < subscales_.size();
+         index += 2) {
+      if (below(8) > 0)
+        subscales_[index + 1] = std::min(subscales_[index] * (13 + below(5)) / 16, 255);
+    }
+
     const auto scale_of = [&](float scale) {
       if (traits.scales == ScaleKind::kPowerOfTwo)
         return GroupScale::of_e8m0(127 + std::lrint(std::log2(std::abs(scale))));
