@@ -56,7 +56,7 @@ function(warpfuse_choose_architectures result nvcc)
     string(REPLACE "." "" number ${capability})
     if(number EQUAL 90)
       list(APPEND chosen 90a-real)  # wgmma needs the "a" target
-    elseif(number GREATER_EQUAL 80 AND known MATCHES "sm_${number}\n")
+    elseif(number GREATER_EQUAL 75 AND known MATCHES "sm_${number}\n")
       list(APPEND chosen ${number}-real)
     elseif(number GREATER_EQUAL 80)
       list(APPEND chosen 80-virtual)  # newer than this nvcc: the driver compiles the PTX

@@ -11,8 +11,13 @@
 #include "core/error.h"
 #include "core/math.h"
 #include "cuda/common/ptx/warp.cuh"
+#include "cuda/common/target.h"
 
 namespace warpfuse::cuda {
+
+// Whether the target has arithmetic in this type.
+template <class T>
+inline constexpr bool kTargetHas = !kCompiledForSm75 || !std::is_same_v<T, __nv_bfloat16>;
 
 // Calls `visit.operator()<T>()` with the device type of a 16-bit DType.
 template <class Visitor>

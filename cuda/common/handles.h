@@ -25,7 +25,13 @@ using PinnedMemory = Handle<void*, cudaFreeHost>;
 using Stream = Handle<cudaStream_t, cudaStreamDestroy>;
 using Event = Handle<cudaEvent_t, cudaEventDestroy>;
 
+// Of the selected GPU, as far as this process may use it. MPS can give it fewer multiprocessors
+// than the GPU has. To try a smaller GPU's limits, WARPFUSE_MULTIPROCESSORS and WARPFUSE_SHARED_KB
+// lower the first two.
+int count_multiprocessors();
+size_t most_shared_bytes();  // of one CTA
 size_t free_device_bytes();
+
 DeviceMemory allocate_device(size_t bytes);
 PinnedMemory allocate_pinned(size_t bytes);  // kernels may use the same address
 Stream make_stream();                        // does not wait for the default stream
@@ -43,6 +49,9 @@ float time_launches(cudaStream_t stream, const std::function<void()>& launch);
 
 // Never lowers the limit, which other engines in the process share.
 void allow_shared_memory(const void* kernel, size_t bytes);
+
+// How many of a kernel's CTAs a multiprocessor holds at once. Throws DeviceError if none.
+int resident_ctas(const void* kernel, int threads, size_t shared_bytes);
 
 // Selects a GPU for this thread, then gives the thread back the context that it had, or none.
 // cudaSetDevice could not do that: it would start a context on GPU 0, which may be someone else's.

@@ -4,15 +4,9 @@
 
 #include "cuda/common/handles.h"
 #include "cuda/common/pass.h"
+#include "cuda/common/target.h"
 
 namespace warpfuse::cuda {
-
-// Each target gets the kernels that it will run, and empty ones in place of the others.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-inline constexpr bool kCompiledForSm90 = true;
-#else
-inline constexpr bool kCompiledForSm90 = false;
-#endif
 
 struct LaunchShape {
   int ctas;

@@ -352,10 +352,4 @@ inline Row as_last_of_block(Row row) {
   return row;
 }
 
-// A kernel stops waiting this long after its start.
-struct SpinLimit {
-  uint64_t nanoseconds;
-  int* expired;  // in mapped host memory; set when one gives up
-};
-
 }  // namespace warpfuse::cuda

@@ -95,6 +95,7 @@ struct LaunchContext {
   int multiprocessors;
   cudaStream_t stream;
   bool sm90 = false;  // the sm_90a code is running
+  bool sm75 = false;  // or the code for that
 };
 
 struct PassContext : LaunchContext {

@@ -2,7 +2,7 @@
 // shared-memory buffers by TMA, and two warpgroups that consume each of them.
 #pragma once
 
-#include "cuda/common/ptx/shared.cuh"
+#include "cuda/common/ptx/mbarrier.cuh"
 #include "cuda/common/ptx/tma.cuh"
 #include "cuda/common/ptx/wgmma.cuh"
 

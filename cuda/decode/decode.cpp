@@ -70,48 +70,52 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
     most_iterations = std::max(most_iterations, iterations);
     if (matrix.tiles > kGroupTiles * ctas_) most_reused = std::max(most_reused, iterations);
   }
-  const RingShape ring = RingShape::fit(sizeof(DecodeShared), buffer_bytes, config.shared_bytes);
-  if (config.shared_bytes < kLeastSharedBytes) {
+  if (const size_t needed = DecodeLimits::of(config.sm75).shared_bytes;
+      config.shared_bytes < needed) {
     fail<DeviceError>("the GPU gives a kernel ", config.shared_bytes,
-                      " bytes of shared memory, and decode needs ", kLeastSharedBytes,
+                      " bytes of shared memory, and decode needs ", needed,
                       ". Use the device \"cpu\"");
   }
   const unsigned features = features_of(config.ops);
   const bool has_experts = (features & kExperts) != 0;
   const size_t input_end = kOneRowInputOffset + size_t{kIterationInputBytes} * most_iterations;
-  const size_t least = mailbox_shared_bytes(config.fp8_cache);
-  const auto launch_of = [&](KernelForm form, size_t used) {
+  const size_t least = config.sm75 ? SharedLayout<true>::mailbox_bytes(config.fp8_cache)
+                                   : SharedLayout<false>::mailbox_bytes(config.fp8_cache);
+  const auto launch_of = [&](KernelForm form, size_t used, Mailboxes mailboxes = {}) {
     allow_shared_memory(form.kernel, config.shared_bytes);
+    resident_ctas(form.kernel, form.threads, config.shared_bytes);
     return Launch{form.kernel, form.threads,
-                  RingShape::fit(std::max(least, used), buffer_bytes, config.shared_bytes)};
+                  RingShape::fit(std::max(least, used), buffer_bytes, config.shared_bytes), 0,
+                  mailboxes};
   };
-  with_barriers_ =
-      launch_of(sm80_batch_kernel(config.dtype, features & ~kExperts), sizeof(DecodeShared));
-  with_mailboxes_.push_back(launch_of(
-      (has_experts ? one_row_experts_kernel : one_row_kernel)(config.dtype, features), input_end));
-  with_mailboxes_.back().mailboxes = config.mailboxes.front();
-  const bool one_row_fits = with_mailboxes_.back().ring.buffers >= kFewestRingBuffers;
-  if (has_experts) {
-    if (!one_row_fits) with_mailboxes_.clear();
-    return;
-  }
+  with_barriers_ = launch_of(
+      sm80_batch_kernel(config.dtype, features & ~kExperts),
+      config.sm75 ? SharedLayout<true>::batch_bytes() : SharedLayout<false>::batch_bytes());
+
+  const Launch one_row =
+      launch_of((has_experts ? one_row_experts_kernel : one_row_kernel)(config.dtype, features),
+                input_end, config.mailboxes.front());
+  if (one_row.ring.buffers >= kFewestRingBuffers) with_mailboxes_.push_back(one_row);
+  if (has_experts) return;
 
   // The inputs of a few rows may take half of the ring's memory if they are used again, and
-  // otherwise less, since the ring is what hides the handoffs
-  const int input_room = static_cast<int>(config.shared_bytes - kFewRowsInputOffset) -
-                         std::max(ring.buffers / 2, kFewestRingBuffers) * buffer_bytes;
-  for (int rows = 2; const Mailboxes& mailboxes : config.mailboxes.subspan(1)) {
+  // otherwise less, since the ring is what hides the handoffs. This form also takes one row that is
+  // too wide for its own
+  const int input_room =
+      static_cast<int>(config.shared_bytes - kFewRowsInputOffset) -
+      std::max(with_barriers_.ring.buffers / 2, kFewestRingBuffers) * buffer_bytes;
+  for (size_t index = with_mailboxes_.size(); index < config.mailboxes.size(); ++index) {
+    const int rows = 1 << index;
     const int wanted = std::max(most_reused, kUsualInputBytes / rows / kIterationInputBytes);
     const int iterations = std::min(
         {most_iterations, wanted, (input_room / rows - input_row_bytes(0)) / kIterationInputBytes});
-    Launch& few = with_mailboxes_.emplace_back(
+    if (iterations < std::min(most_iterations, k_unroll(QuantType::kInt4))) return;
+    with_mailboxes_.push_back(
         launch_of(few_rows_kernel(config.dtype, features),
-                  kFewRowsInputOffset + static_cast<size_t>(rows) * input_row_bytes(iterations)));
-    few.input_iterations = iterations;
-    few.mailboxes = mailboxes;
-    rows *= 2;
+                  kFewRowsInputOffset + static_cast<size_t>(rows) * input_row_bytes(iterations),
+                  config.mailboxes[std::max<size_t>(index, 1)]));
+    with_mailboxes_.back().input_iterations = iterations;
   }
-  if (!one_row_fits) with_mailboxes_[0] = with_mailboxes_[1];
 }
 
 void DecodeKernel::launch_with_mailboxes(DecodeArguments& arguments, cudaStream_t stream) const {

@@ -10,11 +10,12 @@
 #include <vector>
 
 #include "cuda/common/ops.h"
+#include "cuda/common/spin_limit.h"
 
 namespace warpfuse::cuda {
 
-// The most rows of a pass with mailboxes, and of a pass of wide decode. sm80_batch.cu takes
-// kDecodeRows.
+// The most rows of a pass with mailboxes, and of a pass of wide decode. DecodeLimits has those of
+// sm80_batch.cu.
 inline constexpr int kMailboxRows = 8;
 inline constexpr int kWideRows = 256;
 
@@ -66,6 +67,7 @@ struct DecodeConfig {
   DType dtype;
   std::span<const Op> ops;
   bool fp8_cache;
+  bool sm75;
   int ctas;
   size_t shared_bytes;                   // that a CTA may use
   std::span<const Mailboxes> mailboxes;  // for 1, 2, 4 and so on up to kMailboxRows rows
@@ -75,7 +77,7 @@ class DecodeKernel {
  public:
   explicit DecodeKernel(const DecodeConfig& config);
 
-  // Of a pass. With experts it is 1, or 0 if their inputs do not fit in shared memory.
+  // Of a pass, as far as their inputs fit in shared memory. With experts it is at most 1.
   int most_mailbox_rows() const { return (1 << with_mailboxes_.size()) / 2; }
 
   // For all ops, or all but the head.

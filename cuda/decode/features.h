@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "cuda/common/target.h"
 #include "cuda/decode/schedule.h"
 
 namespace warpfuse::cuda {
@@ -28,6 +29,12 @@ inline constexpr unsigned kFeatureSets[] = {0, kHeadsTo128, kDenseFeatures};
 // Only the form for one row runs experts.
 inline constexpr unsigned kExpertFeatureSets[] = {kExperts | kHeadsTo128 | kSinks,
                                                   kExperts | kDenseFeatures};
+
+// What a kernel has of a set. Shared memory on sm_75 is too small for these, and load() refuses
+// them.
+template <unsigned kFeatures>
+inline constexpr unsigned kOnTarget =
+    kCompiledForSm75 ? kFeatures & ~(kHeadsTo512 | kFp8Cache | kRecurrence) : kFeatures;
 
 WARPFUSE_HOST_DEVICE constexpr int most_head_chunks(unsigned features) {
   return (features & kHeadsTo512) != 0 ? kMaxHeadChunks : (features & kHeadsTo128) != 0 ? 2 : 1;

@@ -9,15 +9,17 @@ namespace {
 template <class T, unsigned kFeatures>
 __global__ void __launch_bounds__(kFewRowsRegisters.threads(), 1)
     decode_few_rows(const __grid_constant__ DecodeArguments arguments) {
-  const Mailboxes& mailboxes = arguments.mailboxes;
-  const auto work = [&]() WARPFUSE_INLINE {
-    FewRowsWorker worker(arguments);
-    run_ops<T, kFeatures>(worker, mailboxes.sets[claim_mailboxes(mailboxes)].ops,
-                          arguments.op_count);
-  };
-  run_warps<kFewRowsRegisters>(
-      arguments, work, [&]() WARPFUSE_INLINE { run_loader<Form::kFewRows>(arguments); },
-      [&] { empty_mailboxes<32>(mailboxes, 1 - claim_mailboxes(mailboxes)); });
+  if constexpr (kTargetHas<T>) {
+    const Mailboxes& mailboxes = arguments.mailboxes;
+    const auto work = [&]() WARPFUSE_INLINE {
+      FewRowsWorker worker(arguments);
+      run_ops<T, kFeatures>(worker, mailboxes.sets[claim_mailboxes(mailboxes)].ops,
+                            arguments.op_count);
+    };
+    run_warps<kFewRowsRegisters>(
+        arguments, work, [&]() WARPFUSE_INLINE { run_loader<Form::kFewRows>(arguments); },
+        [&] { empty_mailboxes<32>(mailboxes, 1 - claim_mailboxes(mailboxes)); });
+  }
 }
 
 }  // namespace

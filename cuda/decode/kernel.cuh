@@ -109,7 +109,8 @@ __device__ __forceinline__ void run_ops(Worker& worker, const Op* ops, int op_co
     // Run this one. It waits for its inputs itself, as late as it can
     const Op& op = decode_shared().ops[index % 2];
     worker.cta = CtaRank::of(blockIdx.x, gridDim.x, op.first_cta);
-    visit_op(op, [&](const auto& each) WARPFUSE_INLINE { run_op<T, kFeatures>(worker, each); });
+    visit_op(op, [&](const auto& each)
+                     WARPFUSE_INLINE { run_op<T, kOnTarget<kFeatures>>(worker, each); });
   }
 }
 

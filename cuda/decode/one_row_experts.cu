@@ -185,15 +185,18 @@ class ExpertEpilogueWarp {
 template <class T, unsigned kFeatures>
 __global__ void __launch_bounds__(one_row_registers(kFeatures).threads(), 1)
     decode_one_row_with_experts(const __grid_constant__ DecodeArguments arguments) {
-  const Mailboxes& mailboxes = arguments.mailboxes;
-  const auto work = [&]() WARPFUSE_INLINE { run_one_row_ops<T, kFeatures>(arguments); };
-  const auto load = [&]() WARPFUSE_INLINE { run_loader<Form::kOneRow>(arguments, ExpertLoader{}); };
-  set_up_routing();
-  run_warps<one_row_registers(kFeatures)>(arguments, work, load, [&]() WARPFUSE_INLINE {
-    ExpertEpilogueWarp<T> warp;
-    for_each_op(mailboxes.sets[claim_mailboxes(mailboxes)].ops, arguments.op_count,
-                [&](const Op& op, CtaRank cta) WARPFUSE_INLINE { warp.run(op, cta); });
-  });
+  if constexpr (!kCompiledForSm75) {
+    const Mailboxes& mailboxes = arguments.mailboxes;
+    const auto work = [&]() WARPFUSE_INLINE { run_one_row_ops<T, kFeatures>(arguments); };
+    const auto load = [&]()
+                          WARPFUSE_INLINE { run_loader<Form::kOneRow>(arguments, ExpertLoader{}); };
+    set_up_routing();
+    run_warps<one_row_registers(kFeatures)>(arguments, work, load, [&]() WARPFUSE_INLINE {
+      ExpertEpilogueWarp<T> warp;
+      for_each_op(mailboxes.sets[claim_mailboxes(mailboxes)].ops, arguments.op_count,
+                  [&](const Op& op, CtaRank cta) WARPFUSE_INLINE { warp.run(op, cta); });
+    });
+  }
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The decode kernel's shared memory. The ring's buffers follow it.
 #pragma once
 
+#include "cuda/common/target.h"
 #include "cuda/decode/schedule.h"
 #include "cuda/recurrence/delta_shared.h"
 
@@ -12,20 +13,32 @@ inline constexpr int kMaxRingBuffers = 12;
 // An MMA's N: rows are its B operand, and a batch is cut into tiles of so many.
 inline constexpr int kMmaRows = 8;
 
-// Row tiles whose sums the warps add up at once.
-inline constexpr int kReducedRowTiles = 2;
+// What the layout has room for.
+struct DecodeLimits {
+  int batch_rows;    // of a pass of sm80_batch.cu
+  int head_chunks;   // of a head
+  int fresh_chunks;  // of all the keys and values that a pass makes
+  size_t shared_bytes;
 
-// Attention has room for this many head chunks of the keys and values that a pass makes.
-inline constexpr int kFreshChunks = 128;
+  WARPFUSE_HOST_DEVICE static constexpr DecodeLimits of(bool sm75) {
+    return sm75 ? DecodeLimits{kDecodeRows / 2, 2, 64, 64 << 10}
+                : DecodeLimits{kDecodeRows, kMaxHeadChunks, 128, 99 << 10};
+  }
 
-// So a pass of the persistent kernel takes at most this many rows of one sequence.
-constexpr int most_fresh_tokens(const CacheLayout& layout) {
-  return kFreshChunks / (2 * layout.head_chunks);
-}
+  // So a pass of the persistent kernel takes at most this many rows of one sequence.
+  constexpr int fresh_tokens(const CacheLayout& layout) const {
+    return fresh_chunks / (2 * layout.head_chunks);
+  }
+};
 
-static_assert(most_fresh_tokens({.head_chunks = kMaxHeadChunks}) >= kMmaRows);
+template <bool kSm75>
+struct SharedLayout {
+  static constexpr DecodeLimits kLimits = DecodeLimits::of(kSm75);
+  static_assert(kLimits.fresh_tokens({.head_chunks = kLimits.head_chunks}) >= kMmaRows);
 
-struct DecodeShared {
+  static constexpr int kBatchRows = kLimits.batch_rows;
+  static constexpr int kReducedRowTiles = kBatchRows / kMmaRows / 2;  // added up at once
+
   Op ops[2];  // this one and the next
   Row rows[kDecodeRows];
   float2 norm_sums[2][kWorkerWarps];
@@ -45,12 +58,12 @@ struct DecodeShared {
   // Of a group of tiles: [chain][row][pair], padded across banks.
   using RowTileSums = float2[kWorkerWarps][kMmaRows][kGroupTiles * kTilePairs + 2];
   union alignas(kBlockRowBytes) Batch {
-    std::byte inputs[kWorkerWarps][kDecodeRows * kBlockRowBytes];
+    std::byte inputs[kWorkerWarps][kBatchRows * kBlockRowBytes];
     RowTileSums sums[kReducedRowTiles];
   };
   struct alignas(kBlockRowBytes) Attention {
-    std::byte queries[kMaxHeadChunks][kItemHeads][kBlockRowBytes];
-    std::byte fresh[kFreshChunks][kBlockRowBytes];  // [token][chunk][key, value]
+    std::byte queries[kLimits.head_chunks][kItemHeads][kBlockRowBytes];
+    std::byte fresh[kLimits.fresh_chunks][kBlockRowBytes];  // [token][chunk][key, value]
     uint32_t zeros[kBlockRowBytes / 4];
     uint4 weights[kWorkerWarps][32];
     float2 sums[kItemHeads][kWorkerWarps + 2];  // the maximum and the sum, padded across banks
@@ -69,7 +82,17 @@ struct DecodeShared {
     RowTileSums few_rows_sums;  // of a Linear
     Work work;                  // of everything else
   };
+
+  // The kernels with mailboxes need no more than this, and their inputs.
+  static constexpr size_t mailbox_bytes(bool fp8_cache) {
+    return offsetof(SharedLayout, work.attention.dequantized) +
+           (fp8_cache ? sizeof(Attention::dequantized) : 0);
+  }
+  static constexpr size_t batch_bytes() { return offsetof(SharedLayout, batch) + sizeof(Batch); }
 };
+
+// The two layouts differ only from the union on.
+using DecodeShared = SharedLayout<kCompiledForSm75>;
 
 // One row's input shares attention's memory, and may go on past the struct's end.
 inline constexpr size_t kOneRowInputOffset = offsetof(DecodeShared, work.attention);
@@ -81,15 +104,11 @@ WARPFUSE_HOST_DEVICE constexpr int input_row_bytes(int iterations) {
   return iterations * kIterationInputBytes + 16;
 }
 
-// The kernels with mailboxes need no more than this, and their inputs.
-constexpr size_t mailbox_shared_bytes(bool fp8_cache) {
-  return offsetof(DecodeShared, work.attention.dequantized) +
-         (fp8_cache ? sizeof(DecodeShared::Attention::dequantized) : 0);
-}
-
-inline constexpr size_t kLeastSharedBytes = 99 * 1024;
-static_assert(sizeof(DecodeShared) + 3 * kPlainBufferBytes <= kLeastSharedBytes,
-              "the smallest GPUs get 3 buffers in 16 bits, and so at least 2 with scales");
+inline constexpr int kLargestBufferBytes = kPlainBufferBytes * 5 / 4;  // with the most scales
+static_assert(sizeof(SharedLayout<false>) + kFewestRingBuffers * kLargestBufferBytes <=
+              DecodeLimits::of(false).shared_bytes);
+static_assert(SharedLayout<true>::mailbox_bytes(false) + kFewestRingBuffers * kLargestBufferBytes <=
+              DecodeLimits::of(true).shared_bytes);
 
 #ifdef __CUDACC__
 __device__ __forceinline__ DecodeShared& decode_shared() {

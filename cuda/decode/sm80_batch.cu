@@ -1,4 +1,4 @@
-// Decode for any range of ops and up to kDecodeRows rows, on GPUs without wgmma: a CTA per
+// Decode for any range of ops and a batch of rows, on GPUs without wgmma: a CTA per
 // multiprocessor, with the grid barrier's warp as its helper.
 #include "cuda/common/launch.cuh"
 #include "cuda/decode/kernel.cuh"
@@ -10,7 +10,7 @@ namespace {
 template <class T, unsigned kFeatures>
 __global__ void __launch_bounds__(RegisterSplit{}.threads(), 1)
     decode_batch(const __grid_constant__ DecodeArguments arguments) {
-  if constexpr (!kCompiledForSm90) {
+  if constexpr (!kCompiledForSm90 && kTargetHas<T>) {
     const auto work = [&]() WARPFUSE_INLINE {
       BatchWorker worker(arguments.ring, decode_shared().rows, arguments.row_count);
       run_ops<T, kFeatures>(worker, arguments.ops, arguments.op_count);

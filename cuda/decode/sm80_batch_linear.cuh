@@ -1,4 +1,4 @@
-// A Linear for up to kDecodeRows rows, which are too long for shared memory and stream from L2.
+// A Linear for a batch, whose rows are too long for shared memory and stream from L2.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
@@ -9,10 +9,11 @@
 
 namespace warpfuse::cuda {
 
-inline constexpr int kRowTiles = kDecodeRows / kMmaRows;
+inline constexpr int kRowTiles = DecodeShared::kBatchRows / kMmaRows;
+inline constexpr int kReducedRowTiles = DecodeShared::kReducedRowTiles;
 
 struct BatchWorker : WorkerBase {
-  static constexpr int kMostFresh = kDecodeRows;  // rows of one sequence
+  static constexpr int kMostFresh = DecodeShared::kBatchRows;  // rows of one sequence
 
   using WorkerBase::WorkerBase;
 
@@ -52,7 +53,7 @@ class StreamedActivations {
   __device__ __forceinline__ void request() {
     if (blocks_left_ <= 0) own_rows_ = 0;
 #pragma unroll
-    for (unsigned i = 0; i < kDecodeRows / kCopyRows; ++i) {
+    for (unsigned i = 0; i < DecodeShared::kBatchRows / kCopyRows; ++i) {
       const uint32_t to =
           address(i % 2 * kCopyRows + own_row(), own_column()) + i / 2 * kRowTileBytes;
       if (static_cast<int>(i * kCopyRows) < own_rows_)

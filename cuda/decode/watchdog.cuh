@@ -4,8 +4,8 @@
 #pragma once
 
 #include "cuda/common/element.cuh"
-#include "cuda/common/ptx/global.cuh"
-#include "cuda/common/ptx/shared.cuh"
+#include "cuda/common/ptx/mbarrier.cuh"
+#include "cuda/common/spin_limit.h"
 #include "cuda/decode/shared_layout.h"
 
 namespace warpfuse::cuda {
@@ -37,8 +37,7 @@ __device__ __forceinline__ void dismiss_watchdog() {
 
 __device__ __forceinline__ void run_watchdog(const SpinLimit& limit) {
   if (lane_index() != 0) return;
-  const uint64_t deadline = ptx::nanoseconds() + limit.nanoseconds;
-  while (ptx::nanoseconds() < deadline) {
+  for (Stopwatch watch(clock()); watch.cycles(clock()) < limit.cycles;) {
     if (ptx::mbarrier_sleep_wait(ptx::shared_address(&decode_shared().finished), 0)) return;
   }
   *limit.expired = 1;

@@ -38,7 +38,7 @@ class TopK {
       uint32_t best = keys_[0];
 #pragma unroll
       for (const uint32_t key : keys_) best = max(best, key);
-      const uint32_t top = __reduce_max_sync(kAllLanes, best);
+      const uint32_t top = redux_max(best);
 
       // A tie goes to the first lane, and to its first expert
       const int winner = __ffs(__ballot_sync(kAllLanes, best == top)) - 1;

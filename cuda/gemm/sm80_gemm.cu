@@ -27,6 +27,7 @@ struct GemmShape {
 };
 using Large = GemmShape<128, 3>;
 using Small = GemmShape<64, 6>;
+using Sm75 = GemmShape<64, 2>;  // whose copies do not overlap, so two CTAs take turns
 
 template <class T, class S, QuantType kType>
 class Gemm {
@@ -196,7 +197,8 @@ template <class T, class S, QuantType kType>
 __global__ void __launch_bounds__(kSm80GemmThreads, 2)
     gemm(const __grid_constant__ LinearOp op, const __grid_constant__ Pass pass) {
   extern __shared__ __align__(128) std::byte shared[];
-  if (!kCompiledForSm90) Gemm<T, S, kType>(op, pass, shared).run();
+  if constexpr (!kCompiledForSm90 && kTargetHas<T> && kCompiledForSm75 == std::is_same_v<S, Sm75>)
+    Gemm<T, S, kType>(op, pass, shared).run();
 }
 
 template <class S>
@@ -227,11 +229,13 @@ void launch(const PassContext& context, const LinearOp& op, const Pass& pass) {
 }  // namespace
 
 void prepare_sm80_gemm(const PassContext& context, const PackedMatrix& matrix) {
+  if (context.sm75) return prepare<Sm75>(context.dtype, matrix.layout.type);
   prepare<Large>(context.dtype, matrix.layout.type);
   prepare<Small>(context.dtype, matrix.layout.type);
 }
 
 void launch_sm80_gemm(const PassContext& context, const LinearOp& op, const Pass& pass) {
+  if (context.sm75) return launch<Sm75>(context, op, pass);
   const dim3 grid = grid_for<Large>(op, pass);
   const bool fills_the_gpu = static_cast<int>(grid.x * grid.y) >= context.multiprocessors * 3 / 4;
   if (fills_the_gpu && pass.row_count > Small::kSize) return launch<Large>(context, op, pass);

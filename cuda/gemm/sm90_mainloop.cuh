@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/dequantize.cuh"
+#include "cuda/common/reduce.cuh"
 #include "cuda/gemm/sm90_tile.cuh"
 
 namespace warpfuse::cuda {
@@ -155,8 +156,7 @@ class W8A8Mainloop : TileLoads<kRows> {
       const int row = min(tile_.first_row + i + lane_index(), arguments_.pass.row_count - 1);
       tiles |= __ldcg(arguments_.quantized_rows.outlier_tiles + row);
     }
-    const auto of_all = [](uint32_t bits) { return uint64_t{__reduce_or_sync(kAllLanes, bits)}; };
-    return of_all(tiles >> 32) << 32 | of_all(tiles);
+    return reduce_lanes(tiles, [](uint64_t a, uint64_t b) { return a | b; });
   }
 
   __device__ __forceinline__ void load(int k_tile, int plane) {

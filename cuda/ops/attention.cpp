@@ -87,6 +87,7 @@ class AlignedArrays {
 
 // The kernels take the highest score before they scale it, so a scale's sign goes into the queries.
 void run_attention(const OpsContext& context, const ops::AttentionCall& call) {
+  context.expect_products_in(call.queries.dtype);
   const float sign = call.scale == 0 ? 0 : std::copysign(1.0F, call.scale);
   AlignedArrays arrays(context, call.queries);
   StridedAttention strided = arrays.call(call, sign, arrays.output(call.results));
@@ -103,6 +104,7 @@ void run_attention(const OpsContext& context, const ops::AttentionCall& call) {
 
 void run_attention_backward(const OpsContext& context, const ops::AttentionCall& call,
                             const ops::Gradients& gradients, const ops::Heads& deltas) {
+  context.expect_products_in(call.queries.dtype);
   AlignedArrays arrays(context, call.queries);
   const StridedAttention strided = arrays.call(call, 1, arrays.input(call.results));
   const auto launch =

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "cuda/gemm/gemm.h"
 #include "cuda/runtime/cuda_device.h"
+#include "cuda/runtime/probe.h"
 
 namespace warpfuse::cuda {
 namespace {
@@ -26,15 +27,11 @@ OpsContext discover(int index) {
   const BesideCapture beside;
   open_cuda_device(index);
   const DeviceScope scope(index);
-  const auto read = [&](cudaDeviceAttr attribute) {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, attribute, index), "reading the GPU's properties");
-    return value;
-  };
-  return {{read(cudaDevAttrMultiProcessorCount), nullptr, has_sm90_kernels(make_stream().get())},
-          index,
-          static_cast<size_t>(read(cudaDevAttrMaxSharedMemoryPerBlockOptin)),
-          make_pool(index)};
+  return {
+      {count_multiprocessors(), nullptr, has_sm90_kernels(make_stream().get()), has_sm75_kernels()},
+      index,
+      most_shared_bytes(),
+      make_pool(index)};
 }
 
 }  // namespace
@@ -56,6 +53,11 @@ Temporary OpsContext::allocate(size_t bytes) const {
           concat("reserving ", bytes, " bytes of scratch memory"));
   }
   return {static_cast<std::byte*>(memory), FreeInStream{stream}};
+}
+
+void OpsContext::expect_products_in(DType dtype) const {
+  if (sm75 && dtype == DType::kBF16)
+    fail<DeviceError>("a GPU of sm_75 cannot multiply in bfloat16. Use float16 or float32");
 }
 
 bool OpsContext::capturing() const {

@@ -37,6 +37,7 @@ struct OpsContext : LaunchContext {
   static OpsContext of(int index, cudaStream_t stream);
 
   Temporary allocate(size_t bytes) const;
+  void expect_products_in(DType dtype) const;  // or it throws DeviceError
   bool capturing() const;
 
   // In either direction. Waits until it is done.

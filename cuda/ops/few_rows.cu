@@ -253,8 +253,9 @@ void launch(const OpsContext& context, const LinearArguments& call) {
 void launch_few_rows(const OpsContext& context, const ops::LinearCall& call,
                      const DeviceMatrix& matrix) {
   with_16_bit_type(call.x.dtype, [&]<class T>() {
-    (call.x.rows <= kMmaRows ? launch<T, kMmaRows>
-                             : launch<T, kDecodeRows>)(context, LinearArguments::of(call, matrix));
+    (call.x.rows <= kMmaRows || context.sm75
+         ? launch<T, kMmaRows>
+         : launch<T, kDecodeRows>)(context, LinearArguments::of(call, matrix));
   });
 }
 

@@ -102,6 +102,7 @@ void run_dequantized(const OpsContext& context, const ops::LinearCall& call,
 
 void run_linear(const OpsContext& context, const ops::LinearCall& call,
                 const DeviceMatrix& matrix) {
+  context.expect_products_in(call.x.dtype);
   if (call.x.rows == 0) return;
   const bool fp32 = call.x.dtype == DType::kF32;
   if (is_fused(call) || call.x.rows <= (fp32 ? kFewFp32Rows : kFewRows))

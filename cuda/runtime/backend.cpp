@@ -38,7 +38,6 @@ class CudaBackend final : public Backend {
         slots_(model_.scratch(), config.slots, stream_.get()),
         staging_(batch_bytes(config, model_.scratch()), stream_.get()),
         steps_{Step(config.max_rows), Step(config.max_rows)} {
-    prepare_sampler();
     expired() = 0;
     const Scratch& scratch = model_.scratch();
     sample_ = {
@@ -47,9 +46,11 @@ class CudaBackend final : public Backend {
         .masks = scratch.masks,
         .slot_tokens = scratch.slot_tokens,
         .scratch = scratch.draws,
-        .spin_limit = {static_cast<uint64_t>(options.spin_seconds * 1e9), &expired()},
+        .spin_limit = {static_cast<uint64_t>(options.spin_seconds * SpinLimit::kCyclesPerSecond),
+                       &expired()},
         .vocab_size = plan.dimensions.vocab_size,
         .pitch = scratch.vocab_pitch,
+        .most_ctas = prepare_sampler() * options.multiprocessors,
     };
     for_each_plan(plan, [&](const Plan& each) {
       runners_.emplace_back(each, model_.scratches[runners_.size()],
@@ -107,7 +108,7 @@ class CudaBackend final : public Backend {
     const Step& step = steps_[collected_++ % steps_.size()];
     check(cudaEventSynchronize(step.done.get()), "running a step");
     if (expired() != 0) {
-      fail<DeviceError>("a GPU kernel gave up after ", options_.spin_seconds,
+      fail<DeviceError>("a GPU kernel gave up after about ", options_.spin_seconds,
                         " s. Load the model again. Under a debugger or a sanitizer, raise "
                         "WARPFUSE_SPIN_SECONDS");
     }

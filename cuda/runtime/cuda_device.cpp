@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "cuda/common/handles.h"
+#include "cuda/decode/shared_layout.h"
 #include "cuda/gemm/gemm.h"
 #include "cuda/runtime/backend.h"
 #include "cuda/runtime/probe.h"
@@ -14,7 +15,7 @@ namespace warpfuse {
 namespace cuda {
 namespace {
 
-constexpr int kOldestCapability = 8;
+constexpr int kOldestCapability = 75;
 
 std::string version_text(int version) { return concat(version / 1000, '.', version % 1000 / 10); }
 
@@ -46,6 +47,29 @@ int count_gpus() {
   return count;
 }
 
+// FP32 takes plain kernels, which have no such limits.
+std::optional<std::string> missing_on_sm75(const Plan& model, const BackendConfig& config) {
+  if (config.dtype == DType::kF32) return std::nullopt;
+  if (config.dtype == DType::kBF16) return "a model in bf16";
+  if (config.fp8_cache) return "a KV cache in fp8";
+  constexpr DecodeLimits kLimits = DecodeLimits::of(/*sm75=*/true);
+  constexpr int kLargestHead = kLimits.head_chunks * kBlockColumns;
+  std::optional<std::string> missing;
+  for_each_plan(model, [&](const Plan& plan) {
+    for (const Stage& stage : plan.stages) {
+      if (std::holds_alternative<Route>(stage)) missing = "a mixture of experts";
+      if (std::holds_alternative<Recurrence>(stage)) missing = "a recurrent model";
+      const auto* attention = std::get_if<Attention>(&stage);
+      if (attention == nullptr) continue;
+      if (attention->shape.head_size > kLargestHead)
+        missing = concat("a model with heads larger than ", kLargestHead);
+      if (attention->block_size > kLimits.batch_rows)
+        missing = concat("a drafter with blocks larger than ", kLimits.batch_rows);
+    }
+  });
+  return missing;
+}
+
 class CudaDevice final : public Device {
  public:
   CudaDevice(int index, const CudaOptions& options) : index_(index), options_(options) {
@@ -54,9 +78,9 @@ class CudaDevice final : public Device {
                         "\". Choose from \"cuda:0\" to \"cuda:", count - 1, '"');
     }
     check(cudaGetDeviceProperties(&gpu_, index), "reading the GPU's properties");
-    if (gpu_.major < kOldestCapability || gpu_.cooperativeLaunch == 0) {
+    if (10 * gpu_.major + gpu_.minor < kOldestCapability || gpu_.cooperativeLaunch == 0) {
       fail<DeviceError>("the GPU is ", hardware(), ", and warpfuse needs sm_", kOldestCapability,
-                        "0 (Ampere) or later with cooperative launch. Use the device \"cpu\"");
+                        " (Turing) or later with cooperative launch. Use the device \"cpu\"");
     }
     const DeviceScope scope(index_);
     check(scope.status(), "starting the GPU");
@@ -71,15 +95,15 @@ class CudaDevice final : public Device {
     const auto at_most = [](auto wish, auto limit) {
       return wish > 0 ? std::min(wish, limit) : limit;
     };
-    options_.multiprocessors = at_most(options.multiprocessors, gpu_.multiProcessorCount);
-    options_.shared_bytes = at_most(options.shared_bytes, gpu_.sharedMemPerBlockOptin);
+    multiprocessors_ = count_multiprocessors();
+    options_.multiprocessors = at_most(options.multiprocessors, multiprocessors_);
+    options_.shared_bytes = at_most(options.shared_bytes, most_shared_bytes());
   }
 
   std::string name() const override { return concat("cuda:", index_); }
 
   std::string description() const override {
-    return concat(hardware(), ", ", gpu_.multiProcessorCount, " multiprocessors, kernels for sm_",
-                  target_);
+    return concat(hardware(), ", ", multiprocessors_, " multiprocessors, kernels for sm_", target_);
   }
 
   size_t free_bytes() const override {
@@ -94,6 +118,12 @@ class CudaDevice final : public Device {
     return has_sm90_kernels(make_stream().get());
   }
 
+  bool has_bf16() const override { return target_ >= 80; }
+
+  std::optional<std::string> lacks(const Plan& plan, const BackendConfig& config) const override {
+    return target_ >= 80 ? std::nullopt : missing_on_sm75(plan, config);
+  }
+
   bool holds(WeightFormat format, bool of_experts) const override {
     return cuda::holds(format, of_experts);
   }
@@ -106,8 +136,7 @@ class CudaDevice final : public Device {
 
   double measure_bandwidth() const override {
     const DeviceScope scope(index_);
-    return measure_read_bandwidth(std::min(size_t{4} << 30, free_bytes()),
-                                  gpu_.multiProcessorCount);
+    return measure_read_bandwidth(std::min(size_t{4} << 30, free_bytes()), multiprocessors_);
   }
 
   int state_pages(const Plan& plan, const BackendConfig& config) const override {
@@ -115,20 +144,30 @@ class CudaDevice final : public Device {
   }
 
   MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const override {
+    expect_to_run(plan, config);
     return ResidentModel::measure(plan, config);
   }
 
   std::unique_ptr<Backend> load(const Plan& plan, const BackendConfig& config) const override {
+    expect_to_run(plan, config);
     const DeviceScope scope(index_);
     return load_backend(plan, config, index_, options_);
   }
 
  private:
+  void expect_to_run(const Plan& plan, const BackendConfig& config) const {
+    if (const std::optional<std::string> missing = lacks(plan, config)) {
+      fail<DeviceError>(hardware(), " cannot run ", *missing,
+                        ", which needs sm_80 (Ampere) or later. Use the device \"cpu\"");
+    }
+  }
+
   std::string hardware() const { return concat(gpu_.name, " (sm_", gpu_.major, gpu_.minor, ')'); }
 
   int index_;
   CudaOptions options_;
   cudaDeviceProp gpu_{};
+  int multiprocessors_ = 0;
   int target_ = 0;
 };
 

@@ -13,7 +13,7 @@ struct CudaOptions {
   int multiprocessors = 0;  // use no more than these; 0 is all
   size_t shared_bytes = 0;  // of one CTA; 0 is all that the GPU offers
   bool launch_per_stage = false;
-  double spin_seconds = 10;  // a kernel stops waiting this long after its start
+  double spin_seconds = 10;  // a kernel stops waiting after about this long
 
   // Reads WARPFUSE_LAUNCH_PER_STAGE and WARPFUSE_SPIN_SECONDS, for profilers and sanitizers.
   static CudaOptions from_environment();

@@ -13,7 +13,7 @@ int most_fresh_rows(const PassContext& context, std::span<const PrefillOp> ops) 
   int most = kWideRows;
   for (const PrefillOp& op : ops) {
     if (op.kind == OpKind::kAttention && op.block_size == 0 && !context.sm90)
-      most = std::min(most, most_fresh_tokens(op.attention.layout));
+      most = std::min(most, DecodeLimits::of(context.sm75).fresh_tokens(op.attention.layout));
   }
   return most;
 }
@@ -40,6 +40,7 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
       kernel_({.dtype = context.dtype,
                .ops = scratch.program.ops,
                .fp8_cache = has_fp8_cache(scratch.program.ops),
+               .sm75 = context.sm75,
                .ctas = options.multiprocessors,
                .shared_bytes = options.shared_bytes,
                .mailboxes = scratch.mailboxes}),
@@ -48,7 +49,8 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
 }
 
 int Decoder::most_rows() const {
-  return std::min(scratch_.logit_rows, context_.sm90 ? kWideRows : kDecodeRows);
+  return std::min(scratch_.logit_rows,
+                  context_.sm90 ? kWideRows : DecodeLimits::of(context_.sm75).batch_rows);
 }
 
 // Those of a row and of all before it.

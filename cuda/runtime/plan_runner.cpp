@@ -198,7 +198,7 @@ void PlanRunner::sample(const Batch& batch) {
                        scratch_.mapped_logits, arguments.pitch, arguments.vocab_size},
                       rows);
   }
-  launch_sampler(arguments, draws_, context_.multiprocessors, context_.stream);
+  launch_sampler(arguments, draws_, context_.stream);
   for (const Draw& draw : draws_) {
     float* logits = batch.outputs[draw.result].logits;
     if (logits == nullptr) continue;

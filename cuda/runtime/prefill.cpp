@@ -7,6 +7,7 @@
 #include "cuda/common/trace.h"
 #include "cuda/gemm/gemm.h"
 #include "cuda/recurrence/recurrence.h"
+#include "cuda/runtime/probe.h"
 
 namespace warpfuse::cuda {
 namespace {
@@ -88,6 +89,7 @@ void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops) {
 
   if (context.dtype == DType::kF32) return;
   context.sm90 = has_sm90_kernels(context.stream);
+  context.sm75 = has_sm75_kernels();
   if (context.sm90) prepare_sm90_gemm(context);
   prepare_sm90_quantize(context);
   prepare_dequantize_cache(context);

@@ -40,6 +40,12 @@ cudaError_t load_probe(int& target) {
   return status;
 }
 
+bool has_sm75_kernels() {
+  int target = 0;
+  check(load_probe(target), "loading the kernels");
+  return target < 80;
+}
+
 double measure_read_bandwidth(size_t bytes, int multiprocessors) {
   const DeviceMemory memory = allocate_device(bytes);
   const Stream stream = make_stream();

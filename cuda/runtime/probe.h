@@ -11,6 +11,9 @@ namespace warpfuse::cuda {
 // written for, such as 80 or 90.
 cudaError_t load_probe(int& target);
 
+// On a GPU whose probe has loaded.
+bool has_sm75_kernels();
+
 // Bytes per second in reading a buffer of this size.
 double measure_read_bandwidth(size_t bytes, int multiprocessors);
 

@@ -201,10 +201,12 @@ __global__ void keep_hits_of(const VerifiedDraft* drafts, int32_t* slot_tokens, 
 
 }  // namespace
 
-void prepare_sampler() { load_kernel(sample), load_kernel(keep_hits_of); }
+int prepare_sampler() {
+  load_kernel(keep_hits_of);
+  return std::min(resident_ctas(reinterpret_cast<const void*>(sample), kTeamThreads, 0), 2);
+}
 
-void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, int multiprocessors,
-                    cudaStream_t stream) {
+void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, cudaStream_t stream) {
   while (!draws.empty()) {
     const int count = std::min(static_cast<int>(draws.size()), kLaunchDraws);
     std::ranges::copy(draws.first(count), arguments.draws);
@@ -212,7 +214,7 @@ void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, int
 
     // A team of one never waits for another CTA, so it need not be resident with the rest.
     const int team =
-        std::clamp(2 * multiprocessors / count, 1, ceil_div(arguments.vocab_size, kCtaTokens));
+        std::clamp(arguments.most_ctas / count, 1, ceil_div(arguments.vocab_size, kCtaTokens));
     const dim3 grid(team, count);
     const auto* kernel = reinterpret_cast<const void*>(sample);
     void* parameters[] = {&arguments};

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "cuda/common/ops.h"
+#include "cuda/common/spin_limit.h"
 #include "model/slot_tokens.h"
 
 namespace warpfuse::cuda {
@@ -57,14 +58,14 @@ struct SampleArguments {
   SpinLimit spin_limit;
   int vocab_size;
   int pitch;
+  int most_ctas;  // of a cooperative launch
   Draw draws[kLaunchDraws];
 };
 
-// Loads the kernels, which a step must not wait for.
-void prepare_sampler();
+// Loads the kernels, which a step must not wait for. Gives the CTAs for each multiprocessor.
+int prepare_sampler();
 
-void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, int multiprocessors,
-                    cudaStream_t stream);
+void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, cudaStream_t stream);
 
 struct VerifiedDraft {
   int32_t slot;

@@ -57,8 +57,8 @@ class Team {
     __syncthreads();
     if (threadIdx.x == 0) {
       ptx::increment_release(&scratch_.arrivals);
-      while (ptx::load_acquire(&scratch_.arrivals) < goal_) {
-        if (ptx::nanoseconds() - start_ < limit_.nanoseconds) continue;
+      for (Stopwatch watch(clock()); ptx::load_acquire(&scratch_.arrivals) < goal_;) {
+        if (watch.cycles(clock()) < limit_.cycles) continue;
         *limit_.expired = 1;
         break;
       }
@@ -87,7 +87,6 @@ class Team {
 
   DrawScratch& scratch_;
   const SpinLimit& limit_;
-  uint64_t start_ = ptx::nanoseconds();
   uint64_t goal_ = 0;
 };
 

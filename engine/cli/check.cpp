@@ -26,12 +26,14 @@ constexpr std::string_view kCommonSizes = R"("vocab_size": 512, "hidden_size": 2
 struct TinyModel {
   std::string_view family;
   std::string_view settings;  // beside those sizes
+  bool needs_sm80 = true;
   bool mxfp4_experts = false;
 };
 
-constexpr TinyModel kGpt2{"gpt2",
-                          R"("n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 256)"};
-constexpr TinyModel kQwen3{"qwen3", R"("num_key_value_heads": 2, "head_dim": 128)"};
+constexpr TinyModel kGpt2{"gpt2", R"("n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 256)",
+                          /*needs_sm80=*/false};
+constexpr TinyModel kQwen3{"qwen3", R"("num_key_value_heads": 2, "head_dim": 128)",
+                           /*needs_sm80=*/false};
 constexpr TinyModel kQwen35{"qwen3_5_text", R"("num_key_value_heads": 1,
   "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2)"};
 constexpr TinyModel kGemma3{"gemma3_text", R"("num_key_value_heads": 1, "sliding_window": 48,
@@ -39,7 +41,7 @@ constexpr TinyModel kGemma3{"gemma3_text", R"("num_key_value_heads": 1, "sliding
 constexpr TinyModel kQwen3Moe{"qwen3_moe", R"("num_key_value_heads": 2, "num_experts": 8,
   "num_experts_per_tok": 2, "moe_intermediate_size": 128)"};
 constexpr TinyModel kGptOss{"gpt_oss", R"("num_key_value_heads": 2, "num_local_experts": 8)",
-                            /*mxfp4_experts=*/true};
+                            /*needs_sm80=*/true, /*mxfp4_experts=*/true};
 
 struct Case {
   TinyModel model;
@@ -54,6 +56,11 @@ struct Case {
   double limit() const {
     if (prefill != std::string_view("exact") || cache != std::string_view("auto")) return 0.1;
     return dtype == std::string_view("fp16") ? 0x1p-7 : 0x1p-4;
+  }
+
+  bool runs_on(const Device& device) const {
+    if (prefill != std::string_view("exact")) return device.quantizes_inputs();
+    return device.has_bf16() || (!model.needs_sm80 && dtype == std::string_view("fp16"));
   }
 
   std::string name() const {
@@ -178,7 +185,7 @@ void run_check(const Arguments& arguments) {
 
   int failures = 0;
   for (const Case& each : kCases) {
-    if (each.prefill != std::string_view("exact") && !device->quantizes_inputs()) continue;
+    if (!each.runs_on(*device)) continue;
     const auto [prefill, decode, problem] = run_case(each, options);
     failures += problem.empty() ? 0 : 1;
     report["results"].push_back(

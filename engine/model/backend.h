@@ -88,6 +88,15 @@ class Device {
   // Whether load() takes a plan in which prompt rows quantise their inputs.
   virtual bool quantizes_inputs() const { return true; }
 
+  // Whether it computes in BF16.
+  virtual bool has_bf16() const { return true; }
+
+  // What the plan or its settings need that this device lacks, for which load() refuses them.
+  virtual std::optional<std::string> lacks(const Plan& /*plan*/,
+                                           const BackendConfig& /*config*/) const {
+    return std::nullopt;
+  }
+
   // Whether load() takes such matrices. The recipe dequantises any others.
   virtual bool holds(WeightFormat /*format*/, bool /*of_experts*/) const { return true; }
 

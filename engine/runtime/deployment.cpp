@@ -151,7 +151,7 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
   apply_recipe(recipe, plan);
   const WeightFormat format = layer_format(plan);
   const bool quantized = format.quantized() || plan.head().encoding.format.quantized();
-  const DType dtype = choose_dtype(options, checkpoint, quantized, device->is_gpu());
+  const DType dtype = choose_dtype(options, checkpoint, quantized, *device);
   if (checkpoint.spec.rounds_embedding_scale) {
     plan.embed().scale = rounded_to(dtype, plan.embed().scale);
   }

@@ -155,15 +155,21 @@ std::optional<DType> requested_weight_dtype(const EngineOptions& options) {
 }
 
 DType choose_dtype(const EngineOptions& options, const Checkpoint& checkpoint, bool quantized,
-                   bool on_gpu) {
+                   const Device& device) {
   const ModelSpec& spec = checkpoint.spec;
+  const bool on_gpu = device.is_gpu();
   std::optional<DType> dtype = dtype_named(options.precision);
   if (!dtype) dtype = dtype_named(options.dtype);
   if (!dtype) {
     if (!quantized && !on_gpu && spec.stored_dtype == DType::kF32) return DType::kF32;
+    if (!device.has_bf16()) return DType::kF16;  // in which an overflow is an error
     return spec.overflows_fp16
                ? DType::kBF16
                : safe_16_bit_dtype(spec, options.threads.value_or(0), checkpoint.shed);
+  }
+  if (dtype == DType::kBF16 && !device.has_bf16()) {
+    fail<invalid_argument>(device.description(), " cannot compute in \"bf16\"; use \"fp16\" or ",
+                           "\"auto\", or device \"cpu\"");
   }
   if (!on_gpu || dtype != DType::kF32) return *dtype;
   if (quantized) {

@@ -32,7 +32,7 @@ std::optional<DType> requested_weight_dtype(const EngineOptions& options);
 
 // BackendConfig::dtype. `quantized` says that some weights are. It may read a checkpoint in FP32.
 DType choose_dtype(const EngineOptions& options, const Checkpoint& checkpoint, bool quantized,
-                   bool on_gpu);
+                   const Device& device);
 
 // BackendConfig::fp8_cache, beside that type.
 bool choose_fp8_cache(const EngineOptions& options, DType dtype, bool on_gpu);

@@ -25,7 +25,8 @@ std::exception_ptr overflow_error() {
   return std::make_exception_ptr(ModelError(
       "the model's logits are infinite or NaN. If its activations are fp16, as those of quantised "
       "weights are by default, they have probably overflowed: load it with dtype=\"bf16\" "
-      "(--dtype bf16). Otherwise its weights are damaged"));
+      "(--dtype bf16), or with device=\"cpu\" too if the GPU has no bf16. Otherwise its weights "
+      "are damaged"));
 }
 
 double seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }

@@ -32,6 +32,11 @@ class CudaTest : public testing::Test {
             .max_positions = 512};
   }
 
+  static std::vector<DType> sixteen_bit_types() {
+    if (!open_cuda_device(0)->has_bf16()) return {DType::kF16};
+    return {DType::kF16, DType::kBF16};
+  }
+
   static BackendConfig config(DType dtype = DType::kF16) {
     return {.dtype = dtype, .max_context = 512, .slots = kSlots, .pages = 24, .max_rows = 384};
   }

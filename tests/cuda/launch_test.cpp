@@ -5,6 +5,7 @@
 #include <future>
 
 #include "cuda/common/handles.h"
+#include "cuda/common/spin_limit.h"
 #include "cuda/gemm/gemm.h"
 #include "fixture.h"
 
@@ -113,7 +114,7 @@ TEST_F(CudaLaunch, LongContextAgreesWithFp32AloneAndInABatch) {
 
 TEST_F(CudaLaunch, RefusesTooLittleSharedMemory) {
   const ModelSpec spec = random_model({});
-  EXPECT_THAT([&] { logits_with(spec, {.shared_bytes = 64 * 1024}); },
+  EXPECT_THAT([&] { logits_with(spec, {.shared_bytes = 48 * 1024}); },
               testing::ThrowsMessage<DeviceError>(testing::HasSubstr("shared memory")));
 }
 
@@ -144,6 +145,29 @@ TEST_F(CudaLaunch, MissedDeadlineIsAnErrorThatLeavesTheGpuUsable) {
                 testing::ThrowsMessage<DeviceError>(testing::HasSubstr("WARPFUSE_SPIN_SECONDS")));
   }
   EXPECT_TRUE(logits_with(spec, {}) == before);
+}
+
+TEST(Stopwatch, CountsCyclesButNoPause) {
+  using cuda::Stopwatch;
+  Stopwatch watch(0xffffff00U);
+  EXPECT_EQ(watch.cycles(0x100), 0x200);  // across the clock's overflow
+  EXPECT_EQ(watch.cycles(0xf0000000U), 0x200 + Stopwatch::kLongestGap);
+  EXPECT_EQ(watch.cycles(0xf0000005U), 0x205 + Stopwatch::kLongestGap);
+}
+
+TEST_F(CudaLaunch, RefusesByNameWhatSm75Lacks) {
+  const auto device = open_cuda_device(0);
+  if (device->has_bf16()) GTEST_SKIP() << "needs the kernels for sm_75";
+  const auto refuses = [&](int head_size, const BackendConfig& settings, const char* name) {
+    const Plan plan = make_plan(random_model(llama_like(sizes_with(head_size))));
+    EXPECT_THAT([&] { device->load(plan, settings); },
+                testing::ThrowsMessage<DeviceError>(testing::HasSubstr(name)));
+  };
+  BackendConfig fp8_cache = config();
+  fp8_cache.fp8_cache = true;
+  refuses(64, config(DType::kBF16), "bf16");
+  refuses(64, fp8_cache, "cache in fp8");
+  refuses(256, config(), "heads larger than 128");
 }
 
 TEST_F(CudaLaunch, NanThatLooksLikeAnEmptyMailboxIsStillDelivered) {

@@ -56,7 +56,7 @@ class CudaMemory : public CudaTest {
 };
 
 TEST_F(CudaMemory, StepsAllocateNothing) {
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
+  for (const DType dtype : {DType::kF32, DType::kF16, sixteen_bit_types().back()}) {
     Driver driver(*open_cuda_device(0), spec_, committed(config(dtype)));
     const int after_load = allocations;
     ASSERT_GT(after_load, 0);

@@ -41,7 +41,7 @@ TEST_F(CudaRowCount, ChangesNoBitForAnySplitOfK) {
     SCOPED_TRACE(hidden);
     Sizes sizes = sizes_with(128);
     sizes.hidden_size = hidden, sizes.mlp_size = mlp, sizes.vocab_size = vocab, sizes.layers = 1;
-    expect_equal_bits(llama_like(sizes), config(DType::kBF16));
+    expect_equal_bits(llama_like(sizes), config(sixteen_bit_types().back()));
     // With so few CTAs, most carry on from another's sums.
     expect_equal_bits(gpt2_like(sizes), config(DType::kF16), {.multiprocessors = 23});
   }
@@ -60,7 +60,7 @@ TEST_F(CudaRowCount, ChangesNoBitInAnyFormat) {
     SCOPED_TRACE(concat(bits_of(format.type), " bits in groups of ", format.group_size));
     Recipe recipe = llama_like(sizes);
     recipe.codings.assign(7, {format});
-    for (const DType dtype : {DType::kF16, DType::kBF16}) expect_equal_bits(recipe, config(dtype));
+    for (const DType dtype : sixteen_bit_types()) expect_equal_bits(recipe, config(dtype));
   }
 }
 

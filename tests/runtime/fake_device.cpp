@@ -338,6 +338,7 @@ class FakeDevice : public Device {
   size_t free_bytes() const override { return model_.free_bytes; }
   bool asynchronous() const override { return model_.asynchronous; }
   bool quantizes_inputs() const override { return model_.quantizes_inputs; }
+  bool has_bf16() const override { return model_.has_bf16; }
   double measure_bandwidth() const override { return 1; }
 
   int state_pages(const Plan& /*plan*/, const BackendConfig& /*config*/) const override {

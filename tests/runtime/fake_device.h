@@ -48,6 +48,7 @@ struct FakeModel {
   std::string device_name = "cpu";
   bool asynchronous = true;
   bool quantizes_inputs = true;
+  bool has_bf16 = true;
   size_t free_bytes = size_t{1} << 30;
   DType stored_dtype = DType::kF32;
   std::vector<int> windows;  // of a layer each

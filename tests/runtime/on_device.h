@@ -9,6 +9,7 @@
 #include "cuda/runtime/cuda_device.h"
 #include "runtime/deployment.h"
 #include "runtime/options.h"
+#include "support/driver.h"
 #include "support/random_model.h"
 #include "word_tokenizer.h"
 
@@ -32,8 +33,12 @@ class OnDevice : public testing::TestWithParam<const char*> {
 
   static Engine load(const EngineOptions& options = {}, ModelSpec spec = small_model(),
                      std::optional<DrafterSpec> drafter = {}, const char* device = GetParam()) {
+    std::unique_ptr<Device> chosen = choose_device({.device = device, .threads = 2});
+    const BackendConfig config{.dtype = options.precision == "bf16" ? DType::kBF16 : DType::kF16,
+                               .fp8_cache = options.kv_cache_dtype == "fp8"};
+    test::skip_unless_it_runs(*chosen, make_plan(spec), config);
     return Engine(deploy({.spec = std::move(spec), .drafter = std::move(drafter)}, word_tokenizer(),
-                         choose_device({.device = device, .threads = 2}), options));
+                         std::move(chosen), options));
   }
 };
 

@@ -71,6 +71,13 @@ TEST(EngineOptions, AutoPrecisionKeepsWhatIsStoredExceptFp32OnAGpu) {
   EXPECT_EQ(precision("cuda:0", DType::kF32, {.dtype = "bf16"}), "bf16");
 }
 
+TEST(EngineOptions, AGpuWithoutBf16RunsSuchACheckpointInFp16) {
+  FakeModel model{.device_name = "cuda:0", .has_bf16 = false, .stored_dtype = DType::kBF16};
+  EXPECT_EQ(model.deployment({}).info.precision, "fp16");
+  EXPECT_EQ(model.deployment({.precision = "int4"}).info.dtype, "fp16");
+  expect_error([&] { model.deployment({.precision = "bf16"}); }, {"cannot compute", "\"fp16\""});
+}
+
 // What a small model, whose layers are stored like this, would be loaded as.
 EngineInfo info_of(WeightFormat stored, const EngineOptions& options, const char* device = "cpu") {
   FakeModel model{.device_name = device};

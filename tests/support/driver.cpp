@@ -1,5 +1,7 @@
 #include "support/driver.h"
 
+#include <gtest/gtest.h>
+
 #include <algorithm>
 #include <limits>
 #include <numeric>
@@ -21,6 +23,13 @@ Plan plan_for(const ModelSpec& spec, const WeightRecipe& weights) {
   return plan;
 }
 
+void skip_unless_it_runs(const Device& device, const Plan& plan, const BackendConfig& config) {
+  const std::optional<std::string> missing = device.lacks(plan, config);
+  if (!missing) return;
+  [&] { GTEST_SKIP() << device.description() << " cannot run " << *missing; }();
+  throw testing::AssertionException({testing::TestPartResult::kSkip, __FILE__, __LINE__, ""});
+}
+
 Driver::Driver(const Device& device, const ModelSpec& spec, const BackendConfig& config,
                const WeightRecipe& weights)
     : Driver(device, plan_for(spec, weights), config) {}
@@ -30,6 +39,7 @@ Driver::Driver(const Device& device, const Plan& plan, BackendConfig config)
       groups_(group_caches(plan, config.max_context)),
       state_pages_(device.state_pages(plan, config)),
       sequences_(config.slots) {
+  skip_unless_it_runs(device, plan, config);
   constexpr int kSnapshots = 8;
   const bool committed = config.committed_pages == config.pages;
   config.state_pages = state_pages_;

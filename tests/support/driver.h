@@ -42,6 +42,9 @@ using Answers = std::vector<Answer>;
 
 Plan plan_for(const ModelSpec& spec, const WeightRecipe& weights);
 
+// Ends the test as skipped if the device lacks something that the plan needs.
+void skip_unless_it_runs(const Device& device, const Plan& plan, const BackendConfig& config);
+
 // Its pages, and those of its config, stand for one in each cache group. It grows the pool as it
 // comes to them, and points the entries that are out of a group's window at some other page.
 // Recurrent states and snapshots lie among those pages, and it enlarges the pool for them.

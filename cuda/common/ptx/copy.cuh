@@ -4,11 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/common/ptx/global.cuh"
+#include "cuda/common/ptx/mbarrier.cuh"
 #include "cuda/common/ptx/shared.cuh"
 #include "cuda/common/ptx/warp.cuh"
 
 namespace warpfuse::cuda::ptx {
 
+#if __CUDA_ARCH__ >= 800
 // Unless `valid`, these read nothing and write zeros. The first reads past L1.
 __device__ __forceinline__ void cp_async_16(uint32_t to, const void* from, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
@@ -32,7 +35,31 @@ __device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// The same for a number that is known only at run time.
+// For data that is read once, so that it does not push activations out of L2.
+__device__ __forceinline__ uint64_t evict_first_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+#else
+// On sm_75 a copy passes through registers, so it is done when it returns.
+__device__ __forceinline__ void cp_async_16(uint32_t to, const void* from, bool valid = true) {
+  store_shared(to, valid ? __ldcg(static_cast<const uint4*>(from)) : uint4{});
+}
+
+__device__ __forceinline__ void cp_async_4(uint32_t to, const void* from, bool valid = true) {
+  store_shared(to, valid ? __ldca(static_cast<const uint32_t*>(from)) : 0U);
+}
+
+__device__ __forceinline__ void cp_async_commit() {}
+
+template <int kPending>
+__device__ __forceinline__ void cp_async_wait() {}
+
+__device__ __forceinline__ uint64_t evict_first_policy() { return 0; }
+#endif
+
+// For a number of pending groups that is known only at run time.
 template <int kMost>
 __device__ __forceinline__ void cp_async_wait(int pending) {
   if constexpr (kMost > 0) {
@@ -44,13 +71,6 @@ __device__ __forceinline__ void cp_async_wait(int pending) {
 // A line of 128 bytes.
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-// For data that is read once, so that it does not push activations out of L2.
-__device__ __forceinline__ uint64_t evict_first_policy() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
 }
 
 // Runs of `bytes`, a multiple of 16, that lie at equal distances.
@@ -86,7 +106,8 @@ __device__ __forceinline__ void expect_bytes(uint32_t barrier, int bytes) {
 __device__ __forceinline__ void copy_run(uint32_t to, const void* from, int bytes, uint32_t barrier,
                                          uint64_t policy) {
   asm volatile(
-#if __CUDA_ARCH__ >= 1000  // on sm_120 the older form becomes a call into the driver
+// The first form needs CUDA 12.8. On sm_120 the second becomes a call into the driver
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
       "cp.async.bulk.shared::cta"
 #else
       "cp.async.bulk.shared::cluster"
@@ -123,6 +144,7 @@ __device__ __forceinline__ void bulk_copy(uint32_t to, const LaneCopy (&copies)[
 #else
 inline constexpr int kBulkCopyArrivals = 32;
 
+#if __CUDA_ARCH__ >= 800
 // Given a cache policy, ptxas 13.0 can turn cp.async into an illegal instruction for sm_90 and
 // later.
 __device__ __forceinline__ void copy_run(uint32_t to, const std::byte* from, int bytes) {
@@ -133,6 +155,27 @@ __device__ __forceinline__ void copy_run(uint32_t to, const std::byte* from, int
 __device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
+#else
+// The warp's registers hold 8 KB at a time, which is about what a T4 needs in flight.
+__device__ __forceinline__ void copy_run(uint32_t to, const std::byte* from, int bytes) {
+  constexpr int kLoads = 16, kLoadBytes = 32 * 16;
+#pragma unroll 1
+  for (int start = lane_index() * 16; start < bytes; start += kLoads * kLoadBytes) {
+    uint4 vectors[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int offset = start + i * kLoadBytes;
+      vectors[i] = load_if<uint4>(offset < bytes, from + offset);
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (start + i * kLoadBytes < bytes) store_shared(to + start + i * kLoadBytes, vectors[i]);
+    }
+  }
+}
+
+__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) { mbarrier_arrive(barrier); }
+#endif
 
 __device__ __forceinline__ void bulk_copy(uint32_t to, const StridedCopy& copy, uint32_t barrier,
                                           uint64_t /*policy*/) {

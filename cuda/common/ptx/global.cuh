@@ -1,4 +1,4 @@
-// Words and counters that CTAs exchange while they run, and the clock that bounds a wait on them.
+// Words and counters that CTAs exchange while they run.
 #pragma once
 
 #include <cstdint>
@@ -69,12 +69,6 @@ __device__ __forceinline__ uint64_t load_acquire(const uint64_t* counter) {
   uint64_t value;
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(counter) : "memory");
   return value;
-}
-
-__device__ __forceinline__ uint64_t nanoseconds() {
-  uint64_t time;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
-  return time;
 }
 
 // These do without a branch, which would keep the compiler from overlapping their neighbours.

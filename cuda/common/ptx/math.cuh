@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuda/common/target.h"
+
 namespace warpfuse::cuda::ptx {
 
 // Each hex digit of the selector picks a byte of the result: 0 to 3 that byte of the word, 4 a
@@ -46,9 +48,11 @@ __device__ __forceinline__ uint32_t unpack_e4m3(uint16_t codes) {
 // Keeps subnormal numbers.
 template <class T>
 __device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
-  uint32_t result;
+  uint32_t result = 0;
   if constexpr (std::is_same_v<T, __half>) {
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else if constexpr (kCompiledForSm75) {
+    __trap();
   } else {
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   }
@@ -75,9 +79,13 @@ __device__ __forceinline__ float fast_inverse(float x) {
 
 // Unlike fmaxf, it keeps a NaN.
 __device__ __forceinline__ float larger_magnitude(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   float larger;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(fabsf(a)), "f"(fabsf(b)));
   return larger;
+#else
+  return isnan(a) || fabsf(a) > fabsf(b) ? fabsf(a) : fabsf(b);
+#endif
 }
 
 }  // namespace warpfuse::cuda::ptx

@@ -12,6 +12,7 @@
 
 #include "cuda/common/layout.h"
 #include "cuda/common/ptx/warp.cuh"
+#include "cuda/common/target.h"
 
 namespace warpfuse::cuda::ptx {
 
@@ -95,11 +96,24 @@ __device__ __forceinline__ Fragment load_b_fragment_transposed(uint32_t block, i
   return ldmatrix_trans(fragment_row(block, step));
 }
 
+// Half of mma()'s K, in FP16: all that sm_75 takes at once.
+__device__ __forceinline__ void mma_k8(float (&sums)[4], uint32_t a_top, uint32_t a_bottom,
+                                       uint32_t b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a_top), "r"(a_bottom), "r"(b));
+}
+
 // sums += a bᵀ, where b is 8 rows of 16 elements in two halves.
 template <class T>
 __device__ __forceinline__ void mma(float (&sums)[4], const Fragment& a, uint32_t b_left,
                                     uint32_t b_right) {
-  if constexpr (std::is_same_v<T, __half>) {
+  if constexpr (kCompiledForSm75) {
+    if (!std::is_same_v<T, __half>) __trap();
+    mma_k8(sums, a.reg[0], a.reg[1], b_left);
+    mma_k8(sums, a.reg[2], a.reg[3], b_right);
+  } else if constexpr (std::is_same_v<T, __half>) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])

@@ -1,0 +1,95 @@
+// Barriers in shared memory, whose phase ends after a number of arrivals.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/common/ptx/shared.cuh"
+
+namespace warpfuse::cuda::ptx {
+
+#if __CUDA_ARCH__ >= 800
+__device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier)
+               : "memory");
+}
+
+// Whether the phase of this parity has completed.
+__device__ __forceinline__ bool mbarrier_test_wait(uint32_t barrier, uint32_t parity) {
+  uint32_t passed;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(passed)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return passed != 0;
+}
+#else
+// sm_75 has none, so atomics stand in. The first word counts the arrivals that are pending, below
+// the phase's parity, and the second has the number that each phase starts with.
+inline constexpr uint32_t kParityBit = 1U << 31;
+
+__device__ __forceinline__ uint32_t* mbarrier_words(uint32_t barrier) {
+  return static_cast<uint32_t*>(__cvta_shared_to_generic(barrier));
+}
+
+__device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
+  mbarrier_words(barrier)[0] = mbarrier_words(barrier)[1] = arrivals;
+}
+
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
+  uint32_t* words = mbarrier_words(barrier);
+  __threadfence_block();
+  if ((atomicSub(words, 1) & ~kParityBit) == 1) atomicAdd(words, kParityBit + words[1]);
+}
+
+__device__ __forceinline__ bool mbarrier_test_wait(uint32_t barrier, uint32_t parity) {
+  uint32_t word;
+  asm volatile("ld.acquire.cta.shared.b32 %0, [%1];" : "=r"(word) : "r"(barrier) : "memory");
+  return word / kParityBit != parity;
+}
+#endif
+
+// As mbarrier_test_wait(), but from sm_90 on it may sleep a little first.
+__device__ __forceinline__ bool mbarrier_try_wait(uint32_t barrier, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+  uint32_t passed;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(passed)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return passed != 0;
+#else
+  return mbarrier_test_wait(barrier, parity);
+#endif
+}
+
+// The same, for a warp that should take no time from the others.
+__device__ __forceinline__ bool mbarrier_sleep_wait(uint32_t barrier, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+  uint32_t passed;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 1000000; selp.u32 %0, 1, "
+      "0, p; }"
+      : "=r"(passed)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return passed != 0;
+#else
+  __nanosleep(500);
+  return mbarrier_try_wait(barrier, parity);
+#endif
+}
+
+// Shows what this thread wrote, new mbarriers too, to TMA and to wgmma.
+__device__ __forceinline__ void fence_proxy_async() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+}  // namespace warpfuse::cuda::ptx
