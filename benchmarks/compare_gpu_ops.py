@@ -47,7 +47,7 @@ def fused() -> Iterator[Case]:
         normed = functional.rms_norm(x, (WIDTH,), gain)
         return functional.gelu(functional.linear(normed, next(plain)), approximate="tanh")
 
-    for rows in (1, 8, 16, 32, 256):
+    for rows in (1, 8, 32, 64, 256, 2048):
         x = normal(rows, WIDTH)
         sides: dict[str, Call] = {"warpfuse": partial(ours, x), "PyTorch": partial(theirs, x)}
         yield Case(f"fused_inference, {rows} rows", 2 * rows * WIDTH**2, sides)

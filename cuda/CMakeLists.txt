@@ -30,7 +30,7 @@ warpfuse_layer(cuda
 
 warpfuse_layer(gpu_ops
   SOURCES
-    attention/backward.cu attention/fp32_backward.cu
+    attention/backward.cu attention/fp32_backward.cu gemm/sm90_fused_gemm.cu
     ops/attention.cpp ops/autotune.cpp ops/context.cpp ops/copies.cu ops/device_matrix.cpp
     ops/few_rows.cu ops/gpu.cpp ops/linear.cpp ops/matmul.cu ops/rows.cu ops/time_stages.cpp
   USES cuda ops)

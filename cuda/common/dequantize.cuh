@@ -151,30 +151,34 @@ __device__ __forceinline__ uint2 widen_e8m0(uint32_t word, int half) {
   return {(word >> 16 * half & 0xffU) << 23, (word >> 16 * half & 0xff00U) << 15};
 }
 
-// One MMA step of a block whose codes and scales are in shared memory, as weights rounded to T.
+// The scale words of a lane's pair of outputs in one half of a block, from shared memory.
+template <QuantType kType>
+__device__ __forceinline__ uint2 load_scale_words(const TileLayout& layout, uint32_t scales,
+                                                  int half) {
+  if constexpr (kType == QuantType::kMxfp4)
+    return widen_e8m0(ptx::load_shared(scales + lane_index() / 4 * 4), half);
+  return ptx::load_shared_pair(scales + layout.set_offset(half * 32) + lane_index() / 4 * 8);
+}
+
+// One MMA step of a block whose codes are in shared memory, as weights rounded to T.
 template <class T, QuantType kType>
-__device__ __forceinline__ ptx::Fragment dequantize_step(const TileLayout& layout, uint32_t codes,
-                                                         uint32_t scales, int step) {
+__device__ __forceinline__ ptx::Fragment dequantize_step(uint32_t codes, uint2 scale_words,
+                                                         int step) {
   const auto code_word = [&](int index) {
     return ptx::load_shared(codes + (index * 32 + lane_index()) * 4);
-  };
-  const auto scale_words = [&] {
-    if constexpr (kType == QuantType::kMxfp4)
-      return widen_e8m0(ptx::load_shared(scales + lane_index() / 4 * 4), step / 2);
-    return ptx::load_shared_pair(scales + layout.set_offset(step * 16) + lane_index() / 4 * 8);
   };
   if constexpr (traits_of(kType).subgroup > 0) {
     using Unpack = Subscaled<T, kType>;
     const uint32_t high_bits =
         Unpack::kHighBits > 0 ? code_word(kBlockSteps + Unpack::high_word(step)) : 0;
-    return Unpack::weights(code_word(step), high_bits, scale_words(), step);
+    return Unpack::weights(code_word(step), high_bits, scale_words, step);
   } else {
     using Unpack = Dequantizer<T, kType>;
     uint32_t words[Unpack::kStepWords];
 #pragma unroll
     for (int i = 0; i < Unpack::kStepWords; ++i)
       words[i] = code_word(step * Unpack::kStepWords + i);
-    const Unpack unpack(scale_words());
+    const Unpack unpack(scale_words);
     ptx::Fragment weights = unpack.levels(words);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -183,6 +187,13 @@ __device__ __forceinline__ ptx::Fragment dequantize_step(const TileLayout& layou
     }
     return weights;
   }
+}
+
+// The same where the scales are in shared memory too.
+template <class T, QuantType kType>
+__device__ __forceinline__ ptx::Fragment dequantize_step(const TileLayout& layout, uint32_t codes,
+                                                         uint32_t scales, int step) {
+  return dequantize_step<T, kType>(codes, load_scale_words<kType>(layout, scales, step / 2), step);
 }
 
 // A block of weights that cp.async copies to shared memory by itself: its codes, then their scales.

@@ -29,6 +29,17 @@ void prepare_sm90_gemm(const PassContext& context);
 void launch_sm90_gemm(const PassContext& context, const PrefillOp& op, const Pass& pass,
                       const SplitNorm& norm = {});
 
+// An RMSNorm that the GEMM runs itself. The gain has a pair's alignment, and whole blocks.
+struct FusedNorm {
+  const void* gain;
+  DType dtype;
+  float epsilon;
+};
+
+// That norm, the product and GELU with tanh, for a Linear without a bias.
+void launch_sm90_fused_gemm(const PassContext& context, const LinearOp& op, const FusedNorm& norm,
+                            int rows);
+
 // Norms a Linear's inputs if it has a norm, and makes QuantizedRows of them. Only for that GEMM.
 void prepare_sm90_quantize(const PassContext& context);
 void launch_sm90_quantize(const PassContext& context, const PrefillOp& op, const Pass& pass);

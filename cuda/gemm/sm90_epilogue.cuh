@@ -57,6 +57,11 @@ class GemmEpilogue {
     });
   }
 
+  // As Epilogue::kStoreOperand, without the code for any other.
+  __device__ __forceinline__ void store(const Sums& sums) const {
+    if (first_pair_ < op_.pairs()) store_rounded(sums);
+  }
+
  private:
   static constexpr int kWarps = ptx::kWarpgroupThreads / 32;
   static constexpr int kPairs = kWarps * kTilePairs;

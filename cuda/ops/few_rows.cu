@@ -1,4 +1,4 @@
-// One Linear as a launch of its own, made of decode's blocks. A CTA takes two tiles and up to 32
+// One Linear as a launch of its own, made of decode's blocks. A CTA takes two tiles and up to 64
 // rows, and warp w has blocks w, w + 8 and so on. There is no op before it to hide behind, so in
 // place of a loader each warp asks at once for as much as its share of shared memory holds.
 //
@@ -252,10 +252,16 @@ void launch(const OpsContext& context, const LinearArguments& call) {
 
 void launch_few_rows(const OpsContext& context, const ops::LinearCall& call,
                      const DeviceMatrix& matrix) {
+  // Of the sizes that the rows can fill, the largest that shared memory holds
+  const auto suits = [&](int rows, int fewer, size_t buffers) {
+    return call.x.rows > fewer &&
+           buffers * buffer_bytes(matrix.packed.layout, rows) <= context.shared_bytes;
+  };
   with_16_bit_type(call.x.dtype, [&]<class T>() {
-    (call.x.rows <= kMmaRows || context.sm75
-         ? launch<T, kMmaRows>
-         : launch<T, kDecodeRows>)(context, LinearArguments::of(call, matrix));
+    const auto launcher = suits(64, 32, 2)         ? launch<T, 64>
+                          : suits(32, kMmaRows, 1) ? launch<T, 32>
+                                                   : launch<T, kMmaRows>;
+    launcher(context, LinearArguments::of(call, matrix));
   });
 }
 

@@ -23,7 +23,7 @@ void launch_read_rows(const OpsContext& context, const DeviceMatrix& matrix, con
 void launch_read_codes(const OpsContext& context, const DeviceMatrix& matrix, CodedRows to);
 
 // A whole LinearCall in one launch, for rows in 16 bits or in FP32. Any norm is an RMSNorm. They
-// read the matrix once for every 32 rows.
+// read the matrix once for every 32 or 64 rows.
 void launch_few_rows(const OpsContext& context, const ops::LinearCall& call,
                      const DeviceMatrix& matrix);
 void launch_fused_fp32(const OpsContext& context, const ops::LinearCall& call,

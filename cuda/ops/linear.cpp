@@ -21,6 +21,32 @@ ops::Heads as_heads(const TensorView& rows) {
           {0, 0, rows.row_stride}};
 }
 
+bool has_whole_blocks(const void* data, int64_t columns, int64_t row_stride) {
+  return columns % kBlockColumns == 0 && row_stride == columns &&
+         reinterpret_cast<uintptr_t>(data) % 16 == 0;
+}
+
+// A copy would be a launch of its own.
+bool suits_fused_gemm(const OpsContext& context, const ops::LinearCall& call, int outputs) {
+  const TensorView& gain = call.norm.gain;
+  return context.sm90 && call.x.rows > kFewRows && call.norm &&
+         call.activation == Activation::kGeluTanh && !call.bias &&
+         has_whole_blocks(call.x.data, call.x.columns, call.x.row_stride) &&
+         has_whole_blocks(gain.data, gain.columns, gain.columns) &&
+         has_whole_blocks(call.y.data, outputs, call.y.row_stride);
+}
+
+void run_fused_gemm(const OpsContext& context, const ops::LinearCall& call,
+                    const DeviceMatrix& matrix) {
+  launch_sm90_fused_gemm({context, call.x.dtype},
+                         {.matrix = matrix.packed,
+                          .epilogue = Epilogue::kStoreOperand,
+                          .input = call.x.data,
+                          .output = call.y.data},
+                         {call.norm.gain.data, call.norm.gain.dtype, call.norm.epsilon},
+                         static_cast<int>(call.x.rows));
+}
+
 // Rows of whole blocks and without gaps, as the engine's GEMMs take them. They are the caller's own
 // where those are like that already.
 class PaddedRows {
@@ -30,10 +56,8 @@ class PaddedRows {
     if (!given) return;
     padded_.dtype = dtype;
     padded_.columns = padded_.row_stride = round_up<int64_t>(given.columns, kBlockColumns);
-    if (given.dtype == dtype && given.columns == padded_.columns &&
-        given.row_stride == padded_.columns && reinterpret_cast<uintptr_t>(given.data) % 16 == 0) {
+    if (given.dtype == dtype && has_whole_blocks(given.data, given.columns, given.row_stride))
       return;
-    }
     copy_ = context.allocate(given.rows * padded_.columns * size_of(dtype));
     padded_.data = copy_.get();
   }
@@ -105,6 +129,8 @@ void run_linear(const OpsContext& context, const ops::LinearCall& call,
   context.expect_products_in(call.x.dtype);
   if (call.x.rows == 0) return;
   const bool fp32 = call.x.dtype == DType::kF32;
+  if (!fp32 && suits_fused_gemm(context, call, matrix.outputs))
+    return run_fused_gemm(context, call, matrix);
   if (is_fused(call) || call.x.rows <= (fp32 ? kFewFp32Rows : kFewRows))
     return (fp32 ? launch_fused_fp32 : launch_few_rows)(context, call, matrix);
   (fp32 ? run_dequantized : run_gemm)(context, call, matrix);

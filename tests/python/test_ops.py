@@ -100,6 +100,23 @@ def test_the_fused_stage_with_plain_weights_and_extreme_rows(dtype):
         assert_rounded(call(x, w, gain, 0), exact, dtype, operand_slack(dtype, 2e-6))
 
 
+@each_dtype
+@pytest.mark.parametrize("format", ["plain", "int8", "fp8", "int4"])
+def test_the_fused_stage_on_many_rows_of_whole_blocks(format, dtype):
+    for m, n, k in [(50, 64, 576), (70, 64, 64), (300, 320, 448), (2100, 2112, 192)]:
+        x, w = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype) / math.sqrt(k)
+        x[0] *= 10_000
+        x[-1] /= 10_000
+        weights = w if format == "plain" else ops.quantize_weights(w, format)
+        w = w if format == "plain" else weights.dequantize()
+        for gain in (normal(k, dtype=dtype), normal(k)):
+            normed = functional.rms_norm(x.double(), (k,), gain.double(), 0)
+            exact = functional.gelu(normed @ w.double().T, approximate="tanh")
+            whole = ops.fused_inference(x, weights, gain, 0)
+            assert_rounded(whole, exact, dtype, slack_with_codes(dtype, k))
+            assert torch.equal(ops.fused_inference(x[:65], weights, gain, 0), whole[:65])
+
+
 def test_matmul_gives_a_row_the_same_bits_at_any_size():
     a, b = normal(2100, 70), normal(70, 2100)
     whole = ops.matmul(a, b)

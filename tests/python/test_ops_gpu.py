@@ -106,10 +106,10 @@ def test_a_named_stream_waits_for_the_arrays_of_the_current_one():
 
 
 @each_dtype
-@pytest.mark.parametrize("rows", [1, 32, 1000])
-def test_the_fused_stage_is_one_launch(rows, dtype):
-    x, packed = on_gpu(rows, 515, dtype=dtype), ops.quantize_weights(on_gpu(300, 515))
-    gain = on_gpu(515)
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 300, 515), (1000, 300, 515), (1000, 320, 512)])
+def test_the_fused_stage_is_one_launch(m, n, k, dtype):
+    x, packed = on_gpu(m, k, dtype=dtype), ops.quantize_weights(on_gpu(n, k))
+    gain = on_gpu(k)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         ops.fused_inference(x, packed, gain)
         torch.cuda.synchronize()

@@ -52,6 +52,15 @@ __device__ __forceinline__ uint2 load_shared_pair(uint32_t address) {
   return words;
 }
 
+__device__ __forceinline__ uint4 load_shared_vector(uint32_t address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
 // Not the `.aligned` form, which would need all warps to meet at the same instruction.
 template <int kId, int kThreads>
 struct NamedBarrier {
