@@ -18,7 +18,6 @@ template <int kSize_, int kBuffers_>
 struct GemmShape {
   static constexpr int kSize = kSize_;
   static constexpr int kBuffers = kBuffers_;
-  static constexpr int kWarpBlocks = kSize / 2 / kBlockRows;  // along each side
   static constexpr int kOperandBytes = kSize * kBlockRowBytes;
   static constexpr int kSharedBytes = kBuffers * 2 * kOperandBytes;
   static constexpr int kPairs = kSize / 2;
@@ -82,16 +81,17 @@ class Gemm {
 
  private:
   static constexpr int kBlocks = S::kSize / kBlockRows;  // of 16 rows, in each operand
+  static constexpr int kWarpBlocks = kBlocks / 2;
 
   using Weights = SharedBlock<T, kType>;
 
   struct Operands {
-    ptx::Fragment rows[S::kWarpBlocks];
-    ptx::Fragment weights[S::kWarpBlocks];
+    ptx::Fragment rows[kWarpBlocks];
+    ptx::Fragment weights[kWarpBlocks];
   };
 
-  __device__ static int warp_row() { return warp_index() / 2 * S::kWarpBlocks; }
-  __device__ static int warp_column() { return warp_index() % 2 * S::kWarpBlocks; }
+  __device__ static int warp_row() { return warp_index() / 2 * kWarpBlocks; }
+  __device__ static int warp_column() { return warp_index() % 2 * kWarpBlocks; }
 
   // A buffer holds 64 inputs of the rows, then of the weights.
   __device__ __forceinline__ uint32_t buffer(unsigned block) const {
@@ -120,7 +120,7 @@ class Gemm {
   __device__ __forceinline__ Operands load(int block, int step) const {
     Operands operands;
 #pragma unroll
-    for (int i = 0; i < S::kWarpBlocks; ++i) {
+    for (int i = 0; i < kWarpBlocks; ++i) {
       operands.rows[i] = ptx::load_fragment(buffer(block) + (warp_row() + i) * kBlockBytes, step);
       operands.weights[i] =
           Weights::load(op_.matrix.layout,
@@ -131,9 +131,9 @@ class Gemm {
 
   __device__ __forceinline__ void multiply(const Operands& operands) {
 #pragma unroll
-    for (int i = 0; i < S::kWarpBlocks; ++i) {
+    for (int i = 0; i < kWarpBlocks; ++i) {
 #pragma unroll
-      for (int j = 0; j < S::kWarpBlocks; ++j)
+      for (int j = 0; j < kWarpBlocks; ++j)
         ptx::mma<T>(sums_[i][j], operands.rows[i], operands.weights[j]);
     }
   }
@@ -142,10 +142,10 @@ class Gemm {
   __device__ __forceinline__ void store_to_staging() const {
     const int lane = lane_index();
 #pragma unroll
-    for (int i = 0; i < 2 * S::kWarpBlocks; ++i) {
+    for (int i = 0; i < 2 * kWarpBlocks; ++i) {
       const int row = warp_row() * kBlockRows + i * 8 + lane / 4;
 #pragma unroll
-      for (int j = 0; j < S::kWarpBlocks; ++j) {
+      for (int j = 0; j < kWarpBlocks; ++j) {
         const int pair = (warp_column() + j) * kTilePairs + lane % 4 * 2;
         const auto& [top, bottom] = sums_[i / 2][j];
         const int at = i % 2 * 2;
@@ -190,7 +190,7 @@ class Gemm {
   void* shared_;
   const T* inputs_[kBlocks];
   const std::byte* weights_[kBlocks];
-  float sums_[S::kWarpBlocks][S::kWarpBlocks][2][4] = {};
+  float sums_[kWarpBlocks][kWarpBlocks][2][4] = {};
 };
 
 template <class T, class S, QuantType kType>

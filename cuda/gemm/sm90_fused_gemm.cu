@@ -83,6 +83,9 @@ class TileNorm {
 
 template <class T, int kRows>
 class FusedGemm {
+  using Sums = float[kRows / 2];
+  using Norm = TileNorm<T, kRows>;
+
  public:
   __device__ __forceinline__ FusedGemm(const GemmArguments& arguments, GemmShared<kRows>& shared)
       : arguments_(arguments), shared_(shared), next_(shared.pipeline) {}
@@ -96,9 +99,11 @@ class FusedGemm {
 
   __device__ __forceinline__ void consume() {
     for_each_tile<kRows>(arguments_, [&](WorkTile tile, uint32_t /*phase*/) WARPFUSE_INLINE {
-      float sums[kRows / 2];
-      TileNorm<T, kRows> norm(arguments_.fused_norm, arguments_.op.matrix.blocks);
-      A16Mainloop<T, kRows>(arguments_, next_, tile).consume(sums, norm);
+      Sums sums;
+      ptx::clear(sums);
+      Norm norm(arguments_.fused_norm, matrix().blocks);
+      with_packed_type(matrix().layout.type,
+                       [&]<QuantType kType>() WARPFUSE_INLINE { multiply<kType>(sums, norm); });
 
       norm.share_scales(shared_.row_scales);
       shared_.row_scales.multiply(sums);
@@ -109,6 +114,58 @@ class FusedGemm {
   }
 
  private:
+  __device__ __forceinline__ const PackedMatrix& matrix() const { return arguments_.op.matrix; }
+
+  // Half a block is prepared while the half before it is multiplied.
+  template <QuantType kType>
+  __device__ __forceinline__ void multiply(Sums& sums, Norm& norm) {
+    auto previous = next_;
+#pragma unroll 1
+    for (int block = 0; block < matrix().blocks; ++block) {
+      const uint32_t buffer = next_.acquire();
+      start_half<kType>(sums, buffer, 0, norm);
+      ptx::wgmma_wait<1>();
+      if (block > 0) previous.release();
+      start_half<kType>(sums, buffer, 1, norm);
+      norm.read(buffer + kRowsOffset, block);
+      ptx::wgmma_wait<1>();
+      previous = next_;
+      next_.advance();
+    }
+    ptx::wgmma_wait<0>();
+    ptx::fence_operands(sums);
+    previous.release();
+  }
+
+  template <QuantType kType>
+  __device__ __forceinline__ void start_half(Sums& sums, uint32_t buffer, int half,
+                                             const Norm& norm) const {
+    // Dequantise, and fold the gain in
+    const TileLayout layout = matrix().layout;
+    const uint32_t codes = buffer + warp_index() * layout.block_bytes;
+    ptx::Fragment weights[2];
+    if constexpr (kType == QuantType::kNone) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) weights[i] = ptx::load_fragment(codes, 2 * half + i);
+    } else {
+      const uint2 scales = load_scale_words<kType>(
+          layout, buffer + kScalesOffset + warp_index() * layout.scale_bytes, half);
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        weights[i] = dequantize_step<T, kType>(codes, scales, 2 * half + i);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) norm.scale_columns(weights[i], 2 * half + i);
+
+    // Issue the wgmmas
+    const auto rows = ptx::MatrixDescriptor::at(buffer + kRowsOffset);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      ptx::wgmma<T>(sums, weights[i], rows + (2 * half + i) * kStepBytes, true);
+    ptx::wgmma_commit();
+  }
+
   const GemmArguments& arguments_;
   GemmShared<kRows>& shared_;
   typename GemmPipeline<kRows>::Cursor next_;

@@ -35,30 +35,12 @@ class A16Mainloop : TileLoads<kRows> {
       if constexpr (kType == QuantType::kNone) {
         multiply_plain(sums);
       } else {
-        NoNorm none;
-        multiply_from_registers<kType>(sums, none);
+        multiply_quantized<kType>(sums);
       }
     });
   }
 
-  // `norm.scale_columns(weights, step)` gets each step's weights before they are multiplied, and
-  // `norm.read(rows, block)` each block of the rows while it is.
-  template <class Norm>
-  __device__ __forceinline__ void consume(Sums& sums, Norm& norm) {
-    ptx::clear(sums);
-    with_packed_type(matrix().layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
-      multiply_from_registers<kType>(sums, norm);
-    });
-  }
-
  private:
-  static constexpr int kScalesOffset = kRowsOffset / 2;  // codes take at most half of their room
-
-  struct NoNorm {
-    __device__ __forceinline__ void scale_columns(ptx::Fragment& /*weights*/, int /*step*/) const {}
-    __device__ __forceinline__ void read(uint32_t /*rows*/, int /*block*/) const {}
-  };
-
   __device__ __forceinline__ const PackedMatrix& matrix() const { return arguments_.op.matrix; }
 
   // Both operands come from shared memory.
@@ -89,53 +71,34 @@ class A16Mainloop : TileLoads<kRows> {
     previous.release();
   }
 
-  // The weights are wgmma's register operand. Half a block is dequantised while the half before it
-  // is multiplied.
-  template <QuantType kType, class Norm>
-  __device__ __forceinline__ void multiply_from_registers(Sums& sums, Norm& norm) {
-    auto previous = next_;
-#pragma unroll 1
-    for (int block = 0; block < matrix().blocks; ++block) {
-      const uint32_t buffer = next_.acquire();
-      start_half<kType>(sums, buffer, 0, norm);
-      ptx::wgmma_wait<1>();
-      if (block > 0) previous.release();
-      start_half<kType>(sums, buffer, 1, norm);
-      norm.read(buffer + kRowsOffset, block);
-      ptx::wgmma_wait<1>();
-      previous = next_;
-      next_.advance();
-    }
-    ptx::wgmma_wait<0>();
-    ptx::fence_operands(sums);
-    previous.release();
-  }
-
-  template <QuantType kType, class Norm>
-  __device__ __forceinline__ void start_half(Sums& sums, uint32_t buffer, int half,
-                                             const Norm& norm) const {
+  // The weights are wgmma's register operand. One warpgroup dequantises while the other multiplies.
+  template <QuantType kType>
+  __device__ __forceinline__ void multiply_quantized(Sums& sums) {
     const TileLayout layout = matrix().layout;
-    const uint32_t codes = buffer + warp_index() * layout.block_bytes;
-    ptx::Fragment weights[2];
-    if constexpr (kType == QuantType::kNone) {
+#pragma unroll 1
+    for (int block = 0; block < matrix().blocks; ++block, next_.advance()) {
+      // Dequantise
+      const uint32_t buffer = next_.acquire();
+      const auto rows = ptx::MatrixDescriptor::at(buffer + kRowsOffset);
+      ptx::Fragment weights[kBlockSteps];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) weights[i] = ptx::load_fragment(codes, 2 * half + i);
-    } else {
-      const uint2 scales = load_scale_words<kType>(
-          layout, buffer + kScalesOffset + warp_index() * layout.scale_bytes, half);
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        weights[i] = dequantize_step<T, kType>(codes, scales, 2 * half + i);
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) norm.scale_columns(weights[i], 2 * half + i);
+      for (int step = 0; step < kBlockSteps; ++step) {
+        weights[step] = dequantize_step<T, kType>(
+            layout, buffer + warp_index() * layout.block_bytes,
+            buffer + kScalesOffset + warp_index() * layout.scale_bytes, step);
+      }
 
-    const auto rows = ptx::MatrixDescriptor::at(buffer + kRowsOffset);
-    ptx::wgmma_fence();
+      // Multiply, and wait, since the next block needs the same registers
+      ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      ptx::wgmma<T>(sums, weights[i], rows + (2 * half + i) * kStepBytes, true);
-    ptx::wgmma_commit();
+      for (int step = 0; step < kBlockSteps; ++step) {
+        ptx::wgmma<T>(sums, weights[step], rows + step * kStepBytes, true);
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+      next_.release();
+    }
+    ptx::fence_operands(sums);
   }
 };
 

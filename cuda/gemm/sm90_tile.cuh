@@ -33,6 +33,7 @@ struct WorkTile {
 // A buffer of the pipeline has kBlockBytes of room for each tile's weights, and then 128 bytes of
 // each row: one K tile.
 inline constexpr int kRowsOffset = kCtaTiles * kBlockBytes;
+inline constexpr int kScalesOffset = kRowsOffset / 2;  // codes take at most half of their room
 
 template <int kRows, int kBufferBytes = kRowsOffset + kRows * kBlockRowBytes>
 using GemmPipeline = Pipeline<(192 << 10) / kBufferBytes, kBufferBytes, kClusterCtas>;
