@@ -78,9 +78,10 @@ struct SharedLayout {
     };
   };
   union {
-    Batch batch;                // of a Linear
-    RowTileSums few_rows_sums;  // of a Linear
-    Work work;                  // of everything else
+    Batch batch;                     // of a Linear
+    RowTileSums few_rows_sums;       // of a Linear
+    int expert_counts[kMaxExperts];  // in batch_experts.cu
+    Work work;                       // of everything else
   };
 
   // The kernels with mailboxes need no more than this, and their inputs.

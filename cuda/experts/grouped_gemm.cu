@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kGroupedThreads, 2)
     grouped_gemm(const __grid_constant__ ExpertProduct product) {
   extern __shared__ __align__(ptx::kSwizzleBytes) std::byte memory[];
   grid_dependency_sync();
-  const ExpertItems<kGroupedRows> items(product);
+  const ExpertItems<kGroupedRows> items(product, product.lists.counts);
   if (blockIdx.x < items.count()) GroupedGemm<T, kType>(product, items[blockIdx.x], memory).run();
 }
 

@@ -49,9 +49,12 @@ class ExpertItems {
     return (used + (choices - used) / kRows) * ceil_div(op.matrix.tiles, kItemTiles);
   }
 
-  __device__ __forceinline__ explicit ExpertItems(const ExpertProduct& product)
-      : lists_(product.lists), across_(ceil_div(product.op.matrix.tiles, kItemTiles)) {
-    const auto* own = reinterpret_cast<const int4*>(lists_.counts + lane_index() * kLaneExperts);
+  // `counts` are the lists' lengths, or a copy of them.
+  __device__ __forceinline__ ExpertItems(const ExpertProduct& product, const int* counts)
+      : lists_(product.lists),
+        counts_(counts),
+        across_(ceil_div(product.op.matrix.tiles, kItemTiles)) {
+    const auto* own = reinterpret_cast<const int4*>(counts + lane_index() * kLaneExperts);
 #pragma unroll
     for (int i = 0; i < kLaneExperts / 4; ++i) {
       const auto [x, y, z, w] = own[i];
@@ -72,7 +75,7 @@ class ExpertItems {
     };
     const int owner = first_past(end_);
     const int count =
-        lane_index() < kLaneExperts ? lists_.counts[owner * kLaneExperts + lane_index()] : 0;
+        lane_index() < kLaneExperts ? counts_[owner * kLaneExperts + lane_index()] : 0;
     const int before = __shfl_sync(kAllLanes, end_, max(owner - 1, 0));
     const int end = (owner > 0 ? before : 0) + inclusive_scan(row_tiles(count));
 
@@ -92,8 +95,8 @@ class ExpertItems {
   }
 
   const ExpertLists& lists_;
+  const int* const counts_;
   const unsigned across_;
-
   int end_ = 0;  // the row tiles of this lane's experts and of all before them
 };
 

@@ -12,8 +12,8 @@ namespace {
 template <class T, int kRows>
 class TileNorm {
  public:
-  __device__ __forceinline__ TileNorm(const FusedNorm& norm, int blocks)
-      : norm_(norm), blocks_(blocks) {
+  __device__ __forceinline__ TileNorm(const FusedNorm& norm, int blocks, bool has_new_rows)
+      : norm_(norm), blocks_(blocks), has_new_rows_(has_new_rows) {
     load_gains(0);
   }
 
@@ -25,6 +25,7 @@ class TileNorm {
 
   __device__ __forceinline__ void read(uint32_t rows, int block) {
     load_gains(min(block + 1, blocks_ - 1));
+    if (!has_new_rows_) return;
 #pragma unroll
     for (int i = 0; i < 2 * kOwnRows; ++i) {
       const int column = lane_index() % 4 * 16 + i % 2 * 8;
@@ -40,6 +41,7 @@ class TileNorm {
 
   __device__ __forceinline__ void share_scales(RowScales<kRows>& scales) const {
     using Barrier = ptx::NamedBarrier<1 + kConsumerGroups, kConsumerThreads>;
+    if (!has_new_rows_) return;
     Barrier::sync();
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
@@ -77,6 +79,7 @@ class TileNorm {
 
   const FusedNorm& norm_;
   const int blocks_;
+  const bool has_new_rows_;  // or else the scales of the last tile serve again
   uint32_t gains_[2 * kBlockSteps];
   float squares_[2 * kOwnRows] = {};
 };
@@ -91,6 +94,7 @@ class FusedGemm {
       : arguments_(arguments), shared_(shared), next_(shared.pipeline) {}
 
   __device__ __forceinline__ void produce() {
+    if (warp_index() == kCtaTiles + 1) warm_gain();
     if (!is_producer()) return;
     for_each_tile<kRows>(arguments_, [&](WorkTile tile, uint32_t /*phase*/) {
       A16Mainloop<T, kRows>(arguments_, next_, tile).produce();
@@ -98,10 +102,12 @@ class FusedGemm {
   }
 
   __device__ __forceinline__ void consume() {
+    int last_row = -1;
     for_each_tile<kRows>(arguments_, [&](WorkTile tile, uint32_t /*phase*/) WARPFUSE_INLINE {
       Sums sums;
       ptx::clear(sums);
-      Norm norm(arguments_.fused_norm, matrix().blocks);
+      Norm norm(arguments_.fused_norm, matrix().blocks, tile.first_row != last_row);
+      last_row = tile.first_row;
       with_packed_type(matrix().layout.type,
                        [&]<QuantType kType>() WARPFUSE_INLINE { multiply<kType>(sums, norm); });
 
@@ -115,6 +121,14 @@ class FusedGemm {
 
  private:
   __device__ __forceinline__ const PackedMatrix& matrix() const { return arguments_.op.matrix; }
+
+  // Each block would otherwise wait for its gains to come from L2.
+  __device__ __forceinline__ void warm_gain() const {
+    const FusedNorm& norm = arguments_.fused_norm;
+    const int bytes = matrix().padded_inputs() * (norm.dtype == DType::kF32 ? 4 : 2);
+    for (int offset = 32 * lane_index(); offset < bytes; offset += 32 * 32)
+      ptx::prefetch_to_l1(static_cast<const std::byte*>(norm.gain) + offset);
+  }
 
   // Half a block is prepared while the half before it is multiplied.
   template <QuantType kType>

@@ -118,7 +118,9 @@ void launch_best_variant(const LaunchContext& context, const GemmVariants& varia
   if (linear.epilogue == Epilogue::kAddResidual)
     arguments.residual = map_residual(linear, pass.row_count);
 
-  const int ctas = std::min(best.cluster_tiles(linear, pass), clusters) * kClusterCtas;
+  // As few clusters as take no more waves, so that each mostly keeps its rows
+  const int tiles = best.cluster_tiles(linear, pass);
+  const int ctas = ceil_div(tiles, ceil_div(tiles, clusters)) * kClusterCtas;
   launch_dependent(context, best.kernel, {ctas, kPipelineThreads, best.shared_bytes, kClusterCtas},
                    arguments);
 }

@@ -15,10 +15,13 @@
 namespace warpfuse::cli {
 namespace {
 
+bool is_given(const Arguments& arguments, std::string_view flag) {
+  return std::ranges::count(arguments.given, flag, &GivenFlag::name) > 0;
+}
+
 // The prefix cache is off unless it is asked for, and then has prompts to reuse.
 bool repeats_prompts(const Arguments& arguments) {
-  return arguments.engine.prefix_cache &&
-         std::ranges::count(arguments.given, "prefix-cache", &GivenFlag::name) > 0;
+  return arguments.engine.prefix_cache && is_given(arguments, "prefix-cache");
 }
 
 BenchRun run_of(const Arguments& arguments, int batch) {
@@ -29,7 +32,7 @@ Deployment deploy_for_bench(const Arguments& arguments) {
   const BenchRun largest = run_of(arguments, std::ranges::max(arguments.batches));
   EngineOptions options = largest.make_room(arguments.engine);
   options.prefix_cache = repeats_prompts(arguments);
-  options.speculate = options.speculate.value_or(0);
+  if (!is_given(arguments, "speculate")) options.speculate = 0;
   Deployment deployment = arguments.shape ? deploy(RandomShape{*arguments.shape}, options)
                                           : deploy(arguments.operands[0], options);
   largest.prepare(deployment);

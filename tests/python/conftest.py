@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["USE_HUB_KERNELS"] = "0"  # so that the oracle is transformers' own code, on a GPU too
 pytest.register_assert_rewrite("replies", "tokenizer_pairs")
 
 # PyTorch's and BLAS's threads spin while they wait, so pytest-xdist's workers share the cores out.

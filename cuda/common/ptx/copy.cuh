@@ -68,9 +68,21 @@ __device__ __forceinline__ void cp_async_wait(int pending) {
   cp_async_wait<kMost>();
 }
 
+// A sector of 32 bytes.
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // A line of 128 bytes.
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A multiple of 16 bytes, by one thread. It does nothing before sm_90.
+__device__ __forceinline__ void bulk_prefetch_to_l2(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
 }
 
 // Runs of `bytes`, a multiple of 16, that lie at equal distances.
