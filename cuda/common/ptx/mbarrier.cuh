@@ -32,18 +32,20 @@ __device__ __forceinline__ bool mbarrier_test_wait(uint32_t barrier, uint32_t pa
 // the phase's parity, and the second has the number that each phase starts with.
 inline constexpr uint32_t kParityBit = 1U << 31;
 
-__device__ __forceinline__ uint32_t* mbarrier_words(uint32_t barrier) {
-  return static_cast<uint32_t*>(__cvta_shared_to_generic(barrier));
-}
-
 __device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
-  mbarrier_words(barrier)[0] = mbarrier_words(barrier)[1] = arrivals;
+  asm volatile("st.shared.v2.b32 [%0], {%1, %1};" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
+// The last arrival starts the next phase.
 __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
-  uint32_t* words = mbarrier_words(barrier);
-  __threadfence_block();
-  if ((atomicSub(words, 1) & ~kParityBit) == 1) atomicAdd(words, kParityBit + words[1]);
+  asm volatile(
+      "{ .reg .b32 word; .reg .pred last;"
+      "atom.acq_rel.cta.shared.add.u32 word, [%0], -1;"
+      "shl.b32 word, word, 1; setp.eq.u32 last, word, 2;"
+      "ld.shared.b32 word, [%0 + 4]; or.b32 word, word, %1;"
+      "@last red.release.cta.shared.add.u32 [%0], word; }" ::"r"(barrier),
+      "n"(kParityBit)
+      : "memory");
 }
 
 __device__ __forceinline__ bool mbarrier_test_wait(uint32_t barrier, uint32_t parity) {
