@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Checks the CUDA back end on this machine's GPU, then benchmarks it.
 #
-#   scripts/check_gpu.sh [--build FOLDER] [tests] [portable] [parity] [sanitizers] [benchmark]
+#   scripts/check_gpu.sh [--build FOLDER] [tests] [portable] [laptop] [parity] [sanitizers] [benchmark]
 #
 # Without steps it runs them all. It builds and installs what it needs, unless --build names a CMake
-# build made with -DWARPFUSE_PYTHON=ON -DWARPFUSE_TESTS=ON and 80-virtual among its architectures.
+# build made with -DWARPFUSE_PYTHON=ON -DWARPFUSE_TESTS=ON and PTX, such as 80-virtual, among its targets.
 # $PYTHON must then have the packages of the "test" extra. On a GPU with much memory, JOBS=8 runs that
 # many tests at once.
 set -euo pipefail
@@ -30,11 +30,19 @@ check_tests() {
   run_gtest test_cuda '*Memory*' # alone, since they watch the GPU's free memory
 }
 
-# The driver compiles the sm_80 PTX, so a newer GPU runs the code that is meant for older ones.
+# The driver compiles the PTX, so this GPU runs the code that is meant for others.
 check_portable() (
   export CUDA_FORCE_PTX_JIT=1
-  warpfuse info | grep 'kernels for sm_80'
+  warpfuse info | grep 'kernels for'
   check_tests
+)
+
+check_laptop() (
+  export WARPFUSE_MULTIPROCESSORS=20 WARPFUSE_SHARED_KB=99
+  if [[ $(CUDA_FORCE_PTX_JIT=1 warpfuse info) == *'kernels for sm_75'* ]]; then
+    WARPFUSE_SHARED_KB=64
+  fi
+  check_portable
 )
 
 check_parity() {
@@ -101,10 +109,10 @@ else
 fi
 cd "$root"
 
-(($# > 0)) || set -- tests portable parity sanitizers benchmark
+(($# > 0)) || set -- tests portable laptop parity sanitizers benchmark
 for step; do
   declare -F "check_$step" >/dev/null || {
-    echo "There is no step \"$step\". The steps are tests, portable, parity, sanitizers and benchmark." >&2
+    echo "There is no step \"$step\". The steps are tests, portable, laptop, parity, sanitizers and benchmark." >&2
     exit 2
   }
 done

@@ -26,8 +26,8 @@ def run_cells(folder, nvidia_smi, count=None):
 
 @pytest.mark.usefixtures("smollm2_folder")
 def test_with_an_old_gpu_it_says_so_and_runs_on_the_cpu(tmp_path):
-    output = run_cells(tmp_path, "echo 'Tesla T4, 7.5'")
-    assert "Tesla T4, is sm_75, which is older than the sm_80 that warpfuse needs" in output
+    output = run_cells(tmp_path, "echo 'Tesla V100, 7.0'")
+    assert "Tesla V100, is sm_70, which is older than the sm_75 that warpfuse needs" in output
     for result in ("device='cpu'", "Paris", "tokens/s", "GFLOP/s"):
         assert result in output
 
@@ -36,6 +36,7 @@ def test_with_an_old_gpu_it_says_so_and_runs_on_the_cpu(tmp_path):
     ("nvidia_smi", "message"),
     [
         ("exit 9", "No NVIDIA GPU"),
+        ("echo 'Tesla T4, 7.5'", "sm_75, and this notebook runs on it"),
         ("echo 'NVIDIA B200, 10.0'", "sm_100, and this notebook runs on"),
     ],
 )
