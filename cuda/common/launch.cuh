@@ -15,7 +15,8 @@ struct LaunchShape {
   unsigned cluster = 1;  // CTAs
 };
 
-// A kernel that launch_dependent() starts calls this before it touches what earlier ones use.
+// A kernel that launch_dependent() starts calls this before it touches what the one before may
+// still use.
 __device__ __forceinline__ void wait_for_prior_grid() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

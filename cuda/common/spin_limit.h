@@ -15,7 +15,7 @@ struct SpinLimit {
 };
 
 // Counts the cycles in which a thread runs, from readings of its multiprocessor's clock that are at
-// most a millisecond apart. A longer gap is a pause: another process's turn, a debugger, or sleep.
+// most a millisecond apart. A pause, for another process, a debugger or sleep, adds kLongestGap.
 class Stopwatch {
  public:
   static constexpr uint32_t kLongestGap = 1 << 22;

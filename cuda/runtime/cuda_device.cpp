@@ -158,7 +158,7 @@ class CudaDevice final : public Device {
   void expect_to_run(const Plan& plan, const BackendConfig& config) const {
     if (const std::optional<std::string> missing = lacks(plan, config)) {
       fail<DeviceError>(hardware(), " cannot run ", *missing,
-                        ", which needs sm_80 (Ampere) or later. Use the device \"cpu\"");
+                        ". Use the device \"cpu\", or the precision \"fp32\"");
     }
   }
 

@@ -57,10 +57,9 @@ class Team {
     __syncthreads();
     if (threadIdx.x == 0) {
       ptx::increment_release(&scratch_.arrivals);
-      for (Stopwatch watch(clock()); ptx::load_acquire(&scratch_.arrivals) < goal_;) {
-        if (watch.cycles(clock()) < limit_.cycles) continue;
-        *limit_.expired = 1;
-        break;
+      for (Stopwatch watch(clock()); !gave_up_ && ptx::load_acquire(&scratch_.arrivals) < goal_;) {
+        gave_up_ = watch.cycles(clock()) >= limit_.cycles;
+        if (gave_up_) *limit_.expired = 1;
       }
     }
     __syncthreads();
@@ -88,6 +87,7 @@ class Team {
   DrawScratch& scratch_;
   const SpinLimit& limit_;
   uint64_t goal_ = 0;
+  bool gave_up_ = false;
 };
 
 }  // namespace warpfuse::cuda

@@ -147,6 +147,7 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
   check_options(options);
   choose_rope(checkpoint.spec, options.max_context);
   Plan plan = make_plan(checkpoint.spec);
+  device = device_for(plan, std::move(device), options);
   const WeightRecipe recipe = choose_recipe(options, stored_layer_format(plan), *device);
   apply_recipe(recipe, plan);
   const WeightFormat format = layer_format(plan);

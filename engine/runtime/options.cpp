@@ -131,6 +131,18 @@ std::unique_ptr<Device> choose_device(const EngineOptions& options) {
   return open_cpu_device(options.threads.value_or(0));
 }
 
+std::unique_ptr<Device> device_for(const Plan& plan, std::unique_ptr<Device> device,
+                                   const EngineOptions& options) {
+  const BackendConfig config{
+      .dtype =
+          dtype_named(options.precision).value_or(dtype_named(options.dtype).value_or(DType::kF16)),
+      .fp8_cache = options.kv_cache_dtype == "fp8"};
+  const std::optional<std::string> missing = device->lacks(plan, config);
+  if (!missing || options.device != "auto") return device;
+  warn(options, concat("running on the CPU, since the GPU cannot run ", *missing));
+  return open_cpu_device(options.threads.value_or(0));
+}
+
 WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored,
                            const Device& device) {
   const std::optional<QuantType> prefill = choose_prefill_type(options, device);

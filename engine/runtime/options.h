@@ -23,6 +23,10 @@ void check_options(const EngineOptions& options);
 
 std::unique_ptr<Device> choose_device(const EngineOptions& options);
 
+// With the device "auto", the CPU takes the place of a GPU that cannot run this plan.
+std::unique_ptr<Device> device_for(const Plan& plan, std::unique_ptr<Device> device,
+                                   const EngineOptions& options);
+
 // `stored` is the format of the checkpoint's layers.
 WeightRecipe choose_recipe(const EngineOptions& options, WeightFormat stored, const Device& device);
 

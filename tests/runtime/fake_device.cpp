@@ -339,6 +339,10 @@ class FakeDevice : public Device {
   bool asynchronous() const override { return model_.asynchronous; }
   bool quantizes_inputs() const override { return model_.quantizes_inputs; }
   bool has_bf16() const override { return model_.has_bf16; }
+  std::optional<std::string> lacks(const Plan& /*plan*/,
+                                   const BackendConfig& /*config*/) const override {
+    return model_.lacks;
+  }
   double measure_bandwidth() const override { return 1; }
 
   int state_pages(const Plan& /*plan*/, const BackendConfig& /*config*/) const override {

@@ -78,6 +78,16 @@ TEST(EngineOptions, AGpuWithoutBf16RunsSuchACheckpointInFp16) {
   expect_error([&] { model.deployment({.precision = "bf16"}); }, {"cannot compute", "\"fp16\""});
 }
 
+TEST(EngineOptions, AutoLeavesAGpuThatCannotRunTheModelAndSaysWhy) {
+  FakeModel model{.device_name = "cuda:0", .lacks = "a recurrent model"};
+  std::string warning;
+  EngineOptions options{.warn = [&](const std::string& text) { warning = text; }};
+  EXPECT_EQ(device_for({}, model.device(), options)->name(), "cpu");
+  EXPECT_THAT(warning, testing::HasSubstr("cannot run a recurrent model"));
+  options.device = "cuda";
+  EXPECT_EQ(device_for({}, model.device(), options)->name(), "cuda:0");
+}
+
 // What a small model, whose layers are stored like this, would be loaded as.
 EngineInfo info_of(WeightFormat stored, const EngineOptions& options, const char* device = "cpu") {
   FakeModel model{.device_name = device};

@@ -1,4 +1,4 @@
-// Asynchronous copies from global to shared memory.
+// Copies from global to shared memory, which are asynchronous from sm_80 on.
 #pragma once
 
 #include <cstddef>
