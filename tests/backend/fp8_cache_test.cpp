@@ -81,6 +81,7 @@ class Fp8Cache : public BackendTest {
 TEST_P(Fp8Cache, TakesOneByteForEachElement) {
   for (const char* model : {"llama", "head80", "qwen3"}) {
     const ModelSpec spec = random_model(recipe_of(model));
+    skip_unless_it_runs(device(), make_plan(spec), config());
     const MemoryUse narrow = device().memory_for(make_plan(spec), config());
     const MemoryUse usual = device().memory_for(make_plan(spec), usual_config());
     EXPECT_EQ(narrow.kv_cache_bytes * size_of(GetParam().dtype), usual.kv_cache_bytes) << model;

@@ -246,11 +246,13 @@ TEST_P(StatePool, NanStaysInItsSequence) {
 TEST_P(StatePool, MayExceed32BitOffsets) {
   constexpr size_t kPoolBytes = size_t{20} << 30;  // past 2³² floats too
   BackendConfig large = config();
+  skip_unless_it_runs(device(), plan(), large);
   large.state_pages = device().state_pages(plan(), large);
   const size_t page_bytes = device().memory_for(plan(), large).kv_cache_bytes / large.pages;
   large.pages = large.committed_pages = static_cast<int>(kPoolBytes / page_bytes);
-  if (GetParam().device != "cpu" && device().free_bytes() < kPoolBytes * 3 / 2)
-    GTEST_SKIP() << "needs " << kPoolBytes * 3 / 2 << " bytes of GPU memory";
+  const size_t needed = device().memory_for(plan(), large).total() + kPoolBytes / 2;
+  if (GetParam().device != "cpu" && device().free_bytes() < needed)
+    GTEST_SKIP() << "needs " << needed << " bytes of GPU memory";
   Driver small = load_model();
   Driver driver(device(), plan(), large);
   EXPECT_TRUE(identical(converse(driver), converse(small)));

@@ -116,6 +116,7 @@ TEST_P(Pages, PoolMayExceed32BitOffsets) {
   const std::vector<int32_t> pages = {1 << 16, 0, 1 << 15, 1 << 14};
   BackendConfig large = config();
   large.pages = large.committed_pages = pages[0] + 1;
+  skip_unless_it_runs(device(), make_plan(spec), large);
   const size_t needed = device().memory_for(make_plan(spec), large).total();
   if (GetParam().device != "cpu" && device().free_bytes() < needed) {
     GTEST_SKIP() << "needs " << needed << " bytes of GPU memory";
