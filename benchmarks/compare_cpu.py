@@ -108,10 +108,10 @@ def report(timings: dict[str, list[Timing]], peers: dict[str, str]) -> None:
         print(f"{ours} against {peer}: prompt {prompt:.2f}x, decode {decode:.2f}x")
 
 
-def compare_on_file(file: Path, threads: int, rounds: int) -> None:
+def compare_on_file(file: Path, threads: int, rounds: int, gpu: bool) -> None:
     """Both engines run one GGUF file, warm and then each time in a new process."""
-    ours = partial(runners.Warpfuse, file, {"device": "cpu", "threads": threads})
-    llama = partial(runners.LlamaCpp, file, threads, flash_attention=False)
+    ours = partial(runners.Warpfuse, file, {"device": "cuda" if gpu else "cpu", "threads": threads})
+    llama = partial(runners.LlamaCpp, file, threads, flash_attention=False, gpu=gpu)
     makers: dict[str, Callable[[], runners.Runner]] = {
         "llama.cpp, flash": partial(llama, flash_attention=True),
         "warpfuse GGUF": ours,
@@ -167,6 +167,7 @@ def main() -> None:
     settings.add_argument("--gguf", metavar="TYPE", help="run both on one file, such as Q4_K_M")
     parser.add_argument("--threads", type=int, default=_native.usable_cores())
     parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--gpu", action="store_true", help="run both there, on a GGUF file")
     arguments = parser.parse_args()
 
     name = arguments.model or arguments.shape
@@ -178,8 +179,10 @@ def main() -> None:
             convert(model, folder, [f"llama.cpp {arguments.gguf}"])
             model = folder / f"{arguments.gguf}.gguf"
         if model.is_file():
-            compare_on_file(model, arguments.threads, arguments.rounds)
+            compare_on_file(model, arguments.threads, arguments.rounds, arguments.gpu)
             return
+        if arguments.gpu:
+            parser.error("--gpu needs a GGUF file, or --gguf")
         matches = arguments.only or list(MATCHES)
         if not arguments.only and copies.family_of(model).startswith(("qwen3_5", "granitemoe")):
             matches.remove("prefill int8")  # CTranslate2 has no gated delta rule, and no experts
