@@ -1,4 +1,4 @@
-// The norms around a Linear as steps of their own, for more than one row.
+// The norms around a Linear as steps of their own, in the forms for several rows.
 #pragma once
 
 #include "cuda/common/norm.cuh"
