@@ -49,7 +49,7 @@ std::vector<Flag> command_flags() { return {
   {kCheckFlags, "device", "DEVICE", "cuda, cuda:N, or cpu for its 16-bit and integer kernels (cuda)",
    [](auto& a, FlagValue v) { a.engine.device = v.text; }},
 
-  {kBenchFlags, "shape", "NAME", "random weights at a shape that `info` lists, in place of MODEL",
+  {kShapeFlags, "shape", "NAME", "random weights at a shape that `info` lists, in place of MODEL",
    [](auto& a, FlagValue v) { a.shape = v.text; }},
   {kBenchFlags, "batch", "N,N", "batch sizes to time (1)",
    [](auto& a, FlagValue v) { a.batches = v.list(1); }},

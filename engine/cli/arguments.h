@@ -26,6 +26,7 @@ enum FlagGroup : unsigned {
   kConstraintFlags = 1U << 8,
   kHubFlags = 1U << 9,
   kCheckFlags = 1U << 10,
+  kShapeFlags = 1U << 11,
 };
 
 // These need llguidance and huggingface_hub, so the `warpfuse` command alone acts on them.

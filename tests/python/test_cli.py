@@ -382,6 +382,13 @@ def test_info_describes_the_machine_or_a_model(run, run_json, model, device):
     assert re.search(r"^vocab_size +50257$", run("info", model).stdout, re.MULTILINE)
 
 
+def test_info_describes_a_shape_as_the_real_model(run_json, gpt2_folder):
+    flags = ("--device", "cpu", "--precision", "int8")
+    shape, real = run_json("info", "--shape", "gpt2", *flags), run_json("info", gpt2_folder, *flags)
+    for name in ("family", "layers", "parameters", "weight_bytes", "max_context"):
+        assert shape[name] == real[name]
+
+
 def test_help_agrees_with_the_python_command_and_the_manual(run):
     manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
     assert run("--version").stdout == f"warpfuse {warpfuse.__version__}\n"
@@ -430,6 +437,7 @@ def test_help_agrees_with_the_python_command_and_the_manual(run):
         ("perplexity MODEL - --against-model nowhere", 1, "nowhere"),
         ("bench", 2, "--shape"),
         ("bench MODEL --shape gpt2", 2, "give one"),
+        ("info MODEL --shape gpt2", 2, "give one"),
         ("bench --shape gpt5", 2, "llama-3.1-8b"),
         ("bench MODEL --batch 1,,2", 2, "--batch takes"),
         ("bench --shape gpt2 --draft-model gpt2", 2, "--draft-model needs --speculate"),
