@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kRouteThreads = kNormThreads + 32;
 constexpr int kSumThreads = 128;
-constexpr int kRowSumThreads = 4 * kNormThreads;
+constexpr int kRowSumThreads = 2 * kNormThreads;
 
 // By the CTA's first kNormThreads threads.
 template <class T>
