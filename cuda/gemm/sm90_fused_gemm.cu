@@ -130,25 +130,13 @@ class FusedGemm {
       ptx::prefetch_to_l1(static_cast<const std::byte*>(norm.gain) + offset);
   }
 
-  // Half a block is prepared while the half before it is multiplied.
   template <QuantType kType>
   __device__ __forceinline__ void multiply(Sums& sums, Norm& norm) {
-    auto previous = next_;
-#pragma unroll 1
-    for (int block = 0; block < matrix().blocks; ++block) {
-      const uint32_t buffer = next_.acquire();
-      start_half<kType>(sums, buffer, 0, norm);
-      ptx::wgmma_wait<1>();
-      if (block > 0) previous.release();
-      start_half<kType>(sums, buffer, 1, norm);
-      norm.read(buffer + kRowsOffset, block);
-      ptx::wgmma_wait<1>();
-      previous = next_;
-      next_.advance();
-    }
-    ptx::wgmma_wait<0>();
-    ptx::fence_operands(sums);
-    previous.release();
+    multiply_by_halves(next_, sums, matrix().blocks,
+                       [&](uint32_t buffer, int half, int block) WARPFUSE_INLINE {
+                         start_half<kType>(sums, buffer, half, norm);
+                         if (half == 1) norm.read(buffer + kRowsOffset, block);
+                       });
   }
 
   template <QuantType kType>

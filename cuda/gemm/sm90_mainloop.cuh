@@ -7,6 +7,28 @@
 
 namespace warpfuse::cuda {
 
+// Goes through `count` buffers, for weights that pass through registers. `start(buffer, half,
+// index)` loads half of a buffer's and issues their wgmmas, while those of the half before run.
+template <class Cursor, class Sums, class Start>
+__device__ __forceinline__ void multiply_by_halves(Cursor& next, Sums& sums, int count,
+                                                   Start start) {
+  auto previous = next;
+#pragma unroll 1
+  for (int index = 0; index < count; ++index) {
+    const uint32_t buffer = next.acquire();
+    start(buffer, 0, index);
+    ptx::wgmma_wait<1>();
+    if (index > 0) previous.release();
+    start(buffer, 1, index);
+    ptx::wgmma_wait<1>();
+    previous = next;
+    next.advance();
+  }
+  ptx::wgmma_wait<0>();
+  ptx::fence_operands(sums);
+  previous.release();
+}
+
 // For 16-bit inputs, and weights in 16 bits, W8A16 or W4A16. A K tile is one block.
 template <class T, int kRows>
 class A16Mainloop : TileLoads<kRows> {
@@ -224,24 +246,11 @@ class W8A8Mainloop : TileLoads<kRows> {
     scale_outputs(totals, scales, sums);
   }
 
-  // A block's weights are read while the wgmmas of the block before it run.
   template <class Sum>
   __device__ __forceinline__ void multiply(Sum (&sums)[kRows / 2], int count) {
-    auto previous = next_;
-#pragma unroll 1
-    for (int done = 0; done < count; ++done) {
-      const uint32_t buffer = next_.acquire();
-      start_block(sums, buffer, 0);
-      ptx::wgmma_wait<1>();
-      if (done > 0) previous.release();
-      start_block(sums, buffer, 1);
-      ptx::wgmma_wait<1>();
-      previous = next_;
-      next_.advance();
-    }
-    ptx::wgmma_wait<0>();
-    ptx::fence_operands(sums);
-    previous.release();
+    multiply_by_halves(next_, sums, count,
+                       [&](uint32_t buffer, int half, int /*index*/)
+                           WARPFUSE_INLINE { start_block(sums, buffer, half); });
   }
 
   template <class Sum>
