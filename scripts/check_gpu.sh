@@ -4,13 +4,14 @@
 #   scripts/check_gpu.sh [--build FOLDER] [tests] [portable] [laptop] [parity] [sanitizers] [benchmark]
 #
 # Without steps it runs them all. It builds and installs what it needs, unless --build names a CMake
-# build made with -DWARPFUSE_PYTHON=ON -DWARPFUSE_TESTS=ON and PTX, such as 80-virtual, among its targets.
+# build made with -DWARPFUSE_PYTHON=ON -DWARPFUSE_TESTS=ON and 80-virtual, or $PTX-virtual, among its targets.
 # $PYTHON must then have the packages of the "test" extra. On a GPU with much memory, JOBS=8 runs that
 # many tests at once.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 jobs=${JOBS:-1}
+ptx=${PTX:-80}
 
 # run_gtest PROGRAM FILTER [LAUNCHER ...]
 run_gtest() {
@@ -33,13 +34,13 @@ check_tests() {
 # The driver compiles the PTX, so this GPU runs the code that is meant for others.
 check_portable() (
   export CUDA_FORCE_PTX_JIT=1
-  warpfuse info | grep 'kernels for'
+  warpfuse info | grep "kernels for sm_$ptx"
   check_tests
 )
 
 check_laptop() (
   export WARPFUSE_MULTIPROCESSORS=20 WARPFUSE_SHARED_KB=99
-  if [[ $(CUDA_FORCE_PTX_JIT=1 warpfuse info) == *'kernels for sm_75'* ]]; then
+  if [[ $ptx == 75 ]]; then
     WARPFUSE_SHARED_KB=64
   fi
   check_portable
