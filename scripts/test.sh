@@ -21,5 +21,5 @@ run_ctest "$build"
 # A file's tests share their fixtures, so they stay together, and files keep their order. Workers
 # would disturb each other on a GPU, and each needs gigabytes for its reference models.
 workers=(--numprocesses "$(nproc)" --maxprocesses 4 --dist loadfile --no-loadscope-reorder)
-[[ -e /dev/nvidiactl ]] && workers=()
+has_gpu && workers=()
 env -u PYTHONDONTWRITEBYTECODE "$venv/bin/python" -m pytest "${workers[@]}" "$@"
