@@ -1,4 +1,4 @@
-# Set-up that run.sh, test.sh and .ci/run share. They source this file.
+# Set-up that the shell scripts and .ci/run share. They source this file.
 #
 # It builds the wheel that `pip install .` would, but keeps the build environment and the build
 # folder, so that a later build compiles only what changed. All it prints goes to standard error.
@@ -90,18 +90,24 @@ is_up_to_date() {
   [[ -f $venv/fingerprint && $(<"$venv/fingerprint") == "$(fingerprint)" ]]
 }
 
+# build_wheel [CMAKE_VARIABLE=VALUE ...] leaves one wheel in $build/dist.
+build_wheel() {
+  prepare_environments
+  install_build_requirements
+  rm -rf "$build/dist"
+  PATH=$build_venv/bin:$PATH python -m build --wheel --no-isolation --outdir "$build/dist" \
+    -Cbuild-dir="$build" -Ccmake.define.CMAKE_CUDA_FLAGS="${CUDAFLAGS:-}" \
+    -Ccmake.define.CMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-}" "${@/#/-Ccmake.define.}" "$root"
+}
+
 # build_and_install EXTRAS [CMAKE_VARIABLE=VALUE ...], with EXTRAS such as "[test]" or "".
 # Most modules of the extras are never imported, so each is compiled only when it first is.
 build_and_install() {
   local extras=$1 sources wheel
   shift
   sources=$(fingerprint)
-  prepare_environments
-  install_build_requirements
-  rm -rf "$build/dist" "$venv/fingerprint"
-  PATH=$build_venv/bin:$PATH python -m build --wheel --no-isolation --outdir "$build/dist" \
-    -Cbuild-dir="$build" -Ccmake.define.CMAKE_CUDA_FLAGS="${CUDAFLAGS:-}" \
-    -Ccmake.define.CMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-}" "${@/#/-Ccmake.define.}" "$root"
+  rm -f "$venv/fingerprint"
+  build_wheel "$@"
   wheel=$(echo "$build"/dist/*.whl)
   "$venv/bin/pip" install --quiet --force-reinstall --no-deps "$wheel"
   "$venv/bin/pip" install --quiet ${extras:+--no-compile} "$wheel$extras"
