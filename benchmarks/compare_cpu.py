@@ -41,7 +41,7 @@ class Timing(NamedTuple):
 
 
 def time_once(worker: Worker) -> Timing:
-    tokens, first, last = worker.generate(make_prompts(1, PROMPT_TOKENS), 1 + STEPS)
+    [tokens], first, last = worker.generate(make_prompts(1, PROMPT_TOKENS), 1 + STEPS)
     return Timing(tokens, PROMPT_TOKENS / first, STEPS / (last - first), worker.peak_host_bytes())
 
 
@@ -147,8 +147,9 @@ def convert(model: Path, folder: Path, names: list[str]) -> None:
 
 def find_model(arguments: argparse.Namespace, folder: Path) -> Path:
     if arguments.shape:
-        saver = Path(__file__).with_name("save_random_model.py")
-        if subprocess.run([sys.executable, saver, arguments.shape, folder / "model"]).returncode:
+        try:
+            copies.save_shape(arguments.shape, folder / "model")
+        except subprocess.CalledProcessError:
             sys.exit(f"could not save the shape {arguments.shape}")
         return folder / "model"
     model = Path(arguments.model)

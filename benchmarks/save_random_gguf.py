@@ -27,7 +27,7 @@ LAYERS_OF_70B = 80
 def random_blocks(kind: Any) -> NDArray[np.uint8]:
     """Their weights are centred, and spread by about 0.02."""
     size = gguf.GGML_QUANT_SIZES[kind][1]
-    blocks = np.random.default_rng(0).integers(0, 256, (POOL, size), np.uint8)
+    blocks: NDArray[np.uint8] = np.random.default_rng(0).integers(0, 256, (POOL, size), np.uint8)
     if kind == Type.Q6_K:
         blocks[:, -2:] = np.array([1.5e-5], np.float16).view(np.uint8)
     else:

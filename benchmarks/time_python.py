@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarking.worker import PROMPT_TOKENS, STEPS
 from warpfuse import InferenceEngine, SamplingParams
@@ -26,10 +27,28 @@ def milliseconds_per_step(call: Callable[[SamplingParams], object]) -> float:
     return statistics.median(seconds(1 + STEPS) - seconds(1) for _ in range(RUNS)) / STEPS * 1e3
 
 
+def longest_pause(engine: InferenceEngine, prompt: list[int], long_prompt: list[int]) -> float:
+    """Milliseconds between two pieces of a stream, while the engine reads another prompt."""
+    room = engine.info.max_context - len(prompt)
+    stream = engine.stream(prompt, max_tokens=room, temperature=0, ignore_eos=True)
+    with stream, ThreadPoolExecutor(1) as thread:
+        next(stream)
+        other = thread.submit(engine.complete, long_prompt, max_tokens=1)
+        longest, latest = 0.0, time.perf_counter()
+        for _ in stream:
+            now = time.perf_counter()
+            longest, latest = max(longest, now - latest), now
+            if other.done():
+                break
+        other.result()
+    return longest * 1e3
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--beside", type=int, help="time a stream's pauses beside so long a prompt")
     arguments = parser.parse_args()
 
     with InferenceEngine(
@@ -39,6 +58,9 @@ def main() -> None:
         whole = milliseconds_per_step(lambda params: engine.complete(prompt, params=params))
         streamed = milliseconds_per_step(lambda params: list(engine.stream(prompt, params=params)))
         print(f"{engine.info.device}, {engine.info.precision}")
+        if arguments.beside:
+            long_prompt = random.Random(1).choices(prompt, k=arguments.beside)
+            print(f"pause:    {longest_pause(engine, prompt, long_prompt):.1f} ms at most")
     print(f"complete: {whole:.4f} ms per step\nstream:   {streamed:.4f} ms per step")
 
 

@@ -1,7 +1,9 @@
-"""Converts a Hugging Face model to the files that llama.cpp and CTranslate2 read."""
+"""Writes the files that the engines read: a shape's checkpoint, and its copies for the peers."""
 
 import ctypes
 import json
+import subprocess
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,15 @@ _ARCHITECTURES = {
 }
 
 _KEPT_IN_FP32 = ("position_embd.weight", "conv1d.weight", "ffn_gate_inp.weight")
+
+
+def save_shape(shape: str, folder: Path) -> None:
+    saver = Path(__file__).parents[1] / "save_random_model.py"
+    subprocess.run([sys.executable, saver, shape, folder], check=True)
+
+
+def gguf_type(precision: str) -> str:
+    return {"int8": "Q8_0", "fp8": "Q8_0", "int4": "Q4_0"}.get(precision, "F16")
 
 
 def family_of(model: Path) -> str:
@@ -35,8 +46,9 @@ def write_ggufs(model: Path, folder: Path, types: Iterable[str]) -> str | None:
     if (family := family_of(model)) not in _ARCHITECTURES:
         return f"only {', '.join(_ARCHITECTURES)} models are converted, and this is a {family}"
     llama_cpp._logger.set_verbose(False)
-    source = folder / "F16.gguf"
-    _write_gguf(model, source)
+    if not (source := folder / "F16.gguf").exists():
+        _write_gguf(model, folder / "partial.gguf")
+        (folder / "partial.gguf").rename(source)
     for name in set(types) - {"F16"}:
         params = llama_cpp.llama_model_quantize_default_params()
         params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{name}")

@@ -48,16 +48,19 @@ class Eager:
     def generate(self, prompts: Prompts, count: int) -> Run:
         clock = _Clock()
         ids = self._torch.tensor(prompts, device=self._device)
-        tokens = self._continue(ids, count, clock)[0, -count:].tolist()
+        replies = self._continue(ids, count, clock)[:, -count:].tolist()
         clock.end()
-        return Run(tokens, clock.times[1], clock.times[-1])
+        return Run(replies, clock.times[1], clock.times[-1])
 
     def _continue(self, ids: Any, count: int, clock: _Clock, **options: Any) -> Any:
         return self._network.generate(ids, max_new_tokens=count, streamer=clock, **options)
 
 
 class _FixedShapes(Eager):
-    """Compiles for each batch, and keeps the memory of the latest only."""
+    """Compiles for each batch, and keeps the memory of the latest only.
+
+    Attention reads all places of the cache, however few are filled. A start leaves out compiling.
+    """
 
     _HAS_FIXED_SHAPES = True
 

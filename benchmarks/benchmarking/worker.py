@@ -3,7 +3,8 @@
 import multiprocessing
 import random
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import suppress
 
 from benchmarking.memory import peak_bytes
 from benchmarking.runners import Prompts, Run, Runner
@@ -12,12 +13,14 @@ from benchmarking.runners import Prompts, Run, Runner
 PROMPT_TOKENS = 448
 STEPS = 128
 
+TOKEN_IDS = range(1000, 10000)  # ordinary tokens in every vocabulary
+
 _runner: Runner  # of a worker process
 
 
 def make_prompts(count: int, length: int) -> Prompts:
     """A model goes on with a repeated pattern, so a bad conversion shows in its tokens."""
-    patterns = (random.Random(seed).sample(range(1000, 10000), 64) for seed in range(count))
+    patterns = (random.Random(seed).sample(TOKEN_IDS, 64) for seed in range(count))
     return [(pattern * length)[:length] for pattern in patterns]
 
 
@@ -38,12 +41,19 @@ class Worker:
         return self._process.submit(peak_bytes).result()
 
     def close(self) -> None:
-        self._process.shutdown()
+        with self._process, suppress(BrokenExecutor):  # a crash has been raised already
+            if not self._started.exception():
+                self._process.submit(_stop).result()
 
 
 def _start(make: Callable[[], Runner]) -> None:
     global _runner
     _runner = make()
+
+
+def _stop() -> None:
+    if close := getattr(_runner, "close", None):
+        close()
 
 
 def _generate(prompts: Prompts, count: int) -> Run:
