@@ -42,7 +42,7 @@ def _blocks(tensor: _native.NamedTensor, half: HalfType) -> Iterator[Floats]:
         block = np.empty((min(_ROWS_PER_READ, rows - first), tensor.shape[-1]), np.float32)
         tensor.read_rows(first, len(block), block)
         extremes = np.array([block.min(), block.max()])
-        if not np.isfinite([extremes, rounded(extremes, half)]).all():
+        if not np.isfinite(np.append(extremes, rounded(extremes, half))).all():
             raise ModelError(
                 f"{tensor.name} holds a value that is NaN or too large for {half}; "
                 "download the model again, or save it in bfloat16"
