@@ -23,7 +23,7 @@ warpfuse_layer(cuda
     runtime/growing_memory.cpp runtime/lowering.cpp runtime/pack.cu runtime/page_layout.cpp
     runtime/plan_runner.cpp runtime/prefill.cpp runtime/probe.cu
     runtime/resident_model.cpp runtime/row_kernels.cu runtime/scratch.cpp runtime/slots.cpp
-    runtime/subscales.cpp runtime/uploader.cpp runtime/weights.cpp runtime/wide_decode.cpp
+    runtime/uploader.cpp runtime/weights.cpp runtime/wide_decode.cpp
     sampling/sampler.cu
   USES model
   LINKS CUDA::cudart_static)

@@ -6,6 +6,7 @@
 #include "cuda/common/ptx/math.cuh"
 #include "cuda/common/ptx/mma.cuh"
 #include "cuda/common/ptx/shared.cuh"
+#include "cuda/common/subscales.cuh"
 
 namespace warpfuse::cuda {
 
@@ -17,7 +18,7 @@ namespace warpfuse::cuda {
 template <class T, QuantType kType>
 class Dequantizer {
   static constexpr QuantTraits kTraits = traits_of(kType);
-  static constexpr int kBits = kTraits.bits;
+  static constexpr int kBits = packed_bits(kType);
   static constexpr bool kInteger = kTraits.kind == CodeKind::kInteger;
   static constexpr bool kE2m1 = kTraits.kind == CodeKind::kE2m1;
   static_assert(kBits >= 4 && kBits <= 8 && kBits != 7);
@@ -94,52 +95,38 @@ class Dequantizer {
   uint32_t minus_zeros_[2];
 };
 
-// A type with subscales. So many scales would cost too much in FP32, so they are applied to the
-// operand, which then holds the weights rounded to T.
-template <class T, QuantType kType>
-struct Subscaled {
-  static constexpr int kHighBits = bits_of(kType) - 4;  // of a code, and a lane's words of them
-
-  static constexpr bool kAffine = traits_of(kType).scales == ScaleKind::kAffine;
+// The levels of a type with subscales, with the zero point kZero.
+template <class T, QuantType kType, uint32_t kZero>
+struct SubscaledLevels {
+  static constexpr int kHighBits = packed_bits(kType) - 4;  // of a code, and a lane's words of them
 
   // Which of those words has the bits of an MMA step.
   __device__ static constexpr int high_word(int step) { return 2 * step * kHighBits / 8; }
 
-  // `scales` are the words of the lane's pair of outputs, in the step's half of the block.
-  __device__ __forceinline__ static ptx::Fragment weights(uint32_t low_bits, uint32_t high_bits,
-                                                          uint2 scales, int step) {
-    constexpr uint32_t kZero = middle_code(kType);
+  __device__ __forceinline__ static ptx::Fragment of(uint32_t low_bits, uint32_t high_bits,
+                                                     int step) {
     const uint32_t words[] = {low_bits, high_bits >> 2 * step * kHighBits % 8};
-    ptx::Fragment fragment = Dequantizer<T, kType>({kZero, kZero}).levels(words);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto [first, second] = ptx::broadcast_halves(i % 2 == 0 ? scales.x : scales.y);
-      fragment.reg[i] =
-          kAffine ? ptx::fma_pairs<T>(fragment.reg[i], first, second)
-                  : ptx::multiply_pairs<T>(fragment.reg[i], step % 2 == 0 ? first : second);
-    }
-    return fragment;
+    return Dequantizer<T, kType>({kZero, kZero}).levels(words);
   }
 };
 
-// One weight of such a matrix, by any thread.
-template <class T>
-__device__ __forceinline__ float subscaled_weight(const PackedMatrix& matrix, int output,
-                                                  int input) {
+// As PackedMatrix::dequantize(), for a stored type.
+__device__ __forceinline__ float stored_weight(const PackedMatrix& matrix, int output, int input) {
   const auto bits = [](CodePlace place, int count) {
     return *place.word >> place.shift & ((1U << count) - 1);
   };
   uint32_t code = bits(matrix.code_of(output, input), 4);
   if (const int high_bits = matrix.layout.bits() - 4; high_bits > 0)
     code |= bits(matrix.high_bits_of(output, input), high_bits) << 4;
-  const float2 scales = unpack_pair<T>(matrix.scale_of(output, input)->word);
   float weight = 0;
-  with_packed_type<kSubscaled>(matrix.layout.type, [&]<QuantType kType>() {
-    if constexpr (traits_of(kType).subgroup > 0) {
-      const float level =
-          level_of(kType, code, middle_code(kType)) / Dequantizer<T, kType>::kDivisor;
-      weight = Subscaled<T, kType>::kAffine ? fmaf(level, scales.x, scales.y)
-                                            : level * (input / 16 % 2 == 0 ? scales.x : scales.y);
+  with_packed_type<kAllStored>(matrix.layout.type, [&]<QuantType kType>() {
+    if constexpr (kType == QuantType::kMxfp4) {
+      weight = weight_of(kType, code, GroupScale::of_e8m0(*matrix.e8m0_of(output, input)));
+    } else if constexpr (traits_of(kType).subgroup > 0) {
+      const auto [scale, minimum] =
+          step_scale<kType>(*matrix.subscales_of(output, input),
+                            *matrix.group_scale_of(output, input), input % kBlockColumns / 16);
+      weight = level_of(kType, code, zero_code(kType)) * scale - minimum;
     }
   });
   return weight;
@@ -160,47 +147,70 @@ __device__ __forceinline__ uint2 load_scale_words(const TileLayout& layout, uint
   return ptx::load_shared_pair(scales + layout.set_offset(half * 32) + lane_index() / 4 * 8);
 }
 
+// A lane's word of a block's codes in shared memory.
+__device__ __forceinline__ uint32_t load_code_word(uint32_t codes, int index) {
+  return ptx::load_shared(codes + (index * 32 + lane_index()) * 4);
+}
+
 // One MMA step of a block whose codes are in shared memory, as weights rounded to T.
 template <class T, QuantType kType>
 __device__ __forceinline__ ptx::Fragment dequantize_step(uint32_t codes, uint2 scale_words,
                                                          int step) {
-  const auto code_word = [&](int index) {
-    return ptx::load_shared(codes + (index * 32 + lane_index()) * 4);
-  };
-  if constexpr (traits_of(kType).subgroup > 0) {
-    using Unpack = Subscaled<T, kType>;
-    const uint32_t high_bits =
-        Unpack::kHighBits > 0 ? code_word(kBlockSteps + Unpack::high_word(step)) : 0;
-    return Unpack::weights(code_word(step), high_bits, scale_words, step);
-  } else {
-    using Unpack = Dequantizer<T, kType>;
-    uint32_t words[Unpack::kStepWords];
+  using Unpack = Dequantizer<T, kType>;
+  uint32_t words[Unpack::kStepWords];
 #pragma unroll
-    for (int i = 0; i < Unpack::kStepWords; ++i)
-      words[i] = code_word(step * Unpack::kStepWords + i);
-    const Unpack unpack(scale_words);
-    ptx::Fragment weights = unpack.levels(words);
+  for (int i = 0; i < Unpack::kStepWords; ++i)
+    words[i] = load_code_word(codes, step * Unpack::kStepWords + i);
+  const Unpack unpack(scale_words);
+  ptx::Fragment weights = unpack.levels(words);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float scale = (i % 2 == 0 ? unpack.scales().x : unpack.scales().y) * Unpack::kDivisor;
-      weights.reg[i] = ptx::multiply_pairs<T>(weights.reg[i], pack_pair<T>(scale, scale));
-    }
-    return weights;
+  for (int i = 0; i < 4; ++i) {
+    const float scale = (i % 2 == 0 ? unpack.scales().x : unpack.scales().y) * Unpack::kDivisor;
+    weights.reg[i] = ptx::multiply_pairs<T>(weights.reg[i], pack_pair<T>(scale, scale));
   }
+  return weights;
 }
 
-// The same where the scales are in shared memory too.
+// The same with subscales. Levels count from the middle code, so that the rounded terms are small.
+template <class T, QuantType kType>
+__device__ __forceinline__ ptx::Fragment dequantize_step(uint32_t codes, const uint2* scale_words,
+                                                         int step) {
+  using Levels = SubscaledLevels<T, kType, middle_code(kType)>;
+  const uint32_t high_bits =
+      Levels::kHighBits > 0 ? load_code_word(codes, kBlockSteps + Levels::high_word(step)) : 0;
+  ptx::Fragment weights = Levels::of(load_code_word(codes, step), high_bits, step);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto [scale, minimum] = SubscaleWords<kType>::scale(scale_words, i % 2, step);
+    const float middle = (middle_code(kType) - zero_code(kType)) * scale - minimum;
+    const auto [factor, offset] =
+        ptx::broadcast_halves(pack_pair<T>(scale * Dequantizer<T, kType>::kDivisor, middle));
+    weights.reg[i] = has_minima(kType) ? ptx::fma_pairs<T>(weights.reg[i], factor, offset)
+                                       : ptx::multiply_pairs<T>(weights.reg[i], factor);
+  }
+  return weights;
+}
+
+// Either, where the scales are in shared memory too.
 template <class T, QuantType kType>
 __device__ __forceinline__ ptx::Fragment dequantize_step(const TileLayout& layout, uint32_t codes,
                                                          uint32_t scales, int step) {
-  return dequantize_step<T, kType>(codes, load_scale_words<kType>(layout, scales, step / 2), step);
+  if constexpr (traits_of(kType).subgroup > 0) {
+    const uint32_t own = scales + lane_index() / 4 * 8;
+    uint2 words[SubscaleWords<kType>::kSets];
+    SubscaleWords<kType>::load(words, own, own + layout.last_set());
+    return dequantize_step<T, kType>(codes, words, step);
+  } else {
+    return dequantize_step<T, kType>(codes, load_scale_words<kType>(layout, scales, step / 2),
+                                     step);
+  }
 }
 
 // A block of weights that cp.async copies to shared memory by itself: its codes, then their scales.
 template <class T, QuantType kType>
 struct SharedBlock {
   static constexpr bool kPlain = kType == QuantType::kNone;
-  static constexpr int kCodeBytes = kBlockElements * bits_of(kType) / 8;
+  static constexpr int kCodeBytes = kBlockElements * packed_bits(kType) / 8;
 
   __device__ __forceinline__ static bool has_byte(const TileLayout& layout, int at) {
     return kPlain || at < kCodeBytes + layout.scale_bytes;

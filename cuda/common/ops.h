@@ -79,6 +79,7 @@ struct EmbedOp {
   const float* column_factors;  // undo the column scales of quantised tokens
   const float* positions;       // [position][pitch]; may be null
   float scale;
+  int last_token;              // stands for any later one
   const int32_t* slot_tokens;  // as in model/slot_tokens.h
   float* output;
 
@@ -343,6 +344,16 @@ struct Row {
   int32_t absorbed;     // as RecurrentState::position
   int32_t first_guess;  // or the end of its segment
 };
+
+// As Rollback says. `misses` has those of each slot, or is null.
+WARPFUSE_HOST_DEVICE Row rolled_back(Row row, const int32_t* misses) {
+  if (misses == nullptr) return row;
+  const int count = misses[row.slot];
+  row.position -= count, row.first_fresh -= count, row.first_guess -= count;
+  const int most_absorbed = row.position < row.first_guess ? row.position : row.first_guess;
+  if (row.absorbed > most_absorbed) row.absorbed = most_absorbed;
+  return row;
+}
 
 // What attention takes a row for if it sees its whole block: the block's last, with every key in
 // the cache already.

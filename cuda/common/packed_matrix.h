@@ -2,10 +2,11 @@
 // A quantised tile is a run of groups, each with its scales for the tile's 16 outputs and then its
 // blocks of codes. Groups of half a block lie in twos: both sets of scales, and then the block.
 // MXFP4's scales are bytes, of which each pair of outputs has a word: [half of the block][output].
-// A type with subscales has groups of half a block, whose words runtime/subscales.h describes.
+// With subscales every block has a set of words that hold those, and then a set of its group's
+// scales, or two for groups of half a block.
 //
 // A block's codes lie as the MMA's A operand wants them: word w of lane l is word 32w + l. Codes of
-// 5 or 6 bits lie as those of 4 do, and then come one or two words of their high bits.
+// 2, 5 or 6 bits lie as those of 4 do, and then come one or two words of any high bits.
 #pragma once
 
 #include <bit>
@@ -22,17 +23,37 @@ inline constexpr int kScaleSetBytes = kBlockRows * sizeof(GroupScale);
 
 // Every kernel takes floats and kQuantTypes. Those that run a checkpoint's own types name them.
 enum StoredTypes : unsigned {
-  kSubscaled = 1U << 0,    // with up to two subscales in half a block: GGUF's K-quants, and NVFP4
+  kSubscaled = 1U << 0,    // GGUF's K-quants, and NVFP4
   kMicroscaled = 1U << 1,  // MXFP4
-  kTypesOfExperts = kSubscaled | kMicroscaled,
+  kAllStored = kSubscaled | kMicroscaled,
 };
 
 WARPFUSE_HOST_DEVICE constexpr bool is_among(QuantType type, unsigned stored_types) {
   const QuantTraits traits = traits_of(type);
   if (traits.subgroup == 0)
     return traits.scales == ScaleKind::kGroup || (stored_types & kMicroscaled) != 0;
-  return (stored_types & kSubscaled) != 0 &&
-         kSmallestGroup / traits.subgroup * traits.subscales() <= 2;
+  return (stored_types & kSubscaled) != 0;
+}
+
+// Of a code in a block.
+WARPFUSE_HOST_DEVICE constexpr int packed_bits(QuantType type) {
+  return bits_of(type) < 4 ? 4 : bits_of(type);
+}
+
+// That one output has in a block. They share a word equally.
+WARPFUSE_HOST_DEVICE constexpr int block_subscales(QuantType type) {
+  return kBlockColumns / traits_of(type).subgroup * traits_of(type).subscales();
+}
+
+// Of the types with subscales, only this one's kernels take groups of half a block, since their
+// second scale costs time. It holds GGUF's Q4_1 as well as its Q5_1.
+inline constexpr QuantType kTypeOfHalfGroups = QuantType::kQ5K;
+
+// As Device::holds().
+constexpr bool holds(WeightFormat format) {
+  const int subgroup = traits_of(format.type).subgroup;
+  return subgroup == 0 || format.group_size >= kBlockColumns ||
+         subgroup == traits_of(kTypeOfHalfGroups).subgroup;
 }
 
 // By a comparison, where the traits would be a table in global memory.
@@ -73,7 +94,6 @@ WARPFUSE_HOST_DEVICE void with_packed_type(QuantType type, Visitor visit) {
     case QuantType::kInt4:
       return visit.template operator()<QuantType::kInt4>();
     default:
-
       __builtin_unreachable();
   }
 }
@@ -93,8 +113,16 @@ WARPFUSE_HOST_DEVICE constexpr float level_divisor(QuantType type, bool in_fp16)
   __builtin_unreachable();
 }
 
-// The zero point that the kernels give an integer type with subscales.
+WARPFUSE_HOST_DEVICE constexpr bool has_minima(QuantType type) {
+  return traits_of(type).scales == ScaleKind::kAffine;
+}
+
 WARPFUSE_HOST_DEVICE constexpr int middle_code(QuantType type) { return 1 << (bits_of(type) - 1); }
+
+// Of an integer type with subscales.
+WARPFUSE_HOST_DEVICE constexpr int zero_code(QuantType type) {
+  return has_minima(type) ? 0 : middle_code(type);
+}
 
 // Offsets count bytes from the start of a tile, or of any group.
 struct TileLayout {
@@ -107,7 +135,12 @@ struct TileLayout {
   static TileLayout of(WeightFormat format, size_t float_bytes) {
     if (!format.quantized())
       return {QuantType::kNone, 0, 0, static_cast<int>(kBlockElements * float_bytes)};
-    if (traits_of(format.type).subgroup > 0) format.group_size = kSmallestGroup;
+    if (traits_of(format.type).subgroup > 0) {
+      const bool has_halves = format.group_size < kBlockColumns;
+      const QuantType type = has_halves ? kTypeOfHalfGroups : format.type;
+      return {type, 0, static_cast<uint16_t>((has_halves ? 3 : 2) * kScaleSetBytes),
+              kBlockElements * packed_bits(type) / 8};
+    }
     const unsigned blocks = ceil_div(format.group_size, kBlockColumns);
     const int set_bytes = kBlockRows * traits_of(format.type).group_scale_bytes();
     return {format.type, static_cast<uint8_t>(std::countr_zero(blocks)),
@@ -115,7 +148,7 @@ struct TileLayout {
             kBlockElements * bits_of(format.type) / 8};
   }
 
-  // For a type that is known only at run time, bits_of() would read a table in global memory.
+  // For a type that is known only at run time, packed_bits() would read a table in global memory.
   WARPFUSE_HOST_DEVICE int bits() const { return block_bytes / (kBlockElements / 8); }
   WARPFUSE_HOST_DEVICE bool has_half_groups() const { return scale_bytes > kScaleSetBytes; }
 
@@ -132,9 +165,10 @@ struct TileLayout {
   WARPFUSE_HOST_DEVICE int scales_offset(int block) const {
     return (block >> group_shift) * ((block_bytes << group_shift) + scale_bytes);
   }
-  // Of the scale that a column of the block has, from the block's first scale.
+  // From the block's first scale: of its last set, and of the scale that a column has.
+  WARPFUSE_HOST_DEVICE int last_set() const { return scale_bytes - kScaleSetBytes; }
   WARPFUSE_HOST_DEVICE int set_offset(int column) const {
-    return column >= kBlockColumns / 2 ? scale_bytes - kScaleSetBytes : 0;
+    return column >= kBlockColumns / 2 ? last_set() : 0;
   }
   WARPFUSE_HOST_DEVICE int bytes(int blocks) const {
     return block_offset(blocks - 1) + block_bytes;
@@ -164,7 +198,16 @@ struct PackedMatrix {
     return reinterpret_cast<GroupScale*>(set) + output % kBlockRows;
   }
 
-  // In place of that, in MXFP4.
+  // In place of that, with subscales.
+  WARPFUSE_HOST_DEVICE uint32_t* subscales_of(unsigned output, unsigned input) const {
+    std::byte* set = tile(output / kBlockRows) + layout.scales_offset(input / kBlockColumns);
+    return reinterpret_cast<uint32_t*>(set) + output % kBlockRows;
+  }
+  WARPFUSE_HOST_DEVICE GroupScale* group_scale_of(unsigned output, unsigned input) const {
+    return scale_of(output, input) + (input % kBlockColumns < kSmallestGroup ? kBlockRows : 0);
+  }
+
+  // In MXFP4.
   WARPFUSE_HOST_DEVICE uint8_t* e8m0_of(unsigned output, unsigned input) const {
     std::byte* words = tile(output / kBlockRows) + layout.scales_offset(input / kBlockColumns);
     const int half = input % kBlockColumns / kSmallestGroup;

@@ -26,6 +26,15 @@ __device__ __forceinline__ Value max_lanes(Value value) {
   return reduce_lanes<kLanes>(value, [](Value a, Value b) { return max(a, b); });
 }
 
+// One instruction from sm_80 on.
+__device__ __forceinline__ uint32_t redux_max(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, value);
+#else
+  return max_lanes(value);
+#endif
+}
+
 // The sum over this lane and those before it.
 template <class Value>
 __device__ __forceinline__ Value inclusive_scan(Value value) {

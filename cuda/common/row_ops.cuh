@@ -22,7 +22,7 @@ __device__ __forceinline__ float4 look_up(const EmbedOp& op, int token, int colu
   __builtin_assume(column % 4 == 0);
   const auto weight = [&](int i) {
     if constexpr (kStored != 0) {
-      if (table.layout.has_subscales()) return subscaled_weight<T>(table, token, column + i);
+      if (is_stored_type(table.layout.type)) return stored_weight(table, token, column + i);
     }
     return table.dequantize(token, column + i);
   };
@@ -33,7 +33,7 @@ __device__ __forceinline__ float4 look_up(const EmbedOp& op, int token, int colu
 template <class T, unsigned kStored, class Handoff>
 __device__ __forceinline__ void embed_quad(const EmbedOp& op, const Row& row, int column,
                                            Handoff& handoff) {
-  const int token = row.token < 0 ? op.slot_tokens[~row.token] : row.token;
+  const int token = min(row.token < 0 ? op.slot_tokens[~row.token] : row.token, op.last_token);
   float4 at = {0, 0, 0, 0};
   if (op.positions != nullptr) {
     at = *reinterpret_cast<const float4*>(op.positions +

@@ -77,7 +77,8 @@ __device__ __forceinline__ void add_expert_chains(const ExpertsOp& op, int rows,
                                                   Accumulator (&totals)[kRowTiles]) {
   // The registers hold the products of four quantisation groups at once
   constexpr int kBlocks = piece_blocks(Block::kType);
-  constexpr int kAtOnce = kBlocks * Block::kGroups > 4 ? kBlocks / 2 : kBlocks;
+  constexpr int kAtOnce = kBlocks * Block::kGroups > 4 ? ceil_div(4, Block::kGroups) : kBlocks;
+  constexpr bool kHasSubscales = traits_of(Block::kType).subgroup > 0;
   const TileLayout layout = op.matrix.layout;
   const int own_inputs =
       buffer_bytes_for(layout) + lane_index() % kMmaRows * kPieceRowBytes + lane_index() / 8 * 16;
@@ -87,7 +88,7 @@ __device__ __forceinline__ void add_expert_chains(const ExpertsOp& op, int rows,
 #pragma unroll 1
     for (int left = min(op.chain_blocks, op.matrix.blocks - first); left > 0; left -= kBlocks) {
       const uint32_t buffer = ring.acquire();
-#pragma unroll
+#pragma unroll(kHasSubscales ? 1 : kBlocks)
       for (int done = 0; done < kBlocks; done += kAtOnce) {
         const PieceBlocks<Block, kAtOnce> piece(layout, buffer, done);
 #pragma unroll
@@ -116,7 +117,7 @@ __device__ __forceinline__ void multiply_expert_items(const ExpertProduct& produ
   wait_for_prior_grid();
   for_each_expert_item(items, [&](const ExpertItem& item, int choice) WARPFUSE_INLINE {
     Accumulator totals[kRowTiles] = {};
-    with_block_type<T, kTypesOfExperts>(op.matrix.layout, [&]<class Block>() WARPFUSE_INLINE {
+    with_block_type<T, kAllStored>(op.matrix.layout, [&]<class Block>() WARPFUSE_INLINE {
       add_expert_chains<Block>(op, item.rows, ring, totals);
     });
     const int tile = item.first_tile + warp_index();

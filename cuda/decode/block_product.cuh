@@ -35,6 +35,13 @@ struct Accumulator {
   }
 };
 
+template <class T>
+__device__ __forceinline__ void multiply_step(Accumulator& sums, const ptx::Fragment& weights,
+                                              const RowFragments& rows, int step) {
+  const auto& reg = rows.half[step / 2].reg;
+  ptx::mma<T>(sums.value, weights, reg[step % 2 * 2], reg[step % 2 * 2 + 1]);
+}
+
 // MMA steps kFirst to kEnd of a block. It starts from zero, so that the MMAs of several blocks can
 // overlap, and so that each quantisation group can have its scale.
 template <class T, int kFirst, int kEnd>
@@ -42,10 +49,7 @@ __device__ __forceinline__ Accumulator multiply(const ptx::Fragment (&weights)[k
                                                 const RowFragments& rows) {
   Accumulator sums = {{0, 0, 0, 0}};
 #pragma unroll
-  for (int step = kFirst; step < kEnd; ++step) {
-    const auto& reg = rows.half[step / 2].reg;
-    ptx::mma<T>(sums.value, weights[step], reg[step % 2 * 2], reg[step % 2 * 2 + 1]);
-  }
+  for (int step = kFirst; step < kEnd; ++step) multiply_step<T>(sums, weights[step], rows, step);
   return sums;
 }
 
@@ -64,11 +68,13 @@ __device__ __forceinline__ void multiply_columns(ptx::Fragment (&weights)[kBlock
 struct BlockOffsets {
   int codes;
   int scales;
+  int last_set;  // from `scales`
   int next_iteration;
 
   __device__ __forceinline__ static BlockOffsets of(const TileLayout& layout) {
     return {layout.block_offset(warp_index()) + lane_index() * 16,
-            layout.scales_offset(warp_index()) + lane_index() / 4 * 8, layout.bytes(kWorkerWarps)};
+            layout.scales_offset(warp_index()) + lane_index() / 4 * 8, layout.last_set(),
+            layout.bytes(kWorkerWarps)};
   }
 };
 
@@ -79,16 +85,25 @@ struct WeightFragments {
   uint2 scales[8];
 };
 
+// An MMA's weights, and which 16 of the block's inputs they meet.
+struct MmaStep {
+  ptx::Fragment weights;
+  int inputs;
+};
+
 // A block type loads a warp's block into place `index` of the fragments, is made from those, and
-// multiplies. For wgmma it gives its steps and scales instead.
+// multiplies. For wgmma it gives its steps and scales instead: a block has kGroups products, each
+// of kGroupSteps steps.
 
 template <class T>
 class PlainBlock {
  public:
   static constexpr QuantType kType = QuantType::kNone;
   static constexpr int kGroups = 1;
-  static constexpr int kScaleSets = 0;
+  static constexpr int kGroupSteps = kBlockSteps;
   static constexpr float kSumsFactor = 1;
+
+  __device__ static constexpr int scale_bytes(const TileLayout& /*layout*/) { return 0; }
 
   struct Product {
     Accumulator sums;
@@ -119,47 +134,13 @@ class PlainBlock {
     return {multiply<T, 0, kBlockSteps>(steps_, rows)};
   }
 
-  __device__ __forceinline__ const ptx::Fragment& step(int index) const { return steps_[index]; }
+  __device__ __forceinline__ MmaStep step(int /*group*/, int index) const {
+    return {steps_[index], index};
+  }
   __device__ __forceinline__ float2 scales(int /*group*/) const { return {1, 1}; }
 
- protected:
-  PlainBlock() = default;
-
-  ptx::Fragment steps_[kBlockSteps];
-};
-
-// Dequantised to weights in T, it multiplies as a plain one.
-template <class T, QuantType kQuantType>
-class SubscaledBlock : public PlainBlock<T> {
-  using Unpack = Subscaled<T, kQuantType>;
-
- public:
-  static constexpr QuantType kType = kQuantType;
-  static constexpr int kScaleSets = 2;
-
-  __device__ __forceinline__ static void load(WeightFragments& to, uint32_t blocks, int index,
-                                              BlockOffsets offsets) {
-#pragma unroll
-    for (int set = 0; set < kScaleSets; ++set)
-      to.scales[index * kScaleSets + set] =
-          ptx::load_shared_pair(blocks + offsets.scales + set * kScaleSetBytes);
-    to.weights[index * kFragments] = ptx::ldmatrix(blocks + offsets.codes);
-    ptx::ldmatrix_into<Unpack::kHighBits>(to.weights[index * kFragments + 1],
-                                          blocks + offsets.codes + 32 * sizeof(ptx::Fragment));
-  }
-
-  __device__ __forceinline__ SubscaledBlock(const WeightFragments& stored, int index) {
-    const ptx::Fragment* codes = stored.weights + index * kFragments;
-#pragma unroll
-    for (int step = 0; step < kBlockSteps; ++step) {
-      const uint32_t high_bits = kFragments > 1 ? codes[1].reg[Unpack::high_word(step)] : 0;
-      this->steps_[step] = Unpack::weights(codes[0].reg[step], high_bits,
-                                           stored.scales[index * kScaleSets + step / 2], step);
-    }
-  }
-
  private:
-  static constexpr int kFragments = Unpack::kHighBits > 0 ? 2 : 1;
+  ptx::Fragment steps_[kBlockSteps];
 };
 
 // The MMAs take exact levels, and the scales of its kGroups groups are applied in FP32.
@@ -170,9 +151,13 @@ class QuantizedBlock {
  public:
   static constexpr QuantType kType = kQuantType;
   static constexpr int kGroups = kBlockGroups;
-  static constexpr int kScaleSets = kGroups;
+  static constexpr int kGroupSteps = kBlockSteps / kGroups;
   static constexpr float kSumsFactor = Unpack::kDivisor;  // for a tile's finished sums
   static_assert(k_unroll(kType) * kGroups * sizeof(uint2) <= sizeof(WeightFragments::scales));
+
+  __device__ static constexpr int scale_bytes(const TileLayout& /*layout*/) {
+    return kGroups * kBlockRows * traits_of(kType).group_scale_bytes();
+  }
 
   struct Product {
     Accumulator sums[kGroups];
@@ -186,11 +171,12 @@ class QuantizedBlock {
 
   __device__ __forceinline__ static void load(WeightFragments& to, uint32_t blocks, int index,
                                               BlockOffsets offsets) {
+    // A pair of outputs has one word of MXFP4's scales, where it has two of others
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       to.scales[index * kGroups + group] =
           kType == QuantType::kMxfp4
-              ? widen_e8m0(ptx::load_shared(blocks + offsets.scales), group)
+              ? widen_e8m0(ptx::load_shared(blocks + offsets.scales - lane_index() / 4 * 4), group)
               : ptx::load_shared_pair(blocks + offsets.scales + group * kScaleSetBytes);
     }
 #pragma unroll
@@ -224,14 +210,94 @@ class QuantizedBlock {
     }
   }
 
-  __device__ __forceinline__ const ptx::Fragment& step(int index) const { return steps_[index]; }
+  __device__ __forceinline__ MmaStep step(int group, int index) const {
+    return {steps_[group * kGroupSteps + index], group * kGroupSteps + index};
+  }
   __device__ __forceinline__ float2 scales(int group) const { return scales_[group]; }
 
  private:
-  static constexpr int kGroupSteps = kBlockSteps / kGroups;
-
   ptx::Fragment steps_[kBlockSteps];
   float2 scales_[kGroups];
+};
+
+// The same with a product for each subgroup. A subgroup's minimum is the scale of one more product,
+// which adds up its inputs. So many would not fit in registers, so a block adds them up at once.
+template <class T, QuantType kQuantType>
+class SubscaledBlock {
+  using Levels = SubscaledLevels<T, kQuantType, zero_code(kQuantType)>;
+  using Words = SubscaleWords<kQuantType>;
+  static constexpr int kSubgroups = kBlockColumns / traits_of(kQuantType).subgroup;
+  static constexpr int kTerms = has_minima(kQuantType) ? 2 : 1;  // of a subgroup
+
+ public:
+  static constexpr QuantType kType = kQuantType;
+  static constexpr int kGroups = kSubgroups * kTerms;
+  static constexpr int kGroupSteps = kBlockSteps / kSubgroups;
+  static constexpr float kSumsFactor = Dequantizer<T, kType>::kDivisor;
+  static_assert(k_unroll(kType) * Words::kSets * sizeof(uint2) <= sizeof(WeightFragments::scales));
+
+  __device__ static constexpr int scale_bytes(const TileLayout& layout) {
+    return kType == kTypeOfHalfGroups ? layout.scale_bytes : 2 * kScaleSetBytes;
+  }
+
+  using Product = typename PlainBlock<T>::Product;
+
+  __device__ __forceinline__ static void load(WeightFragments& to, uint32_t blocks, int index,
+                                              BlockOffsets offsets) {
+    Words::load(to.scales + index * Words::kSets, blocks + offsets.scales,
+                blocks + offsets.scales + offsets.last_set);
+    to.weights[index * kFragments] = ptx::ldmatrix(blocks + offsets.codes);
+    ptx::ldmatrix_into<Levels::kHighBits>(to.weights[index * kFragments + 1],
+                                          blocks + offsets.codes + 32 * sizeof(ptx::Fragment));
+  }
+
+  __device__ __forceinline__ SubscaledBlock(const WeightFragments& stored, int index) {
+    const ptx::Fragment* codes = stored.weights + index * kFragments;
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step) {
+      const uint32_t high_bits = kFragments > 1 ? codes[1].reg[Levels::high_word(step)] : 0;
+      steps_[step] = Levels::of(codes[0].reg[step], high_bits, step);
+    }
+#pragma unroll
+    for (int set = 0; set < Words::kSets; ++set)
+      words_[set] = stored.scales[index * Words::kSets + set];
+  }
+
+  __device__ __forceinline__ Product times(const RowFragments& rows) const {
+    Accumulator total = {{0, 0, 0, 0}};
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      Accumulator sums = {{0, 0, 0, 0}};
+#pragma unroll
+      for (int index = 0; index < kGroupSteps; ++index) {
+        const auto [weights, inputs] = step(group, index);
+        multiply_step<T>(sums, weights, rows, inputs);
+      }
+      total.add_scaled(sums, scales(group));
+    }
+    return {total};
+  }
+
+  __device__ __forceinline__ MmaStep step(int group, int index) const {
+    const int inputs = group / kTerms * kGroupSteps + index;
+    if (group % kTerms == 0) return {steps_[inputs], inputs};
+    const uint32_t minus_one = pack_pair<T>(-1 / kSumsFactor, -1 / kSumsFactor);
+    return {{minus_one, minus_one, minus_one, minus_one}, inputs};
+  }
+
+  __device__ __forceinline__ float2 scales(int group) const {
+    const auto of = [&](int output) {
+      const StepScale own = Words::scale(words_, output, group / kTerms * kGroupSteps);
+      return group % kTerms == 0 ? own.scale : own.minimum;
+    };
+    return {of(0), of(1)};
+  }
+
+ private:
+  static constexpr int kFragments = Levels::kHighBits > 0 ? 2 : 1;
+
+  ptx::Fragment steps_[kBlockSteps];
+  uint2 words_[Words::kSets];
 };
 
 // A warp's blocks of one unrolled K step, from the ring. A tile's last step may have fewer buffers.

@@ -14,7 +14,11 @@ namespace {
 constexpr int kUsualInputBytes = 64 << 10;
 
 unsigned for_weights(const PackedMatrix& matrix) {
-  return matrix.layout.has_subscales() ? kSubscales : 0U;
+  return is_stored_type(matrix.layout.type) ? kStoredTypes : 0U;
+}
+
+unsigned for_experts(const PackedMatrix& matrix) {
+  return kExperts | (matrix.layout.has_subscales() ? kStoredTypes : 0U);
 }
 
 unsigned for_heads(const CacheLayout& layout) {
@@ -37,16 +41,16 @@ unsigned features_of(const AttentionOp& op) {
 unsigned features_of(std::span<const Op> ops) {
   unsigned needed = 0;
   for (const Op& op : ops) {
-    visit_op(op, Overloaded{
-                     [&](const AttentionOp& each) { needed |= features_of(each); },
-                     [&](const NormHeadsOp& each) { needed |= for_heads(each.target.layout); },
-                     [&](const GatherOp&) { needed |= kInputOrder; },
-                     [&](const AddNormOp&) { needed |= kPostNorm; },
-                     [&](const RecurrenceOp&) { needed |= kRecurrence; },
-                     [&](const ExpertsOp& each) { needed |= kExperts | for_weights(each.matrix); },
-                     [&](const LinearOp& each) { needed |= for_weights(each.matrix); },
-                     [&](const EmbedOp& each) { needed |= for_weights(each.tokens); },
-                     [](const RouteOp&) {}});
+    visit_op(op,
+             Overloaded{[&](const AttentionOp& each) { needed |= features_of(each); },
+                        [&](const NormHeadsOp& each) { needed |= for_heads(each.target.layout); },
+                        [&](const GatherOp&) { needed |= kInputOrder; },
+                        [&](const AddNormOp&) { needed |= kPostNorm; },
+                        [&](const RecurrenceOp&) { needed |= kRecurrence; },
+                        [&](const ExpertsOp& each) { needed |= for_experts(each.matrix); },
+                        [&](const LinearOp& each) { needed |= for_weights(each.matrix); },
+                        [&](const EmbedOp& each) { needed |= for_weights(each.tokens); },
+                        [](const RouteOp&) {}});
   }
   return needed;
 }

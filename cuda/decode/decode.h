@@ -60,6 +60,7 @@ struct DecodeArguments {
   uint64_t* arrivals;  // at sm80_batch.cu's grid barrier: counts like Mailboxes::starts
   SpinLimit spin_limit;
 
+  const int32_t* misses;  // as in rolled_back()
   Row rows[kDecodeRows];
 };
 

@@ -45,15 +45,14 @@ class PieceBlocks {
  private:
   __device__ __forceinline__ static WeightFragments load(const TileLayout& layout, uint32_t buffer,
                                                          int first) {
-    constexpr int kPairScaleBytes = Block::kType == QuantType::kMxfp4 ? 4 : 8;
     const int start = warp_index() * layout.bytes(piece_blocks(Block::kType));
     WeightFragments stored;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      Block::load(
-          stored, buffer, i,
-          {.codes = start + layout.block_offset(first + i) + lane_index() * 16,
-           .scales = start + layout.scales_offset(first + i) + lane_index() / 4 * kPairScaleBytes});
+      Block::load(stored, buffer, i,
+                  {.codes = start + layout.block_offset(first + i) + lane_index() * 16,
+                   .scales = start + layout.scales_offset(first + i) + lane_index() / 4 * 8,
+                   .last_set = layout.last_set()});
     }
     return stored;
   }

@@ -18,7 +18,7 @@ enum Feature : unsigned {
   kRecurrence = 1U << 5,
   kPostNorm = 1U << 6,
   kSinks = 1U << 7,
-  kSubscales = 1U << 8,
+  kStoredTypes = 1U << 8,  // but for MXFP4 experts, which every set with experts has
   kDenseFeatures = (1U << 9) - 1,
   kExperts = 1U << 9,
 };
@@ -41,7 +41,7 @@ WARPFUSE_HOST_DEVICE constexpr int most_head_chunks(unsigned features) {
 }
 
 WARPFUSE_HOST_DEVICE constexpr unsigned stored_types(unsigned features) {
-  return (features & kSubscales) != 0 ? kSubscaled : 0U;
+  return (features & kStoredTypes) != 0 ? kAllStored : 0U;
 }
 
 // What they need.
@@ -70,7 +70,7 @@ struct RegisterSplit {
 inline constexpr RegisterSplit kFewRowsRegisters{216, 72};
 
 WARPFUSE_HOST_DEVICE constexpr RegisterSplit one_row_registers(unsigned features) {
-  return (features & kDenseFeatures) == kDenseFeatures ? RegisterSplit{200, 104} : RegisterSplit{};
+  return (features & kDenseFeatures) == kDenseFeatures ? RegisterSplit{208, 88} : RegisterSplit{};
 }
 
 struct KernelForm {

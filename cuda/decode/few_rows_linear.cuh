@@ -153,11 +153,15 @@ class FewRowsLinear {
     int iteration = start;
 #pragma unroll 1
     do {
-      // Issue the MMAs. Those past the warp's last block multiply stale memory, and are dropped
-      typename Block::Product products[kUnroll];
+      // Issue the MMAs. Those past the warp's last block multiply stale memory, and are dropped.
+      // A block of many products branches instead, or those of all blocks would hold registers at
+      // once
+      typename Block::Product products[kUnroll] = {};
 #pragma unroll
-      for (int i = 0; i < kUnroll; ++i)
+      for (int i = 0; i < kUnroll; ++i) {
+        if (Block::kGroups > kBlockSteps && iteration + i >= own_iterations_) break;
         products[i] = Block(stored, i).times(input_.fragments(iteration - start + i));
+      }
       if (iteration == start && start > 0) {
         const uint2 even = ptx::load_shared_pair(kept),
                     odd = ptx::load_shared_pair(kept + kRowPitch);

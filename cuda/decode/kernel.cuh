@@ -12,7 +12,8 @@ namespace warpfuse::cuda {
 __device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& arguments) {
   DecodeShared& shared = decode_shared();
   set_up_ring();
-  if (threadIdx.x < arguments.row_count) shared.rows[threadIdx.x] = arguments.rows[threadIdx.x];
+  if (threadIdx.x < arguments.row_count)
+    shared.rows[threadIdx.x] = rolled_back(arguments.rows[threadIdx.x], arguments.misses);
   if (threadIdx.x == 0) {
     ptx::mbarrier_init(ptx::shared_address(&shared.finished), kWatchdogWarp);
     ptx::mbarrier_init(ptx::shared_address(&shared.with_helper), kThreadsWithHelper);

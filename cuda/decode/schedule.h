@@ -97,7 +97,7 @@ WARPFUSE_HOST_DEVICE constexpr int iterations_per_buffer(int bits) {
   return bits == 4 ? 4 : bits <= 8 ? 2 : 1;
 }
 WARPFUSE_HOST_DEVICE constexpr int iterations_per_buffer(QuantType type) {
-  return iterations_per_buffer(bits_of(type));
+  return iterations_per_buffer(packed_bits(type));
 }
 WARPFUSE_HOST_DEVICE int iterations_per_buffer(const TileLayout& layout) {
   return iterations_per_buffer(layout.bits());

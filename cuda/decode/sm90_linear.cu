@@ -57,6 +57,9 @@ struct Shape {
 // may then be one chain shorter than a split, and still it does not wait.
 WARPFUSE_HOST_DEVICE constexpr bool takes_over_late(int rows) { return rows < kWideCtaRows; }
 
+// A block with subscales needs one more set of sums.
+WARPFUSE_HOST_DEVICE constexpr bool takes_stored_types(int rows) { return rows < kWideCtaRows; }
+
 WARPFUSE_HOST_DEVICE int count_chains(const PackedMatrix& matrix, int row_tiles) {
   return row_tiles * ceil_div(matrix.tiles, kWideTiles) * kWorkerWarps;
 }
@@ -89,7 +92,7 @@ class WideLinear {
       Sums total = {};
       if (!takes_over_late(kRows) && !starts_split(item.first_chain)) take_over(total);
 
-      with_block_type<T, kSubscaled>(
+      with_block_type<T, takes_stored_types(kRows) ? kAllStored : 0U>(
           matrix().layout, [&]<class Block>() WARPFUSE_INLINE { add_chains<Block>(item, total); });
       if (!starts_split(item.end_chain)) return pass_on(total);
       if (arguments_.op.epilogue == Epilogue::kStore)
@@ -223,7 +226,7 @@ class WideLinear {
 
   template <class Block>
   __device__ __forceinline__ void add_chains(WorkItem item, Sums& total) {
-    constexpr int kBlocks = Tile::blocks_per_buffer(bits_of(Block::kType));
+    constexpr int kBlocks = Tile::blocks_per_buffer(packed_bits(Block::kType));
     const int end_filled = min(item.end_chain, matrix().blocks);  // later chains have no block
     WeightFragments stored = {};
     if (item.first_chain < end_filled) load_blocks<Block>(stored, next_.acquire());
@@ -249,22 +252,37 @@ class WideLinear {
                                              bool has_next,
                                              Sums (&products)[Tile::kProductsInFlight],
                                              Sums& sums) {
-    constexpr int kBlocks = Tile::blocks_per_buffer(bits_of(Block::kType));
-    constexpr int kLag = Tile::kProductsInFlight - 1;
-    constexpr int kGroupSteps = kBlockSteps / Block::kGroups;
+    constexpr int kBlocks = Tile::blocks_per_buffer(packed_bits(Block::kType));
+    constexpr bool kAddsUpBlocks = traits_of(Block::kType).subgroup > 0;
+    constexpr int kInFlight = kAddsUpBlocks && kRows == 64 ? 1 : Tile::kProductsInFlight;
+    constexpr int kLag = kInFlight - 1;
     constexpr int kProducts = kBlocks * Block::kGroups;
     const auto buffer = next_;
     next_.advance();
     const auto inputs = ptx::MatrixDescriptor::at(buffer.data() + Tile::kInputsOffset);
 
-    float2 scales[kProducts];
+    float2 scales[kProducts] = {};
+    Sums block_sums = {};
     const auto add_product = [&](int index) WARPFUSE_INLINE {
-      Sums& product = products[index % Tile::kProductsInFlight];
+      Sums& product = products[index % kInFlight];
       ptx::fence_operands(product);
-      if (index >= Block::kGroups && index / Block::kGroups >= blocks_left) return;
+      const auto add_scaled = [&](Sums& to) WARPFUSE_INLINE {
 #pragma unroll
-      for (int i = 0; i < kRows / 2; ++i)
-        sums[i] = fmaf(product[i], i % 4 < 2 ? scales[index].x : scales[index].y, sums[i]);
+        for (int i = 0; i < kRows / 2; ++i)
+          to[i] = fmaf(product[i], i % 4 < 2 ? scales[index].x : scales[index].y, to[i]);
+      };
+      const bool exists = index < Block::kGroups || index / Block::kGroups < blocks_left;
+      if constexpr (kAddsUpBlocks) {
+        add_scaled(block_sums);
+        if ((index + 1) % Block::kGroups != 0) return;
+#pragma unroll
+        for (int i = 0; i < kRows / 2; ++i) {
+          if (exists) sums[i] += block_sums[i];
+          block_sums[i] = 0;
+        }
+      } else if (exists) {
+        add_scaled(sums);
+      }
     };
 
 #pragma unroll
@@ -279,10 +297,10 @@ class WideLinear {
           ptx::sync_barrier(1 + warpgroup_, kConsumerThreads);
         ptx::wgmma_fence();
 #pragma unroll
-        for (int step = group * kGroupSteps; step < (group + 1) * kGroupSteps; ++step) {
-          ptx::wgmma<T>(products[index % Tile::kProductsInFlight], weights.step(step),
-                        inputs + (block * Tile::kInputBytes + step * kStepBytes),
-                        step % kGroupSteps != 0);
+        for (int i = 0; i < Block::kGroupSteps; ++i) {
+          const MmaStep step = weights.step(group, i);
+          ptx::wgmma<T>(products[index % kInFlight], step.weights,
+                        inputs + (block * Tile::kInputBytes + step.inputs * kStepBytes), i > 0);
         }
         ptx::wgmma_commit();
         if constexpr (takes_turns(Block::kType))
@@ -305,16 +323,17 @@ class WideLinear {
   }
 
   template <class Block>
-  __device__ __forceinline__ static void load_blocks(WeightFragments& stored, uint32_t buffer) {
-    constexpr int kCodeBytes = kBlockElements * bits_of(Block::kType) / 8;
-    constexpr int kScaleBytes = Block::kScaleSets * kScaleSetBytes;
-    constexpr int kBlocks = Tile::blocks_per_buffer(bits_of(Block::kType));
+  __device__ __forceinline__ void load_blocks(WeightFragments& stored, uint32_t buffer) const {
+    constexpr int kCodeBytes = kBlockElements * packed_bits(Block::kType) / 8;
+    const int scale_bytes = Block::scale_bytes(matrix().layout);
+    constexpr int kBlocks = Tile::blocks_per_buffer(packed_bits(Block::kType));
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const int scales_start = kWideTiles * ((kBlocks - block) * kCodeBytes + block * kScaleBytes);
+      const int scales_start = kWideTiles * ((kBlocks - block) * kCodeBytes + block * scale_bytes);
       Block::load(stored, buffer + block * kWideTiles * kCodeBytes, block,
                   {.codes = warp_index() * kCodeBytes + lane_index() * 16,
-                   .scales = scales_start + warp_index() * kScaleBytes + lane_index() / 4 * 8});
+                   .scales = scales_start + warp_index() * scale_bytes + lane_index() / 4 * 8,
+                   .last_set = scale_bytes - kScaleSetBytes});
     }
   }
 
@@ -403,12 +422,12 @@ void prepare_wide_linear(const PassContext& context) {
 }
 
 void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pass& pass) {
-  const auto all = variants(context.dtype);
-  const Variant& best = *std::ranges::find_if(all, [&](const Variant& each) {
-    return each.rows >= std::min(pass.row_count, kWideCtaRows);
-  });
-
   const PackedMatrix& matrix = op.matrix;
+  const int most_rows = is_stored_type(matrix.layout.type) ? kWideCtaRows / 2 : kWideCtaRows;
+  const auto all = variants(context.dtype);
+  const Variant& best = *std::ranges::find_if(
+      all, [&](const Variant& each) { return each.rows >= std::min(pass.row_count, most_rows); });
+
   const int chains = count_chains(matrix, ceil_div(pass.row_count, best.rows));
   const int cta_chains =
       std::max(ceil_div(chains, std::min(context.multiprocessors, kMostWideCtas)),

@@ -23,13 +23,17 @@ constexpr int kProductRows = 32;  // wgmma's N, to a multiple of which an item's
 template <QuantType kType>
 struct GroupedShape {
   static constexpr int kRowBytes = kGroupedRows * kBlockRowBytes;
+  static constexpr int kScaleSets = kType == QuantType::kNone    ? 0
+                                    : kType == kTypeOfHalfGroups ? 3
+                                                                 : 2;
   static constexpr int kTileBytes =
-      kBlockElements * bits_of(kType) / 8 + (kType == QuantType::kNone ? 0 : 2 * kScaleSetBytes);
-  static constexpr int kStageBytes = kRowBytes + kItemTiles * kTileBytes;
+      kBlockElements * packed_bits(kType) / 8 + kScaleSets * kScaleSetBytes;
+  static constexpr int kStageBytes =
+      round_up(kRowBytes + kItemTiles * kTileBytes, ptx::kSwizzleBytes);
   static constexpr int kStages = (96 << 10) / kStageBytes;
   static constexpr int kChoicesOffset = kStages * kStageBytes;
   static constexpr size_t kSharedBytes = kChoicesOffset + kGroupedRows * sizeof(int);
-  static_assert(kStageBytes % ptx::kSwizzleBytes == 0 && kStages >= 3);
+  static_assert(kStages >= 3);
 };
 
 template <class T, QuantType kType>
@@ -195,7 +199,7 @@ struct GroupedVariant {
 GroupedVariant grouped_variant(DType dtype, const ExpertsOp& op) {
   GroupedVariant variant{};
   with_16_bit_type(dtype, [&]<class T>() {
-    with_packed_type<kTypesOfExperts>(op.matrix.layout.type, [&]<QuantType kType>() {
+    with_packed_type<kAllStored>(op.matrix.layout.type, [&]<QuantType kType>() {
       variant = {grouped_gemm<T, kType>, GroupedShape<kType>::kSharedBytes};
     });
   });

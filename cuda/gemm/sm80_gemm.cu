@@ -210,7 +210,7 @@ template <class S>
 auto kernel_for(DType dtype, QuantType type) {
   void (*kernel)(LinearOp, Pass) = nullptr;
   with_16_bit_type(dtype, [&]<class T>() {
-    with_packed_type<kSubscaled>(type, [&]<QuantType kType>() { kernel = gemm<T, S, kType>; });
+    with_packed_type<kAllStored>(type, [&]<QuantType kType>() { kernel = gemm<T, S, kType>; });
   });
   return kernel;
 }

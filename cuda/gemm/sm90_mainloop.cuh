@@ -53,7 +53,7 @@ class A16Mainloop : TileLoads<kRows> {
 
   __device__ __forceinline__ void consume(Sums& sums) {
     ptx::clear(sums);
-    with_packed_type<kSubscaled>(matrix().layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
+    with_packed_type<kAllStored>(matrix().layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
       if constexpr (kType == QuantType::kNone) {
         multiply_plain(sums);
       } else {

@@ -89,9 +89,10 @@ class CudaBackend final : public Backend {
       slots_.update_pages(segment, staging);
       slots_.update_draft(segment, staging);
     }
-    runners_.front().run(batch, staging, step.first_result());
+    runners_.front().run(batch, misses_for(batch), staging, step.first_result());
     sample_.results = step.first_result();
-    launch_keep_hits(sample_, slots_.drafts_of(batch, staging), stream_.get());
+    launch_keep_hits(sample_, slots_.drafts_of(batch, staging), misses_of(submitted_),
+                     stream_.get());
     check(cudaEventRecord(step.done.get(), stream_.get()), "submitting a step");
     ++submitted_;
   }
@@ -100,7 +101,8 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(index_);
     Arena& staging = staging_.next();
     for (const Segment& segment : batch.segments) slots_.update_pages(segment, staging);
-    runners_[1 + plan].run(batch, staging, static_cast<RowResult*>(draft_results_.get()));
+    runners_[1 + plan].run(batch, misses_for(batch), staging,
+                           static_cast<RowResult*>(draft_results_.get()));
   }
 
   std::span<const RowResult> collect() override {
@@ -116,6 +118,16 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  std::span<int32_t> misses_of(size_t step) const {
+    const size_t slots = slots_.count();
+    return {model_.scratch().misses + step % kMaxStepsInFlight * slots, slots};
+  }
+
+  const int32_t* misses_for(const Batch& batch) const {
+    const int steps_back = batch.rollback.steps_back;
+    return steps_back > 0 ? misses_of(submitted_ - steps_back).data() : nullptr;
+  }
+
   int& expired() const { return *static_cast<int*>(expired_.get()); }
 
   std::optional<DeviceScope> closing_scope_;  // first, so that it outlasts the other members

@@ -124,9 +124,7 @@ class CudaDevice final : public Device {
     return target_ >= 80 ? std::nullopt : missing_on_sm75(plan, config);
   }
 
-  bool holds(WeightFormat format, bool of_experts) const override {
-    return cuda::holds(format, of_experts);
-  }
+  bool holds(WeightFormat format) const override { return cuda::holds(format); }
 
   std::optional<double> own_bits(WeightFormat format) const override {
     const PackedMatrix block{nullptr, 1, 1, TileLayout::of(format, sizeof(uint16_t))};

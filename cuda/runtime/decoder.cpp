@@ -4,6 +4,7 @@
 
 #include "cuda/common/trace.h"
 #include "cuda/decode/shared_layout.h"
+#include "cuda/runtime/row_kernels.h"
 #include "cuda/runtime/wide_decode.h"
 
 namespace warpfuse::cuda {
@@ -109,9 +110,8 @@ void Decoder::run_ops(std::span<const Row> rows, std::span<const Row> block_rows
                   .row_count = static_cast<int>(rows.size()),
                   .block_rows = lists.block_rows};
   if (context_.sm90) {
-    if (!block_rows.empty())
-      send(lists.block_rows, block_rows.data(), block_rows.size(), context_.stream);
-    send(lists.decode_rows, rows.data(), rows.size(), context_.stream);
+    if (!block_rows.empty()) send_rows(context_, lists.block_rows, block_rows, arguments_.misses);
+    send_rows(context_, lists.decode_rows, rows, arguments_.misses);
     return run_wide_decode(context_, ops.subspan(first_op), pass);
   }
 

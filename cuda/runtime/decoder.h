@@ -21,6 +21,9 @@ class Decoder {
   // grow, and lasts as long as the step.
   bool add(std::span<Row>& rows, Row row) const;
 
+  // As in rolled_back(), for the rows of all later passes.
+  void roll_back_by(const int32_t* misses) { arguments_.misses = misses; }
+
   // For rows that add() has collected. Without the head it only fills the cache and the states.
   // `block_rows` is pinned room for as many.
   void run_model(std::span<const Row> rows, Row* block_rows, bool with_head);

@@ -63,18 +63,35 @@ __device__ __forceinline__ void put_row(const PackTarget& target, int columns, C
     const GroupScale scale = scale_of(input / target.format.group_size);
     if (matrix.layout.type == QuantType::kMxfp4) {
       *matrix.e8m0_of(output, input) = scale.e8m0();
+    } else if (matrix.layout.has_subscales()) {
+      *matrix.group_scale_of(output, input) = scale;
     } else {
       *matrix.scale_of(output, input) = scale;
     }
   }
 }
 
-__global__ void arrange(const CodedRows rows, const int columns, const PackTarget target) {
+// `subscales` are the `count` of the CTA's row.
+__device__ __forceinline__ void put_subscales(const PackTarget& target, const uint8_t* subscales,
+                                              int count) {
+  const int each = block_subscales(target.format.type);
+  for (int block = threadIdx.x; block * each < count; block += kPackThreads) {
+    uint32_t word = 0;
+    for (int i = 0; i < min(each, count - block * each); ++i)
+      word |= uint32_t{subscales[block * each + i]} << i * 32 / each;
+    *target.matrix.subscales_of(target.output_of(blockIdx.x), block * kBlockColumns) = word;
+  }
+}
+
+// A row has so many `subscales`.
+__global__ void arrange(const CodedRows rows, const int columns, const int subscales,
+                        const PackTarget target) {
   const uint8_t* codes = rows.codes + static_cast<size_t>(blockIdx.x) * columns;
   const GroupScale* scales = rows.scales + blockIdx.x * target.format.groups(columns);
   put_row(
       target, columns, [&](int input) { return codes[input]; },
       [&](int group) { return scales[group]; });
+  if (subscales > 0) put_subscales(target, rows.subscales + blockIdx.x * subscales, subscales);
 }
 
 template <class From>
@@ -139,7 +156,8 @@ void pack_floats(const TensorView& rows, DType dtype, const PackTarget& target,
 
 void pack_codes(CodedRows rows, int count, int columns, const PackTarget& target,
                 cudaStream_t stream) {
-  arrange<<<count, kPackThreads, 0, stream>>>(rows, columns, target);
+  arrange<<<count, kPackThreads, 0, stream>>>(rows, columns, target.format.subscales(columns),
+                                              target);
   check(cudaGetLastError(), "packing the weights");
 }
 

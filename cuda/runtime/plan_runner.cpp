@@ -77,13 +77,17 @@ size_t PlanRunner::staging_bytes(const BackendConfig& config) {
   return counter.used() + Arena::kAlignment;
 }
 
-void PlanRunner::run(const Batch& batch, Arena& staging, RowResult* results) {
+void PlanRunner::run(const Batch& batch, const int32_t* misses, Arena& staging,
+                     RowResult* results) {
   int rows = 0;
   for (const Segment& segment : batch.segments) rows += static_cast<int>(segment.tokens.size());
   const RowLists staged = RowLists::place(rows, staging);
   imports_ = {staging.allocate<RowCopy>(rows), 0};
   exports_ = {staging.allocate<RowCopy>(rows), 0};
   shared_.sample.results = results;
+  shared_.sample.misses = misses_ = misses;
+  exchange_misses_ = batch.rollback.of_exchange_rows ? misses : nullptr;
+  if (decoder_) decoder_->roll_back_by(misses);
   draws_.clear();
   run_decode(batch, staged);
   run_prefill(batch, staged);
@@ -104,7 +108,7 @@ void PlanRunner::run_decode(const Batch& batch, const RowLists& staged) {
       batch, [&](const Segment& segment) { return decodes(segment); },
       [&](const Segment& segment, int offset, std::optional<int> output) {
         while (!decoder_->add(rows, make_row(segment, offset))) flush();
-        add_row(rows.back().residual, segment.exchange_row + offset);
+        add_row(rows.back().residual, segment, offset);
         if (output) add_draw(batch, *output, rows.back().residual);
       });
   if (!rows.empty()) flush();
@@ -122,16 +126,17 @@ void PlanRunner::run_prefill(const Batch& batch, const RowLists& staged) {
     if (offset % tile_rows == 0) staged.tiles[pass.tile_count++] = {index, 0};
     ++staged.tiles[pass.tile_count - 1].rows;
     staged.rows[index] = make_row(segment, offset, index);
-    add_row(index, segment.exchange_row + offset);
+    add_row(index, segment, offset);
     if (output) staged.head_rows[head_rows++] = staged.rows[index];
   });
   if (pass.row_count == 0) return;
   const TraceRange range("prefill");
-  send(lists.rows, staged.rows, pass.row_count, context_.stream);
+  const auto row_count = static_cast<size_t>(pass.row_count);
+  send_rows(context_, lists.rows, {staged.rows, row_count}, misses_);
   send(lists.tiles, staged.tiles, pass.tile_count, context_.stream);
   if (scratch_.block_size > 0) {
     std::transform(staged.rows, staged.rows + pass.row_count, staged.block_rows, as_last_of_block);
-    send(lists.block_rows, staged.block_rows, pass.row_count, context_.stream);
+    send_rows(context_, lists.block_rows, {staged.block_rows, row_count}, misses_);
   }
   const std::span<Row> wanted(staged.head_rows, head_rows);
   import_rows();
@@ -153,14 +158,14 @@ void PlanRunner::run_prefill(const Batch& batch, const RowLists& staged) {
 void PlanRunner::run_head(std::span<const Row> rows) {
   if (decoder_) return decoder_->run_head(rows);
   Row* const listed = scratch_.lists.head_rows;
-  send(listed, rows.data(), rows.size(), context_.stream);
+  send_rows(context_, listed, rows, misses_);
   cuda::run_prefill(context_, ops().last(1), {listed, static_cast<int>(rows.size())});
 }
 
-void PlanRunner::add_row(int index, int exchange_row) {
-  if (scratch_.imported.data != nullptr) append(imports_, {.to = index, .from = exchange_row});
-  if (scratch_.exported.data != nullptr && exports_every_row_)
-    append(exports_, {.to = exchange_row, .from = index});
+void PlanRunner::add_row(int index, const Segment& segment, int offset) {
+  const RowCopy copy{index, segment.exchange_row + offset, segment.slot};
+  if (scratch_.imported.data != nullptr) append(imports_, copy);
+  if (scratch_.exported.data != nullptr && exports_every_row_) append(exports_, copy);
 }
 
 void PlanRunner::add_draw(const Batch& batch, int index, int logits_row) {
@@ -168,18 +173,20 @@ void PlanRunner::add_draw(const Batch& batch, int index, int logits_row) {
   const Segment& segment = batch.segments[output.segment];
   draws_.push_back(shared_.slots.draw_for(segment, output, logits_row, index));
   if (scratch_.exported.data != nullptr && !exports_every_row_)
-    append(exports_, {.to = segment.exchange_row + output.row, .from = logits_row});
+    append(exports_, {logits_row, segment.exchange_row + output.row, segment.slot});
 }
 
 void PlanRunner::import_rows() {
-  const auto [data, row_bytes] = scratch_.imported;
-  launch_copy_rows(context_, {data, row_bytes}, shared_.exchange, imports_);
+  launch_copy_rows(context_,
+                   {scratch_.imported, shared_.exchange, exchange_misses_, /*imports=*/true},
+                   imports_);
   imports_ = imports_.last(0);
 }
 
 void PlanRunner::export_rows() {
-  const auto [data, row_bytes] = scratch_.exported;
-  launch_copy_rows(context_, {shared_.exchange, row_bytes}, data, exports_);
+  launch_copy_rows(context_,
+                   {scratch_.exported, shared_.exchange, exchange_misses_, /*imports=*/false},
+                   exports_);
   exports_ = exports_.last(0);
 }
 

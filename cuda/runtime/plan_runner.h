@@ -28,8 +28,9 @@ class PlanRunner {
   // The most that run() takes of `staging`.
   static size_t staging_bytes(const BackendConfig& config);
 
-  // Both `staging` and `results`, which has room for each output, are pinned.
-  void run(const Batch& batch, Arena& staging, RowResult* results);
+  // Both `staging` and `results`, which has room for each output, are pinned. `misses` are
+  // those of the batch's Rollback, or null.
+  void run(const Batch& batch, const int32_t* misses, Arena& staging, RowResult* results);
 
  private:
   std::span<const PrefillOp> ops() const { return scratch_.prefill_ops; }
@@ -40,7 +41,7 @@ class PlanRunner {
   void run_decode(const Batch& batch, const RowLists& staged);
   void run_prefill(const Batch& batch, const RowLists& staged);
   void run_head(std::span<const Row> rows);
-  void add_row(int index, int exchange_row);
+  void add_row(int index, const Segment& segment, int offset);
   void add_draw(const Batch& batch, int index, int logits_row);
   void import_rows();
   void export_rows();
@@ -52,6 +53,10 @@ class PlanRunner {
   std::optional<Decoder> decoder_;        // none in FP32, where every row takes prefill
   const std::optional<float> logit_cap_;  // unset without a Sample
   const bool exports_every_row_;
+
+  // Of the batch.
+  const int32_t* misses_ = nullptr;
+  const int32_t* exchange_misses_ = nullptr;
 
   // Of the pass that is being collected.
   std::vector<Draw> draws_;

@@ -1,5 +1,6 @@
 #include "cuda/runtime/row_kernels.h"
 
+#include "cuda/common/handles.h"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/norm.cuh"
 #include "cuda/common/ptx/shared.cuh"
@@ -14,7 +15,7 @@ template <class T>
 __global__ void embed(const __grid_constant__ EmbedOp op, const Row* rows) {
   KernelBoundary handoff;
   for (int column = threadIdx.x * 4; column < op.pitch(); column += kRowThreads * 4) {
-    embed_quad<T, std::is_same_v<T, float> ? 0U : kSubscaled>(op, rows[blockIdx.x], column,
+    embed_quad<T, std::is_same_v<T, float> ? 0U : kAllStored>(op, rows[blockIdx.x], column,
                                                               handoff);
   }
 }
@@ -92,12 +93,22 @@ __global__ void map_logits(const __grid_constant__ LogitMap map) {
       index < 0 ? kAbsentLogit : map.logits[widening_multiply(blockIdx.y, map.pitch) + index];
 }
 
-__global__ void copy_listed_rows(uint4* to, const uint4* from, int pitch, const RowCopy* copies) {
+__global__ void copy_listed_rows(const RowTransfer transfer, int pitch, const RowCopy* copies) {
   const int column = blockIdx.y * kRowThreads + threadIdx.x;
-  const RowCopy copy = copies[blockIdx.x];
+  auto [row, exchange_row, slot] = copies[blockIdx.x];
   if (column >= pitch) return;
-  to[widening_multiply(copy.to, pitch) + column] =
-      from[widening_multiply(copy.from, pitch) + column];
+  if (transfer.misses != nullptr) exchange_row -= transfer.misses[slot];
+  uint4& own = static_cast<uint4*>(transfer.buffer.data)[widening_multiply(row, pitch) + column];
+  uint4& shared =
+      reinterpret_cast<uint4*>(transfer.exchange)[widening_multiply(exchange_row, pitch) + column];
+  transfer.imports ? own = shared : shared = own;
+}
+
+// The fence is for the kernels that read their rows before they wait for the prior grid.
+__global__ void roll_back_rows(Row* to, const Row* rows, int count, const int32_t* misses) {
+  const int index = blockIdx.x * kRowThreads + threadIdx.x;
+  if (index < count) to[index] = rolled_back(rows[index], misses);
+  __threadfence();
 }
 
 struct KeptRows {
@@ -118,7 +129,7 @@ __global__ void keep_rows(const __grid_constant__ KeptRows kept, uint4* data, in
 
 void prepare_row_kernels(const PassContext& context) {
   load_kernel(gather), load_kernel(cap_logits), load_kernel(keep_rows);
-  load_kernel(map_logits), load_kernel(copy_listed_rows);
+  load_kernel(map_logits), load_kernel(copy_listed_rows), load_kernel(roll_back_rows);
   with_type(context.dtype, [&]<class T>() {
     load_kernel(embed<T>), load_kernel(add_norm<T>), load_kernel(apply_output_gates<T>);
     for (int width = kBlockColumns; width <= kMaxHiddenSize; width *= 2) {
@@ -180,13 +191,20 @@ void launch_map_logits(const LaunchContext& context, const LogitMap& map, int ro
   map_logits<<<grid, kRowThreads, 0, context.stream>>>(map);
 }
 
-void launch_copy_rows(const LaunchContext& context, RowBuffer to, const void* from,
+void launch_copy_rows(const LaunchContext& context, const RowTransfer& transfer,
                       std::span<const RowCopy> copies) {
   if (copies.empty()) return;
-  const int pitch = static_cast<int>(to.row_bytes / sizeof(uint4));
+  const int pitch = static_cast<int>(transfer.buffer.row_bytes / sizeof(uint4));
   const dim3 grid(copies.size(), ceil_div(pitch, kRowThreads));
-  copy_listed_rows<<<grid, kRowThreads, 0, context.stream>>>(
-      static_cast<uint4*>(to.data), static_cast<const uint4*>(from), pitch, copies.data());
+  copy_listed_rows<<<grid, kRowThreads, 0, context.stream>>>(transfer, pitch, copies.data());
+}
+
+void send_rows(const LaunchContext& context, Row* to, std::span<const Row> rows,
+               const int32_t* misses) {
+  if (misses == nullptr) return send(to, rows.data(), rows.size(), context.stream);
+  const auto count = static_cast<int>(rows.size());
+  roll_back_rows<<<ceil_div(count, kRowThreads), kRowThreads, 0, context.stream>>>(to, rows.data(),
+                                                                                   count, misses);
 }
 
 void launch_keep_rows(const PassContext& context, RowBuffer buffer, std::span<const Row> rows) {

@@ -40,12 +40,25 @@ struct RowBuffer {
 };
 
 struct RowCopy {
-  int to, from;
+  int row, exchange_row;
+  int slot;
 };
 
-// The rows of `from` are as long as those of `to`. `copies` is pinned.
-void launch_copy_rows(const LaunchContext& context, RowBuffer to, const void* from,
+// Between a plan's rows and the exchange, whose rows are as long.
+struct RowTransfer {
+  RowBuffer buffer;
+  float* exchange;
+  const int32_t* misses;  // that move a slot's exchange rows back; may be null
+  bool imports;
+};
+
+// `copies` is pinned.
+void launch_copy_rows(const LaunchContext& context, const RowTransfer& transfer,
                       std::span<const RowCopy> copies);
+
+// Copies pinned rows to the GPU, as rolled_back() gives them.
+void send_rows(const LaunchContext& context, Row* to, std::span<const Row> rows,
+               const int32_t* misses);
 
 // As Sample::logit_of says.
 struct LogitMap {

@@ -222,6 +222,7 @@ class ScratchBuilder {
     }
     const size_t per_token = static_cast<size_t>(config_.slots) * scratch_.vocab_pitch;
     scratch_.slot_tokens = arena_.allocate<int32_t>(size_t{kSlotTokens} * config_.slots);
+    scratch_.misses = arena_.allocate<int32_t>(size_t{kMaxStepsInFlight} * config_.slots);
     scratch_.draws = arena_.allocate<DrawScratch>(kLaunchDraws, kCacheLine);
     scratch_.masks = arena_.allocate<uint32_t>(per_token / kMaskWordBits);
   }

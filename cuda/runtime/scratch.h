@@ -39,6 +39,7 @@ struct Scratch {
   int table_pitch;
   StateTables state_tables;
   int32_t* slot_tokens;          // as in SampleArguments
+  int32_t* misses;               // [step in flight][slot]
   RowBuffer imported, exported;  // either may be null
   int block_size;                // the largest of an op
   int logit_rows;                // of a pass of decode

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "core/error.h"
-#include "cuda/runtime/subscales.h"
 
 namespace warpfuse::cuda {
 
@@ -42,7 +41,7 @@ void Uploader::pack(const Part& part, const Encoding& encoding, ColumnWeights we
   const int rows_at_once = static_cast<int>(kBufferBytes / (round_up(columns, 4) * element_bytes));
   for (int first = 0; first < all_rows.rows(); first += rows_at_once) {
     const Matrix rows = all_rows.slice_rows(first, std::min(rows_at_once, all_rows.rows() - first));
-    const PackTarget target{first, order, matrix, folded_format(encoding.format)};
+    const PackTarget target{first, order, matrix, encoding.format};
     if (keeps_codes) {
       pack_codes(send_codes(rows), rows.rows(), columns, target, stream_);
       continue;
@@ -107,16 +106,20 @@ TensorView Uploader::send_dequantized(const Matrix& rows) {
 }
 
 CodedRows Uploader::send_codes(const Matrix& rows) {
-  const size_t columns = rows.columns();
-  const size_t groups = folded_format(rows.format()).groups(rows.columns());
-  const size_t scale_bytes = rows.rows() * groups * sizeof(GroupScale);
+  const WeightFormat format = rows.format();
+  const size_t count = rows.rows();
+  const size_t scale_bytes = count * format.groups(rows.columns()) * sizeof(GroupScale);
+  const size_t subscales_offset = scale_bytes + count * rows.columns();
   const auto view = [&](void* buffer, int first) {
-    return CodedRows{static_cast<uint8_t*>(buffer) + scale_bytes + first * columns,
-                     static_cast<GroupScale*>(buffer) + first * groups};
+    auto* bytes = static_cast<uint8_t*>(buffer);
+    const CodedRows all{bytes + scale_bytes, static_cast<GroupScale*>(buffer),
+                        bytes + subscales_offset};
+    return all.from(first, format, rows.columns());
   };
-  send(landing_.get(), scale_bytes + rows.rows() * columns, [&](std::byte* buffer) {
-    share(rows.rows(), [&](int first, int count) {
-      read_folded_codes(rows.slice_rows(first, count), dtype_, view(buffer, first));
+  const size_t size = subscales_offset + count * format.subscales(rows.columns());
+  send(landing_.get(), size, [&](std::byte* buffer) {
+    share(rows.rows(), [&](int first, int some) {
+      rows.slice_rows(first, some).read_codes(view(buffer, first));
     });
   });
   return view(landing_.get(), 0);

@@ -52,7 +52,8 @@ EmbedOp WeightPlacer::embedding(const Embed& stage, int positions) {
   const int width = stage.tokens.columns();
   EmbedOp op{
       .tokens = empty_matrix(round_up(stage.tokens.rows(), kBlockColumns), width, encoding.format),
-      .scale = stage.scale};
+      .scale = stage.scale,
+      .last_token = stage.tokens.rows() - 1};
   const Uploader::Part table[] = {{stage.tokens, {}, op.tokens}};
   if (uploader_ != nullptr) uploader_->pack(table, encoding);
 
@@ -75,8 +76,7 @@ EmbedOp WeightPlacer::embedding(const Embed& stage, int positions) {
 PackedMatrix WeightPlacer::matrix(const Linear& stage, const Encoding& encoding,
                                   std::span<const RowOrder> orders) {
   WeightFormat held = encoding.format;
-  if (!holds(held, stage.experts.has_value()))
-    fail<std::logic_error>("the GPU has no kernel for ", name_of(held.type));
+  if (!holds(held)) fail<std::logic_error>("the GPU has no kernel for ", name_of(held.type));
   if (stage.experts) held.group_size = std::min(held.group_size, kLargestExpertGroup);
   const PackedMatrix first =
       empty_matrix(padded_outputs(stage), stage.inputs(), held, stage.matrices());

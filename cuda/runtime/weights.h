@@ -10,11 +10,6 @@
 
 namespace warpfuse::cuda {
 
-// As Device::holds().
-inline bool holds(WeightFormat format, bool of_experts) {
-  return is_among(format.type, of_experts ? kTypesOfExperts : kSubscaled);
-}
-
 // The arena's memory starts as zeros. Without an uploader it is laid out but not filled.
 class WeightPlacer {
  public:

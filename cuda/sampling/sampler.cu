@@ -138,7 +138,8 @@ class Sampler {
 
     // Gumbel-max over the kept tokens, less those below min-p
     const float lowest = logf(settings_.min_p);
-    const uint64_t key = draw_key(settings_.seed, draw_.role.position);
+    const int misses = arguments_.misses != nullptr ? arguments_.misses[draw_.slot] : 0;
+    const uint64_t key = draw_key(settings_.seed, draw_.role.position - misses);
     uint64_t winner = 0;
     for_each_kept([&](int token, float score) {
       if (tempered(score) < lowest) return;
@@ -191,12 +192,30 @@ __global__ void __launch_bounds__(kTeamThreads, 2)
   Sampler(arguments, arguments.draws[blockIdx.y]).run();
 }
 
-// A CTA for each draft.
-__global__ void keep_hits_of(const VerifiedDraft* drafts, int32_t* slot_tokens, uint32_t* uses,
-                             size_t uses_pitch, RowResult* results) {
-  const auto [slot, guesses, result, penalised] = drafts[blockIdx.x];
-  results[result].hits = keep_hits(slot_tokens + token_place(slot, kSampledToken), guesses,
-                                   penalised ? uses + slot * uses_pitch : nullptr);
+struct Verification {
+  const VerifiedDraft* drafts;
+  int draft_count;
+  int slots;
+  int32_t* misses;
+  int32_t* slot_tokens;
+  uint32_t* uses;
+  size_t uses_pitch;
+  RowResult* results;
+};
+
+constexpr int kVerifyingThreads = 128;
+
+// One CTA, with a thread for each draft.
+__global__ void keep_hits_of(const Verification step) {
+  for (int slot = threadIdx.x; slot < step.slots; slot += kVerifyingThreads) step.misses[slot] = 0;
+  __syncthreads();
+  for (int index = threadIdx.x; index < step.draft_count; index += kVerifyingThreads) {
+    const auto [slot, guesses, result, penalised] = step.drafts[index];
+    const int hits = keep_hits(step.slot_tokens + token_place(slot, kSampledToken), guesses,
+                               penalised ? step.uses + slot * step.uses_pitch : nullptr);
+    step.results[result].hits = hits;
+    step.misses[slot] = guesses - hits;
+  }
 }
 
 }  // namespace
@@ -225,11 +244,18 @@ void launch_sampler(SampleArguments& arguments, std::span<const Draw> draws, cud
 }
 
 void launch_keep_hits(const SampleArguments& arguments, std::span<const VerifiedDraft> drafts,
-                      cudaStream_t stream) {
+                      std::span<int32_t> misses, cudaStream_t stream) {
   if (drafts.empty()) return;
-  keep_hits_of<<<drafts.size(), 1, 0, stream>>>(
-      drafts.data(), arguments.slot_tokens, arguments.uses, size_t{kTokenTables} * arguments.pitch,
-      arguments.results);
+  keep_hits_of<<<1, kVerifyingThreads, 0, stream>>>({
+      .drafts = drafts.data(),
+      .draft_count = static_cast<int>(drafts.size()),
+      .slots = static_cast<int>(misses.size()),
+      .misses = misses.data(),
+      .slot_tokens = arguments.slot_tokens,
+      .uses = arguments.uses,
+      .uses_pitch = size_t{kTokenTables} * arguments.pitch,
+      .results = arguments.results,
+  });
   check(cudaGetLastError(), "launching the sampler");
 }
 

@@ -53,6 +53,7 @@ struct SampleArguments {
   uint32_t* uses;         // the same
   const uint32_t* masks;  // [slot][pitch], a bit each
   int32_t* slot_tokens;   // [slot][kSlotTokens]
+  const int32_t* misses;  // as in rolled_back()
   DrawScratch* scratch;   // [kLaunchDraws]
   RowResult* results;     // in mapped host memory
   SpinLimit spin_limit;
@@ -74,8 +75,9 @@ struct VerifiedDraft {
   bool penalised;
 };
 
-// As keep_hits(), once all their draws are in the stream. `drafts` is pinned.
+// As keep_hits(), once all their draws are in the stream. `drafts` is pinned. If there are any,
+// `misses` gets those of every slot.
 void launch_keep_hits(const SampleArguments& arguments, std::span<const VerifiedDraft> drafts,
-                      cudaStream_t stream);
+                      std::span<int32_t> misses, cudaStream_t stream);
 
 }  // namespace warpfuse::cuda

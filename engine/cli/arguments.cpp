@@ -175,6 +175,8 @@ Arguments parse_arguments(std::vector<std::string> words, unsigned groups) {
     }
   }
   arguments.operands.insert(arguments.operands.end(), words.begin() + optind, words.end());
+  if (arguments.shape && !arguments.operands.empty())
+    fail<invalid_argument>("MODEL and --shape both choose the weights; give one");
   return arguments;
 }
 

@@ -214,11 +214,7 @@ JsonOutput describe(const EngineInfo& info, const Arguments& arguments, double b
 }  // namespace
 
 void run_bench(const Arguments& arguments) {
-  if (!arguments.shape) {
-    expect_operands(arguments, {"MODEL or --shape"});
-  } else if (!arguments.operands.empty()) {
-    fail<std::invalid_argument>("MODEL and --shape both choose the weights; give one");
-  }
+  if (!arguments.shape) expect_operands(arguments, {"MODEL or --shape"});
   if (arguments.engine.draft_model && !arguments.engine.speculate) {
     fail<std::invalid_argument>("bench times drafts of one length, so --draft-model needs ",
                                 "--speculate with a number");

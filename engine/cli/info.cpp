@@ -128,8 +128,6 @@ void run_info(const Arguments& arguments) {
   Facts facts;
   facts.add("version", version());
   if (arguments.shape) {
-    if (!arguments.operands.empty())
-      fail<std::invalid_argument>("MODEL and --shape both choose the weights; give one");
     add_model(facts, deploy(RandomShape{*arguments.shape}, arguments.engine));
   } else if (arguments.operands.empty()) {
     add_machine(facts, arguments.engine);

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/host_limits.h"
 #include "core/host_memory.h"
+#include "cpu/draft_misses.h"
 #include "cpu/plan_runner.h"
 
 namespace warpfuse::cpu {
@@ -57,6 +58,7 @@ class CpuBackend final : public Backend {
         plans_(make_plans_resident(plan, config, arena_, &pool_)),
         page_pool_(plan, config, arena_),
         scratch_(plan, config, processor, arena_),
+        misses_(config),
         state_pages_(config.state_pages),
         page_limit_(config.pages),
         pages_(config.committed_pages) {
@@ -90,10 +92,12 @@ class CpuBackend final : public Backend {
     scratch_.sampler.mask(slot, allowed, biases);
   }
 
-  void submit(const Batch& batch) override {
+  void submit(const Batch& given) override {
     if (submitted_ - collected_ == kMaxStepsInFlight) {
       fail<std::logic_error>(kMaxStepsInFlight, " steps are in flight already: collect one first");
     }
+    const Batch batch = misses_.rolled_back(given);
+    misses_.start_step();
     for (const Segment& segment : batch.segments) {
       if (state_pages_ > 0) check_state(segment);
       scratch_.sampler.set_draft(segment.slot, segment.tokens.last(segment.guesses));
@@ -104,15 +108,16 @@ class CpuBackend final : public Backend {
     for (int index = 0; index < std::ssize(batch.outputs); ++index) {
       const Segment& segment = batch.segments[batch.outputs[index].segment];
       if (!ends_draft(batch, index)) continue;
-      results[index - segment.guesses].hits =
-          scratch_.sampler.keep_hits(segment.slot, segment.guesses);
+      const int hits = scratch_.sampler.keep_hits(segment.slot, segment.guesses);
+      results[index - segment.guesses].hits = hits;
+      misses_.set(segment.slot, segment.guesses - hits);
     }
     result_counts_[step] = batch.outputs.size();
     ++submitted_;
   }
 
   void run_drafter(int plan, const Batch& batch) override {
-    runners_[1 + plan].run(batch, scratch_.draft_results);
+    runners_[1 + plan].run(misses_.rolled_back(batch), scratch_.draft_results);
   }
 
   std::span<const RowResult> collect() override {
@@ -139,6 +144,7 @@ class CpuBackend final : public Backend {
   PagePool page_pool_;
   Scratch scratch_;
   std::vector<PlanRunner> runners_;  // by plan
+  DraftMisses misses_;
   int state_pages_;
   int page_limit_, pages_;
   size_t submitted_ = 0;

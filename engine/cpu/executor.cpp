@@ -113,7 +113,7 @@ void Executor::run(const PackedEmbed& stage, std::span<const Row> rows) {
   const PackedMatrix& positions = stage.positions;
   pool_.parallel_for(static_cast<int>(rows.size()), [&](int index) {
     float* output = value(stage.output)[index];
-    stage.tokens.read_row(rows[index].token, output);
+    stage.tokens.read_row(std::min(rows[index].token, stage.tokens.rows - 1), output);
     if (stage.column_scales != nullptr) {
       for (int column = 0; column < stage.tokens.columns; ++column)
         output[column] /= stage.column_scales[column];

@@ -98,7 +98,7 @@ class Device {
   }
 
   // Whether load() takes such matrices. The recipe dequantises any others.
-  virtual bool holds(WeightFormat /*format*/, bool /*of_experts*/) const { return true; }
+  virtual bool holds(WeightFormat /*format*/) const { return true; }
 
   // For each weight, if it holds the format's scales in a form of its own.
   virtual std::optional<double> own_bits(WeightFormat /*format*/) const { return std::nullopt; }

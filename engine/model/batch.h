@@ -25,6 +25,9 @@ WARPFUSE_HOST_DEVICE constexpr int32_t drawn_token(int guesses) {
   return drafted_token(kMaxDraftTokens + guesses);
 }
 
+// Likewise the one before the latest, once a draft has been verified.
+inline constexpr int32_t kPreviousToken = drawn_token(kMaxDraftTokens + 1);
+
 // Picks the kernels, so that a row's result never depends on how many rows came with it.
 enum class RowKind : uint8_t { kPrompt, kGenerated };
 
@@ -94,9 +97,21 @@ struct Output {
   int anchor = 0;
 };
 
+// Lets a round start before the host knows how the one before it ends. The batch places the rows
+// and anchors of a slot as though all its guesses were right, and the back end takes the misses
+// off.
+struct Rollback {
+  int steps_back = 0;  // to the step that verifies them: 1 is the latest submitted, and 0 is none
+  bool of_exchange_rows = false;  // too
+
+  // For a batch that follows this one's step.
+  Rollback behind_step() const { return {steps_back > 0 ? steps_back + 1 : 0}; }
+};
+
 struct Batch {
   std::span<const Segment> segments;
   std::span<const Output> outputs;  // at most one a row, ordered by segment and then by row
+  Rollback rollback;
 };
 
 struct TokenLogprob {

@@ -16,6 +16,8 @@
 namespace warpfuse {
 
 // output = scale × tokens[token] + positions[position]
+//
+// An id past the table takes its last row: a drafter may lack the ids that pad the model's.
 struct Embed {
   Matrix tokens;
   TensorView positions;  // optional

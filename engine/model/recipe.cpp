@@ -14,12 +14,12 @@ namespace {
 // From this hidden size on, INT4 takes groups of 128.
 constexpr int kWideModel = 4096;
 
-bool device_holds(const WeightRecipe& recipe, WeightFormat format, bool of_experts) {
-  return recipe.device == nullptr || recipe.device->holds(format, of_experts);
+bool device_holds(const WeightRecipe& recipe, WeightFormat format) {
+  return recipe.device == nullptr || recipe.device->holds(format);
 }
 
 Encoding stored_encoding(const WeightRecipe& recipe, const Matrix& matrix) {
-  if (!device_holds(recipe, matrix.format(), /*of_experts=*/false)) return {};
+  if (!device_holds(recipe, matrix.format())) return {};
   return {matrix.format(), {matrix.input_order().begin(), matrix.input_order().end()}};
 }
 
@@ -97,7 +97,7 @@ class LayerEncoder {
     const std::optional<WeightFormat> stored = common_format(linear);
     if (!stored && type_ == stored_) refuse_experts(linear, index);
     if (!stored) return grouped();
-    if (!stored->quantized() || !device_holds(recipe_, *stored, /*of_experts=*/true))
+    if (!stored->quantized() || !device_holds(recipe_, *stored))
       return recipe_.type ? grouped() : WeightFormat{};
     return type_ == stored_ || bits_of(stored->type) <= bits_of(type_) ? *stored : grouped();
   }

@@ -1,5 +1,5 @@
-// The tokens that a back end keeps for each slot, so that a draft is drawn, verified and counted
-// with no wait for the host.
+// The tokens that a back end keeps for each slot, so that a draft is drawn, verified, counted and
+// rolled back with no wait for the host.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +8,8 @@
 
 namespace warpfuse {
 
-// The latest token, then those of a draft, and then the draws that verify it.
-inline constexpr int kSlotTokens = 2 * kDecodeRows;
+// The latest token, then those of a draft, the draws that verify it, and kPreviousToken.
+inline constexpr int kSlotTokens = ~kPreviousToken + 1;
 
 // Among those of all slots. `token` is one that stands for another, such as kSampledToken.
 WARPFUSE_HOST_DEVICE constexpr int token_place(int slot, int32_t token) {
@@ -48,9 +48,9 @@ WARPFUSE_HOST_DEVICE int keep_hits(int32_t* tokens, int guesses, uint32_t* uses)
   for (int hits = 0;; ++hits) {
     const int32_t drawn = tokens[~drawn_token(hits)];
     if (uses != nullptr) ++uses[drawn];
-    if (hits < guesses && drawn == tokens[~drafted_token(hits)]) continue;
+    tokens[~kPreviousToken] = tokens[~kSampledToken];
     tokens[~kSampledToken] = drawn;
-    return hits;
+    if (hits == guesses || drawn != tokens[~drafted_token(hits)]) return hits;
   }
 }
 

@@ -43,8 +43,10 @@ enum class ScaleKind : uint8_t {
   kPowerOfTwo,  // the same, with a scale from 2⁻¹²⁷ to 2¹²⁷, which a back end holds in a byte
   // The rest have subscales, which are bytes.
   kSigned,  // weight = level × the group's scale × a signed byte. The zero is the middle code
-  kAffine,  // weight = code × d × a byte - dmin × the next byte; see GroupScale::of_halves()
-  kE4m3,    // weight = level × the group's whole word as FP32 × a byte read as E4M3
+  // weight = code × d × a byte - dmin × the next byte; see GroupScale::of_halves(). In Q2_K those
+  // are below 16.
+  kAffine,
+  kE4m3,  // weight = level × the group's whole word as FP32 × a byte read as E4M3
 };
 
 // All that packing, unpacking and the quantisers know of a type. Both back ends derive its block

@@ -30,6 +30,9 @@ class RecurrentSlot {
   // For the next segment, which absorbs the rows before `end`.
   RecurrentState advance(int end);
 
+  // The latest segment lay so many rows earlier.
+  void move_back(int rows) { absorbed_ -= rows; }
+
   // Whether it starts from a snapshot that `segment` writes.
   bool restores_from(const Segment& segment) const;
 

@@ -162,7 +162,8 @@ ScheduledStep Scheduler::start_step() {
   if (steps_in_flight() > 0 && awaited_ > finished_) return {};
   const int decoding = choose_decoding();
   const int guesses = choose_drafts(decoding);
-  if (steps_in_flight() > 0 && guesses > 0) return {};  // a draft starts from the latest token
+  if (steps_in_flight() > 0 && guesses > 0 && !drafter_->traits.trained) return {};
+  const Rollback rollback{.steps_back = has_draft_in_flight() ? 1 : 0};
   awaited_ = 0;
   recipients_[started_ % kMaxStepsInFlight].clear();
   step_ = {
@@ -181,7 +182,7 @@ ScheduledStep Scheduler::start_step() {
     }
   }
   if (!segments_.empty()) ++started_;
-  return {{segments_, outputs_}, requests_};
+  return {{segments_, outputs_, rollback}, requests_};
 }
 
 // Gives their number. Decoding beside a prompt reads the weights again and slows the prompt, so a
@@ -197,6 +198,12 @@ int Scheduler::choose_decoding() {
     count += sequence.backlog() <= 0 && !sequence.rests ? 1 : 0;
   }
   return count;
+}
+
+bool Scheduler::has_draft_in_flight() const {
+  return steps_in_flight() > 0 &&
+         std::ranges::any_of(recipients_[finished_ % kMaxStepsInFlight],
+                             [](const Recipient& each) { return each.guesses > 0; });
 }
 
 // Whether a step in flight draws its next token.
@@ -245,7 +252,16 @@ void Scheduler::add_decode(Sequence& sequence) {
     return;
   }
   add_segment(sequence, drafter_->rows(sequence.slot, sequence.request(), guesses));
-  awaited_ = started_ + 1;  // where the next step starts depends on the draft's hits
+  if (needs_hits(sequence)) awaited_ = started_ + 1;
+}
+
+// Whether its next round depends on the draft in flight by more than a Rollback. Lookup searches
+// the tokens, and near a limit the hits decide how long a draft may be.
+bool Scheduler::needs_hits(const Sequence& sequence) const {
+  const Task& task = sequence.task();
+  return !drafter_->traits.trained || task.keeps_draft_logits ||
+         task.most_drafted_after(sequence.position + 1 - task.prompt_size()) < task.most_drafted ||
+         sequence.position + drafter_->reach(task.most_drafted) > task.rows();
 }
 
 // Backlogs go in turn, so that prompts with one prefix compute it once. But one leaves half of
@@ -345,25 +361,28 @@ void Scheduler::finish_step(std::span<const RowResult> results, double seconds) 
   policy_.observe(decoding, guesses, has_backlog || follows_backlog ? 0 : seconds);
 }
 
-// A drafted row counts only if it was given the token that the row before it drew.
+// A drafted row counts only if it was given the token that the row before it drew. If the next step
+// has the sequence too, the back end has moved those rows back by the misses.
 void Scheduler::deliver(const Recipient& recipient, std::span<const RowResult> results) {
   Sequence& sequence = *recipient.sequence;
   const int guesses = recipient.guesses;
   const int hits = guesses > 0 ? results.front().hits : 0;
   const int misses = guesses - hits;
-  if (guesses > 0) {
+  const bool runs_ahead = sequence.last_step > finished_;
+  if (guesses > 0 && !sequence.request().ended()) {
     sequence.request().count_drafted(guesses);
     drafted_ += guesses;
     speculated_ += hits;
     drafter_->learn(sequence.slot, hits, guesses);
     policy_.learn(sequence.draft, hits, guesses);
     sequence.position -= misses;
-    sequence.state.roll_back(sequence.position);
+    runs_ahead ? sequence.state.move_back(misses) : sequence.state.roll_back(sequence.position);
   }
   for (int row = 0; row < std::ssize(results) - misses; ++row) {
     sequence.request().accept(results[row], /*speculated=*/row > 0 && row <= hits);
   }
-  sequence.state.commit(recipient.end - misses);
+  const int moved_back = std::exchange(sequence.moved_back, runs_ahead ? misses : 0);
+  sequence.state.commit(recipient.end - moved_back - misses);
 }
 
 EngineStats Scheduler::stats() const {

@@ -66,7 +66,8 @@ class Scheduler {
     RequestQueue holder;    // of its request; empty while the slot is free
     int known_rows = 0;     // those of the prompt, and of the tokens generated before a preemption
     int first_output = 0;   // the position of the first row whose result the request lacks
-    int position = 0;       // of the next row to start
+    int position = 0;       // of the next row to start, if the guesses in flight are all right
+    int moved_back = 0;     // its rows in the oldest step in flight, since that started
     int64_t last_step = 0;  // the latest with rows of this sequence, counting from 1
     bool rests = false;     // it could decode, but sits this step out
     DraftChoice draft;
@@ -94,10 +95,12 @@ class Scheduler {
   void preempt_youngest();
 
   int choose_decoding();
+  bool has_draft_in_flight() const;
   bool is_drawing(const Sequence& sequence) const;
   bool may_decode(const Sequence& sequence) const;
   int choose_drafts(int decoding);
   void add_decode(Sequence& sequence);
+  bool needs_hits(const Sequence& sequence) const;
   void add_backlog(Sequence& sequence, std::span<Sequence* const> younger);
   bool add_segment(Sequence& sequence, std::span<const int32_t> tokens);
   void offer(Sequence& sequence, int end);

@@ -52,6 +52,9 @@ class SequenceState {
   // Forgets the rows from `position` on, none of which is committed, offered or in flight.
   void roll_back(int position);
 
+  // In place of that, if a Rollback has moved the segment in flight. It keeps its pages.
+  void move_back(int rows) { slot_.move_back(rows); }
+
   void release();
 
   int pages_held() const;

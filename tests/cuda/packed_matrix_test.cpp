@@ -46,10 +46,16 @@ TEST(PackedMatrix, CodesAndScalesUseEveryBitOnce) {
 
 TEST(PackedMatrix, StoredTypesUseEveryBitOnce) {
   using enum QuantType;
-  for (const auto& [type, bits_per_weight] :
-       {std::pair{kMxfp4, 4.25}, {kNvfp4, 5}, {kQ4K, 5}, {kQ5K, 6}, {kQ6K, 7}}) {
-    SCOPED_TRACE(name_of(type));
-    PackedMatrix matrix{nullptr, 2, 3, TileLayout::of({type, type == kMxfp4 ? 32 : 256}, 2)};
+  for (const auto& [format, bits_per_weight] : {std::pair{WeightFormat{kMxfp4, 32}, 4.25},
+                                                {{kNvfp4, 512}, 5},
+                                                {{kQ2K, 256}, 5},
+                                                {{kQ4K, 256}, 5},
+                                                {{kQ5K, 256}, 6},
+                                                {{kQ6K, 256}, 7},
+                                                {{kQ4K, 32}, 6.5},
+                                                {{kQ5K, 32}, 6.5}}) {
+    SCOPED_TRACE(name_of(format.type));
+    PackedMatrix matrix{nullptr, 2, 3, TileLayout::of(format, 2)};
     std::vector<uint8_t> bytes(matrix.tiles * matrix.tile_bytes());
     ASSERT_EQ(8.0 * bytes.size() / (matrix.tiles * matrix.blocks * kBlockElements),
               bits_per_weight);
@@ -66,10 +72,12 @@ TEST(PackedMatrix, StoredTypesUseEveryBitOnce) {
         const CodePlace low = matrix.code_of(output, input);
         const CodePlace high = matrix.high_bits_of(output, input);
         claim(low.word, low.shift, 4);
-        claim(high.word, high.shift, bits_of(type) - 4);
-        if (input % matrix.layout.group_size() != 0) continue;
-        type == kMxfp4 ? claim(matrix.e8m0_of(output, input), 0, 8)
-                       : claim(matrix.scale_of(output, input), 0, 32);
+        claim(high.word, high.shift, matrix.layout.bits() - 4);
+        if (input % std::min(format.group_size, kBlockColumns) != 0) continue;
+        format.type == kMxfp4 ? claim(matrix.e8m0_of(output, input), 0, 8)
+                              : claim(matrix.group_scale_of(output, input), 0, 32);
+        if (format.type != kMxfp4 && input % kBlockColumns == 0)
+          claim(matrix.subscales_of(output, input), 0, 32);
       }
     }
     EXPECT_THAT(bytes, testing::Each(0xff));

@@ -50,13 +50,18 @@ TEST_F(CudaRowCount, ChangesNoBitForAnySplitOfK) {
 TEST_F(CudaRowCount, ChangesNoBitInAnyFormat) {
   using enum QuantType;
   Sizes sizes = sizes_with(64);
-  sizes.mlp_size = 4300;
+  sizes.mlp_size = 4320;
   for (const WeightFormat format : {WeightFormat{kInt4, 32},
                                     {kInt4, 64},
                                     {kInt4, 128},
                                     {kInt8, 32},
                                     {kInt8, 512},
-                                    {kFp8, 128}}) {
+                                    {kFp8, 128},
+                                    {kMxfp4, 32},
+                                    {kQ2K, 256},
+                                    {kQ4K, 256},
+                                    {kQ5K, 32},
+                                    {kQ6K, 256}}) {
     SCOPED_TRACE(concat(bits_of(format.type), " bits in groups of ", format.group_size));
     Recipe recipe = llama_like(sizes);
     recipe.codings.assign(7, {format});

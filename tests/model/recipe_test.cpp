@@ -385,12 +385,9 @@ TEST(Recipe, BitsPerWeightCountScalesOfShortGroupsToo) {
   EXPECT_DOUBLE_EQ(bits_per_layer_weight(plan_for(spec, {}), 32), (64 * 32 + 608 * 5) / 672.0);
 }
 
-// It holds INT8, and MXFP4 for experts.
 class NarrowDevice final : public Device {
  public:
-  bool holds(WeightFormat format, bool of_experts) const override {
-    return format.type == kInt8 || (format.type == kMxfp4 && of_experts);
-  }
+  bool holds(WeightFormat format) const override { return format.type == kInt8; }
 
   std::string name() const override { return "narrow"; }
   std::string description() const override { return name(); }
@@ -416,7 +413,7 @@ TEST(Recipe, DequantisesWhatTheDeviceDoesNotHold) {
   EXPECT_EQ(text_of(plan.head().encoding), "float");
   EXPECT_EQ(text_of(plan_for(spec, {.type = kInt8, .device = &device}).head().encoding), "int8/64");
   EXPECT_EQ(layers_of(plan_for(with_experts({mxfp4}, {mxfp4}), {.device = &device})),
-            "float float float float mxfp4/32 float mxfp4/32");
+            "float float float float float float float");
 }
 
 TEST(Recipe, CountsScalesOfEveryKindAmongAWeightsBits) {

@@ -57,8 +57,6 @@ def test_each_type_of_block_is_read_exactly(tmp_path, device, kind):
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "MXFP4"])
 def test_the_common_types_are_held_near_their_stored_size(tmp_path, device, kind):
-    if kind == "MXFP4" and device == "cuda":
-        pytest.skip("a GPU holds only experts in MXFP4")
     model = tiny_model("llama3", **WIDE)
     architecture, keys, tensors = convert(model)
     tensors = quantise(model, tensors, lambda _: Type[kind])

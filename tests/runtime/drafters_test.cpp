@@ -86,12 +86,13 @@ const SamplingParams kNoisy{.max_tokens = 24, .temperature = 3, .seed = 5};
 class Drafters : public OnDevice {
  protected:
   static Engine load_pair(const Pairing& pair, EngineOptions options,
-                          const char* device = GetParam()) {
+                          const char* device = GetParam(), std::optional<bool> runs_ahead = {}) {
     const ModelSpec model = pair.model();
     if (options.precision == "auto") options.precision = pair.precision;
     options.kv_cache_dtype = pair.cache;
     return load(options, model,
-                options.speculate == 0 ? std::nullopt : std::optional(pair.drafter(model)), device);
+                options.speculate == 0 ? std::nullopt : std::optional(pair.drafter(model)), device,
+                runs_ahead);
   }
 
   static void expect_no_change(const Pairing& pair) {
@@ -105,12 +106,13 @@ class Drafters : public OnDevice {
       }
       EXPECT_TRUE(0 < speculated && speculated < drafted) << how;
     };
-    Engine engine = load_pair(pair, {.speculate = 5});
+    Engine engine = load_pair(pair, {.speculate = 5}, GetParam(), /*runs_ahead=*/true);
     EXPECT_EQ(engine.info().drafter, pair.drafter_name);
     check("batched", batched(engine, jobs));
     check("alone", alone(std::move(engine), jobs));
     Engine cramped =
-        load_pair(pair, {.max_batch = 5, .kv_cache_tokens = 4 * kPageTokens, .speculate = 2});
+        load_pair(pair, {.max_batch = 5, .kv_cache_tokens = 4 * kPageTokens, .speculate = 2},
+                  GetParam(), /*runs_ahead=*/true);
     check("in a small pool", batched(cramped, jobs));
     EXPECT_TRUE(std::ranges::equal(alone(load_pair(pair, {}), jobs), expected, same))
         << "by default";
@@ -140,6 +142,24 @@ class Drafters : public OnDevice {
     longer.insert(longer.end(), output.token_ids.begin(), output.token_ids.end());
     longer.resize(anchor);
     EXPECT_THAT(first_logits(fresh, longer, kNoisy).at(anchor), Pointwise(FloatNear(1e-4), logits));
+  }
+
+  // Any row that a Rollback misplaced would change which guesses are right.
+  static void expect_the_same_hits_without_waiting(const Pairing& pair, const char* precision) {
+    const auto hits = [&](bool runs_ahead) {
+      Engine engine =
+          load_pair(pair, {.precision = precision, .speculate = 3}, GetParam(), runs_ahead);
+      std::vector<int> counts;
+      for (int seed = 0; seed < 6; ++seed) {
+        // It crosses a page and a split
+        const Completion output = engine.complete(
+            tokens(2 * kPageTokens - 20, seed),
+            {.max_tokens = 60, .temperature = 1.5, .seed = seed, .min_tokens = 5 * seed});
+        counts.insert(counts.end(), {output.drafted_tokens, output.speculated_tokens});
+      }
+      return counts;
+    };
+    EXPECT_EQ(hits(true), hits(false));
   }
 
   static void expect_the_cpus_logits(const Pairing& pair) {
@@ -176,6 +196,14 @@ TEST_P(Drafters, WrongGuessesLeaveNoTraceInTheirCaches) {
   }
 }
 
+TEST_P(Drafters, ARoundNeedsNoResultOfTheOneBefore) {
+  for (const Pairing& pair : kPairings) {
+    SCOPED_TRACE(pair.drafter_name);
+    expect_the_same_hits_without_waiting(pair, pair.precision);
+  }
+  expect_the_same_hits_without_waiting(kPairings[1], "fp32");
+}
+
 TEST_P(Drafters, AGpuGivesTheLogitsOfTheCpu) {
   if (!gpu_index(GetParam())) GTEST_SKIP() << "is the reference";
   for (Pairing pair : kPairings) {
@@ -189,7 +217,8 @@ TEST_P(Drafters, AGpuGivesTheLogitsOfTheCpu) {
 // So a draft has the model's noise, and its penalties count the guesses before it.
 TEST_P(Drafters, AModelThatDraftsForItselfIsAlwaysRight) {
   const ModelSpec model = small_model();
-  Engine engine = load({.speculate = 5}, model, as_draft_model(model, "itself", model));
+  Engine engine = load({.speculate = 5}, model, as_draft_model(model, "itself", model), GetParam(),
+                       /*runs_ahead=*/true);
   const Completion output = engine.complete(tokens(9, 1), {.max_tokens = 31,
                                                            .temperature = 1,
                                                            .top_p = 0.9F,

@@ -25,6 +25,34 @@ inline ModelSpec small_model() {
   return test::random_model(recipe);
 }
 
+// A real device, on which the loop does or does not submit a step while the one before it runs.
+class PacedDevice final : public Device {
+ public:
+  PacedDevice(std::unique_ptr<Device> real, bool runs_ahead)
+      : real_(std::move(real)), runs_ahead_(runs_ahead) {}
+
+  bool asynchronous() const override { return runs_ahead_; }
+
+  std::string name() const override { return real_->name(); }
+  std::string description() const override { return real_->description(); }
+  size_t free_bytes() const override { return real_->free_bytes(); }
+  bool has_bf16() const override { return real_->has_bf16(); }
+  double measure_bandwidth() const override { return real_->measure_bandwidth(); }
+  int state_pages(const Plan& plan, const BackendConfig& config) const override {
+    return real_->state_pages(plan, config);
+  }
+  MemoryUse memory_for(const Plan& plan, const BackendConfig& config) const override {
+    return real_->memory_for(plan, config);
+  }
+  std::unique_ptr<Backend> load(const Plan& plan, const BackendConfig& config) const override {
+    return real_->load(plan, config);
+  }
+
+ private:
+  std::unique_ptr<Device> real_;
+  bool runs_ahead_;
+};
+
 class OnDevice : public testing::TestWithParam<const char*> {
  protected:
   void SetUp() override {
@@ -32,11 +60,13 @@ class OnDevice : public testing::TestWithParam<const char*> {
   }
 
   static Engine load(const EngineOptions& options = {}, ModelSpec spec = small_model(),
-                     std::optional<DrafterSpec> drafter = {}, const char* device = GetParam()) {
+                     std::optional<DrafterSpec> drafter = {}, const char* device = GetParam(),
+                     std::optional<bool> runs_ahead = {}) {
     std::unique_ptr<Device> chosen = choose_device({.device = device, .threads = 2});
     const BackendConfig config{.dtype = options.precision == "bf16" ? DType::kBF16 : DType::kF16,
                                .fp8_cache = options.kv_cache_dtype == "fp8"};
     test::skip_unless_it_runs(*chosen, make_plan(spec), config);
+    if (runs_ahead) chosen = std::make_unique<PacedDevice>(std::move(chosen), *runs_ahead);
     return Engine(deploy({.spec = std::move(spec), .drafter = std::move(drafter)}, word_tokenizer(),
                          std::move(chosen), options));
   }

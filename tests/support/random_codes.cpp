@@ -66,9 +66,10 @@ class RandomCodes final : public StoredCodes {
     const auto count = static_cast<int>(codes.size());
     for (uint8_t& code : codes) code = below(1 << traits.bits);
     const size_t first = subscales_.size();
+    const int largest = format.type == QuantType::kQ2K ? 15 : 255;
     for (int index = 0; index < format.subscales(count); ++index) {
       subscales_.push_back(traits.scales == ScaleKind::kE4m3 ? below(0x7f) + 0x80 * below(2)
-                                                             : below(256));
+                                                             : below(largest + 1));
     }
 
     // Most minima centre their codes, as real ones do. Otherwise a matrix would be little more than
@@ -76,7 +77,7 @@ class RandomCodes final : public StoredCodes {
     for (size_t index = first; traits.scales == ScaleKind::kAffine && index < subscales_.size();
          index += 2) {
       if (below(8) > 0)
-        subscales_[index + 1] = std::min(subscales_[index] * (13 + below(5)) / 16, 255);
+        subscales_[index + 1] = std::min(subscales_[index] * (13 + below(5)) / 16, largest);
     }
 
     const auto scale_of = [&](float scale) {

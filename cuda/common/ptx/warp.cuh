@@ -1,4 +1,4 @@
-// A thread's place in its CTA, and a maximum over its warp.
+// A thread's place in its CTA.
 #pragma once
 
 #include <cstdint>
@@ -22,16 +22,5 @@ __device__ __forceinline__ unsigned thread_index() {
 
 __device__ __forceinline__ int warp_index() { return thread_index() / 32; }
 __device__ __forceinline__ int lane_index() { return thread_index() % 32; }
-
-// One instruction from sm_80 on.
-__device__ __forceinline__ uint32_t redux_max(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(kAllLanes, value);
-#else
-  for (int distance = 16; distance > 0; distance /= 2)
-    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
-  return value;
-#endif
-}
 
 }  // namespace warpfuse::cuda

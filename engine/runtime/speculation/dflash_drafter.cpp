@@ -30,6 +30,7 @@ class DFlashDrafter final : public Drafter {
   int reach(int guesses) const override { return std::max(block_size_, 1 + guesses); }
 
   void submit(const ScheduledStep& step, Backend& backend) override {
+    rows_.rollback = markov_.rollback = step.rollback;
     for_each_draft(step, 0, [&](const Segment& segment, Request& request) {
       if (rows_.room() < block_size_) draw(backend);
       add_block(segment, request, backend);

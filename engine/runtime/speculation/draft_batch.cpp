@@ -40,7 +40,7 @@ void DraftBatch::keep_logits(int row) {
 }
 
 void DraftBatch::run(Backend& backend) {
-  if (!segments_.empty()) backend.run_drafter(plan_, {segments_, outputs_});
+  if (!segments_.empty()) backend.run_drafter(plan_, {segments_, outputs_, rollback});
   tokens_.clear();
   segments_.clear();
   outputs_.clear();

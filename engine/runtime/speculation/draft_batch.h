@@ -29,6 +29,8 @@ class DraftBatch {
  public:
   DraftBatch(int plan, int max_rows);
 
+  Rollback rollback;  // of the batches that it runs
+
   int room() const { return max_rows_ - static_cast<int>(tokens_.size()); }
 
   // Adds rows of the sequence that `like` belongs to, and gives their tokens to be filled in. What

@@ -50,7 +50,7 @@ class Drafter {
   // Submits the step, between whatever the drafter has to run ahead of it and behind it.
   virtual void submit(const ScheduledStep& step, Backend& backend) = 0;
 
-  // The slot's draft has been verified.
+  // The slot's oldest draft has been verified. A trained drafter may have submitted the next.
   virtual void learn(int /*slot*/, int /*hits*/, int /*guesses*/) {}
 };
 

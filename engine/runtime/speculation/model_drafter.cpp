@@ -18,9 +18,11 @@ class ModelDrafter final : public Drafter {
  public:
   ModelDrafter(const Plan& plan, const BackendConfig& config)
       : Drafter({.trained = true, .cost_per_token = share_of_weights(plan, kDraftPlan)}),
-        last_id_(plan.drafter[kDraftPlan].dimensions.vocab_size - 1),
         cached_(config.slots),
+        in_flight_(config.slots),
         reading_(kDraftPlan, config.max_rows) {}
+
+  void open(int slot) override { in_flight_[slot] = 0; }
 
   // Sequences catch up in turn, so that no step stalls the others for long.
   int available(int slot, const Request& request) override {
@@ -32,24 +34,28 @@ class ModelDrafter final : public Drafter {
   void submit(const ScheduledStep& step, Backend& backend) override {
     catching_up_.reset();
     catch_up(step, backend);
+    drawing_.rollback = step.rollback;
     const int longest = longest_draft(step);
     for (int index = 0; index < longest; ++index) draw(step, index, backend);
     backend.submit(step);
     read_prompts(step, backend);
   }
 
-  // After a draft that was all right, it has not read the last guess.
+  // After a draft that was all right, it has not read the last guess, unless it has drafted again.
   void learn(int slot, int hits, int guesses) override {
-    cached_[slot] -= std::max(guesses - hits - 1, 0);
+    const int misses = guesses - hits;
+    cached_[slot] -= --in_flight_[slot] > 0 ? misses : std::max(misses - 1, 0);
   }
 
  private:
-  // An id that only the model has is padding, for which any will do.
+  // The last two tokens may be in flight.
   void read(DraftBatch& batch, Backend& backend, const Segment& segment, const Request& request,
             RowKind kind, int end) {
     int& position = cached_[segment.slot];
     for (int32_t& token : batch.add(backend, segment, {kind, position, end - position})) {
-      token = std::min(request.history()[position++], last_id_);
+      const int32_t unseen = position == segment.position ? kSampledToken : kPreviousToken;
+      token = position < request.history().size() ? request.history()[position] : unseen;
+      ++position;
     }
   }
 
@@ -70,6 +76,7 @@ class ModelDrafter final : public Drafter {
       int& cached = cached_[segment.slot];
       const int row = segment.position + index - cached;
       if (index == 0) {
+        ++in_flight_[segment.slot];
         read(drawing_, backend, segment, request, RowKind::kGenerated, segment.position + 1);
       } else {
         drawing_.add(backend, segment, {.position = cached++}).front() = token_before(index);
@@ -92,8 +99,8 @@ class ModelDrafter final : public Drafter {
     reading_.run(backend);
   }
 
-  const int32_t last_id_;
   std::vector<int> cached_;         // by slot: the position of the first row that its cache lacks
+  std::vector<int> in_flight_;      // by slot: its drafts
   std::optional<int> catching_up_;  // the slot that may make up a long lag in the next step
   DraftBatch reading_;
   DraftBatch drawing_{kDraftPlan, kDecodeRows};

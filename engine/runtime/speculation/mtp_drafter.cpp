@@ -1,6 +1,7 @@
 // Drafts with a model's MTP head, a token at a time. Behind each step the head's cache gets that
 // step's rows, from the model's own hidden states. The state of a sequence's last good row stays in
 // the exchange until the next step, whose draft starts from it.
+#include <algorithm>
 #include <vector>
 
 #include "runtime/speculation/draft_batch.h"
@@ -13,6 +14,7 @@ class MtpDrafter final : public Drafter {
   MtpDrafter(const Plan& plan, const BackendConfig& config)
       : Drafter({.trained = true, .cost_per_token = share_of_weights(plan, kDraftPlan)}),
         states_(config.slots),
+        hits_(config.slots),
         following_(kDraftPlan, config.max_rows) {}
 
   int available(int slot, const Request& /*request*/) override {
@@ -20,6 +22,8 @@ class MtpDrafter final : public Drafter {
   }
 
   void submit(const ScheduledStep& step, Backend& backend) override {
+    drawing_.rollback = {step.rollback.steps_back, /*of_exchange_rows=*/true};
+    following_.rollback = step.rollback.behind_step();
     const int longest = longest_draft(step);
     for (int index = 0; index < longest; ++index) draw(step, index, backend);
     backend.submit(step);
@@ -30,19 +34,23 @@ class MtpDrafter final : public Drafter {
     following_.run(backend);
   }
 
-  void learn(int slot, int hits, int /*guesses*/) override { states_[slot].exchange_row += hits; }
+  void learn(int slot, int hits, int /*guesses*/) override { hits_[slot] = hits; }
 
  private:
   struct HiddenState {
-    int64_t step = -1;  // that left it
-    int exchange_row = 0;
+    int64_t step = -1;     // that left it
+    int exchange_row = 0;  // if none of that step's guesses is right
+    int guesses = 0;
   };
 
   // Each row replaces the state that it read by its own.
   void draw(const ScheduledStep& step, int index, Backend& backend) {
     for_each_draft(step, index, [&](const Segment& segment, Request& request) {
+      const HiddenState& state = states_[segment.slot];
+      const int hits = step.rollback.steps_back > 0 ? state.guesses
+                                                    : std::min(hits_[segment.slot], state.guesses);
       const DraftBatch::Rows row{.position = segment.position + index - 1,
-                                 .exchange_row = states_[segment.slot].exchange_row};
+                                 .exchange_row = state.exchange_row + hits};
       drawing_.add(backend, segment, row).front() = token_before(index);
       drawing_.draw(0, index, segment, request);
     });
@@ -55,7 +63,8 @@ class MtpDrafter final : public Drafter {
     if (in_prompt ? !task.feeds_drafter() : task.most_drafted == 0) return;
 
     const auto count = static_cast<int>(segment.tokens.size());
-    states_[segment.slot] = {steps_, segment.exchange_row + count - segment.guesses - 1};
+    states_[segment.slot] = {steps_, segment.exchange_row + count - segment.guesses - 1,
+                             segment.guesses};
     const std::span<int32_t> next_tokens = following_.add(
         backend, segment, {segment.kind, segment.position, count, segment.exchange_row});
     const TokenHistory history = request.history();
@@ -68,6 +77,7 @@ class MtpDrafter final : public Drafter {
 
   int64_t steps_ = 0;
   std::vector<HiddenState> states_;  // by slot
+  std::vector<int> hits_;            // of each slot's latest verified draft
   DraftBatch following_;
   DraftBatch drawing_{kDraftPlan, kDecodeRows};
 };
