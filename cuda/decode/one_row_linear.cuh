@@ -112,12 +112,15 @@ class OneRowLinear {
         tiles_left_(1 + worker.ctas.divide(op.matrix.tiles - 1 - worker.cta.rank)) {}
 
   __device__ __forceinline__ void run() {
-    // The first weights reach the registers while the input is still on its way
-    with_block_type<T, kStored>(layout_, [&]<class Block>() { load<Block>(0); });
+    // The first weights reach the registers while the input is still on its way. On other targets
+    // than sm_90a the norm would then spill
+    if constexpr (kCompiledForSm90)
+      with_block_type<T, kStored>(layout_, [&]<class Block>() { load<Block>(0); });
     OneRowInput<T>::receive(worker_, op_);
 
     // The sums are double-buffered by the phase, so the workers never wait for an epilogue
     with_block_type<T, kStored>(layout_, [&]<class Block>() {
+      if constexpr (!kCompiledForSm90) load<Block>(0);
 #pragma unroll 1
       do {
         multiply_group<Block>();

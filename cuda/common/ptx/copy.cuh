@@ -158,10 +158,21 @@ inline constexpr int kBulkCopyArrivals = 32;
 
 #if __CUDA_ARCH__ >= 800
 // Given a cache policy, ptxas 13.0 can turn cp.async into an illegal instruction for sm_90 and
-// later.
+// later. Copies from one pair of address registers follow each other without a wait.
 __device__ __forceinline__ void copy_run(uint32_t to, const std::byte* from, int bytes) {
-  for (int offset = lane_index() * 16; offset < bytes; offset += 32 * 16)
-    cp_async_16(to + offset, from + offset);
+  constexpr int kCopies = 8, kCopyBytes = 32 * 16;
+  const int own = lane_index() * 16;
+  to += own, from += own;
+#pragma unroll 1
+  for (; bytes >= kCopies * kCopyBytes; bytes -= kCopies * kCopyBytes) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) cp_async_16(to + i * kCopyBytes, from + i * kCopyBytes);
+    to += kCopies * kCopyBytes, from += kCopies * kCopyBytes;
+  }
+#pragma unroll
+  for (int i = 0; i < kCopies; ++i) {
+    if (own + i * kCopyBytes < bytes) cp_async_16(to + i * kCopyBytes, from + i * kCopyBytes);
+  }
 }
 
 __device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
