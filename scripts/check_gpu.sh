@@ -50,32 +50,39 @@ check_parity() {
   "$python" -m pytest -q -m gpu
 }
 
+# sanitize "TOOL ..." COMMAND ... starts a run under each tool, once fewer than $jobs are running.
+sanitize() {
+  local tool
+  for tool in $1; do
+    if ((running < jobs)); then ((++running)); else wait -n; fi
+    compute-sanitizer --error-exitcode 1 --report-api-errors no --tool "$tool" "${@:2}" &
+  done
+}
+
+# sanitize_gtest "TOOL ..." PROGRAM FILTER
+sanitize_gtest() {
+  sanitize "$1" "$build/tests/$2" --gtest_brief=1 --gtest_filter="$3"
+}
+
 check_sanitizers() (
   export WARPFUSE_SPIN_SECONDS=600
-  local tool sanitizer=(compute-sanitizer --error-exitcode 1 --report-api-errors no)
-  for tool in memcheck initcheck synccheck; do
-    run_gtest test_cuda '*StepsAllocateNothing:*FitsIn*' "${sanitizer[@]}" --tool $tool
-  done
-  run_gtest test_cuda '*TinyGpu' "${sanitizer[@]}" --tool racecheck
+  running=0
   gpt2=$("$python" -c 'import warpfuse; print(warpfuse.download("openai-community/gpt2"))')
-  for tool in memcheck racecheck synccheck; do
-    "${sanitizer[@]}" --tool $tool "$build/warpfuse-cli" generate "$gpt2" Once --device cuda \
-      --max-tokens 2
-  done
-  for tool in memcheck racecheck; do
-    run_gtest test_cuda '*OfNormedInputs/int8' "${sanitizer[@]}" --tool $tool
-    run_gtest test_backend 'Stages.Prompt/cuda_bf16_head80' "${sanitizer[@]}" --tool $tool
-  done
-  run_gtest test_backend '*Stages.*/cuda_fp16*_oddwidths:*Cuts.GeneratedRow*/cuda_fp16*_oddwidths:*/cuda_*_head80' "${sanitizer[@]}" --tool memcheck
-  for tool in memcheck racecheck; do
-    run_gtest test_backend 'States.ASequenceGoesOn*/cuda_fp16_deltaodd:Stages.FirstGenerated*/cuda_bf16_gemma4' "${sanitizer[@]}" --tool $tool
-  done
-  run_gtest test_backend '*Fp8Cache.Matches*cuda_bf16*' "${sanitizer[@]}" --tool memcheck
-  run_gtest test_backend 'Experts.*/cuda_bf16*_oddmoe' "${sanitizer[@]}" --tool memcheck
-  run_gtest test_runtime '*Drafters.AGpuGives*/cuda' "${sanitizer[@]}" --tool memcheck
+  sanitize_gtest racecheck test_cuda '*TinyGpu'
+  sanitize "racecheck memcheck synccheck" "$build/warpfuse-cli" generate "$gpt2" Once --device cuda --max-tokens 2
   # Without its cache, each of PyTorch's tensors is an allocation with bounds of its own.
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${sanitizer[@]}" --kernel-name kns=warpfuse \
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 sanitize memcheck --kernel-name kns=warpfuse \
     "$python" -m pytest -q -m gpu tests/python/test_ops{,_attention}.py -k 'not bf16 and not trains'
+  sanitize_gtest "memcheck initcheck synccheck" test_cuda '*StepsAllocateNothing:*FitsIn*'
+  sanitize_gtest "memcheck racecheck" test_cuda '*OfNormedInputs/int8'
+  sanitize_gtest "memcheck racecheck" test_backend 'Stages.Prompt/cuda_bf16_head80'
+  sanitize_gtest "memcheck racecheck" test_backend 'States.ASequenceGoesOn*/cuda_fp16_deltaodd:Stages.FirstGenerated*/cuda_bf16_gemma4'
+  sanitize_gtest memcheck test_backend '*Stages.*/cuda_fp16*_oddwidths:*Cuts.GeneratedRow*/cuda_fp16*_oddwidths:*/cuda_*_head80'
+  sanitize_gtest memcheck test_backend '*Fp8Cache.Matches*cuda_bf16*'
+  sanitize_gtest memcheck test_backend 'Experts.*/cuda_bf16*_oddmoe'
+  sanitize_gtest memcheck test_cuda '*StoredWeights*'
+  sanitize_gtest memcheck test_runtime '*Drafters.AGpuGives*/cuda:*AlwaysRight/cuda'
+  while ((running-- > 0)); do wait -n; done
 )
 
 check_benchmark() {
