@@ -47,7 +47,9 @@ check_laptop() (
 )
 
 check_parity() {
-  "$python" -m pytest -q -m gpu
+  local alone=tests/python/test_process.py # which watches the GPU's free memory
+  "$python" -m pytest -q -m gpu $alone
+  "$python" -m pytest -q -m gpu --ignore $alone --numprocesses "$jobs" --dist loadfile
 }
 
 # sanitize "TOOL ..." COMMAND ... starts a run under each tool, once fewer than $jobs are running.

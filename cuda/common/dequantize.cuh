@@ -138,15 +138,6 @@ __device__ __forceinline__ uint2 widen_e8m0(uint32_t word, int half) {
   return {(word >> 16 * half & 0xffU) << 23, (word >> 16 * half & 0xff00U) << 15};
 }
 
-// The scale words of a lane's pair of outputs in one half of a block, from shared memory.
-template <QuantType kType>
-__device__ __forceinline__ uint2 load_scale_words(const TileLayout& layout, uint32_t scales,
-                                                  int half) {
-  if constexpr (kType == QuantType::kMxfp4)
-    return widen_e8m0(ptx::load_shared(scales + lane_index() / 4 * 4), half);
-  return ptx::load_shared_pair(scales + layout.set_offset(half * 32) + lane_index() / 4 * 8);
-}
-
 // A lane's word of a block's codes in shared memory.
 __device__ __forceinline__ uint32_t load_code_word(uint32_t codes, int index) {
   return ptx::load_shared(codes + (index * 32 + lane_index()) * 4);
@@ -195,14 +186,17 @@ __device__ __forceinline__ ptx::Fragment dequantize_step(uint32_t codes, const u
 template <class T, QuantType kType>
 __device__ __forceinline__ ptx::Fragment dequantize_step(const TileLayout& layout, uint32_t codes,
                                                          uint32_t scales, int step) {
+  const uint32_t own = scales + lane_index() / 4 * 8;
   if constexpr (traits_of(kType).subgroup > 0) {
-    const uint32_t own = scales + lane_index() / 4 * 8;
     uint2 words[SubscaleWords<kType>::kSets];
     SubscaleWords<kType>::load(words, own, own + layout.last_set());
     return dequantize_step<T, kType>(codes, words, step);
+  } else if constexpr (kType == QuantType::kMxfp4) {
+    const uint32_t word = ptx::load_shared(scales + lane_index() / 4 * 4);
+    return dequantize_step<T, kType>(codes, widen_e8m0(word, step / 2), step);
   } else {
-    return dequantize_step<T, kType>(codes, load_scale_words<kType>(layout, scales, step / 2),
-                                     step);
+    const uint2 words = ptx::load_shared_pair(own + layout.set_offset(step * 16));
+    return dequantize_step<T, kType>(codes, words, step);
   }
 }
 

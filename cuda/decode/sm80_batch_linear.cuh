@@ -101,8 +101,7 @@ class TileGroupProduct {
   static constexpr int kTiles = kGroupTiles;
   static_assert(kTiles * kTilePairs == 32 && kMmaRows == kWorkerWarps);
 
-  // With two warps to a scheduler, only a warp's own MMAs hide each other's latency. So it takes
-  // two tiles without a branch. The second may not exist, and its sums are then dropped.
+  // The sums and the rows take most of the registers, so a warp has one tile's block at a time.
   template <class Block>
   __device__ __forceinline__ void mainloop() {
     constexpr int kPerBuffer = iterations_per_buffer(Block::kType);
@@ -112,27 +111,18 @@ class TileGroupProduct {
     for (int left = op_.matrix.blocks; left > 0; left -= kWorkerWarps) {
       RowFragments rows[kRowTiles];
       activations.take(rows);
-      WeightFragments stored = {};
+      activations.request();
+      uint32_t buffer = 0;
 #pragma unroll
-      for (int first = 0; first < kTiles; first += 2) {
-        if (first > 0 && first >= tiles_) break;
+      for (int tile = 0; tile < kTiles; ++tile) {
+        if (tile > 0 && tile >= tiles_) break;
 
-        // Load the weights, and free their buffer before they are used
-#pragma unroll
-        for (int tile = first; tile < first + 2; ++tile) {
-          if (tile % kPerBuffer != 0 || (tile > first && tile >= tiles_)) continue;
-          const uint32_t buffer = worker_.ring.acquire();
-#pragma unroll
-          for (int i = 0; i < kPerBuffer; ++i)
-            Block::load(stored, buffer + i * offsets.next_iteration, place_of<Block>(tile + i),
-                        offsets);
-          worker_.ring.release();
-        }
-
-        // Ask for later activations, which arrive during the MMAs
-        if (first == 0) activations.request();
-        if (warp_index() >= left) continue;
-        multiply<Block>(stored, first, rows);
+        // Load the weights, and free their buffer before the last of them are used
+        if (tile % kPerBuffer == 0) buffer = worker_.ring.acquire();
+        WeightFragments stored;
+        Block::load(stored, buffer + tile % kPerBuffer * offsets.next_iteration, 0, offsets);
+        if ((tile + 1) % kPerBuffer == 0 || tile + 1 == tiles_) worker_.ring.release();
+        if (warp_index() < left) multiply(Block(stored, 0), tile, rows);
       }
     }
 #pragma unroll
@@ -140,24 +130,11 @@ class TileGroupProduct {
       sums_[i / kTiles][i % kTiles] *= Block::kSumsFactor;
   }
 
-  // Among the fragments, which hold a buffer or two tiles.
   template <class Block>
-  __device__ static constexpr int place_of(int tile) {
-    return iterations_per_buffer(Block::kType) > 2 ? tile : tile % 2;
-  }
-
-  template <class Block>
-  __device__ __forceinline__ void multiply(const WeightFragments& stored, int first,
+  __device__ __forceinline__ void multiply(const Block& weights, int tile,
                                            const RowFragments (&rows)[kRowTiles]) {
 #pragma unroll
-    for (int tile = first; tile < first + 2; ++tile) {
-      const Block weights(stored, place_of<Block>(tile));
-      typename Block::Product products[kRowTiles];
-#pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) products[i] = weights.times(rows[i]);
-#pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) products[i].add_to(sums_[i][tile]);
-    }
+    for (int i = 0; i < kRowTiles; ++i) weights.times(rows[i]).add_to(sums_[i][tile]);
   }
 
   __device__ __forceinline__ int own_tile() const {

@@ -57,8 +57,8 @@ struct Shape {
 // may then be one chain shorter than a split, and still it does not wait.
 WARPFUSE_HOST_DEVICE constexpr bool takes_over_late(int rows) { return rows < kWideCtaRows; }
 
-// A block with subscales needs one more set of sums.
-WARPFUSE_HOST_DEVICE constexpr bool takes_stored_types(int rows) { return rows < kWideCtaRows; }
+// Of a CTA, for a stored type, whose blocks need one more set of sums.
+constexpr int kStoredTypeRows = kWideCtaRows / 2;
 
 WARPFUSE_HOST_DEVICE int count_chains(const PackedMatrix& matrix, int row_tiles) {
   return row_tiles * ceil_div(matrix.tiles, kWideTiles) * kWorkerWarps;
@@ -92,7 +92,7 @@ class WideLinear {
       Sums total = {};
       if (!takes_over_late(kRows) && !starts_split(item.first_chain)) take_over(total);
 
-      with_block_type<T, takes_stored_types(kRows) ? kAllStored : 0U>(
+      with_block_type<T, kRows <= kStoredTypeRows ? kAllStored : 0U>(
           matrix().layout, [&]<class Block>() WARPFUSE_INLINE { add_chains<Block>(item, total); });
       if (!starts_split(item.end_chain)) return pass_on(total);
       if (arguments_.op.epilogue == Epilogue::kStore)
@@ -254,7 +254,8 @@ class WideLinear {
                                              Sums& sums) {
     constexpr int kBlocks = Tile::blocks_per_buffer(packed_bits(Block::kType));
     constexpr bool kAddsUpBlocks = traits_of(Block::kType).subgroup > 0;
-    constexpr int kInFlight = kAddsUpBlocks && kRows == 64 ? 1 : Tile::kProductsInFlight;
+    constexpr int kInFlight =
+        kAddsUpBlocks && kRows == kStoredTypeRows ? 1 : Tile::kProductsInFlight;
     constexpr int kLag = kInFlight - 1;
     constexpr int kProducts = kBlocks * Block::kGroups;
     const auto buffer = next_;
@@ -423,7 +424,7 @@ void prepare_wide_linear(const PassContext& context) {
 
 void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pass& pass) {
   const PackedMatrix& matrix = op.matrix;
-  const int most_rows = is_stored_type(matrix.layout.type) ? kWideCtaRows / 2 : kWideCtaRows;
+  const int most_rows = is_stored_type(matrix.layout.type) ? kStoredTypeRows : kWideCtaRows;
   const auto all = variants(context.dtype);
   const Variant& best = *std::ranges::find_if(
       all, [&](const Variant& each) { return each.rows >= std::min(pass.row_count, most_rows); });

@@ -29,10 +29,12 @@ void prepare_sm90_gemm(const PassContext& context);
 void launch_sm90_gemm(const PassContext& context, const PrefillOp& op, const Pass& pass,
                       const SplitNorm& norm = {});
 
-// An RMSNorm that the GEMM runs itself. The gain has a pair's alignment, and whole blocks.
+// An RMSNorm that the GEMM runs itself. Its arrays have whole blocks, and are aligned to 16 bytes.
 struct FusedNorm {
+  const void* input;
+  void* normed;  // which is the Linear's input
   const void* gain;
-  DType dtype;
+  DType dtype;  // of the gain
   float epsilon;
 };
 

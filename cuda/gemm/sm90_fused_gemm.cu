@@ -1,118 +1,100 @@
-// An RMSNorm, a product and a GELU on many rows, as one launch of the sm_90 GEMM.
+// An RMSNorm, a product and a GELU on many rows, as one cooperative launch of the sm_90 GEMM.
 //
-// The norm commutes with the product. Its gain goes into the weights, the rows' squares are added
-// up from shared memory while the tensor cores work, and the epilogue scales each row.
+// The whole grid norms the rows first. Inside the mainloop that work would be repeated for every
+// tile of outputs, and would keep the tensor cores waiting.
+#include <cooperative_groups.h>
+
 #include "cuda/gemm/sm90_kernel.cuh"
 
 namespace warpfuse::cuda {
 namespace {
 
-// A consumer thread's share of the norm of a work tile. Four lanes share a row in any size of tile,
-// so the order of its sum is fixed.
-template <class T, int kRows>
-class TileNorm {
- public:
-  __device__ __forceinline__ TileNorm(const FusedNorm& norm, int blocks, bool has_new_rows)
-      : norm_(norm), blocks_(blocks), has_new_rows_(has_new_rows) {
-    load_gains(0);
-  }
-
-  __device__ __forceinline__ void scale_columns(ptx::Fragment& weights, int step) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      weights.reg[i] = ptx::multiply_pairs<T>(weights.reg[i], gains_[2 * step + i / 2]);
-  }
-
-  __device__ __forceinline__ void read(uint32_t rows, int block) {
-    load_gains(min(block + 1, blocks_ - 1));
-    if (!has_new_rows_) return;
-#pragma unroll
-    for (int i = 0; i < 2 * kOwnRows; ++i) {
-      const int column = lane_index() % 4 * 16 + i % 2 * 8;
-      const uint4 words = ptx::load_shared_vector(rows + i / 2 * kRowStep * kBlockRowBytes +
-                                                  2 * index_in_block(own_row(0), column));
-#pragma unroll
-      for (const uint32_t word : {words.x, words.y, words.z, words.w}) {
-        const auto [first, second] = unpack_pair<T>(word);
-        squares_[i] = fmaf(first, first, fmaf(second, second, squares_[i]));
-      }
-    }
-  }
-
-  __device__ __forceinline__ void share_scales(RowScales<kRows>& scales) const {
-    using Barrier = ptx::NamedBarrier<1 + kConsumerGroups, kConsumerThreads>;
-    if (!has_new_rows_) return;
-    Barrier::sync();
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      const float total = sum_lanes<4>(squares_[2 * i] + squares_[2 * i + 1]);
-      const float scale = rsqrtf(total / (blocks_ * kBlockColumns) + norm_.epsilon);
-      if (lane_index() % 4 == 0) scales[own_row(i)] = scale;
-    }
-    Barrier::sync();
-  }
-
- private:
-  static constexpr int kRowStep = kConsumerThreads / 4;
-  static constexpr int kOwnRows = kRows / kRowStep;
-
-  __device__ __forceinline__ static int own_row(int index) {
-    return index * kRowStep + threadIdx.x / 4;
-  }
-
-  // Those of the lane's columns in an A operand.
-  __device__ __forceinline__ void load_gains(int block) {
-    with_type(norm_.dtype, [&]<class Gain>() WARPFUSE_INLINE {
-      const auto* pairs =
-          static_cast<const Pair<Gain>*>(norm_.gain) + block * kBlockColumns / 2 + lane_index() % 4;
-#pragma unroll
-      for (int i = 0; i < 2 * kBlockSteps; ++i) {
-        if constexpr (std::is_same_v<Gain, T>) {
-          gains_[i] = __ldg(pairs + 4 * i);
-        } else {
-          const auto [first, second] = unpack_pair<Gain>(__ldg(pairs + 4 * i));
-          gains_[i] = pack_pair<T>(first, second);
-        }
-      }
-    });
-  }
-
-  const FusedNorm& norm_;
-  const int blocks_;
-  const bool has_new_rows_;  // or else the scales of the last tile serve again
-  uint32_t gains_[2 * kBlockSteps];
-  float squares_[2 * kOwnRows] = {};
+// What a lane loads at once.
+template <class T>
+struct alignas(16) Vector {
+  static constexpr int kPairs = 4;
+  Pair<T> pairs[kPairs];
 };
+
+// A lane's next kCount vectors of a row, whose loads overlap. Those past the end are zeros.
+template <class T, int kCount>
+struct LaneVectors {
+  Vector<T> vectors[kCount];
+
+  __device__ __forceinline__ LaneVectors(const Vector<T>* row, int first, int end) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      vectors[i] = first + 32 * i < end ? row[first + 32 * i] : Vector<T>{};
+  }
+
+  __device__ __forceinline__ float2 pair(int vector, int index) const {
+    return unpack_pair<T>(vectors[vector].pairs[index]);
+  }
+};
+
+// One row of so many vectors, by one warp.
+template <class T, class Gain>
+__device__ __forceinline__ void normalise_row(const Vector<T>* x, const Vector<Gain>* gain,
+                                              int vectors, float epsilon, Vector<T>* normed) {
+  constexpr int kPairs = Vector<T>::kPairs;
+  constexpr int kLoads = 16;
+
+  // Add up the squares
+  float squares = 0;
+#pragma unroll 1
+  for (int first = lane_index(); first < vectors; first += 32 * kLoads) {
+    const LaneVectors<T, kLoads> values(x, first, vectors);
+#pragma unroll
+    for (int i = 0; i < kLoads * kPairs; ++i) {
+      const auto [even, odd] = values.pair(i / kPairs, i % kPairs);
+      squares += fmaf(even, even, odd * odd);
+    }
+  }
+  const float scale = rsqrtf(sum_lanes(squares) / (2 * kPairs * vectors) + epsilon);
+
+  // Read the row again, now with the gain
+#pragma unroll 1
+  for (int first = lane_index(); first < vectors; first += 32 * kLoads / 2) {
+    const LaneVectors<T, kLoads / 2> values(x, first, vectors);
+    const LaneVectors<Gain, kLoads / 2> gains(gain, first, vectors);
+#pragma unroll
+    for (int i = 0; i < kLoads / 2; ++i) {
+      Vector<T> results;
+#pragma unroll
+      for (int pair = 0; pair < kPairs; ++pair) {
+        const float2 value = values.pair(i, pair), factor = gains.pair(i, pair);
+        results.pairs[pair] = pack_pair<T>(value.x * scale * factor.x, value.y * scale * factor.y);
+      }
+      if (first + 32 * i < vectors) normed[first + 32 * i] = results;
+    }
+  }
+}
 
 template <class T, int kRows>
 class FusedGemm {
-  using Sums = float[kRows / 2];
-  using Norm = TileNorm<T, kRows>;
+  using Mainloop = A16Mainloop<T, kRows, /*kStored=*/0>;
 
  public:
+  // Runs the norm, and waits for the whole grid to have done so.
   __device__ __forceinline__ FusedGemm(const GemmArguments& arguments, GemmShared<kRows>& shared)
-      : arguments_(arguments), shared_(shared), next_(shared.pipeline) {}
+      : arguments_(arguments), shared_(shared), next_(shared.pipeline) {
+    with_type(arguments.fused_norm.dtype, [&]<class Gain>() WARPFUSE_INLINE { normalise<Gain>(); });
+    ptx::fence_proxy_async_global();
+    cooperative_groups::this_grid().sync();
+  }
 
   __device__ __forceinline__ void produce() {
-    if (warp_index() == kCtaTiles + 1) warm_gain();
     if (!is_producer()) return;
+    ptx::fence_proxy_async_global();
     for_each_tile<kRows>(arguments_, [&](WorkTile tile, uint32_t /*phase*/) {
-      A16Mainloop<T, kRows>(arguments_, next_, tile).produce();
+      Mainloop(arguments_, next_, tile).produce();
     });
   }
 
   __device__ __forceinline__ void consume() {
-    int last_row = -1;
     for_each_tile<kRows>(arguments_, [&](WorkTile tile, uint32_t /*phase*/) WARPFUSE_INLINE {
-      Sums sums;
-      ptx::clear(sums);
-      Norm norm(arguments_.fused_norm, matrix().blocks, tile.first_row != last_row);
-      last_row = tile.first_row;
-      with_packed_type(matrix().layout.type,
-                       [&]<QuantType kType>() WARPFUSE_INLINE { multiply<kType>(sums, norm); });
-
-      norm.share_scales(shared_.row_scales);
-      shared_.row_scales.multiply(sums);
+      float sums[kRows / 2];
+      Mainloop(arguments_, next_, tile).consume(sums);
 #pragma unroll
       for (float& sum : sums) sum = activate<T>(Activation::kGeluTanh, sum);
       GemmEpilogue<T, kRows>(arguments_, tile, shared_.staging).store(sums);
@@ -120,52 +102,18 @@ class FusedGemm {
   }
 
  private:
-  __device__ __forceinline__ const PackedMatrix& matrix() const { return arguments_.op.matrix; }
-
-  // Each block would otherwise wait for its gains to come from L2.
-  __device__ __forceinline__ void warm_gain() const {
+  template <class Gain>
+  __device__ __forceinline__ void normalise() const {
     const FusedNorm& norm = arguments_.fused_norm;
-    const int bytes = matrix().padded_inputs() * (norm.dtype == DType::kF32 ? 4 : 2);
-    for (int offset = 32 * lane_index(); offset < bytes; offset += 32 * 32)
-      ptx::prefetch_to_l1(static_cast<const std::byte*>(norm.gain) + offset);
-  }
-
-  template <QuantType kType>
-  __device__ __forceinline__ void multiply(Sums& sums, Norm& norm) {
-    multiply_by_halves(next_, sums, matrix().blocks,
-                       [&](uint32_t buffer, int half, int block) WARPFUSE_INLINE {
-                         start_half<kType>(sums, buffer, half, norm);
-                         if (half == 1) norm.read(buffer + kRowsOffset, block);
-                       });
-  }
-
-  template <QuantType kType>
-  __device__ __forceinline__ void start_half(Sums& sums, uint32_t buffer, int half,
-                                             const Norm& norm) const {
-    // Dequantise, and fold the gain in
-    const TileLayout layout = matrix().layout;
-    const uint32_t codes = buffer + warp_index() * layout.block_bytes;
-    ptx::Fragment weights[2];
-    if constexpr (kType == QuantType::kNone) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) weights[i] = ptx::load_fragment(codes, 2 * half + i);
-    } else {
-      const uint2 scales = load_scale_words<kType>(
-          layout, buffer + kScalesOffset + warp_index() * layout.scale_bytes, half);
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        weights[i] = dequantize_step<T, kType>(codes, scales, 2 * half + i);
+    const int vectors = arguments_.op.matrix.padded_inputs() / (2 * Vector<T>::kPairs);
+#pragma unroll 1
+    for (int row = warp_index() * gridDim.x + blockIdx.x; row < arguments_.pass.row_count;
+         row += kPipelineThreads / 32 * gridDim.x) {
+      const size_t start = widening_multiply(row, vectors);
+      normalise_row(static_cast<const Vector<T>*>(norm.input) + start,
+                    static_cast<const Vector<Gain>*>(norm.gain), vectors, norm.epsilon,
+                    static_cast<Vector<T>*>(norm.normed) + start);
     }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) norm.scale_columns(weights[i], 2 * half + i);
-
-    // Issue the wgmmas
-    const auto rows = ptx::MatrixDescriptor::at(buffer + kRowsOffset);
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      ptx::wgmma<T>(sums, weights[i], rows + (2 * half + i) * kStepBytes, true);
-    ptx::wgmma_commit();
   }
 
   const GemmArguments& arguments_;

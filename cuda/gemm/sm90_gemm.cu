@@ -81,6 +81,22 @@ CUtensorMap map_residual(const LinearOp& op, uint64_t rows) {
                     {kCtaTiles * kTilePairs, kPrefetchedRows, 1}});
 }
 
+// For a kernel with a barrier across its grid. A GPU may hold fewer clusters at once than it has
+// multiprocessors for.
+void launch_cooperative(const LaunchContext& context, const GemmVariant& variant, int ctas,
+                        const GemmArguments& arguments) {
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeClusterDimension},
+                                       {cudaLaunchAttributeCooperative}};
+  attributes[0].val.clusterDim = {kClusterCtas, 1, 1};
+  attributes[1].val.cooperative = 1;
+  cudaLaunchConfig_t config{
+      dim3(ctas), dim3(kPipelineThreads), variant.shared_bytes, context.stream, attributes, 2};
+  int clusters = 0;
+  check(cudaOccupancyMaxActiveClusters(&clusters, variant.kernel, &config), "launching a kernel");
+  config.gridDim.x = std::min(ctas, clusters * kClusterCtas);
+  check(cudaLaunchKernelEx(&config, variant.kernel, arguments), "launching a kernel");
+}
+
 }  // namespace
 
 bool has_sm90_kernels(cudaStream_t stream) {
@@ -118,9 +134,11 @@ void launch_best_variant(const LaunchContext& context, const GemmVariants& varia
   if (linear.epilogue == Epilogue::kAddResidual)
     arguments.residual = map_residual(linear, pass.row_count);
 
-  // As few clusters as take no more waves, so that each mostly keeps its rows
+  // As few clusters as take no more waves
   const int tiles = best.cluster_tiles(linear, pass);
   const int ctas = ceil_div(tiles, ceil_div(tiles, clusters)) * kClusterCtas;
+  if (arguments.fused_norm.input != nullptr)
+    return launch_cooperative(context, best, ctas, arguments);
   launch_dependent(context, best.kernel, {ctas, kPipelineThreads, best.shared_bytes, kClusterCtas},
                    arguments);
 }

@@ -7,30 +7,8 @@
 
 namespace warpfuse::cuda {
 
-// Goes through `count` buffers, for weights that pass through registers. `start(buffer, half,
-// index)` loads half of a buffer's and issues their wgmmas, while those of the half before run.
-template <class Cursor, class Sums, class Start>
-__device__ __forceinline__ void multiply_by_halves(Cursor& next, Sums& sums, int count,
-                                                   Start start) {
-  auto previous = next;
-#pragma unroll 1
-  for (int index = 0; index < count; ++index) {
-    const uint32_t buffer = next.acquire();
-    start(buffer, 0, index);
-    ptx::wgmma_wait<1>();
-    if (index > 0) previous.release();
-    start(buffer, 1, index);
-    ptx::wgmma_wait<1>();
-    previous = next;
-    next.advance();
-  }
-  ptx::wgmma_wait<0>();
-  ptx::fence_operands(sums);
-  previous.release();
-}
-
 // For 16-bit inputs, and weights in 16 bits, W8A16 or W4A16. A K tile is one block.
-template <class T, int kRows>
+template <class T, int kRows, unsigned kStored = kAllStored>
 class A16Mainloop : TileLoads<kRows> {
   using Loads = TileLoads<kRows>;
   using Loads::arguments_, Loads::next_;
@@ -53,7 +31,7 @@ class A16Mainloop : TileLoads<kRows> {
 
   __device__ __forceinline__ void consume(Sums& sums) {
     ptx::clear(sums);
-    with_packed_type<kAllStored>(matrix().layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
+    with_packed_type<kStored>(matrix().layout.type, [&]<QuantType kType>() WARPFUSE_INLINE {
       if constexpr (kType == QuantType::kNone) {
         multiply_plain(sums);
       } else {
@@ -246,11 +224,25 @@ class W8A8Mainloop : TileLoads<kRows> {
     scale_outputs(totals, scales, sums);
   }
 
+  // Goes through `count` buffers. Each block's codes are loaded while the wgmmas of the one before
+  // run.
   template <class Sum>
   __device__ __forceinline__ void multiply(Sum (&sums)[kRows / 2], int count) {
-    multiply_by_halves(next_, sums, count,
-                       [&](uint32_t buffer, int half, int /*index*/)
-                           WARPFUSE_INLINE { start_block(sums, buffer, half); });
+    auto previous = next_;
+#pragma unroll 1
+    for (int index = 0; index < count; ++index) {
+      const uint32_t buffer = next_.acquire();
+      start_block(sums, buffer, 0);
+      ptx::wgmma_wait<1>();
+      if (index > 0) previous.release();
+      start_block(sums, buffer, 1);
+      ptx::wgmma_wait<1>();
+      previous = next_;
+      next_.advance();
+    }
+    ptx::wgmma_wait<0>();
+    ptx::fence_operands(sums);
+    previous.release();
   }
 
   template <class Sum>

@@ -95,11 +95,6 @@ class RowScales {
     ptx::mbarrier_init(ptx::shared_address(&empty_), kConsumerThreads);
   }
 
-  // For consumers that find the scales themselves, and sync among themselves.
-  __device__ __forceinline__ float& operator[](int row) {
-    return reinterpret_cast<float*>(scales_)[row];
-  }
-
   // `phase` alternates with the CTA's work tiles.
   __device__ __forceinline__ void fill(const GemmArguments& arguments, WorkTile tile,
                                        uint32_t phase) {
@@ -125,16 +120,12 @@ class RowScales {
 
   __device__ __forceinline__ void apply(float (&sums)[kRows / 2], uint32_t phase) {
     wait_for_phase(ptx::shared_address(&full_), phase);
-    multiply(sums);
-    ptx::mbarrier_arrive(ptx::shared_address(&empty_));
-  }
-
-  __device__ __forceinline__ void multiply(float (&sums)[kRows / 2]) const {
 #pragma unroll
     for (int i = 0; i < kRows / 2; i += 4) {
       const auto [even, odd] = scales_[i + lane_index() % 4];
       sums[i] *= even, sums[i + 1] *= odd, sums[i + 2] *= even, sums[i + 3] *= odd;
     }
+    ptx::mbarrier_arrive(ptx::shared_address(&empty_));
   }
 
  private:

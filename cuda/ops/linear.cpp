@@ -38,13 +38,15 @@ bool suits_fused_gemm(const OpsContext& context, const ops::LinearCall& call, in
 
 void run_fused_gemm(const OpsContext& context, const ops::LinearCall& call,
                     const DeviceMatrix& matrix) {
-  launch_sm90_fused_gemm({context, call.x.dtype},
-                         {.matrix = matrix.packed,
-                          .epilogue = Epilogue::kStoreOperand,
-                          .input = call.x.data,
-                          .output = call.y.data},
-                         {call.norm.gain.data, call.norm.gain.dtype, call.norm.epsilon},
-                         static_cast<int>(call.x.rows));
+  const Temporary normed = context.allocate(call.x.rows * call.x.columns * size_of(call.x.dtype));
+  launch_sm90_fused_gemm(
+      {context, call.x.dtype},
+      {.matrix = matrix.packed,
+       .epilogue = Epilogue::kStoreOperand,
+       .input = normed.get(),
+       .output = call.y.data},
+      {call.x.data, normed.get(), call.norm.gain.data, call.norm.gain.dtype, call.norm.epsilon},
+      static_cast<int>(call.x.rows));
 }
 
 // Rows of whole blocks and without gaps, as the engine's GEMMs take them. They are the caller's own

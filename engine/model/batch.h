@@ -101,8 +101,8 @@ struct Output {
 // and anchors of a slot as though all its guesses were right, and the back end takes the misses
 // off.
 struct Rollback {
-  int steps_back = 0;  // to the step that verifies them: 1 is the latest submitted, and 0 is none
-  bool of_exchange_rows = false;  // too
+  int steps_back = 0;  // to a step that verifies drafts: 1 is the latest submitted, and 0 is none
+  bool of_exchange_rows = false;  // whether Segment::exchange_row moves back as well
 
   // For a batch that follows this one's step.
   Rollback behind_step() const { return {steps_back > 0 ? steps_back + 1 : 0}; }

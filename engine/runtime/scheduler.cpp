@@ -159,11 +159,18 @@ ScheduledStep Scheduler::start_step() {
   segments_.clear();
   requests_.clear();
   outputs_.clear();
-  if (steps_in_flight() > 0 && awaited_ > finished_) return {};
+  Rollback rollback;
+  if (steps_in_flight() > 0) {
+    if (awaited_ > finished_) return {};
+    for (const Recipient& each : recipients_[finished_ % kMaxStepsInFlight]) {
+      if (each.guesses == 0) continue;
+      if (needs_hits(*each.sequence)) return {};
+      rollback.steps_back = 1;
+    }
+  }
   const int decoding = choose_decoding();
   const int guesses = choose_drafts(decoding);
   if (steps_in_flight() > 0 && guesses > 0 && !drafter_->traits.trained) return {};
-  const Rollback rollback{.steps_back = has_draft_in_flight() ? 1 : 0};
   awaited_ = 0;
   recipients_[started_ % kMaxStepsInFlight].clear();
   step_ = {
@@ -198,12 +205,6 @@ int Scheduler::choose_decoding() {
     count += sequence.backlog() <= 0 && !sequence.rests ? 1 : 0;
   }
   return count;
-}
-
-bool Scheduler::has_draft_in_flight() const {
-  return steps_in_flight() > 0 &&
-         std::ranges::any_of(recipients_[finished_ % kMaxStepsInFlight],
-                             [](const Recipient& each) { return each.guesses > 0; });
 }
 
 // Whether a step in flight draws its next token.
@@ -252,7 +253,6 @@ void Scheduler::add_decode(Sequence& sequence) {
     return;
   }
   add_segment(sequence, drafter_->rows(sequence.slot, sequence.request(), guesses));
-  if (needs_hits(sequence)) awaited_ = started_ + 1;
 }
 
 // Whether its next round depends on the draft in flight by more than a Rollback. Lookup searches

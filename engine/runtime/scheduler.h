@@ -67,7 +67,7 @@ class Scheduler {
     int known_rows = 0;     // those of the prompt, and of the tokens generated before a preemption
     int first_output = 0;   // the position of the first row whose result the request lacks
     int position = 0;       // of the next row to start, if the guesses in flight are all right
-    int moved_back = 0;     // its rows in the oldest step in flight, since that started
+    int moved_back = 0;     // rows by which a Rollback has moved its segment in flight
     int64_t last_step = 0;  // the latest with rows of this sequence, counting from 1
     bool rests = false;     // it could decode, but sits this step out
     DraftChoice draft;
@@ -95,7 +95,6 @@ class Scheduler {
   void preempt_youngest();
 
   int choose_decoding();
-  bool has_draft_in_flight() const;
   bool is_drawing(const Sequence& sequence) const;
   bool may_decode(const Sequence& sequence) const;
   int choose_drafts(int decoding);

@@ -239,7 +239,7 @@ std::map<std::string, QuantizedModel> make_quantized_mixtures() {
       {"int8g128_gptoss", {named("gptoss"), {kInt8, 128}}},
       {"fp8g128_qwen3moe", {named("qwen3moe"), {kFp8, 128}}},
 
-      // Stored codes, which are kept. Only the experts have any in the first six.
+      // Stored codes, which are kept. Only the experts have any in the first seven.
       {"storedmxfp4_gptoss", {named("gptoss", {mxfp4})}},
       {"mxfp4_int4g64_hidden2880moe", {named("hidden2880moe", {mxfp4}), {kInt4, 64}}},
       {"storedint4g32_top1moe", {named("top1moe", {{{kInt4, 32}}})}},
@@ -247,6 +247,8 @@ std::map<std::string, QuantizedModel> make_quantized_mixtures() {
       {"storednvfp4_qwen35moe", {named("qwen35moe", {{{kNvfp4, 512}}})}},
       {"storedq4k_width704moe",
        {named("width704moe", {{{kQ4K, 256}}, {{kQ4K, 256}}, {{kQ6K, 256}}})}},
+      {"storedrare_width704moe",
+       {named("width704moe", {{{kQ2K, 256}}, {{kQ2K, 256}}, {{kQ5K, 32}}})}},
       {"storedfp8g128_mixtral", {stored(named("mixtral", {{{kFp8, 128}}}), {{{kFp8, 128}}})}},
       // The shared expert's gate and up differ, and its down has an order of its own.
       {"mixed_oddmoe",

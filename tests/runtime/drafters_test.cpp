@@ -108,6 +108,9 @@ class Drafters : public OnDevice {
     };
     Engine engine = load_pair(pair, {.speculate = 5}, GetParam(), /*runs_ahead=*/true);
     EXPECT_EQ(engine.info().drafter, pair.drafter_name);
+    Stream cancelled = engine.stream(tokens(9, 1), {.max_tokens = 900, .temperature = 3});
+    for (int token = 0; token < 20; ++token) cancelled.next();
+    cancelled.cancel();
     check("batched", batched(engine, jobs));
     check("alone", alone(std::move(engine), jobs));
     Engine cramped =
@@ -150,13 +153,18 @@ class Drafters : public OnDevice {
       Engine engine =
           load_pair(pair, {.precision = precision, .speculate = 3}, GetParam(), runs_ahead);
       std::vector<int> counts;
-      for (int seed = 0; seed < 6; ++seed) {
-        // It crosses a page and a split
-        const Completion output = engine.complete(
-            tokens(2 * kPageTokens - 20, seed),
-            {.max_tokens = 60, .temperature = 1.5, .seed = seed, .min_tokens = 5 * seed});
+      const auto count = [&](const Completion& output) {
         counts.insert(counts.end(), {output.drafted_tokens, output.speculated_tokens});
-      }
+      };
+      // Each crosses a page and a split
+      std::vector<Prompt> prompts;
+      SamplingParams params{.max_tokens = 60, .temperature = 1.5, .seed = 1};
+      for (int seed = 0; seed < 4; ++seed)
+        prompts.emplace_back(tokens(2 * kPageTokens - 20 - seed, seed));
+      for (Stream& stream : engine.stream_all(prompts, {&params, 1}, Reading::kAtTheEnd))
+        count(stream.completion());
+      for (params.min_tokens = 0; params.min_tokens <= 25; params.min_tokens += 5)
+        count(engine.complete(tokens(2 * kPageTokens - 20, 9 + params.min_tokens), params));
       return counts;
     };
     EXPECT_EQ(hits(true), hits(false));

@@ -68,11 +68,6 @@ __device__ __forceinline__ void cp_async_wait(int pending) {
   cp_async_wait<kMost>();
 }
 
-// A sector of 32 bytes.
-__device__ __forceinline__ void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 // A line of 128 bytes.
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

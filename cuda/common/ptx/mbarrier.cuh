@@ -94,4 +94,11 @@ __device__ __forceinline__ void fence_proxy_async() {
 #endif
 }
 
+// Orders ordinary accesses to global memory with those of TMA.
+__device__ __forceinline__ void fence_proxy_async_global() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+#endif
+}
+
 }  // namespace warpfuse::cuda::ptx
