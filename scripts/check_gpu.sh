@@ -35,6 +35,7 @@ check_tests() {
 check_portable() (
   export CUDA_FORCE_PTX_JIT=1
   warpfuse info | grep "kernels for sm_$ptx"
+  warpfuse check # which fills the driver's cache, or each shard would compile for minutes
   check_tests
 )
 
