@@ -51,26 +51,35 @@ foreach(layer warpfuse_cuda warpfuse_gpu_ops)
   endif()
 endforeach()
 
-# check_spills fails if a decode kernel, optimised, spills registers on sm_90a. It is no part of a
-# build, since another compiler's spills should only cost speed. check_sm90 also compiles each other
-# file of kernels for sm_90a.
-add_custom_target(check_spills)
-add_custom_target(check_sm90)
-add_dependencies(check_sm90 check_spills)
-foreach(kernel ${all_kernels})
-  if(kernel MATCHES "^decode/")
-    set(check check_spills)
-    set(flags -Xptxas=--warn-on-spills,--warning-as-error)
-  else()
-    set(check check_sm90)
-    separate_arguments(flags UNIX_COMMAND "${CMAKE_CUDA_FLAGS}")
-  endif()
-  string(MAKE_C_IDENTIFIER check_${kernel} name)
+# Makes the target CHECK compile one file of kernels for sm_ARCHITECTURE, with any further flags.
+function(warpfuse_check_kernel check kernel architecture)
+  string(MAKE_C_IDENTIFIER check_${kernel}_${architecture} name)
   add_custom_target(${name}
     COMMAND ${CMAKE_CUDA_COMPILER} -ccbin ${CMAKE_CUDA_HOST_COMPILER} -std=c++20 -O3 -DNDEBUG -fmad=false
-      -gencode=arch=compute_90a,code=sm_90a ${flags}
+      -gencode=arch=compute_${architecture},code=sm_${architecture} ${ARGN}
       -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/engine -I${PROJECT_SOURCE_DIR}/include
       -cubin ${CMAKE_CURRENT_SOURCE_DIR}/${kernel} -o ${name}.cubin
     VERBATIM)
   add_dependencies(${check} ${name})
+endfunction()
+
+# check_spills_80 and its like fail if a decode kernel, optimised, spills registers on that target.
+# They are no part of a build, since another compiler's spills should only cost speed.
+set(decode_kernels ${all_kernels})
+list(FILTER decode_kernels INCLUDE REGEX "^decode/")
+foreach(architecture 80 86 89 90a 120)
+  add_custom_target(check_spills_${architecture})
+  foreach(kernel ${decode_kernels})
+    warpfuse_check_kernel(check_spills_${architecture} ${kernel} ${architecture}
+                          -Xptxas=--warn-on-spills,--warning-as-error)
+  endforeach()
+endforeach()
+
+# check_sm90 also compiles each other file of kernels for sm_90a.
+add_custom_target(check_sm90)
+add_dependencies(check_sm90 check_spills_90a)
+list(REMOVE_ITEM all_kernels ${decode_kernels})
+separate_arguments(flags UNIX_COMMAND "${CMAKE_CUDA_FLAGS}")
+foreach(kernel ${all_kernels})
+  warpfuse_check_kernel(check_sm90 ${kernel} 90a ${flags})
 endforeach()

@@ -26,8 +26,8 @@ using Stream = Handle<cudaStream_t, cudaStreamDestroy>;
 using Event = Handle<cudaEvent_t, cudaEventDestroy>;
 
 // Of the selected GPU, as far as this process may use it. MPS can give it fewer multiprocessors
-// than the GPU has. To try a smaller GPU's limits, WARPFUSE_MULTIPROCESSORS and WARPFUSE_SHARED_KB
-// lower the first two.
+// than the GPU has. To try a smaller GPU's limits, WARPFUSE_MULTIPROCESSORS, WARPFUSE_SHARED_KB
+// and WARPFUSE_MEMORY_MB lower these.
 int count_multiprocessors();
 size_t most_shared_bytes();  // of one CTA
 size_t free_device_bytes();

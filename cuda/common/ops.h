@@ -128,10 +128,11 @@ struct LinearOp {
   WARPFUSE_HOST_DEVICE bool has_norm() const { return norm.gain != nullptr; }
   WARPFUSE_HOST_DEVICE int pairs() const { return matrix.tiles * kTilePairs; }
 
-  // What the matrix multiplies.
+  // What the matrix multiplies. It reads both, or the two addresses would hold registers in a loop.
   template <class T>
   WARPFUSE_HOST_DEVICE const T* operand() const {
-    return static_cast<const T*>(has_norm() ? normed : input);
+    const void *with_norm = normed, *without = input;
+    return static_cast<const T*>(has_norm() ? with_norm : without);
   }
 };
 

@@ -49,6 +49,12 @@ WARPFUSE_HOST_DEVICE constexpr int block_subscales(QuantType type) {
 // second scale costs time. It holds GGUF's Q4_1 as well as its Q5_1.
 inline constexpr QuantType kTypeOfHalfGroups = QuantType::kQ5K;
 
+// Of a block of any quantised type, at most. With subscales it has exactly so many, but for
+// kTypeOfHalfGroups where its groups are larger.
+WARPFUSE_HOST_DEVICE constexpr int most_scale_sets(QuantType type) {
+  return type == kTypeOfHalfGroups ? 3 : 2;
+}
+
 // As Device::holds().
 constexpr bool holds(WeightFormat format) {
   const int subgroup = traits_of(format.type).subgroup;
@@ -136,9 +142,9 @@ struct TileLayout {
     if (!format.quantized())
       return {QuantType::kNone, 0, 0, static_cast<int>(kBlockElements * float_bytes)};
     if (traits_of(format.type).subgroup > 0) {
-      const bool has_halves = format.group_size < kBlockColumns;
-      const QuantType type = has_halves ? kTypeOfHalfGroups : format.type;
-      return {type, 0, static_cast<uint16_t>((has_halves ? 3 : 2) * kScaleSetBytes),
+      const QuantType type = format.group_size < kBlockColumns ? kTypeOfHalfGroups : format.type;
+      const int sets = 1 + ceil_div(kBlockColumns, format.group_size);
+      return {type, 0, static_cast<uint16_t>(sets * kScaleSetBytes),
               kBlockElements * packed_bits(type) / 8};
     }
     const unsigned blocks = ceil_div(format.group_size, kBlockColumns);
@@ -150,10 +156,10 @@ struct TileLayout {
 
   // For a type that is known only at run time, packed_bits() would read a table in global memory.
   WARPFUSE_HOST_DEVICE int bits() const { return block_bytes / (kBlockElements / 8); }
-  WARPFUSE_HOST_DEVICE bool has_half_groups() const { return scale_bytes > kScaleSetBytes; }
+  WARPFUSE_HOST_DEVICE bool has_several_sets() const { return scale_bytes > kScaleSetBytes; }
 
   WARPFUSE_HOST_DEVICE bool has_subscales() const {
-    return is_stored_type(type) && has_half_groups();
+    return is_stored_type(type) && has_several_sets();
   }
   WARPFUSE_HOST_DEVICE int group_size() const {
     return scale_bytes == kScaleSetBytes ? kBlockColumns << group_shift : kBlockColumns / 2;

@@ -44,7 +44,7 @@ __device__ __forceinline__ StepScale step_scale(uint32_t subscales, GroupScale g
 // The words of a lane's pair of outputs in one block.
 template <QuantType kType>
 struct SubscaleWords {
-  static constexpr int kSets = kType == kTypeOfHalfGroups ? 3 : 2;
+  static constexpr int kSets = most_scale_sets(kType);
 
   // `first` and `last` are the lane's addresses in the block's first and last set.
   __device__ __forceinline__ static void load(uint2* words, uint32_t first, uint32_t last) {

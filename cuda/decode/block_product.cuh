@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/common/dequantize.cuh"
+#include "cuda/common/target.h"
 #include "cuda/decode/schedule.h"
 
 namespace warpfuse::cuda {
@@ -237,7 +238,7 @@ class SubscaledBlock {
   static_assert(k_unroll(kType) * Words::kSets * sizeof(uint2) <= sizeof(WeightFragments::scales));
 
   __device__ static constexpr int scale_bytes(const TileLayout& layout) {
-    return kType == kTypeOfHalfGroups ? layout.scale_bytes : 2 * kScaleSetBytes;
+    return kType == kTypeOfHalfGroups ? layout.scale_bytes : Words::kSets * kScaleSetBytes;
   }
 
   using Product = typename PlainBlock<T>::Product;
@@ -300,6 +301,11 @@ class SubscaledBlock {
   uint2 words_[Words::kSets];
 };
 
+// Whether a loop branches ahead of each product of such a block. The compiler would otherwise
+// interleave them, and run out of registers, of which only sm_90a can give the workers more.
+template <class Block>
+inline constexpr bool kBranchesPerProduct = Block::kGroups > (kCompiledForSm90 ? kBlockSteps : 2);
+
 // A warp's blocks of one unrolled K step, from the ring. A tile's last step may have fewer buffers.
 template <class Block, class Ring>
 __device__ __forceinline__ void load_k_step(WeightFragments& to, Ring& ring, BlockOffsets offsets,
@@ -328,7 +334,7 @@ __device__ __forceinline__ void with_block_type(const TileLayout& layout, Visito
       visit.template operator()<QuantizedBlock<T, kType, 2>>();
     } else {
       if constexpr (traits_of(kType).smallest_group < kBlockColumns) {
-        if (layout.has_half_groups())
+        if (layout.has_several_sets())
           return visit.template operator()<QuantizedBlock<T, kType, 2>>();
       }
       visit.template operator()<QuantizedBlock<T, kType, 1>>();

@@ -153,13 +153,11 @@ class FewRowsLinear {
     int iteration = start;
 #pragma unroll 1
     do {
-      // Issue the MMAs. Those past the warp's last block multiply stale memory, and are dropped.
-      // A block of many products branches instead, or those of all blocks would hold registers at
-      // once
+      // Issue the MMAs. Those past the warp's last block multiply stale memory, and are dropped
       typename Block::Product products[kUnroll] = {};
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
-        if (Block::kGroups > kBlockSteps && iteration + i >= own_iterations_) break;
+        if (kBranchesPerProduct<Block> && iteration + i >= own_iterations_) break;
         products[i] = Block(stored, i).times(input_.fragments(iteration - start + i));
       }
       if (iteration == start && start > 0) {

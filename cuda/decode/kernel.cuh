@@ -92,7 +92,7 @@ __device__ __forceinline__ void run_ops(Worker& worker, const Op* ops, int op_co
   const auto request = [&](int index) {
     if (threadIdx.x < sizeof(Op) / 16 && index < op_count) {
       ptx::cp_async_16(ptx::shared_address(decode_shared().ops + index % 2) + threadIdx.x * 16,
-                       reinterpret_cast<const uint4*>(ops + index) + threadIdx.x);
+                       reinterpret_cast<const uint4*>(ops + index) + thread_index());
     }
     ptx::cp_async_commit();
   };

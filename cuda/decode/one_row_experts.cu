@@ -43,10 +43,14 @@ __device__ __forceinline__ void run_op(OneRowWorker& worker, const ExpertsOp& op
 #pragma unroll 1
           for (int done = 0; done < round_blocks(op); done += piece_blocks(Block::kType)) {
             const uint32_t buffer = worker.ring.acquire();
-            if (done < chain.blocks) {
-              PieceBlocks<Block>(layout, buffer).add_to(sums, chain.blocks - done, [&](int block) {
-                return OneRowInput<T>::fragments(0, first_input + done + block);
-              });
+            constexpr int kAtOnce = kBranchesPerProduct<Block> ? 1 : piece_blocks(Block::kType);
+#pragma unroll 1
+            for (int first = 0; first < piece_blocks(Block::kType); first += kAtOnce) {
+              if (done + first >= chain.blocks) break;
+              PieceBlocks<Block, kAtOnce>(layout, buffer, first)
+                  .add_to(sums, chain.blocks - done, [&](int block) {
+                    return OneRowInput<T>::fragments(0, first_input + done + block);
+                  });
             }
             worker.ring.release();
           }

@@ -149,9 +149,10 @@ class OneRowLinear {
     do {
       // Issue the MMAs. A tile's last step may lack some of this warp's blocks. It multiplies stale
       // memory all the same, which costs less than a branch, and drops the product
-      typename Block::Product products[kUnroll];
+      typename Block::Product products[kUnroll] = {};
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {
+        if (kBranchesPerProduct<Block> && iteration + i >= own_iterations_) break;
         products[i] = Block(stored_, i).times(OneRowInput<T>::fragments(iteration + i));
       }
 

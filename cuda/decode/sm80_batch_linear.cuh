@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
-
 #include "cuda/decode/block_product.cuh"
 #include "cuda/decode/grid_barrier.cuh"
 #include "cuda/decode/shared_norm.cuh"
@@ -26,42 +25,40 @@ template <class T>
 class StreamedActivations {
  public:
   __device__ __forceinline__ StreamedActivations(const WorkerBase& worker, const LinearOp& op)
-      : copy_stride_(kCopyRows * sizeof(T) * op.matrix.padded_inputs()),
-        next_(reinterpret_cast<const std::byte*>(op.operand<T>() +
-                                                 own_row() * op.matrix.padded_inputs() +
-                                                 warp_index() * kBlockColumns + own_column())),
-        own_rows_(worker.row_count - own_row()),
-        blocks_left_(op.matrix.blocks - warp_index()),
-        buffer_(ptx::shared_address(decode_shared().batch.inputs[warp_index()])) {
-    request();
+      : op_(op), row_count_(worker.row_count) {
+    request(op.matrix.blocks);
   }
 
-  // Those of the next K iteration. The buffer is free for request() from then on.
-  __device__ __forceinline__ void take(RowFragments (&rows)[kRowTiles]) const {
+  // For the K iteration last requested.
+  __device__ __forceinline__ static void wait() {
     ptx::cp_async_wait<0>();
     __syncwarp();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t first = address(lane_index() % 8, half * 32 + lane_index() / 8 * 8);
-#pragma unroll
-      for (int i = 0; i < kRowTiles; ++i)
-        rows[i].half[half] = ptx::ldmatrix(first + i * kRowTileBytes);
-    }
-    __syncwarp();
   }
 
-  __device__ __forceinline__ void request() {
-    if (blocks_left_ <= 0) own_rows_ = 0;
+  __device__ __forceinline__ static RowFragments fragments(int row_tile) {
+    const auto half = [&](int first) {
+      return ptx::ldmatrix(address(lane_index() % 8, first + lane_index() / 8 * 8) +
+                           row_tile * kRowTileBytes);
+    };
+    return {half(0), half(kBlockColumns / 2)};
+  }
+
+  // For the K iteration from which so many blocks are left. It works the addresses out anew, since
+  // the sums leave no registers for them.
+  __device__ __forceinline__ void request(int blocks_left) const {
+    __syncwarp();
+    const unsigned pitch = op_.matrix.padded_inputs();
+    const T* from = op_.operand<T>() + (own_row() * pitch + pitch + own_column() -
+                                        (blocks_left - warp_index()) * kBlockColumns);
+    const int own_rows = warp_index() < blocks_left ? row_count_ - own_row() : 0;
 #pragma unroll
-    for (unsigned i = 0; i < DecodeShared::kBatchRows / kCopyRows; ++i) {
+    for (int i = 0; i < DecodeShared::kBatchRows / kCopyRows; ++i) {
       const uint32_t to =
           address(i % 2 * kCopyRows + own_row(), own_column()) + i / 2 * kRowTileBytes;
-      if (static_cast<int>(i * kCopyRows) < own_rows_)
-        ptx::cp_async_16(to, next_ + widening_multiply(i, copy_stride_));
+      if (i * kCopyRows < own_rows)
+        ptx::cp_async_16(to, from + widening_multiply(i * kCopyRows, pitch));
     }
     ptx::cp_async_commit();
-    next_ += kIterationInputBytes;
-    blocks_left_ -= kWorkerWarps;
   }
 
  private:
@@ -71,15 +68,13 @@ class StreamedActivations {
   __device__ __forceinline__ static int own_row() { return lane_index() / 8; }
   __device__ __forceinline__ static int own_column() { return lane_index() % 8 * 8; }
 
-  __device__ __forceinline__ uint32_t address(int row, int column) const {
-    return buffer_ + 2 * index_in_block(row, column);
+  __device__ __forceinline__ static uint32_t address(int row, int column) {
+    return ptx::shared_address(decode_shared().batch.inputs[warp_index()]) +
+           2 * index_in_block(row, column);
   }
 
-  const unsigned copy_stride_;
-  const std::byte* next_;
-  int own_rows_;
-  int blocks_left_;
-  const uint32_t buffer_;
+  const LinearOp& op_;
+  const int row_count_;
 };
 
 // One group of tiles, from the ring to the epilogue.
@@ -101,17 +96,15 @@ class TileGroupProduct {
   static constexpr int kTiles = kGroupTiles;
   static_assert(kTiles * kTilePairs == 32 && kMmaRows == kWorkerWarps);
 
-  // The sums and the rows take most of the registers, so a warp has one tile's block at a time.
+  // The sums take most of the registers, so a warp has one block and one row tile at a time.
   template <class Block>
   __device__ __forceinline__ void mainloop() {
     constexpr int kPerBuffer = iterations_per_buffer(Block::kType);
     const BlockOffsets offsets = BlockOffsets::of(op_.matrix.layout);
-    StreamedActivations<T> activations(worker_, op_);
+    const StreamedActivations<T> activations(worker_, op_);
 #pragma unroll 1
     for (int left = op_.matrix.blocks; left > 0; left -= kWorkerWarps) {
-      RowFragments rows[kRowTiles];
-      activations.take(rows);
-      activations.request();
+      activations.wait();
       uint32_t buffer = 0;
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
@@ -122,19 +115,21 @@ class TileGroupProduct {
         WeightFragments stored;
         Block::load(stored, buffer + tile % kPerBuffer * offsets.next_iteration, 0, offsets);
         if ((tile + 1) % kPerBuffer == 0 || tile + 1 == tiles_) worker_.ring.release();
-        if (warp_index() < left) multiply(Block(stored, 0), tile, rows);
+        if (warp_index() >= left) continue;
+
+        // Multiply them by each row tile that has a row
+        const Block weights(stored, 0);
+#pragma unroll
+        for (int i = 0; i < kRowTiles; ++i) {
+          if (i > 0 && i * kMmaRows >= worker_.row_count) break;
+          weights.times(activations.fragments(i)).add_to(sums_[i][tile]);
+        }
       }
+      activations.request(left - kWorkerWarps);
     }
 #pragma unroll
     for (int i = 0; i < kRowTiles * kTiles; ++i)
       sums_[i / kTiles][i % kTiles] *= Block::kSumsFactor;
-  }
-
-  template <class Block>
-  __device__ __forceinline__ void multiply(const Block& weights, int tile,
-                                           const RowFragments (&rows)[kRowTiles]) {
-#pragma unroll
-    for (int i = 0; i < kRowTiles; ++i) weights.times(rows[i]).add_to(sums_[i][tile]);
   }
 
   __device__ __forceinline__ int own_tile() const {

@@ -119,14 +119,20 @@ class SplitAttention {
                        position <= last_);
   }
 
-  __device__ __forceinline__ void stage_token(int position, const uint32_t* pairs) const {
+  __device__ __forceinline__ void stage_token(int position, uint32_t* pairs) const {
     if (position > last_) return;
+    // Under one branch, since ptxas would hold a register all through the kernel for each pair that
+    // it rounds under a predicate
+    if (in_fp8()) {
+#pragma unroll
+      for (int i = 0; i < 2 * kMostChunks; ++i)
+        pairs[i] = dequantize_e4m3x2<T>(quantize_e4m3x2<T>(pairs[i]));
+    }
     const uint32_t to = fresh_row(position, 0, KeyOrValue::kKey) + own_pair_offset(position);
 #pragma unroll
     for (int i = 0; i < 2 * kMostChunks; ++i) {
       if (i > 1 && i / 2 >= chunks()) break;
-      ptx::store_shared(to + i * kBlockRowBytes,
-                        in_fp8() ? dequantize_e4m3x2<T>(quantize_e4m3x2<T>(pairs[i])) : pairs[i]);
+      ptx::store_shared(to + i * kBlockRowBytes, pairs[i]);
     }
   }
 

@@ -5,7 +5,8 @@
 
 namespace warpfuse::cuda {
 
-using WorkerBarrier = ptx::NamedBarrier<1, kWorkerThreads>;
+// On older GPUs a barrier that is not aligned is a call, which takes registers.
+using WorkerBarrier = ptx::NamedBarrier<1, kWorkerThreads, /*kAligned=*/!kCompiledForSm90>;
 
 inline constexpr int kThreadsWithHelper = kWorkerThreads + 32;
 

@@ -23,9 +23,7 @@ constexpr int kProductRows = 32;  // wgmma's N, to a multiple of which an item's
 template <QuantType kType>
 struct GroupedShape {
   static constexpr int kRowBytes = kGroupedRows * kBlockRowBytes;
-  static constexpr int kScaleSets = kType == QuantType::kNone    ? 0
-                                    : kType == kTypeOfHalfGroups ? 3
-                                                                 : 2;
+  static constexpr int kScaleSets = kType == QuantType::kNone ? 0 : most_scale_sets(kType);
   static constexpr int kTileBytes =
       kBlockElements * packed_bits(kType) / 8 + kScaleSets * kScaleSetBytes;
   static constexpr int kStageBytes =

@@ -20,7 +20,7 @@ __device__ __forceinline__ bool starts_run(const Row& row) {
 template <class T, class Barrier, class Handoff>
 class DeltaHead {
  public:
-  // Starts all loads that do not depend on the op before.
+  // Starts loading the state, which does not depend on the op before.
   __device__ __forceinline__ DeltaHead(const RecurrenceOp& op, int head, const Row& first,
                                        DeltaShared& shared, Handoff& handoff)
       : op_(op),
@@ -30,7 +30,6 @@ class DeltaHead {
         handoff_(handoff),
         own_(block(kOwnState)),
         position_(first.absorbed) {
-    load_weights();
     load_state(kTakesPrompts ? block(kSourceState) : own_);
   }
 
@@ -45,6 +44,7 @@ class DeltaHead {
     while (position_ < end) {
       // Rows before the run's first were guesses that proved right, and have had their outputs
       const int row = position_ < start ? -1 : index + position_ - start;
+      load_weights();  // for each row, so that they hold no registers during step()
       const Inputs inputs = row < 0 ? replay() : receive(row);
       if (position_ >= first_guess) keep(inputs);
       share(inputs);

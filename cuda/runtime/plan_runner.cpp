@@ -85,7 +85,7 @@ void PlanRunner::run(const Batch& batch, const int32_t* misses, Arena& staging,
   imports_ = {staging.allocate<RowCopy>(rows), 0};
   exports_ = {staging.allocate<RowCopy>(rows), 0};
   shared_.sample.results = results;
-  shared_.sample.misses = misses_ = misses;
+  shared_.sample.misses = misses;
   exchange_misses_ = batch.rollback.of_exchange_rows ? misses : nullptr;
   if (decoder_) decoder_->roll_back_by(misses);
   draws_.clear();
@@ -132,11 +132,11 @@ void PlanRunner::run_prefill(const Batch& batch, const RowLists& staged) {
   if (pass.row_count == 0) return;
   const TraceRange range("prefill");
   const auto row_count = static_cast<size_t>(pass.row_count);
-  send_rows(context_, lists.rows, {staged.rows, row_count}, misses_);
+  send_rows(context_, lists.rows, {staged.rows, row_count}, misses());
   send(lists.tiles, staged.tiles, pass.tile_count, context_.stream);
   if (scratch_.block_size > 0) {
     std::transform(staged.rows, staged.rows + pass.row_count, staged.block_rows, as_last_of_block);
-    send_rows(context_, lists.block_rows, {staged.block_rows, row_count}, misses_);
+    send_rows(context_, lists.block_rows, {staged.block_rows, row_count}, misses());
   }
   const std::span<Row> wanted(staged.head_rows, head_rows);
   import_rows();
@@ -158,7 +158,7 @@ void PlanRunner::run_prefill(const Batch& batch, const RowLists& staged) {
 void PlanRunner::run_head(std::span<const Row> rows) {
   if (decoder_) return decoder_->run_head(rows);
   Row* const listed = scratch_.lists.head_rows;
-  send_rows(context_, listed, rows, misses_);
+  send_rows(context_, listed, rows, misses());
   cuda::run_prefill(context_, ops().last(1), {listed, static_cast<int>(rows.size())});
 }
 

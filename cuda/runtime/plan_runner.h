@@ -38,6 +38,8 @@ class PlanRunner {
     return decoder_ && segment.kind == RowKind::kGenerated;
   }
 
+  const int32_t* misses() const { return shared_.sample.misses; }
+
   void run_decode(const Batch& batch, const RowLists& staged);
   void run_prefill(const Batch& batch, const RowLists& staged);
   void run_head(std::span<const Row> rows);
@@ -54,9 +56,7 @@ class PlanRunner {
   const std::optional<float> logit_cap_;  // unset without a Sample
   const bool exports_every_row_;
 
-  // Of the batch.
-  const int32_t* misses_ = nullptr;
-  const int32_t* exchange_misses_ = nullptr;
+  const int32_t* exchange_misses_ = nullptr;  // of the batch
 
   // Of the pass that is being collected.
   std::vector<Draw> draws_;

@@ -17,15 +17,21 @@ __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
                : "memory");
 }
 
-// Whether the phase of this parity has completed.
+// Whether the phase of this parity has completed. Before sm_90 it tests both, since ptxas would
+// hold a register all through the kernel for each test whose parity is not a constant.
 __device__ __forceinline__ bool mbarrier_test_wait(uint32_t barrier, uint32_t parity) {
-  uint32_t passed;
-  asm volatile(
-      "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-      : "=r"(passed)
-      : "r"(barrier), "r"(parity)
-      : "memory");
-  return passed != 0;
+  const auto test = [barrier](uint32_t parity) {
+    uint32_t passed;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+    return passed != 0;
+  };
+  if constexpr (__CUDA_ARCH__ >= 900) return test(parity);
+  const bool even = test(0), odd = test(1);
+  return parity == 0 ? even : odd;
 }
 #else
 // sm_75 has none, so atomics stand in. The first word counts the arrivals that are pending, below

@@ -61,11 +61,15 @@ __device__ __forceinline__ uint4 load_shared_vector(uint32_t address) {
   return words;
 }
 
-// Not the `.aligned` form, which would need all warps to meet at the same instruction.
-template <int kId, int kThreads>
+// The aligned form needs all warps to meet at the same instruction.
+template <int kId, int kThreads, bool kAligned = false>
 struct NamedBarrier {
   __device__ __forceinline__ static void sync() {
-    asm volatile("barrier.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+    if constexpr (kAligned) {
+      asm volatile("barrier.sync.aligned %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+    } else {
+      asm volatile("barrier.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+    }
   }
 };
 
