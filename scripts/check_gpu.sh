@@ -3,19 +3,21 @@
 #
 #   scripts/check_gpu.sh [--build FOLDER] [tests] [portable] [laptop] [parity] [sanitizers] [benchmark]
 #
-# Without steps it runs them all. It builds and installs what it needs, unless --build names a CMake
-# build made with -DWARPFUSE_PYTHON=ON -DWARPFUSE_TESTS=ON and 80-virtual, or $PTX-virtual, among its targets.
-# $PYTHON must then have the packages of the "test" extra. On a GPU with much memory, JOBS=8 runs that
-# many tests at once.
+# Without steps it runs them all. `portable` and `laptop` run the code of the targets in $PTX, such
+# as "75 80 89 90". On a GPU with much memory, JOBS=8 runs that many tests at once.
+#
+# It builds and installs what it needs, unless --build names a CMake build made with
+# -DWARPFUSE_PYTHON=ON -DWARPFUSE_TESTS=ON. Then FOLDER-80 and its like must be made as in
+# build_portable, and $PYTHON must have the packages of the "test" extra.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 jobs=${JOBS:-1}
-ptx=${PTX:-80}
+targets=${PTX:-80}
 
-# run_gtest PROGRAM FILTER [LAUNCHER ...]
+# run_gtest PROGRAM FILTER
 run_gtest() {
-  "${@:3}" "$build/tests/$1" --gtest_brief=1 --gtest_filter="$2"
+  "$build/tests/$1" --gtest_brief=1 --gtest_filter="$2"
 }
 
 # run_shards PROGRAM FILTER
@@ -31,20 +33,34 @@ check_tests() {
   run_gtest test_cuda '*Memory*' # alone, since they watch the GPU's free memory
 }
 
-# The driver compiles the PTX, so this GPU runs the code that is meant for others.
-check_portable() (
-  export CUDA_FORCE_PTX_JIT=1
-  warpfuse info | grep "kernels for sm_$ptx"
-  warpfuse check # which fills the driver's cache, or each shard would compile for minutes
+# The PTX that is meant for other GPUs, assembled for this one. The driver could do that too, but
+# takes minutes on one core.
+build_portable() {
+  local own
+  own=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader --id=0 | tr -d .)
+  build=$build-$1 CUDAARCHS=$1-virtual CUDAFLAGS=-gencode=arch=compute_$1,code=sm_$own \
+    build_wheel WARPFUSE_TESTS=ON >&2
+}
+
+# check_target TARGET
+check_target() (
+  $prebuilt || build_portable "$1"
+  build=$build-$1
+  "$build/warpfuse-cli" info | grep "kernels for sm_$1"
+  "$build/warpfuse-cli" check
   check_tests
 )
 
+check_portable() {
+  local target
+  for target in $targets; do check_target "$target"; done
+}
+
 check_laptop() (
-  export WARPFUSE_MULTIPROCESSORS=20 WARPFUSE_SHARED_KB=99
-  if [[ $ptx == 75 ]]; then
-    WARPFUSE_SHARED_KB=64
-  fi
-  check_portable
+  export WARPFUSE_MULTIPROCESSORS=20 WARPFUSE_MEMORY_MB=6000
+  for target in $targets; do
+    WARPFUSE_SHARED_KB=$((target == 75 ? 64 : 99)) check_target "$target"
+  done
 )
 
 check_parity() {
@@ -112,10 +128,12 @@ warpfuse() {
 if [[ ${1:-} == --build ]]; then
   build=$(cd "${2:?--build needs a folder}" && pwd)
   export PYTHONPATH=$build/python
+  prebuilt=true
   shift 2
 else
+  prebuilt=false
   require_headers gtest/gtest.h:libgtest-dev gmock/gmock.h:libgmock-dev
-  build_and_install "[test]" WARPFUSE_TESTS=ON "CMAKE_CUDA_ARCHITECTURES=80-real;90a-real;80-virtual"
+  build_and_install "[test]" WARPFUSE_TESTS=ON
   python=$venv/bin/python
 fi
 cd "$root"
