@@ -4,7 +4,6 @@ warpfuse_layer(checkpoint
     adapter/adapter.cpp
     adapter/adapter_file.cpp
     adapter/lora_config.cpp
-    adapter/merge.cpp
     checkpoint.cpp
     config.cpp
     drafters/dflash.cpp
@@ -44,8 +43,6 @@ warpfuse_layer(checkpoint
     gguf/architectures/qwen.cpp
     gguf/architectures/qwen3_5.cpp
     gguf/architectures/rope.cpp
-    gguf/blocks.cpp
-    gguf/column_runs.cpp
     gguf/file.cpp
     gguf/gguf.cpp
     gguf/names.cpp
@@ -53,26 +50,16 @@ warpfuse_layer(checkpoint
     gguf/pipelines.cpp
     gguf/tensors.cpp
     gguf/tokens.cpp
-    gguf/value.cpp
     gguf/vocabulary.cpp
     module.cpp
-    quantized/awq.cpp
     quantized/compressed_tensors.cpp
     quantized/declared_inputs.cpp
     quantized/fp8.cpp
-    quantized/gptq.cpp
     quantized/gptq_style.cpp
-    quantized/grouped_codes.cpp
     quantized/input_order.cpp
-    quantized/mxfp4.cpp
-    quantized/nvfp4.cpp
     quantized/quantized_tensors.cpp
-    quantized/row_major.cpp
-    quantized/scales.cpp
     quantized/scheme.cpp
     quantized/stored_module.cpp
-    quantized/words.cpp
-    random_tensors.cpp
     rope.cpp
     safetensors.cpp
     shapes.cpp
@@ -80,5 +67,31 @@ warpfuse_layer(checkpoint
     tensor_source.cpp
   USES model text)
 
+# Those read configs and names, and compile far faster like this.
+target_compile_options(warpfuse_checkpoint PRIVATE -O1)
+
+# These loop over every weight or token, so they keep the build's own optimisation.
+add_library(warpfuse_checkpoint_loops OBJECT
+  adapter/merge.cpp
+  gguf/blocks.cpp
+  gguf/column_runs.cpp
+  gguf/value.cpp
+  quantized/awq.cpp
+  quantized/gptq.cpp
+  quantized/grouped_codes.cpp
+  quantized/mxfp4.cpp
+  quantized/nvfp4.cpp
+  quantized/row_major.cpp
+  quantized/scales.cpp
+  quantized/words.cpp
+  random_tensors.cpp)
+target_link_libraries(warpfuse_checkpoint_loops PRIVATE warpfuse_model warpfuse_text)
+target_sources(warpfuse_checkpoint PRIVATE $<TARGET_OBJECTS:warpfuse_checkpoint_loops>)
+if(WARPFUSE_SANITIZE AND NOT WARPFUSE_FUZZ)
+  target_compile_options(warpfuse_checkpoint_loops PRIVATE -O0)
+endif()
+
 # A fused multiply-add would skip a rounding that transformers makes.
-target_compile_options(warpfuse_checkpoint PRIVATE -ffp-contract=off)
+foreach(target warpfuse_checkpoint warpfuse_checkpoint_loops)
+  target_compile_options(${target} PRIVATE -ffp-contract=off)
+endforeach()

@@ -9,7 +9,8 @@ warpfuse_layer(cpu
     kernel_choice.cpp
     packed_codes.cpp
     packed_matrix.cpp
-    page_pool.cpp plan_runner.cpp
+    page_pool.cpp
+    plan_runner.cpp
     recurrence.cpp
     reference_kernels.cpp
     resident_plan.cpp
