@@ -5,13 +5,13 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "checkpoint/checkpoint.h"
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/json_output.h"
 #include "core/error.h"
 #include "core/thread_pool.h"
 #include "model/recipe.h"
+#include "runtime/deployment.h"
 #include "runtime/options.h"
 
 namespace warpfuse::cli {
@@ -114,9 +114,8 @@ void check_comparable(const Engine& engine, const Engine& reference, const std::
 }
 
 // Widening codes does not bring back the weights that they were rounded from.
-void warn_if_quantized(const std::string& reference, const EngineOptions& options) {
-  const Checkpoint checkpoint = open_checkpoint(reference);
-  const WeightFormat stored = stored_layer_format(make_plan(checkpoint.spec));
+void warn_if_quantized(const std::string& reference, WeightFormat stored,
+                       const EngineOptions& options) {
   if (!stored.quantized()) return;
   warn(options, concat("the reference, ", reference, ", is stored in ", name_of(stored.type),
                        ", so this comparison leaves out what quantising it lost; give the ",
@@ -186,9 +185,10 @@ void run_perplexity(const Arguments& arguments) {
     options.group_size.reset();
     if (arguments.against_model) options.adapter = arguments.against_adapter;
     const std::string folder = arguments.against_model.value_or(arguments.operands[0]);
-    reference.emplace(folder, options);
+    const Deployment deployment = deploy(folder, options);
+    reference.emplace(deployment);
     if (arguments.against_model) check_comparable(engine, *reference, text, folder);
-    warn_if_quantized(folder, options);
+    warn_if_quantized(folder, stored_layer_format(deployment.plan), options);
   }
 
   const EvaluateOptions path{.decode_path = arguments.decode_path};
