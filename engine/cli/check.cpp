@@ -9,7 +9,6 @@
 #include "cli/random_prompts.h"
 #include "core/error.h"
 #include "cpu/cpu_device.h"
-#include "cuda/runtime/cuda_device.h"
 #include "runtime/deployment.h"
 #include "runtime/options.h"
 
@@ -26,14 +25,18 @@ constexpr std::string_view kCommonSizes = R"("vocab_size": 512, "hidden_size": 2
 struct TinyModel {
   std::string_view family;
   std::string_view settings;  // beside those sizes
-  bool needs_sm80 = true;
   bool mxfp4_experts = false;
+
+  Checkpoint make() const {
+    const std::string config =
+        concat(R"({"model_type": ")", family, "\", ", kCommonSizes, ", ", settings, '}');
+    return random_checkpoint(config, DType::kBF16, mxfp4_experts);
+  }
 };
 
-constexpr TinyModel kGpt2{"gpt2", R"("n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 256)",
-                          /*needs_sm80=*/false};
-constexpr TinyModel kQwen3{"qwen3", R"("num_key_value_heads": 2, "head_dim": 128)",
-                           /*needs_sm80=*/false};
+constexpr TinyModel kGpt2{"gpt2",
+                          R"("n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 256)"};
+constexpr TinyModel kQwen3{"qwen3", R"("num_key_value_heads": 2, "head_dim": 128)"};
 constexpr TinyModel kQwen35{"qwen3_5_text", R"("num_key_value_heads": 1,
   "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2)"};
 constexpr TinyModel kGemma3{"gemma3_text", R"("num_key_value_heads": 1, "sliding_window": 48,
@@ -41,54 +44,55 @@ constexpr TinyModel kGemma3{"gemma3_text", R"("num_key_value_heads": 1, "sliding
 constexpr TinyModel kQwen3Moe{"qwen3_moe", R"("num_key_value_heads": 2, "num_experts": 8,
   "num_experts_per_tok": 2, "moe_intermediate_size": 128)"};
 constexpr TinyModel kGptOss{"gpt_oss", R"("num_key_value_heads": 2, "num_local_experts": 8)",
-                            /*needs_sm80=*/true, /*mxfp4_experts=*/true};
+                            /*mxfp4_experts=*/true};
 
 struct Case {
   TinyModel model;
-  const char* precision;
-  const char* dtype;
-  const char* prefill = "exact";
-  const char* cache = "auto";
+  std::string_view precision;
+  DType dtype;
+  std::string_view prefill = "exact";
+  bool fp8_cache = false;
   bool drafts = false;
 
   // Rounding to 16 bits leaves a few of the type's steps. Rounding to 8 bits turns each such
   // difference into a whole step, some of the time.
   double limit() const {
-    if (prefill != std::string_view("exact") || cache != std::string_view("auto")) return 0.1;
-    return dtype == std::string_view("fp16") ? 0x1p-7 : 0x1p-4;
+    if (prefill != "exact" || fp8_cache) return 0.1;
+    return dtype == DType::kF16 ? 0x1p-7 : 0x1p-4;
   }
 
-  bool runs_on(const Device& device) const {
-    if (prefill != std::string_view("exact")) return device.quantizes_inputs();
-    return device.has_bf16() || (!model.needs_sm80 && dtype == std::string_view("fp16"));
+  bool runs_on(const Device& device, const ModelSpec& spec) const {
+    return (prefill == "exact" || device.quantizes_inputs()) &&
+           !device.lacks(make_plan(spec), {.dtype = dtype, .fp8_cache = fp8_cache});
   }
 
   std::string name() const {
-    return concat(model.family, ' ', precision,
-                  prefill != std::string_view("exact") ? " prompts" : "",
-                  cache != std::string_view("auto") ? ", fp8 cache" : "", drafts ? ", drafts" : "");
+    return concat(model.family, ' ', precision, prefill != "exact" ? " prompts" : "",
+                  fp8_cache ? ", fp8 cache" : "", drafts ? ", drafts" : "");
   }
 };
 
 constexpr Case kCases[] = {
-    {kGpt2, "fp16", "fp16"},          {kQwen3, "bf16", "bf16"},
-    {kQwen3, "int8", "fp16"},         {kQwen3, "fp8", "bf16", "exact", "fp8"},
-    {kQwen3, "int4", "fp16"},         {kQwen3, "fp8", "fp16", "fp8"},
-    {kQwen3, "int8", "fp16", "int8"}, {kQwen35, "int4", "fp16", "exact", "auto", /*drafts=*/true},
-    {kGemma3, "int4", "bf16"},        {kQwen3Moe, "int4", "fp16"},
-    {kGptOss, "int8", "fp16"},
+    {kGpt2, "fp16", DType::kF16},
+    {kQwen3, "bf16", DType::kBF16},
+    {kQwen3, "int8", DType::kF16},
+    {.model = kQwen3, .precision = "fp8", .dtype = DType::kBF16, .fp8_cache = true},
+    {kQwen3, "int4", DType::kF16},
+    {.model = kQwen3, .precision = "fp8", .dtype = DType::kF16, .prefill = "fp8"},
+    {.model = kQwen3, .precision = "int8", .dtype = DType::kF16, .prefill = "int8"},
+    {.model = kQwen35, .precision = "int4", .dtype = DType::kF16, .drafts = true},
+    {kGemma3, "int4", DType::kBF16},
+    {kQwen3Moe, "int4", DType::kF16},
+    {kGptOss, "int8", DType::kF16},
 };
 
-Engine load_case(const Case& each, EngineOptions options) {
-  const std::string config = concat(R"({"model_type": ")", each.model.family, "\", ", kCommonSizes,
-                                    ", ", each.model.settings, '}');
+Engine load_case(const Case& each, const Checkpoint& model, EngineOptions options) {
   options.prefill = each.prefill;
-  options.kv_cache_dtype = each.cache;
+  options.kv_cache_dtype = each.fp8_cache ? "fp8" : "auto";
   options.max_context = 2 * kPageTokens;
   options.max_batch = kCrowd;
   options.prefix_cache = false;
-  return Engine(deploy(random_checkpoint(config, DType::kBF16, each.model.mxfp4_experts), nullptr,
-                       choose_device(options), options));
+  return Engine(deploy(model, nullptr, choose_device(options), options));
 }
 
 // The RMS error of a row's logits over their RMS, that nine rows in ten stay within. In the others,
@@ -121,10 +125,9 @@ struct Outcome {
   std::string problem;  // empty if it passed
 };
 
-Outcome run_case(const Case& each, const EngineOptions& base) {
-  EngineOptions options = base;
+Outcome run_case(const Case& each, const Checkpoint& model, EngineOptions options) {
   options.precision = each.precision;
-  options.dtype = each.dtype;
+  options.dtype = name_of(each.dtype);
   options.speculate = 0;
   EngineOptions exact = options;
   exact.device = "cpu";
@@ -133,7 +136,7 @@ Outcome run_case(const Case& each, const EngineOptions& base) {
 
   Outcome outcome;
   try {
-    Engine reference = load_case(each, exact), engine = load_case(each, options);
+    Engine reference = load_case(each, model, exact), engine = load_case(each, model, options);
     const auto ids = std::get<TokenIds>(
         random_prompts(1, kTokens, engine.info().vocab_size, /*seed=*/0).front());
     const auto error_of = [&](const EvaluateOptions& path) {
@@ -150,7 +153,7 @@ Outcome run_case(const Case& each, const EngineOptions& base) {
     }
     if (!each.drafts) return outcome;
     options.speculate = 3;
-    Engine drafting = load_case(each, options);
+    Engine drafting = load_case(each, model, options);
     if (logprobs_in_batch(drafting, 1) != alone) outcome.problem = "drafts change a result";
   } catch (const Error& error) {
     outcome.problem = error.what();
@@ -185,8 +188,9 @@ void run_check(const Arguments& arguments) {
 
   int failures = 0;
   for (const Case& each : kCases) {
-    if (!each.runs_on(*device)) continue;
-    const auto [prefill, decode, problem] = run_case(each, options);
+    const Checkpoint model = each.model.make();
+    if (!each.runs_on(*device, model.spec)) continue;
+    const auto [prefill, decode, problem] = run_case(each, model, options);
     failures += problem.empty() ? 0 : 1;
     report["results"].push_back(
         {{"name", each.name()},
