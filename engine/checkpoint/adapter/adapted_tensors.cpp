@@ -1,9 +1,9 @@
 #include "checkpoint/adapter/adapted_tensors.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
+#include "checkpoint/module.h"
 #include "core/error.h"
 #include "model/row_norms.h"
 
@@ -22,9 +22,7 @@ bool is_end(std::string_view module) {
 
 // Each is empty or dense.
 bool same_values(const TensorView& left, const TensorView& right) {
-  return left.dtype == right.dtype && left.rows == right.rows &&
-         (left.data == right.data ||
-          std::memcmp(left.data, right.data, left.rows * left.columns * size_of(left.dtype)) == 0);
+  return left.rows == right.rows && (left.data == right.data || same_contents(left, right));
 }
 
 bool same_result(const LoraMerge& left, const LoraMerge& right) {

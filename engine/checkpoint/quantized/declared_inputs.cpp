@@ -13,10 +13,7 @@ bool has_zero_point(const StoredModule& module) {
 }
 
 float read_fixed_scale(const StoredModule& module, std::string_view name) {
-  const std::string_view type = module.float_type_of(name);
-  const uint8_t* data = module.data(name, type, module.find(name)->shape);
-  const float scale =
-      load_float(float_type(type).value_or(DType::kF32), reinterpret_cast<const std::byte*>(data));
+  const float scale = module.lone_number(name);
   if (std::isnormal(scale) && scale > 0) return scale;
   fail<ModelError>(module.describe(name), " holds ", scale, ", which cannot be a scale",
                    kCureForDamage);

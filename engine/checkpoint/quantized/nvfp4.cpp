@@ -50,12 +50,7 @@ class Nvfp4Codes final : public StoredCodes {
 
 std::shared_ptr<const StoredCodes> open_nvfp4(const StoredModule& module, std::string_view name,
                                               bool divides) {
-  const auto shape =
-      module.is_lone_number(name) ? module.find(name)->shape : std::vector<int64_t>{};
-  const std::string_view type = module.float_type_of(name);
-  const float stored =
-      load_float(float_type(type).value_or(DType::kF32),
-                 reinterpret_cast<const std::byte*>(module.data(name, type, shape)));
+  const float stored = module.lone_number(name);
   const float scale = divides ? 1 / stored : stored;
   if (!std::isfinite(stored) || !std::isfinite(scale * kLargestE4m3)) {
     fail<ModelError>(module.describe(name), " holds ", stored, ", which cannot be a scale",

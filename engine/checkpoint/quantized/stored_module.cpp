@@ -46,6 +46,13 @@ bool StoredModule::is_lone_number(std::string_view tensor) const {
          std::ranges::all_of(entry->shape, [](int64_t size) { return size == 1; });
 }
 
+float StoredModule::lone_number(std::string_view tensor) const {
+  const auto shape = is_lone_number(tensor) ? find(tensor)->shape : std::vector<int64_t>{};
+  const std::string_view type = float_type_of(tensor);
+  return load_float(float_type(type).value_or(DType::kF32),
+                    reinterpret_cast<const std::byte*>(data(tensor, type, shape)));
+}
+
 std::string StoredModule::describe(std::string_view tensor) const {
   return tensors.file_of(full_name(tensor)).describe(full_name(tensor));
 }

@@ -57,8 +57,7 @@ struct StoredModule {
   std::string_view type_of(std::string_view tensor) const;
   bool is_lone_number(std::string_view tensor) const;
 
-  // F32 stands in for a type that is no float, so that the error of reading names one that would
-  // do.
+  // F32 stands in for a type that is no float, so that the error of reading names one that is.
   std::string_view float_type_of(std::string_view tensor) const;
 
   // The file and the tensor's full name.
@@ -67,6 +66,7 @@ struct StoredModule {
   const uint8_t* data(std::string_view tensor, std::string_view type,
                       const std::vector<int64_t>& shape) const;
   const uint8_t* codes() const;
+  float lone_number(std::string_view tensor) const;
   // Of a tensor with an element for each block.
   const uint8_t* per_block(std::string_view tensor, std::string_view type) const;
 
