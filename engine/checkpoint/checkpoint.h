@@ -49,8 +49,8 @@ struct Checkpoint {
   std::function<void()> check_unchanged = [] {};
   // Set if the checkpoint has one. Throws ModelError.
   std::function<DrafterSpec()> read_mtp_head;
-  std::optional<DrafterSpec>
-      drafter;  // that is to run, whose files `shed` and `check_unchanged` cover
+  // The one that is to run. `shed` and `check_unchanged` cover its files.
+  std::optional<DrafterSpec> drafter;
 
   // For the tokenizer's own. A fine-tune's config often keeps only its base model's.
   void add_eos_token(int32_t token);

@@ -21,7 +21,7 @@ std::string overview() {
     text += concat("  ", std::left, std::setw(12), command.name, command.summary, '\n');
   }
   return text +
-         "\nMODEL is a folder, or a .safetensors file with its config beside it.\n"
+         "\nMODEL is a folder, a GGUF file, or a .safetensors file with its config beside it.\n"
          "COMMAND --help lists a command's flags, and --version prints the version.\n";
 }
 

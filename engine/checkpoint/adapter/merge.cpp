@@ -18,8 +18,8 @@ using UnalignedLanes = float __attribute__((vector_size(32), aligned(4), may_ali
 
 constexpr int kLanes = sizeof(Lanes) / sizeof(float);
 constexpr int kTileRows = 8;  // whose sums stay in registers
-constexpr int kStripColumns =
-    120;  // of `right`, widened into L1; a power of two would collide there
+// Of `right`, widened into L1. A power of two would collide there.
+constexpr int kStripColumns = 120;
 
 // Adds the product of [kTileRows, rank] and [rank, kLanes] to the first `rows` and `columns` of
 // `to`.

@@ -1,8 +1,9 @@
 // Products of integer codes and inputs that are rounded to 16-bit levels, a pair in each step.
 //
 // Each run of a row has its own scale, so the rounding is far below that of the weights. Scales and
-// zero points stay out of the inner loop: Σ level × (code - zero) = Σ level × code - zero × Σ
-// level.
+// zero points stay out of the inner loop:
+//
+//   Σ level × (code - zero) = Σ level × code - zero × Σ level
 #pragma once
 
 #include "cpu/simd/float_method.h"

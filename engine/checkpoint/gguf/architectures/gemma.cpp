@@ -80,8 +80,7 @@ void translate_gemma3(Translation& model) {
     const bool slides = model["attention.sliding_window"].integer_or(0) > 0;
     model.config["sliding_window_pattern"] = slides ? pattern.integer_or(6) : 1;
   }
-  // No key has this. Like llama.cpp, know the one model where it is not the head's size by its
-  // depth.
+  // No key has this. It is the head's size except in the 27B, which llama.cpp too knows by depth.
   constexpr int kLayersOf27B = 62;
   model.config["query_pre_attn_scalar"] =
       model.layers == kLayersOf27B ? model.width() / model.heads() : model.head_size();
