@@ -33,9 +33,9 @@ def out(tmp_path):
 
 @pytest.fixture
 def batch(agent_folder, tmp_path, out):
-    def batch(*lines, to=out, model=agent_folder):
+    def batch(*lines, to=out, model=agent_folder, flags=()):
         (source := tmp_path / "in.jsonl").write_bytes(b"\n".join(lines))
-        return main(["batch", str(model), str(source), str(to), "--device", "cpu"])
+        return main(["batch", str(model), str(source), str(to), "--device", "cpu", *flags])
 
     return batch
 
@@ -104,6 +104,10 @@ def test_a_file_with_anything_else_is_never_changed(batch, out, agent_folder, tm
         (ours := out.read_bytes(), [request("a", messages=HI * 3)], {}),
         (ours, [request("b")], {}),
         (ours, [request("a")], {"model": other}),
+        (ours, [request("a")], {"flags": ["--adapter", "tuned"]}),
+        (ours, [request("a")], {"flags": ["--revision", "v2"]}),
+        (ours, [request("a")], {"flags": ["--precision", "int4"]}),
+        (ours, [request("a")], {"flags": ["--chat-template", "other.jinja"]}),
         (b"my notes", [request("a")], {}),
         (request("a"), [request("a")], {}),
     ):

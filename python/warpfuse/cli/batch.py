@@ -14,6 +14,9 @@ from warpfuse.server import ServerSettings
 
 SUMMARY = "Answer a file of requests in OpenAI's batch format"
 
+# With any of these changed, a reply is another model's, which a run must not take for its own.
+_MODEL_FLAGS = ("model", "revision", "adapter", "precision", "chat_template")
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_chat_flags(parser)
@@ -33,7 +36,7 @@ def run(source: Path, out: Path, **flags: Any) -> None:
     if out == STANDARD_INPUT or (out.exists() and not out.is_file()):
         raise ValueError(f"OUT must be a file, from which a run can resume, and {out} is not")
     settings = ServerSettings(model_name=flags["model"])
-    requests = read_requests(source, settings.model_name)
+    requests = read_requests(source, [str(flags.get(name)) for name in _MODEL_FLAGS])
     try:
         with out.open("a+b") as file:
             results = Results(file, requests)

@@ -37,8 +37,11 @@ class Request:
         return body
 
 
-def read_requests(path: Path, model: str) -> list[Request]:
-    """One for each line that is not blank. A file without a good one is an error."""
+def read_requests(path: Path, model: list[str]) -> list[Request]:
+    """One for each line that is not blank. A file without a good one is an error.
+
+    `model` is whatever tells the model that answers them from another.
+    """
     requests = list(_requests_in(read_bytes(path).splitlines(), model))
     if not requests:
         raise Error(f"{name_of(path)} is empty; give a request on each line")
@@ -50,7 +53,7 @@ def read_requests(path: Path, model: str) -> list[Request]:
     return requests
 
 
-def _requests_in(lines: list[bytes], model: str) -> Iterator[Request]:
+def _requests_in(lines: list[bytes], model: list[str]) -> Iterator[Request]:
     numbers: dict[str, int] = {}  # of the line that has each custom_id
     for number, line in enumerate(lines, 1):
         if not line.strip():
