@@ -33,6 +33,13 @@ def assert_refused_and_untouched(folder, name, **options):
     assert contents(folder) == before
 
 
+def test_an_empty_name_does_not_mean_the_current_folder(hub):
+    hub.publish(MODEL, SINGLE)
+    with pytest.raises(ValueError, match="to must be a path, not ''"):
+        download(MODEL, to="")
+    assert not contents(".")
+
+
 @on_hub_and_mirror
 @pytest.mark.parametrize("name", SHARDED)
 def test_a_file_that_differs_is_refused_before_anything_is_written(hub, name):

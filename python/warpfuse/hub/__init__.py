@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from warpfuse._arguments import as_bool, as_path_or_id, as_text
+from warpfuse._arguments import as_bool, as_path, as_path_or_id, as_text
 from warpfuse.errors import ModelError
 
 _ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -26,7 +26,7 @@ def resolve(
     )
     if isinstance(model, str) and names_repository and not os.path.lexists(name):
         return download(name, revision=revision, local_files_only=local_files_only)
-    return _expanded(name)
+    return as_path("model", name)
 
 
 def download(
@@ -51,7 +51,7 @@ def download(
         model, tag = tagged.groups()
     if not _ID.fullmatch(model):
         raise ModelError(f"{model!r} is not a Hugging Face id, which looks like owner/name")
-    folder = None if to is None else _expanded(to)
+    folder = None if to is None else as_path("to", to)
 
     # Late, since huggingface_hub takes longer to import than a small model does to load.
     from warpfuse.hub.snapshots import fetch_model
@@ -78,7 +78,3 @@ def _parse_url(url: str, revision: str | None) -> tuple[str, str | None, str | N
     if revision and uri.revision and revision != uri.revision:
         raise ValueError(f"revision is {revision!r}, but the URL names {uri.revision!r}; give one")
     return uri.id, path if path.endswith(".gguf") else tag, revision or uri.revision
-
-
-def _expanded(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
