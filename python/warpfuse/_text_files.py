@@ -1,7 +1,6 @@
-"""Text that comes from outside: reading a file that the user names, and showing text safely."""
+"""Reads a file that the user names, or standard input."""
 
 import errno
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +10,6 @@ from typing import IO, Any
 from warpfuse.errors import Error
 
 STANDARD_INPUT = Path("-")
-
-_CONTROL = re.compile(r"(?![\t\n]|\r\n)[\x00-\x1f\x7f-\x9f]")
 
 
 def name_of(path: Path | None) -> str:
@@ -57,8 +54,3 @@ def cure_for(error: OSError) -> str:
     if error.errno in (errno.EMFILE, errno.ENFILE):
         return "close some, or raise the limit with `ulimit -n`"
     return "get permission" if isinstance(error, PermissionError) else "check the path"
-
-
-def escape_controls(text: str) -> str:
-    """Spells out the characters that a terminal would obey, as warpfuse-cli does."""
-    return _CONTROL.sub(lambda control: f"\\u{ord(control[0]):04x}", text)

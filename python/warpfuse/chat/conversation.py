@@ -4,15 +4,16 @@ import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from warpfuse._arguments import as_bool, as_choice, as_text, wrong_type
 from warpfuse.chat.scanner import MalformedError
 from warpfuse.chat.values import from_json
 
 Json = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS: tuple[str, ...] = get_args(Effort)
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _NOT_VARIABLES = ("messages", "tools", "chat_template", "continue_final_message")

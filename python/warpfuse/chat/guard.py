@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import accumulate, groupby, takewhile
 from typing import Any, NoReturn
 
+from warpfuse.chat.conversation import REASONING_FIELDS
+
 Variables = dict[str, Any]
 Ranges = list[tuple[int, int]]  # of bytes
 
@@ -143,7 +145,7 @@ def _map_conversation(
     changed: Variables = _map_text(variables, change)
     for message, copy in zip(variables["messages"], changed["messages"], strict=True):
         if message["role"] == "assistant":
-            for field in message.keys() & {"content", "reasoning_content", "reasoning", "thinking"}:
+            for field in message.keys() & {"content", *REASONING_FIELDS}:
                 copy[field] = _map_text(message[field], change_reply)
     return changed
 

@@ -6,7 +6,7 @@ from functools import cache, partial
 from warpfuse import _native
 from warpfuse.chat.files import TemplateFiles
 from warpfuse.chat.grammar import masks_of
-from warpfuse.chat.prompt import ChatPrompt, Prompter
+from warpfuse.chat.prompt import ChatPrompt, Prompter, id_of
 from warpfuse.chat.reader import Reply
 from warpfuse.chat.rules import ReplyRules
 from warpfuse.constraints import Constraints
@@ -50,7 +50,7 @@ class ChatModel:
     def _special_tokens(self, texts: list[str]) -> list[int]:
         """Those that the texts spell. They give no text, and so must be met as tokens."""
         special = filter(self._added_tokens().get, texts)
-        return [self._tokenizer.encode(text, add_special_tokens=False)[-1] for text in special]
+        return [id_of(text, self._tokenizer) for text in special]
 
 
 def _spare_reasoning(stops: list[str], rules: ReplyRules) -> bool:

@@ -47,7 +47,7 @@ class Prompter:
 
         def tokens(*texts: str) -> list[Token]:
             found = [text for text in dict.fromkeys(texts) if text in added]
-            return [Token(_id_of(text, tokenizer), text, added[text]) for text in found]
+            return [Token(id_of(text, tokenizer), text, added[text]) for text in found]
 
         around = (reasoning.opening, reasoning.closing)
         self._markers = Markers(tokens(*format.markers, *format.wrappers, *around))
@@ -125,5 +125,5 @@ class Prompter:
         return "text" if conversation.continues else "turn"
 
 
-def _id_of(token: str, tokenizer: _native.Tokenizer) -> int:
+def id_of(token: str, tokenizer: _native.Tokenizer) -> int:
     return tokenizer.encode(token, add_special_tokens=False)[-1]

@@ -10,13 +10,13 @@ from itertools import takewhile
 
 from warpfuse.chat.conversation import REASONING_FIELDS, Json, function_of
 from warpfuse.chat.formats.base import Format
+from warpfuse.chat.formats.mistral import SHORT_ID
 from warpfuse.chat.values import to_json
 from warpfuse.results import ToolCall
 
 Messages = list[Json]
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
-_SHORT_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
 def named_results(messages: Messages) -> Messages:
@@ -39,7 +39,7 @@ def short_ids(messages: Messages) -> Messages:
     def shortened(given: object) -> str:
         nonlocal count
         count += 1
-        return str(given) if _SHORT_ID.fullmatch(str(given)) else f"c{count:08d}"
+        return str(given) if re.fullmatch(SHORT_ID, str(given)) else f"c{count:08d}"
 
     changed = []
     for message in messages:

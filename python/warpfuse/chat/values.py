@@ -5,11 +5,11 @@ keys and quote token, line breaks and stray backslashes in strings, and trailing
 """
 
 import json
+import math
 import re
 from collections.abc import Callable
 from typing import Any
 
-from warpfuse import _strict_json
 from warpfuse.chat.scanner import MalformedError, Parse, Scanner
 
 Write = Callable[[str], object]
@@ -25,15 +25,25 @@ _CONSTANTS |= {"True": "true", "False": "false", "None": "null"}
 _MAX_DEPTH = 100
 
 
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise MalformedError
+    return number
+
+
+# Python's own also takes NaN and infinities, which no other program could read back.
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+
+
 def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
 def from_json(text: str) -> Any:
     try:
-        value, end = _strict_json.read_prefix(text)
+        value, end = _DECODER.raw_decode(text)
         to_json(value).encode()  # an escape may name half of a surrogate pair
-    except ValueError:
+    except (ValueError, RecursionError):
         raise MalformedError from None
     if text[end:].strip():
         raise MalformedError

@@ -4,7 +4,7 @@ import os
 import sys
 
 from warpfuse import _native
-from warpfuse._text_files import escape_controls
+from warpfuse._terminal import escape_controls
 from warpfuse.errors import Error
 
 

@@ -5,7 +5,7 @@ import select
 import sys
 import traceback
 
-from warpfuse._text_files import escape_controls
+from warpfuse._terminal import escape_controls
 
 _LOGGER = logging.getLogger("warpfuse")
 _MAX_IGNORED_NAMES = 200  # or a client could fill the log by inventing names

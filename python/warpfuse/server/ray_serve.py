@@ -8,11 +8,12 @@ import ray
 from ray import serve
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from warpfuse import _native
 from warpfuse.engine import InferenceEngine
 from warpfuse.server import ServerSettings, create_app
 
 _DRAIN_SECONDS = 60
-_DEFAULT_MAX_BATCH = 256
+_DEFAULT_MAX_BATCH: int = _native.EngineOptions()["max_batch"]
 
 
 def application(

@@ -15,7 +15,7 @@ from warpfuse.chat.values import to_json
 from warpfuse.results import ToolCall
 
 _CALLS, _ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-_SHORT_ID = "[a-zA-Z0-9]{9}"
+SHORT_ID = "[a-zA-Z0-9]{9}"
 
 
 class MistralList(Format):
@@ -37,7 +37,7 @@ class MistralList(Format):
         reply.end_call()
 
     def rule_after(self, lark: Lark, opener: str) -> str:
-        return r"/ ?\[/ " + json_calls.list_rule(lark, more=f'/, "id": "{_SHORT_ID}"/?')
+        return r"/ ?\[/ " + json_calls.list_rule(lark, more=f'/, "id": "{SHORT_ID}"/?')
 
     def write_calls(self, calls: Sequence[ToolCall]) -> str:
         return _CALLS + json_calls.write_list(calls)
@@ -48,7 +48,7 @@ class Mistral(MistralList):
     signature = r"\[ARGS\]"
 
     def rule_after(self, lark: Lark, opener: str) -> str:
-        middle = f"({lark.literal(_ID)} /{_SHORT_ID}/)? {lark.literal(_ARGS)}"
+        middle = f"({lark.literal(_ID)} /{SHORT_ID}/)? {lark.literal(_ARGS)}"
         calls = (f"{quote(name)} {middle} {lark.json(x)}" for name, x in lark.parameters.items())
         return lark.calls(lark.either(calls), _CALLS)
 

@@ -8,14 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from warpfuse.chat.conversation import Conversation
+from warpfuse.chat.conversation import Conversation, Effort
 from warpfuse.chat.prompt import ChatPrompt
 from warpfuse.engine import InferenceEngine
 from warpfuse.server import limits, log
 from warpfuse.server.protocols.sampling import GenerationRequest
 from warpfuse.server.validation import Json, or_else, read_json
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 Arguments = Annotated[str | Json, or_else("must be a string or a JSON object")]
 

@@ -6,9 +6,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from warpfuse.chat.conversation import Effort
 from warpfuse.server.protocols.conversation import (
     ConversationRequest,
-    Effort,
     function_tool,
     only_tools_of,
     past_call,

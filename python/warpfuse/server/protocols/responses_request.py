@@ -5,10 +5,10 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from warpfuse.chat.conversation import Effort
 from warpfuse.server.protocols.conversation import (
     Arguments,
     ConversationRequest,
-    Effort,
     Verbosity,
     function_tool,
     only_tools_of,
