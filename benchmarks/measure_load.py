@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarking.memory import resident_bytes
+from benchmarking.worker import PROMPT_TOKENS, STEPS
 from warpfuse import InferenceEngine
 
 RUNS = 5
@@ -66,7 +67,7 @@ def generate(options: dict[str, Any], prompt_tokens: int, steps: int) -> int:
 def report_peak(gpu: Gpu, options: dict[str, Any]) -> None:
     before = lowest = gpu.free_bytes()
     with ThreadPoolExecutor() as pool:
-        run = pool.submit(generate, options, 448, 128)
+        run = pool.submit(generate, options, PROMPT_TOKENS, STEPS)
         while not run.done():
             lowest = min(lowest, gpu.free_bytes())
             time.sleep(0.001)

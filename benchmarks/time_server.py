@@ -16,6 +16,7 @@ import time
 from statistics import median
 from typing import Any
 
+from benchmarking.worker import PROMPT_TOKENS, STEPS
 from warpfuse import InferenceEngine
 
 LONE_RUNS = 30
@@ -77,23 +78,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("--streams", type=int, default=32)
-    parser.add_argument("--prompt", type=int, default=448, help="tokens in each prompt")
-    parser.add_argument("--tokens", type=int, default=128, help="tokens in each reply")
+    parser.add_argument("--prompt", type=int, default=PROMPT_TOKENS, help="tokens in each prompt")
+    parser.add_argument("--tokens", type=int, default=STEPS, help="tokens in each reply")
     parser.add_argument("--runs", type=int, default=5, help="after one to warm up")
     arguments = parser.parse_args()
     options = {"max_tokens": arguments.tokens, "temperature": 0, "ignore_eos": True}
     load = arguments.streams, arguments.prompt, arguments.runs, options
 
     own_rate, own_first = time_engine(arguments.model, *load)
-    command = [
-        sys.executable,
-        "-m",
-        "warpfuse",
-        "serve",
-        arguments.model,
-        "--port=0",
-        "--speculate=0",
-    ]
+    flags = ["--port=0", "--speculate=0"]
+    command = [sys.executable, "-m", "warpfuse", "serve", arguments.model, *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             ports = (re.search(r":(\d+)/v1$", line) for line in server.stderr or ())

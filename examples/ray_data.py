@@ -36,7 +36,7 @@ def main() -> None:
     ray.data.read_text(arguments.prompts, encoding="utf-8-sig").map_batches(
         Generator,
         fn_constructor_args=(arguments.model, options, arguments.max_tokens),
-        batch_size=256,  # several times max_batch, so that the engine's batch stays full
+        batch_size=1024,  # several times max_batch, so that the engine's batch stays full
         compute=ray.data.ActorPoolStrategy(size=arguments.workers),
         **({"num_cpus": 1} if arguments.cpu else {"num_gpus": 1}),
     ).write_json(arguments.out)

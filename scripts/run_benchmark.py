@@ -61,9 +61,7 @@ def vllm_peers(model: Path, arguments: argparse.Namespace) -> Iterator[Contender
     if not (config := model / "config.json").exists():
         print(f"Leaving vLLM out: there is no {config}", file=sys.stderr)
         return
-    agents = arguments.agents
-    batch = max(*arguments.batch, agents.conversations if agents else 1)
-    limits = vllm_peer.limits(batch, _context(arguments), agents is not None)
+    limits = vllm_peer.limits(arguments.batch, _context(arguments), arguments.agents)
     for precision in arguments.precision:
         name, options = _in("vLLM", precision), vllm_peer.stored_model(model, precision)
         if precision in vllm_peer.QUANTIZATIONS:

@@ -131,9 +131,7 @@ class Shape:
         model = vllm_peer.dummy_model(
             vllm_peer.config_of_shape(self._config), row.precision, folder
         )
-        agents = self.work.agents
-        batch = max([*self.work.batches, agents.conversations if agents else 1])
-        limits = vllm_peer.limits(batch, self._context, agents is not None)
+        limits = vllm_peer.limits(self.work.batches, self._context, self.work.agents)
         return self._time(
             partial(vllm_peer.Vllm, model | limits | self._settings.vllm_options), work
         )

@@ -4,10 +4,12 @@ import json
 import math
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarking.runners import Prompts, Run
+from benchmarking.workloads import Agents
 
 Config = dict[str, Any]
 
@@ -98,9 +100,10 @@ def stored_model(folder: Path, precision: str) -> Config:
     return {"model": str(folder.absolute()), "dtype": _DTYPES.get(precision, "auto")}
 
 
-def limits(batch: int, context: int, has_agents: bool) -> Config:
+def limits(batches: Sequence[int], context: int, agents: Agents | None) -> Config:
     """By default, vLLM has no prefix cache for a model with recurrent layers."""
-    reuse = {"enable_prefix_caching": True} if has_agents else {}
+    batch = max([*batches, agents.conversations if agents else 1])
+    reuse = {"enable_prefix_caching": True} if agents else {}
     return {"max_num_seqs": batch, "max_model_len": context, **reuse}
 
 
