@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 from servers import serving
-from warpfuse import cli
+from warpfuse.cli import NATIVE_COMMANDS, _parser, main
 from warpfuse.cli.vllm_flags import refuse_vllm_flags
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -141,12 +141,12 @@ def test_a_python_example_prints_or_asserts_its_result(example, request, capsys)
 def test_the_warpfuse_commands_of_an_example_work(example):
     for arguments in example.commands:
         measures = example.page.name == "benchmarks.md" or "--shape" in arguments
-        if arguments[0] in cli.NATIVE_COMMANDS and measures:
+        if arguments[0] in NATIVE_COMMANDS and measures:
             # Too large to run here. It stops for want of a GPU, and a wrong argument gives 2.
             done = warpfuse(*arguments, "--device", "cuda")
             assert done.returncode == 1, (arguments, done.stderr)
         elif arguments[0] == "serve" or measures:
-            assert cli._parser().parse_args(arguments).model
+            assert _parser().parse_args(arguments).model
         else:
             done = warpfuse(*arguments)
             assert done.returncode == 0, (arguments, done.stderr)
@@ -164,11 +164,11 @@ def test_the_server_answers_curl(example, server):
 
 
 def test_the_pages_have_the_flags_that_the_commands_have(capsys):
-    for command in cli.NATIVE_COMMANDS:
-        cli.main([command, "--help"])
+    for command in NATIVE_COMMANDS:
+        main([command, "--help"])
     for command in ("download", "quantize", "chat", "batch", "serve"):
         with pytest.raises(SystemExit):
-            cli.main([command, "--help"])
+            main([command, "--help"])
     real = set(FLAG.findall(capsys.readouterr().out))
     pages = ("cli.md", "chat.md", "server.md", "quantize.md")
     described = {flag for page in pages for flag in FLAG.findall((DOCS / page).read_text())}
@@ -190,24 +190,24 @@ def test_the_command_has_the_same_advice_for_the_flags_of_vllm():
                 refuse_vllm_flags([flag])
 
 
-def gigabytes(shape, precision):
+def gigabytes(cli, shape, precision):
     """Of the weights, and of one request's KV cache. A cache too large to fit has both reported."""
     context, pool = {"gpt2": 1024, "smollm2-135m": 8192}.get(shape, 32768), 2**30
     sizes = ["--max-context", str(context), "--kv-cache-tokens", str(pool)]
-    refusal = warpfuse("bench", "--shape", shape, "--precision", precision, *sizes).stderr
+    refusal = run(cli, "bench", "--shape", shape, "--precision", precision, *sizes).stderr
     found = re.search(r"weights take (\d+) bytes .* KV cache (\d+) bytes", refusal)
     assert found, refusal
     return int(found[1]) / 1e9, int(found[2]) / 1e9 * context / pool
 
 
 @pytest.mark.parametrize("row", table("choosing.md", "Models"), ids=lambda row: row[0].strip("`"))
-def test_a_model_takes_the_memory_that_its_row_says(row):
+def test_a_model_takes_the_memory_that_its_row_says(row, cli):
     model, card, *sizes, _ = row
-    shapes = json.loads(warpfuse("info", "--json").stdout)["shapes"]
+    shapes = json.loads(run(cli, "info", "--json").stdout)["shapes"]
     [shape] = [name for name in shapes if name in model.lower().replace("-coder", "")]
-    stored, _ = gigabytes(shape, "fp16" if shape == "gpt2" else "auto")
-    int8, _ = gigabytes(shape, "int8")
-    int4, cache = gigabytes(shape, "int4")
+    stored, _ = gigabytes(cli, shape, "fp16" if shape == "gpt2" else "auto")
+    int8, _ = gigabytes(cli, shape, "int8")
+    int4, cache = gigabytes(cli, shape, "int4")
     assert list(map(float, sizes)) == pytest.approx([stored, int8, int4, cache], abs=0.1)
     assert int(card) == min(each for each in CARDS if each >= int4 + cache / 0.85 + 2)
 
