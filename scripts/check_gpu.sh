@@ -28,9 +28,11 @@ run_shards() {
 
 check_tests() {
   run_shards test_cuda '-*Memory*'
-  run_shards test_backend '*cuda*'
+  run_shards test_backend '*cuda*-*Exceed32Bit*'
   run_shards test_runtime '*cuda*'
-  run_gtest test_cuda '*Memory*' # alone, since they watch the GPU's free memory
+  # These run alone, since they watch the GPU's free memory or take most of it
+  run_gtest test_cuda '*Memory*'
+  run_gtest test_backend '*Exceed32Bit*cuda*'
 }
 
 # The PTX that is meant for other GPUs, assembled for this one. The driver could do that too, but

@@ -29,24 +29,23 @@ class StreamedActivations {
     request(op.matrix.blocks);
   }
 
-  // For the K iteration last requested.
-  __device__ __forceinline__ static void wait() {
+  // Those of the next K iteration. The buffer is free for request() from then on.
+  __device__ __forceinline__ void take(RowFragments (&rows)[kRowTiles]) const {
     ptx::cp_async_wait<0>();
     __syncwarp();
-  }
-
-  __device__ __forceinline__ static RowFragments fragments(int row_tile) {
-    const auto half = [&](int first) {
-      return ptx::ldmatrix(address(lane_index() % 8, first + lane_index() / 8 * 8) +
-                           row_tile * kRowTileBytes);
-    };
-    return {half(0), half(kBlockColumns / 2)};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t first = address(lane_index() % 8, half * 32 + lane_index() / 8 * 8);
+#pragma unroll
+      for (int i = 0; i < kRowTiles; ++i)
+        rows[i].half[half] = ptx::ldmatrix(first + i * kRowTileBytes);
+    }
+    __syncwarp();
   }
 
   // For the K iteration from which so many blocks are left. It works the addresses out anew, since
   // the sums leave no registers for them.
   __device__ __forceinline__ void request(int blocks_left) const {
-    __syncwarp();
     const unsigned pitch = op_.matrix.padded_inputs();
     const T* from = op_.operand<T>() + (own_row() * pitch + pitch + own_column() -
                                         (blocks_left - warp_index()) * kBlockColumns);
@@ -96,7 +95,7 @@ class TileGroupProduct {
   static constexpr int kTiles = kGroupTiles;
   static_assert(kTiles * kTilePairs == 32 && kMmaRows == kWorkerWarps);
 
-  // The sums take most of the registers, so a warp has one block and one row tile at a time.
+  // The sums and the rows take most of the registers, so a warp has one tile's block at a time.
   template <class Block>
   __device__ __forceinline__ void mainloop() {
     constexpr int kPerBuffer = iterations_per_buffer(Block::kType);
@@ -104,7 +103,9 @@ class TileGroupProduct {
     const StreamedActivations<T> activations(worker_, op_);
 #pragma unroll 1
     for (int left = op_.matrix.blocks; left > 0; left -= kWorkerWarps) {
-      activations.wait();
+      RowFragments rows[kRowTiles];
+      activations.take(rows);
+      activations.request(left - kWorkerWarps);
       uint32_t buffer = 0;
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
@@ -115,21 +116,25 @@ class TileGroupProduct {
         WeightFragments stored;
         Block::load(stored, buffer + tile % kPerBuffer * offsets.next_iteration, 0, offsets);
         if ((tile + 1) % kPerBuffer == 0 || tile + 1 == tiles_) worker_.ring.release();
-        if (warp_index() >= left) continue;
-
-        // Multiply them by each row tile that has a row
-        const Block weights(stored, 0);
-#pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) {
-          if (i > 0 && i * kMmaRows >= worker_.row_count) break;
-          weights.times(activations.fragments(i)).add_to(sums_[i][tile]);
-        }
+        if (warp_index() < left) multiply(Block(stored, 0), tile, rows);
       }
-      activations.request(left - kWorkerWarps);
     }
 #pragma unroll
     for (int i = 0; i < kRowTiles * kTiles; ++i)
       sums_[i / kTiles][i % kTiles] *= Block::kSumsFactor;
+  }
+
+  template <class Block>
+  __device__ __forceinline__ void multiply(const Block& weights, int tile,
+                                           const RowFragments (&rows)[kRowTiles]) {
+#pragma unroll
+    for (int i = 0; i < kRowTiles; ++i) {
+      if (i == kRowTiles / 2 && i * kMmaRows >= worker_.row_count) break;
+
+      // Not `break`, after which the row tiles would share their scales, in registers
+      if (kBranchesPerProduct<Block> && i * kMmaRows >= worker_.row_count) continue;
+      weights.times(rows[i]).add_to(sums_[i][tile]);
+    }
   }
 
   __device__ __forceinline__ int own_tile() const {

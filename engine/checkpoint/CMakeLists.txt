@@ -39,6 +39,7 @@ warpfuse_layer(checkpoint
     gguf/architectures/gpt2.cpp
     gguf/architectures/gpt_oss.cpp
     gguf/architectures/llama.cpp
+    gguf/architectures/muse_glimmer.cpp
     gguf/architectures/phi3.cpp
     gguf/architectures/qwen.cpp
     gguf/architectures/qwen3_5.cpp

@@ -8,6 +8,7 @@
 #include "checkpoint/adapter/adapter.h"
 #include "checkpoint/drafters/drafters.h"
 #include "core/error.h"
+#include "cuda/runtime/cuda_device.h"
 #include "model/cache_scales.h"
 #include "model/column_weights.h"
 #include "runtime/budget.h"
@@ -116,10 +117,12 @@ std::function<void()> poll_and_shed(const Deployment& deployment) {
 Deployment deploy(const std::filesystem::path& model, const EngineOptions& options) {
   check_options(options);
   const ModelPaths paths = find_base(model, options.adapter);
-  Checkpoint checkpoint =
-      paths.adapter ? open_adapted(paths.base, *paths.adapter, requested_weight_dtype(options),
-                                   [&](const std::string& text) { warn(options, text); })
-                    : open_checkpoint(model);
+  const HeldType held{requested_weight_dtype(options),
+                      options.device != "cpu" && nvidia_gpu_present()};
+  Checkpoint checkpoint = paths.adapter
+                              ? open_adapted(paths.base, *paths.adapter, held,
+                                             [&](const std::string& text) { warn(options, text); })
+                              : open_checkpoint(model);
   std::shared_ptr<const Tokenizer> tokenizer = paths.open_tokenizer();
   if (const auto eos = tokenizer ? tokenizer->eos_token() : std::nullopt) {
     checkpoint.add_eos_token(*eos);

@@ -190,6 +190,7 @@ void BackendTest::SetUp() {
   // A GPU that is present but unusable fails the test.
   if (on_gpu && !nvidia_gpu_present()) GTEST_SKIP() << "needs an NVIDIA GPU";
   device_ = on_gpu ? open_cuda_device(0) : open_cpu_device(0);
+  if (GetParam().dtype == DType::kBF16 && !device_->has_bf16()) GTEST_SKIP() << "needs BF16";
 }
 
 void ModelTest::SetUp() {

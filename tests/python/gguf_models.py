@@ -15,12 +15,13 @@ ARCHITECTURES = {
     "ministral3": "mistral3",
     "mistral": "llama",
     "mixtral": "llama",
+    "muse_glimmer_text": "muse-glimmer",
     "qwen3_5_moe_text": "qwen35moe",
     "qwen3_5_text": "qwen35",
     "qwen3_moe": "qwen3moe",
     "qwen3_next": "qwen3next",
 }
-INTERLEAVED = {"llama", "granite", "granitemoe", "mistral3", "smollm3"}
+INTERLEAVED = {"llama", "granite", "granitemoe", "mistral3", "muse-glimmer", "smollm3"}
 
 
 def rope(kind, **settings):
@@ -84,6 +85,12 @@ MODELS = {
     ),
     "gemma4": ("gemma4_text", SHARED_CACHES),
     "gemma4_moe": ("gemma4_text", GEMMA4_EXPERTS | KEYS_AS_VALUES),
+    "muse_glimmer": (
+        "muse_glimmer_text",
+        {"wrapper": "muse_glimmer", "num_hidden_layers": 4, "qk_scale_factor": 1.5}
+        | {"output_multiplier": 0.5, "final_logit_softcapping": 9.0}
+        | rope("default"),
+    ),
     "granitemoe": ("granitemoe", GRANITE),
     "mixtral": ("mixtral", {}),
     "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
@@ -138,7 +145,8 @@ def tiny_model(name, **sizes):
 
 def convert(model):
     """Gives the architecture, the keys and the tensors in FP32."""
-    settings = {SYNONYMS.get(key, key): value for key, value in model.config.to_dict().items()}
+    config = model.config.get_text_config().to_dict()
+    settings = {SYNONYMS.get(key, key): value for key, value in config.items()}
     architecture = ARCHITECTURES.get(settings["model_type"], settings["model_type"])
     ropes = settings.get("rope_parameters", {})
     settings |= ropes.get("full_attention", ropes)
@@ -156,10 +164,14 @@ def convert(model):
         convert_linear_attention(settings, keys, tensors)
     if architecture == "gemma4":
         describe_gemma4(model, keys)
+    if architecture == "muse-glimmer":
+        convert_muse_glimmer(settings, keys, tensors)
     return architecture, keys, tensors
 
 
 def renamed_tensors(model, architecture, settings):
+    # The gguf package does not know Muse Glimmer, whose tensors are named as AFMoE's are.
+    architecture = architecture.replace("muse-glimmer", "afmoe")
     known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(known, settings["num_hidden_layers"])
     own = {
@@ -170,8 +182,15 @@ def renamed_tensors(model, architecture, settings):
         "self_attn.sinks": "attn_sinks.weight",
         "linear_attn.dt_bias": "ssm_dt.bias",
     }
+    if architecture == "afmoe":
+        own |= {
+            "post_attention_layernorm.weight": "post_attention_norm.weight",
+            "pre_feedforward_layernorm.weight": "ffn_norm.weight",
+        }
     for name, tensor in model.state_dict().items():
-        values = tensor.numpy().copy()
+        if name.startswith("model.vision_"):
+            continue
+        name, values = name.replace(".language_model.", "."), tensor.numpy().copy()
         layer, _, rest = name.removeprefix("model.layers.").partition(".")
         if name == "lm_head.weight" and settings["tie_word_embeddings"]:
             continue
@@ -241,6 +260,16 @@ def convert_linear_attention(settings, keys, tensors):
     change(tensors, ("attn_qkv", "ssm_conv1d"), lambda x: dealt(x, 2 * key_heads * key_size))
     change(tensors, ("attn_gate", "ssm_a", "ssm_beta", "ssm_dt"), dealt)  # and ssm_alpha
     change(tensors, ("ssm_out",), lambda values: dealt(values.T).T)
+
+
+def convert_muse_glimmer(settings, keys, tensors):
+    keys[".logit_scale"] = settings["output_multiplier"]
+    keys[".attention.sliding_window_pattern"] = 4
+    change(tensors, ("attn_norm", "post_", "ffn_norm"), lambda gains: gains + 1)
+    ones = np.ones(settings["head_dim"], np.float32)
+    for layer in range(settings["num_hidden_layers"]):
+        tensors[f"blk.{layer}.attn_q_norm.weight"] = ones * settings["qk_scale_factor"]
+        tensors[f"blk.{layer}.attn_k_norm.weight"] = ones
 
 
 def describe_gemma4(model, keys):

@@ -184,12 +184,15 @@ def test_ends_that_stay_equal_are_held_once(tmp_path, name):
         assert tuned.info.weight_bytes - plain.info.weight_bytes < 64 * 128 * 4
 
 
-def share_kept(base, adapter, merged, precision):
+def share_kept(base, adapter, merged, precision, **options):
     """Of the adapter's change to the FP32 logits, along its own direction."""
     tokens = random_tokens(400, 256)
     exact, rounded = (
-        logits(tuned, tokens, precision=each) - logits(base, tokens, precision=each)
-        for tuned, each in ((adapter, "fp32"), (merged, precision))
+        logits(tuned, tokens, **each) - logits(base, tokens, **each)
+        for tuned, each in (
+            (adapter, {"precision": "fp32"}),
+            (merged, {"precision": precision, **options}),
+        )
     )
     share = np.vdot(rounded, exact) / np.vdot(exact, exact)
     print(f"{share:.0%} of the change is kept")
@@ -202,6 +205,13 @@ def share_kept(base, adapter, merged, precision):
 def test_a_change_below_the_weights_rounding_step_keeps_its_size(base, adapter, precision, alpha):
     edit_json(adapter / CONFIG, lora_alpha=alpha)
     assert share_kept(base, adapter, adapter, precision) == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.gpu
+def test_such_a_change_survives_a_gpu_narrowing_a_base_in_fp32(base, adapter, tmp_path):
+    load_reference(base).save_pretrained(wide := tmp_path / "wide")
+    edit_json(adapter / CONFIG, lora_alpha=0.005, base_model_name_or_path=str(wide))
+    assert share_kept(wide, adapter, adapter, "auto", device="cuda") == pytest.approx(1, abs=0.2)
 
 
 def test_rounding_to_the_nearest_would_lose_such_a_change(base, adapter, tmp_path):
@@ -345,3 +355,12 @@ def test_whole_weights_beside_an_adapter_need_both_arguments(base, adapter):
     with pytest.raises(ModelError, match="may or may not include"):
         logits(adapter)
     assert np.array_equal(logits(adapter, adapter=adapter), expected)
+
+
+def test_perplexity_takes_an_adapter_as_its_own_reference(cli, adapter, tmp_path):
+    letters = tokenizers.models.BPE({chr(index + 48): index for index in range(256)}, [])
+    tokenizers.Tokenizer(letters).save(str(adapter / "tokenizer.json"))
+    (tmp_path / "text.txt").write_text("0123456789")
+    flags = ["--against", "fp32", "--device", "cpu", "--json"]
+    command = [cli, "perplexity", adapter, tmp_path / "text.txt", *flags]
+    assert json.loads(subprocess.check_output(command))["mean_kl"] < 0.01

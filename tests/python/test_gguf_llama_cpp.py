@@ -43,6 +43,7 @@ for words in json.loads(sys.argv[1]):
 ALL_TYPES = ["Q4_K_M", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K_M", "Q5_K_M", "Q6_K"]
 ALL_TYPES += ["IQ4_NL", "IQ4_XS"]
 BYTE_LEVEL = {"gpt2", "gpt_oss", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"}
+BYTE_LEVEL |= {"muse_glimmer"}
 # So that the K types' blocks of 256 divide most rows.
 WIDTHS = {"gpt2": {"n_embd": 256}, "phi3": {"hidden_size": 256, "num_attention_heads": 8}}
 WIDTHS["qwen3_5"] = {"hidden_size": 256, "linear_value_head_dim": 128}

@@ -66,6 +66,7 @@ def split(name):
         ("qwen35", lambda: splitting(split("qwen3.5"), normalizer=normalizers.NFC())),
         ("tekken", lambda: splitting(split("tekken"), ignore_merges=True)),
         ("gpt-4o", lambda: splitting(split("phi-4-mini"), ignore_merges=True)),
+        ("llama4", lambda: splitting(split("phi-4-mini"), ignore_merges=True)),
     ],
 )
 def test_byte_level_ids_are_those_of_the_original(load, pre, make):

@@ -34,7 +34,7 @@ bool same_result(const LoraMerge& left, const LoraMerge& right) {
 }  // namespace
 
 AdaptedTensors::AdaptedTensors(std::filesystem::path weights, const std::filesystem::path& adapter,
-                               std::optional<DType> held)
+                               HeldType held)
     : StoredTensors(std::move(weights)), config_(adapter), adapter_(adapter), held_(held) {}
 
 TensorView AdaptedTensors::view(const std::string& name, const std::vector<int64_t>& shape) {
@@ -176,7 +176,7 @@ void AdaptedTensors::replace_tokens(LoraMerge& merge, const std::string& module)
 }
 
 Matrix AdaptedTensors::finish(LoraMerge merge, DType stored) const {
-  return merged(std::move(merge), stored, held_.value_or(stored));
+  return merged(std::move(merge), stored, held_.of(stored));
 }
 
 TensorView AdaptedTensors::keep(std::vector<float> values, int64_t rows) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/adapter/adapter.h"
 #include "checkpoint/adapter/adapter_file.h"
 #include "checkpoint/adapter/lora_config.h"
 #include "checkpoint/adapter/merge.h"
@@ -19,9 +20,8 @@ namespace warpfuse {
 // since those may be tied and may grow, and adapt_ends() then changes them together.
 class AdaptedTensors final : public StoredTensors {
  public:
-  // `held` is as in merged(), and unset for each matrix's stored type.
   AdaptedTensors(std::filesystem::path weights, const std::filesystem::path& adapter,
-                 std::optional<DType> held);
+                 HeldType held);
 
   const AdapterFile& adapter() const { return adapter_; }
 
@@ -45,7 +45,7 @@ class AdaptedTensors final : public StoredTensors {
 
   LoraConfig config_;
   AdapterFile adapter_;
-  std::optional<DType> held_;
+  HeldType held_;
   std::list<std::vector<float>> computed_;
 };
 

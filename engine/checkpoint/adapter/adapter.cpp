@@ -78,8 +78,7 @@ ModelPaths find_base(const std::filesystem::path& model,
 }
 
 Checkpoint open_adapted(const std::filesystem::path& base, const std::filesystem::path& adapter,
-                        std::optional<DType> held,
-                        const std::function<void(const std::string&)>& warn) {
+                        HeldType held, const std::function<void(const std::string&)>& warn) {
   if (find_gguf(base)) refuse_quantized_base(base, "a GGUF model");
   const std::filesystem::path weights = find_weights(base);
   const std::filesystem::path folder = model_folder(base);

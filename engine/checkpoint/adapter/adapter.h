@@ -31,10 +31,18 @@ struct ModelPaths {
 // names.
 ModelPaths find_base(const std::filesystem::path& model, const std::optional<std::string>& adapter);
 
-// `held` is the type that a back end will hold the weights in: FP32 if it quantises them, and unset
-// for their stored type. Throws ModelError, also for a base that is stored quantised.
+// The type that a back end will hold the weights in.
+struct HeldType {
+  std::optional<DType> requested;  // FP32 if it quantises them
+  bool narrows_fp32 = false;       // as a GPU does by default
+
+  DType of(DType stored) const {
+    return requested.value_or(stored == DType::kF32 && narrows_fp32 ? DType::kF16 : stored);
+  }
+};
+
+// Throws ModelError, also for a base that is stored quantised.
 Checkpoint open_adapted(const std::filesystem::path& base, const std::filesystem::path& adapter,
-                        std::optional<DType> held,
-                        const std::function<void(const std::string&)>& warn);
+                        HeldType held, const std::function<void(const std::string&)>& warn);
 
 }  // namespace warpfuse

@@ -32,6 +32,12 @@ void Names::add_experts(const std::string& list) {
        {list + ".down_proj", "ffn_down_exps"}});
 }
 
+void Names::add_post_norms() {
+  add({{"post_attention_layernorm", "post_attention_norm"},
+       {"pre_feedforward_layernorm", "ffn_norm"},
+       {"post_feedforward_layernorm", "post_ffw_norm"}});
+}
+
 Names::Place Names::locate(const std::string& name) const {
   std::string rest = name;
   std::string block;

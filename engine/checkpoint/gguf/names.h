@@ -24,6 +24,8 @@ class Names {
   void add(std::initializer_list<Pair> pairs);
   // Where a layer has its list of experts, such as "mlp.experts".
   void add_experts(const std::string& list);
+  // For a layer with four norms, as Gemma has.
+  void add_post_norms();
 
   // "model.layers.3.mlp.experts.7.up_proj.bias" is expert 7 of "blk.3.ffn_up_exps.bias". A name
   // with no counterpart stays as it is.

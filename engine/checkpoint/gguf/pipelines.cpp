@@ -62,7 +62,7 @@ std::vector<PreTokenizer> known_pre_tokenizers() {
        .pattern = cased_words("", kDigit),
        .ignores_merges = true,
        .adds_bos = true},
-      {.names = {"gpt-4o"},
+      {.names = {"gpt-4o", "llama4"},
        .pattern = cased_words(concat(kContractions, '?'), kDigits),
        .ignores_merges = true},
   };

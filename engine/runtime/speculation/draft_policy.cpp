@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 namespace warpfuse {
 namespace {
@@ -121,11 +122,12 @@ void DraftPolicy::learn(DraftChoice& choice, int hits, int guesses) {
 
 void DraftPolicy::passed_over(DraftChoice& choice) {
   choice.acceptance.fade(kKeptWhenPassedOver);
-  of_all_.fade(kKeptWhenPassedOver);
+  if (!std::exchange(step_passed_over_, true)) of_all_.fade(kKeptWhenPassedOver);
 }
 
 // One slow step must not count for much, since anything may hold a thread up.
 void DraftPolicy::observe(int decoding, int guesses, double seconds) {
+  step_passed_over_ = false;
   if (!adapts_ || decoding == 0) return;
   auto& plain = plain_step_;
   double& factor = correction(decoding);

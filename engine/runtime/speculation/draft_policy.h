@@ -61,6 +61,7 @@ class DraftPolicy {
   DrafterTraits drafter_;
   double cost_of_row_ = 0;
   Acceptance of_all_;
+  bool step_passed_over_ = false;  // so that `of_all_` fades no faster in a large batch
   // By the bit width of the batch: the measured cost of drafts over the assumed one.
   std::array<double, 32> corrections_{};
 

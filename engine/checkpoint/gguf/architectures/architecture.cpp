@@ -24,6 +24,7 @@ constexpr std::array kArchitectures = {
     Architecture{"granitemoe", translate_granite},
     Architecture{"llama", translate_llama},
     Architecture{"mistral3", translate_mistral3},
+    Architecture{"muse-glimmer", translate_muse_glimmer},
     Architecture{"phi3", translate_phi3},
     Architecture{"qwen2", translate_qwen2},
     Architecture{"qwen3", translate_qwen3},
@@ -224,9 +225,10 @@ void Translation::change_values(const std::string& name, float (*change)(float))
   tensors.put(name, std::move(tensor));
 }
 
-void Translation::restore_zero_centered_gains(std::initializer_list<std::string_view> layer_norms) {
+void Translation::restore_zero_centered_gains(std::initializer_list<std::string_view> layer_norms,
+                                              bool final_norm) {
   const auto less_one = [](float gain) { return gain - 1; };
-  change_values("output_norm.weight", less_one);
+  if (final_norm) change_values("output_norm.weight", less_one);
   for (const std::string_view norm : layer_norms) {
     for (const std::string& name : in_layers(concat(norm, ".weight")))
       change_values(name, less_one);

@@ -39,7 +39,8 @@ class Translation {
   void change_values(const std::string& name, float (*change)(float));
 
   // The converter adds 1 to the gains of a family that adds 1 to its own.
-  void restore_zero_centered_gains(std::initializer_list<std::string_view> layer_norms);
+  void restore_zero_centered_gains(std::initializer_list<std::string_view> layer_norms,
+                                   bool final_norm = true);
   // Splits what the converter's --fuse-qkv joined. A query has `gates` rows for each of its own.
   void split_attention(int gates = 0);
 
@@ -64,6 +65,9 @@ nlohmann::json read_rope_parameters(Translation& model, int head_size, double de
 // A "partial_rotary_factor" that gives `part` of `whole` when the product is rounded down.
 double share_of(int part, int whole);
 
+// What the architectures share whose queries and keys the converter interleaves.
+void translate_as_llama(Translation& model, std::string_view model_type);
+
 void translate_gemma3(Translation& model);
 void translate_gemma4(Translation& model);
 void translate_gpt2(Translation& model);
@@ -71,6 +75,7 @@ void translate_gpt_oss(Translation& model);
 void translate_granite(Translation& model);
 void translate_llama(Translation& model);
 void translate_mistral3(Translation& model);
+void translate_muse_glimmer(Translation& model);
 void translate_phi3(Translation& model);
 void translate_qwen2(Translation& model);
 void translate_qwen3(Translation& model);

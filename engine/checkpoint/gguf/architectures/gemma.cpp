@@ -18,9 +18,7 @@ void translate_gemma(Translation& model, std::string_view model_type) {
   if (const Value pattern = model["attention.sliding_window_pattern"]; pattern.is_list()) {
     model.set_layer_types(pattern, "sliding_attention");
   }
-  model.tensors.names().add({{"post_attention_layernorm", "post_attention_norm"},
-                             {"pre_feedforward_layernorm", "ffn_norm"},
-                             {"post_feedforward_layernorm", "post_ffw_norm"}});
+  model.tensors.names().add_post_norms();
   model.split_attention();
 }
 

@@ -23,6 +23,8 @@ void separate_halves(Translation& model, const std::string& name) {
   model.gather_outputs(name, std::move(order));
 }
 
+}  // namespace
+
 void translate_as_llama(Translation& model, std::string_view model_type) {
   model.config["model_type"] = model_type;
   model.config["rope_parameters"] = read_rope_parameters(model, model.head_size());
@@ -34,8 +36,6 @@ void translate_as_llama(Translation& model, std::string_view model_type) {
     for (const std::string& name : model.in_layers(part)) separate_halves(model, name);
   }
 }
-
-}  // namespace
 
 // Mistral and Mixtral too, whose windows the converter drops.
 void translate_llama(Translation& model) {
