@@ -114,7 +114,8 @@ class TileGroupProduct {
         // Load the weights, and free their buffer before the last of them are used
         if (tile % kPerBuffer == 0) buffer = worker_.ring.acquire();
         WeightFragments stored;
-        Block::load(stored, buffer + tile % kPerBuffer * offsets.next_iteration, 0, offsets);
+        const int place = tile % kPerBuffer * op_.matrix.layout.bytes(kWorkerWarps);
+        Block::load(stored, buffer + place, 0, offsets);
         if ((tile + 1) % kPerBuffer == 0 || tile + 1 == tiles_) worker_.ring.release();
         if (warp_index() < left) multiply(Block(stored, 0), tile, rows);
       }
@@ -129,10 +130,12 @@ class TileGroupProduct {
                                            const RowFragments (&rows)[kRowTiles]) {
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
-      if (i == kRowTiles / 2 && i * kMmaRows >= worker_.row_count) break;
-
-      // Not `break`, after which the row tiles would share their scales, in registers
-      if (kBranchesPerProduct<Block> && i * kMmaRows >= worker_.row_count) continue;
+      const bool is_empty = i * kMmaRows >= worker_.row_count;
+      if constexpr (kBranchesPerProduct<Block>) {
+        if (is_empty) continue;  // after a `break`, row tiles would share scales, in registers
+      } else {
+        if (is_empty && i == kRowTiles / 2) break;
+      }
       weights.times(rows[i]).add_to(sums_[i][tile]);
     }
   }
