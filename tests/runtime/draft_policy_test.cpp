@@ -94,6 +94,22 @@ TEST(DraftPolicy, DraftsAgainOnceGuessesAreRightAgain) {
   EXPECT_GT(run.gain(policy, 500), 0.8 * run.best_gain());
 }
 
+TEST(DraftPolicy, BadNewsFadesNoFasterInALargeBatch) {
+  const auto steps_until_it_drafts = [](int passed_over) {
+    DraftPolicy policy(Simulation().drafter, 0.04);
+    DraftChoice earlier, fresh{.most = 7};
+    for (int round = 0; round < 100; ++round) policy.learn(earlier, 0, 1);
+    int steps = 0;
+    for (; steps < 5000 && policy.choose(std::array{&fresh}, 1, 7) == 0; ++steps) {
+      for (int each = 0; each < passed_over; ++each) policy.passed_over(earlier);
+      policy.observe(1, 0, 1);
+    }
+    return steps;
+  };
+  EXPECT_THAT(steps_until_it_drafts(1), testing::AllOf(testing::Gt(10), testing::Lt(5000)));
+  EXPECT_EQ(steps_until_it_drafts(128), steps_until_it_drafts(1));
+}
+
 TEST(DraftPolicy, AFixedLengthNeverBacksOffAndSharesOutTheRows) {
   DraftPolicy policy;
   DraftChoice first{.most = 5}, second{.most = 2}, third{.most = 5};
