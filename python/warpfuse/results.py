@@ -64,8 +64,8 @@ class Completion:
     top_logprobs: list[dict[int, float]]  # likewise; token id to log-probability, the best first
     time_to_first_token: float  # seconds from the call
     total_time: float  # seconds from the call to the last token
-    drafted_tokens: int  # right or wrong
-    speculated_tokens: int  # of the output, which were drafted and needed no step
+    drafted_tokens: int = 0  # right or wrong
+    speculated_tokens: int = 0  # of the output, which were drafted and needed no step
     prompt_logprobs: list[float] = field(default_factory=list)  # of each token but the first
     prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)
     # Only in a chat, where `text` is the answer alone.
@@ -98,12 +98,12 @@ class EngineInfo:
     max_batch: int
     vocab_size: int
     has_tokenizer: bool  # without one, prompts are token ids and all text is empty
-    prefill: str  # "exact", or "fp8" or "int8" if prompts quantise their activations
-    prefill_weight_bytes: int  # of a second copy for prompts; weight_bytes includes it
-    eos_token_ids: tuple[int, ...]
-    kv_cache_dtype: str  # `dtype`, or "fp8"
-    default_temperature: float  # of a request that sets no option; 0 is greedy
-    drafter: str  # "none", "lookup", "model", "mtp", "dflash" or "dspark"
+    prefill: str = "exact"  # or "fp8" or "int8", if prompts quantise their activations
+    prefill_weight_bytes: int = 0  # of a second copy for prompts; weight_bytes includes it
+    eos_token_ids: tuple[int, ...] = ()
+    kv_cache_dtype: str = ""  # `dtype`, or "fp8"
+    default_temperature: float = 0  # of a request that sets no option; 0 is greedy
+    drafter: str = "none"  # or "lookup", "model", "mtp", "dflash" or "dspark"
 
 
 @dataclass(frozen=True, kw_only=True)
