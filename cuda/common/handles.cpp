@@ -60,7 +60,7 @@ size_t free_device_bytes() {
   // An integrated GPU has the host's memory, and CUDA counts the page cache there as used.
   if (read_attribute(cudaDevAttrIntegrated) != 0) free = available_host_bytes();
   // Kernels' code, the loader's landing buffer and the driver's rounding come on top of a model.
-  constexpr int kHeadroom = 64;
+  constexpr int kHeadroom = 64;  // megabytes
   const int megabytes = lowered_by("WARPFUSE_MEMORY_MB", static_cast<int>(free >> 20));
   return static_cast<size_t>(std::max(megabytes - kHeadroom, 0)) << 20;
 }

@@ -90,6 +90,7 @@ template <class T, unsigned kFeatures, class Worker>
 __device__ __forceinline__ void run_ops(Worker& worker, const Op* ops, int op_count) {
   // Each op is copied to shared memory during the one before it, so that reading it costs no time.
   const auto request = [&](int index) {
+    // With thread_index(), the source holds no registers between the ops
     if (threadIdx.x < sizeof(Op) / 16 && index < op_count) {
       ptx::cp_async_16(ptx::shared_address(decode_shared().ops + index % 2) + threadIdx.x * 16,
                        reinterpret_cast<const uint4*>(ops + index) + thread_index());

@@ -148,7 +148,8 @@ class OneRowLinear {
 #pragma unroll 1
     do {
       // Issue the MMAs. A tile's last step may lack some of this warp's blocks. It multiplies stale
-      // memory all the same, which costs less than a branch, and drops the product
+      // memory all the same, which costs less than a branch where registers allow, and drops the
+      // product
       typename Block::Product products[kUnroll] = {};
 #pragma unroll
       for (int i = 0; i < kUnroll; ++i) {

@@ -114,6 +114,7 @@ class TileGroupProduct {
         // Load the weights, and free their buffer before the last of them are used
         if (tile % kPerBuffer == 0) buffer = worker_.ring.acquire();
         WeightFragments stored;
+        // Not by `offsets.next_iteration`, for which sm_120 has no register
         const int place = tile % kPerBuffer * op_.matrix.layout.bytes(kWorkerWarps);
         Block::load(stored, buffer + place, 0, offsets);
         if ((tile + 1) % kPerBuffer == 0 || tile + 1 == tiles_) worker_.ring.release();

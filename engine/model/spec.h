@@ -133,8 +133,8 @@ struct DeltaShape {
 // The gated delta rule. Each value head has a state S, [key_size, value_size] in FP32, which starts
 // as zeros. A row brings the channels, a gate z for each output, and a and b for each value head.
 //
-//   1. A channel becomes silu(Σ convolution[j] × its input 3 - j rows ago). Rows before 0 are
-//   zeros.
+//   1. A channel becomes silu(Σ convolution[j] × its input 3 - j rows ago).
+//      Rows before 0 are zeros.
 //   2. The heads q and k are divided by √(Σx² + kDeltaEpsilon), and q also by √key_size.
 //   3. β = sigmoid(b), and g = -exp(a_log) × softplus(a + dt_bias).
 //   4. In this order: S ← exp(g) S, then δ = β (v - Sᵀk), then S ← S + k δᵀ.
