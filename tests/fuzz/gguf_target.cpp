@@ -181,6 +181,8 @@ std::vector<std::string> gguf_seeds() {
                 R"(,"@.attention.sliding_window_pattern":[0],"@.attention.head_count_kv":[1],)"
                 R"("@.embedding_length_per_layer_input":0,"@.attention.shared_kv_layers":0)",
                 gemma + R"(,"rope_freqs.weight":[0,1],"blk.0.layer_output_scale.weight":[0,1])"),
+      gguf_seed("muse-glimmer", 32, 2, R"(,"@.attention.sliding_window":4,"@.logit_scale":0.5)",
+                gemma + layer_tensors({"attn_gate.weight"}, "[$,#,#]")),
       gguf_seed("gpt-oss", 32, 39, mixture + yarn,
                 attention + experts + vectors({"post_attention_norm.weight"}) +
                     layer_tensors({"ffn_gate_exps.bias", "ffn_up_exps.bias", "ffn_down_exps.bias"},
