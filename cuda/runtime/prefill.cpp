@@ -12,10 +12,12 @@
 namespace warpfuse::cuda {
 namespace {
 
-// A residual that is not yet normed could overflow FP16.
+// Only in BF16, since a residual that is not yet normed could overflow FP16.
 bool splits_norm(const PassContext& context, const PrefillOp& writer, const PrefillOp& reader) {
   if (!context.sm90 || context.dtype != DType::kBF16) return false;
   if (writer.kind != OpKind::kLinear || reader.kind != OpKind::kLinear) return false;
+  // All normed inputs share one buffer, so this writer's epilogue would overwrite its own operand
+  if (writer.linear.has_norm()) return false;
   if (writer.linear.epilogue != Epilogue::kAddResidual ||
       writer.linear.output != reader.linear.input)
     return false;
