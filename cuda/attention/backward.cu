@@ -110,7 +110,7 @@ class BackwardTile {
 
   // A tile of streamed rows.
   struct Step {
-    int head;  // among the streamed'
+    int head;  // counts from Streamed::first_head
     int first;
     int buffer;
   };

@@ -14,7 +14,7 @@ class TileProducts {
   using Weights = ptx::Fragment[kStreamedRows / 16];
   using Outputs = float[kHeadChunks * kBlockColumns / 2];
 
-  // scores = own passingᵀ
+  // scores = own streamedᵀ
   __device__ __forceinline__ static void start(Scores& scores, uint32_t own, uint32_t streamed) {
     if constexpr (kCompiledForSm90) {
       const int group = ptx::warpgroup_index();

@@ -24,7 +24,7 @@ struct PagedHeads {
     return pass.tile_count * op.heads * head_blocks();
   }
 
-  // Later tiles see more keys, so they go first, and the CTAs take them back and forth.
+  // Later tiles see more keys, so they go first, and the CTAs take them in snake order.
   template <int kRows, class Visitor>
   __device__ __forceinline__ void for_each_query_block(Visitor visit) const {
     const unsigned heads = op.heads, blocks = head_blocks();

@@ -30,7 +30,7 @@ struct QueryBlock {
   __device__ __forceinline__ int end_key() const { return end_key(rows - 1); }
 };
 
-// One that is compiled for some size of heads.
+// A kernel that is compiled for one head size.
 template <class Heads>
 struct AttentionKernel {
   void (*function)(Heads);

@@ -70,7 +70,7 @@ struct StridedHeads : StridedAttention {
   }
   WARPFUSE_HOST_DEVICE int work_tiles(int rows) const { return query_tiles(rows).work_tiles(); }
 
-  // It may lie on either side of the keys that exist.
+  // The result may be negative, or past the last key.
   __device__ __forceinline__ int last_key_of(int query) const {
     return causal ? query + key_tokens - query_tokens : key_tokens;
   }

@@ -63,12 +63,12 @@ class GroupedGemm {
     // Fill the pipeline
 #pragma unroll
     for (int block = 0; block < Shape::kStages - 1; ++block) request(block);
-
-// Mainloop. The barrier also frees the stage of the block before
 #pragma unroll
     for (Sums& sums : sums_) ptx::clear(sums);
+
 #pragma unroll 1
     for (int block = 0; block < matrix().blocks; ++block) {
+      // Mainloop. The barrier also frees the stage of the block before
       ptx::cp_async_wait<Shape::kStages - 2>();
       ptx::fence_proxy_async();
       __syncthreads();

@@ -58,7 +58,7 @@ class AlignedArrays {
   }
 
  private:
-  // TMA does not repeat an axis.
+  // TMA cannot broadcast, so a stride of 0 needs a copy too.
   bool fits(const ops::Heads& heads) const {
     for (int axis = 0; axis < 3; ++axis) {
       const int64_t bytes = heads.strides[axis] * element_bytes_;

@@ -6,7 +6,7 @@
 
 namespace warpfuse::cuda {
 
-// A view.
+// Does not own its memory.
 struct DeviceMatrix {
   PackedMatrix packed;  // has zeros up to whole blocks on both sides
   int outputs, inputs;

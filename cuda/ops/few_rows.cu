@@ -189,7 +189,7 @@ class FewRows {
       blocks[i / kRowTiles].times(rows[i % kRowTiles]).add_to(sums_[i % kRowTiles][i / kRowTiles]);
   }
 
-  // They are the diagonal of the rows times their transpose.
+  // The rows' sums of squares are the diagonal of the rows times their transpose.
   __device__ __forceinline__ void add_squares(const RowFragments (&rows)[kRowTiles]) {
 #pragma unroll
     for (int i = 0; i < kBlockSteps * kRowTiles; ++i) {

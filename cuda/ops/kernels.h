@@ -17,7 +17,7 @@ void launch_activate(const OpsContext& context, Activation activation, const Ten
 void launch_copy(const OpsContext& context, const ops::Heads& from, const ops::Heads& to,
                  float factor = 1);
 
-// Null `rows` are the first ones.
+// If `rows` is null, reads the first `count`.
 void launch_read_rows(const OpsContext& context, const DeviceMatrix& matrix, const int64_t* rows,
                       int count, float* to);
 void launch_read_codes(const OpsContext& context, const DeviceMatrix& matrix, CodedRows to);

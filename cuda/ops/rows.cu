@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kMostThreads)
   });
 }
 
-// Each has two runs of 16 bytes, as far as there are threads.
+// One for every two runs of 16 bytes, up to a CTA's limit.
 int threads_for(const TensorView& x) {
   const int64_t wanted = ceil_div<int64_t>(x.columns * size_of(x.dtype), 32);
   return round_up<int>(std::min<int64_t>(wanted, kMostThreads), 32);

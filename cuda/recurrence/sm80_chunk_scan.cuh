@@ -263,7 +263,7 @@ class ChunkScan {
     store(outputs, start);
   }
 
-  // Over the chunk's values.
+  // The outputs replace the chunk's values.
   __device__ __forceinline__ void store(const Square (&outputs)[kChunkBlocks], int start) const {
     const int own_row = start + lane_index() / 4;
     T* to = arguments_.head_of(first_.residual + own_row, head_, 2) + panel_ * kBlockColumns +

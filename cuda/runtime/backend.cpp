@@ -11,7 +11,7 @@
 namespace warpfuse::cuda {
 namespace {
 
-// One in flight.
+// A step in flight.
 struct Step {
   PinnedMemory results;
   Event done = make_event();

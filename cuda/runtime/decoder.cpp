@@ -54,7 +54,7 @@ int Decoder::most_rows() const {
                   context_.sm90 ? kWideRows : DecodeLimits::of(context_.sm75).batch_rows);
 }
 
-// Those of a row and of all before it.
+// Attention's splits for a row and for all rows before it.
 int Decoder::splits_through(const Row& row) const {
   const int last = scratch_.block_size > 0 ? as_last_of_block(row).position : row.position;
   return row.first_split + last / kSplitTokens + 1;
@@ -115,7 +115,7 @@ void Decoder::run_ops(std::span<const Row> rows, std::span<const Row> block_rows
     return run_wide_decode(context_, ops.subspan(first_op), pass);
   }
 
-  // The loader of a kernel would read a block's keys before they are written
+  // Block attention runs alone, or the loader would read the block's keys before they are written
   const auto runs_alone = [&](const PrefillOp& op) {
     return launch_per_stage_ || op.block_size > 0 || is_of_experts(op);
   };

@@ -83,7 +83,7 @@ __device__ __forceinline__ void put_subscales(const PackTarget& target, const ui
   }
 }
 
-// A row has so many `subscales`.
+// `subscales` counts those of one row.
 __global__ void arrange(const CodedRows rows, const int columns, const int subscales,
                         const PackTarget target) {
   const uint8_t* codes = rows.codes + static_cast<size_t>(blockIdx.x) * columns;

@@ -18,7 +18,7 @@ struct PackTarget {
   WARPFUSE_HOST_DEVICE int output_of(int row) const { return order.output_of(first_row + row); }
 };
 
-// An Encoding's, with the first two as padded() gives them.
+// An Encoding's arrays by column. The first two are as Encoding::padded() gives them.
 struct ColumnWeights {
   const float* scales;
   const float* importance;

@@ -44,7 +44,7 @@ void run_linear(const PassContext& context, std::span<const PrefillOp> ops, size
   (context.dtype == DType::kF32 ? launch_fp32_gemm : launch_sm80_gemm)(context, op.linear, pass);
 }
 
-// The buffer may hold another value's bytes there.
+// The output's buffer may hold another value's bytes in the padding of its rows.
 template <class AnyOp>
 void clear_padding(const PassContext& context, const AnyOp& op, int width, const Pass& pass) {
   const size_t used = size_of(context.dtype) * width;

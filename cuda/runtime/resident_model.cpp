@@ -23,7 +23,7 @@ void place_plans(const Plan& model, const BackendConfig& config, LoweringTarget 
       target.scratch.allocate<float>(size_t{1} * rows * round_up(width, kBlockColumns));
 }
 
-// Of the block alone.
+// Without the two arrays that grow.
 MemoryUse measure_block(const Plan& plan, const BackendConfig& config, const PageLayout& page) {
   Arena weights;
   Arena scratch;

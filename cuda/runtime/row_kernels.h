@@ -10,7 +10,7 @@ namespace warpfuse::cuda {
 // Loads the kernels, which a step must not wait for.
 void prepare_row_kernels(const PassContext& context);
 
-// A visitor of those ops, which prefill and wide decode share.
+// Launches these ops for visit_op(), in prefill and in wide decode.
 struct RowOpLauncher {
   const PassContext& context;
   const Pass& pass;

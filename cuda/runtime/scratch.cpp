@@ -17,7 +17,8 @@ constexpr size_t kCacheLine = 128;
 // little by ending early, since reading its cache takes far longer than reading the weights.
 constexpr size_t kSplitBytes = size_t{128} << 20;
 
-// With mailboxes each layer has its own: at least so many, and a whole context's within this size.
+// With mailboxes each layer has splits of its own: at least so many, and up to a whole context's if
+// those of all layers fit in this size.
 constexpr int kMailboxSplits = 64;
 constexpr size_t kMailboxSplitBytes = size_t{512} << 20;
 
@@ -229,7 +230,7 @@ class ScratchBuilder {
 
   Op* place_ops() { return arena_.allocate<Op>(plan_.ops.size(), kCacheLine); }
 
-  // For ops that barriers or launches part.
+  // For the kernels without mailboxes, where a barrier or a launch ends each op.
   Addresses place_buffers() {
     const Dataflow& dataflow = plan_.dataflow;
     const BufferPlan buffers =

@@ -33,7 +33,7 @@ struct Scratch {
   Program program;                     // over the planner's buffers
   std::vector<PrefillOp> prefill_ops;  // the same
   RowDrop row_drop;
-  PassContext pass;      // but for where it runs
+  PassContext pass;      // without its stream and multiprocessors
   int32_t* page_tables;  // as in LoweredPlan
   size_t table_entries;
   int table_pitch;

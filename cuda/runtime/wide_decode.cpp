@@ -11,7 +11,8 @@
 namespace warpfuse::cuda {
 namespace {
 
-// A launch costs microseconds however little it does, so one that ends an op may start on the next.
+// A launch costs microseconds however little it does, so the kernel that ends an op may also run
+// the next op, or its norm.
 class WideLauncher {
  public:
   WideLauncher(const PassContext& context, std::span<const PrefillOp> ops, const Pass& pass)
