@@ -11,6 +11,7 @@
 namespace warpfuse::cuda {
 namespace {
 
+// Of shared memory, for the inputs of a few rows, unless a CTA uses them more than once.
 constexpr int kUsualInputBytes = 64 << 10;
 
 unsigned for_weights(const PackedMatrix& matrix) {
@@ -23,6 +24,35 @@ unsigned for_experts(const PackedMatrix& matrix) {
 
 unsigned for_heads(const CacheLayout& layout) {
   return layout.head_chunks > 2 ? kHeadsTo512 : layout.head_chunks > 1 ? kHeadsTo128 : 0U;
+}
+
+// What a plan's matrices need of shared memory.
+struct MatrixNeeds {
+  int buffer_bytes = kPlainBufferBytes;  // of the ring
+  int input_iterations = 0;              // K iterations of the longest input
+  int reused_iterations = 0;  // of the longest that a CTA uses for several groups of tiles
+};
+
+MatrixNeeds needs_of(std::span<const Op> ops, int ctas) {
+  MatrixNeeds needs;
+  const auto add = [&](const PackedMatrix& matrix, int iterations) {
+    needs.buffer_bytes = std::max(needs.buffer_bytes, buffer_bytes_for(matrix.layout));
+    needs.input_iterations = std::max(needs.input_iterations, iterations);
+  };
+  for (const Op& op : ops) {
+    if (op.kind == OpKind::kExperts) {
+      const ExpertsOp& experts = op.experts;
+      const int blocks = experts.matrix.blocks * (experts.gated ? 1 : experts.chosen.value);
+      add(experts.matrix, ceil_div(blocks + kMostPieceBlocks, kWorkerWarps));
+    } else if (op.kind == OpKind::kLinear) {
+      const PackedMatrix& matrix = op.linear.matrix;
+      const int iterations = round_up(k_iterations(matrix), k_unroll(matrix.layout.type));
+      add(matrix, iterations);
+      if (matrix.tiles > kGroupTiles * ctas)
+        needs.reused_iterations = std::max(needs.reused_iterations, iterations);
+    }
+  }
+  return needs;
 }
 
 }  // namespace
@@ -56,40 +86,24 @@ unsigned features_of(std::span<const Op> ops) {
 }
 
 DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
-  int buffer_bytes = kPlainBufferBytes;
-  int most_iterations = 0;
-  int most_reused = 0;  // by a CTA with several groups of tiles
-  for (const Op& op : config.ops) {
-    if (op.kind == OpKind::kExperts) {
-      const ExpertsOp& experts = op.experts;
-      buffer_bytes = std::max(buffer_bytes, buffer_bytes_for(experts.matrix.layout));
-      const int blocks = experts.matrix.blocks * (experts.gated ? 1 : experts.chosen.value);
-      most_iterations =
-          std::max(most_iterations, ceil_div(blocks + kMostPieceBlocks, kWorkerWarps));
-    }
-    if (op.kind != OpKind::kLinear) continue;
-    const PackedMatrix& matrix = op.linear.matrix;
-    buffer_bytes = std::max(buffer_bytes, buffer_bytes_for(matrix.layout));
-    const int iterations = round_up(k_iterations(matrix), k_unroll(matrix.layout.type));
-    most_iterations = std::max(most_iterations, iterations);
-    if (matrix.tiles > kGroupTiles * ctas_) most_reused = std::max(most_reused, iterations);
-  }
   if (const size_t needed = DecodeLimits::of(config.sm75).shared_bytes;
       config.shared_bytes < needed) {
     fail<DeviceError>("the GPU gives a kernel ", config.shared_bytes,
                       " bytes of shared memory, and decode needs ", needed,
                       ". Use the device \"cpu\"");
   }
+  const MatrixNeeds needs = needs_of(config.ops, ctas_);
   const unsigned features = features_of(config.ops);
   const bool has_experts = (features & kExperts) != 0;
-  const size_t input_end = kOneRowInputOffset + size_t{kIterationInputBytes} * most_iterations;
+  const size_t input_end =
+      kOneRowInputOffset + size_t{kIterationInputBytes} * needs.input_iterations;
   const size_t least = config.sm75 ? SharedLayout<true>::mailbox_bytes(config.fp8_cache)
                                    : SharedLayout<false>::mailbox_bytes(config.fp8_cache);
   const auto launch_of = [&](KernelForm form, size_t used, Mailboxes mailboxes = {}) {
     allow_shared_memory(form.kernel, config.shared_bytes);
-    resident_ctas(form.kernel, form.threads, config.shared_bytes);
+    resident_ctas(form.kernel, form.threads, config.shared_bytes);  // throws if none fits
     return Launch{form.kernel, form.threads,
-                  RingShape::fit(std::max(least, used), buffer_bytes, config.shared_bytes), 0,
+                  RingShape::fit(std::max(least, used), needs.buffer_bytes, config.shared_bytes), 0,
                   mailboxes};
   };
   with_barriers_ = launch_of(
@@ -107,13 +121,16 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
   // too wide for its own
   const int input_room =
       static_cast<int>(config.shared_bytes - kFewRowsInputOffset) -
-      std::max(with_barriers_.ring.buffers / 2, kFewestRingBuffers) * buffer_bytes;
+      std::max(with_barriers_.ring.buffers / 2, kFewestRingBuffers) * needs.buffer_bytes;
   for (size_t index = with_mailboxes_.size(); index < config.mailboxes.size(); ++index) {
     const int rows = 1 << index;
-    const int wanted = std::max(most_reused, kUsualInputBytes / rows / kIterationInputBytes);
-    const int iterations = std::min(
-        {most_iterations, wanted, (input_room / rows - input_row_bytes(0)) / kIterationInputBytes});
-    if (iterations < std::min(most_iterations, k_unroll(QuantType::kInt4))) return;
+    const int wanted =
+        std::max(needs.reused_iterations, kUsualInputBytes / rows / kIterationInputBytes);
+    const int iterations =
+        std::min({needs.input_iterations, wanted,
+                  (input_room / rows - input_row_bytes(0)) / kIterationInputBytes});
+    if (iterations < std::min(needs.input_iterations, k_unroll(QuantType::kInt4))) return;
+    // The mailboxes for one row have no place for a normed input, so it takes those for two
     with_mailboxes_.push_back(
         launch_of(few_rows_kernel(config.dtype, features),
                   kFewRowsInputOffset + static_cast<size_t>(rows) * input_row_bytes(iterations),
