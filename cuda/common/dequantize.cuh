@@ -10,7 +10,8 @@
 
 namespace warpfuse::cuda {
 
-// Made from the GroupScale words of a lane's pair of outputs.
+// Turns codes into levels: weights before their scale, so an integer code minus its zero point. It
+// is made from the GroupScale words of a lane's pair of outputs.
 //
 // No conversion instruction is needed. A byte in the low bits of a 16-bit float is a subnormal
 // number that is proportional to it, in BF16 too. One FMA scales two of those into the normal range

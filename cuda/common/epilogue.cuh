@@ -60,7 +60,7 @@ class HeadPair {
     return first_page_ + (is_cached() ? offset : 0);
   }
 
-  // The cache's scale rides on the rotation. It may be asked for a `later` pair of the head.
+  // For this pair, or the one `later` pairs on. The scale of a cache in FP8 is folded into both.
   __device__ __forceinline__ float2 cos_sin(const CacheTarget& target, unsigned position,
                                             int later = 0) const {
     const size_t angle = widening_multiply(position, target.rope.pairs);
@@ -161,7 +161,7 @@ class PairEpilogue {
     finish_when_ready(target, [sums] { return sums; }, handoff);
   }
 
-  // `sums()` may wait for them. All that follows it delays the next op, so the branches come first.
+  // `sums()` may block. All that follows it delays the next op, so the branches come first.
   template <class Sums, class Handoff>
   __device__ __forceinline__ void finish_when_ready(PairTarget target, Sums sums,
                                                     Handoff& handoff) const {

@@ -15,8 +15,8 @@ namespace warpfuse::cuda {
 // Throws DeviceError unless `status` is success. `action` reads like "copying the weights".
 void check(cudaError_t status, std::string_view action);
 
-// A function of the driver, which the runtime has loaded by now. Linking to the driver would make
-// it a need of every import.
+// A function of the driver, which the runtime has loaded by now. Linking to the driver instead
+// would keep the library from loading on a machine without one.
 void* find_in_driver(const char* name);
 #define WARPFUSE_DRIVER(name) reinterpret_cast<decltype(&name)>(find_in_driver(#name))
 
@@ -62,7 +62,7 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
   ~DeviceScope();
 
-  // Can be a failure only the first time, or once the GPU fails every call.
+  // Of cudaSetDevice, which can fail only on a GPU's first use or after a sticky error.
   cudaError_t status() const { return status_; }
 
  private:

@@ -11,7 +11,7 @@ struct Source {
   const void* address;
   bool wanted;
 
-  // So that it can stand for the sources of one value.
+  // Lets a Source stand in for the function `source(i)`, where there is only one value.
   __device__ __forceinline__ Source operator()(int /*index*/) const { return *this; }
 };
 
@@ -34,7 +34,8 @@ struct KernelBoundary {
     }
   }
 
-  // The same in two halves, for an older op's results: peek() starts reading without waiting.
+  // The same in two halves, for an older op's results: peek() starts reading without waiting, and
+  // confirm() waits for whatever had not arrived.
   template <class Value, int kCount, class SourceOf>
   __device__ __forceinline__ void peek(Value (&values)[kCount], SourceOf source) const {
 #pragma unroll

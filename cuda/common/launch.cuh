@@ -35,7 +35,7 @@ __device__ __forceinline__ void grid_dependency_sync() {
   launch_next_grid();
 }
 
-// The driver would otherwise do it at the first launch, when memory may have run out.
+// The driver would otherwise load it lazily at its first launch, when memory may have run out.
 template <class... Parameters>
 void load_kernel(void (*kernel)(Parameters...)) {
   allow_shared_memory(reinterpret_cast<const void*>(kernel), 0);

@@ -62,7 +62,7 @@ inline constexpr int kChunkElements = kPageTokens * kBlockColumns;
 
 inline constexpr int kMaxHeadChunks = 8;
 
-// Of a head in the cache. The kernels are compiled for powers of two.
+// The chunks that a head takes in the cache. The kernels are compiled for powers of two.
 constexpr int chunks_of(int head_size) {
   return static_cast<int>(std::bit_ceil<unsigned>(ceil_div(head_size, kBlockColumns)));
 }

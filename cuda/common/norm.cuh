@@ -134,7 +134,7 @@ class RowNorm {
     return (thread / 16 % 2 * kNormWarps + thread / 32) * kBlockColumns + thread % 16 * 4;
   }
 
-  // Not as a constant, which the compiler would move down to its use.
+  // A volatile load, since the compiler would sink a plain one down to its use.
   __device__ __forceinline__ float4 load(const float* vector, int i) const {
     return ptx::load_if<float4>(vector != nullptr && exists(i), vector + column(i));
   }

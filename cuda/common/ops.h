@@ -79,7 +79,7 @@ struct EmbedOp {
   const float* column_factors;  // undo the column scales of quantised tokens
   const float* positions;       // [position][pitch]; may be null
   float scale;
-  int last_token;              // stands for any later one
+  int last_token;              // larger ids are clamped to it
   const int32_t* slot_tokens;  // as in model/slot_tokens.h
   float* output;
 
@@ -95,7 +95,7 @@ struct GatherOp {
   uint32_t* output;
 };
 
-// Of the results of two neighbouring outputs.
+// What an epilogue stores for two neighbouring outputs.
 WARPFUSE_HOST_DEVICE constexpr int bytes_per_pair(Epilogue epilogue, int element_bytes) {
   switch (epilogue) {
     case Epilogue::kStore:
@@ -128,7 +128,8 @@ struct LinearOp {
   WARPFUSE_HOST_DEVICE bool has_norm() const { return norm.gain != nullptr; }
   WARPFUSE_HOST_DEVICE int pairs() const { return matrix.tiles * kTilePairs; }
 
-  // What the matrix multiplies. It reads both, or the two addresses would hold registers in a loop.
+  // What the matrix multiplies. Both pointers are read before the choice, or their addresses would
+  // hold registers in a loop.
   template <class T>
   WARPFUSE_HOST_DEVICE const T* operand() const {
     const void *with_norm = normed, *without = input;
@@ -197,12 +198,12 @@ struct AttentionOp {
   float scale_log2;   // the scores' scale times log2(e)
   float value_scale;  // of a cache in FP8
   int first_gate;     // a column of the queries' buffer, or 0 without output gates
-  int window_splits;  // if set, each row has this many splits, and Row::first_split has no say
+  int window_splits;  // if set, each row has this many splits, and Row::first_split is ignored
   int query_pitch, output_pitch;
   const float* sinks;  // [pair of the output]: its head's, times log2(e); may be null
   const void* queries;
-  InputColumns keys,
-      values;         // in decode: of this pass, as the ops that cached them also stored them
+  // In decode: this pass's keys and values, in the output of the op that appended them.
+  InputColumns keys, values;
   SplitPair* splits;  // in decode: [Row::first_split + split][pair]
   void* output;
 };

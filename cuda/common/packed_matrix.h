@@ -21,7 +21,8 @@ namespace warpfuse::cuda {
 
 inline constexpr int kScaleSetBytes = kBlockRows * sizeof(GroupScale);
 
-// Every kernel takes floats and kQuantTypes. Those that run a checkpoint's own types name them.
+// A stored type is one that only a checkpoint brings: the engine never quantises to it. Every
+// kernel takes floats and kQuantTypes, and these flags say which stored types it adds.
 enum StoredTypes : unsigned {
   kSubscaled = 1U << 0,    // GGUF's K-quants, and NVFP4
   kMicroscaled = 1U << 1,  // MXFP4
@@ -35,12 +36,12 @@ WARPFUSE_HOST_DEVICE constexpr bool is_among(QuantType type, unsigned stored_typ
   return (stored_types & kSubscaled) != 0;
 }
 
-// Of a code in a block.
+// The bits that a code takes in a block.
 WARPFUSE_HOST_DEVICE constexpr int packed_bits(QuantType type) {
   return bits_of(type) < 4 ? 4 : bits_of(type);
 }
 
-// That one output has in a block. They share a word equally.
+// The subscales that one output has in a block. They share a word equally.
 WARPFUSE_HOST_DEVICE constexpr int block_subscales(QuantType type) {
   return kBlockColumns / traits_of(type).subgroup * traits_of(type).subscales();
 }
@@ -49,8 +50,8 @@ WARPFUSE_HOST_DEVICE constexpr int block_subscales(QuantType type) {
 // second scale costs time. It holds GGUF's Q4_1 as well as its Q5_1.
 inline constexpr QuantType kTypeOfHalfGroups = QuantType::kQ5K;
 
-// Of a block of any quantised type, at most. With subscales it has exactly so many, but for
-// kTypeOfHalfGroups where its groups are larger.
+// The most sets of scales that a block has. A type with subscales always has so many, except that
+// kTypeOfHalfGroups has two where a group spans the block.
 WARPFUSE_HOST_DEVICE constexpr int most_scale_sets(QuantType type) {
   return type == kTypeOfHalfGroups ? 3 : 2;
 }
@@ -82,7 +83,7 @@ struct StoredTypeVisitor {
   }
 };
 
-// As with_quant_type(), for a type that is among them.
+// As with_quant_type(), for floats, kQuantTypes and the stored types in kStored.
 WARPFUSE_DISPATCH
 template <unsigned kStored = 0, class Visitor>
 WARPFUSE_HOST_DEVICE void with_packed_type(QuantType type, Visitor visit) {
@@ -125,7 +126,7 @@ WARPFUSE_HOST_DEVICE constexpr bool has_minima(QuantType type) {
 
 WARPFUSE_HOST_DEVICE constexpr int middle_code(QuantType type) { return 1 << (bits_of(type) - 1); }
 
-// Of an integer type with subscales.
+// The zero point of an integer type with subscales.
 WARPFUSE_HOST_DEVICE constexpr int zero_code(QuantType type) {
   return has_minima(type) ? 0 : middle_code(type);
 }
@@ -171,7 +172,7 @@ struct TileLayout {
   WARPFUSE_HOST_DEVICE int scales_offset(int block) const {
     return (block >> group_shift) * ((block_bytes << group_shift) + scale_bytes);
   }
-  // From the block's first scale: of its last set, and of the scale that a column has.
+  // These two count from the block's first set of scales: to its last set, and to a column's.
   WARPFUSE_HOST_DEVICE int last_set() const { return scale_bytes - kScaleSetBytes; }
   WARPFUSE_HOST_DEVICE int set_offset(int column) const {
     return column >= kBlockColumns / 2 ? last_set() : 0;
@@ -204,7 +205,7 @@ struct PackedMatrix {
     return reinterpret_cast<GroupScale*>(set) + output % kBlockRows;
   }
 
-  // In place of that, with subscales.
+  // A type with subscales uses these two in place of scale_of().
   WARPFUSE_HOST_DEVICE uint32_t* subscales_of(unsigned output, unsigned input) const {
     std::byte* set = tile(output / kBlockRows) + layout.scales_offset(input / kBlockColumns);
     return reinterpret_cast<uint32_t*>(set) + output % kBlockRows;

@@ -56,8 +56,8 @@ struct QuantizedProduct {
   int planes() const { return inputs.keeps_outliers ? 2 : 1; }
 };
 
-// What a Linear with Epilogue::kStore would store, or what any other has ahead of its epilogue: the
-// splits' sums, added in their order, and then the bias.
+// A Linear's split-K sums. Adding them in their order, and then the bias, gives what its epilogue
+// starts from.
 struct PartialSums {
   static constexpr int kMostSplits = 8;
 
@@ -94,8 +94,8 @@ struct PrefillOp : Op {
 struct LaunchContext {
   int multiprocessors;
   cudaStream_t stream;
-  bool sm90 = false;  // the sm_90a code is running
-  bool sm75 = false;  // or the code for that
+  bool sm90 = false;  // the GPU runs the code that was compiled for sm_90a
+  bool sm75 = false;  // or that for sm_75
 };
 
 struct PassContext : LaunchContext {

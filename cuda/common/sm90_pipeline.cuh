@@ -14,7 +14,8 @@ inline constexpr int kPipelineThreads = kConsumerThreads + ptx::kWarpgroupThread
 
 __device__ __forceinline__ bool is_producer() { return threadIdx.x == kConsumerThreads; }
 
-// All of the producer's warpgroup calls `produce`. If it is whole, it can pass its registers on.
+// Every thread of the producer's warpgroup calls `produce`. With kPassesRegisters that warpgroup
+// gives registers to the consumers, for which it must be launched whole.
 template <bool kPassesRegisters = true, class Produce, class Consume>
 __device__ __forceinline__ void run_roles(Produce produce, Consume consume) {
   if (ptx::warpgroup_index() == kConsumerGroups) {
@@ -50,7 +51,7 @@ struct Pipeline {
     ptx::fence_proxy_async();
   }
 
-  // A place in the endless sequence of buffers.
+  // A pipeline stage and its mbarrier phase.
   class Cursor {
    public:
     __device__ __forceinline__ explicit Cursor(const Pipeline& pipeline)

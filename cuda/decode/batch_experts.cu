@@ -135,8 +135,8 @@ template <class T, int kRowTiles>
 __global__ void __launch_bounds__(kBatchExpertThreads, ctas_that_fit(kRowTiles))
     batch_experts(const __grid_constant__ ExpertProduct product, const RingShape shape) {
   if constexpr (!kCompiledForSm75) {
-    // The gated op waits for the routing. It lets later kernels start only after that, so the other
-    // op can find its work while the kernel before it still runs
+    // The gated op lets later kernels start only once the routing is done. So the down projection
+    // can read the experts' counts while the gated op still runs
     set_up_ring();
     if (product.op.gated) wait_for_prior_grid();
     launch_next_grid();

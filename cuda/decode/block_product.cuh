@@ -302,7 +302,7 @@ class SubscaledBlock {
 };
 
 // Whether a loop branches ahead of each product of such a block. The compiler would otherwise
-// interleave them, and run out of registers, of which only sm_90a can give the workers more.
+// interleave them, and run out of registers. The limit is higher on sm_90a, whose workers get more.
 template <class Block>
 inline constexpr bool kBranchesPerProduct = Block::kGroups > (kCompiledForSm90 ? kBlockSteps : 2);
 

@@ -1,5 +1,6 @@
 // The persistent kernel that runs a range of ops in one launch. It comes in three forms with the
-// same arithmetic: one_row.cu, few_rows.cu and sm80_batch.cu. On sm_90a, wide.h replaces the last.
+// same arithmetic: one_row.cu (or one_row_experts.cu), few_rows.cu and sm80_batch.cu. On sm_90a,
+// wide.h replaces the last.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -46,7 +47,7 @@ struct MailboxSet {
 struct Mailboxes {
   MailboxSet sets[2];
   size_t set_bytes;
-  uint64_t* starts;  // of CTAs: only grows, and ends a launch a multiple of the grid
+  uint64_t* starts;  // counts the CTAs that ever started, which numbers the launches
 };
 
 struct DecodeArguments {
@@ -55,9 +56,9 @@ struct DecodeArguments {
   int row_count;
   Divisor ctas;
   RingShape ring;
-  int input_iterations;  // of each of a few rows, that shared memory has room for
+  int input_iterations;  // in few_rows.cu: K iterations of each row that fit in shared memory
   Mailboxes mailboxes;
-  uint64_t* arrivals;  // at sm80_batch.cu's grid barrier: counts like Mailboxes::starts
+  uint64_t* arrivals;  // at sm80_batch.cu's grid barrier; never reset
   SpinLimit spin_limit;
 
   const int32_t* misses;  // as in rolled_back()
@@ -78,13 +79,13 @@ class DecodeKernel {
  public:
   explicit DecodeKernel(const DecodeConfig& config);
 
-  // Of a pass, as far as their inputs fit in shared memory. With experts it is at most 1.
+  // Shared memory for the rows' inputs sets the limit. With experts it is at most 1.
   int most_mailbox_rows() const { return (1 << with_mailboxes_.size()) / 2; }
 
   // For all ops, or all but the head.
   void launch_with_mailboxes(DecodeArguments& arguments, cudaStream_t stream) const;
 
-  // For no RouteOp or ExpertsOp.
+  // For any range of ops without a RouteOp or an ExpertsOp.
   void launch_with_barriers(DecodeArguments& arguments, cudaStream_t stream) const;
 
  private:

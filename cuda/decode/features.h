@@ -18,7 +18,7 @@ enum Feature : unsigned {
   kRecurrence = 1U << 5,
   kPostNorm = 1U << 6,
   kSinks = 1U << 7,
-  kStoredTypes = 1U << 8,  // but for MXFP4 experts, which every set with experts has
+  kStoredTypes = 1U << 8,  // MXFP4 experts need only kExperts
   kDenseFeatures = (1U << 9) - 1,
   kExperts = 1U << 9,
 };
@@ -30,8 +30,8 @@ inline constexpr unsigned kFeatureSets[] = {0, kHeadsTo128, kDenseFeatures};
 inline constexpr unsigned kExpertFeatureSets[] = {kExperts | kHeadsTo128 | kSinks,
                                                   kExperts | kDenseFeatures};
 
-// What a kernel has of a set. Shared memory on sm_75 is too small for these, and load() refuses
-// them.
+// A set without what the target cannot run. Shared memory on sm_75 is too small for three features,
+// and load() refuses a plan that needs them.
 template <unsigned kFeatures>
 inline constexpr unsigned kOnTarget =
     kCompiledForSm75 ? kFeatures & ~(kHeadsTo512 | kFp8Cache | kRecurrence) : kFeatures;
@@ -44,7 +44,6 @@ WARPFUSE_HOST_DEVICE constexpr unsigned stored_types(unsigned features) {
   return (features & kStoredTypes) != 0 ? kAllStored : 0U;
 }
 
-// What they need.
 unsigned features_of(std::span<const Op> ops);
 unsigned features_of(const AttentionOp& op);
 
@@ -57,8 +56,8 @@ void with_feature_set(unsigned needed, Visitor visit) {
   visit.template operator()<kSets[kIndex]>();
 }
 
-// On sm_90 the other warps can pass registers to the workers, if an idle one makes them a
-// warpgroup. That costs one row 1%, so only the forms that would spill without it do so.
+// On sm_90 the other warps can pass registers to the workers, if an idle warp fills up their
+// warpgroup. That slows one row by 1%, so only the forms that would spill without it do so.
 struct RegisterSplit {
   int workers = 0, others = 0;
 

@@ -71,7 +71,7 @@ class FewRowsInput {
     } else if (worker.row_count > 4) {
       copy.template operator()<3, 4>();
     } else {
-      copy.template operator()<7, 2>();  // of 14,336 inputs
+      copy.template operator()<7, 2>();  // two whole rows of 14,336 inputs
     }
     __syncwarp();
   }

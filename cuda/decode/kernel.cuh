@@ -22,7 +22,7 @@ __device__ __forceinline__ void set_up_shared_memory(const DecodeArguments& argu
   __syncthreads();
 }
 
-// Warp specialisation.
+// Each warp calls the function of its role: worker, loader or helper. One more is the watchdog.
 template <RegisterSplit kRegisters, class Work, class Load, class Help>
 __device__ __forceinline__ void run_warps(const DecodeArguments& arguments, Work work, Load load,
                                           Help help) {

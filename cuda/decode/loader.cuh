@@ -106,7 +106,7 @@ struct NoExperts {
 
 template <Form kForm, class Experts = NoExperts>
 __device__ __forceinline__ void run_loader(const DecodeArguments& arguments, Experts experts = {}) {
-  // Two rows have more handoffs than one, yet little to pass in them, and gain from a third copy
+  // Two rows gain from a third copy in flight: they have more handoffs than one, but small ones
   const bool deeper =
       kForm == Form::kFewRows && arguments.row_count == 2 && arguments.ring.buffers > kHandoffDepth;
   RingProducer ring(arguments.ring, kHandoffDepth + (deeper ? 1 : 0));

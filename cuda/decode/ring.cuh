@@ -19,7 +19,7 @@ __device__ __forceinline__ void set_up_ring() {
   if (threadIdx.x == 0) shared.past_deadline = 0;
 }
 
-// A place in the endless sequence of buffers.
+// A pipeline stage and its mbarrier phase.
 class RingCursor {
  public:
   __device__ explicit RingCursor(const RingShape& shape)

@@ -29,9 +29,10 @@ struct CtaRank {
   }
 };
 
-// Linear. K is dealt out to eight chains, a block at a time, and a K iteration is a block of each.
-// A block's product starts from zero, and is scaled and added to its chain's sum. In the persistent
-// kernel each worker has a chain, and a CTA takes a matrix's tiles `rank`, `rank + ctas` and so on.
+// Linear. A chain is one of eight partial sums over K: chain c has blocks c, c + 8 and so on, and a
+// K iteration is a block of each. A block's product starts from zero, and is scaled and added to
+// its chain's sum. In the persistent kernel each worker has a chain, and a CTA takes a matrix's
+// tiles `rank`, `rank + ctas` and so on.
 WARPFUSE_HOST_DEVICE constexpr int k_iterations(const PackedMatrix& matrix) {
   return ceil_div(matrix.blocks, kWorkerWarps);
 }
@@ -45,8 +46,8 @@ WARPFUSE_HOST_DEVICE constexpr int chain_blocks(const PackedMatrix& matrix, int 
 // In wide decode a CTA takes this many tiles.
 inline constexpr int kWideTiles = 8;
 
-// If that gives too few CTAs to fill an H100, the chains are parted into equal splits. Every kernel
-// adds the chains of each split in their order, and then the splits.
+// Split-K. If that gives too few CTAs to fill an H100, the chains are divided into equal splits.
+// Every kernel adds the chains of each split in their order, and then the splits.
 WARPFUSE_HOST_DEVICE constexpr int k_splits(const PackedMatrix& matrix) {
   constexpr int kFillingTiles = 132 * kWideTiles;  // on any GPU, since it decides the bits
   int splits = 1;
@@ -84,15 +85,15 @@ __device__ __forceinline__ float2 add_chains(int splits, Wait wait, Chain chain)
 }
 #endif
 
-// Of one row's 16-bit inputs.
+// One row's 16-bit inputs for a K iteration.
 inline constexpr int kIterationInputBytes = kWorkerWarps * kBlockRowBytes;
 
 // A buffer of the ring holds up to this much of weights. Quantised ones bring their scales besides.
 inline constexpr int kPlainBufferBytes = kWorkerWarps * kBlockBytes;
 static_assert(kPlainBufferBytes == 2 * kChunkElements, "a head chunk of the cache fills a buffer");
 
-// With mailboxes these are consecutive K iterations of a tile. In a batch, the same one of several
-// tiles.
+// With mailboxes a buffer holds consecutive K iterations of a tile. In a batch it holds the same
+// iteration of several tiles.
 WARPFUSE_HOST_DEVICE constexpr int iterations_per_buffer(int bits) {
   return bits == 4 ? 4 : bits <= 8 ? 2 : 1;
 }
@@ -148,7 +149,6 @@ inline void choose_chains(ExpertsOp& op) {
   op.chain_blocks = round_up(ceil_div(op.matrix.blocks, 1 << op.chain_shift), kMostPieceBlocks);
 }
 
-// Of one row's output.
 WARPFUSE_HOST_DEVICE int output_tiles(const ExpertsOp& op) {
   return op.matrix.tiles * (op.gated ? op.chosen.value : 1);
 }

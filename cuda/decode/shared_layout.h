@@ -13,11 +13,12 @@ inline constexpr int kMaxRingBuffers = 12;
 // An MMA's N: rows are its B operand, and a batch is cut into tiles of so many.
 inline constexpr int kMmaRows = 8;
 
-// What the layout has room for.
+// What the layout has room for. A fresh token is one whose key and value the current pass makes.
+// Attention reads those from a copy in shared memory, since they may not be in the cache yet.
 struct DecodeLimits {
   int batch_rows;    // of a pass of sm80_batch.cu
   int head_chunks;   // of a head
-  int fresh_chunks;  // of all the keys and values that a pass makes
+  int fresh_chunks;  // of one KV head's fresh keys and values
   size_t shared_bytes;
 
   WARPFUSE_HOST_DEVICE static constexpr DecodeLimits of(bool sm75) {
@@ -65,10 +66,11 @@ struct SharedLayout {
     std::byte queries[kLimits.head_chunks][kItemHeads][kBlockRowBytes];
     std::byte fresh[kLimits.fresh_chunks][kBlockRowBytes];  // [token][chunk][key, value]
     uint32_t zeros[kBlockRowBytes / 4];
-    uint4 weights[kWorkerWarps][32];
+    uint4 probabilities[kWorkerWarps][32];
     float2 sums[kItemHeads][kWorkerWarps + 2];  // the maximum and the sum, padded across banks
     std::byte dequantized[kWorkerWarps][kBlockBytes];  // last, since only a cache in FP8 needs it
   };
+  static_assert(sizeof(DeltaShared) <= offsetof(Attention, dequantized), "see mailbox_bytes()");
   struct Work {
     // The epilogue warp may still be reading these when the workers start on the next op.
     float2 one_row_sums[2][kWorkerWarps][kGroupTiles * kTilePairs];

@@ -1,6 +1,5 @@
 // Decode for any range of ops and a batch of rows, on GPUs without wgmma: a CTA per
 // multiprocessor, with the grid barrier's warp as its helper.
-#include "cuda/common/launch.cuh"
 #include "cuda/decode/kernel.cuh"
 #include "cuda/decode/sm80_batch_linear.cuh"
 

@@ -82,10 +82,9 @@ __global__ void __launch_bounds__(kMergeThreads)
 
 auto attention_kernel(DType dtype, const AttentionOp& op) {
   void (*kernel)(AttentionOp, Pass) = nullptr;
+  const unsigned needed = features_of(op) & ~kSinks;  // only the merge sees those
   with_16_bit_type(dtype, [&]<class T>() {
-    with_feature_set(features_of(op) & ~kSinks,  // which are for the merge
-
-                     [&]<unsigned kFeatures>() { kernel = attend<T, kFeatures>; });
+    with_feature_set(needed, [&]<unsigned kFeatures>() { kernel = attend<T, kFeatures>; });
   });
   return kernel;
 }

@@ -57,7 +57,7 @@ struct Shape {
 // may then be one chain shorter than a split, and still it does not wait.
 WARPFUSE_HOST_DEVICE constexpr bool takes_over_late(int rows) { return rows < kWideCtaRows; }
 
-// Of a CTA, for a stored type, whose blocks need one more set of sums.
+// A CTA takes fewer rows with a stored type, whose blocks need one more set of sums.
 constexpr int kStoredTypeRows = kWideCtaRows / 2;
 
 WARPFUSE_HOST_DEVICE int count_chains(const PackedMatrix& matrix, int row_tiles) {

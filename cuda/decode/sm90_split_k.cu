@@ -26,10 +26,10 @@ __global__ void __launch_bounds__(kSplitKThreads)
     const int row = index / partials.pairs, pair = index % partials.pairs;
     if (row >= partials.row_count) return;
     const PairEpilogue<T> epilogue(op, pair);
-    const Row place = rows[row];
+    const Row own_row = rows[row];
     KernelBoundary handoff;
     if (reads_aux(op.epilogue)) wait_for_prior_grid();
-    const PairTarget target = epilogue.prepare(row, place, handoff);
+    const PairTarget target = epilogue.prepare(row, own_row, handoff);
     wait_for_prior_grid();
 
     float2 parts[kWorkerWarps];

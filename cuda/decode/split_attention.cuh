@@ -1,8 +1,8 @@
 // One work item of decode's attention: some query heads against a split of their KV head.
 //
 // Each warp scores its own 16 tokens of every page, and takes their softmax by itself. Then the
-// warps exchange those weights, and each makes 8 columns of every head chunk from all the tokens.
-// So no register holds more than a chunk, whatever the size of the heads.
+// warps exchange those probabilities, and each makes 8 columns of every head chunk from all the
+// tokens. So no register holds more than a chunk, whatever the size of the heads.
 #pragma once
 
 #include "cuda/attention/warp_attention.cuh"
@@ -13,7 +13,7 @@
 
 namespace warpfuse::cuda {
 
-// Of row `index`.
+// Where row `index` keeps the results of one split.
 __device__ __forceinline__ SplitPair* split_pairs(const AttentionOp& op, int index, const Row& row,
                                                   int split) {
   const int first = op.window_splits == 0
@@ -39,7 +39,7 @@ class SplitAttention {
     WorkerBarrier::sync();
     Scores scores[kSplitPages] = {};
     score(scores);
-    share_weights(scores);
+    share_probabilities(scores);
     WorkerBarrier::sync();
     add_values();
   }
@@ -79,13 +79,13 @@ class SplitAttention {
     }
   }
 
-  // A row of a block, with the lane's pair in it.
+  // Where the lane's pair lies within a swizzled row of a block, in bytes.
   __device__ __forceinline__ static int own_pair_offset(int row) {
     return 2 * index_in_block(row % 8, 2 * lane_index()) - row % 8 * kBlockRowBytes;
   }
 
-  // Where 16 bytes of a row of a block lie within it. Every lane gives ldmatrix a row whose number
-  // ends as its own does.
+  // Where a 16-byte unit lies within a swizzled row. The row that a lane gives to ldmatrix always
+  // equals the lane's index modulo 8.
   __device__ __forceinline__ static int swizzled(int unit) {
     return 16 * (unit ^ lane_index() % 8);
   }
@@ -214,8 +214,8 @@ class SplitAttention {
     });
   }
 
-  // P = exp(S - the warp's maximum), masked. Every warp's lane wants the A fragments of this one.
-  __device__ __forceinline__ void share_weights(Scores (&scores)[kSplitPages]) const {
+  // P = exp(S - the warp's maximum), masked. Each warp needs all of P, as A fragments.
+  __device__ __forceinline__ void share_probabilities(Scores (&scores)[kSplitPages]) const {
     const int own_start = start_ + warp_index() * kBlockRows + lane_index() % 4 * 2;
     const int first = first_visible(row_.position, op_.window);
     const auto score_at = [&](int i) -> float& { return scores[i / 4][i / 2 % 2][i % 2]; };
@@ -234,7 +234,7 @@ class SplitAttention {
     for (int i = 0; i < 4 * kSplitPages; ++i)
       sum += score_at(i) = ptx::fast_exp2(score_at(i) - maximum);
     const auto pair = [&](int i) { return pack_pair<T>(score_at(2 * i), score_at(2 * i + 1)); };
-    shared().weights[warp_index()][lane_index()] = {pair(0), pair(1), pair(2), pair(3)};
+    shared().probabilities[warp_index()][lane_index()] = {pair(0), pair(1), pair(2), pair(3)};
     sum = sum_lanes<4>(sum);
     if (lane_index() % 4 == 0) shared().sums[lane_index() / 4][warp_index()] = {maximum, sum};
   }
@@ -243,12 +243,12 @@ class SplitAttention {
   // them to the split's maximum.
   __device__ __forceinline__ void add_values() const {
     const int head = lane_index() / 4;
-    uint4 weights[kWorkerWarps];
+    uint4 probabilities[kWorkerWarps];
     float2 sums[kWorkerWarps];
     SplitPair total = {0, 0, kNoScore, 0};
 #pragma unroll
     for (int warp = 0; warp < kWorkerWarps; ++warp) {
-      weights[warp] = shared().weights[warp][lane_index()];
+      probabilities[warp] = shared().probabilities[warp][lane_index()];
       sums[warp] = shared().sums[head][warp];
       total.maximum = fmaxf(total.maximum, sums[warp].x);
     }
@@ -283,7 +283,7 @@ class SplitAttention {
         }
 #pragma unroll
         for (int warp = 0; warp < kWorkerWarps; ++warp) {
-          const uint4& all = weights[warp];
+          const uint4& all = probabilities[warp];
           const uint32_t* value = values[warp / 2].reg + warp % 2 * 2;
           ptx::mma<T>(outputs[warp], {{page == 0 ? all.x : all.z, 0, page == 0 ? all.y : all.w, 0}},
                       value[0], value[1]);

@@ -1,6 +1,6 @@
 // Bounding the decode kernel's waits. One warp watches the clock, so that the many spins need only
-// look at a flag. Once that is raised every wait ends, and the kernel runs out on wrong data for
-// the host to discard. A trap would instead poison the whole process's CUDA context.
+// look at a flag. Once that is raised every wait ends, and the kernel finishes with wrong data,
+// which the host discards. A trap would instead poison the whole process's CUDA context.
 #pragma once
 
 #include "cuda/common/element.cuh"

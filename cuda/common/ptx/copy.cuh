@@ -12,7 +12,7 @@
 namespace warpfuse::cuda::ptx {
 
 #if __CUDA_ARCH__ >= 800
-// Unless `valid`, these read nothing and write zeros. The first reads past L1.
+// Unless `valid`, these read nothing and write zeros. The first bypasses L1.
 __device__ __forceinline__ void cp_async_16(uint32_t to, const void* from, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(valid ? 16 : 0)

@@ -1,4 +1,4 @@
-// Words and counters that CTAs exchange while they run.
+// Global memory: words and counters that CTAs exchange while they run, and predicated accesses.
 #pragma once
 
 #include <cstdint>
@@ -73,7 +73,7 @@ __device__ __forceinline__ uint64_t load_acquire(const uint64_t* counter) {
 
 // These do without a branch, which would keep the compiler from overlapping their neighbours.
 
-// Zeros unless `wanted`. It reads past L1.
+// Zeros unless `wanted`. It bypasses L1.
 template <class Value>
 __device__ __forceinline__ Value load_if(bool wanted, const void* from) {
   WordsOf<Value> words{};

@@ -93,7 +93,7 @@ __device__ __forceinline__ bool mbarrier_sleep_wait(uint32_t barrier, uint32_t p
 #endif
 }
 
-// Shows what this thread wrote, new mbarriers too, to TMA and to wgmma.
+// Makes this thread's writes to shared memory, new mbarriers too, visible to TMA and wgmma.
 __device__ __forceinline__ void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -13,10 +13,6 @@ __device__ __forceinline__ void store_shared(uint32_t address, uint32_t word) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
-__device__ __forceinline__ void store_shared(uint32_t address, uint16_t half) {
-  asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(half) : "memory");
-}
-
 __device__ __forceinline__ void store_shared(uint32_t address, uint4 words) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x),
                "r"(words.y), "r"(words.z), "r"(words.w)
@@ -47,15 +43,6 @@ __device__ __forceinline__ uint2 load_shared_pair(uint32_t address) {
   uint2 words;
   asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
                : "=r"(words.x), "=r"(words.y)
-               : "r"(address)
-               : "memory");
-  return words;
-}
-
-__device__ __forceinline__ uint4 load_shared_vector(uint32_t address) {
-  uint4 words;
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
                : "r"(address)
                : "memory");
   return words;

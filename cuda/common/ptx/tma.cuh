@@ -8,7 +8,7 @@
 
 namespace warpfuse::cuda::ptx {
 
-// Arrives too.
+// Arrives, and makes the phase wait for so many bytes as well.
 __device__ __forceinline__ void mbarrier_expect_tx(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
@@ -74,7 +74,7 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// At the same address in a CTA of this cluster.
+// Arrives at the mbarrier that has this address in a CTA of the cluster.
 __device__ __forceinline__ void mbarrier_arrive_remote(int cta, uint32_t barrier) {
   asm volatile(
       "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"

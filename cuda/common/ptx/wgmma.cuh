@@ -47,7 +47,7 @@ __device__ __forceinline__ void fence_operands(Sum (&sums)[kCount]) {
   }
 }
 
-// Unless sums start out like this, the compiler makes their products wait for each other.
+// Zeroes accumulators. Without the fence, the compiler serialises the wgmmas that use them.
 template <class Sum, int kCount>
 __device__ __forceinline__ void clear(Sum (&sums)[kCount]) {
 #pragma unroll
