@@ -1,6 +1,7 @@
 // The cache's append and attention, in any tile and beside anything.
 #include <cmath>
 #include <cstring>
+#include <map>
 
 #include "core/host_memory.h"
 #include "cpu/kernel_test.h"
@@ -17,6 +18,14 @@ BackendConfig cache_of(DType dtype, bool fp8 = false) {
   return {.dtype = dtype, .pages = 4, .fp8_cache = fp8};
 }
 
+// [kTokens, 2, size], drawn once, since a test makes hundreds of caches.
+const std::vector<float>& keys_and_values(int size) {
+  static std::map<int, std::vector<float>> by_size;
+  std::vector<float>& values = by_size[size];
+  if (values.empty()) values = normal_values(2 * kTokens * size);
+  return values;
+}
+
 // One head's cache, in which only `written` holds numbers.
 class Cache {
  public:
@@ -27,7 +36,7 @@ class Cache {
         pool_({1, 1, size}, config) {
     pool_.attach(memory_.data(), pool_.end_in_page());
     std::memset(memory_.data(), 0xff, memory_.size());
-    const std::vector<float> values = normal_values(2 * kTokens * size);
+    const std::vector<float>& values = keys_and_values(size);
     for (int position = written.begin; position < written.end; ++position) {
       const float* key = &values[2 * position * size];
       append(position, key, key + size);

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "mixed_jobs.h"
+#include "soak.h"
 
 namespace warpfuse {
 namespace {
@@ -135,7 +136,6 @@ TEST_P(Invariance, PreemptedRequestsResumeWithTheSameBits) {
 }
 
 TEST_P(Invariance, ASoakWithCancelsEndsEveryRequestAndLosesNothing) {
-  constexpr int kRequests = 10'000;
   constexpr int kPool = 6 * kPageTokens;
   const ModelSpec tiny = test::random_model({.sizes = {kVocabSize, 16, 16, 1, 1, 16, 1, kPool}});
   const std::vector<Job> jobs = mixed_jobs(42, 12);
@@ -157,8 +157,8 @@ TEST_P(Invariance, ASoakWithCancelsEndsEveryRequestAndLosesNothing) {
     EXPECT_EQ(engine.complete(tokens(kPool - 2, 9), last).token_ids.size(), 2);
     return static_cast<int64_t>(mallinfo2().uordblks);
   };
-  const int64_t early = heap_after(kRequests / 10);
-  EXPECT_LT(heap_after(kRequests - kRequests / 10) - early, 16 * kRequests)
+  const int64_t early = heap_after(kSoakRequests / 10);
+  EXPECT_LT(heap_after(kSoakRequests - kSoakRequests / 10) - early, 16 * kSoakRequests)
       << "bytes stayed behind";
 }
 

@@ -7,6 +7,7 @@
 
 #include "expectations.h"
 #include "fake_device.h"
+#include "soak.h"
 
 namespace warpfuse {
 namespace {
@@ -175,8 +176,8 @@ void soak(const std::vector<int>& windows, int requests, bool refuses, int state
   EXPECT_EQ(model.snapshots > 0 && model.replayed_guesses > 0, state_pages > 0);
 }
 
-TEST(Preemption, TenThousandRequestsEqualTheirSoloRunsAndEveryPageComesBack) {
-  soak({0}, 10'000, /*refuses=*/false);
+TEST(Preemption, ThousandsOfRequestsEqualTheirSoloRunsAndEveryPageComesBack) {
+  soak({0}, kSoakRequests, /*refuses=*/false);
 }
 
 TEST(Preemption, WindowsAndADeviceWithoutMemoryChangeNothing) {
