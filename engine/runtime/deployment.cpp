@@ -150,7 +150,9 @@ Deployment deploy(Checkpoint checkpoint, std::shared_ptr<const Tokenizer> tokeni
   check_options(options);
   choose_rope(checkpoint.spec, options.max_context);
   Plan plan = make_plan(checkpoint.spec);
-  device = device_for(plan, std::move(device), options);
+  Plan whole = plan;
+  if (checkpoint.drafter) add_drafter(*checkpoint.drafter, {}, whole);
+  device = device_for(whole, std::move(device), options);
   const WeightRecipe recipe = choose_recipe(options, stored_layer_format(plan), *device);
   apply_recipe(recipe, plan);
   const WeightFormat format = layer_format(plan);

@@ -222,6 +222,24 @@ TEST_P(Drafters, AGpuGivesTheLogitsOfTheCpu) {
   }
 }
 
+// Two multiprocessors take a GEMM's tiles in turn, so an epilogue that overwrote its operand shows.
+TEST_P(Drafters, AGpuGivesTheSameLogitsOnAnyGrid) {
+  if (!gpu_index(GetParam())) GTEST_SKIP() << "has no grid";
+  const ModelSpec model = drafter_model(1024, kVocabSize, 2);
+  test::skip_unless_it_runs(*open_cuda_device(0), make_plan(model), {.dtype = DType::kBF16});
+  for (const DrafterSpec& drafter : {mtp_head(model), dflash(model)}) {
+    const auto logits_on = [&](int multiprocessors) {
+      Engine engine(deploy({.spec = model, .drafter = drafter}, word_tokenizer(),
+                           open_cuda_device(0, {.multiprocessors = multiprocessors}),
+                           {.precision = "bf16", .speculate = 4}));
+      return first_logits(engine, tokens(2 * kPageTokens - 6, 1), kNoisy);
+    };
+    const auto usual = logits_on(0);
+    EXPECT_FALSE(usual.empty());
+    EXPECT_TRUE(logits_on(2) == usual);
+  }
+}
+
 // So a draft has the model's noise, and its penalties count the guesses before it.
 TEST_P(Drafters, AModelThatDraftsForItselfIsAlwaysRight) {
   const ModelSpec model = small_model();
@@ -247,6 +265,18 @@ TEST_P(Drafters, AllocateNothingInAStep) {
     stream.wait_for_end(kForever);
     EXPECT_EQ(test::host_allocations(), before) << pair.drafter_name;
   }
+}
+
+TEST(Drafter, ThatTheGpuCannotRunTakesTheModelToTheCpu) {
+  FakeModel gpu{.device_name = "cuda:0", .runs_drafters = false};
+  const ModelSpec model = small_model();
+  const auto device_with = [&](std::optional<DrafterSpec> drafter) {
+    return deploy({.spec = model, .drafter = std::move(drafter)}, nullptr, gpu.device(),
+                  {.warn = [](const std::string& /*text*/) {}})
+        .info.device;
+  };
+  EXPECT_EQ(device_with(std::nullopt), "cuda:0");
+  EXPECT_EQ(device_with(dflash(model)), "cpu");
 }
 
 TEST(MtpHead, IsLeftOutWhereItWouldCostTheModelItsContext) {

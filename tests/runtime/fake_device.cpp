@@ -339,8 +339,9 @@ class FakeDevice : public Device {
   bool asynchronous() const override { return model_.asynchronous; }
   bool quantizes_inputs() const override { return model_.quantizes_inputs; }
   bool has_bf16() const override { return model_.has_bf16; }
-  std::optional<std::string> lacks(const Plan& /*plan*/,
+  std::optional<std::string> lacks(const Plan& plan,
                                    const BackendConfig& /*config*/) const override {
+    if (!plan.drafter.empty() && !model_.runs_drafters) return "this drafter";
     return model_.lacks;
   }
   double measure_bandwidth() const override { return 1; }

@@ -50,6 +50,7 @@ struct FakeModel {
   bool quantizes_inputs = true;
   bool has_bf16 = true;
   std::optional<std::string> lacks;
+  bool runs_drafters = true;
   size_t free_bytes = size_t{1} << 30;
   DType stored_dtype = DType::kF32;
   std::vector<int> windows;  // of a layer each
