@@ -32,7 +32,6 @@ __device__ __forceinline__ void attend(const Heads& heads, const QueryBlock& wor
 
   // Load the queries into registers
   const int warp_row = warp_index() * kBlockRows;
-  const auto own_row = [&](int half) { return warp_row + 8 * half + lane_index() / 4; };
   Tile tile([&](int half, int index) -> uint32_t {
     const T* query = heads.template query<T>(work, min(own_row(half), work.rows - 1));
     const int element = Tile::query_element(index);

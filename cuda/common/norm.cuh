@@ -33,7 +33,7 @@ class RowNorm {
         input_(static_cast<const float*>(input)),
         pitch_(pitch),
         own_columns_(pitch - column(0)),
-        share_(norm.share) {
+        inverse_size_(norm.inverse_size) {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       gains_[i] = load(norm.gain, i);
@@ -117,8 +117,8 @@ class RowNorm {
       sum += warp_sums[warp].x, squares += warp_sums[warp].y;
 
     // Rounding can leave a variance just below zero
-    const float mean = norm_.centred ? sum * share_ : 0;
-    return {mean, rsqrtf(fabsf(fmaf(-mean, mean, squares * share_)) + norm_.epsilon)};
+    const float mean = norm_.centred ? sum * inverse_size_ : 0;
+    return {mean, rsqrtf(fabsf(fmaf(-mean, mean, squares * inverse_size_)) + norm_.epsilon)};
   }
 
   __device__ __forceinline__ float4 gain(int i) const { return gains_[i]; }
@@ -144,7 +144,7 @@ class RowNorm {
   const float* const input_;
   const int pitch_;
   const int own_columns_;  // from the thread's first on
-  const float share_;      // of an element in a mean
+  const float inverse_size_;
   float4 gains_[kQuads];
   float4 biases_[kQuads];
 };

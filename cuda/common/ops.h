@@ -6,8 +6,8 @@
 
 #include <cstdint>
 
+#include "cuda/common/delta_state.h"
 #include "cuda/common/packed_matrix.h"
-#include "cuda/recurrence/state.h"
 #include "model/plan.h"
 
 namespace warpfuse::cuda {
@@ -17,14 +17,14 @@ inline constexpr int kMaxHiddenSize = 8192;
 
 static_assert(kMaxHeadSize <= kMaxHeadChunks * kBlockColumns);
 
-// Vectors are FP32, padded with zeros to whole blocks. With a `share` of 0 and an `epsilon` of 1,
-// only the gain is left.
+// Vectors are FP32, padded with zeros to whole blocks. With an `inverse_size` of 0 and an `epsilon`
+// of 1, only the gain is left.
 struct NormWeights {
   const float* gain;
   const float* bias;  // may be null
   float epsilon;
-  int size;      // without the padding
-  float share;   // 1 / size
+  int size;  // without the padding
+  float inverse_size;
   bool centred;  // LayerNorm
 };
 
@@ -153,7 +153,7 @@ struct AddNormOp {
 // As NormWeights, for an RMSNorm over a head. The gain may be null.
 struct HeadNorm {
   const float* gain;
-  float epsilon, share;
+  float epsilon, inverse_size;
 };
 
 // A norm over a head needs outputs from several tiles, so it cannot be a Linear's epilogue. Output

@@ -104,7 +104,7 @@ struct PassContext : LaunchContext {
   QuantizedRows quantized_rows;
   float* squares;           // of a SplitNorm
   float2* partial_sums;     // of wide decode's split-K,
-  float4* carried_sums;     // and the mailboxes of its stream-K
+  float4* stream_k_sums;    // and the mailboxes of its stream-K
   void* dequantized_cache;  // in each page of a cache in FP8: room for one layer in 16 bits
   void* chunk_scratch;      // of the chunked delta rule
   ExpertLists expert_lists;

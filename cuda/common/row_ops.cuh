@@ -98,7 +98,7 @@ __device__ __forceinline__ void norm_head(const NormHeadsOp& op, int index, cons
   float squares = 0;
 #pragma unroll
   for (const float2& v : x) squares += fmaf(v.x, v.x, v.y * v.y);
-  const float scale = rsqrtf(sum_lanes(squares) * norm.share + norm.epsilon);
+  const float scale = rsqrtf(sum_lanes(squares) * norm.inverse_size + norm.epsilon);
   auto* const cached = static_cast<std::byte*>(first_pair.place(layout, page, row.position));
 #pragma unroll
   for (int i = 0; i < kMostChunks; ++i) {

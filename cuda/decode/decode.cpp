@@ -95,10 +95,11 @@ DecodeKernel::DecodeKernel(const DecodeConfig& config) : ctas_(config.ctas) {
   const MatrixNeeds needs = needs_of(config.ops, ctas_);
   const unsigned features = features_of(config.ops);
   const bool has_experts = (features & kExperts) != 0;
+  const bool fp8_cache = (features & kFp8Cache) != 0;
   const size_t input_end =
       kOneRowInputOffset + size_t{kIterationInputBytes} * needs.input_iterations;
-  const size_t least = config.sm75 ? SharedLayout<true>::mailbox_bytes(config.fp8_cache)
-                                   : SharedLayout<false>::mailbox_bytes(config.fp8_cache);
+  const size_t least = config.sm75 ? SharedLayout<true>::mailbox_bytes(fp8_cache)
+                                   : SharedLayout<false>::mailbox_bytes(fp8_cache);
   const auto launch_of = [&](KernelForm form, size_t used, Mailboxes mailboxes = {}) {
     allow_shared_memory(form.kernel, config.shared_bytes);
     resident_ctas(form.kernel, form.threads, config.shared_bytes);  // throws if none fits

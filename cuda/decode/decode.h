@@ -68,7 +68,6 @@ struct DecodeArguments {
 struct DecodeConfig {
   DType dtype;
   std::span<const Op> ops;
-  bool fp8_cache;
   bool sm75;
   int ctas;
   size_t shared_bytes;                   // that a CTA may use

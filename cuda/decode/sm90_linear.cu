@@ -23,7 +23,7 @@ struct LinearArguments {
   LinearOp op;                        // stores, or gates
   int row_count;
   int cta_chains;  // as for_each_item() says
-  float4* carried_sums;
+  float4* stream_k_sums;
 };
 
 // A CTA's tiles by some rows, which may reach past the end, over some chains of one split.
@@ -147,7 +147,8 @@ class WideLinear {
 
   // A thread's mailbox for four of the sums that a CTA takes over.
   __device__ __forceinline__ float4* carried(int cta, int first) const {
-    return arguments_.carried_sums + (cta * kRows / 8 + first / 4) * kConsumerThreads + threadIdx.x;
+    return arguments_.stream_k_sums + (cta * kRows / 8 + first / 4) * kConsumerThreads +
+           threadIdx.x;
   }
 
   __device__ __forceinline__ void pass_on(const Sums& total) const {
@@ -439,7 +440,7 @@ void launch_wide_linear(const PassContext& context, const LinearOp& op, const Pa
                             .op = op,
                             .row_count = pass.row_count,
                             .cta_chains = cta_chains,
-                            .carried_sums = context.carried_sums};
+                            .stream_k_sums = context.stream_k_sums};
   if (matrix.layout.scale_bytes > 0)
     arguments.scales = map_weights(matrix, matrix.layout.scale_bytes, blocks);
 

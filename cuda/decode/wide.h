@@ -10,7 +10,7 @@ namespace warpfuse::cuda {
 // A CTA multiplies up to this many rows.
 inline constexpr int kWideCtaRows = 128;
 
-// PassContext::carried_sums has room for a CTA's sums for each of this many.
+// PassContext::stream_k_sums has room for a CTA's sums for each of this many.
 inline constexpr int kMostWideCtas = 144;
 inline constexpr size_t kCarriedBytes =
     sizeof(float) * kMostWideCtas * kWideCtaRows * kWideTiles * kBlockRows;

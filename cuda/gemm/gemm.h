@@ -5,7 +5,7 @@
 
 namespace warpfuse::cuda {
 
-// With mma.sync. The first call loads the kernels, which a step must not wait for.
+// With mma.sync. Preparing loads the kernels, so that no step waits for that.
 void prepare_sm80_gemm(const PassContext& context, const PackedMatrix& matrix);
 void launch_sm80_gemm(const PassContext& context, const LinearOp& op, const Pass& pass);
 

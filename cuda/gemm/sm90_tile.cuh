@@ -107,7 +107,7 @@ class RowScales {
                 SplitNorm::pitch(arguments.pass), scales);
 
       const auto scale_of = [&](float squares) {
-        return rsqrtf(squares * arguments.op.norm.share + arguments.op.norm.epsilon);
+        return rsqrtf(squares * arguments.op.norm.inverse_size + arguments.op.norm.epsilon);
       };
 #pragma unroll
       for (float2& two : scales) two = {scale_of(two.x), scale_of(two.y)};

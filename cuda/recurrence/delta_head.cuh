@@ -233,7 +233,7 @@ class DeltaHead {
   __device__ __forceinline__ void send(int row, float4 output, float4 gate) const {
     const int size = op_.shape.value_size, column = 4 * lane_index();
     const float scale =
-        rsqrtf(fmaf(sum_lanes(dot(output, output)), op_.norm.share, op_.norm.epsilon));
+        rsqrtf(fmaf(sum_lanes(dot(output, output)), op_.norm.inverse_size, op_.norm.epsilon));
     T* to = static_cast<T*>(op_.output) + widening_multiply(row, op_.output_pitch);
     if (column < size)
       handoff_.send(to + head_ * size + column, make_quad<T>(scale * output * gate));

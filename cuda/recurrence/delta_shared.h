@@ -3,7 +3,7 @@
 
 #include <vector_types.h>
 
-#include "cuda/recurrence/state.h"
+#include "cuda/common/delta_state.h"
 
 namespace warpfuse::cuda {
 

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kGateThreads)
 #pragma unroll
   for (int i = 0; i < 8; ++i) squares = fmaf(output[i], output[i], squares);
   squares = sum_lanes<kHeadOctets>(squares) * op.query_scale * op.query_scale;
-  const float scale = op.query_scale * rsqrtf(fmaf(squares, op.norm.share, op.norm.epsilon));
+  const float scale = op.query_scale * rsqrtf(fmaf(squares, op.norm.inverse_size, op.norm.epsilon));
   if (!exists) return;
   float gain[8];
   memcpy(gain, __builtin_assume_aligned(op.norm.gain + element, 16), sizeof gain);

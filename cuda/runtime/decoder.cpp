@@ -19,11 +19,6 @@ int most_fresh_rows(const PassContext& context, std::span<const PrefillOp> ops) 
   return most;
 }
 
-bool has_fp8_cache(std::span<const Op> ops) {
-  return std::ranges::any_of(
-      ops, [](const Op& op) { return op.kind == OpKind::kAttention && op.attention.layout.fp8; });
-}
-
 // For several rows these have kernels of their own on every GPU.
 bool is_of_experts(const Op& op) {
   return op.kind == OpKind::kRoute || op.kind == OpKind::kExperts;
@@ -40,7 +35,6 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
       most_fresh_(most_fresh_rows(context, scratch.prefill_ops)),
       kernel_({.dtype = context.dtype,
                .ops = scratch.program.ops,
-               .fp8_cache = has_fp8_cache(scratch.program.ops),
                .sm75 = context.sm75,
                .ctas = options.multiprocessors,
                .shared_bytes = options.shared_bytes,

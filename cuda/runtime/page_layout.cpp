@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "cuda/recurrence/state.h"
+#include "cuda/common/delta_state.h"
 
 namespace warpfuse::cuda {
 namespace {

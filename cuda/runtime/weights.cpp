@@ -26,12 +26,12 @@ NormWeights arithmetic_of(const Norm& norm) {
   switch (norm.kind) {
     case NormKind::kNone:
     case NormKind::kGain:
-      return {.epsilon = 1, .size = size, .share = 0};
+      return {.epsilon = 1, .size = size, .inverse_size = 0};
     case NormKind::kRms:
     case NormKind::kLayer:
       return {.epsilon = norm.epsilon,
               .size = size,
-              .share = 1 / static_cast<float>(size),
+              .inverse_size = 1 / static_cast<float>(size),
               .centred = subtracts_mean(norm.kind)};
   }
   __builtin_unreachable();
@@ -158,7 +158,7 @@ HeadNorm WeightPlacer::head_norm(const Norm& norm, RowOrder order) {
   const NormWeights arithmetic = arithmetic_of(norm);
   const auto fill = [&](std::span<float> to) { scatter(norm.gain, order, to); };
   return {norm ? place<float>(norm.gain.columns, fill) : nullptr, arithmetic.epsilon,
-          arithmetic.share};
+          arithmetic.inverse_size};
 }
 
 // The padding stays where it is.

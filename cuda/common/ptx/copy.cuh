@@ -105,11 +105,6 @@ struct LaneCopy {
 #if __CUDA_ARCH__ >= 900
 inline constexpr int kBulkCopyArrivals = 1;
 
-__device__ __forceinline__ void expect_bytes(uint32_t barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-               : "memory");
-}
-
 __device__ __forceinline__ void copy_run(uint32_t to, const void* from, int bytes, uint32_t barrier,
                                          uint64_t policy) {
   asm volatile(
@@ -127,7 +122,7 @@ __device__ __forceinline__ void copy_run(uint32_t to, const void* from, int byte
 __device__ __forceinline__ void bulk_copy(uint32_t to, const StridedCopy& copy, uint32_t barrier,
                                           uint64_t policy) {
   if (lane_index() != 0) return;
-  expect_bytes(barrier, copy.count * copy.bytes);
+  mbarrier_expect_tx(barrier, copy.count * copy.bytes);
   if (copy.bytes == 0) return;
 #pragma unroll 1
   for (int i = 0; i < copy.count; ++i)
@@ -141,7 +136,7 @@ __device__ __forceinline__ void bulk_copy(uint32_t to, const LaneCopy (&copies)[
 #pragma unroll
   for (const LaneCopy& copy : copies) bytes += copy.bytes;
   bytes = __reduce_add_sync(kAllLanes, bytes);
-  if (lane_index() == 0) expect_bytes(barrier, bytes);
+  if (lane_index() == 0) mbarrier_expect_tx(barrier, bytes);
   __syncwarp();
 #pragma unroll
   for (const LaneCopy& copy : copies) {

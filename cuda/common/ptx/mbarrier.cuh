@@ -93,6 +93,12 @@ __device__ __forceinline__ bool mbarrier_sleep_wait(uint32_t barrier, uint32_t p
 #endif
 }
 
+// Arrives, and makes the phase wait for so many bytes as well. From sm_90 on.
+__device__ __forceinline__ void mbarrier_expect_tx(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
 // Makes this thread's writes to shared memory, new mbarriers too, visible to TMA and wgmma.
 __device__ __forceinline__ void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900

@@ -8,12 +8,6 @@
 
 namespace warpfuse::cuda::ptx {
 
-// Arrives, and makes the phase wait for so many bytes as well.
-__device__ __forceinline__ void mbarrier_expect_tx(uint32_t barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-               : "memory");
-}
-
 __device__ __forceinline__ void tma_load_1d(uint32_t to, const void* from, int bytes,
                                             uint32_t barrier) {
   asm volatile(
