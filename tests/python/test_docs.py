@@ -99,13 +99,12 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def folder(example, request, tmp_path, monkeypatch, gpt2_folder, smollm2_folder, tiny_folder):
+def folder(example, tmp_path, monkeypatch, gpt2_folder, smollm2_folder, tiny_folder):
     """Works in a folder with what the examples name."""
     models = {GPT2: gpt2_folder, SMOLLM2: smollm2_folder, "MODEL": tiny_folder}
+    models[GRANITE] = smollm2_folder  # a tenth of its size; test_parity_real.py runs the real one
     if example.page.name == "quantize.md":
         models[SMOLLM2] = tiny_folder  # the real one takes minutes
-    if GRANITE in example.code:
-        models[GRANITE] = request.getfixturevalue("granite_folder")
     for name, model in models.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).symlink_to(model)

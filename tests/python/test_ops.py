@@ -102,8 +102,11 @@ def test_the_fused_stage_with_plain_weights_and_extreme_rows(dtype):
 
 @each_dtype
 @pytest.mark.parametrize("format", ["plain", "int8", "fp8", "int4"])
-def test_the_fused_stage_on_many_rows_of_whole_blocks(format, dtype):
-    for m, n, k in [(50, 64, 576), (70, 64, 64), (300, 320, 448), (2100, 2112, 192)]:
+def test_the_fused_stage_on_many_rows_of_whole_blocks(format, dtype, device):
+    sizes = [(50, 64, 576), (70, 64, 64), (300, 320, 448)]
+    if device == "cuda":
+        sizes.append((2100, 2112, 192))  # with more tiles than a GPU has multiprocessors
+    for m, n, k in sizes:
         x, w = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype) / math.sqrt(k)
         x[0] *= 10_000
         x[-1] /= 10_000

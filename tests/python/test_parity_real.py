@@ -1,6 +1,6 @@
 """GPT-2, SmolLM2 and Granite's mixture of experts against transformers."""
 
-from functools import partial
+import copy
 
 import numpy as np
 import pytest
@@ -133,13 +133,14 @@ def widened_layer_by_layer(folder):
     model = load_reference(folder, torch.bfloat16)
     for module in (model.model.embed_tokens, model.model.norm, model.lm_head):
         module.float()
+    shared = copy.deepcopy(model.model.layers[0]).float()
 
-    def move(layer, *_, to):
-        layer.to(to)
+    def widen(layer, _):
+        for parameter, wide in zip(layer.parameters(), shared.parameters(), strict=True):
+            parameter.data = wide.data.copy_(parameter.data)
 
     for layer in model.model.layers:
-        layer.register_forward_pre_hook(partial(move, to=torch.float32))
-        layer.register_forward_hook(partial(move, to="meta"))
+        layer.register_forward_pre_hook(widen)
     return model
 
 

@@ -15,8 +15,9 @@ import openai
 import pytest
 from fastapi import Request
 
-from servers import COMMAND, LONG, MAIN, MODEL, begin, connect, expect_error, serving
+from servers import LONG, MAIN, MODEL, begin, connect, expect_error, serving
 from warpfuse import InferenceEngine
+from warpfuse.cli import main
 from warpfuse.server.admission import Admission
 from warpfuse.server.answer import Answer
 from warpfuse.server.exchange import Exchange
@@ -290,7 +291,7 @@ def test_a_missing_package_is_named_before_the_model_loads(tmp_path, package):
     assert result.stderr.startswith(f"warpfuse: the server needs {package}; install it")
 
 
-def test_the_command_refuses_bad_flags_before_it_loads(tmp_path):
+def test_the_command_refuses_bad_flags_before_it_loads(tmp_path, capfd):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, status, phrase in (
             (["--port", str(taken.getsockname()[1])], 1, "cannot listen"),
@@ -300,5 +301,5 @@ def test_the_command_refuses_bad_flags_before_it_loads(tmp_path):
             (["--allow-origin", "http://a.example/"], 2, "no last slash"),
             (["--max-queue", "-1"], 2, "max_queue must be"),
         ):
-            result = subprocess.run([*COMMAND, tmp_path, *flags], capture_output=True, text=True)
-            assert (result.returncode, phrase in result.stderr) == (status, True), result.stderr
+            assert main(["serve", str(tmp_path), "--port", "0", *flags]) == status, flags
+            assert phrase in capfd.readouterr().err
