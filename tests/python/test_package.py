@@ -16,6 +16,13 @@ from warpfuse import _native
 SYSTEM_LIBRARIES = r"(ld-linux.*|lib(c|dl|gcc_s|m|pcre2-8|pthread|rt|stdc\+\+))\.so\.\d+"
 # Of pybind11's metaclass, its stand-in for a missing constructor, and a slot named from 3.12 on.
 PYBIND11_FINDINGS = r"metaclass differs$|__init__ .* \*args parameter|__buffer__ is not present at"
+# Reading the package's Python and NumPy's stubs would take most of the comparison's time.
+ONLY_THE_STUB = """
+[mypy]
+follow_imports = skip
+[mypy-numpy.*]
+follow_imports_for_stubs = true
+"""
 
 
 def inspect(binary, *options):
@@ -29,7 +36,9 @@ def test_the_package_is_typed():
 
 
 def test_the_stub_describes_the_native_module(tmp_path):
-    command = [sys.executable, "-m", "mypy.stubtest", "warpfuse._native", "--concise"]
+    (tmp_path / "mypy.ini").write_text(ONLY_THE_STUB)
+    flags = ["--concise", "--mypy-config-file", "mypy.ini"]
+    command = [sys.executable, "-m", "mypy.stubtest", "warpfuse._native", *flags]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     findings = done.stdout.splitlines()
     assert findings, done.stderr  # pybind11's own show that the comparison ran
