@@ -16,6 +16,9 @@ namespace {
 
 using std::invalid_argument;
 
+constexpr std::string_view kGiveTokenizer =
+    "give a GGUF file that has a vocabulary, or a safetensors folder with a tokenizer.json";
+
 constexpr int kDefaultMaxTokens = 256;
 constexpr int kMaxResults = 65536;  // of a prompt
 
@@ -117,8 +120,8 @@ Task TaskFactory::generation(const Prompt& prompt, const SamplingParams& params)
       .tokenizer = tokenizer,
   };
   if (!task.stop.empty() && !tokenizer) {
-    fail<invalid_argument>("stop strings need text, but the model has no tokenizer.json; ",
-                           "leave out stop, or put that file beside config.json");
+    fail<invalid_argument>("stop strings need text, but the model has no tokenizer; ",
+                           "leave out stop, or ", kGiveTokenizer);
   }
   if (task.prompt.empty()) {
     const int32_t bos = defaults.bos_token.value_or(-1);
@@ -173,8 +176,8 @@ Task TaskFactory::evaluation(const Prompt& prompt, Goal goal,
 
 const Tokenizer& TaskFactory::require_tokenizer() const {
   if (tokenizer) return *tokenizer;
-  fail<ModelError>("the model has no tokenizer.json, so it cannot read or write text; ",
-                   "use token ids, or put that file beside config.json");
+  fail<ModelError>("the model has no tokenizer, so it cannot read or write text; ",
+                   "use token ids, or ", kGiveTokenizer);
 }
 
 void TaskFactory::check_ids(std::span<const int32_t> ids, std::string_view argument) const {

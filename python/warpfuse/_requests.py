@@ -92,8 +92,8 @@ class Requests:
         if self._tokenizer is None:
             self._engine.stats()  # raises if the cause is that the engine is closed
             raise ModelError(
-                f"{purpose} needs text, but the model has no tokenizer.json; put that file beside "
-                "config.json"
+                f"{purpose} needs text, but the model has no tokenizer; give a GGUF file that has "
+                "a vocabulary, or a safetensors folder with a tokenizer.json"
             )
         return self._tokenizer
 

@@ -195,3 +195,14 @@ def test_sampling_defaults_come_from_the_file(load):
 def test_a_tokenizer_that_would_give_other_ids_is_refused(load, settings, message):
     with pytest.raises(ModelError, match=message):
         load(tokenizer_keys(styles.qwen(), **{"pre": "qwen2"} | settings))
+
+
+def test_text_needs_a_file_with_a_vocabulary(load):
+    with load({}) as engine:
+        for call in (
+            lambda: engine.chat([{"role": "user", "content": "Hi"}]),
+            lambda: engine.tokenize("Hi"),
+            lambda: engine.generate([1], stop="a"),
+        ):
+            with pytest.raises((ModelError, ValueError), match=r"no tokenizer[,;] .* a GGUF file"):
+                call()
