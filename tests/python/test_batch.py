@@ -100,6 +100,7 @@ def test_a_corrected_line_replaces_its_error(batch, out):
 def test_a_file_with_anything_else_is_never_changed(batch, out, agent_folder, tmp_path, capsys):
     batch(request("a"))
     (other := tmp_path / "other").symlink_to(agent_folder)
+    (template := tmp_path / "other.jinja").write_text("~")
     for content, lines, options in (
         (ours := out.read_bytes(), [request("a", messages=HI * 3)], {}),
         (ours, [request("b")], {}),
@@ -107,7 +108,7 @@ def test_a_file_with_anything_else_is_never_changed(batch, out, agent_folder, tm
         (ours, [request("a")], {"flags": ["--adapter", "tuned"]}),
         (ours, [request("a")], {"flags": ["--revision", "v2"]}),
         (ours, [request("a")], {"flags": ["--precision", "int4"]}),
-        (ours, [request("a")], {"flags": ["--chat-template", "other.jinja"]}),
+        (ours, [request("a")], {"flags": ["--chat-template", str(template)]}),
         (b"my notes", [request("a")], {}),
         (request("a"), [request("a")], {}),
     ):
@@ -115,6 +116,24 @@ def test_a_file_with_anything_else_is_never_changed(batch, out, agent_folder, tm
         assert batch(*lines, **options) == 1
         assert "would be lost" in capsys.readouterr().err
         assert out.read_bytes() == content
+
+
+def test_a_template_counts_by_its_text_and_not_by_its_path(batch, out, tmp_path, capsys):
+    line = request("a", messages=HI, max_tokens=1)
+    (template := tmp_path / "template.jinja").write_text("{{ messages[0].content }}~")
+    reading, writing = os.pipe()  # which can be read only once
+    os.write(writing, template.read_bytes())
+    os.close(writing)
+    with os.fdopen(reading):
+        assert batch(line, flags=["--chat-template", f"/dev/fd/{reading}"]) == 0
+    [before] = records(out)
+    assert before["error"] is None
+
+    flags = ["--chat-template", str(template)]
+    assert (batch(line, flags=flags), records(out)) == (0, [before])
+    template.write_text("~")
+    assert (batch(line, flags=flags), records(out)) == (1, [before])
+    assert "would be lost" in capsys.readouterr().err
 
 
 def test_mistakes_are_reported_before_the_model_loads(batch, out, tmp_path, capsys):

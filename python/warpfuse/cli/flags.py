@@ -27,6 +27,10 @@ def _int_or_auto(text: str) -> int | str:
         raise argparse.ArgumentTypeError(f"it takes a whole number or auto, not {text!r}") from None
 
 
+def _text_in(file: str) -> str:
+    return read_input(Path(file))
+
+
 _READ_AS: dict[str, dict[str, Any]] = {
     "int32": {"type": int},
     "int32_or_auto": {"type": _int_or_auto},
@@ -56,7 +60,7 @@ def add_chat_flags(parser: argparse.ArgumentParser) -> None:
     """Of the commands that load a model for conversations."""
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face id or URL, or a folder")
-    add("--chat-template", metavar="FILE", type=Path, help="Jinja, in place of the model's own")
+    add("--chat-template", metavar="FILE", type=_text_in, help="Jinja, in place of the model's own")
     add_option_flags(parser, "Engine", "engine")
 
 
@@ -84,8 +88,6 @@ def sampling_params(
 
 
 def load_engine(flags: dict[str, Any]) -> InferenceEngine:
-    if "chat_template" in flags:
-        flags = flags | {"chat_template": read_input(flags["chat_template"])}
     engine = InferenceEngine(**flags)
     info = engine.info
     note(f"{info.family} in {info.precision} on {info.device}: {info.device_description}")
