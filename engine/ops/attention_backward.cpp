@@ -7,7 +7,6 @@
 namespace warpfuse::ops {
 namespace {
 
-using cpu::GradientPass;
 using cpu::GradientTile;
 using cpu::kMaxTileRows;
 
@@ -17,7 +16,8 @@ static_assert(kMaxHeadDim <= cpu::kSpan, "a head fits a GradientTile");
 constexpr int kHeads = 0;
 constexpr int kPartners = 1;
 
-// The weights are computed twice, once for each side. In return no two tasks add to one gradient.
+// The queries are one side and the keys the other. The attention weights are computed twice, once
+// for each side's gradients. In return no two tasks add to one gradient.
 class Backward {
  public:
   Backward(const Cpu& cpu, const AttentionCall& call, const Gradients& gradients)
@@ -39,8 +39,8 @@ class Backward {
  private:
   struct Side {
     const Heads& heads;
-    const Heads& partners;
-    int group;  // its heads for each KV head
+    const Heads& partners;  // as in GradientTile
+    int group;              // its heads for each KV head
   };
 
   // Some tokens of one head.
@@ -51,6 +51,7 @@ class Backward {
     GradientTile tile;
   };
 
+  // Gathers each query's log-sum-exp, and its offset, which FlashAttention calls D.
   void summarize(int head) {
     float result[kMaxHeadDim];
     float gradient[kMaxHeadDim];

@@ -54,7 +54,7 @@ struct Heads {
 
 struct AttentionCall {
   Heads queries, keys, values, results;
-  Heads log_sums;  // of each query's exponentials, in FP32 and of size 1
+  Heads log_sums;  // the log-sum-exp of each query's scores, in FP32 and of size 1
   float scale = 1;
   bool causal = false;  // the last query sees every key
 

@@ -9,10 +9,11 @@ namespace warpfuse::ops {
 
 class HeadCache {
  public:
-  // Has room for `pairs` pairs of arrays like `like`, for a few MB of heads or for one group.
+  // Holds `pairs` pairs of keys and values, each with the shape and the type of `like`. It has room
+  // for a few MB of their heads at a time, and always for a whole number of groups.
   HeadCache(const Cpu& cpu, const Heads& like, int group, int pairs);
 
-  // Calls visit(groups) for as many at a time as there is room for.
+  // Calls visit(part) for each part: a range of as many groups as there is room for.
   template <class Visitor>
   void for_each_part(const Visitor& visit) {
     for (int first = 0; first < groups_; first += capacity_) {

@@ -29,37 +29,37 @@ std::vector<float> row_of(const Matrix& values, int row) {
 }
 
 // The largest magnitude of each row, all of them finite.
-std::vector<float> reach_of_rows(const Cpu& cpu, const Matrix& values) {
-  std::vector<float> reach(values.rows());
+std::vector<float> absmax_of_rows(const Cpu& cpu, const Matrix& values) {
+  std::vector<float> absmax(values.rows());
   for_each_row(cpu, values.rows(),
-               [&](int row) { reach[row] = largest_magnitude(row_of(values, row)); });
-  const auto bad = std::ranges::find_if(reach, [](float each) { return !std::isfinite(each); });
-  if (bad != reach.end()) {
-    fail<std::invalid_argument>("row ", bad - reach.begin(), " of w holds an infinity or a NaN");
+               [&](int row) { absmax[row] = largest_magnitude(row_of(values, row)); });
+  const auto bad = std::ranges::find_if(absmax, [](float each) { return !std::isfinite(each); });
+  if (bad != absmax.end()) {
+    fail<std::invalid_argument>("row ", bad - absmax.begin(), " of w holds an infinity or a NaN");
   }
-  return reach;
+  return absmax;
 }
 
 // Rounds each row to the nearest levels of a symmetric range.
 class SymmetricCodes final : public StoredCodes {
  public:
-  SymmetricCodes(const Matrix& values, WeightFormat format, std::vector<float> reach)
+  SymmetricCodes(const Matrix& values, WeightFormat format, std::vector<float> absmax)
       : StoredCodes({values.rows(), values.columns(), format}),
         values_(values),
-        reach_(std::move(reach)) {}
+        absmax_(std::move(absmax)) {}
 
   void read(int first_row, int count, CodedRows to) const override {
     const WeightFormat format = header().format;
     for (int row = first_row; row < first_row + count; ++row, to.codes += values_.columns()) {
       const GroupScale scale =
-          quantize_weights(format.type, row_of(values_, row), reach_[row], to.codes);
+          quantize_weights(format.type, row_of(values_, row), absmax_[row], to.codes);
       to.scales = std::fill_n(to.scales, format.groups(values_.columns()), scale);
     }
   }
 
  private:
   Matrix values_;
-  std::vector<float> reach_;
+  std::vector<float> absmax_;
 };
 
 class GivenCodes final : public StoredCodes {
@@ -67,10 +67,10 @@ class GivenCodes final : public StoredCodes {
   GivenCodes(const Header& header, CodedRows rows) : StoredCodes(header), rows_(rows) {}
 
   void read(int first_row, int count, CodedRows to) const override {
-    const size_t columns = header().columns;
-    const size_t groups = header().format.groups(header().columns);
-    std::copy_n(rows_.codes + first_row * columns, count * columns, to.codes);
-    std::copy_n(rows_.scales + first_row * groups, count * groups, to.scales);
+    const CodedRows first = rows_.from(first_row, header().format, header().columns);
+    const CodedRows end = first.from(count, header().format, header().columns);
+    std::copy(first.codes, end.codes, to.codes);
+    std::copy(first.scales, end.scales, to.scales);
   }
 
  private:
@@ -87,7 +87,7 @@ Weights::Weights(const Cpu& cpu, const Matrix& source, DType dtype, WeightFormat
 }
 
 Weights Weights::plain(const Cpu& cpu, const TensorView& values, DType dtype) {
-  const float largest = std::ranges::max(reach_of_rows(cpu, values));
+  const float largest = std::ranges::max(absmax_of_rows(cpu, values));
   if (dtype == DType::kF16 && std::isinf(f16_to_float(float_to_f16(largest)))) {
     fail<std::invalid_argument>("w reaches ", largest, ", which overflows fp16; use \"bf16\"");
   }
@@ -95,13 +95,13 @@ Weights Weights::plain(const Cpu& cpu, const TensorView& values, DType dtype) {
 }
 
 Weights Weights::quantized(const Cpu& cpu, const TensorView& values, Quantization how) {
-  std::vector<float> reach = reach_of_rows(cpu, values);
+  std::vector<float> absmax = absmax_of_rows(cpu, values);
   if (how.granularity == Granularity::kGroup) {
     return {cpu, values, DType::kF32, {how.type, how.group_size}};
   }
-  if (how.granularity == Granularity::kTensor) std::ranges::fill(reach, std::ranges::max(reach));
+  if (how.granularity == Granularity::kTensor) std::ranges::fill(absmax, std::ranges::max(absmax));
   const WeightFormat format{how.type, kLargestGroup};
-  const Matrix codes(std::make_shared<SymmetricCodes>(values, format, std::move(reach)));
+  const Matrix codes(std::make_shared<SymmetricCodes>(values, format, std::move(absmax)));
   return {cpu, codes, DType::kF32, format};
 }
 
@@ -117,10 +117,8 @@ void Weights::read_rows(const Cpu& cpu, std::span<const int64_t> rows, float* to
 }
 
 void Weights::read_codes(const Cpu& cpu, CodedRows to) const {
-  const size_t columns = matrix_.columns;
-  const size_t groups = matrix_.format.groups(matrix_.columns);
   for_each_row(cpu, matrix_.rows, [&](int row) {
-    matrix_.read_codes(row, {to.codes + row * columns, to.scales + row * groups});
+    matrix_.read_codes(row, to.from(row, matrix_.format, matrix_.columns));
   });
 }
 

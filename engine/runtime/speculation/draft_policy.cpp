@@ -8,15 +8,15 @@
 namespace warpfuse {
 namespace {
 
-// Before any guess has been verified. A prior counts as so many trials.
+// The acceptance rate before any guess has been verified, and the weight of a prior in trials.
 constexpr double kUsualAcceptance = 0.75;
 constexpr double kPriorTrials = 4;
 
-// What is kept of the trials at each draft, and at each step that could have had one.
-constexpr double kKeptOfSequence = 0.9;
-constexpr double kKeptOfAll = 0.99;
-constexpr double kKeptWhenPassedOver = 0.995;
-constexpr double kKeptOfCorrection = 0.999;  // at each plain step
+// Factors of exponential decay.
+constexpr double kSequenceDecay = 0.9;      // of a sequence's trials, at each of its drafts
+constexpr double kOverallDecay = 0.99;      // of all sequences' trials, at each draft
+constexpr double kPassedOverDecay = 0.995;  // of both, at each step that could have had a draft
+constexpr double kCorrectionDecay = 0.999;  // at each plain step
 
 // A correction starts here and returns here, so that drafts which might pay get measured.
 constexpr double kHopefulCorrection = 0.5;
@@ -34,8 +34,8 @@ double Acceptance::estimate(double prior) const {
   return (hits + kPriorTrials * prior) / (trials + kPriorTrials);
 }
 
-void Acceptance::add(int right, int guesses, double kept) {
-  fade(kept);
+void Acceptance::add(int right, int guesses, double decay) {
+  fade(decay);
   hits += right;
   trials += std::min(right + 1, guesses);
 }
@@ -45,8 +45,8 @@ DraftPolicy::DraftPolicy(const DrafterTraits& drafter, double cost_of_row)
   corrections_.fill(kHopefulCorrection);
 }
 
-// These three are shares of a plain step. This one is for a drafter as large as the model, whose
-// passes have at most kDecodeRows rows.
+// Of `rows_each` rows for each sequence, if the drafter were as large as the model. Its passes have
+// at most kDecodeRows rows.
 double DraftPolicy::cost_of_drafting(int decoding, int rows_each) const {
   const int passes = ceil_div(decoding, kDecodeRows / rows_each);
   return (passes - 1 + cost_of_rows(decoding * rows_each - passes + 1)) / cost_of_rows(decoding);
@@ -76,7 +76,7 @@ bool DraftPolicy::plain_step_is_due(int decoding) const {
 }
 
 // A guess pays if its chance of counting is more than the tokens that its time would otherwise
-// give. That rate depends on the choice, so each round of this improves on the last.
+// give. That rate depends on the choice, so the two are found by fixed-point iteration.
 int DraftPolicy::choose(std::span<DraftChoice* const> choices, int decoding,
                         int most_guesses) const {
   double hits = 0;
@@ -87,7 +87,7 @@ int DraftPolicy::choose(std::span<DraftChoice* const> choices, int decoding,
   const double cost = factor * cost_of_guess(decoding);
   double rate = decoding;  // in tokens for the time of a plain step
   int guesses = 0;
-  for (int round = 0; round < 3; ++round) {
+  for (int iteration = 0; iteration < 3; ++iteration) {
     guesses = fill(choices, most_guesses, cost * std::max<double>(rate, decoding), hits);
     rate = (decoding + hits) / (1 + factor * cost_of_round(decoding) + cost * guesses);
   }
@@ -116,13 +116,13 @@ int DraftPolicy::fill(std::span<DraftChoice* const> choices, int most_guesses, d
 }
 
 void DraftPolicy::learn(DraftChoice& choice, int hits, int guesses) {
-  choice.acceptance.add(hits, guesses, kKeptOfSequence);
-  of_all_.add(hits, guesses, kKeptOfAll);
+  choice.acceptance.add(hits, guesses, kSequenceDecay);
+  of_all_.add(hits, guesses, kOverallDecay);
 }
 
 void DraftPolicy::passed_over(DraftChoice& choice) {
-  choice.acceptance.fade(kKeptWhenPassedOver);
-  if (!std::exchange(step_passed_over_, true)) of_all_.fade(kKeptWhenPassedOver);
+  choice.acceptance.fade(kPassedOverDecay);
+  if (!std::exchange(step_passed_over_, true)) of_all_.fade(kPassedOverDecay);
 }
 
 // One slow step must not count for much, since anything may hold a thread up.
@@ -134,7 +134,7 @@ void DraftPolicy::observe(int decoding, int guesses, double seconds) {
   const bool comparable = seconds > 0 && is_like_plain_step(decoding);
   seconds /= cost_of_rows(decoding);
   if (guesses == 0) {
-    factor = std::lerp(kHopefulCorrection, factor, kKeptOfCorrection);
+    factor = std::lerp(kHopefulCorrection, factor, kCorrectionDecay);
     plain.interval =
         std::clamp(2 * plain.rounds_since, std::max(plain.interval, 2), kLongestInterval);
     plain.rounds_since = 0;

@@ -15,8 +15,8 @@ struct Acceptance {
   double trials = 0;
 
   double estimate(double prior) const;
-  void add(int right, int guesses, double kept);
-  void fade(double kept) { hits *= kept, trials *= kept; }
+  void add(int right, int guesses, double decay);
+  void fade(double decay) { hits *= decay, trials *= decay; }
 };
 
 // Of one sequence.
@@ -47,10 +47,14 @@ class DraftPolicy {
   void observe(int decoding, int guesses, double seconds);
 
  private:
+  // The time of a step, where that of one row is 1.
   double cost_of_rows(int rows) const { return 1 + cost_of_row_ * (rows - 1); }
+
+  // These three are shares of the time of a plain step, which is one without drafts.
   double cost_of_drafting(int decoding, int rows_each) const;
   double cost_of_round(int decoding) const;
   double cost_of_guess(int decoding) const;
+
   bool is_like_plain_step(int decoding) const;
   double& correction(int decoding);
   int fill(std::span<DraftChoice* const> choices, int most_guesses, double least_chance,

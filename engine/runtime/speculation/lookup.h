@@ -21,7 +21,7 @@ class Lookup {
   // Takes in the tokens that are new since the last call.
   void read(const TokenHistory& tokens);
 
-  // A draft is up to so many tokens from that position on.
+  // A draft copies up to available() of the sequence's tokens, from the position source() on.
   int available() const;
   int source() const { return source_; }
 

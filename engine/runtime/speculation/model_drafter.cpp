@@ -10,9 +10,9 @@
 namespace warpfuse {
 namespace {
 
-// Up to so many rows that it has missed go in the same pass as the anchor.
-constexpr int kShortLag = 3;
-constexpr int kLongLag = 64;
+// A sequence's lag is the number of its rows that the drafter's cache lacks.
+constexpr int kShortLag = 3;  // the most that is made up in the same pass as the anchor
+constexpr int kLongLag = 64;  // beyond this, only one sequence catches up in a step
 
 class ModelDrafter final : public Drafter {
  public:
