@@ -17,17 +17,24 @@ struct GemmShared {
   RowScales<kRows> row_scales;
 };
 
-// The tile scheduler. Rows vary fastest, so that the clusters that need the same weights read them
-// at the same time.
+// This CTA's half of a cluster's tile. Rows vary fastest, so that the clusters that need the same
+// weights read them at the same time.
+template <int kRows>
+__device__ __forceinline__ WorkTile work_tile(const GemmArguments& arguments, int index) {
+  const int across = ceil_div(arguments.pass.row_count, kRows);
+  const int own_tiles = blockIdx.x % kClusterCtas * kCtaTiles;
+  return {index / across * kClusterTiles + own_tiles, index % across * kRows};
+}
+
+// The tile scheduler.
 template <int kRows, class Visitor>
 __device__ __forceinline__ void for_each_tile(const GemmArguments& arguments, Visitor visit) {
-  const int across = ceil_div(arguments.pass.row_count, kRows);
-  const int count = across * ceil_div(arguments.op.matrix.tiles, kClusterTiles);
-  const int own_tiles = blockIdx.x % kClusterCtas * kCtaTiles;
+  const int count = ceil_div(arguments.pass.row_count, kRows) *
+                    ceil_div(arguments.op.matrix.tiles, kClusterTiles);
   uint32_t phase = 0;
 #pragma unroll 1
   for (int index = blockIdx.x / kClusterCtas; index < count; index += gridDim.x / kClusterCtas) {
-    visit(WorkTile{index / across * kClusterTiles + own_tiles, index % across * kRows}, phase);
+    visit(work_tile<kRows>(arguments, index), phase);
     phase ^= 1;
   }
 }
