@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 
-from test_parity_real import PROSE
+from sentences import PROSE
 from tiny_models import log_softmax, random_model, random_tokens
 from warpfuse import DeviceError, InferenceEngine
 

@@ -15,7 +15,17 @@ from warpfuse.server import ServerSettings
 SUMMARY = "Answer a file of requests in OpenAI's batch format"
 
 # With any of these changed, a reply is another model's, which a run must not take for its own.
-_MODEL_FLAGS = ("model", "revision", "adapter", "precision", "chat_template")
+_MODEL_FLAGS = (
+    "model",
+    "revision",
+    "adapter",
+    "chat_template",
+    "precision",
+    "group_size",
+    "dtype",
+    "prefill",
+    "kv_cache_dtype",
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
