@@ -78,7 +78,6 @@ class FusedGemm {
   // Runs the norm, and waits for the whole grid to have done so.
   __device__ __forceinline__ FusedGemm(const GemmArguments& arguments, GemmShared<kRows>& shared)
       : arguments_(arguments), shared_(shared), next_(shared.pipeline) {
-    if (is_producer()) prefetch_weights();
     with_type(arguments.fused_norm.dtype, [&]<class Gain>() WARPFUSE_INLINE { normalise<Gain>(); });
     ptx::fence_proxy_async_global();
     cooperative_groups::this_grid().sync();
@@ -103,18 +102,6 @@ class FusedGemm {
   }
 
  private:
-  // Memory is nearly idle during the norm, so the first weights come to L2 meanwhile.
-  __device__ __forceinline__ void prefetch_weights() const {
-    constexpr int kBlocks = 8;
-    const PackedMatrix& matrix = arguments_.op.matrix;
-    const int tile = work_tile<kRows>(arguments_, blockIdx.x / kClusterCtas).first_tile;
-    ptx::prefetch_tensor_map(arguments_.inputs);
-    if (matrix.layout.scale_bytes > 0)
-      ptx::tma_prefetch(arguments_.scales, {matrix.layout.scales_offset(0) / 8, tile, 0});
-    for (int block = 0; block < min(kBlocks, matrix.blocks); ++block)
-      ptx::tma_prefetch(arguments_.weights, {matrix.layout.block_offset(block) / 8, tile, 0});
-  }
-
   template <class Gain>
   __device__ __forceinline__ void normalise() const {
     const FusedNorm& norm = arguments_.fused_norm;

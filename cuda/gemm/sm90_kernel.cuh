@@ -17,24 +17,17 @@ struct GemmShared {
   RowScales<kRows> row_scales;
 };
 
-// This CTA's half of a cluster's tile. Rows vary fastest, so that the clusters that need the same
-// weights read them at the same time.
-template <int kRows>
-__device__ __forceinline__ WorkTile work_tile(const GemmArguments& arguments, int index) {
-  const int across = ceil_div(arguments.pass.row_count, kRows);
-  const int own_tiles = blockIdx.x % kClusterCtas * kCtaTiles;
-  return {index / across * kClusterTiles + own_tiles, index % across * kRows};
-}
-
-// The tile scheduler.
+// The tile scheduler. Rows vary fastest, so that the clusters that need the same weights read them
+// at the same time.
 template <int kRows, class Visitor>
 __device__ __forceinline__ void for_each_tile(const GemmArguments& arguments, Visitor visit) {
-  const int count = ceil_div(arguments.pass.row_count, kRows) *
-                    ceil_div(arguments.op.matrix.tiles, kClusterTiles);
+  const int across = ceil_div(arguments.pass.row_count, kRows);
+  const int count = across * ceil_div(arguments.op.matrix.tiles, kClusterTiles);
+  const int own_tiles = blockIdx.x % kClusterCtas * kCtaTiles;
   uint32_t phase = 0;
 #pragma unroll 1
   for (int index = blockIdx.x / kClusterCtas; index < count; index += gridDim.x / kClusterCtas) {
-    visit(work_tile<kRows>(arguments, index), phase);
+    visit(WorkTile{index / across * kClusterTiles + own_tiles, index % across * kRows}, phase);
     phase ^= 1;
   }
 }

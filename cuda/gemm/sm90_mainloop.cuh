@@ -41,6 +41,9 @@ class A16Mainloop : TileLoads<kRows> {
   }
 
  private:
+  // Of weights in registers. With more sums or the stored types, ptxas would serialise the wgmmas.
+  static constexpr bool kHoldsTwoBlocks = kRows < kLargestGemmRows && kStored == 0;
+
   __device__ __forceinline__ const PackedMatrix& matrix() const { return arguments_.op.matrix; }
 
   // Both operands come from shared memory.
@@ -74,31 +77,59 @@ class A16Mainloop : TileLoads<kRows> {
   // The weights are wgmma's register operand. One warpgroup dequantises while the other multiplies.
   template <QuantType kType>
   __device__ __forceinline__ void multiply_quantized(Sums& sums) {
-    const TileLayout layout = matrix().layout;
+    int block = 0;
+    if constexpr (kHoldsTwoBlocks) block = multiply_in_pairs<kType>(sums);
 #pragma unroll 1
-    for (int block = 0; block < matrix().blocks; ++block, next_.advance()) {
-      // Dequantise
-      const uint32_t buffer = next_.acquire();
-      const auto rows = ptx::MatrixDescriptor::at(buffer + kRowsOffset);
-      ptx::Fragment weights[kBlockSteps];
-#pragma unroll
-      for (int step = 0; step < kBlockSteps; ++step) {
-        weights[step] = dequantize_step<T, kType>(
-            layout, buffer + warp_index() * layout.block_bytes,
-            buffer + kScalesOffset + warp_index() * layout.scale_bytes, step);
-      }
-
-      // Multiply, and wait, since the next block needs the same registers
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int step = 0; step < kBlockSteps; ++step) {
-        ptx::wgmma<T>(sums, weights[step], rows + step * kStepBytes, true);
-      }
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<0>();
+    for (; block < matrix().blocks; ++block, next_.advance()) {
+      start_block<kType>(sums);
+      ptx::wgmma_wait<0>();  // since the next block needs the same registers
       next_.release();
     }
     ptx::fence_operands(sums);
+  }
+
+  // Dequantises each block while the wgmmas of the one before run. Returns how many it took.
+  template <QuantType kType>
+  __device__ __forceinline__ int multiply_in_pairs(Sums& sums) {
+    if (matrix().blocks < 2) return 0;
+    auto previous = next_;
+    int block = 0;
+#pragma unroll 1
+    for (; block + 2 <= matrix().blocks; block += 2) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        start_block<kType>(sums);
+        ptx::wgmma_wait<1>();
+        if (block + i > 0) previous.release();
+        previous = next_;
+        next_.advance();
+      }
+    }
+    ptx::wgmma_wait<0>();
+    previous.release();
+    return block;
+  }
+
+  template <QuantType kType>
+  __device__ __forceinline__ void start_block(Sums& sums) const {
+    // Dequantise
+    const TileLayout layout = matrix().layout;
+    const uint32_t buffer = next_.acquire();
+    ptx::Fragment weights[kBlockSteps];
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step) {
+      weights[step] = dequantize_step<T, kType>(
+          layout, buffer + warp_index() * layout.block_bytes,
+          buffer + kScalesOffset + warp_index() * layout.scale_bytes, step);
+    }
+
+    // Issue the wgmmas
+    const auto rows = ptx::MatrixDescriptor::at(buffer + kRowsOffset);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step)
+      ptx::wgmma<T>(sums, weights[step], rows + step * kStepBytes, true);
+    ptx::wgmma_commit();
   }
 };
 
