@@ -28,14 +28,18 @@ def milliseconds_per_step(call: Callable[[SamplingParams], object]) -> float:
 
 
 def longest_pause(engine: InferenceEngine, prompt: list[int], long_prompt: list[int]) -> float:
-    """Milliseconds between two pieces of a stream, while the engine reads another prompt."""
+    """Milliseconds between two tokens of a stream, while the engine reads another prompt.
+
+    It counts events and not pieces of text, since a token that starts a character has no text.
+    """
     room = engine.info.max_context - len(prompt)
     stream = engine.stream(prompt, max_tokens=room, temperature=0, ignore_eos=True)
     with stream, ThreadPoolExecutor(1) as thread:
-        next(stream)
+        events = stream.events()
+        next(events)
         other = thread.submit(engine.complete, long_prompt, max_tokens=1)
         longest, latest = 0.0, time.perf_counter()
-        for _ in stream:
+        for _ in events:
             now = time.perf_counter()
             longest, latest = max(longest, now - latest), now
             if other.done():
