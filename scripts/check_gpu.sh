@@ -106,7 +106,7 @@ check_sanitizers() (
   sanitize_gtest memcheck test_backend '*Fp8Cache.Matches*cuda_bf16*'
   sanitize_gtest memcheck test_backend 'Experts.*/cuda_bf16*_oddmoe'
   sanitize_gtest memcheck test_cuda '*StoredWeights*'
-  sanitize_gtest memcheck test_runtime '*Drafters.AGpuGives*/cuda:*AlwaysRight/cuda'
+  sanitize_gtest memcheck test_runtime '*Drafters.AGpuGivesTheLogits*/cuda:*AlwaysRight/cuda'
   while ((running-- > 0)); do wait -n; done
 )
 

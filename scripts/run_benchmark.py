@@ -147,7 +147,7 @@ def make_parser() -> argparse.ArgumentParser:
         nargs="*",
         type=shape_row,
         metavar="NAME[:PRECISION[:PREFILL]]",
-        help="of `warpfuse bench`; without a name, those of the README",
+        help="of `warpfuse bench`; without a name, the usual ones",
     )
     add = parser.add_argument
     add("--device", choices=["cuda", "cpu"], default=device)

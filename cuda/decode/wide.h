@@ -12,7 +12,7 @@ inline constexpr int kWideCtaRows = 128;
 
 // PassContext::stream_k_sums has room for a CTA's sums for each of this many.
 inline constexpr int kMostWideCtas = 144;
-inline constexpr size_t kCarriedBytes =
+inline constexpr size_t kStreamKBytes =
     sizeof(float) * kMostWideCtas * kWideCtaRows * kWideTiles * kBlockRows;
 
 // These load the kernels, which a step must not wait for.

@@ -41,7 +41,8 @@ class A16Mainloop : TileLoads<kRows> {
   }
 
  private:
-  // Of weights in registers. With more sums or the stored types, ptxas would serialise the wgmmas.
+  // Whether two blocks of dequantised weights fit in registers. With more rows, or with a
+  // checkpoint's own types compiled in, ptxas runs short and serialises the wgmmas.
   static constexpr bool kHoldsTwoBlocks = kRows < kLargestGemmRows && kStored == 0;
 
   __device__ __forceinline__ const PackedMatrix& matrix() const { return arguments_.op.matrix; }

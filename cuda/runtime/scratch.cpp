@@ -305,7 +305,7 @@ class ScratchBuilder {
       }
       rows *= 2;
     }
-    scratch_.pass.stream_k_sums = reinterpret_cast<float4*>(place_bytes(kCarriedBytes));
+    scratch_.pass.stream_k_sums = reinterpret_cast<float4*>(place_bytes(kStreamKBytes));
     if (memory != nullptr) scratch_.mailbox_memory = {memory, arena_.used() - start};
   }
 

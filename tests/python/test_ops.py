@@ -103,7 +103,7 @@ def test_the_fused_stage_with_plain_weights_and_extreme_rows(dtype):
 @each_dtype
 @pytest.mark.parametrize("format", ["plain", "int8", "fp8", "int4"])
 def test_the_fused_stage_on_many_rows_of_whole_blocks(format, dtype, device):
-    sizes = [(50, 64, 576), (70, 64, 64), (300, 320, 448)]
+    sizes = [(50, 64, 576), (70, 64, 64), (130, 128, 256), (300, 320, 448)]
     if device == "cuda":
         sizes.append((2100, 2112, 192))  # with more tiles than a GPU has multiprocessors
     for m, n, k in sizes:
