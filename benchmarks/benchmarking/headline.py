@@ -131,10 +131,13 @@ class Shape:
         model = vllm_peer.dummy_model(
             vllm_peer.config_of_shape(self._config), row.precision, folder
         )
-        limits = vllm_peer.limits(self.work.batches, self._context, self.work.agents)
-        return self._time(
-            partial(vllm_peer.Vllm, model | limits | self._settings.vllm_options), work
-        )
+        parts = [work]
+        if not vllm_peer.has_prefix_cache(self._config):  # the agents' would slow the rest
+            parts = [work._replace(agents=None), Work([], False, work.agents)]
+        for part in filter(any, parts):
+            limits = vllm_peer.limits(self.work.batches, self._context, part.agents)
+            options = model | limits | self._settings.vllm_options
+            yield from self._time(partial(vllm_peer.Vllm, options), part)
 
     def _llama_cpp(self, row: Row, work: Work) -> Figures:
         kind = copies.gguf_type(row.precision)

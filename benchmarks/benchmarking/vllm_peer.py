@@ -100,8 +100,13 @@ def stored_model(folder: Path, precision: str) -> Config:
     return {"model": str(folder.absolute()), "dtype": _DTYPES.get(precision, "auto")}
 
 
+def has_prefix_cache(settings: Config) -> bool:
+    """By default, which a model with recurrent layers has not."""
+    return not settings["model_type"].startswith("qwen3_5")
+
+
 def limits(batches: Sequence[int], context: int, agents: Agents | None) -> Config:
-    """By default, vLLM has no prefix cache for a model with recurrent layers."""
+    """Agents always get a prefix cache."""
     batch = max([*batches, agents.conversations if agents else 1])
     reuse = {"enable_prefix_caching": True} if agents else {}
     return {"max_num_seqs": batch, "max_model_len": context, **reuse}

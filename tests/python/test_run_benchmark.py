@@ -132,6 +132,22 @@ def test_vllm_is_given_each_shape_of_the_readme_at_its_sizes():
 
 
 @pytest.mark.parametrize(
+    ("name", "starts"),
+    [("llama-3.1-8b", [([1], True)]), ("qwen3.5-9b", [([1], False), ([], True)])],
+)
+def test_vllms_steps_are_timed_with_its_default_prefix_cache(name, starts, monkeypatch):
+    from benchmarking import headline, workloads
+
+    def describe(self, make, work):
+        yield work.batches, make.args[0].get("enable_prefix_caching", False)
+
+    monkeypatch.setattr(headline.Shape, "_time", describe)
+    settings = headline.Settings("cuda", 1, 0, [1], workloads.Agents(), {}, Path("configs"))
+    shape = headline.Shape(name, Path(), settings)
+    assert list(shape.engines(["vllm"])["vLLM"](headline.Row(name), shape.work)) == starts
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--shapes gpt3", "choose one of gpt2"),
