@@ -3,15 +3,21 @@
 import fcntl
 import json
 import os
+import shutil
 import signal
 import sys
 
+import peft
 import pytest
 from openai.types.chat import ChatCompletion
+from safetensors.torch import load_file, save_file
 
 from scripted_agent import ANSWER, THOUGHT
 from terminal import on_a_terminal
+from tiny_models import load_reference
 from warpfuse import DeviceError, InferenceEngine
+from warpfuse._adapters import ModelPaths
+from warpfuse._fingerprint import fingerprint
 from warpfuse.cli import main
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -105,8 +111,6 @@ def test_a_file_with_anything_else_is_never_changed(batch, out, agent_folder, tm
         (ours := out.read_bytes(), [request("a", messages=HI * 3)], {}),
         (ours, [request("b")], {}),
         (ours, [request("a")], {"model": other}),
-        (ours, [request("a")], {"flags": ["--adapter", "tuned"]}),
-        (ours, [request("a")], {"flags": ["--revision", "v2"]}),
         (ours, [request("a")], {"flags": ["--precision", "int4"]}),
         (ours, [request("a")], {"flags": ["--group-size", "32"]}),
         (ours, [request("a")], {"flags": ["--dtype", "bf16"]}),
@@ -120,6 +124,45 @@ def test_a_file_with_anything_else_is_never_changed(batch, out, agent_folder, tm
         assert batch(*lines, **options) == 1
         assert "would be lost" in capsys.readouterr().err
         assert out.read_bytes() == content
+
+
+@pytest.mark.parametrize("change", ["weights", "settings", "adapter"])
+def test_a_model_counts_by_its_files(batch, out, quick_chat_folder, tmp_path, capsys, change):
+    model, adapter = tmp_path / "model", tmp_path / "adapter"
+    shutil.copytree(quick_chat_folder, model)
+    peft.get_peft_model(load_reference(model), peft.LoraConfig()).save_pretrained(adapter)
+
+    def run():
+        line = request("a", messages=HI, max_tokens=1)
+        return batch(line, model=model, flags=["--adapter", str(adapter)]), records(out)
+
+    def train(file):
+        tensors = load_file(file)
+        next(tensor for tensor in tensors.values() if tensor.ndim == 2).add_(1)
+        save_file(tensors, file, {"format": "pt"})
+
+    status, before = run()
+    assert (status, before[0]["error"]) == (0, None)
+    shutil.copytree(quick_chat_folder, model, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    (model / "scores.json").write_text("{}")
+    assert run() == (0, before)
+
+    if change == "settings":
+        (model / "generation_config.json").write_text('{"eos_token_id": 5}')
+    else:
+        train(next((model if change == "weights" else adapter).glob("*.safetensors")))
+    assert run() == (1, before)
+    assert "would be lost" in capsys.readouterr().err
+
+
+def test_a_change_deep_in_a_large_file_counts(tmp_path):
+    paths = ModelPaths(tmp_path / "model.gguf", None)
+    with paths.base.open("wb", buffering=0) as file:
+        file.truncate(2**30)
+        before = fingerprint(paths)
+        file.seek(2**29 + 12345)
+        file.write(b"1" * (2**30 // 4096))
+    assert fingerprint(paths) != before
 
 
 def test_a_template_counts_by_its_text_and_not_by_its_path(batch, out, tmp_path, capsys):

@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from warpfuse._adapters import resolve_paths
+from warpfuse._fingerprint import fingerprint
 from warpfuse._text_files import STANDARD_INPUT
 from warpfuse.cli.console import note
 from warpfuse.cli.flags import add_chat_flags, load_engine
@@ -14,11 +16,9 @@ from warpfuse.server import ServerSettings
 
 SUMMARY = "Answer a file of requests in OpenAI's batch format"
 
-# With any of these changed, a reply is another model's, which a run must not take for its own.
+# With any of these or the files changed, a reply is another model's, and no run's to resume.
 _MODEL_FLAGS = (
     "model",
-    "revision",
-    "adapter",
     "chat_template",
     "precision",
     "group_size",
@@ -46,10 +46,11 @@ def run(source: Path, out: Path, **flags: Any) -> None:
     if out == STANDARD_INPUT or (out.exists() and not out.is_file()):
         raise ValueError(f"OUT must be a file, from which a run can resume, and {out} is not")
     settings = ServerSettings(model_name=flags["model"])
-    requests = read_requests(source, [str(flags.get(name)) for name in _MODEL_FLAGS])
+    requests = read_requests(source)
     try:
         with out.open("a+b") as file:
-            results = Results(file, requests)
+            model = _identity_of(flags)
+            results = Results(file, [request.asked_of(model) for request in requests])
             if earlier := len(results):
                 note(f"resuming: {out} has {earlier} of the {len(requests)} results")
             if missing := results.missing():
@@ -71,3 +72,13 @@ def run(source: Path, out: Path, **flags: Any) -> None:
     if results.errors:
         number, message = min(results.errors.items())
         note(f"the first is on line {number}: {message}")
+
+
+def _identity_of(flags: dict[str, Any]) -> list[str]:
+    paths = resolve_paths(
+        flags["model"],
+        flags.get("adapter"),
+        revision=flags.get("revision"),
+        local_files_only=flags.get("local_files_only", False),
+    )
+    return [*(str(flags.get(name)) for name in _MODEL_FLAGS), *fingerprint(paths)]

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -36,13 +36,14 @@ class Request:
         body: Json = decode(self.line)["body"]
         return body
 
+    def asked_of(self, model: list[str]) -> "Request":
+        """`model` is whatever tells the model that answers it from another."""
+        return replace(self, id=_id_of(model, self.id))
 
-def read_requests(path: Path, model: list[str]) -> list[Request]:
-    """One for each line that is not blank. A file without a good one is an error.
 
-    `model` is whatever tells the model that answers them from another.
-    """
-    requests = list(_requests_in(read_bytes(path).splitlines(), model))
+def read_requests(path: Path) -> list[Request]:
+    """One for each line that is not blank. A file without a good one is an error."""
+    requests = list(_requests_in(read_bytes(path).splitlines()))
     if not requests:
         raise Error(f"{name_of(path)} is empty; give a request on each line")
     if all(request.fault for request in requests):
@@ -53,7 +54,7 @@ def read_requests(path: Path, model: list[str]) -> list[Request]:
     return requests
 
 
-def _requests_in(lines: list[bytes], model: list[str]) -> Iterator[Request]:
+def _requests_in(lines: list[bytes]) -> Iterator[Request]:
     numbers: dict[str, int] = {}  # of the line that has each custom_id
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -71,7 +72,7 @@ def _requests_in(lines: list[bytes], model: list[str]) -> Iterator[Request]:
         except ApiError as error:
             yield Request(_id_of(number), number, line, custom_id, fault=str(error))
         else:
-            identity = _id_of(model, custom_id, given.url, given.body)
+            identity = _id_of(custom_id, given.url, given.body)
             yield Request(identity, number, line, custom_id, given.url)
 
 
