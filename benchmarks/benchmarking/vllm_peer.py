@@ -77,6 +77,7 @@ def config_of_shape(settings: Config) -> Config:
         config["quantization_config"] = _MXFP4
     if family.startswith("qwen3_5"):  # which vLLM knows only inside its multimodal wrapper
         rope = {"rope_type": "default", "partial_rotary_factor": 0.25, "mrope_interleaved": True}
+        config["mamba_ssm_dtype"] = "float32"  # as published, or vLLM's states would be in BF16
         text = config | {"rope_parameters": settings["rope_parameters"] | rope}
         wrapper = {"model_type": family.removesuffix("_text"), "text_config": text}
         tied = {"tie_word_embeddings": settings.get("tie_word_embeddings", False)}

@@ -129,6 +129,8 @@ def test_vllm_is_given_each_shape_of_the_readme_at_its_sizes():
         ours, theirs = transformers.AutoConfig.for_model(**settings), config.get_text_config()
         for size in ("hidden_size", "num_hidden_layers", "vocab_size", "tie_word_embeddings"):
             assert getattr(theirs, size) == getattr(ours, size), (shape, size)
+        if shape.startswith("qwen3.5"):
+            assert theirs.mamba_ssm_dtype == "float32"
 
 
 @pytest.mark.parametrize(
