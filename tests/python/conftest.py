@@ -6,8 +6,10 @@ The package is imported inside the fixtures, from wherever Python finds it: an i
 
 import functools
 import gc
+import json
 import os
 import shutil
+import subprocess
 import sysconfig
 from pathlib import Path
 
@@ -114,6 +116,24 @@ def tiny_llama_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_gpt2(tmp_path_factory, gpt2_folder):
+    """Tiny random weights behind GPT-2's tokenizer, at a path with a space and an accent."""
+    from tiny_models import random_model
+
+    folder = tmp_path_factory.mktemp("petit modèle")
+    random_model("gpt2", vocab_size=50257, n_embd=64, n_head=1).save_pretrained(folder)
+    shutil.copy(gpt2_folder / "tokenizer.json", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def gpt2_tokenizer(gpt2_folder):
+    import tokenizers
+
+    return tokenizers.Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="session")
 def quick_chat_folder(tmp_path_factory, smollm2_folder):
     """Tiny random weights with SmolLM2's tokenizer, template and end token, and a long context."""
     from tiny_models import random_model
@@ -164,6 +184,22 @@ def cli():
     executable = folder / "warpfuse-cli"
     assert os.access(executable, os.X_OK), f"{executable} was not built"
     return executable
+
+
+@pytest.fixture(scope="session")
+def run_cli(cli):
+    def run(*words, status=0, stdin=b""):
+        result = subprocess.run([cli, *map(str, words)], input=stdin, capture_output=True)
+        result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
+        assert result.returncode == status, result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def cli_json(run_cli):
+    return lambda *words, **options: json.loads(run_cli(*words, "--json", **options).stdout)
 
 
 @pytest.fixture

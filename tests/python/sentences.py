@@ -39,3 +39,6 @@ ENGLISH = [
     "Thank you very much for your help.",
     "The museum is closed on Mondays.",
 ]
+
+PROMPT = "The transformer architecture was introduced"
+TEXT = "".join(f"Line {number} of a naïve “test” — costing €{number**3}.\n" for number in range(9))
