@@ -21,6 +21,7 @@ warpfuse_layer(runtime
     speculation/draft_policy.cpp
     speculation/drafter.cpp
     speculation/lookup.cpp
+    speculation/lookup_drafter.cpp
     speculation/model_drafter.cpp
     speculation/mtp_drafter.cpp
     stream.cpp
