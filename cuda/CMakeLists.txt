@@ -12,7 +12,7 @@ warpfuse_layer(cuda
   SOURCES
     attention/dequantize_cache.cu attention/fp32_attention.cu attention/sm80_attention.cu
     attention/sm90_attention.cu
-    common/handles.cpp common/tensor_map.cpp common/trace.cpp
+    common/handles.cpp common/limits.cpp common/tensor_map.cpp common/trace.cpp
     decode/batch_experts.cu decode/decode.cpp decode/few_rows.cu decode/one_row.cu
     decode/one_row_experts.cu decode/sm80_batch.cu
     decode/sm90_attention.cu decode/sm90_linear.cu decode/sm90_split_k.cu

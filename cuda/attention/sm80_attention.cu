@@ -5,6 +5,7 @@
 #include "cuda/attention/paged_heads.cuh"
 #include "cuda/attention/strided_heads.cuh"
 #include "cuda/common/handles.h"
+#include "cuda/common/limits.h"
 
 namespace warpfuse::cuda {
 namespace {

@@ -25,13 +25,6 @@ using PinnedMemory = Handle<void*, cudaFreeHost>;
 using Stream = Handle<cudaStream_t, cudaStreamDestroy>;
 using Event = Handle<cudaEvent_t, cudaEventDestroy>;
 
-// Of the selected GPU, as far as this process may use it. MPS can give it fewer multiprocessors
-// than the GPU has. To try a smaller GPU's limits, WARPFUSE_MULTIPROCESSORS, WARPFUSE_SHARED_KB
-// and WARPFUSE_MEMORY_MB lower these.
-int count_multiprocessors();
-size_t most_shared_bytes();  // of one CTA
-size_t free_device_bytes();
-
 DeviceMemory allocate_device(size_t bytes);
 PinnedMemory allocate_pinned(size_t bytes);  // kernels may use the same address
 Stream make_stream();                        // does not wait for the default stream
@@ -46,12 +39,6 @@ void send(T* to, const T* from, size_t count, cudaStream_t stream) {
 
 // The milliseconds that a stream takes for what `launch` gives it. Waits for that.
 float time_launches(cudaStream_t stream, const std::function<void()>& launch);
-
-// Never lowers the limit, which other engines in the process share.
-void allow_shared_memory(const void* kernel, size_t bytes);
-
-// How many of a kernel's CTAs a multiprocessor holds at once. Throws DeviceError if none.
-int resident_ctas(const void* kernel, int threads, size_t shared_bytes);
 
 // Selects a GPU for this thread, then gives the thread back the context that it had, or none.
 // cudaSetDevice could not do that: it would start a context on GPU 0, which may be someone else's.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/common/handles.h"
+#include "cuda/common/limits.h"
 #include "cuda/common/pass.h"
 #include "cuda/common/target.h"
 

@@ -343,8 +343,8 @@ struct Row {
   int32_t first_split;  // in decode: where its split 0 would lie among those of all rows
 
   // Positions, for a recurrent state. Only those of a sequence's first row in the pass count.
-  int32_t absorbed;     // as RecurrentState::position
-  int32_t first_guess;  // or the end of its segment
+  int32_t absorbed;     // as RecurrentState::position, less any rows that StateWrites deferred
+  int32_t first_guess;  // or the end of its segment, or `absorbed` if the write is deferred
 };
 
 // As Rollback says. `misses` has those of each slot, or is null.

@@ -4,7 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "cuda/common/ops.h"
-#include "quant/row_quantizer.h"
+#include "cuda/common/quantized_rows.h"
 
 namespace warpfuse::cuda {
 
@@ -25,35 +25,6 @@ struct Pass {
   const QueryTile* tiles;
   int tile_count;
   const Row* block_rows;  // for an op that sees whole blocks: each as_last_of_block()
-};
-
-// The W8A8 GEMM takes this many columns at once: its K tile.
-inline constexpr int kByteTileColumns = kBlockRowBytes;
-
-// A CTA holds the row that it quantises in registers.
-inline constexpr int kMaxQuantizedInputs = 1 << 16;
-
-// The inputs of a W8A8 GEMM, padded to whole blocks. Every 16 codes lie in the order of the
-// weights' codes: word t has columns 2t, 2t + 1, 2t + 8 and 2t + 9.
-//
-// An INT8 level is its code, plus 256 times a second one where outliers are kept. Those follow in a
-// plane of their own, and the GEMM skips the K tiles in which all of its rows have only zeros.
-struct QuantizedRows {
-  uint8_t* codes;           // [low, high][row][column]
-  float* scales;            // [row], with room for whole tiles
-  uint64_t* outlier_tiles;  // [row]: a bit for each K tile
-};
-
-static_assert(kMaxHiddenSize <= 64 * kByteTileColumns);  // outliers are kept only behind a norm
-
-// What a Linear's prompt rows multiply, if they quantise their inputs.
-struct QuantizedProduct {
-  RowQuantizer inputs;
-  PackedMatrix matrix;
-  bool per_channel;
-
-  WARPFUSE_HOST_DEVICE explicit operator bool() const { return inputs.type != QuantType::kNone; }
-  int planes() const { return inputs.keeps_outliers ? 2 : 1; }
 };
 
 // A Linear's split-K sums. Adding them in their order, and then the bias, gives what its epilogue
@@ -80,7 +51,8 @@ struct ExpertLists {
   int capacity;
 };
 
-struct PrefillOp : Op {
+// An op as prefill and wide decode launch it.
+struct PassOp : Op {
   QuantizedProduct quantized;  // empty, except for some Linears
   const char* name;            // for profilers
   int block_size = 0;          // as in Attention

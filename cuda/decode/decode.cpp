@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "cuda/common/handles.h"
+#include "cuda/common/limits.h"
 #include "cuda/decode/features.h"
 #include "cuda/decode/shared_layout.h"
 

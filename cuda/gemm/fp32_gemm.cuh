@@ -12,6 +12,7 @@
 
 #include "core/tensor.h"
 #include "cuda/common/handles.h"
+#include "cuda/common/limits.h"
 #include "cuda/common/pass.h"
 #include "cuda/common/ptx/copy.cuh"
 

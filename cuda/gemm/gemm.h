@@ -26,7 +26,7 @@ struct SplitNorm {
 // With wgmma, where the build has sm_90a and the GPU runs that.
 bool has_sm90_kernels(cudaStream_t stream);
 void prepare_sm90_gemm(const PassContext& context);
-void launch_sm90_gemm(const PassContext& context, const PrefillOp& op, const Pass& pass,
+void launch_sm90_gemm(const PassContext& context, const PassOp& op, const Pass& pass,
                       const SplitNorm& norm = {});
 
 // An RMSNorm that the GEMM runs itself. Its arrays have whole blocks, and are aligned to 16 bytes.
@@ -44,7 +44,7 @@ void launch_sm90_fused_gemm(const PassContext& context, const LinearOp& op, cons
 
 // Norms a Linear's inputs if it has a norm, and makes QuantizedRows of them. Only for that GEMM.
 void prepare_sm90_quantize(const PassContext& context);
-void launch_sm90_quantize(const PassContext& context, const PrefillOp& op, const Pass& pass);
+void launch_sm90_quantize(const PassContext& context, const PassOp& op, const Pass& pass);
 
 // Without tensor cores.
 void launch_fp32_gemm(const PassContext& context, const LinearOp& op, const Pass& pass);

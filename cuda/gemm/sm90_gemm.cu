@@ -147,7 +147,7 @@ void prepare_sm90_gemm(const PassContext& context) {
   prepare_variants(gemm_variants<PrefillGemm>(context.dtype));
 }
 
-void launch_sm90_gemm(const PassContext& context, const PrefillOp& op, const Pass& pass,
+void launch_sm90_gemm(const PassContext& context, const PassOp& op, const Pass& pass,
                       const SplitNorm& norm) {
   launch_best_variant(context, gemm_variants<PrefillGemm>(context.dtype),
                       {.op = op.linear,

@@ -145,7 +145,7 @@ void prepare_sm90_quantize(const PassContext& context) {
   with_16_bit_type(context.dtype, [&]<class T>() { load_kernel(quantize_plain<T>); });
 }
 
-void launch_sm90_quantize(const PassContext& context, const PrefillOp& op, const Pass& pass) {
+void launch_sm90_quantize(const PassContext& context, const PassOp& op, const Pass& pass) {
   const int pitch = op.linear.matrix.padded_inputs();
   if (op.linear.has_norm()) {
     return with_norm_width(pitch, [&]<int kQuads>() {

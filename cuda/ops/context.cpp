@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "core/error.h"
+#include "cuda/common/limits.h"
 #include "cuda/gemm/gemm.h"
 #include "cuda/runtime/cuda_device.h"
 #include "cuda/runtime/probe.h"

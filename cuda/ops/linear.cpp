@@ -90,7 +90,7 @@ void run_gemm(const OpsContext& context, const ops::LinearCall& call, const Devi
     const PaddedRows y(
         context, {call.y.dtype, call.y.address(first), count, matrix.outputs, call.y.row_stride},
         context.sm90 ? call.y.dtype : DType::kF32);
-    PrefillOp op{{.kind = OpKind::kLinear}};
+    PassOp op{{.kind = OpKind::kLinear}};
     op.linear = {.matrix = matrix.packed,
                  .bias = static_cast<const float2*>(bias.data()),
                  .epilogue = context.sm90 ? Epilogue::kStoreOperand : Epilogue::kStore,

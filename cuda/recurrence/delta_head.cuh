@@ -42,7 +42,7 @@ class DeltaHead {
     handoff_.wait();
 #pragma unroll 1
     while (position_ < end) {
-      // Rows before the run's first were guesses that proved right, and have had their outputs
+      // Rows before the run's first were deferred or guessed right, and have had their outputs
       const int row = position_ < start ? -1 : index + position_ - start;
       load_weights();  // for each row, so that they hold no registers during step()
       const Inputs inputs = row < 0 ? replay() : receive(row);

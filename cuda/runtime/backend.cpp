@@ -72,6 +72,7 @@ class CudaBackend final : public Backend {
             std::span<const int32_t> prompt, std::span<const int32_t> generated) override {
     const DeviceScope scope(index_);
     slots_.open(slot, settings, biases, prompt, generated);
+    runners_.front().open(slot);
   }
 
   void mask(int slot, std::span<const uint32_t> allowed,

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "cuda/common/handles.h"
+#include "cuda/common/limits.h"
 #include "cuda/decode/shared_layout.h"
 #include "cuda/gemm/gemm.h"
 #include "cuda/runtime/backend.h"

@@ -10,9 +10,9 @@
 namespace warpfuse::cuda {
 namespace {
 
-int most_fresh_rows(const PassContext& context, std::span<const PrefillOp> ops) {
+int most_fresh_rows(const PassContext& context, std::span<const PassOp> ops) {
   int most = kWideRows;
-  for (const PrefillOp& op : ops) {
+  for (const PassOp& op : ops) {
     if (op.kind == OpKind::kAttention && op.block_size == 0 && !context.sm90)
       most = std::min(most, DecodeLimits::of(context.sm75).fresh_tokens(op.attention.layout));
   }
@@ -32,7 +32,7 @@ Decoder::Decoder(const Scratch& scratch, const PassContext& context, const CudaO
       context_(context),
       launch_per_stage_(options.launch_per_stage),
       head_index_(static_cast<int>(scratch.program.ops.size()) - 1),
-      most_fresh_(most_fresh_rows(context, scratch.prefill_ops)),
+      most_fresh_(most_fresh_rows(context, scratch.pass_ops)),
       kernel_({.dtype = context.dtype,
                .ops = scratch.program.ops,
                .sm75 = context.sm75,
@@ -98,7 +98,7 @@ void Decoder::set_rows(std::span<const Row> rows) {
 
 void Decoder::run_ops(std::span<const Row> rows, std::span<const Row> block_rows, int first_op,
                       int end_op) {
-  const auto ops = std::span(scratch_.prefill_ops).first(end_op);
+  const auto ops = std::span(scratch_.pass_ops).first(end_op);
   const RowLists& lists = scratch_.lists;
   const Pass pass{.rows = lists.decode_rows,
                   .row_count = static_cast<int>(rows.size()),
@@ -110,7 +110,7 @@ void Decoder::run_ops(std::span<const Row> rows, std::span<const Row> block_rows
   }
 
   // Block attention runs alone, or the loader would read the block's keys before they are written
-  const auto runs_alone = [&](const PrefillOp& op) {
+  const auto runs_alone = [&](const PassOp& op) {
     return launch_per_stage_ || op.block_size > 0 || is_of_experts(op);
   };
   for (auto next = ops.begin() + first_op; next != ops.end();) {

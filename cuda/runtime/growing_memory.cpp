@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/math.h"
+#include "cuda/common/limits.h"
 
 namespace warpfuse::cuda {
 namespace {

@@ -100,7 +100,7 @@ class Lowering {
                    std::ranges::count(plan_.outputs, stage.output) == 0;
     if (op.is_normed) result_.ops.back().add_norm.next_norm = op.norm;
 
-    PrefillOp& product = append(OpKind::kLinear, stage.name, op.matrix.tiles, access);
+    PassOp& product = append(OpKind::kLinear, stage.name, op.matrix.tiles, access);
     product.linear = op;
     product.quantized = place_quantized(stage, op.matrix, orders);
   }
@@ -224,10 +224,9 @@ class Lowering {
   // Each op starts with the CTA after the last one's final work item, which evens out the streams.
   // Each attention layer starts afresh, so that a CTA repeats its duties and has their code in its
   // cache.
-  PrefillOp& append(OpKind kind, const char* name, int work_items, Access access) {
+  PassOp& append(OpKind kind, const char* name, int work_items, Access access) {
     result_.dataflow.steps.push_back(std::move(access));
-    PrefillOp& op =
-        result_.ops.emplace_back(PrefillOp{{.kind = kind, .first_cta = next_cta_}, {}, name});
+    PassOp& op = result_.ops.emplace_back(PassOp{{.kind = kind, .first_cta = next_cta_}, {}, name});
     next_cta_ = (next_cta_ + work_items) % target_.ctas;
     return op;
   }

@@ -27,7 +27,7 @@ struct LoweringTarget {
 
 // Every stage but Sample, not yet bound to buffers. The last op is the head.
 struct LoweredPlan {
-  std::vector<PrefillOp> ops;
+  std::vector<PassOp> ops;
   Dataflow dataflow;          // has a step for each op, and values of its own after the plan's
   size_t drop_rows_from = 0;  // the first op of that stage of the plan's
   int32_t* page_tables;       // [cache group][slot][table_pitch], and then those of the states

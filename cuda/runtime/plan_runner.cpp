@@ -56,7 +56,8 @@ PlanRunner::PlanRunner(const Plan& plan, const Scratch& scratch, const SharedSta
       shared_(shared),
       context_(scratch.pass_context(shared.options.multiprocessors, shared.stream)),
       logit_cap_(plan.sample() != nullptr ? std::optional(plan.sample()->cap) : std::nullopt),
-      exports_every_row_(!plan.drafter.empty()) {
+      exports_every_row_(!plan.drafter.empty()),
+      state_writes_(shared.slots.count()) {
   context_.shared_bytes = shared.options.shared_bytes;
   prepare_prefill(context_, ops());
   if (context_.quantized_rows.codes != nullptr && !context_.sm90) {
@@ -107,7 +108,9 @@ void PlanRunner::run_decode(const Batch& batch, const RowLists& staged) {
   for_each_row(
       batch, [&](const Segment& segment) { return decodes(segment); },
       [&](const Segment& segment, int offset, std::optional<int> output) {
-        while (!decoder_->add(rows, make_row(segment, offset))) flush();
+        Row row = make_row(segment, offset);
+        if (offset == 0 && !segment.state.pages.empty()) state_writes_.adjust(row, segment, batch);
+        while (!decoder_->add(rows, row)) flush();
         add_row(rows.back().residual, segment, offset);
         if (output) add_draw(batch, *output, rows.back().residual);
       });

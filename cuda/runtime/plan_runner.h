@@ -7,6 +7,7 @@
 
 #include "cuda/runtime/decoder.h"
 #include "cuda/runtime/slots.h"
+#include "cuda/runtime/state_writes.h"
 
 namespace warpfuse::cuda {
 
@@ -28,12 +29,14 @@ class PlanRunner {
   // The most that run() takes of `staging`.
   static size_t staging_bytes(const BackendConfig& config);
 
+  void open(int slot) { state_writes_.open(slot); }
+
   // Both `staging` and `results`, which has room for each output, are pinned. `misses` are
   // those of the batch's Rollback, or null.
   void run(const Batch& batch, const int32_t* misses, Arena& staging, RowResult* results);
 
  private:
-  std::span<const PrefillOp> ops() const { return scratch_.prefill_ops; }
+  std::span<const PassOp> ops() const { return scratch_.pass_ops; }
   bool decodes(const Segment& segment) const {
     return decoder_ && segment.kind == RowKind::kGenerated;
   }
@@ -55,6 +58,7 @@ class PlanRunner {
   std::optional<Decoder> decoder_;        // none in FP32, where every row takes prefill
   const std::optional<float> logit_cap_;  // unset without a Sample
   const bool exports_every_row_;
+  StateWrites state_writes_;
 
   const int32_t* exchange_misses_ = nullptr;  // of the batch
 

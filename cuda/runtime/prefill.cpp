@@ -13,7 +13,7 @@ namespace warpfuse::cuda {
 namespace {
 
 // Only in BF16, since a residual that is not yet normed could overflow FP16.
-bool splits_norm(const PassContext& context, const PrefillOp& writer, const PrefillOp& reader) {
+bool splits_norm(const PassContext& context, const PassOp& writer, const PassOp& reader) {
   if (!context.sm90 || context.dtype != DType::kBF16) return false;
   if (writer.kind != OpKind::kLinear || reader.kind != OpKind::kLinear) return false;
   // All normed inputs share one buffer, so this writer's epilogue would overwrite its own operand
@@ -25,9 +25,9 @@ bool splits_norm(const PassContext& context, const PrefillOp& writer, const Pref
   return reader.linear.has_norm() && !norm.centred && norm.bias == nullptr && !reader.quantized;
 }
 
-void run_linear(const PassContext& context, std::span<const PrefillOp> ops, size_t index,
+void run_linear(const PassContext& context, std::span<const PassOp> ops, size_t index,
                 const Pass& pass) {
-  const PrefillOp& op = ops[index];
+  const PassOp& op = ops[index];
   SplitNorm norm{.squares = context.squares,
                  .finishes = index > 0 && splits_norm(context, ops[index - 1], op)};
   if (index + 1 < ops.size() && splits_norm(context, op, ops[index + 1])) {
@@ -85,7 +85,7 @@ void run_recurrence(const PassContext& context, const RecurrenceOp& op, const Pa
 
 }  // namespace
 
-void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops) {
+void prepare_prefill(PassContext& context, std::span<const PassOp> ops) {
   prepare_row_kernels(context);
   prepare_recurrent_delta_rule(context);
 
@@ -111,7 +111,7 @@ void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops) {
   }
 }
 
-void run_prefill(const PassContext& context, std::span<const PrefillOp> ops, const Pass& pass) {
+void run_prefill(const PassContext& context, std::span<const PassOp> ops, const Pass& pass) {
   for (size_t index = 0; index < ops.size(); ++index) {
     const TraceRange range(ops[index].name);
     visit_op(ops[index],
@@ -126,7 +126,7 @@ void run_prefill(const PassContext& context, std::span<const PrefillOp> ops, con
   check(cudaGetLastError(), "launching the prefill kernels");
 }
 
-void run_layers(const PassContext& context, std::span<const PrefillOp> ops, const RowDrop& drop,
+void run_layers(const PassContext& context, std::span<const PassOp> ops, const RowDrop& drop,
                 Pass pass, std::span<Row> wanted) {
   if (wanted.empty()) return run_prefill(context, ops.first(drop.all_from), pass);
 

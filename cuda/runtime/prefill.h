@@ -16,13 +16,13 @@ struct RowDrop {
 };
 
 // Chooses the kernels, before the first run.
-void prepare_prefill(PassContext& context, std::span<const PrefillOp> ops);
+void prepare_prefill(PassContext& context, std::span<const PassOp> ops);
 
-void run_prefill(const PassContext& context, std::span<const PrefillOp> ops, const Pass& pass);
+void run_prefill(const PassContext& context, std::span<const PassOp> ops, const Pass& pass);
 
 // The same for all ops but the head, of whose result only the `wanted` rows matter. Sets where each
 // one's residual is left.
-void run_layers(const PassContext& context, std::span<const PrefillOp> ops, const RowDrop& drop,
+void run_layers(const PassContext& context, std::span<const PassOp> ops, const RowDrop& drop,
                 Pass pass, std::span<Row> wanted);
 
 }  // namespace warpfuse::cuda

@@ -116,7 +116,7 @@ class ScratchBuilder {
   template <class Measure>
   size_t largest(Measure measure) const {
     size_t most = 0;
-    for (const PrefillOp& op : plan_.ops) most = std::max<size_t>(most, measure(op));
+    for (const PassOp& op : plan_.ops) most = std::max<size_t>(most, measure(op));
     return most;
   }
 
@@ -152,7 +152,7 @@ class ScratchBuilder {
       return static_cast<int>(bytes / std::max<size_t>(each, 1));
     };
     const size_t in_one_layer = largest([&](const Op& op) { return split_bytes(op, 0, 1); });
-    scratch_.block_size = static_cast<int>(largest(std::mem_fn(&PrefillOp::block_size)));
+    scratch_.block_size = static_cast<int>(largest(std::mem_fn(&PassOp::block_size)));
     scratch_.splits = std::clamp(fitting(kSplitBytes, in_one_layer),
                                  std::max(scratch_.block_size, 1) * row_splits, rows * row_splits);
     size_t in_all_layers = 0;
@@ -185,7 +185,7 @@ class ScratchBuilder {
         }));
     scratch_.pass.squares = arena_.allocate<float>(
         largest(norm_width) / kBlockColumns * SplitNorm::pitch({.row_count = rows}), kCacheLine);
-    const size_t code_bytes = largest([](const PrefillOp& op) {
+    const size_t code_bytes = largest([](const PassOp& op) {
       return op.quantized.matrix.padded_inputs() * op.quantized.planes();
     });
     if (code_bytes > 0) {
@@ -258,9 +258,9 @@ class ScratchBuilder {
       addresses.own.push_back(op.kind == OpKind::kAttention ? splits : normed);
 
     scratch_.program = {bind(plan_, addresses), place_ops()};
-    scratch_.prefill_ops = plan_.ops;
+    scratch_.pass_ops = plan_.ops;
     auto bound = scratch_.program.ops.begin();
-    for (Op& op : scratch_.prefill_ops) op = *bound++;
+    for (Op& op : scratch_.pass_ops) op = *bound++;
     scratch_.row_drop = plan_row_drop(addresses);
     if (plan_.imported) scratch_.imported = buffer_of(*plan_.imported, addresses);
     if (plan_.exported) scratch_.exported = buffer_of(*plan_.exported, addresses);

@@ -30,8 +30,8 @@ struct Program {
 };
 
 struct Scratch {
-  Program program;                     // over the planner's buffers
-  std::vector<PrefillOp> prefill_ops;  // the same
+  Program program;               // over the planner's buffers
+  std::vector<PassOp> pass_ops;  // the same
   RowDrop row_drop;
   PassContext pass;      // without its stream and multiprocessors
   int32_t* page_tables;  // as in LoweredPlan

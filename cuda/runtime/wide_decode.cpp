@@ -15,12 +15,12 @@ namespace {
 // the next op, or its norm.
 class WideLauncher {
  public:
-  WideLauncher(const PassContext& context, std::span<const PrefillOp> ops, const Pass& pass)
+  WideLauncher(const PassContext& context, std::span<const PassOp> ops, const Pass& pass)
       : context_(context), pass_(pass), left_(ops) {}
 
   void run() {
     while (!left_.empty()) {
-      const PrefillOp& op = take();
+      const PassOp& op = take();
       const TraceRange range(op.name);
       visit_op(op,
                Overloaded{RowOpLauncher{context_, pass_}, [&](const LinearOp& each) { run(each); },
@@ -35,7 +35,7 @@ class WideLauncher {
   }
 
  private:
-  const PrefillOp& take() { return std::exchange(left_, left_.subspan(1)).front(); }
+  const PassOp& take() { return std::exchange(left_, left_.subspan(1)).front(); }
   bool next_is(OpKind kind) const { return !left_.empty() && left_.front().kind == kind; }
 
   // Whether the next op is a Linear that norms this residual. The caller then runs that norm.
@@ -75,7 +75,7 @@ class WideLauncher {
 
   const PassContext& context_;
   const Pass& pass_;
-  std::span<const PrefillOp> left_;
+  std::span<const PassOp> left_;
   bool is_normed_ = false;  // the next op's input
 };
 
@@ -92,7 +92,7 @@ void prepare_wide_decode(const PassContext& context, std::span<const Op> ops) {
   }
 }
 
-void run_wide_decode(const PassContext& context, std::span<const PrefillOp> ops, const Pass& pass) {
+void run_wide_decode(const PassContext& context, std::span<const PassOp> ops, const Pass& pass) {
   WideLauncher(context, ops, pass).run();
   check(cudaGetLastError(), "launching the decode kernels");
 }

@@ -11,6 +11,6 @@ namespace warpfuse::cuda {
 void prepare_wide_decode(const PassContext& context, std::span<const Op> ops);
 
 // Without sm_90a, only for a RouteOp or an ExpertsOp.
-void run_wide_decode(const PassContext& context, std::span<const PrefillOp> ops, const Pass& pass);
+void run_wide_decode(const PassContext& context, std::span<const PassOp> ops, const Pass& pass);
 
 }  // namespace warpfuse::cuda

@@ -55,8 +55,8 @@ std::optional<double> experts_per_layer(const Plan& plan, int rows) {
 }
 
 // What a step must read at the least: each matrix that it uses once, its tokens' embeddings, and
-// the keys and values that each layer's rows see halfway through a run. Recurrent states are read
-// and written.
+// the keys and values that each layer's rows see halfway through a run. Recurrent states count
+// as read and written, though a GPU defers some writes in a wide batch.
 double bytes_per_step(const Deployment& deployment, const Arguments& arguments, int batch) {
   const double context = arguments.prompt_tokens + (arguments.steps + 1) / 2.0;
   const int float_bits = bits_of(deployment.config.dtype);

@@ -89,38 +89,53 @@ TEST_P(States, AReplayOfManyRowsHasTheBitsOfSingleSteps) {
 }
 
 // The slots are at different rounds, so that one batch has replays and guesses of many lengths.
-TEST_P(States, GuessesChangeNoBit) {
-  constexpr int kRoundCount = std::size(kRounds);
-  Driver driver = load_model();
-  for (const auto& [context, slots] : {std::pair{0, 1}, {kPageTokens - 10, 1}, {2, 5}}) {
-    SCOPED_TRACE(concat(slots, " sequences after ", context, " prompt rows"));
-    const auto start = [&] {
-      for (int slot = 0; slot < slots; ++slot) {
-        driver.open(slot);
-        if (context > 0) driver.step({prompt(driver, slot, context, Ask::kNothing)});
-      }
-    };
-    start();
-    Answers kept;
-    for (int index = 0; index < kRoundCount; ++index) {
-      const auto round_of = [&](int slot) { return kRounds[(index + 3 * slot) % kRoundCount]; };
-      std::vector<Feed> feeds;
-      for (int slot = 0; slot < slots; ++slot) feeds.push_back(round_of(slot).feed(driver, slot));
-      Answers answers = driver.step(feeds);
-      for (int slot = 0; slot < slots; ++slot) driver.reject(slot, round_of(slot).wrong());
-      std::erase_if(answers,
-                    [&](const Answer& row) { return row.position >= driver.position(row.slot); });
-      append(kept, answers);
-    }
-
-    start();
+void expect_the_bits_of_plain_rows(Driver& driver, std::span<const Round> rounds, int context,
+                                   int slots) {
+  SCOPED_TRACE(concat(slots, " sequences after ", context, " prompt rows"));
+  const auto start = [&] {
     for (int slot = 0; slot < slots; ++slot) {
-      const Answers guessed = of_slot(kept, slot);
-      const auto rows = static_cast<int>(guessed.size());
-      EXPECT_TRUE(identical(guessed, driver.step({generated(driver, slot, rows)})));
+      driver.open(slot);
+      if (context > 0) driver.step({prompt(driver, slot, context, Ask::kNothing)});
     }
+  };
+  start();
+  Answers kept;
+  for (int index = 0; index < std::ssize(rounds); ++index) {
+    const auto round_of = [&](int slot) { return rounds[(index + 3 * slot) % std::ssize(rounds)]; };
+    std::vector<Feed> feeds;
+    for (int slot = 0; slot < slots; ++slot) feeds.push_back(round_of(slot).feed(driver, slot));
+    Answers answers = driver.step(feeds);
+    for (int slot = 0; slot < slots; ++slot) driver.reject(slot, round_of(slot).wrong());
+    std::erase_if(answers,
+                  [&](const Answer& row) { return row.position >= driver.position(row.slot); });
+    append(kept, answers);
   }
+
+  start();
+  for (int slot = 0; slot < slots; ++slot) {
+    const Answers guessed = of_slot(kept, slot);
+    const auto rows = static_cast<int>(guessed.size());
+    EXPECT_TRUE(identical(guessed, driver.step({generated(driver, slot, rows)})));
+  }
+}
+
+TEST_P(States, GuessesChangeNoBit) {
+  Driver driver = load_model();
+  for (const auto& [context, slots] : {std::pair{0, 1}, {kPageTokens - 10, 1}, {2, 5}})
+    expect_the_bits_of_plain_rows(driver, kRounds, context, slots);
   EXPECT_EQ(driver.allocations(), 0);
+}
+
+// A GPU writes a state only every few steps of a wide batch, whatever comes before or after those.
+TEST_P(States, DeferredWritesChangeNoBit) {
+  constexpr Round kPlain{1, 0, 0};
+  constexpr Round kMostlyPlain[] = {kPlain, kPlain,    kPlain, kPlain, {1, 16, 16}, kPlain, kPlain,
+                                    kPlain, {1, 3, 1}, kPlain, kPlain, {2, 0, 0},   kPlain};
+  BackendConfig wide = config();
+  wide.slots = wide.pages = 9;
+  Driver driver(device(), plan(), wide);
+  expect_the_bits_of_plain_rows(driver, kMostlyPlain, /*context=*/2, wide.slots);
+  expect_the_bits_of_plain_rows(driver, std::span(kMostlyPlain).first(4), 0, wide.slots - 1);
 }
 
 TEST_P(States, ASequenceGoesOnFromASnapshotWithTheSameBits) {

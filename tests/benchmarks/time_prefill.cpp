@@ -49,7 +49,7 @@ class Timer {
   }
 
  private:
-  std::span<const PrefillOp> ops_of(int layer) const {
+  std::span<const PassOp> ops_of(int layer) const {
     return rig_.ops().subspan(1 + layer * kLayerOps, kLayerOps);
   }
 
@@ -63,7 +63,7 @@ class Timer {
     const DeviceMemory outputs =
         allocate_device(size_t{4} * rig_.pass().row_count * ops_of(0)[index].linear.pairs());
     report(name + "_plain", [&](int layer) {
-      PrefillOp op = ops_of(layer)[index];
+      PassOp op = ops_of(layer)[index];
       op.linear.epilogue = Epilogue::kStoreOperand;
       op.linear.output = outputs.get();
       launch_sm90_gemm(rig_.context(), op, rig_.pass());

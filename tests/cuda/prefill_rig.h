@@ -29,11 +29,11 @@ class PrefillRig {
   const cuda::Pass& pass() const { return pass_; }
 
   // All but the head.
-  std::span<const cuda::PrefillOp> ops() const {
-    return std::span(model_.scratch().prefill_ops).first(model_.scratch().prefill_ops.size() - 1);
+  std::span<const cuda::PassOp> ops() const {
+    return std::span(model_.scratch().pass_ops).first(model_.scratch().pass_ops.size() - 1);
   }
 
-  void run(std::span<const cuda::PrefillOp> ops) const { run_prefill(context_, ops, pass_); }
+  void run(std::span<const cuda::PassOp> ops) const { run_prefill(context_, ops, pass_); }
 
   template <class T>
   void write(const void* to, const std::vector<T>& values) const {

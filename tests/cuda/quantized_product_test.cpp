@@ -145,7 +145,7 @@ class CudaQuantizedProduct : public CudaTest, public testing::WithParamInterface
   // Gives the sums ahead of the activation.
   std::vector<float> run_up(const std::vector<float>& residual, int multiprocessors) const {
     const PrefillRig rig(plan_, DType::kF16, kRows, multiprocessors);
-    cuda::PrefillOp op = rig.ops()[kUp];
+    cuda::PassOp op = rig.ops()[kUp];
     const size_t count = kRows * 2 * op.linear.pairs();
     const cuda::DeviceMemory sums = cuda::allocate_device(count * sizeof(float));
     op.linear.epilogue = Epilogue::kStore;
@@ -191,7 +191,7 @@ TEST_P(CudaQuantizedProduct, APlainGemmRoundsTheSameSums) {
   const std::vector<float> inputs = random_rows(kUnits, round_up(kUnits, cuda::kBlockColumns));
   const std::vector<float> sums = run_down(inputs);
   const PrefillRig rig(plan_, DType::kF16, kRows);
-  cuda::PrefillOp op = rig.ops()[kDown];
+  cuda::PassOp op = rig.ops()[kDown];
   op.linear.epilogue = Epilogue::kStoreOperand;
   rig.write(op.linear.input, halves_of(inputs));
   launch_sm90_quantize(rig.context(), op, rig.pass());

@@ -196,6 +196,18 @@ TEST_P(Drafters, AnMtpHeadChangesNoBit) { expect_no_change(kPairings[1]); }
 TEST_P(Drafters, DFlashChangesNoBit) { expect_no_change(kPairings[2]); }
 TEST_P(Drafters, DSparkChangesNoBit) { expect_no_change(kPairings[3]); }
 
+// In which a GPU's recurrent states lag behind, as drafts start and stop and requests come and go.
+TEST_P(Drafters, AWideBatchChangesNoBit) {
+  const Pairing& pair = kPairings[1];
+  const std::vector<Job> jobs = mixed_jobs(30, 16);
+  const std::vector<Completion> expected = alone(load_pair(pair, {.speculate = 0}), jobs);
+  for (const std::optional<int> speculate : {std::optional(0), {1}, {}}) {
+    Engine engine =
+        load_pair(pair, {.max_batch = 20, .speculate = speculate}, GetParam(), /*runs_ahead=*/true);
+    EXPECT_TRUE(std::ranges::equal(batched(engine, jobs), expected, same));
+  }
+}
+
 TEST_P(Drafters, WrongGuessesLeaveNoTraceInTheirCaches) {
   for (Pairing pair : kPairings) {
     SCOPED_TRACE(pair.drafter_name);
