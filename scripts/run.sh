@@ -13,7 +13,7 @@ if ! is_up_to_date; then
   fi
   build_and_install "" "${options[@]}"
 fi
-if [[ ${1:-} == serve ]] && ! "$venv/bin/python" -c 'import fastapi, prometheus_client, uvicorn' 2>/dev/null; then
+if [[ ${1:-} =~ ^(serve|batch)$ ]] && ! "$venv/bin/python" -c 'import fastapi, prometheus_client, uvicorn' 2>/dev/null; then
   "$venv/bin/pip" install --quiet "$(echo "$build"/dist/*.whl)[serve]" >&2
 fi
 exec "$venv/bin/warpfuse" "$@"

@@ -24,7 +24,7 @@ def write_script(path, text):
 
 @pytest.fixture
 def run(tmp_path):
-    """Runs `run.sh info`, and gives a line for any build and one for the command."""
+    """Runs `run.sh`, and gives a line for any build and one for the command."""
     shutil.copy(SCRIPTS / "run.sh", tmp_path)
     write_script(
         tmp_path / "common.sh",
@@ -34,11 +34,13 @@ def run(tmp_path):
     )
     (tools := tmp_path / "bin").mkdir()
     write_script(tools / "warpfuse", 'echo warpfuse "$@"')
+    write_script(tools / "python", "exit 1")  # which can import nothing
+    write_script(tools / "pip", f'echo "$@" >"{tmp_path}/installed"')
 
-    def run(gpu, **variables):
+    def run(gpu, command="info", **variables):
         write_script(tools / "nvidia-smi", "echo GPU 0: NVIDIA H100" if gpu else "exit 9")
         variables["PATH"] = f"{tools}:{os.environ['PATH']}"
-        output = subprocess.check_output([tmp_path / "run.sh", "info"], env=variables, text=True)
+        output = subprocess.check_output([tmp_path / "run.sh", command], env=variables, text=True)
         return output.splitlines()
 
     return run
@@ -52,6 +54,12 @@ def test_without_a_gpu_it_builds_once_for_the_cpu(run):
 def test_it_builds_again_once_there_is_a_gpu(run):
     run(gpu=False)
     assert run(gpu=True) == [AS_PIP_WOULD, "warpfuse info"]
+
+
+@pytest.mark.parametrize("command", ["info", "serve", "batch"])
+def test_it_installs_the_extra_for_the_commands_that_need_it(run, tmp_path, command):
+    assert run(gpu=False, command=command) == [CPU_ONLY, f"warpfuse {command}"]
+    assert (tmp_path / "installed").exists() == (command != "info")
 
 
 @pytest.mark.parametrize("setting", ["AUTO", "ON"])
