@@ -93,7 +93,7 @@ check_sanitizers() (
   sanitize "racecheck memcheck synccheck" "$build/warpfuse-cli" generate "$gpt2" Once --device cuda --max-tokens 2
   for shape in qwen3.5-0.8b gemma-4-e2b granite-3.1-1b-a400m; do
     sanitize "memcheck synccheck" "$build/warpfuse-cli" bench --shape $shape --device cuda \
-      --precision int4 --prompt 70 --steps 2 --runs 1 --batch 1,3
+      --precision int4 --prompt 70 --steps 2 --runs 1 --batch 1,3,9
   done
   # Without its cache, each of PyTorch's tensors is an allocation with bounds of its own.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 sanitize memcheck --kernel-name kns=warpfuse \
