@@ -17,6 +17,7 @@ void bind_host(pybind11::module_& module) {
   module.def("read_json_text", &read_json_text);
   module.def("read_model_text", &read_model_text);
   module.def("find_gguf", &find_gguf);
+  module.def("find_weights", &find_weights);
   module.def("is_gguf_model_name", &gguf::is_model_name);
   module.def("read_gguf_chat_settings", &gguf::read_chat_settings);
   module.def("usable_cores", [] { return usable_cores(); });

@@ -5,30 +5,40 @@ from pathlib import Path
 
 from warpfuse import _model_files, _native
 from warpfuse._adapters import ModelPaths
+from warpfuse.errors import ModelError
+from warpfuse.hub import gguf
 
-_SETTINGS = (_model_files.CONFIG, _model_files.ADAPTER_CONFIG, *_model_files.OPTIONAL)
 _SAMPLES = 4096
 _SAMPLE_BYTES = 4096
 
 
 def fingerprint(paths: ModelPaths) -> list[str]:
-    """A copy of the files has the same one."""
-    places = filter(None, [paths.base, paths.adapter])
-    return [_digest(file) for place in places for file in _files_of(place) if file.is_file()]
+    """Of the files that a load reads. A copy of them has the same one."""
+    folders = filter(None, [_native.model_folder(paths.base), paths.adapter])
+    beside = [folder / name for folder in folders for name in _model_files.BESIDE_WEIGHTS]
+    return [_digest(file) for file in [*_weights_of(paths.base), *filter(Path.exists, beside)]]
 
 
-def _files_of(model: Path) -> list[Path]:
-    folder = _native.model_folder(model)
-    weights = sorted([*model.glob("*.safetensors"), *model.glob("*.gguf")])
-    return [model, *weights, *(folder / name for name in _SETTINGS)]
+def _weights_of(model: Path) -> list[Path]:
+    if first := _native.find_gguf(model):
+        return [first.parent / name for name in gguf.parts(first.name)]
+    weights = _native.find_weights(model)
+    if weights.suffix != ".json":
+        return [weights]
+    return [weights.parent / name for name in _model_files.shards(weights)]
 
 
 def _digest(path: Path) -> str:
     """Of the whole file up to 16 MiB, and of evenly spaced samples of a larger one."""
-    size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-            file.seek(offset)
-            digest.update(file.read(_SAMPLE_BYTES))
+    try:
+        size = path.stat().st_size
+        digest = hashlib.sha256(str(size).encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    except OSError as error:
+        raise ModelError(
+            f"cannot read {path}: {error.strerror}; correct that, or download the model again"
+        ) from None
     return digest.hexdigest()

@@ -24,6 +24,11 @@ OPTIONAL = (
     "chat_template.jinja",
     "chat_template.json",
 )
+# What `check_config` reads beside the config.
+QUANTIZATION = ("quantize_config.json", "hf_quant_config.json")
+EXTRAS = (*QUANTIZATION, *OPTIONAL, "additional_chat_templates/tool_use.jinja")
+# The files that change what a folder loads as, merely by being there.
+BESIDE_WEIGHTS = (CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *EXTRAS)
 # The parts of a multimodal model that its text model does not read.
 _VISION_OR_AUDIO = re.compile(
     r"(model\.)?(visual|vision_\w+|embed_vision|multi_modal_projector|audio_tower|embed_audio)\."

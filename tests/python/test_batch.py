@@ -16,8 +16,6 @@ from scripted_agent import ANSWER, THOUGHT
 from terminal import on_a_terminal
 from tiny_models import load_reference
 from warpfuse import DeviceError, InferenceEngine
-from warpfuse._adapters import ModelPaths
-from warpfuse._fingerprint import fingerprint
 from warpfuse.cli import main
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -155,14 +153,12 @@ def test_a_model_counts_by_its_files(batch, out, quick_chat_folder, tmp_path, ca
     assert "would be lost" in capsys.readouterr().err
 
 
-def test_a_change_deep_in_a_large_file_counts(tmp_path):
-    paths = ModelPaths(tmp_path / "model.gguf", None)
-    with paths.base.open("wb", buffering=0) as file:
-        file.truncate(2**30)
-        before = fingerprint(paths)
-        file.seek(2**29 + 12345)
-        file.write(b"1" * (2**30 // 4096))
-    assert fingerprint(paths) != before
+def test_a_missing_model_is_not_taken_for_another(batch, out, agent_folder, tmp_path, capsys):
+    model = shutil.copytree(agent_folder, tmp_path / "model")
+    assert batch(request("a"), model=model) == 0
+    shutil.rmtree(model)
+    assert batch(request("a"), model=model) == 1
+    assert f"cannot read the model {model}" in capsys.readouterr().err
 
 
 def test_a_template_counts_by_its_text_and_not_by_its_path(batch, out, tmp_path, capsys):

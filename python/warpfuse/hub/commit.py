@@ -8,15 +8,10 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from warpfuse import _model_files, _native
-from warpfuse._model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, WEIGHTS
+from warpfuse._model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from warpfuse.errors import ModelError
 from warpfuse.hub import gguf
 
-# What `check_config` reads beside the config.
-_SETTINGS = ("quantize_config.json", "hf_quant_config.json")
-_OPTIONAL = (*_SETTINGS, *_model_files.OPTIONAL, "additional_chat_templates/tool_use.jinja")
-# The files that change what a folder loads as, merely by being there.
-LOADED = (CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *_OPTIONAL, WEIGHTS, INDEX)
 _LICENCE = re.compile(r"LICENSE[\w.-]*")  # which `quantize` copies to its result
 
 
@@ -67,13 +62,15 @@ class Commit:
         """Caches all but the weights and gives their names. Refuses a model that cannot run."""
         self._require(self.config)
         config = self.fetch(self.config)
-        for name in self.sizes.keys() & _SETTINGS:
+        for name in self.sizes.keys() & _model_files.QUANTIZATION:
             self.fetch(name)
         if self.config == ADAPTER_CONFIG:
             _native.check_adapter(config.parent)
         else:
             _native.check_config(config)
-        names = [name for name in self.sizes if name in _OPTIONAL or _LICENCE.fullmatch(name)]
+        names = [
+            name for name in self.sizes if name in _model_files.EXTRAS or _LICENCE.fullmatch(name)
+        ]
         if (weights := self._weights()).endswith(".json"):
             names.append(weights)
         for name in names:

@@ -9,8 +9,9 @@ from pathlib import Path
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils.sha import sha_fileobj
 
+from warpfuse._model_files import BESIDE_WEIGHTS, INDEX, WEIGHTS
 from warpfuse.errors import ModelError
-from warpfuse.hub.commit import LOADED, Commit
+from warpfuse.hub.commit import Commit
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")  # the hub's ETag of a large file
 
@@ -20,7 +21,8 @@ def fill(folder: Path, commit: Commit, small: list[str], weights: list[str]) -> 
 
     A GGUF model has no `small` files, and no other file changes what it loads as.
     """
-    strays = [name for name in LOADED if name not in commit.sizes] if small else []
+    loaded = (*BESIDE_WEIGHTS, WEIGHTS, INDEX)
+    strays = [name for name in loaded if name not in commit.sizes] if small else []
     for name in (*small, *strays, *weights):
         file = folder / name
         if os.path.lexists(file) and (name in strays or not _matches(folder, name, commit, small)):
