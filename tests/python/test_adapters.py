@@ -1,6 +1,7 @@
 """Adapters that peft saved, against peft's own unmerged logits."""
 
 import json
+import re
 import shutil
 import subprocess
 import warnings
@@ -286,10 +287,12 @@ def test_both_commands_merge_it(cli, base, adapter, capfd):
 )
 def test_a_setting_that_would_be_wrong_is_refused_by_name(cli, adapter, setting):
     edit_json(adapter / CONFIG, **setting)
-    key = next(iter(setting))
-    with pytest.raises(ModelError, match=key):
+    named = f'"{next(iter(setting))}[".]'
+    with pytest.raises(ModelError, match=named):
         logits(adapter)
-    assert key in subprocess.run([cli, "info", adapter], capture_output=True, text=True).stderr
+    native = subprocess.run([cli, "info", adapter], capture_output=True, text=True)
+    assert native.returncode == 1
+    assert re.search(named, native.stderr)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,9 @@ def test_help_agrees_with_the_python_command_and_the_manual(run_cli):
     assert run_cli("--version").stdout == f"warpfuse {warpfuse.__version__}\n"
     for command in NATIVE_COMMANDS:
         assert command in run_cli("--help").stdout
-        for flag in re.findall(r"^  (--\S+)", run_cli(command, "-h").stdout, re.MULTILINE):
+        flags = re.findall(r"^  (--\S+)", run_cli(command, "-h").stdout, re.MULTILINE)
+        assert "--json" in flags
+        for flag in flags:
             assert re.search(f"`{flag}[ `]", manual), flag
 
 

@@ -11,6 +11,7 @@ from tiny_models import largest_error, random_tokens, reference_logits
 from warpfuse import InferenceEngine
 
 TOKENS = random_tokens(70, 256)
+FP32_TOLERANCE = 2e-4  # the two kinds of GELU move these logits by less than 1e-3
 # llama.cpp quantises none of these.
 FLOATS = ("ffn_gate_inp", "ssm_conv1d", "position_embd", ".bias")
 WIDE = {"hidden_size": 256, "intermediate_size": 512}
@@ -33,7 +34,7 @@ def check_logits(path, model, device):
     expected = reference_logits(model, TOKENS)
     for options in [{"precision": "fp32"}, *[{"dtype": "fp32"}] * (device == "cpu")]:
         with InferenceEngine(path, device=device, threads=1, **options) as engine:
-            assert largest_error(engine.logits(TOKENS), expected) < 1e-3, options
+            assert largest_error(engine.logits(TOKENS), expected) < FP32_TOLERANCE, options
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -113,4 +114,5 @@ def test_longrope_has_its_long_table_too(tmp_path, device):
     path = write_gguf(tmp_path / "model.gguf", *convert(model))
     tokens = random_tokens(140, 256)
     with InferenceEngine(path, device=device, precision="fp32", max_context=256) as engine:
-        assert largest_error(engine.logits(tokens), reference_logits(model, tokens)) < 1e-3
+        error = largest_error(engine.logits(tokens), reference_logits(model, tokens))
+    assert error < FP32_TOLERANCE

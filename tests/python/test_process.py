@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from processes import run_python
-from warpfuse import DeviceError, InferenceEngine, ModelError
+from warpfuse import DeviceError, InferenceEngine, ModelError, _native
 
 ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
 
@@ -216,22 +216,25 @@ def test_ctrl_c_interrupts_evaluation(cpu_engine, method):
 
 @pytest.mark.parametrize("name", ["load", "generate", "score", "tokenize"])
 def test_long_calls_release_the_gil(cpu_engine, gpt2_folder, name):
+    options = _native.EngineOptions()
+    options["device"] = "cpu"
     call = {
-        "load": lambda: InferenceEngine(gpt2_folder, device="cpu"),
+        # InferenceEngine first looks at files, which releases the GIL by itself.
+        "load": lambda: _native.load(gpt2_folder, options),
         "generate": lambda: cpu_engine.generate([13], max_tokens=8, ignore_eos=True),
         "score": lambda: cpu_engine.score([13] * 32),
         "tokenize": lambda: cpu_engine.tokenize("many words " * 100_000),
     }[name]
-    calls, we_ran, it_saw_us = 0, False, False
+    we_ran, it_saw_us = False, False
 
     def repeat():
         """One call may be over before the system gives the other thread a turn."""
-        nonlocal calls, it_saw_us
+        nonlocal it_saw_us
         deadline = time.monotonic() + 60
         while not we_ran and time.monotonic() < deadline:
-            call()
-            calls += 1
-        it_saw_us = we_ran
+            result = call()
+            it_saw_us = we_ran
+            del result  # only now, as dropping an engine may release the GIL too
 
     worker = threading.Thread(target=repeat)
     interval = sys.getswitchinterval()
@@ -243,7 +246,6 @@ def test_long_calls_release_the_gil(cpu_engine, gpt2_folder, name):
     finally:
         sys.setswitchinterval(interval)
     assert it_saw_us
-    assert calls > 0
 
 
 def test_a_shortage_reports_the_bytes_needed_and_free(gpt2_folder, device):

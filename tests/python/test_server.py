@@ -4,12 +4,13 @@ import json
 import math
 import re
 import shutil
+from itertools import accumulate
 
 import openai
 import pydantic
 import pytest
 
-from servers import MODEL, serving
+from servers import MODEL, checked, serving
 from warpfuse import InferenceEngine
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -65,8 +66,7 @@ def test_the_model_is_listed(client):
 
 
 def test_a_chat_reply_is_the_engines(client, engine):
-    reply, expected = chat(client), engine.chat(QUESTION)
-    type(reply).model_validate(reply.to_dict())  # the client itself checks no type
+    reply, expected = checked(chat(client)), engine.chat(QUESTION)
     [choice] = reply.choices
     assert (choice.message.content, choice.finish_reason) == (expected.text, "stop")
     assert "Paris" in expected.text
@@ -79,8 +79,7 @@ def test_a_stream_has_one_finish_reason_then_usage_then_done(server, client):
     options = {"max_completion_tokens": 6, "stream_options": {"include_usage": True}}
     *chunks, last = chat(client, STORY, stream=True, **options)
     whole = chat(client, STORY, max_tokens=6)
-    for chunk in chunks:
-        type(chunk).model_validate(chunk.to_dict())
+    for chunk in map(checked, chunks):
         assert (chunk.id, chunk.usage) == (last.id, None)
     choices = [chunk.choices[0] for chunk in chunks]
     assert [each.delta.role for each in choices if each.delta.role] == ["assistant"]
@@ -188,7 +187,7 @@ def test_echo_scores_the_prompt(client, engine, max_tokens):
     table = choice.logprobs
     assert table.token_logprobs == [None, *engine.score(PROMPT).tolist(), *rest.logprobs]
     assert "".join(table.tokens) == choice.text
-    assert all(map(choice.text.startswith, table.tokens, table.text_offset))
+    assert table.text_offset == [0, *accumulate(map(len, table.tokens[:-1]))]
     assert table.top_logprobs[0] is None
     for token, logprob, top in list(
         zip(table.tokens, table.token_logprobs, table.top_logprobs, strict=True)

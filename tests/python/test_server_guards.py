@@ -357,6 +357,7 @@ def test_invented_fields_cannot_fill_the_log(folder):
     with serving(folder, "--device", "cpu") as server:
         fields = {f"{index}{'x' * 500}": 1 for index in range(2000)}
         assert server.post("completions", json=BRIEF | fields).status_code == 200
+    assert "ignoring the field" in server.log
     assert len(server.log) < 40_000
 
 

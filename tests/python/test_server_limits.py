@@ -288,6 +288,7 @@ def test_a_missing_package_is_named_before_the_model_loads(tmp_path, package):
     result = subprocess.run(
         [sys.executable, "-c", code, "serve", tmp_path], capture_output=True, text=True
     )
+    assert result.returncode == 1
     assert result.stderr.startswith(f"warpfuse: the server needs {package}; install it")
 
 

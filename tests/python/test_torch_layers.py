@@ -131,7 +131,9 @@ def test_a_weight_may_lie_unaligned_as_in_gpt2s_file():
 
 
 def test_a_quantised_layer_moves_to_the_meta_device():
-    assert QuantizedLinear.from_linear(nn.Linear(8, 4)).to("meta").bias.is_meta
+    layer = QuantizedLinear.from_linear(nn.Linear(8, 4)).to("meta")
+    assert layer.bias.is_meta
+    assert {buffer.device.type for buffer in layer.buffers()} == {"meta"}
 
 
 def test_the_saved_form_is_as_documented():
