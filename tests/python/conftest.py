@@ -17,7 +17,7 @@ import pytest
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["USE_HUB_KERNELS"] = "0"  # so that the oracle is transformers' own code, on a GPU too
-pytest.register_assert_rewrite("replies", "tokenizer_pairs")
+pytest.register_assert_rewrite("replies", "tiny_models", "tokenizer_pairs")
 
 # PyTorch's and BLAS's threads spin while they wait, so pytest-xdist's workers share the cores out.
 if workers := os.getenv("PYTEST_XDIST_WORKER_COUNT"):

@@ -120,8 +120,8 @@ def save_scripted_chat(folder, family, reply=None, template=None):
     return folder
 
 
-def save_reciter(folder, vocabulary, end, script, start=0, width=256, positions=None):
-    """A GPT-2 that writes script[i] after position start + i, whatever the tokens are."""
+def save_reciter(folder, vocabulary, end, script, width=256, positions=None):
+    """A GPT-2 that writes script[i] after position i, whatever the tokens are."""
     positions = positions or width
     shapes = {"wte.weight": (vocabulary, width), "lm_head.weight": (vocabulary, width)}
     layers = {"ln_1": (width,), "ln_2": (width,), "attn.c_attn": (width, 3 * width)}
@@ -131,7 +131,7 @@ def save_reciter(folder, vocabulary, end, script, start=0, width=256, positions=
     weights = {name: np.zeros(shape, "f4") for name, shape in shapes.items()}
     weights["wpe.weight"] = np.eye(positions, width, dtype="f4")
     weights |= {"ln_f.weight": np.ones(width, "f4"), "ln_f.bias": np.zeros(width, "f4")}
-    for position, token in enumerate(script, start):
+    for position, token in enumerate(script):
         weights["lm_head.weight"][token, position] = 3
     save_file(weights, folder / "model.safetensors")
 

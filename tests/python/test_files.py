@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 
 import published_layouts as layouts
+from calibration import QUICK, TEXT, add_tokenizer
 from permissions import read_only
 from processes import run_python
-from test_quantize import QUICK, TEXT, add_tokenizer
 from tiny_models import edit_json, random_model
 from warpfuse import Error, InferenceEngine, ModelError, quantize
 from warpfuse.cli import main

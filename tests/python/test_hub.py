@@ -142,7 +142,7 @@ def test_an_adapter_brings_the_revision_of_its_base_that_it_names(hub, tiny_llam
     assert cli.main(["info", "acme/tuned", "--device", "cpu"]) == 0
 
 
-def test_a_real_model_loads_by_its_url_in_a_process_of_its_own(hub, tiny_llama_folder):
+def test_a_model_loads_by_its_url_in_a_process_of_its_own(hub, tiny_llama_folder):
     hub.is_mirror = True
     hub.publish(MODEL, contents(tiny_llama_folder) | {"tokenizer_config.json": b"{}"})
     source = """

@@ -84,7 +84,7 @@ def test_no_array_is_kept():
     ],
     ids=["columns", "alternate rows", "one of each", "broadcast"],
 )
-def test_views_are_read_in_place(view, default_device):
+def test_a_view_gives_the_result_of_its_contiguous_copy(view, default_device):
     x, w = view(normal(3, 4, 20)), normal(5, 8)
     assert torch.equal(ops.softmax(x), ops.softmax(x.contiguous()))
     assert torch.equal(ops.linear(x, w), ops.linear(x.contiguous(), w))

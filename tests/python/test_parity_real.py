@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from sentences import PROSE
+from sentences import PROMPT, PROSE
 from tiny_models import (
     largest_error,
     load_reference,
@@ -20,7 +20,6 @@ from warpfuse import InferenceEngine
 
 PATHS = ("prefill", "decode")
 SHORT = 128
-PROMPT = "The transformer architecture was introduced"
 
 
 class RealModel:

@@ -12,6 +12,7 @@ from tiny_models import (
     GEMMA4_EXPERTS,
     SIZES,
     TORCH_DTYPES,
+    assert_as_close,
     edit_json,
     experts_of,
     largest_error,
@@ -20,7 +21,6 @@ from tiny_models import (
     random_tokens,
     reference_choices,
     reference_logits,
-    rms_error,
     widen_routing_margins,
 )
 from warpfuse import InferenceEngine
@@ -407,12 +407,7 @@ def test_16_bit_logits_are_as_near_fp32_as_those_of_transformers(saved, device, 
     theirs = reference_logits(load_reference(saved.folder, TORCH_DTYPES[precision]), saved.tokens)
     with saved.engine(device, precision) as engine:
         for path in PATHS:
-            ours = engine.logits(saved.tokens, path=path)
-            # Both round the same weights, which is most of the error. A maximum is noisier.
-            assert rms_error(ours, saved.logits) <= 1.25 * rms_error(theirs, saved.logits), path
-            assert largest_error(ours, saved.logits) <= 2 * largest_error(theirs, saved.logits), (
-                path
-            )
+            assert_as_close(engine.logits(saved.tokens, path=path), theirs, saved.logits, path)
 
 
 def test_muse_glimmer_saved_as_a_text_model_that_states_only_its_sizes(tmp_path, device):

@@ -14,12 +14,12 @@ from published_layouts import WHOLE
 from tiny_models import (
     GEMMA4_EXPERTS,
     TORCH_DTYPES,
+    assert_as_close,
     edit_json,
     largest_error,
     random_model,
     random_tokens,
     reference_logits,
-    rms_error,
     widen_routing_margins,
 )
 from warpfuse import InferenceEngine, ModelError
@@ -428,10 +428,7 @@ def test_16_bit_logits_are_as_near_fp32_as_those_of_transformers(saved, device, 
     with saved.engine(device, dtype=dtype, prefill="exact") as engine:
         assert (engine.info.precision, engine.info.group_size) == saved.case.held_as
         for path in PATHS:
-            ours = engine.logits(saved.tokens, path=path)
-            assert rms_error(ours, saved.logits) <= 1.25 * rms_error(theirs, saved.logits), path
-            worst = largest_error(theirs, saved.logits)
-            assert largest_error(ours, saved.logits) <= 2 * worst, path
+            assert_as_close(engine.logits(saved.tokens, path=path), theirs, saved.logits, path)
 
 
 def test_block_fp8_prompts_are_exact_unless_fp8_is_asked_for(tmp_path):

@@ -13,6 +13,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from calibration import LINES, QUICK, TEXT, add_tokenizer
 from tiny_models import (
     GEMMA4_EXPERTS,
     edit_json,
@@ -31,10 +32,7 @@ from warpfuse.quantization.settings import Settings
 from warpfuse.quantization.tensors import BF16, FP16, read_stacked, rounded
 from warpfuse.quantization.text import cut_text
 
-QUICK = {"calibration_tokens": 1024, "device": "cpu", "threads": 1}
 TOKENS = random_tokens(200, 256)
-LINES = [" ".join(random.Random(seed).choices(["a", "café", "的"], k=9)) for seed in range(60)]
-TEXT = "\n".join(LINES)
 
 SHARED_CACHE = {
     "num_hidden_layers": 3,
@@ -89,20 +87,6 @@ def options_for(name):
 
 def save(folder, model_type="llama", stored="bf16", **settings):
     widen_routing_margins(random_model(model_type, stored, **settings)).save_pretrained(folder)
-    return folder
-
-
-def add_tokenizer(folder):
-    """One token for each byte, with id 0 to open a prompt."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {letter: index for index, letter in enumerate(alphabet)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        single="! $A", special_tokens=[("!", 0)]
-    )
-    tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
 

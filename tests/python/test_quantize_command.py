@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from calibration import QUICK
 from terminal import on_a_terminal
 from tiny_models import random_model
 from warpfuse import Error, InferenceEngine, quantize
 
-QUICK = {"calibration_tokens": 1024, "device": "cpu", "threads": 1}
 OLD_MODEL = {"config.json": b"{}", "model.safetensors": b"old"}
 
 

@@ -39,9 +39,8 @@ def respond(client, stream, given, **options):
         assert "".join(x.delta for x in own) == text
         assert {x.output_index for x in (event, *own)} == {index}
     broken = ("function_call", "incomplete")
-    assert [x.item for x in done if (x.item.type, x.item.status) != broken] == events[
-        -1
-    ].response.output
+    kept = [x.item for x in done if (x.item.type, x.item.status) != broken]
+    assert kept == events[-1].response.output
     return events[-1].response
 
 

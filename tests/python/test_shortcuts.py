@@ -65,7 +65,7 @@ def test_a_copied_passage_is_speculated_and_comes_out_the_same(smollm2_folder, d
         assert output_of(speculated) == output_of(plain)
 
 
-def test_the_servers_metrics_count_guesses_and_those_that_were_kept(tiny_llama_folder):
+def test_the_servers_metrics_count_drafted_and_accepted_tokens(tiny_llama_folder):
     with InferenceEngine(tiny_llama_folder, device="cpu", speculate=4) as engine:
         reply = engine.complete(
             [1, 2], max_tokens=100, temperature=1, seed=0, logit_bias={1: 30, 2: 30}

@@ -217,3 +217,9 @@ def largest_error(values, reference):
 def rms_error(values, reference):
     assert values.shape == reference.shape
     return np.sqrt(np.mean(np.square(values - reference)))
+
+
+def assert_as_close(ours, theirs, exact, label):
+    """Both round the same weights, which is most of the error. A maximum is noisier."""
+    assert rms_error(ours, exact) <= 1.25 * rms_error(theirs, exact), label
+    assert largest_error(ours, exact) <= 2 * largest_error(theirs, exact), label
