@@ -116,7 +116,7 @@ build_and_install() {
 
 # run_ctest BUILD_FOLDER
 run_ctest() {
-  PATH=$build_venv/bin:$PATH ctest --test-dir "$1" --output-on-failure --no-tests=error \
+  PATH=$build_venv/bin:$PATH ctest --test-dir "$1" --output-on-failure --no-tests=error --timeout 1800 \
     --parallel "$(nproc)" --output-log "$1/ctest.log"
   echo "The slowest, in seconds:"
   sed -En 's/.* Test +#[0-9]+: (.*[^. ]) \.* +Passed +([0-9.]+) sec$/\2 \1/p' "$1/ctest.log" |

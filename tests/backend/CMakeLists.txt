@@ -30,4 +30,4 @@ endif()
 add_test(NAME backend.cpu
   COMMAND test_backend --gtest_brief=1 --gtest_filter=${cpu_tests}-${skipped})
 add_test(NAME backend.cuda COMMAND test_backend --gtest_filter=*cuda*)
-set_tests_properties(backend.cuda PROPERTIES SKIP_REGULAR_EXPRESSION "no usable GPU")
+set_tests_properties(backend.cuda PROPERTIES SKIP_REGULAR_EXPRESSION "needs an NVIDIA GPU")

@@ -252,10 +252,24 @@ Distance::Distance(const Answers& left, const Answers& right) {
         std::inner_product(logits.begin(), logits.end(), right.at(row).logits.begin(), 0.0,
                            std::plus(), [](double a, double b) { return (a - b) * (a - b); });
     const double mean_square = squares / static_cast<double>(logits.size());
-    worst_row = std::max(worst_row, std::sqrt(mean_square));
+    worst_row = std::isnan(mean_square) ? HUGE_VAL : std::max(worst_row, std::sqrt(mean_square));
     overall += mean_square;
   }
   overall = std::sqrt(overall / static_cast<double>(left.size()));
+}
+
+void expect_within_noise(const RoundedAndNot& actual, const RoundedAndNot& reference) {
+  const Distance noise(reference.rounded, reference.unrounded);
+  const Distance rounding(actual.unrounded, reference.unrounded);
+  const Distance gap(actual.rounded, reference.rounded);
+  testing::Test::RecordProperty("gap_to_noise", concat(gap.overall / noise.overall));
+  ASSERT_GT(noise.overall, 0x1p-9) << "the reference does not round";
+  EXPECT_LE(gap.overall, 1.5 * (noise.overall + rounding.overall));
+  EXPECT_LE(gap.worst_row, 1.5 * (noise.worst_row + rounding.worst_row));
+
+  const Distance own_noise(actual.rounded, actual.unrounded);
+  EXPECT_GE(own_noise.overall, noise.overall / 1.5) << "this back end does not round alike";
+  EXPECT_LE(own_noise.overall, 1.5 * (noise.overall + rounding.overall));
 }
 
 Feed next_rows(const Driver& driver, int slot, RowKind kind, int count, Ask ask) {

@@ -104,13 +104,21 @@ class ModelTest : public BackendTest {
 // Whether logits, tokens and log-probabilities have the same bits.
 testing::AssertionResult identical(const Answers& actual, const Answers& expected);
 
-// Root mean squares of the differences between logits. A NaN makes `overall` one too.
+// Root mean squares of the differences between logits. With a NaN, neither is finite.
 struct Distance {
   Distance(const Answers& left, const Answers& right);
 
   double overall = 0;
   double worst_row = 0;
 };
+
+// With and without a rounding to 8 bits, of the cache or of the inputs.
+struct RoundedAndNot {
+  Answers rounded, unrounded;
+};
+
+// That rounding adds about as much noise as the reference's, and leaves the two about that close.
+void expect_within_noise(const RoundedAndNot& actual, const RoundedAndNot& reference);
 
 // The next tokens of a fixed text, a different one for each slot.
 Feed next_rows(const Driver& driver, int slot, RowKind kind, int count, Ask ask = Ask::kLogits);

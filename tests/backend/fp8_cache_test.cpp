@@ -127,20 +127,8 @@ TEST_P(Fp8CacheModels, AreAsNearTheReferenceAsItsOwnNoiseAllows) {
 
   for (const RowKind kind : {RowKind::kPrompt, RowKind::kGenerated}) {
     SCOPED_TRACE(kind == RowKind::kPrompt ? "prompt rows" : "generated rows");
-    const auto between = [&](const Answers& left, const Answers& right) {
-      return Distance(of_kind(left, kind), of_kind(right, kind));
-    };
-    const Distance noise = between(twin, twin_usual);
-    const Distance rounding = between(usual, twin_usual);
-    const Distance gap = between(actual, twin);
-    RecordProperty("gap_to_noise", concat(gap.overall / noise.overall));
-    ASSERT_GT(noise.overall, 0x1p-9) << "the reference does not round to FP8";
-    EXPECT_LE(gap.overall, 1.5 * (noise.overall + rounding.overall));
-    EXPECT_LE(gap.worst_row, 1.5 * (noise.worst_row + rounding.worst_row));
-
-    const Distance own_noise = between(actual, usual);
-    EXPECT_GE(own_noise.overall, noise.overall / 1.5) << "this back end does not round alike";
-    EXPECT_LE(own_noise.overall, 1.5 * (noise.overall + rounding.overall));
+    expect_within_noise({of_kind(actual, kind), of_kind(usual, kind)},
+                        {of_kind(twin, kind), of_kind(twin_usual, kind)});
   }
 }
 

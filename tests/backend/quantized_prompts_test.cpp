@@ -48,18 +48,7 @@ TEST_P(QuantizedPrompts, AreAsNearTheReferenceAsItsOwnNoiseAllows) {
   const Answers actual = run(load_model());
   const Answers exact = run(load_plan(exact_plan));
   ASSERT_TRUE(near(exact, twin_exact));
-
-  const Distance noise(twin, twin_exact);
-  const Distance rounding(exact, twin_exact);
-  const Distance gap(actual, twin);
-  RecordProperty("gap_to_noise", concat(gap.overall / noise.overall));
-  ASSERT_GT(noise.overall, 0x1p-9) << "the reference does not quantise";
-  EXPECT_LE(gap.overall, 1.5 * (noise.overall + rounding.overall));
-  EXPECT_LE(gap.worst_row, 1.5 * (noise.worst_row + rounding.worst_row));
-
-  const Distance own_noise(actual, exact);
-  EXPECT_GE(own_noise.overall, noise.overall / 1.5) << "this back end does not quantise alike";
-  EXPECT_LE(own_noise.overall, 1.5 * (noise.overall + rounding.overall));
+  expect_within_noise({actual, exact}, {twin, twin_exact});
 }
 
 TEST_P(QuantizedPrompts, HaveTheSameBitsHoweverTheyAreCutAndWhateverIsBesideThem) {

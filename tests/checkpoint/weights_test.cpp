@@ -1,4 +1,4 @@
-// Safetensors files, folders of them, and random weights.
+// Safetensors files, and folders of them.
 #include <warpfuse/engine.h>
 
 #include <cmath>

@@ -62,7 +62,7 @@ TEST_F(CudaRowCount, ChangesNoBitInAnyFormat) {
                                     {kQ4K, 256},
                                     {kQ5K, 32},
                                     {kQ6K, 256}}) {
-    SCOPED_TRACE(concat(bits_of(format.type), " bits in groups of ", format.group_size));
+    SCOPED_TRACE(concat(name_of(format.type), " in groups of ", format.group_size));
     Recipe recipe = llama_like(sizes);
     recipe.codings.assign(7, {format});
     for (const DType dtype : sixteen_bit_types()) expect_equal_bits(recipe, config(dtype));

@@ -139,7 +139,7 @@ TEST_P(Quantizer, ColumnScalesMultiplyBeforeRounding) {
 }
 
 TEST_P(Quantizer, ImportantColumnsGetSmallerErrors) {
-  if (GetParam().type == QuantType::kFp8) return;  // whose grid is not fitted
+  if (GetParam().type == QuantType::kFp8) GTEST_SKIP() << "FP8's grid is not fitted";
   const Values values = normal_values(1 << 14);
   Values importance(values.size(), 1);
   for (size_t index = 0; index < values.size(); index += 32) importance[index] = 1000;

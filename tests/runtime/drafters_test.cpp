@@ -140,7 +140,9 @@ class Drafters : public OnDevice {
     const auto drafts = first_logits(engine, prompt, kNoisy);
 
     Engine fresh = load_pair(pair, {.precision = "fp32", .prefix_cache = false, .speculate = 3});
-    const auto& [anchor, logits] = *drafts.lower_bound(static_cast<int>(prompt.size()) + 12);
+    const auto late = drafts.lower_bound(static_cast<int>(prompt.size()) + 12);
+    ASSERT_NE(late, drafts.end());
+    const auto& [anchor, logits] = *late;
     TokenIds longer = prompt;
     longer.insert(longer.end(), output.token_ids.begin(), output.token_ids.end());
     longer.resize(anchor);
@@ -165,6 +167,7 @@ class Drafters : public OnDevice {
         count(stream.completion());
       for (params.min_tokens = 0; params.min_tokens <= 25; params.min_tokens += 5)
         count(engine.complete(tokens(2 * kPageTokens - 20, 9 + params.min_tokens), params));
+      EXPECT_GT(std::ranges::max(counts), 0);
       return counts;
     };
     EXPECT_EQ(hits(true), hits(false));
@@ -177,6 +180,7 @@ class Drafters : public OnDevice {
           .draft_logits(prompt, kNoisy);
     };
     const std::vector<DraftLogits> expected = all_logits("cpu"), actual = all_logits(GetParam());
+    ASSERT_FALSE(expected.empty());
     ASSERT_EQ(actual.size(), expected.size());
     for (size_t row = 0; row < expected.size(); ++row) {
       EXPECT_THAT(actual[row].logits, Pointwise(FloatNear(0.05), expected[row].logits)) << row;

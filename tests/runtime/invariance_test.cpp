@@ -150,7 +150,7 @@ TEST_P(Invariance, ASoakWithCancelsEndsEveryRequestAndLosesNothing) {
         for (auto events = random() % 4; events > 0; --events) stream.next();
         stream.cancel();
       }
-      EXPECT_TRUE(same(stream.completion(), expected[job])) << job;
+      EXPECT_TRUE(same_until_cancelled(stream.completion(), expected[job])) << job;
     });
     // It can start only once every page is back.
     const SamplingParams last{.max_tokens = 2};

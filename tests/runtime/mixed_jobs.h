@@ -52,11 +52,16 @@ inline std::vector<Completion> batched(Engine& engine, const std::vector<Job>& j
   return all;
 }
 
-// A cancelled request has a start of its output.
 inline bool same(const Completion& actual, const Completion& expected) {
-  const auto starts = [&](const auto& part, const auto& whole) {
-    const bool complete = actual.finish_reason != FinishReason::kCancelled;
-    return complete ? part == whole : std::ranges::mismatch(part, whole).in1 == part.end();
+  return actual.finish_reason == expected.finish_reason && actual.token_ids == expected.token_ids &&
+         actual.logprobs == expected.logprobs && actual.top_logprobs == expected.top_logprobs;
+}
+
+// A cancelled request has a start of its output.
+inline bool same_until_cancelled(const Completion& actual, const Completion& expected) {
+  if (actual.finish_reason != FinishReason::kCancelled) return same(actual, expected);
+  const auto starts = [](const auto& part, const auto& whole) {
+    return std::ranges::mismatch(part, whole).in1 == part.end();
   };
   return starts(actual.token_ids, expected.token_ids) &&
          starts(actual.logprobs, expected.logprobs) &&

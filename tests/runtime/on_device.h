@@ -37,6 +37,16 @@ class PacedDevice final : public Device {
   std::string description() const override { return real_->description(); }
   size_t free_bytes() const override { return real_->free_bytes(); }
   bool has_bf16() const override { return real_->has_bf16(); }
+  bool quantizes_inputs() const override { return real_->quantizes_inputs(); }
+  std::optional<std::string> lacks(const Plan& plan, const BackendConfig& config) const override {
+    return real_->lacks(plan, config);
+  }
+  bool holds(WeightFormat format) const override { return real_->holds(format); }
+  std::optional<double> own_bits(WeightFormat format) const override {
+    return real_->own_bits(format);
+  }
+  double prompt_work_per_step() const override { return real_->prompt_work_per_step(); }
+  double cost_of_row() const override { return real_->cost_of_row(); }
   double measure_bandwidth() const override { return real_->measure_bandwidth(); }
   int state_pages(const Plan& plan, const BackendConfig& config) const override {
     return real_->state_pages(plan, config);

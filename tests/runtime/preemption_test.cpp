@@ -7,6 +7,7 @@
 
 #include "expectations.h"
 #include "fake_device.h"
+#include "prefix_hits.h"
 #include "soak.h"
 
 namespace warpfuse {
@@ -31,9 +32,7 @@ TEST(Preemption, LeavesCachedTokensAsTheyWereAndDeliversEachTokenOnce) {
   EXPECT_EQ(streams[1].completion().cached_tokens, 0);
   EXPECT_EQ(engine.stats().preemptions, 1);
   engine.close();
-  int prompt_rows = 0;
-  for (const FakeModel::StepRows& step : model.step_rows) prompt_rows += step.prompt;
-  EXPECT_EQ(prompt_rows, 3 * 200 - kPageTokens) << "the replay reuses its own page";
+  EXPECT_EQ(prompt_rows(model), 3 * 200 - kPageTokens) << "the replay reuses its own page";
 }
 
 TEST(Growth, ThatIsRefusedMakesRequestsWaitAndNoneFails) {

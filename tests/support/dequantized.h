@@ -25,8 +25,7 @@ inline std::vector<float> dequantized(const Matrix& matrix, const Encoding& enco
 }
 
 inline TensorView view_of(const std::vector<float>& values, int columns) {
-  return {DType::kF32, reinterpret_cast<const std::byte*>(values.data()),
-          std::ssize(values) / columns, columns, columns};
+  return TensorView::of_floats(values.data(), std::ssize(values) / columns, columns);
 }
 
 }  // namespace warpfuse::test

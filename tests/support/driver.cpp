@@ -72,7 +72,7 @@ void Driver::open(int slot, const SamplerSettings& settings, const std::vector<T
 
 void Driver::place(int slot, const std::vector<int32_t>& pages, int position) {
   for (const int32_t page : pages) std::erase(free_pages_, page);
-  sequences_.at(slot) = {position, pages};
+  sequences_.at(slot) = {.position = position, .pages = pages, .placed = true};
 }
 
 void Driver::resume(int slot, int from_slot, int position) {
@@ -136,7 +136,7 @@ Segment Driver::extend(const Feed& feed) {
   while (std::ssize(sequence.pages) * kPageTokens < sequence.position)
     sequence.pages.push_back(take_page());
   grow_to(std::ranges::max(sequence.pages));
-  sequence.tables = tables_of(sequence.pages, first);
+  sequence.tables = tables_of(sequence.pages, sequence.placed ? 0 : first);
   return {feed.slot, feed.kind, first, feed.tokens, sequence.tables, feed.guesses, state};
 }
 

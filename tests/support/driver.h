@@ -92,6 +92,7 @@ class Driver {
     std::vector<int32_t> pages;
     int borrowed = 0;  // the first of `pages`, which are another sequence's
     bool generating = false;
+    bool placed = false;  // so that its tables keep the pages that are out of a window
 
     int absorbed = 0;
     std::vector<int32_t> state_pages;  // of the state and of its snapshots
