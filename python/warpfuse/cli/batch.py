@@ -16,7 +16,7 @@ from warpfuse.server import ServerSettings
 
 SUMMARY = "Answer a file of requests in OpenAI's batch format"
 
-# With any of these or the files changed, a reply is another model's, and no run's to resume.
+# With any of these or the model's files changed, earlier replies are another model's.
 _MODEL_FLAGS = (
     "model",
     "chat_template",
