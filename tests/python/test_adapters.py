@@ -285,14 +285,12 @@ def test_both_commands_merge_it(cli, base, adapter, capfd):
     ],
     ids=str,
 )
-def test_a_setting_that_would_be_wrong_is_refused_by_name(cli, adapter, setting):
+def test_a_setting_that_would_be_wrong_is_refused_by_name(run_cli, adapter, setting):
     edit_json(adapter / CONFIG, **setting)
     named = f'"{next(iter(setting))}[".]'
     with pytest.raises(ModelError, match=named):
         logits(adapter)
-    native = subprocess.run([cli, "info", adapter], capture_output=True, text=True)
-    assert native.returncode == 1
-    assert re.search(named, native.stderr)
+    assert re.search(named, run_cli("info", adapter, status=1).stderr)
 
 
 @pytest.mark.parametrize(

@@ -130,8 +130,9 @@ def test_a_model_counts_by_its_files(batch, out, quick_chat_folder, tmp_path, ca
     shutil.copytree(quick_chat_folder, model)
     peft.get_peft_model(load_reference(model), peft.LoraConfig()).save_pretrained(adapter)
 
+    line = request("a", messages=HI, max_tokens=1)
+
     def run():
-        line = request("a", messages=HI, max_tokens=1)
         return batch(line, model=model, flags=["--adapter", str(adapter)]), records(out)
 
     def train(file):
@@ -144,6 +145,8 @@ def test_a_model_counts_by_its_files(batch, out, quick_chat_folder, tmp_path, ca
     shutil.copytree(quick_chat_folder, model, copy_function=shutil.copyfile, dirs_exist_ok=True)
     (model / "scores.json").write_text("{}")
     assert run() == (0, before)
+    assert batch(line, model=model) == 1, "without the adapter"
+    capsys.readouterr()
 
     if change == "settings":
         (model / "generation_config.json").write_text('{"eos_token_id": 5}')

@@ -27,6 +27,7 @@ from published_layouts import (
 from tiny_models import (
     NO_SPECIAL_TOKENS,
     TORCH_DTYPES,
+    assert_as_close,
     edit_json,
     experts_of,
     largest_error,
@@ -35,7 +36,6 @@ from tiny_models import (
     random_tokens,
     randomise,
     reference_logits,
-    rms_error,
     widen_routing_margins,
 )
 from warpfuse import InferenceEngine, _native
@@ -130,11 +130,6 @@ def logits_in(precision, model, tokens, **options):
     for parameter, data in zip(model.parameters(), stored, strict=True):
         parameter.data = data
     return logits
-
-
-def assert_as_close(ours, theirs, exact):
-    assert rms_error(ours, exact) <= 1.25 * rms_error(theirs, exact)
-    assert largest_error(ours, exact) <= 2 * largest_error(theirs, exact)
 
 
 def assert_steps_are_as_near_fp32_as_transformers(engine, model, prompt):

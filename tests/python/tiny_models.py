@@ -219,7 +219,7 @@ def rms_error(values, reference):
     return np.sqrt(np.mean(np.square(values - reference)))
 
 
-def assert_as_close(ours, theirs, exact, label):
+def assert_as_close(ours, theirs, exact, label=""):
     """Both round the same weights, which is most of the error. A maximum is noisier."""
     assert rms_error(ours, exact) <= 1.25 * rms_error(theirs, exact), label
     assert largest_error(ours, exact) <= 2 * largest_error(theirs, exact), label

@@ -49,13 +49,19 @@ def run(source: Path, out: Path, **flags: Any) -> None:
     requests = read_requests(source)
     try:
         with out.open("a+b") as file:
-            model = _identity_of(flags)
+            paths = resolve_paths(
+                flags["model"],
+                flags.get("adapter"),
+                revision=flags.get("revision"),
+                local_files_only=flags.get("local_files_only", False),
+            )
+            model = [*(str(flags.get(name)) for name in _MODEL_FLAGS), *fingerprint(paths)]
             results = Results(file, [request.asked_of(model) for request in requests])
             if earlier := len(results):
                 note(f"resuming: {out} has {earlier} of the {len(requests)} results")
             if missing := results.missing():
                 with (
-                    load_engine(flags) as engine,
+                    load_engine(flags | {"model": paths.base, "adapter": paths.adapter}) as engine,
                     progress_bar("batch", len(missing), "request", wanted=True) as report,
                 ):
                     asyncio.run(run_batch(missing, results, engine, settings, report))
@@ -72,13 +78,3 @@ def run(source: Path, out: Path, **flags: Any) -> None:
     if results.errors:
         number, message = min(results.errors.items())
         note(f"the first is on line {number}: {message}")
-
-
-def _identity_of(flags: dict[str, Any]) -> list[str]:
-    paths = resolve_paths(
-        flags["model"],
-        flags.get("adapter"),
-        revision=flags.get("revision"),
-        local_files_only=flags.get("local_files_only", False),
-    )
-    return [*(str(flags.get(name)) for name in _MODEL_FLAGS), *fingerprint(paths)]

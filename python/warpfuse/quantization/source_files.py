@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from warpfuse import _native
-from warpfuse._model_files import CONFIG, read_object, weights_name
+from warpfuse._model_files import read_object
 from warpfuse.errors import ModelError
 
 _FLOAT_BYTES = {"F16": 2, "BF16": 2, "F32": 4}  # any other type is a mask or a list of positions
@@ -36,8 +36,7 @@ class SourceFiles:
     def __init__(self, source: Path) -> None:
         folder = _native.model_folder(source)
         self._beside = [path for path in folder.iterdir() if path.is_file()]
-        if source == folder:
-            source /= weights_name(folder / CONFIG, {path.name for path in self._beside})
+        source = _native.find_weights(source)
         self._weights = [source]
         if source.suffix == ".json":
             self._beside.append(source)
